@@ -1,0 +1,96 @@
+"""What each cutoff may see. Integer arithmetic only; every other module asks here.
+
+Time is counted in 200-ms steps: cutoff n is the instant n steps after zero, and n starts at 1.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+SAMPLE_RATE = 16_000
+STEPS_PER_SECOND = 5
+SLOTS_PER_SECOND = 2
+BLOCK_SECONDS = 2
+MICROSECONDS = 1_000_000
+
+STEP_SAMPLES = SAMPLE_RATE // STEPS_PER_SECOND
+BLOCK_SAMPLES = SAMPLE_RATE * BLOCK_SECONDS
+BLOCK_STEPS = STEPS_PER_SECOND * BLOCK_SECONDS
+BLOCK_SLOTS = SLOTS_PER_SECOND * BLOCK_SECONDS
+SLOT_MICROSECONDS = MICROSECONDS // SLOTS_PER_SECOND
+
+MAX_FRAME_AGE = Fraction(1)
+MAX_BOX_AGE_MICROSECONDS = MICROSECONDS // 4
+
+
+@dataclass(frozen=True)
+class Sound:
+    """The audio of steps [start, stop), encoded alone."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class FramePair:
+    """Two slots encoded together, or one slot doubled."""
+
+    first: int
+    second: int
+
+
+Segment = Sound | FramePair
+
+
+def count_cutoffs(seconds: Fraction) -> int:
+    return math.floor(seconds * STEPS_PER_SECOND)
+
+
+def count_blocks(cutoff: int) -> int:
+    """Blocks begun by a cutoff, its own included."""
+    return -(-cutoff // BLOCK_STEPS)
+
+
+def count_slots(cutoff: int) -> int:
+    """Slots strictly before a cutoff."""
+    return -(-cutoff * SLOTS_PER_SECOND // STEPS_PER_SECOND)
+
+
+def first_slot_showing(time: Fraction) -> int:
+    """The first slot at or after a frame's timestamp."""
+    return max(0, math.ceil(time * SLOTS_PER_SECOND))
+
+
+def is_fresh(time: Fraction, slot: int) -> bool:
+    return Fraction(slot, SLOTS_PER_SECOND) - time <= MAX_FRAME_AGE
+
+
+def recent_slots(cutoff: int) -> tuple[int, int]:
+    """The slots in the second before a cutoff, oldest first. The older is -1 until there are two."""
+    latest = count_slots(cutoff) - 1
+    return latest - 1, latest
+
+
+def recent_sound(cutoff: int) -> Sound:
+    return Sound(max(0, cutoff - STEPS_PER_SECOND), cutoff)
+
+
+def first_block(cutoff: int, context: int) -> int:
+    """Where a cutoff's window starts: the earliest block that keeps it within `context` seconds."""
+    return max(0, count_blocks(cutoff - context * STEPS_PER_SECOND))
+
+
+def window(cutoff: int, context: int, refresh: str, video: bool) -> list[Segment]:
+    """The media shown to the model at a cutoff, in order: for each block, its frames and then its sound."""
+    segments: list[Segment] = []
+    for block in range(first_block(cutoff, context), count_blocks(cutoff)):
+        start = block * BLOCK_STEPS
+        stop = min(start + BLOCK_STEPS, cutoff)
+        if video:
+            last = count_slots(stop) - 1
+            segments += [FramePair(slot, min(slot + 1, last)) for slot in range(block * BLOCK_SLOTS, last + 1, 2)]
+        if refresh == "commit":
+            segments += [Sound(step, step + 1) for step in range(start, stop)]
+        else:
+            segments.append(Sound(start, stop))
+    return segments

@@ -1,0 +1,174 @@
+"""The one description that every dataset becomes. Nothing downstream knows which dataset it reads."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from egocache import plan
+from egocache.errors import EgocacheError
+
+SPLITS = ("train", "dev", "test")
+MAX_HOURS = 24
+MAX_TRACKS = 256
+BOX_FIELDS = np.dtype([("time_us", "i8"), ("person", "i4"), ("x1", "f4"), ("y1", "f4"), ("x2", "f4"), ("y2", "f4")])
+
+log = logging.getLogger("egocache")
+
+
+class MediaError(EgocacheError):
+    """A media file that can't be used. It costs its own recording and no other."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One stream of one file, placed in a recording."""
+
+    path: Path
+    index: int  # of the stream in the file
+    start: Fraction  # by the file's own timestamps
+    end: Fraction
+    offset: Fraction  # added to a timestamp to give recording time
+
+
+@dataclass(frozen=True)
+class AudioSource(Source):
+    rate: int
+    channels: int
+
+
+@dataclass(frozen=True)
+class VideoSource(Source):
+    height: int  # upright
+    width: int  # upright, banner included
+    turns: int  # quarter turns anticlockwise that make it upright
+    banner: int = 0  # columns cut from the left
+
+
+class Utterance(NamedTuple):
+    speaker: str
+    start_us: int
+    end_us: int
+    addressees: tuple[str, ...] | None = None  # None where the labels don't say
+    to_group: bool | None = None
+
+
+class Box(NamedTuple):
+    time_us: int
+    person: str
+    x1: float  # upright pixels, after any banner is cut
+    y1: float
+    x2: float
+    y2: float
+
+
+@dataclass(frozen=True)
+class Speech:
+    """One utterance, by anonymous person."""
+
+    person: int
+    start_us: int
+    end_us: int
+    addressees: tuple[int, ...] | None = None  # None where the labels don't say
+    to_group: bool | None = None
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """Speech and boxes by anonymous person. People with a box come first, so track k is person k."""
+
+    speech: tuple[Speech, ...] | None = None  # None: unlabelled
+    wearer: int | None = None
+    boxes: np.ndarray | None = None  # BOX_FIELDS by time; None: no box file
+    tracks: int = 0
+
+
+@dataclass(frozen=True)
+class Recording:
+    id: str
+    split: str
+    group: str
+    duration: Fraction
+    audio: tuple[AudioSource, ...]  # in order, all at one rate
+    video: tuple[VideoSource, ...]
+    channel: int | None  # from 1; None is the mean
+    annotations: Annotations
+
+    def __post_init__(self) -> None:
+        path = (*self.audio, *self.video)[0].path
+        if self.cutoffs < 1:
+            raise MediaError(f"{path}: shorter than the first cutoff, 0.2 s")
+        if self.duration > MAX_HOURS * 3600:
+            raise MediaError(f"{path}: lasts {float(self.duration) / 3600:.1f} h; the limit is {MAX_HOURS} h")
+        for source in self.audio:
+            if self.channel is not None and self.channel > source.channels:
+                raise EgocacheError(f"{source.path}: has {source.channels} channel(s), so no channel {self.channel}")
+            if source.rate != self.audio[0].rate:
+                raise MediaError(f"{source.path}: is at {source.rate} Hz but continues {self.audio[0].rate}-Hz audio")
+
+    @property
+    def cutoffs(self) -> int:
+        return plan.count_cutoffs(self.duration)
+
+    @property
+    def picture(self) -> tuple[int, int] | None:
+        """Height and width of what the model is shown, before resizing."""
+        if not self.video:
+            return None
+        return self.video[0].height, self.video[0].width - self.video[0].banner
+
+
+@dataclass
+class Dataset:
+    name: str
+    licence: str | None  # None where we can't know it
+    synthetic: bool = False
+    channel: int | None = None  # chosen for the whole dataset
+    boxes: str | None = None  # which kind, where the dataset has several
+    recordings: list[Recording] = field(default_factory=list)
+    faults: dict[str, str] = field(default_factory=dict)  # cause by recording id
+
+    def add(self, recording_id: str, read: Callable[[], Recording]) -> None:
+        try:
+            self.recordings.append(read())
+        except MediaError as error:
+            self.faults[recording_id] = str(error)
+
+
+def anonymise(
+    utterances: Iterable[Utterance] | None, wearer: str | None, boxes: Iterable[Box] | None, where: Path
+) -> Annotations:
+    """Number people by their first box, then by their first utterance, so that later events never renumber a track."""
+    numbers: dict[str, int] = {}
+
+    def number(name: str) -> int:
+        return numbers.setdefault(name, len(numbers))
+
+    table = None
+    if boxes is not None:
+        table = np.fromiter(((box.time_us, number(box.person), *box[2:]) for box in boxes), BOX_FIELDS)
+        table = table[np.argsort(table["time_us"], kind="stable")]
+        if len(numbers) > MAX_TRACKS:
+            raise EgocacheError(f"{where}: {len(numbers)} people have boxes; the limit is {MAX_TRACKS} a recording")
+        rank = np.unique(table["person"], return_index=True)[1].argsort().argsort()
+        table["person"] = rank[table["person"]]
+        numbers.update({name: int(rank[old]) for name, old in numbers.items()})
+    tracks = len(numbers)
+    if utterances is None or wearer is None:
+        return Annotations(boxes=table, tracks=tracks)
+    speech = tuple(
+        Speech(
+            number(said.speaker),
+            said.start_us,
+            said.end_us,
+            None if said.addressees is None else tuple(number(name) for name in said.addressees),
+            said.to_group,
+        )
+        for said in sorted(utterances, key=lambda said: (said.start_us, said.end_us, said.speaker))
+        if said.end_us > said.start_us
+    )
+    return Annotations(speech, number(wearer), table, tracks)
