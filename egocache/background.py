@@ -1,0 +1,78 @@
+"""Iterators that run ahead of their reader, by a bounded amount, so that decoding and writing overlap the model."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Generic, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closable)
+
+
+class Background(Generic[T]):
+    """Runs a generator in a thread, at most `ahead` items in front. Its exception is raised in the reader, in order."""
+
+    def __init__(self, items: Generator[T, None, None], ahead: int) -> None:
+        self._ready: deque[T] = deque()
+        self._changed = threading.Condition()
+        self._closed = self._ended = False
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._produce, args=(items, ahead), daemon=True)
+        self._thread.start()
+
+    def _produce(self, items: Generator[T, None, None], ahead: int) -> None:
+        try:
+            for item in items:
+                with self._changed:
+                    self._ready.append(item)
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: self._closed or len(self._ready) < ahead)
+                    if self._closed:
+                        break
+            items.close()
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def __iter__(self) -> "Background[T]":
+        return self
+
+    def __next__(self) -> T:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._ended)
+            if self._ready:
+                self._changed.notify_all()
+                return self._ready.popleft()
+        raise self._error or StopIteration
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join()
+        self._ready.clear()
+
+
+def started_ahead(start: Callable[[T], C], items: Iterable[T], count: int) -> Generator[C, None, None]:
+    """Yield `start(item)` in order with `count` of them running, and close each when the reader moves on."""
+    running: deque[C] = deque()
+    try:
+        for item in items:
+            running.append(start(item))
+            if len(running) == count:
+                yield running[0]
+                running.popleft().close()
+        while running:
+            yield running[0]
+            running.popleft().close()
+    finally:
+        for started in running:
+            started.close()

@@ -1,0 +1,1 @@
+"""Files to timed sound and frames."""

@@ -1,0 +1,39 @@
+"""Sound and frames side by side, two seconds at a time."""
+
+import itertools
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from egocache import plan
+from egocache.media.audio import read_sound
+from egocache.media.video import read_slots
+from egocache.recordings import Recording
+
+
+@dataclass(frozen=True)
+class Block:
+    index: int
+    stop: int  # its last cutoff; a recording's last block may be short
+    samples: np.ndarray  # [32000] float32
+    real_audio: np.ndarray  # [10] bool
+    frames: np.ndarray | None  # [4, height, width, 3] uint8, black where invalid; None without video
+    frame_valid: np.ndarray  # [4] bool
+
+
+def read_blocks(
+    recording: Recording, blocks: range, frame_size: tuple[int, int] | None, sound: bool = True, cores: int = 1
+) -> Generator[Block, None, None]:
+    """Decode consecutive blocks. The video is left alone without a `frame_size`, and the audio without `sound`."""
+    sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start)
+    video = recording.video if frame_size else ()
+    with closing(read_slots(video, frame_size or (0, 0), blocks.start * plan.BLOCK_SLOTS, cores)) as slots:
+        for index, (samples, real_audio) in zip(blocks, sounds, strict=False):
+            shown = list(itertools.islice(slots, plan.BLOCK_SLOTS))
+            frames = None
+            if frame_size:
+                frames = np.stack([np.zeros((*frame_size, 3), np.uint8) if f is None else f for f in shown])
+            stop = min((index + 1) * plan.BLOCK_STEPS, recording.cutoffs)
+            yield Block(index, stop, samples, real_audio, frames, np.array([f is not None for f in shown]))
