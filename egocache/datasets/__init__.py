@@ -1,0 +1,41 @@
+"""Every way of naming recordings. A new dataset is one file and one line in `DATASETS`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from egocache.datasets.easycom import read_easycom
+from egocache.datasets.manifest import read_manifest
+from egocache.errors import EgocacheError
+from egocache.recordings import Dataset
+
+DATASETS = {"easycom": read_easycom}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """Which recordings to read: a known dataset, or a manifest of your own."""
+
+    dataset: str | None = None
+    root: str | Path | None = None  # default: $EASYCOM_ROOT, then data/easycom
+    manifest: str | Path | None = None
+    boxes: str | None = None  # EasyCom's "face" (default) or "head"
+    channel: int | None = None  # from 1; default: EasyCom's 2, a manifest's column or the mean
+
+    def __post_init__(self) -> None:
+        if (self.dataset is None) == (self.manifest is None):
+            raise EgocacheError("give either --dataset or --manifest")
+        if self.dataset is not None and self.dataset not in DATASETS:
+            raise EgocacheError(f"--dataset {self.dataset}: choose from {', '.join(DATASETS)}")
+        if self.manifest is not None and (self.root is not None or self.boxes is not None):
+            raise EgocacheError("--root and --boxes go with --dataset; a manifest names its own files")
+        if self.channel is not None and self.channel < 1:
+            raise EgocacheError(f"--channel {self.channel}: channels count from 1")
+
+
+def read_dataset(inputs: Inputs) -> Dataset:
+    if inputs.dataset is None:
+        assert inputs.manifest is not None
+        return read_manifest(Path(inputs.manifest), inputs.channel)
+    root = inputs.root or os.environ.get(f"{inputs.dataset.upper()}_ROOT") or Path("data", inputs.dataset)
+    return DATASETS[inputs.dataset](Path(root).expanduser(), inputs.channel, inputs.boxes)

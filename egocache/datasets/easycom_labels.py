@@ -1,0 +1,98 @@
+"""EasyCom's transcripts and boxes, in every spelling that its public readers report."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from egocache.datasets.easycom_inventory import BOXES, FRAME_RATE, file_path
+from egocache.errors import EgocacheError
+from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
+from egocache.plan import MICROSECONDS
+from egocache.recordings import AudioSource, Box, Utterance, VideoSource
+
+FRAME_MICROSECONDS = MICROSECONDS // FRAME_RATE
+FIRST_FRAME = {"face": 1, "head": 0}
+
+
+@contextmanager
+def _json(path: Path) -> Iterator[Any]:
+    """The file's content. Whatever surprises the block finds in it come out naming the file."""
+    if is_lfs_pointer(path):
+        raise EgocacheError(f"{path}: is {LFS_CAUSE}")
+    try:
+        # Some transcripts are cp1252. Only their words differ, and we don't read those.
+        yield json.loads(path.read_text("utf-8-sig", errors="replace"))
+    except KeyError as error:
+        raise EgocacheError(f"{path}: an entry has no {error}") from None
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
+        raise EgocacheError(f"{path}: is not in EasyCom's JSON format: {error}") from None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def read_speech(path: Path, sound: AudioSource) -> list[Utterance]:
+    offset, length = round(sound.offset * MICROSECONDS), round(sound.end * MICROSECONDS)
+    speech = []
+    with _json(path) as entries:
+        for entry in _as_list(entries):
+            start = max(0, int(entry["Start_Frame"]) - 1) * FRAME_MICROSECONDS
+            end = min(length, int(entry["End_Frame"]) * FRAME_MICROSECONDS)
+            targets = [str(target) for target in _as_list(entry.get("Target_of_Speech"))]
+            addressees = tuple(target for target in targets if target.isdigit()) if targets else None
+            to_group = "Group" in targets if targets else None
+            speech.append(
+                Utterance(str(int(entry["Participant_ID"])), offset + start, offset + end, addressees, to_group)
+            )
+    return speech
+
+
+def read_boxes(root: Path, kind: str, session: int, video: VideoSource) -> list[Box]:
+    def read(kind: str) -> list[Box]:
+        return _read_box_file(file_path(root, BOXES[kind], session, video.path.stem), FIRST_FRAME[kind], video)
+
+    boxes, banner = read(kind), video.banner
+    faces = file_path(root, BOXES["face"], session, video.path.stem)
+    if kind == "head" and faces.exists() and not is_lfs_pointer(faces):
+        banner = _banner_in_head_boxes(boxes, read("face"), banner)
+    return [Box(time, person, x1 - banner, y1, x2 - banner, y2) for time, person, x1, y1, x2, y2 in boxes]
+
+
+def _banner_in_head_boxes(heads: list[Box], faces: list[Box], banner: int) -> int:
+    """Whether head boxes count the banner, as face boxes do, is unconfirmed. A head sits where its face is."""
+    face_centre = {box[:2]: (box.x1 + box.x2) / 2 for box in faces}
+    shifts = [face_centre[box[:2]] - (box.x1 + box.x2) / 2 for box in heads if box[:2] in face_centre]
+    return 0 if shifts and statistics.median(shifts) > banner / 2 else banner
+
+
+def _read_box_file(path: Path, first_frame: int, video: VideoSource) -> list[Box]:
+    offset, length = round(video.offset * MICROSECONDS), video.end * MICROSECONDS
+    boxes = []
+    with _json(path) as content:
+        for number, people in _frames(content):
+            time = (number - first_frame) * FRAME_MICROSECONDS
+            for person in _as_list(people) if 0 <= time < length else ():
+                # An id below 1 names nobody, so its boxes can't form a track.
+                if person and (participant := int(person["Participant_ID"])) > 0:
+                    corners = float(person["x1"]), float(person["y1"]), float(person["x2"]), float(person["y2"])
+                    if not math.isfinite(sum(corners)):
+                        raise ValueError(f"frame {number} has a box that is not finite")
+                    boxes.append(Box(offset + time, str(participant), *corners))
+    return boxes
+
+
+def _frames(content: Any) -> Iterator[tuple[int, Any]]:
+    """A list of frames, that list inside an object, or an object keyed by frame number."""
+    if isinstance(content, dict) and all(key.isdigit() for key in content):
+        for key, frame in content.items():
+            yield int(key), frame.get("Participants", frame) if isinstance(frame, dict) else frame
+        return
+    if isinstance(content, dict) and "Frame_Number" not in content:
+        (content,) = (value for value in content.values() if isinstance(value, list))
+    for frame in filter(None, _as_list(content)):
+        yield int(frame["Frame_Number"]), frame.get("Participants")

@@ -1,0 +1,89 @@
+"""Text tables as people and spreadsheets save them."""
+
+import csv
+import io
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+import charset_normalizer
+
+from egocache.errors import EgocacheError
+from egocache.plan import MICROSECONDS
+
+MAX_TEXT_MEGABYTES = 256
+MAX_TITLE_LINES = 20
+NUMBER = re.compile(r"[+-]?(\d{1,9}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise EgocacheError(f"{path}: no such file")
+    if path.stat().st_size > MAX_TEXT_MEGABYTES * 1e6:
+        raise EgocacheError(f"{path}: is over the {MAX_TEXT_MEGABYTES}-MB limit for a text file")
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    if text is None:
+        raise EgocacheError(f"{path}: is not text; save it as UTF-8")
+    return str(text)
+
+
+def as_name(text: str) -> str:
+    """Names that look alike are alike, however an accent was typed."""
+    return unicodedata.normalize("NFC", text)
+
+
+def parse_number(text: str, what: str, where: str) -> Decimal:
+    if not NUMBER.fullmatch(text) or abs(number := Decimal(text.replace(",", "."))) > 10**9:
+        raise EgocacheError(f"{where}: {what} is {text!r}, which is not a plain number")
+    return number
+
+
+def parse_microseconds(text: str, what: str, where: str) -> int:
+    return round(parse_number(text, f"{what} (in seconds)", where) * MICROSECONDS)
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str  # file and line, for messages
+    cells: dict[str, str]
+
+    def get(self, column: str) -> str:
+        return self.cells.get(column, "")
+
+    def require(self, column: str) -> str:
+        if not self.get(column):
+            raise EgocacheError(f"{self.where}: {column} is empty")
+        return self.cells[column]
+
+
+def read_table(path: Path, required: Sequence[tuple[str, ...]]) -> Iterator[Row]:
+    """The rows under the first line that names one column from each group in `required`."""
+    text = read_text(path)
+    try:
+        for delimiter in ",;\t|":
+            reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+            for cells in itertools.islice(reader, MAX_TITLE_LINES):
+                header = [cell.strip().casefold() for cell in cells]
+                if all(set(group) & set(header) for group in required):
+                    yield from _rows(path, header, ((reader.line_num, cells) for cells in reader))
+                    return
+    except csv.Error as error:
+        raise EgocacheError(f"{path}: is not a CSV file: {error}") from None
+    wanted = ", ".join(" or ".join(group) for group in required)
+    raise EgocacheError(f"{path}: found no CSV header line with the columns {wanted}")
+
+
+def _rows(path: Path, header: list[str], lines: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise EgocacheError(f"{path}: has two columns named {twice[0]}")
+    for number, line in lines:
+        cells = [cell.strip() for cell in line]
+        where = f"{path}, line {number}"
+        if any(cells[len(header) :]):
+            raise EgocacheError(f"{where}: has more cells than the header; quote any value that holds the delimiter")
+        if any(cells) and [cell.casefold() for cell in cells] != header:
+            yield Row(where, dict(zip(header, cells, strict=False)))
