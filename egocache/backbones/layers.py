@@ -1,0 +1,62 @@
+"""The pre-norm transformer layer that the audio tower, the vision tower and the language model all are."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from egocache.backbones.ops import Attend, Norm, Ops, Rotation
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight, self.bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """The residual stream is `residual + update`. The sum is left to the next norm, which fuses it."""
+
+    residual: Tensor  # [tokens, width] in float32, whatever the arithmetic dtype
+    update: Tensor
+
+    @classmethod
+    def of(cls, embeddings: Tensor) -> "Stream":
+        return cls(torch.zeros_like(embeddings, dtype=torch.float32), embeddings)
+
+    def total(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self.residual[rows] + self.update[rows]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    heads: int
+    kv_heads: int
+    attention_norm: Norm
+    query_key_value: Linear
+    attention_out: Linear
+    mlp_norm: Norm
+    mlp_in: Linear  # for a gated MLP, the gate and then the up projection
+    mlp_out: Linear
+
+    def __call__(
+        self, ops: Ops, stream: Stream, attend: Attend, rotation: Rotation | None = None, keep: Tensor | None = None
+    ) -> Stream:
+        """With `keep`, only those tokens go on past the attention."""
+        residual, normed = ops.add_norm(stream.residual, stream.update, self.attention_norm)
+        heads = self.query_key_value(normed).unflatten(1, (self.heads + 2 * self.kv_heads, -1))
+        query_key, value = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
+        if rotation is not None:
+            query_key = ops.rotate(query_key, rotation)
+        attended = attend(query_key[:, : self.heads], query_key[:, self.heads :], value)
+        if keep is not None:
+            residual, attended = residual[keep], attended[keep]
+        residual, normed = ops.add_norm(residual, self.attention_out(attended), self.mlp_norm)
+        hidden = self.mlp_in(normed)
+        gated = hidden.shape[1] != self.mlp_out.weight.shape[1]
+        return Stream(residual, self.mlp_out(ops.swiglu(hidden) if gated else functional.gelu(hidden)))

@@ -1,0 +1,109 @@
+"""The reference: stock transformers, one forward pass a cutoff. It shares no arithmetic with the fast path."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Qwen2_5OmniThinkerForConditionalGeneration, WhisperFeatureExtractor
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from egocache.backbones.qwen.thinker import AFTER_QUERY, BEFORE_MEDIA
+
+
+class StockThinker:
+    """Media are 16-kHz samples and resized frames [slots, height, width, 3], both from the start of a block."""
+
+    def __init__(self, folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        model = Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(
+            folder, dtype=dtype, attn_implementation="sdpa"
+        )
+        self.model = model.to(device).eval()
+        self._mels = WhisperFeatureExtractor(feature_size=self.model.config.audio_config.num_mel_bins)
+
+    def inputs(
+        self, samples: np.ndarray, frames: np.ndarray | None, query: Sequence[int] = (), piece: int = 32_000
+    ) -> dict[str, Any]:
+        """The arguments of one pass over all the given media, with mels computed `piece` samples at a time."""
+        config = self.model.config
+        inputs = self._audio_inputs([samples[at : at + piece] for at in range(0, len(samples), piece)])
+        if piece == 32_000:
+            # The tower itself encodes each 2 s of one clip alone.
+            joined = inputs["input_features"].transpose(0, 1)[:, inputs["feature_attention_mask"].bool()][None]
+            inputs = {"input_features": joined, "feature_attention_mask": torch.ones_like(joined[:, 0]).long()}
+        sound = [config.audio_token_id] * (len(samples) // 640)
+        if frames is None:
+            media = [config.audio_start_token_id, *sound, config.audio_end_token_id]
+        else:
+            inputs |= self._video_inputs(frames) | {"use_audio_in_video": True, "video_second_per_grid": torch.ones(1)}
+            sight = [config.video_token_id] * (len(inputs["pixel_values_videos"]) // 4)
+            a_block = 2 * frames.shape[1] * frames.shape[2] // 28**2
+            media = [config.vision_start_token_id, config.audio_start_token_id]
+            for block in range(-(-len(sound) // 50)):
+                media += sight[block * a_block : (block + 1) * a_block] + sound[block * 50 : (block + 1) * 50]
+            media += [config.audio_end_token_id, config.vision_end_token_id]
+        ids = torch.tensor([[*BEFORE_MEDIA, *media, *query, *AFTER_QUERY]])
+        inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if frames is not None and piece != 32_000:
+            # The model would take the first piece for the whole of the video's sound, so ask it for the whole's.
+            rope_index = getattr(self.model.model, "get_rope_index", None) or self.model.get_rope_index
+            whole = torch.tensor([len(samples) // 160])
+            grid, mask = inputs["video_grid_thw"], inputs["attention_mask"]
+            inputs["position_ids"] = rope_index(ids, None, grid, mask, True, whole, torch.ones(1))[0]
+        return inputs
+
+    @torch.inference_mode()
+    def states(self, inputs: dict[str, Any], layers: int) -> Tensor:
+        """[layers, width]"""
+        output = self.model(**self._on_device(inputs), output_hidden_states=True, use_cache=False)
+        return torch.stack([state[0, -1] for state in output.hidden_states[-layers:]]).float().cpu()
+
+    def at_cutoff(
+        self,
+        samples: np.ndarray,
+        frames: np.ndarray | None,
+        cutoff: int,
+        context: int = 8,
+        refresh: str = "ptr",
+        layers: int = 4,
+        query: Sequence[int] = (),
+    ) -> Tensor:
+        end_ms = 200 * cutoff
+        start_ms = next(start for start in range(0, end_ms, 2000) if end_ms - start <= 1000 * context)
+        seen = None if frames is None else frames[[ms // 500 for ms in range(start_ms, end_ms, 500)]]
+        piece = 3200 if refresh == "commit" else 32_000
+        return self.states(self.inputs(samples[16 * start_ms : 16 * end_ms], seen, query, piece), layers)
+
+    @torch.inference_mode()
+    def audio(self, samples: np.ndarray) -> Tensor:
+        """The mean of a clip's audio tokens."""
+        inputs = self._on_device(self._audio_inputs([samples]))
+        return self.model.get_audio_features(**inputs, return_dict=True).last_hidden_state.float().mean(0).cpu()
+
+    @torch.inference_mode()
+    def visual(self, frame: np.ndarray) -> Tensor:
+        """[rows, columns, width]"""
+        output = self.model.get_video_features(**self._on_device(self._video_inputs(frame[None])), return_dict=True)
+        return output.pooler_output[0].float().cpu().unflatten(0, (frame.shape[0] // 28, -1))
+
+    def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return {name: x.to(self.model.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+
+    def _audio_inputs(self, clips: list[np.ndarray]) -> dict[str, Any]:
+        # Three frames of zeros give the same valid mels as the processor's 300 s, far sooner.
+        length = max(map(len, clips)) + 480
+        mels = self._mels(
+            clips, sampling_rate=16_000, max_length=length, return_attention_mask=True, return_tensors="pt"
+        )
+        return {"input_features": mels["input_features"], "feature_attention_mask": mels["attention_mask"]}
+
+    def _video_inputs(self, frames: np.ndarray) -> dict[str, Any]:
+        if len(frames) % 2:
+            frames = np.concatenate([frames, frames[-1:]])
+        pairs, height, width = len(frames) // 2, frames.shape[1] // 14, frames.shape[2] // 14
+        pixels = (torch.from_numpy(frames) / 255 - torch.tensor(OPENAI_CLIP_MEAN)) / torch.tensor(OPENAI_CLIP_STD)
+        patches = pixels.view(pairs, 2, height // 2, 2, 14, width // 2, 2, 14, 3).permute(0, 2, 5, 3, 6, 8, 1, 4, 7)
+        grid = torch.tensor([[pairs, height, width]])
+        return {"pixel_values_videos": patches.reshape(pairs * height * width, -1), "video_grid_thw": grid}

@@ -1,0 +1,104 @@
+"""The language model over a packed tree of prompts: one pass gives the last token's states at every cutoff."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egocache.backbones.layers import Layer, Stream
+from egocache.backbones.ops import Ops
+from egocache.backbones.qwen.checkpoint import Checkpoint
+from egocache.backbones.qwen.loader import Loader
+from egocache.backbones.qwen.sizes import POSITIONS_PER_SECOND
+from egocache.backbones.tree import pack
+from egocache.plan import FramePair, Segment
+
+# The default chat template: "You are a helpful assistant." and the start of the user's turn; the generation prompt.
+BEFORE_MEDIA = (151644, 8948, 198, 2610, 525, 264, 10950, 17847, 13, 151645, 198, 151644, 872, 198)
+AFTER_QUERY = (151645, 198, 151644, 77091, 198)
+AUDIO_START, AUDIO_END, VISION_START, VISION_END = 151647, 151648, 151652, 151653
+
+Piece = tuple[Segment | str, int]  # what it is, and its first position in time
+
+
+class Thinker:
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, query: Sequence[int]) -> None:
+        load, sizes = Loader(checkpoint, ops, "model"), checkpoint.sizes
+        stack = sizes.text
+        self._ops, self._head_width = ops, stack.head_width
+        # Only the few embeddings that a prompt can hold reach the device.
+        self._text = {
+            "opening": load.rows("embed_tokens", BEFORE_MEDIA),
+            "audio_start": load.rows("embed_tokens", [AUDIO_START]),
+            "audio_end": load.rows("embed_tokens", [AUDIO_END]),
+            "vision_start": load.rows("embed_tokens", [VISION_START]),
+            "vision_end": load.rows("embed_tokens", [VISION_END]),
+            "closing": load.rows("embed_tokens", [*query, *AFTER_QUERY]),
+        }
+        exponents = torch.arange(0, stack.head_width, 2).float() / stack.head_width
+        self._rates = (1 / sizes.rope_theta**exponents).to(ops.device)
+        self._axes = ops.upload(np.repeat(np.arange(len(sizes.rotary_sections)) % 3, sizes.rotary_sections))
+        self._layers = [
+            Layer(
+                stack.heads,
+                stack.kv_heads,
+                load.norm(f"{layer}.input_layernorm", sizes.epsilon),
+                load.linear(*(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
+                load.linear(f"{layer}.self_attn.o_proj"),
+                load.norm(f"{layer}.post_attention_layernorm", sizes.epsilon),
+                *load.gated_mlp(f"{layer}.mlp"),
+            )
+            for layer in (f"layers.{n}" for n in range(stack.layers))
+        ]
+        self._norm = load.norm("norm", sizes.epsilon)
+
+    def __call__(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:
+        """The last token's state in the last `layers` of `hidden_states`, [windows, layers, width] in float32."""
+        ops = self._ops
+        embeddings: dict[Segment | str, Tensor] = {}
+        embeddings.update(self._text.items())
+        embeddings.update(media.items())
+        shapes = {content: tuple(tokens.shape[:-1]) for content, tokens in embeddings.items()}
+        lengths = {content: int(np.prod(shape)) for content, shape in shapes.items()}
+        tree = pack([prompt(window, lengths) for window in windows], lambda piece: lengths[piece[0]])
+        positions = np.concatenate([_positions(shapes[content], start) for content, start in tree.pieces])
+        angles = ops.upload(positions)[:, self._axes] * self._rates
+        rotation = angles.cos(), angles.sin()
+        attend, last = ops.attention(tree.visibility, self._head_width), ops.upload(tree.last_tokens)
+
+        stream = Stream.of(torch.cat([embeddings[content].flatten(0, -2) for content, _ in tree.pieces]))
+        states = []
+        for number, layer in enumerate(self._layers[:-1], 1):
+            stream = layer(ops, stream, attend, rotation)
+            if number > len(self._layers) - layers:
+                states.append(stream.total(last))
+        states.append(self._norm(self._layers[-1](ops, stream, attend, rotation, keep=last).total()))
+        return torch.stack(states, dim=1)
+
+
+def prompt(window: Sequence[Segment], lengths: Mapping[Segment | str, int]) -> list[Piece]:
+    """A window in the chat template. The two openers share a position, and so do the two closers."""
+    video = isinstance(window[0], FramePair)
+    opened = len(BEFORE_MEDIA)
+    pieces: list[Piece] = [("opening", 0), *[("vision_start", opened)] * video, ("audio_start", opened)]
+    next_pair = next_sound = opened + 1
+    for segment in window:
+        if isinstance(segment, FramePair):
+            pieces.append((segment, next_pair))
+            next_pair += POSITIONS_PER_SECOND
+        else:
+            pieces.append((segment, next_sound))
+            next_sound += lengths[segment]
+    # The closers follow the last audio token, even where a frame's columns reach further.
+    return [*pieces, ("audio_end", next_sound), *[("vision_end", next_sound)] * video, ("closing", next_sound + 1)]
+
+
+@cache
+def _positions(shape: tuple[int, ...], start: int) -> np.ndarray:
+    """[tokens, 3] as time, row and column. A frame's rows and columns count from the first media position."""
+    if len(shape) == 1:
+        return np.repeat(start + np.arange(shape[0])[:, None], 3, axis=1)
+    row, column = np.indices(shape).reshape(2, -1) + len(BEFORE_MEDIA) + 1
+    return np.stack([np.full_like(row, start), row, column], axis=1)
