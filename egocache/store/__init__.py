@@ -1,0 +1,1 @@
+"""The cache on disk. `format` says what it is; `writer` and `reader` keep to that."""

@@ -1,0 +1,136 @@
+"""Format version 1. Everything here is a promise to stored caches: see docs/cache-format.md."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from egocache import plan
+from egocache.errors import EgocacheError
+
+FORMAT_VERSION = 1
+STREAMS = ("global", "audio", "visual", "people")
+CACHE_FILE, RECORDING_FILE = "cache.json", "recording.json"
+FEATURES, SPEECH_FILE, BOXES_FILE = "features.zarr", "speech.parquet", "boxes.parquet"
+MAX_JSON_MEGABYTES = 64
+
+SHARD_BLOCKS = 30
+SHARD_ROWS = {"time": SHARD_BLOCKS * plan.BLOCK_STEPS, "frame_time": SHARD_BLOCKS * plan.BLOCK_SLOTS}
+# Rows a checksummed chunk, where that is less than a shard: the least that a reader has to fetch.
+CHUNK_ROWS = {"global": 10, "audio": 10, "pooled": 10, "visual": 1, "person": 4}
+PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9]([a-z0-9_.-]{0,98}[a-z0-9_-])?")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One kind of feature. Equal ids mean that the values mean the same."""
+
+    name: str
+    id: str
+    settings: Mapping[str, Any]  # everything that the id is a hash of
+    width: int  # of one vector
+    backbone: str
+    source: str  # where the weights came from
+    random_weights: bool
+    licence: str | None  # of the weights
+
+
+@dataclass(frozen=True)
+class ArrayLayout:
+    dimensions: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def array_layouts(
+    stream: str, width: int, cutoffs: int, layers: int, grid: tuple[int, int] | None, tracks: int
+) -> dict[str, ArrayLayout]:
+    """The arrays that a stream needs in one recording. Streams share the axes and `frame_valid`."""
+    rows, columns = grid or (0, 0)
+    sizes = {"time": cutoffs, "frame_time": plan.count_slots(cutoffs), "recent": 2, "layer": layers}
+    sizes |= {"row": rows, "column": columns, "track": tracks}
+    axes = {"time": "float64 time", "frame_time": "float64 frame_time", "slots": "int32 time recent"}
+    own = {
+        "global": {"global": "float32 time layer global_dim", "global_valid": "bool time"},
+        "audio": {"audio": "float16 time audio_dim", "audio_valid": "bool time"},
+        "visual": {"frame_valid": "bool frame_time", "visual": "float16 frame_time row column visual_dim"},
+        "people": {
+            "frame_valid": "bool frame_time",
+            "pooled": "float16 time pooled_dim",
+            "pooled_valid": "bool time",
+            "person": "float16 frame_time track person_dim",
+            "person_valid": "bool frame_time track",
+        },
+    }[stream]
+    layouts = {}
+    for name, description in (axes | own).items():
+        dtype, *dimensions = description.split()
+        shape = tuple(sizes.get(dimension, width) for dimension in dimensions)
+        if all(shape):
+            layouts[name] = ArrayLayout(tuple(dimensions), shape, dtype)
+    return layouts
+
+
+def count_shards(cutoffs: int) -> int:
+    return -(-cutoffs // SHARD_ROWS["time"])
+
+
+def shard_cutoffs(shard: int, cutoffs: int) -> range:
+    return range(shard * SHARD_ROWS["time"] + 1, min((shard + 1) * SHARD_ROWS["time"], cutoffs) + 1)
+
+
+def shard_file(array: str, shard: int, dimensions: int) -> str:
+    return f"{FEATURES}/{array}/c/{shard}" + "/0" * (dimensions - 1)
+
+
+def metadata_file(array: str) -> str:
+    return f"{FEATURES}/{array}/zarr.json"
+
+
+def folder_name(recording_id: str) -> str:
+    """A name that every file system takes, and keeps apart from other ids."""
+    if PLAIN_ID.fullmatch(recording_id):
+        return recording_id
+    slug = "-".join(re.findall("[a-z0-9]+", recording_id.lower()))[:60] or "recording"
+    return f"{slug}-{hashlib.sha256(recording_id.encode()).hexdigest()[:12]}"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def encode_json(content: Mapping[str, Any]) -> bytes:
+    """The two JSON files vouch for all the others, so each carries its own checksum."""
+    content = {"format_version": FORMAT_VERSION, **content}
+    return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_MEGABYTES * 1e6:
+        raise EgocacheError(f"{path}: is over the {MAX_JSON_MEGABYTES}-MB limit")
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format_version"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise EgocacheError(f"{path}: is damaged, or was not written by egocache") from None
+    if version != FORMAT_VERSION:
+        raise EgocacheError(f"{path}: is in format {version!r}, and this egocache reads {FORMAT_VERSION}; upgrade it")
+    if content.pop("checksum", None) != digest(content):
+        raise EgocacheError(f"{path}: was altered: its checksum doesn't match")
+    del content["format_version"]
+    return content

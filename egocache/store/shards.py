@@ -1,0 +1,91 @@
+"""Reads rows straight from Zarr v3 shards, several times faster than zarr's general reader.
+
+Only the one codec chain that we write is accepted, so a cache can't name code to run.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+
+from egocache.store.format import shard_file
+
+DTYPES = ("bool", "int32", "float16", "float32", "float64")
+CHECKSUM_BYTES = 4
+
+
+@dataclass(frozen=True)
+class ShardedArray:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    shard_rows: int
+    chunk_rows: int
+
+    @classmethod
+    def parse(cls, name: str, metadata: bytes) -> "ShardedArray":
+        """Raises KeyError, TypeError or ValueError on metadata that we would not have written."""
+        content = json.loads(metadata)
+        (sharding,) = (codec["configuration"] for codec in content["codecs"])
+        shape, shard, chunk = (
+            content["shape"],
+            content["chunk_grid"]["configuration"]["chunk_shape"],
+            sharding["chunk_shape"],
+        )
+        chains = [[codec["name"] for codec in sharding[chain]] for chain in ("codecs", "index_codecs")]
+        if (
+            chains != [["bytes", "crc32c"]] * 2
+            or content["data_type"] not in DTYPES
+            or not all(isinstance(size, int) and size > 0 for size in (*shape, *shard, *chunk))
+            or not shape[1:] == shard[1:] == chunk[1:]
+            or shard[0] % chunk[0]
+        ):
+            raise ValueError("an unknown dtype, codec or chunking")
+        return cls(name, tuple(shape), np.dtype(content["data_type"]).newbyteorder("<"), shard[0], chunk[0])
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def file(self, shard: int) -> str:
+        return shard_file(self.name, shard, len(self.shape))
+
+    def shards(self, start: int, stop: int) -> range:
+        return range(start // self.shard_rows, -(-stop // self.shard_rows))
+
+    def read(
+        self, start: int, stop: int, locate: Callable[[str], Path], damaged: Callable[[Path], Exception]
+    ) -> np.ndarray:
+        paths = {shard: locate(self.file(shard)) for shard in self.shards(start, stop)}
+        chunk_bytes = self.chunk_rows * self.row_bytes
+        chunks = range(start // self.chunk_rows, -(-stop // self.chunk_rows))
+        a_shard = self.shard_rows // self.chunk_rows
+        if len(chunks) * chunk_bytes > sum(path.stat().st_size for path in paths.values()):
+            raise damaged(next(iter(paths.values())))
+        out = np.empty((len(chunks), chunk_bytes), np.uint8)
+        for shard, path in paths.items():
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - 16 * a_shard - CHECKSUM_BYTES))
+                index = file.read()
+                if len(index) != 16 * a_shard + CHECKSUM_BYTES or not _intact(
+                    index[:-CHECKSUM_BYTES], index[-CHECKSUM_BYTES:]
+                ):
+                    raise damaged(path)
+                places = np.frombuffer(index, "<i8", 2 * a_shard).reshape(-1, 2).tolist()
+                for chunk in range(max(chunks.start, shard * a_shard), min(chunks.stop, (shard + 1) * a_shard)):
+                    offset, size = places[chunk % a_shard]
+                    target = out[chunk - chunks.start]
+                    file.seek(max(0, offset))
+                    file.readinto(target.data)
+                    if size != chunk_bytes + CHECKSUM_BYTES or not _intact(target, file.read(CHECKSUM_BYTES)):
+                        raise damaged(path)
+        skipped = chunks.start * self.chunk_rows
+        return out.view(self.dtype).reshape(-1, *self.shape[1:])[start - skipped : stop - skipped]
+
+
+def _intact(data: bytes | np.ndarray, checksum: bytes) -> bool:
+    return google_crc32c.value(data).to_bytes(CHECKSUM_BYTES, "little") == checksum
