@@ -1,0 +1,39 @@
+"""Strictly causal omni-model features of first-person recordings. These names are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from egocache.errors import EgocacheError
+from egocache.recordings import Speech
+from egocache.settings import Execution, Settings
+from egocache.store.format import Stream
+from egocache.store.reader import Cache, CachedRecording, open_cache
+
+if TYPE_CHECKING:
+    from egocache.datasets import Inputs
+    from egocache.extraction import Summary, extract
+    from egocache.sample import write_sample
+
+__all__ = [
+    "Cache",
+    "CachedRecording",
+    "EgocacheError",
+    "Execution",
+    "Inputs",
+    "Settings",
+    "Speech",
+    "Stream",
+    "Summary",
+    "extract",
+    "open_cache",
+    "write_sample",
+]
+
+# Reading a cache shouldn't wait for torch and FFmpeg to load.
+_HEAVY = {"Inputs": "datasets", "Summary": "extraction", "extract": "extraction", "write_sample": "sample"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HEAVY:
+        return getattr(import_module(f"egocache.{_HEAVY[name]}"), name)
+    raise AttributeError(f"module 'egocache' has no attribute {name!r}")

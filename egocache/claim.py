@@ -1,0 +1,96 @@
+"""Taking a recording: its lock, what is left to do in it, and its media decoding ahead of the model."""
+
+import itertools
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import BaseFileLock, Timeout
+
+from egocache import plan
+from egocache.backbones.qwen.sizes import frame_size
+from egocache.background import Background
+from egocache.media.blocks import Block, read_blocks
+from egocache.recordings import Recording
+from egocache.settings import Settings
+from egocache.store.format import SHARD_BLOCKS
+from egocache.store.reader import read_index
+from egocache.store.writer import RecordingWriter
+from egocache.streams import layouts
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive missing shards, and the blocks before them that give their context."""
+
+    lead_in: range
+    shards: list[int]
+
+
+@dataclass(frozen=True)
+class Todo:
+    writer: RecordingWriter
+    streams: list[str]  # that need the model
+    stretches: list[Stretch]
+    pool_again: list[int]  # shards of `people` to make from stored tokens
+
+
+def shard_blocks(shard: int, recording: Recording) -> range:
+    return range(shard * SHARD_BLOCKS, min((shard + 1) * SHARD_BLOCKS, plan.count_blocks(recording.cutoffs)))
+
+
+class Claim:
+    """Starts at once, in the background. Releasing the lock is left to whoever does the last write."""
+
+    def __init__(
+        self,
+        root: Path,
+        recording: Recording,
+        lock: BaseFileLock,
+        settings: Settings,
+        lead_in: Callable[[int], int],
+        cores: int,
+    ) -> None:
+        self.recording, self.lock = recording, lock
+        self.todo: Future[Todo | None] = Future()  # None where another process holds the recording
+        self._root, self._settings, self._lead_in = root, settings, lead_in
+        self.blocks = Background(self._decode(cores), SHARD_BLOCKS)
+
+    def close(self) -> None:
+        self.blocks.close()
+
+    def _decode(self, cores: int) -> Generator[Block, None, None]:
+        try:
+            self.todo.set_result(todo := self._take())
+        except Exception as error:
+            self.todo.set_exception(error)
+            return
+        if todo is None:
+            return
+        picture = self.recording.picture
+        size = frame_size(picture, self._settings.frame_tokens) if picture and todo.streams != ["audio"] else None
+        sound = "global" in todo.streams or "audio" in todo.streams
+        for stretch in todo.stretches:
+            blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)
+            yield from read_blocks(self.recording, blocks, size, sound, cores)
+
+    def _take(self) -> Todo | None:
+        try:
+            self.lock.acquire(blocking=False)
+        except Timeout:
+            return None
+        streams = read_index(self._root).streams
+        arrays = {
+            name: layouts(name, stream.settings, stream.width, self.recording) for name, stream in streams.items()
+        }
+        writer = RecordingWriter(self._root, self.recording, streams, arrays, self._settings.streams)
+        missing = {name: writer.missing_shards(name) for name in self._settings.streams}
+        pool_again = missing.pop("people", []) if missing.get("visual") == [] else []
+        stretches = []
+        shards = sorted({shard for shards in missing.values() for shard in shards})
+        for _, run in itertools.groupby(shards, lambda shard: shard - shards.index(shard)):
+            consecutive = list(run)
+            first = consecutive[0] * SHARD_BLOCKS
+            stretches.append(Stretch(range(self._lead_in(first), first), consecutive))
+        return Todo(writer, [name for name in missing if missing[name]], stretches, pool_again)

@@ -1,0 +1,178 @@
+"""The `egocache` command. It parses and prints; the work is elsewhere."""
+
+import json
+import logging
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import egocache
+from egocache import EgocacheError, Execution, Settings
+from egocache.info import describe, format_size
+from egocache.recordings import SPLITS
+from egocache.store.format import STREAMS
+
+app = typer.Typer(
+    help="Strictly causal omni-model features of first-person recordings, in caches that can be shared.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
+
+
+def _option(panel: str, text: str, *flags: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = Option(*flags, help=text, rich_help_panel=panel)
+    return option
+
+
+def _split(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+@app.command()
+def sample(
+    folder: Annotated[Path, Argument(help="Where to write it.")],
+    minutes: Annotated[float, Option(help="Its length in all.")] = 3,
+) -> None:
+    """Write a small synthetic dataset in EasyCom's real layout."""
+    egocache.write_sample(folder, minutes)
+    print(
+        f"Wrote {minutes:g} synthetic minutes. Next: egocache extract --dataset easycom --root {folder} --backbone tiny"
+    )
+
+
+@app.command()
+def extract(
+    backbone: Annotated[str, _option(FEATURES, "qwen3b, qwen7b, or tiny (random weights, no download).")],
+    dataset: Annotated[str | None, _option(INPUT, "easycom.")] = None,
+    root: Annotated[
+        Path | None, _option(INPUT, "The dataset's folder. Default: $EASYCOM_ROOT, then data/easycom.")
+    ] = None,
+    manifest: Annotated[Path | None, _option(INPUT, "A CSV of your own recordings, in place of --dataset.")] = None,
+    boxes: Annotated[str | None, _option(INPUT, "EasyCom's face (default) or head boxes.")] = None,
+    channel: Annotated[
+        int | None, _option(INPUT, "Audio channel, from 1. Default: 2 for EasyCom, else the mean.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="The cache. Default: caches/<dataset>-<backbone>.")] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the inputs and print hours, cutoffs and disk needed.")
+    ] = False,
+    weights: Annotated[Path | None, _option(FEATURES, "A local checkpoint in the hub's layout.")] = None,
+    streams: Annotated[str, _option(FEATURES, "Which to extract.")] = ",".join(STREAMS),
+    refresh: Annotated[str, _option(FEATURES, "ptr, or commit for audio in 200-ms pieces.")] = Settings.refresh,
+    context: Annotated[int, _option(FEATURES, "The longest window, 2 to 12 s.")] = Settings.context,
+    layers: Annotated[int, _option(FEATURES, "How many of the last hidden states to keep.")] = Settings.layers,
+    frame_tokens: Annotated[int, _option(FEATURES, "The most tokens a frame.")] = Settings.frame_tokens,
+    query: Annotated[str, _option(FEATURES, "Text to follow the media.")] = Settings.query,
+    dtype: Annotated[str | None, _option(FEATURES, "bfloat16 (default on a GPU) or float32 (on a CPU).")] = None,
+    devices: Annotated[
+        str, _option(RUNNING, "cpu, cuda, or a list such as 0,1 for a worker on each.", "--device", "--devices")
+    ] = "",
+    shard: Annotated[str, _option(RUNNING, "Take share i/n of the recordings, counting from 0.")] = "0/1",
+    batch: Annotated[int | None, _option(RUNNING, "Blocks a pass, at most. Default: what suits the device.")] = None,
+    gpu_memory: Annotated[float | None, _option(RUNNING, "A cap on each worker's GPU memory, in GB.")] = None,
+    plain: Annotated[bool, _option(RUNNING, "Don't use the fused GPU kernels.", "--plain")] = False,
+    slurm: Annotated[bool, _option(SLURM, "Submit a job array and return.", "--slurm")] = False,
+    jobs: Annotated[int | None, _option(SLURM, "Jobs, with a GPU each. Default: 4.")] = None,
+    partition: Annotated[str | None, _option(SLURM, "The partition.")] = None,
+    account: Annotated[str | None, _option(SLURM, "The account.")] = None,
+    time: Annotated[int | None, _option(SLURM, "Minutes a job, after which it is queued again. Default: 60.")] = None,
+    cores: Annotated[int | None, _option(SLURM, "Cores a job. Default: 16.")] = None,
+    memory: Annotated[int | None, _option(SLURM, "GB of host memory a job. Default: 16.")] = None,
+) -> None:
+    """Run the model at every 200-ms cutoff and write a cache. Run it again to resume, or to add streams."""
+    if not (share := re.fullmatch(r"(\d+)/(\d{1,5})", shard)):
+        raise EgocacheError(f"--shard {shard}: give i/n, such as 0/4")
+    inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest, boxes=boxes, channel=channel)
+    settings = Settings(
+        backbone=backbone,
+        weights=weights,
+        streams=_split(streams),
+        refresh=refresh,
+        context=context,
+        layers=layers,
+        frame_tokens=frame_tokens,
+        query=query,
+        dtype=dtype,
+    )
+    execution = Execution(
+        devices=_split(devices), shard=(int(share[1]), int(share[2])), batch=batch, gpu_memory=gpu_memory, plain=plain
+    )
+    request = {
+        "jobs": jobs,
+        "partition": partition,
+        "account": account,
+        "minutes": time,
+        "cores": cores,
+        "memory": memory,
+    }
+    given: dict[str, Any] = {name: value for name, value in request.items() if value is not None}
+    if given and not slurm:
+        raise EgocacheError("--jobs, --partition, --account, --time, --cores and --memory go with --slurm")
+    if slurm and not dry_run:
+        from egocache.slurm import Slurm, submit
+
+        submitted, logs = submit(inputs, settings, out, execution, Slurm(**given))
+        print(f"Submitted {', '.join(job.job_id for job in submitted)}. Logs: {logs}. `egocache info` shows progress.")
+        return
+    _print_summary(egocache.extract(inputs, settings, out, execution=execution, dry_run=dry_run), dry_run)
+
+
+def _print_summary(summary: "egocache.Summary", dry_run: bool) -> None:
+    splits = ", ".join(f"{summary.cutoffs_by_split[s]:,} {s}" for s in SPLITS if s in summary.cutoffs_by_split)
+    if summary.recordings:
+        print(
+            f"{summary.recordings} recording(s), {summary.hours:.2f} hours, {summary.cutoffs:,} cutoffs ({splits}), "
+            f"{summary.whole_blocks:,} whole blocks"
+        )
+        if dry_run:
+            print(
+                f"{summary.cache} needs {format_size(summary.size)} of disk; {format_size(summary.free_space)} is free"
+            )
+        else:
+            print(f"Extracted {summary.extracted:,} cutoffs to {summary.cache}")
+    if summary.faults:
+        listed = (f"  {name}: {cause}" for name, cause in summary.faults.items())
+        raise EgocacheError("\n".join([f"{len(summary.faults)} recording(s) can't be used:", *listed]))
+
+
+@app.command()
+def info(cache: Annotated[Path, Argument(help="The cache's folder.")]) -> None:
+    """Show a cache's origin, licences, streams, splits and state."""
+    print(describe(egocache.open_cache(cache)))
+
+
+@app.command()
+def bench(
+    backbone: Annotated[str, Option(help="Whose sizes the random weights take.")] = "qwen3b",
+    minutes: Annotated[float, Option(help="Length of the generated files in all.")] = 60,
+    video: Annotated[Path | None, Option(help="Time this file in place of generated ones.")] = None,
+    device: Annotated[str | None, Option(help="Default: the first GPU, else the CPU.")] = None,
+    gpu_memory: Annotated[float | None, Option(help="A cap on GPU memory, in GB.")] = None,
+    plain: Annotated[bool, Option("--plain", help="Don't use the fused GPU kernels.")] = False,
+    stock: Annotated[bool, Option(help="Also time the stock transformers loop.")] = True,
+    scratch: Annotated[Path | None, Option(help="Where the temporary files go. Default: the system's.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure speed and memory with full-size random weights and generated EasyCom-like files."""
+    from egocache.bench import run_benchmark, tabulate
+
+    execution = Execution(devices=[device] if device else [], gpu_memory=gpu_memory, plain=plain, progress=False)
+    figures = run_benchmark(Settings(backbone=backbone), execution, minutes, video, stock, scratch)
+    print(json.dumps(figures, indent=1) if as_json else tabulate(figures))
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    logging.getLogger("egocache").addHandler(handler)
+    try:
+        app()
+    except (EgocacheError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,130 @@
+"""An extraction from start to end: check everything, fix the streams' ids, then run the workers."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from egocache import plan
+from egocache.backbones import BACKBONES
+from egocache.backbones.qwen.checkpoint import Checkpoint, FolderCheckpoint, open_checkpoint
+from egocache.datasets import Inputs, read_dataset
+from egocache.devices import choose_devices, default_dtype
+from egocache.errors import EgocacheError
+from egocache.media.video import usable_cores
+from egocache.parallel import run_workers, share_out
+from egocache.recordings import Dataset, log
+from egocache.settings import Execution, Settings
+from egocache.store.format import ArrayLayout
+from egocache.store.index import check_destination, update_index
+from egocache.streams import identify_streams, layouts, stream_settings
+from egocache.worker import Assignment
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What an extraction covers, and how it went."""
+
+    cache: Path
+    recordings: int
+    cutoffs: int
+    cutoffs_by_split: Mapping[str, int]
+    whole_blocks: int
+    size: int  # of the streams' arrays, in bytes
+    free_space: int  # where the cache goes, in bytes
+    extracted: int  # cutoffs that went through the model this time
+    faults: Mapping[str, str]  # why each failed recording did, by id
+
+    @property
+    def hours(self) -> float:
+        return self.cutoffs / plan.STEPS_PER_SECOND / 3600
+
+
+def extract(
+    inputs: Inputs,
+    settings: Settings,
+    out: str | Path | None = None,
+    *,
+    execution: Execution | None = None,
+    dry_run: bool = False,
+) -> Summary:
+    """Write the cache, or go on with it. A dry run checks the inputs and loads, downloads and writes nothing.
+
+    A recording whose media is bad doesn't stop the others: look at `Summary.faults`.
+    """
+    execution = execution or Execution()
+    devices = choose_devices(execution.devices)
+    settings = replace(settings, dtype=settings.dtype or default_dtype(devices))
+    dataset, summary = survey(inputs, settings, out)
+    if dry_run or not dataset.recordings:
+        return summary
+    checkpoint = begin_cache(dataset, settings, summary.cache)
+
+    index, count = execution.shard
+    mine = share_out(dataset.recordings, count)[index]
+    cores = max(1, usable_cores() // len(devices))
+    assignments = [
+        Assignment(summary.cache, share, settings, execution, checkpoint, device, cores)
+        for device, share in zip(devices, share_out(mine, len(devices)), strict=True)
+        if share
+    ]
+    extracted = 0
+    with tqdm(
+        total=sum(recording.cutoffs for recording in mine),
+        desc="extracting",
+        unit=" cutoffs",
+        smoothing=0.1,
+        disable=not execution.progress,
+    ) as bar:
+
+        def report(done: int, skipped: int) -> None:
+            nonlocal extracted
+            extracted += done
+            bar.total -= skipped
+            bar.update(done)
+
+        faults = run_workers(assignments, report)
+    return replace(summary, extracted=extracted, faults={**summary.faults, **faults})
+
+
+def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[Dataset, Summary]:
+    """Check the recordings, local weights and the destination, all without reading a weight."""
+    sizes = BACKBONES[settings.backbone].sizes
+    if settings.weights is not None:
+        checkpoint = FolderCheckpoint(Path(settings.weights))
+        checkpoint.tokenize(settings.query)
+        sizes = checkpoint.sizes
+    if not 1 <= settings.layers <= sizes.text.layers:
+        raise EgocacheError(f"--layers {settings.layers}: give a number from 1 to the model's {sizes.text.layers}")
+    dataset = read_dataset(inputs)
+    root = Path(out or Path("caches", f"{inputs.dataset or Path(str(inputs.manifest)).stem}-{settings.backbone}"))
+    streams = stream_settings(settings, dataset)
+    existing = check_destination(root, dataset, streams)
+
+    size, by_split = 0, dict[str, int]()
+    for recording in dataset.recordings:
+        arrays: dict[str, ArrayLayout] = {}
+        for name, own in streams.items():
+            arrays |= layouts(name, own, sizes.text.width, recording)
+        size += sum(layout.bytes for layout in arrays.values())
+        by_split[recording.split] = by_split.get(recording.split, 0) + recording.cutoffs
+    free = shutil.disk_usage(next(path for path in (root, *root.absolute().parents) if path.exists())).free
+    if existing is None and size > free:
+        log.warning(f"{root}: the cache needs {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+    blocks = sum(recording.cutoffs // plan.BLOCK_STEPS for recording in dataset.recordings)
+    cutoffs = sum(by_split.values())
+    return dataset, Summary(root, len(dataset.recordings), cutoffs, by_split, blocks, size, free, 0, dataset.faults)
+
+
+def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> Checkpoint:
+    """Fetch and hash the weights, and enter the streams and recordings in cache.json."""
+    for name, cause in dataset.faults.items():
+        log.warning(f"{name} is left out: {cause}")
+    checkpoint = open_checkpoint(BACKBONES[settings.backbone], Path(settings.weights) if settings.weights else None)
+    checkpoint.tokenize(settings.query)
+    if checkpoint.random:
+        log.warning("the weights are random: the cache will show that the pipeline works, and nothing about accuracy")
+    update_index(root, dataset, identify_streams(settings, dataset, checkpoint))
+    return checkpoint

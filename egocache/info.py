@@ -1,0 +1,65 @@
+"""A cache described for a person who has just received it."""
+
+from collections.abc import Iterable
+
+from egocache.plan import MICROSECONDS, STEPS_PER_SECOND
+from egocache.recordings import SPLITS, Speech
+from egocache.store.reader import Cache, CachedRecording
+
+
+def format_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def describe(cache: Cache) -> str:
+    streams = cache.streams.values()
+    lines = [
+        f"cache     {cache.path}, {format_size(sum(recording.size for recording in cache.recordings.values()))}",
+        f"origin    {cache.dataset}" + ", SYNTHETIC sample data" * cache.synthetic,
+        f"licence   media: {cache.licence or ('none' if cache.synthetic else 'unknown; ask whoever recorded it')}",
+        *dict.fromkeys(f"licence   weights: {stream.licence}" for stream in streams if stream.licence),
+        *dict.fromkeys(
+            f"weights   {s.backbone}, from {s.source}" + ": RANDOM WEIGHTS, so scores mean nothing" * s.random_weights
+            for s in streams
+        ),
+    ]
+    unfinished = cache.unfinished()
+    state = f"UNFINISHED in {len(unfinished)} of {len(cache.expected)} recordings: {', '.join(unfinished)}"
+    lines.append(f"state     {state if unfinished else 'finished'}")
+    if whole := sum(recording.pooling == "whole-frame" for recording in cache.recordings.values()):
+        lines += [f"pooling   whole frames in {whole} recording(s), which had no box file"] * (
+            "people" in cache.streams
+        )
+
+    lines += ["", f"{'stream':8}{'id':34}{'width':7}settings"]
+    for stream in streams:
+        shown = (f"{key}={value!r}" for key, value in stream.settings.items() if key != "weights" and value is not None)
+        lines.append(f"{stream.name:8}{stream.id:34}{stream.width:<7}{' '.join(shown)}")
+
+    lines += ["", f"{'split':8}recordings    cutoffs    hours   wearer   others  background"]
+    for split in SPLITS:
+        if members := [recording for recording in cache.recordings.values() if recording.split == split]:
+            cutoffs = sum(recording.cutoffs for recording in members)
+            hours = cutoffs / STEPS_PER_SECOND / 3600
+            lines.append(f"{split:8}{len(members):10}{cutoffs:11,}{hours:9.2f}{_shares(members)}")
+    # A cache may come from a stranger, and a terminal obeys control characters.
+    return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
+
+
+def _shares(recordings: list[CachedRecording]) -> str:
+    total = wearer = others = anyone = 0
+    for recording in (recording for recording in recordings if recording.wearer is not None):
+        speech, length = recording.speech(), recording.cutoffs * MICROSECONDS // STEPS_PER_SECOND
+        total += length
+        wearer += _covered((said for said in speech if said.person == recording.wearer), length)
+        others += _covered((said for said in speech if said.person != recording.wearer), length)
+        anyone += _covered(speech, length)
+    return f"{wearer / total:9.1%}{others / total:9.1%}{1 - anyone / total:12.1%}" if total else "   unlabelled"
+
+
+def _covered(speech: Iterable[Speech], length: int) -> int:
+    covered = reached = 0
+    for said in speech:
+        end = max(reached, min(said.end_us, length))
+        covered, reached = covered + max(0, end - max(reached, said.start_us)), end
+    return covered

@@ -1,0 +1,53 @@
+"""Visual tokens pooled under each person's box."""
+
+import numpy as np
+
+from egocache import plan
+from egocache.recordings import Recording
+
+
+def pool_people(
+    recording: Recording, cutoffs: range, tokens: np.ndarray | None, frame_valid: np.ndarray, width: int
+) -> dict[str, np.ndarray]:
+    """The rows of `pooled`, `person` and their masks, in float32.
+
+    `tokens` [slots, rows, columns, width] and `frame_valid` cover the slots that the cutoffs use, so they start
+    one slot before the first cutoff's block.
+    """
+    first_slot = plan.recent_slots(cutoffs[0])[0]
+    boxes = recording.annotations.boxes
+    tracks = 1 if boxes is None else recording.annotations.tracks
+    person = np.zeros((len(frame_valid), tracks, width), np.float32)
+    visible = np.zeros((len(frame_valid), tracks), bool)
+    totals = np.zeros((len(frame_valid), width), np.float32)
+    if tokens is not None and recording.picture is not None:
+        picture_height, picture_width = recording.picture
+        times = None if boxes is None else np.ascontiguousarray(boxes["time_us"])
+        for index in np.flatnonzero(frame_valid):
+            shown = {0: (0.0, 0.0, float(picture_width), float(picture_height))}
+            if boxes is not None and times is not None:
+                now = (first_slot + index) * plan.SLOT_MICROSECONDS
+                fresh = boxes[
+                    times.searchsorted(now - plan.MAX_BOX_AGE_MICROSECONDS) : times.searchsorted(now, "right")
+                ]
+                shown = {box[1]: box[2:] for box in fresh.tolist()}
+            for track, (x1, y1, x2, y2) in sorted(shown.items()):
+                rows, row_weights = _overlap(y1, y2, picture_height, tokens.shape[1])
+                columns, column_weights = _overlap(x1, x2, picture_width, tokens.shape[2])
+                if row_weights.size and column_weights.size:
+                    weights = np.outer(row_weights / row_weights.sum(), column_weights / column_weights.sum())
+                    person[index, track] = np.einsum("rc,rcd->d", weights, tokens[index, rows, columns].astype("f8"))
+                    visible[index, track] = True
+                    totals[index] += person[index, track]
+    recent = np.array([plan.recent_slots(cutoff) for cutoff in cutoffs]) - first_slot
+    counts = visible.sum(1)[recent].sum(1)
+    pooled = totals[recent].sum(1) / np.maximum(counts, 1).astype(np.float32)[:, None]
+    return {"pooled": pooled, "pooled_valid": counts > 0, "person": person[1:], "person_valid": visible[1:]}
+
+
+def _overlap(low: float, high: float, pixels: int, cells: int) -> tuple[slice, np.ndarray]:
+    """The cells under a span of pixels, and how much of each it covers."""
+    edges = np.arange(cells + 1) * pixels / cells
+    covered = np.minimum(high, edges[1:]) - np.maximum(low, edges[:-1])
+    under = np.flatnonzero(covered > 0)
+    return (slice(under[0], under[-1] + 1) if under.size else slice(0)), covered[under]

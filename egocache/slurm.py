@@ -1,0 +1,88 @@
+"""An extraction as a SLURM job array, a share of the recordings a job."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from egocache.datasets import Inputs
+from egocache.errors import EgocacheError
+from egocache.extraction import Summary, begin_cache, extract, survey
+from egocache.settings import Execution, Settings
+
+MAX_TIMEOUTS = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slurm:
+    jobs: int = 4
+    partition: str | None = None
+    account: str | None = None
+    minutes: int = 60  # a job that runs out of time is queued again
+    cores: int = 16
+    memory: int = 16  # GB
+
+
+@dataclass(frozen=True)
+class Share:
+    inputs: Inputs
+    settings: Settings
+    out: Path
+    execution: Execution
+
+    def __call__(self) -> Summary:
+        summary = extract(self.inputs, self.settings, self.out, execution=self.execution)
+        if summary.faults:
+            raise EgocacheError("; ".join(f"{name}: {cause}" for name, cause in summary.faults.items()))
+        return summary
+
+    def checkpoint(self) -> Any:
+        """submitit calls this on pre-emption or timeout. The cache is the checkpoint, so the same call resumes."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def submit(
+    inputs: Inputs, settings: Settings, out: Path | None, execution: Execution, slurm: Slurm, cluster: str = "slurm"
+) -> tuple[list[Any], Path]:
+    """Check the inputs and fetch the weights here, since compute nodes may have no network. Gives jobs and logs."""
+    try:
+        import submitit
+    except ImportError:
+        raise EgocacheError("--slurm needs submitit: pip install submitit") from None
+    if execution.shard != (0, 1) or len(execution.devices) > 1:
+        raise EgocacheError("--slurm gives each job one share and one device, so leave out --shard and --devices")
+    if min(slurm.jobs, slurm.minutes, slurm.cores, slurm.memory) < 1:
+        raise EgocacheError("--jobs, --time, --cores and --memory must be at least 1")
+    on_gpu = list(execution.devices) != ["cpu"]
+    settings = replace(settings, dtype=settings.dtype or ("bfloat16" if on_gpu else "float32"))
+    dataset, summary = survey(inputs, settings, out)
+    if not dataset.recordings:
+        raise EgocacheError("; ".join(dataset.faults.values()))
+    root = summary.cache.resolve()
+    # Beside the cache, not in it: submitit's files are pickles and hold absolute paths.
+    logs = root.with_name(f"{root.name}-slurm")
+    try:
+        executor = submitit.AutoExecutor(logs, cluster=cluster, slurm_max_num_timeout=MAX_TIMEOUTS)
+    except RuntimeError:
+        raise EgocacheError("--slurm: found no srun on the PATH, so this is not a SLURM login node") from None
+    begin_cache(dataset, settings, root)
+    optional = {"slurm_partition": slurm.partition, "slurm_account": slurm.account, "gpus_per_node": int(on_gpu)}
+    executor.update_parameters(
+        name="egocache",
+        timeout_min=slurm.minutes,
+        cpus_per_task=slurm.cores,
+        mem_gb=slurm.memory,
+        slurm_signal_delay_s=min(60, 15 * slurm.minutes),
+        slurm_additional_parameters={"requeue": True},
+        **{name: value for name, value in optional.items() if value},
+    )
+    count = min(slurm.jobs, len(dataset.recordings))
+    devices = ["cuda" if on_gpu else "cpu"]
+    shares = [
+        Share(inputs, settings, root, replace(execution, shard=(i, count), devices=devices)) for i in range(count)
+    ]
+    try:
+        return executor.submit_array(shares), logs
+    except submitit.core.utils.FailedJobError as error:
+        raise EgocacheError(f"--slurm: the jobs were refused: {str(error).strip()}") from None

@@ -1,0 +1,72 @@
+"""What goes into each stream's id, and which arrays the stream has in a recording."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from egocache.backbones import BACKBONES
+from egocache.backbones.qwen.sizes import PARTS, frame_grid
+from egocache.recordings import Dataset, Recording
+from egocache.settings import Settings
+from egocache.store import format
+from egocache.store.format import ArrayLayout, Stream
+
+if TYPE_CHECKING:
+    from egocache.backbones.qwen.checkpoint import Checkpoint
+
+# Raise a stream's recipe whenever its values change meaning.
+RECIPES = {"global": 1, "audio": 1, "visual": 1, "people": 1}
+STREAM_PARTS = {"global": PARTS, "audio": ("audio_tower",), "visual": ("visual",), "people": ("visual",)}
+
+
+def needed_parts(streams: Collection[str]) -> set[str]:
+    return {part for stream in streams for part in STREAM_PARTS[stream]}
+
+
+def stream_settings(settings: Settings, dataset: Dataset) -> dict[str, dict[str, Any]]:
+    """All of each stream's identity but its weights, which take time to fetch."""
+    sound, sight = {"channel": dataset.channel}, {"frame_tokens": settings.frame_tokens}
+    window = {
+        "refresh": settings.refresh,
+        "context": settings.context,
+        "layers": settings.layers,
+        "query": settings.query,
+    }
+    own: dict[str, dict[str, Any]] = {
+        "global": {**window, **sight, **sound},
+        "audio": sound,
+        "visual": sight,
+        "people": {**sight, "boxes": dataset.boxes},
+    }
+    return {
+        name: {"encoder": "qwen2.5-omni", "recipe": RECIPES[name], "dtype": settings.dtype, **own[name]}
+        for name in format.STREAMS
+        if name in settings.streams
+    }
+
+
+def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Checkpoint") -> dict[str, Stream]:
+    release = BACKBONES[settings.backbone]
+    source = "a local folder" if settings.weights else f"{release.repository}@{release.revision}"
+    digests = {part: checkpoint.digest(part) for part in needed_parts(settings.streams)}
+    streams = {}
+    for name, own in stream_settings(settings, dataset).items():
+        own["weights"] = format.digest([digests[part] for part in STREAM_PARTS[name]])[:32]
+        streams[name] = Stream(
+            name,
+            format.digest({"stream": name, **own})[:32],
+            own,
+            checkpoint.sizes.text.width,
+            settings.backbone,
+            "a seed" if checkpoint.random else source,
+            checkpoint.random,
+            None if checkpoint.random else release.licence,
+        )
+    return streams
+
+
+def layouts(name: str, settings: Mapping[str, Any], width: int, recording: Recording) -> dict[str, ArrayLayout]:
+    picture, tokens = recording.picture, settings.get("frame_tokens")
+    grid = frame_grid(picture, tokens) if picture and tokens else None
+    return format.array_layouts(
+        name, width, recording.cutoffs, settings.get("layers", 0), grid, recording.annotations.tracks
+    )
