@@ -1,0 +1,115 @@
+"""The forecasting head: a branch for each array of the fusion, joined into one MLP."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from heads.batches import Batch
+from heads.settings import Fusion
+from heads.targets import CLASSES, HORIZONS
+
+GLOBAL_WIDTH, LOCAL_WIDTH, HIDDEN_WIDTH = 2048, 256, 512
+ATTENTION_HEADS = 4
+DROPOUT = 0.1
+
+
+def normalised(values: Tensor, valid: Tensor) -> Tensor:
+    """Each vector at zero mean and unit variance; zeros where masked, even if it held NaN."""
+    kept = torch.where(valid.view(*valid.shape, *[1] * (values.ndim - valid.ndim)), values, 0)
+    return functional.layer_norm(kept.float(), values.shape[-1:])
+
+
+class VectorBranch(nn.Module):
+    def __init__(self, shape: tuple[int, ...], width: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(math.prod(shape), width)
+
+    def forward(self, values: Tensor, valid: Tensor) -> Tensor:
+        """[rows, ..., width in] and [rows] to [rows, width + 1]. Layers differ in size, so each has its own norm."""
+        bit = valid[:, None].float()
+        return torch.cat([self.projection(normalised(values, valid).flatten(1)) * bit, bit], dim=1)
+
+
+class TokenAttention(nn.Module):
+    """One query over the tokens and a learned null token.
+
+    The key projection is applied to the query, and the value projection to the weighted sum. That equals projecting
+    every token, at a small part of the cost.
+    """
+
+    def __init__(self, query_width: int, token_width: int) -> None:
+        super().__init__()
+        self.query = nn.Sequential(nn.LayerNorm(query_width), nn.Linear(query_width, LOCAL_WIDTH))
+        self.key = nn.Linear(token_width, LOCAL_WIDTH, bias=False)
+        self.value = nn.Linear(token_width, LOCAL_WIDTH, bias=False)
+        self.null = nn.Parameter(torch.zeros(token_width))
+
+    def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> Tensor:
+        """[rows, query width], finite [rows, tokens, token width] and [rows, tokens] to [rows, 256]."""
+        query = self.query(context).unflatten(1, (ATTENTION_HEADS, -1))
+        key, value = (linear.weight.unflatten(0, (ATTENTION_HEADS, -1)) for linear in (self.key, self.value))
+        probe = torch.einsum("rhc,hcd->rhd", query, key) / math.sqrt(query.shape[-1])
+        scores = (probe @ tokens.mT).masked_fill(~valid[:, None], -torch.inf)
+        weights = torch.cat([probe @ self.null[:, None], scores], dim=-1).softmax(-1)
+        mixed = weights[..., :1] * self.null + weights[..., 1:] @ tokens
+        return torch.einsum("rhd,hcd->rhc", mixed, value).flatten(1)
+
+
+class GridGRU(nn.Module):
+    """One GRU, shared by the grid's positions, over each position's valid slots."""
+
+    def __init__(self, token_width: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(token_width, LOCAL_WIDTH)
+        self.cell = nn.GRUCell(LOCAL_WIDTH, LOCAL_WIDTH)
+
+    def forward(self, tokens: Tensor, valid: Tensor) -> Tensor:
+        """[rows, slots, tokens, width] and [rows, slots, tokens] to [rows, tokens, 256]."""
+        steps = self.projection(tokens).unbind(1)
+        state = torch.zeros_like(steps[0])
+        for step, shown in zip(steps, valid.unbind(1), strict=True):
+            state = torch.where(
+                shown[..., None], self.cell(step.flatten(0, 1), state.flatten(0, 1)).view_as(state), state
+            )
+        return functional.layer_norm(state, state.shape[-1:])
+
+
+class VisualBranch(nn.Module):
+    def __init__(self, query_width: int, token_width: int, slots: int) -> None:
+        super().__init__()
+        self.temporal = GridGRU(token_width) if slots > 1 else None
+        self.attention = TokenAttention(query_width, LOCAL_WIDTH if self.temporal else token_width)
+
+    def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> Tensor:
+        """[rows, 257]"""
+        tokens = normalised(tokens, valid)
+        grid = self.temporal(tokens, valid) if self.temporal else tokens[:, 0]
+        shown = valid.any(1)
+        return torch.cat([self.attention(context, grid, shown), shown.any(1, keepdim=True).float()], dim=1)
+
+
+class Head(nn.Module):
+    def __init__(self, fusion: Fusion, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__()
+        widths = {name: GLOBAL_WIDTH if name == "global" else LOCAL_WIDTH for name in fusion.vectors}
+        self.branches = nn.ModuleDict({name: VectorBranch(shapes[name], width) for name, width in widths.items()})
+        joined = sum(width + 1 for width in widths.values())
+        self.visual = VisualBranch(joined, shapes["visual"][0], fusion.slots) if fusion.slots else None
+        joined += LOCAL_WIDTH + 1 if self.visual else 0
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(joined),
+            nn.Linear(joined, HIDDEN_WIDTH),
+            nn.GELU(),
+            nn.Dropout(DROPOUT),
+            nn.Linear(HIDDEN_WIDTH, HORIZONS * len(CLASSES)),
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits, [rows, horizons, classes]."""
+        joined = torch.cat([branch(batch[name], batch[f"{name}_valid"]) for name, branch in self.branches.items()], 1)
+        if self.visual:
+            joined = torch.cat([joined, self.visual(joined, batch["visual"], batch["visual_valid"])], dim=1)
+        return self.mlp(joined).unflatten(1, (HORIZONS, len(CLASSES)))
