@@ -1,0 +1,92 @@
+"""The benchmark: speed and memory on this machine, with full-size random weights."""
+
+import csv
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from egocache.backbones import BACKBONES
+from egocache.backbones.qwen.checkpoint import RandomCheckpoint
+from egocache.bench import stages
+from egocache.bench.files import write_easycom_like
+from egocache.bench.stages import Figures
+from egocache.datasets import Inputs
+from egocache.devices import choose_devices, default_dtype
+from egocache.errors import EgocacheError
+from egocache.media.probe import probe_video
+from egocache.recordings import log
+from egocache.settings import Execution, Settings
+
+MAX_MINUTES = 323  # all of EasyCom's files
+T = TypeVar("T")
+
+
+def run_benchmark(
+    settings: Settings, execution: Execution, minutes: float, video: Path | None, stock: bool, scratch: Path | None
+) -> Figures:
+    """Times are in milliseconds a 2-s block. What was not measured is None."""
+    if not 0.1 <= minutes <= MAX_MINUTES:
+        raise EgocacheError(f"--minutes {minutes:g}: give a length from 0.1 to {MAX_MINUTES}")
+    if video is not None and probe_video(video) is None:
+        raise EgocacheError(f"{video}: has no video stream")
+    devices = choose_devices(execution.devices)
+    if devices[0].type == "cpu" and settings.backbone != "tiny":
+        log.warning("on a CPU this takes days and 40 GB of memory; try --backbone tiny --minutes 2")
+    with tempfile.TemporaryDirectory(prefix="egocache-bench-", dir=scratch) as name:
+        folder = Path(name)
+        settings = replace(settings, weights=folder / "weights", dtype=default_dtype(devices))
+        if video is None:
+            inputs = Inputs(dataset="easycom", root=folder / "files")
+            _apart(write_easycom_like, inputs.root, minutes)
+        else:
+            inputs = Inputs(manifest=folder / "manifest.csv")
+            with (folder / "manifest.csv").open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([["id", "video"], ["video", video.resolve()]])
+        _apart(RandomCheckpoint(BACKBONES[settings.backbone].sizes).save, settings.weights)
+        figures: Figures = {"backbone": settings.backbone, "dtype": settings.dtype, "random_weights": True}
+        figures |= _apart(stages.decoding, inputs, settings)
+        figures |= _apart(stages.model_alone, inputs, settings, execution)
+        figures |= _apart(stages.files_to_cache, inputs, settings, execution, folder / "cache", time.time())
+        figures |= _apart(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
+    steady = figures["files_to_cache_ms"]
+    figures["times_stock"] = figures["stock_ms"] / steady if stock and steady else None
+    return figures | {"versions": {name: version(name) for name in ("egocache", "torch", "transformers", "av")}}
+
+
+def _apart(stage: Callable[..., T], *arguments: Any) -> T:
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(stage, *arguments).result()
+    except (BrokenProcessPool, torch.OutOfMemoryError):
+        raise EgocacheError(f"the benchmark's {stage.__name__} stage ran out of memory, or was killed") from None
+
+
+def tabulate(figures: Figures) -> str:
+    rows = (
+        ("stock loop", "stock_ms", "{:,.0f} ms a 2-s block"),
+        ("model alone", "model_ms", "{:.1f} ms a block"),
+        ("decoding alone", "decode_ms", "{:.1f} ms a block"),
+        ("files to cache", "files_to_cache_ms", "{:.1f} ms a block, after the first minute"),
+        ("  against stock", "times_stock", "{:.1f} times as fast"),
+        ("matrix ceiling", "matrix_tflop_per_s", "{:.3g} TFLOP/s"),
+        ("  model's share", "share_of_ceiling", "{:.0%}"),
+        ("start-up", "start_up_s", "{:.0f} s to the first stored minute, compilation included"),
+        ("whole extraction", "total_s", "{:.0f} s"),
+        ("peak host memory", "host_memory_gb", "{:.1f} GB"),
+        ("peak GPU memory", "gpu_memory_gb", "{:.1f} GB"),
+    )
+    title = (
+        "{backbone} with RANDOM WEIGHTS in {dtype} on {device}, {cores} cores, {kernels} kernels, {batch} block(s) a "
+        "batch\n{minutes:.1f} minutes of {video[width]} x {video[height]} video at {video[mbit_per_s]:.1f} Mbit/s"
+    )
+    lines = (f"{name:18}{'-' if figures[key] is None else form.format(figures[key])}" for name, key, form in rows)
+    return "\n".join([title.format(**figures), *lines])

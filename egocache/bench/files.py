@@ -1,0 +1,70 @@
+"""Files that cost as much to decode as EasyCom's: 1080p with a banner, 20 fps, 16 Mbit/s, CABAC and B-frames."""
+
+import itertools
+from pathlib import Path
+
+import av
+import numpy as np
+
+from egocache.datasets.easycom_inventory import (
+    AUDIO,
+    BOXES,
+    FRAME_RATE,
+    SPEECH,
+    SYNTHETIC_MARK,
+    VIDEO,
+    file_path,
+    sessions,
+)
+from egocache.sample import write_minute
+from egocache.sample.picture import FULL_HEIGHT, Scene, write_video
+
+LOOP_FRAMES = 10 * FRAME_RATE
+X264 = {"preset": "fast", "b": "16M", "maxrate": "17M", "bufsize": "16M"}
+
+
+def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT) -> None:
+    """One minute, linked under the first names of the real inventory, so that it breaks into the same recordings."""
+    files = [(number, stem) for number, session in sessions().items() for stem in session.seconds]
+    first, *others = files[: max(1, round(minutes))]
+    write_minute(root, *first, round(min(minutes, 1) * 60 * FRAME_RATE), height, _film_with_grain)
+    (root / SYNTHETIC_MARK).touch()
+    for kind, file in itertools.product((AUDIO, VIDEO, SPEECH, BOXES["face"]), others):
+        link = file_path(root, kind, *file)
+        link.parent.mkdir(exist_ok=True)
+        link.hardlink_to(file_path(root, kind, *first))
+
+
+def _film_with_grain(path: Path, scene: Scene, frames: int) -> None:
+    """A moving texture and sensor noise give the encoder something to spend its bits on."""
+    random = np.random.default_rng(0)
+    rows, columns = scene.draw(0).shape
+    height = rows * 2 // 3
+    texture = random.integers(0, 16, (height // 4 + 1, columns // 2 + 1), np.uint8).repeat(4, 0).repeat(4, 1)
+    noise = random.integers(0, 5, (2 * height, columns), np.uint8)
+
+    def draw(frame: int) -> np.ndarray:
+        image, pan, jump = scene.draw(frame), 3 * frame % columns, random.integers(height)
+        image[:height] += texture[:height, pan : pan + columns] + noise[jump : jump + height]
+        return image
+
+    loop = path.with_name("loop.mp4")
+    write_video(loop, map(draw, range(min(frames, LOOP_FRAMES))), X264)
+    repeat_media(loop, path, -(-frames // LOOP_FRAMES))
+    loop.unlink()
+
+
+def repeat_media(source: Path, target: Path, times: int) -> None:
+    """The same packets again and again. That decodes as slowly as new ones would, and needs no encoding."""
+    with av.open(str(source.absolute())) as original, av.open(str(target.absolute()), "w") as file:
+        streams = [*original.streams.video[:1], *original.streams.audio[:1]]
+        copies = {stream.index: file.add_stream_from_template(stream) for stream in streams}
+        seconds = max((stream.duration or 0) * (stream.time_base or 0) for stream in streams)
+        for turn in range(times):
+            with av.open(str(source.absolute())) as again:
+                for packet in again.demux([again.streams[index] for index in copies]):
+                    if packet.stream and packet.pts is not None and packet.dts is not None:
+                        shift = round(turn * seconds / (packet.time_base or 1))
+                        packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+                        packet.stream = copies[packet.stream.index]
+                        file.mux(packet)

@@ -1,0 +1,170 @@
+"""The measurements. Each runs in a process of its own, so that none inherits another's memory or warm-up."""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from egocache import plan
+from egocache.backbones.qwen.checkpoint import FolderCheckpoint
+from egocache.backbones.qwen.model import Model, choose_ops
+from egocache.backbones.qwen.sizes import PARTS, frame_size
+from egocache.batching import Batcher
+from egocache.datasets import Inputs, read_dataset
+from egocache.devices import choose_devices, device_name, running_on
+from egocache.errors import EgocacheError
+from egocache.extraction import extract
+from egocache.features import Featurizer
+from egocache.media.blocks import Block, read_blocks
+from egocache.media.video import usable_cores
+from egocache.recordings import Recording
+from egocache.settings import Execution, Settings
+from egocache.store import format
+from egocache.store.reader import open_cache
+
+Figures = dict[str, Any]
+TIMED_SECONDS = 3
+
+
+def _recordings(inputs: Inputs) -> list[Recording]:
+    dataset = read_dataset(inputs)
+    if dataset.faults:
+        raise EgocacheError("; ".join(dataset.faults.values()))
+    return dataset.recordings
+
+
+def _decode(recording: Recording, settings: Settings, blocks: int) -> Iterator[Block]:
+    size = recording.picture and frame_size(recording.picture, settings.frame_tokens)
+    with closing(read_blocks(recording, range(blocks), size, cores=usable_cores())) as decoded:
+        yield from decoded
+
+
+def _finish(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def decoding(inputs: Inputs, settings: Settings) -> Figures:
+    torch.set_num_threads(1)
+    recordings = _recordings(inputs)[:2]
+    started = time.perf_counter()
+    blocks = sum(1 for each in recordings for _ in _decode(each, settings, plan.count_blocks(each.cutoffs)))
+    elapsed = time.perf_counter() - started
+    video = recordings[0].video[0]
+    return {
+        "decode_ms": 1000 * elapsed / blocks,
+        "video": {
+            "width": video.width,
+            "height": video.height,
+            "mbit_per_s": 8e-6 * video.path.stat().st_size / float(video.end - video.start),
+        },
+        "cores": usable_cores(),
+    }
+
+
+def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
+    """Decoded blocks in host memory to rows in host memory, with the context full."""
+    (device,), dtype = choose_devices(execution.devices), getattr(torch, str(settings.dtype))
+    checkpoint = FolderCheckpoint(Path(str(settings.weights)))
+    decoded = list(_decode(_recordings(inputs)[0], settings, 4))
+    with running_on(device, execution.gpu_memory):
+        model = Model(checkpoint, choose_ops(device, dtype, checkpoint.sizes, execution.plain), PARTS)
+        featurize, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, device, execution.batch)
+        done = 0
+
+        def run(count: int) -> None:
+            nonlocal done
+            span, done = range(done, done + count), done + count
+            blocks = (replace(decoded[i % len(decoded)], index=i, stop=(i + 1) * plan.BLOCK_STEPS) for i in span)
+            list(batcher.run(featurize, blocks, span))
+
+        run(max(batcher.size, plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)))
+        with FlopCounterMode(display=False) as counter:
+            run(counted := batcher.size)
+        products = counter.get_flop_counts()["Global"]
+        flops = (products.get(torch.ops.aten.mm, 0) + products.get(torch.ops.aten.addmm, 0)) / counted
+        started, first = _finish(device), done
+        while time.perf_counter() < started + TIMED_SECONDS:
+            run(batcher.size)
+        seconds = (_finish(device) - started) / (done - first)
+        ceiling = _matrix_rate(device, dtype)
+    return {
+        "device": device_name(device),
+        "kernels": model.ops.name,
+        "batch": batcher.size,
+        "model_ms": 1000 * seconds,
+        "tflop_a_block": flops / 1e12,
+        "matrix_tflop_per_s": ceiling / 1e12,
+        "share_of_ceiling": flops / seconds / ceiling,
+    }
+
+
+def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of large products of random numbers, held for long enough that the power limit bites."""
+    side, repeats = (8192, 20) if device.type == "cuda" else (1024, 1)
+    left, right = torch.randn(2, side, side, device=device, dtype=dtype)
+    torch.mm(left, right.T)
+    started, products = _finish(device), 0
+    while (now := _finish(device)) < started + TIMED_SECONDS:
+        for _ in range(repeats):
+            torch.mm(left, right.T)
+        products += repeats
+    return 2 * side**3 * products / (now - started)
+
+
+def stock_loop(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
+    """A pass a cutoff over decoded media, for `global` alone. The first block warms up, and two are timed."""
+    from transformers.utils import logging
+
+    from egocache.backbones.qwen.stock import StockThinker
+
+    logging.disable_progress_bar()
+    (device,) = choose_devices(execution.devices)
+    stock = StockThinker(Path(str(settings.weights)), str(device), getattr(torch, str(settings.dtype)))
+    full = plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)
+    decoded = list(_decode(_recordings(inputs)[0], settings, full + 2))
+    samples = np.concatenate([block.samples for block in decoded])
+    frames = np.concatenate([block.frames for block in decoded if block.frames is not None])
+    marks = []
+    for block in range(full - 1, full + 2):
+        for step in range(block * plan.BLOCK_STEPS, (block + 1) * plan.BLOCK_STEPS):
+            stock.at_cutoff(samples, frames, step + 1, settings.context, settings.refresh, settings.layers)
+        marks.append(_finish(device))
+    return {"stock_ms": 1000 * (marks[-1] - marks[0]) / (len(marks) - 1)}
+
+
+def files_to_cache(inputs: Inputs, settings: Settings, execution: Execution, out: Path, launched: float) -> Figures:
+    """The real extraction, with nothing compiled beforehand. The times come from the files that it writes."""
+    os.environ["TRITON_CACHE_DIR"] = str(out.with_name("kernels"))
+    summary = extract(inputs, settings, out, execution=execution)
+    if summary.faults:
+        raise EgocacheError("; ".join(summary.faults.values()))
+    shards = sorted(
+        (
+            (out / "recordings" / format.folder_name(name) / format.shard_file("global", shard, 3)).stat().st_mtime,
+            len(format.shard_cutoffs(shard, recording.cutoffs)) / plan.BLOCK_STEPS,
+        )
+        for name, recording in open_cache(out).recordings.items()
+        for shard in range(format.count_shards(recording.cutoffs))
+    )
+    later = sum(blocks for _, blocks in shards[1:])
+    (device,) = choose_devices(execution.devices)
+    host_unit = 1 if sys.platform == "darwin" else 1024
+    return {
+        "minutes": summary.hours * 60,
+        "total_s": time.time() - launched,
+        "start_up_s": shards[0][0] - launched,
+        "files_to_cache_ms": 1000 * (shards[-1][0] - shards[0][0]) / later if later else None,
+        "host_memory_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * host_unit / 1e9,
+        "gpu_memory_gb": torch.cuda.max_memory_reserved(device) / 1e9 if device.type == "cuda" else None,
+    }
