@@ -1,13 +1,14 @@
 """Stored rows to batches on a device.
 
-Scattered rows are slow to read, so the unit of reading is a span of 10 s. A window is many spans in memory at once,
-and batches are drawn from it at random. Features that fit are one window, read once.
+Scattered rows are slow to read, so the unit of reading is a span. A window is many spans in memory at once, and
+batches are drawn from it at random. Features that fit are one window, read once; others stream in spans of 10 s.
 """
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from egocache import EgocacheError
 from heads.corpus import Example
 from heads.settings import FUSIONS, Settings
 
-SPAN_ROWS = 50
+SPAN_ROWS, RESIDENT_SPAN_ROWS = 50, 300
 BLOCK_ROWS = 10
 # Of the memory at hand. The rest is for the heads, their activations and the libraries.
 FEATURE_SHARE = 0.6
@@ -33,13 +34,17 @@ class Span:
     slots: np.ndarray  # [rows, slots attended to], as stored: -1 for none
     grid: int  # tokens a slot; 0 where none is read
 
-    @property
+    @cached_property
     def frames(self) -> range:
         return range(max(0, self.slots.min()), self.slots.max() + 1) if self.grid else range(0)
 
     @property
     def tokens(self) -> int:
         return len(self.frames) * self.grid
+
+    def cut(self, size: int) -> Iterator["Span"]:
+        for start in range(0, len(self.rows), size):
+            yield replace(self, rows=self.rows[start : start + size], slots=self.slots[start : start + size])
 
 
 class Window:
@@ -75,13 +80,15 @@ class Feed:
     ) -> None:
         self._shapes, self._hold, self._device = shapes, settings.hold, device
         self._fusion = FUSIONS[settings.fusion]
-        self._spans = [span for example in examples for span in self._cut(example)]
+        self._spans = [span for example in examples for span in self._whole(example).cut(RESIDENT_SPAN_ROWS)]
         self.rows = sum(len(span.rows) for span in self._spans)
         room = budget = memory * 1e9
         if device.type == "cuda":
             torch.cuda.empty_cache()
             room = torch.cuda.mem_get_info(device)[0]
         self.streamed = sum(map(self._bytes, self._spans)) > FEATURE_SHARE * room
+        if self.streamed:
+            self._spans = [part for span in self._spans for part in span.cut(SPAN_ROWS)]
         # One window is read while another is in use.
         self._window_bytes = FEATURE_SHARE * min(room, budget) / 2
         if self.streamed and (largest := max(map(self._bytes, self._spans))) > self._window_bytes:
@@ -107,13 +114,12 @@ class Feed:
                 yield window
                 window.free()
 
-    def _cut(self, example: Example) -> Iterator[Span]:
+    def _whole(self, example: Example) -> Span:
         count = len(example.targets)
         slots, grid = np.full((count, self._fusion.slots), -1), 0
         if source := example.sources.get("visual"):
             slots, grid = source.read("slots")[:, -self._fusion.slots :], math.prod(source.shape("visual")[1:3])
-        for start in range(0, count, SPAN_ROWS):
-            yield Span(example, range(start, min(start + SPAN_ROWS, count)), slots[start : start + SPAN_ROWS], grid)
+        return Span(example, range(count), slots, grid)
 
     def _bytes(self, span: Span) -> int:
         a_row = sum(4 * math.prod(self._shapes[name]) for name in self._fusion.vectors)

@@ -1,12 +1,14 @@
 """Fixed epochs of AdamW, for several seeds from one reading of the features."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 from tqdm import tqdm
 
 from heads.batches import Feed, Window
@@ -14,7 +16,8 @@ from heads.corpus import Corpus
 from heads.model import Head
 from heads.settings import FUSIONS, Settings
 
-WEIGHT_DECAY = 0.05
+ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.05}
+MIN_GRAPH_STEPS = 20
 WARM_UP = 0.05  # of the training
 
 
@@ -43,14 +46,32 @@ def _seeded(device: torch.device, *numbers: int) -> Iterator[None]:
 
 
 @contextmanager
-def _tensor_cores(device: torch.device) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.fp32_precision
-    if device.type == "cuda":
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
+def _training_on(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
         yield
+        return
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        with torch.cuda.device(device):
+            yield
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
+
+
+class AdamW:
+    """PyTorch's fused update. Its own optimizer class takes seconds to import a compiler that we never use."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters = parameters
+        self._means, self._squares = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
+        self._steps = [each.new_zeros(()) for each in parameters]
+        self.lr = parameters[0].new_zeros(())
+
+    def descend(self, objective: Tensor) -> None:
+        gradients = [each.contiguous() for each in torch.autograd.grad(objective, self._parameters)]
+        with torch.no_grad():
+            state: tuple[Any, Any, Any, Any] = self._means, self._squares, [], self._steps
+            adamw(self._parameters, gradients, *state, fused=True, amsgrad=False, maximize=False, lr=self.lr, **ADAMW)
 
 
 class Learner:
@@ -59,27 +80,46 @@ class Learner:
         self._seen, self._total = 0, rows * settings.epochs
         with _seeded(device, seed):
             self.head = Head(FUSIONS[settings.fusion], corpus.shapes).to(device)
-        self._optimizer = torch.optim.AdamW(self.head.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
+        self._optimizer = AdamW(list(self.head.parameters()))
 
     def learn(self, window: Window, bar: tqdm) -> None:
+        size = self._settings.batch_size
+
+        def step(chosen: Tensor) -> None:
+            batch = window.batch(chosen)
+            self._optimizer.descend(loss(self.head(batch), batch["targets"]))
+
         with _seeded(self._device, self._seed, self._seen + 1):
-            order = torch.randperm(len(window)).to(self._device)
-            for chosen in order.tensor_split(math.ceil(len(window) / self._settings.batch_size)):
+            full_step: Callable[[Tensor], None] = step
+            for number, chosen in enumerate(torch.randperm(len(window)).to(self._device).split(size)):
+                if number == 1 and self._device.type == "cuda" and len(window) > MIN_GRAPH_STEPS * size:
+                    full_step = _as_graph(step, chosen)
                 progress = (self._seen + len(chosen) / 2) / self._total
-                self._optimizer.param_groups[0]["lr"] = learning_rate(self._settings.lr, progress)
-                batch = window.batch(chosen)
-                loss(self.head(batch), batch["targets"]).backward()
-                self._optimizer.step()
-                self._optimizer.zero_grad()
+                self._optimizer.lr.fill_(learning_rate(self._settings.lr, progress))
+                (full_step if len(chosen) == size else step)(chosen)
                 self._seen += len(chosen)
                 bar.update(len(chosen))
+
+
+def _as_graph(step: Callable[[Tensor], None], like: Tensor) -> Callable[[Tensor], None]:
+    """Record a step that has run once, to replay it: launching its small kernels takes longer than running them."""
+    graph, argument = torch.cuda.CUDAGraph(), like.clone()
+    # Other threads are reading the next window meanwhile.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        step(argument)
+
+    def replay(chosen: Tensor) -> None:
+        argument.copy_(chosen)
+        graph.replay()
+
+    return replay
 
 
 def train(corpus: Corpus, feed: Feed, settings: Settings, device: torch.device, progress: bool) -> list[Head]:
     """A head for each seed, as it stands after the last epoch."""
     learners = [Learner(corpus, settings, seed, device, feed.rows) for seed in settings.seeds]
     total = feed.rows * settings.epochs * len(learners)
-    with _tensor_cores(device), tqdm(total=total, desc="training", unit=" rows", disable=not progress) as bar:
+    with _training_on(device), tqdm(total=total, desc="training", unit=" rows", disable=not progress) as bar:
         for window in feed.windows(settings.epochs, shuffle=True):
             for learner in learners:
                 learner.learn(window, bar)
