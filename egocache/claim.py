@@ -93,4 +93,6 @@ class Claim:
             consecutive = list(run)
             first = consecutive[0] * SHARD_BLOCKS
             stretches.append(Stretch(range(self._lead_in(first), first), consecutive))
-        return Todo(writer, [name for name in missing if missing[name]], stretches, pool_again)
+        # Streams share batches, so mending one to the bit takes the others too. Adding one doesn't.
+        mending = any(shards and writer.is_begun(name) for name, shards in missing.items())
+        return Todo(writer, [name for name in missing if missing[name] or mending], stretches, pool_again)

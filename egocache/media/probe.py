@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -17,6 +18,8 @@ MAX_RATE = 384_000
 LFS_CAUSE = "a Git LFS pointer, not the file itself (run `git lfs pull` in the clone)"
 # Other containers estimate a stream's length from the bit rate, or leave it out.
 EXACT_HEADERS = ("mov", "wav", "flac")
+# Recorders write tags in any encoding. PyAV 18, the last for Python 3.11, must be told to allow that; 19 can't be.
+LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
 def is_lfs_pointer(path: Path) -> bool:
@@ -28,15 +31,15 @@ def is_lfs_pointer(path: Path) -> bool:
 def open_media(path: Path) -> Iterator[InputContainer]:
     """Open a local file. FFmpeg's errors, also those raised later inside the block, come out naming it."""
     try:
-        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="replace") as media:
+        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, **LENIENT_TAGS) as media:
             yield media
     except av.FFmpegError as error:
         raise MediaError(f"{path}: can't be decoded: {error.strerror}") from None
 
 
-def seconds(ticks: int, stream: Stream) -> Fraction:
-    assert stream.time_base is not None
-    return ticks * stream.time_base
+def seconds(ticks: int, stream: Stream | None) -> Fraction:
+    assert stream is not None and stream.time_base is not None
+    return Fraction(ticks * stream.time_base.numerator, stream.time_base.denominator)
 
 
 def probe_audio(path: Path) -> AudioSource | None:
@@ -46,11 +49,12 @@ def probe_audio(path: Path) -> AudioSource | None:
         if not media.streams.audio:
             return None
         stream = media.streams.audio[0]
-        if stream.codec_context is None or not 0 < stream.rate <= MAX_RATE:
+        if stream.codec_context is None or not 0 < stream.codec_context.rate <= MAX_RATE:
             raise MediaError(f"{path}: the audio has an unknown codec, or a rate over {MAX_RATE} Hz")
         if media.format.name == "wav":
             _refuse_cut_wav(path)
-        return AudioSource(path, stream.index, *_extent(path, stream.index), Fraction(0), stream.rate, stream.channels)
+        rate, channels = stream.codec_context.rate, stream.codec_context.channels
+        return AudioSource(path, stream.index, *_extent(path, stream.index), Fraction(0), rate, channels)
 
 
 def probe_video(path: Path) -> VideoSource | None:
@@ -60,7 +64,7 @@ def probe_video(path: Path) -> VideoSource | None:
         stream = next((s for s in media.streams.video if not s.disposition & Disposition.attached_pic), None)
         if stream is None:
             return None
-        if stream.codec_context is None or max(stream.width, stream.height) > MAX_SIDE:
+        if stream.codec_context is None or max(stream.codec_context.width, stream.codec_context.height) > MAX_SIDE:
             raise MediaError(f"{path}: the video has an unknown codec, or a side over {MAX_SIDE} pixels")
         # PyAV shows the header's rotation only on a decoded frame.
         frame = next(media.decode(stream), None)

@@ -87,6 +87,6 @@ def write_video(path: Path, frames: Iterable[np.ndarray], options: dict[str, str
         for number, image in enumerate(frames):
             frame = av.VideoFrame.from_numpy_buffer(image, "yuv420p")
             if number == 0:
-                stream.width, stream.height = frame.width, frame.height
+                stream.codec_context.width, stream.codec_context.height = frame.width, frame.height
             file.mux(stream.encode(frame))
         file.mux(stream.encode())

@@ -102,6 +102,9 @@ class RecordingWriter:
             if any(format.shard_file(name, shard, rank) not in self._record["files"] for name, rank in arrays.items())
         ]
 
+    def is_begun(self, stream: str) -> bool:
+        return bool(self._record["streams"][stream]["provenance"])
+
     def write_shard(
         self, shard: int, rows: Mapping[str, np.ndarray], streams: Collection[str], provenance: Mapping[str, Any] | None
     ) -> None:
@@ -118,8 +121,8 @@ class RecordingWriter:
             for array, rank in entry["arrays"].items():
                 if (name := format.shard_file(array, shard, rank)) not in self._record["files"]:
                     self._write(name, self._encode(array, shard, rows[array], name))
-            if provenance and provenance not in entry["provenance"]:
-                entry["provenance"].append(dict(provenance))
+                    if provenance and provenance not in entry["provenance"]:
+                        entry["provenance"].append(dict(provenance))
         self._commit()
 
     def _encode(self, array: str, shard: int, rows: np.ndarray, name: str) -> memoryview:

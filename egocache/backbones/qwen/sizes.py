@@ -142,7 +142,7 @@ def config_from_sizes(sizes: Sizes) -> dict[str, Any]:
         },
     }
     thinker = FIXED["thinker_config"] | {name: FIXED[name] | section for name, section in sections.items()}
-    return {"model_type": "qwen2_5_omni", "thinker_config": thinker}
+    return {"model_type": "qwen2_5_omni", "thinker_config": {"model_type": "qwen2_5_omni_thinker", **thinker}}
 
 
 def checkpoint_shapes(sizes: Sizes) -> dict[str, tuple[int, ...]]:
