@@ -1,0 +1,68 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from commands import extract
+
+from egocache import Inputs
+from egocache.backbones.qwen.checkpoint import RandomCheckpoint
+from egocache.backbones.qwen.sizes import TINY
+from egocache.sample import write_files
+
+# Triton reads this once, when it is first imported. Without a GPU its kernels then run on NumPy.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("EGOCACHE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")).absolute()
+    if not folder.is_dir():
+        pytest.skip("the real test files are absent; set EGOCACHE_TEST_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("EASYCOM_ROOT", raising=False)
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weights")
+    RandomCheckpoint(TINY).save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def stock(weights):
+    from egocache.backbones.qwen.stock import StockThinker
+
+    return StockThinker(weights)
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    """Five files of 6 s at 180p: session 1 (test), session 4 (dev), and minutes 1, 2 and 4 of session 5."""
+    root = tmp_path_factory.mktemp("sample")
+    write_files(root, 0.5, 180)
+    return root
+
+
+@pytest.fixture
+def sample_copy(sample, tmp_path):
+    return shutil.copytree(sample, tmp_path / "easycom")
+
+
+@pytest.fixture(scope="session")
+def sample_cache(sample, tmp_path_factory):
+    return extract(Inputs(dataset="easycom", root=sample), tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cache_copy(sample_cache, tmp_path):
+    return shutil.copytree(sample_cache.path, tmp_path / "cache")

@@ -1,0 +1,35 @@
+import json
+from pathlib import Path
+
+import pytest
+from commands import run
+from media_files import grey, write_media
+
+from egocache.bench import tabulate
+from egocache.bench.files import write_easycom_like
+from egocache.datasets import Inputs, read_dataset
+
+
+def test_the_generated_files_form_one_unbroken_recording(tmp_path):
+    write_easycom_like(tmp_path, 3, height=72)
+    (recording,) = read_dataset(Inputs(dataset="easycom", root=tmp_path)).recordings
+    assert (recording.cutoffs, recording.picture) == (900, (72, 128))
+    assert [(video.offset, video.start, video.end) for video in recording.video] == [
+        (0, 0, 60),
+        (60, 0, 60),
+        (120, 0, 60),
+    ]
+
+
+def test_the_benchmark_measures_every_stage_and_cleans_up():
+    video = write_media("v.mkv", [(ms, grey(ms % 251, (16, 4000))) for ms in range(0, 64_000, 500)])
+    result = run(
+        "egocache", "bench", "--backbone", "tiny", "--device", "cpu", "--video", video, "--scratch", ".", "--json"
+    )
+    figures = json.loads(result.out)
+    for name in ("stock_ms", "model_ms", "decode_ms", "files_to_cache_ms", "tflop_a_block", "host_memory_gb"):
+        assert figures[name] > 0
+    assert figures["times_stock"] == pytest.approx(figures["stock_ms"] / figures["files_to_cache_ms"])
+    assert (figures["video"]["width"], round(figures["minutes"], 1)) == (4000, 1.1)
+    assert "RANDOM WEIGHTS" in tabulate(figures)
+    assert list(Path().iterdir()) == [video]

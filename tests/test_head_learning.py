@@ -1,0 +1,50 @@
+"""Each head learns a signal that lies only in what it adds, and the simpler head does not."""
+
+import numpy as np
+import pytest
+from planted import noise, speech_in_bins, write_cache
+
+import heads
+from egocache import plan
+
+WIDTH = 16
+PATTERN = 2 * np.resize([1.0, -1.0], WIDTH)
+
+
+def recording(place, seed, cutoffs):
+    """Whether the wearer speaks in the next bin is a coin, tossed at each slot, that shows only in `place`."""
+    random = np.random.default_rng(seed)
+    rows = noise(random, cutoffs, WIDTH, (1, 2))
+    coins = random.choice([-1, 1], plan.count_slots(cutoffs))
+    by_cutoff = coins[[plan.count_slots(cutoff) - 1 for cutoff in range(1, cutoffs + 1)]]
+    if place == "visual":
+        rows["visual"][np.arange(len(coins)), 0, random.integers(0, 2, len(coins))] += coins[:, None] * PATTERN
+    elif place == "change":
+        # Either frame alone is a fair coin too. Only whether the picture flipped tells.
+        rows["visual"] += coins.cumprod()[:, None, None, None] * PATTERN
+    else:
+        signal = by_cutoff[:, None] * PATTERN
+        rows[place] += signal[:, None] if place == "global" else signal
+    return rows, speech_in_bins([0, *(by_cutoff[:-1] > 0)])
+
+
+@pytest.mark.parametrize(
+    ("place", "able", "simpler"),
+    [
+        ("global", "global", "audio"),
+        ("audio", "audio", "global"),
+        ("audio", "global+audio", "global"),
+        ("pooled", "pooled", "global+audio"),
+        ("visual", "sva", "pooled"),
+        ("change", "tsva", "sva"),
+    ],
+)
+def test_planted_signal(tmp_path, place, able, simpler):
+    sizes = {"train": 6000 if place == "change" else 3000, "test": 1000}
+    parts = {split: (split, *recording(place, seed, size)) for seed, (split, size) in enumerate(sizes.items())}
+    cache = write_cache(tmp_path / "cache", parts)
+    learned, unable = (heads.fit(cache, heads.Settings(fusion=fusion)).metrics for fusion in (able, simpler))
+    assert learned["ap"]["wearer"][0] > 95
+    assert unable["ap"]["wearer"][0] < unable["share"]["wearer"][0] + 8
+    # No row knows a coin that is tossed a second later.
+    assert learned["ap"]["wearer"][6] < learned["share"]["wearer"][6] + 8
