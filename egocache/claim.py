@@ -12,6 +12,7 @@ from egocache import plan
 from egocache.backbones.qwen.sizes import frame_size
 from egocache.background import Background
 from egocache.media.blocks import Block, read_blocks
+from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
 from egocache.settings import Settings
 from egocache.store.format import SHARD_BLOCKS
@@ -50,17 +51,17 @@ class Claim:
         lock: BaseFileLock,
         settings: Settings,
         lead_in: Callable[[int], int],
-        cores: int,
+        decoders: Decoders,
     ) -> None:
         self.recording, self.lock = recording, lock
         self.todo: Future[Todo | None] = Future()  # None where another process holds the recording
         self._root, self._settings, self._lead_in = root, settings, lead_in
-        self.blocks = Background(self._decode(cores), SHARD_BLOCKS)
+        self.blocks = Background(self._decode(decoders, decoders.next_in_line()), SHARD_BLOCKS)
 
     def close(self) -> None:
         self.blocks.close()
 
-    def _decode(self, cores: int) -> Generator[Block, None, None]:
+    def _decode(self, decoders: Decoders, place: int) -> Generator[Block, None, None]:
         try:
             self.todo.set_result(todo := self._take())
         except Exception as error:
@@ -73,7 +74,7 @@ class Claim:
         sound = "global" in todo.streams or "audio" in todo.streams
         for stretch in todo.stretches:
             blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)
-            yield from read_blocks(self.recording, blocks, size, sound, cores)
+            yield from read_blocks(self.recording, blocks, size, decoders, place, sound)
 
     def _take(self) -> Todo | None:
         try:

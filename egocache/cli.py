@@ -50,9 +50,9 @@ def sample(
 @app.command()
 def extract(
     backbone: Annotated[str, _option(FEATURES, "qwen3b, qwen7b, or tiny (random weights, no download).")],
-    dataset: Annotated[str | None, _option(INPUT, "easycom.")] = None,
+    dataset: Annotated[str | None, _option(INPUT, "easycom or ego4d.")] = None,
     root: Annotated[
-        Path | None, _option(INPUT, "The dataset's folder. Default: $EASYCOM_ROOT, then data/easycom.")
+        Path | None, _option(INPUT, "The dataset's folder. Default: $EASYCOM_ROOT or $EGO4D_ROOT, then data/<dataset>.")
     ] = None,
     manifest: Annotated[Path | None, _option(INPUT, "A CSV of your own recordings, in place of --dataset.")] = None,
     boxes: Annotated[str | None, _option(INPUT, "EasyCom's face (default) or head boxes.")] = None,
@@ -77,7 +77,7 @@ def extract(
     shard: Annotated[str, _option(RUNNING, "Take share i/n of the recordings, counting from 0.")] = "0/1",
     batch: Annotated[int | None, _option(RUNNING, "Blocks a pass, at most. Default: what suits the device.")] = None,
     gpu_memory: Annotated[float | None, _option(RUNNING, "A cap on each worker's GPU memory, in GB.")] = None,
-    plain: Annotated[bool, _option(RUNNING, "Don't use the fused GPU kernels.", "--plain")] = False,
+    plain: Annotated[bool, _option(RUNNING, "Use no fused kernels, and decode on the CPU.", "--plain")] = False,
     slurm: Annotated[bool, _option(SLURM, "Submit a job array and return.", "--slurm")] = False,
     jobs: Annotated[int | None, _option(SLURM, "Jobs, with a GPU each. Default: 4.")] = None,
     partition: Annotated[str | None, _option(SLURM, "The partition.")] = None,
@@ -151,11 +151,11 @@ def info(cache: Annotated[Path, Argument(help="The cache's folder.")]) -> None:
 @app.command()
 def bench(
     backbone: Annotated[str, Option(help="Whose sizes the random weights take.")] = "qwen3b",
-    minutes: Annotated[float, Option(help="Length of the generated files in all.")] = 60,
+    minutes: Annotated[float, Option(help="Length of the generated files in all.")] = 120,
     video: Annotated[Path | None, Option(help="Time this file in place of generated ones.")] = None,
     device: Annotated[str | None, Option(help="Default: the first GPU, else the CPU.")] = None,
     gpu_memory: Annotated[float | None, Option(help="A cap on GPU memory, in GB.")] = None,
-    plain: Annotated[bool, Option("--plain", help="Don't use the fused GPU kernels.")] = False,
+    plain: Annotated[bool, Option("--plain", help="Use no fused kernels, and decode on the CPU.")] = False,
     stock: Annotated[bool, Option(help="Also time the stock transformers loop.")] = True,
     scratch: Annotated[Path | None, Option(help="Where the temporary files go. Default: the system's.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,

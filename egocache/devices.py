@@ -45,7 +45,8 @@ def running_on(device: torch.device, gpu_memory: float | None) -> Iterator[None]
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, gpu_memory * 1e9 / total), device)
     try:
-        with torch.cuda.device(device):
+        # The video engines use the default stream, where each frame would wait for a whole batch.
+        with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
             yield
     finally:
         torch.set_num_threads(threads)

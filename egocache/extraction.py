@@ -13,7 +13,7 @@ from egocache.backbones.qwen.checkpoint import Checkpoint, FolderCheckpoint, ope
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError
-from egocache.media.video import usable_cores
+from egocache.media.decoders import usable_cores
 from egocache.parallel import run_workers, share_out
 from egocache.recordings import Dataset, log
 from egocache.settings import Execution, Settings

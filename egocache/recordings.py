@@ -46,6 +46,7 @@ class VideoSource(Source):
     height: int  # upright
     width: int  # upright, banner included
     turns: int  # quarter turns anticlockwise that make it upright
+    codec: str  # and pixel format
     banner: int = 0  # columns cut from the left
 
 

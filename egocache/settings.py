@@ -57,7 +57,7 @@ class Execution:
     shard: tuple[int, int] = (0, 1)  # take share i of n, counted from 0
     batch: int | None = None  # blocks a pass, at most; default: by the device and the settings
     gpu_memory: float | None = None  # a cap for each worker, in GB
-    plain: bool = False  # don't use the fused GPU kernels
+    plain: bool = False  # use neither the fused kernels nor the GPU's video engines
     progress: bool = True
 
     def __post_init__(self) -> None:

@@ -22,6 +22,7 @@ from egocache.claim import Claim, Todo, shard_blocks
 from egocache.devices import device_name, running_on
 from egocache.errors import EgocacheError
 from egocache.features import Featurizer
+from egocache.media.decoders import Decoders
 from egocache.people import pool_people
 from egocache.recordings import MediaError, Recording, log
 from egocache.settings import Execution, Settings
@@ -29,6 +30,8 @@ from egocache.store import format
 from egocache.store.files import lock
 from egocache.store.reader import open_recording
 from egocache.streams import needed_parts
+
+CLAIMS_AT_ONCE = 3  # the later ones keep the cores busy as a recording ends
 
 # Told how many cutoffs were just extracted, and how many turned out to need nothing or to have failed.
 Report = Callable[[int, int], None]
@@ -57,12 +60,13 @@ class Worker:
         """Returns the cause for each recording that failed."""
         job = self._job
         locks = {recording.id: lock(job.root, format.folder_name(recording.id)) for recording in job.recordings}
+        decoders = Decoders(job.cores, None if job.execution.plain else job.device.index)
 
         def claim(recording: Recording) -> Claim:
-            return Claim(job.root, recording, locks[recording.id], job.settings, self._batcher.lead_in, job.cores)
+            return Claim(job.root, recording, locks[recording.id], job.settings, self._batcher.lead_in, decoders)
 
         def extract_all(recordings: Sequence[Recording]) -> list[Recording]:
-            with closing(started_ahead(claim, recordings, 2)) as claims:
+            with closing(started_ahead(claim, recordings, CLAIMS_AT_ONCE)) as claims:
                 return [claimed.recording for claimed in claims if not self._extract(claimed)]
 
         try:

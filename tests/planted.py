@@ -38,7 +38,7 @@ def write_cache(root, recordings, links=()):
     update_index(root, dataset, streams)
     for name, (split, rows, speech) in recordings.items():
         cutoffs = len(rows["audio"])
-        video = VideoSource(media, 0, Fraction(0), Fraction(cutoffs, 5), Fraction(0), 9, 16, 0)
+        video = VideoSource(media, 0, Fraction(0), Fraction(cutoffs, 5), Fraction(0), 9, 16, 0, "")
         annotations = Annotations(speech, None if speech is None else 0)
         recording = Recording(name, split, name, video.end, (), (video,), None, annotations)
         grid = rows["visual"].shape[1:3] if "visual" in rows else None

@@ -15,6 +15,7 @@ from egocache import EgocacheError, Inputs, Speech
 from egocache.datasets import easycom, read_dataset
 from egocache.datasets.easycom_inventory import AUDIO, BOXES, SPEECH, VIDEO, file_path, sessions, unbroken_runs
 from egocache.media.blocks import read_blocks
+from egocache.media.decoders import Decoders
 from egocache.recordings import AudioSource
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -93,7 +94,7 @@ def test_an_odd_banner_is_cut_from_the_picture_and_the_boxes(sample_copy):
     first_minute(sample_copy, BOXES["face"]).write_text(json.dumps(entries))
     recording = first_recording(sample_copy)
     assert recording.picture == (180, 320)
-    assert np.abs(next(read_blocks(recording, range(1), (180, 320))).frames.astype(int) - 60).max() <= 2
+    assert np.abs(next(read_blocks(recording, range(1), (180, 320), Decoders())).frames.astype(int) - 60).max() <= 2
     assert recording.annotations.boxes.tolist() == [(0, 0, -7, -5, 63, 50), (500_000, 0, -7, -5, 63, 50)]
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from egocache.bench.files import write_easycom_like
 from egocache.datasets import Inputs, read_dataset
 from egocache.media.audio import read_sound
+from egocache.media.decoders import Decoders
 from egocache.media.probe import probe_audio, probe_video
 from egocache.media.resample import CausalResampler
 from egocache.media.video import read_slots, resize
@@ -24,8 +25,8 @@ def sound_of(path, channel=None, blocks=1, first=0):
     )
 
 
-def slots_of(path, count, size=(36, 64), first=0):
-    return list(itertools.islice(read_slots([probe_video(path)], size, first), count))
+def slots_of(path, count, size=(36, 64), first=0, decoders=None):
+    return list(itertools.islice(read_slots([probe_video(path)], size, first, decoders or Decoders()), count))
 
 
 @pytest.mark.parametrize("rate", RATES)

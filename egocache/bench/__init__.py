@@ -2,6 +2,7 @@
 
 import csv
 import multiprocessing
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -51,9 +52,9 @@ def run_benchmark(
             inputs = Inputs(manifest=folder / "manifest.csv")
             with (folder / "manifest.csv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([["id", "video"], ["video", video.resolve()]])
-        _apart(RandomCheckpoint(BACKBONES[settings.backbone].sizes).save, settings.weights)
+        _apart(write_weights, settings)
         figures: Figures = {"backbone": settings.backbone, "dtype": settings.dtype, "random_weights": True}
-        figures |= _apart(stages.decoding, inputs, settings)
+        figures |= _apart(stages.decoding, inputs, settings, execution)
         figures |= _apart(stages.model_alone, inputs, settings, execution)
         figures |= _apart(stages.files_to_cache, inputs, settings, execution, folder / "cache", time.time())
         figures |= _apart(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
@@ -62,7 +63,12 @@ def run_benchmark(
     return figures | {"versions": {name: version(name) for name in ("egocache", "torch", "transformers", "av")}}
 
 
+def write_weights(settings: Settings) -> None:
+    RandomCheckpoint(BACKBONES[settings.backbone].sizes).save(Path(str(settings.weights)))
+
+
 def _apart(stage: Callable[..., T], *arguments: Any) -> T:
+    print(f"{stage.__name__.replace('_', ' ')} ...", file=sys.stderr)
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(stage, *arguments).result()
@@ -75,7 +81,7 @@ def tabulate(figures: Figures) -> str:
         ("stock loop", "stock_ms", "{:,.0f} ms a 2-s block"),
         ("model alone", "model_ms", "{:.1f} ms a block"),
         ("decoding alone", "decode_ms", "{:.1f} ms a block"),
-        ("files to cache", "files_to_cache_ms", "{:.1f} ms a block, after the first minute"),
+        ("files to cache", "files_to_cache_ms", "{:.1f} ms a block, over the second half"),
         ("  against stock", "times_stock", "{:.1f} times as fast"),
         ("matrix ceiling", "matrix_tflop_per_s", "{:.3g} TFLOP/s"),
         ("  model's share", "share_of_ceiling", "{:.0%}"),
@@ -86,7 +92,8 @@ def tabulate(figures: Figures) -> str:
     )
     title = (
         "{backbone} with RANDOM WEIGHTS in {dtype} on {device}, {cores} cores, {kernels} kernels, {batch} block(s) a "
-        "batch\n{minutes:.1f} minutes of {video[width]} x {video[height]} video at {video[mbit_per_s]:.1f} Mbit/s"
+        "batch\n{minutes:.1f} minutes of {video[width]} x {video[height]} video at {video[mbit_per_s]:.1f} Mbit/s, "
+        "decoded on the {decoder}"
     )
     lines = (f"{name:18}{'-' if figures[key] is None else form.format(figures[key])}" for name, key, form in rows)
     return "\n".join([title.format(**figures), *lines])

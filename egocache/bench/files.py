@@ -20,7 +20,7 @@ from egocache.sample import write_minute
 from egocache.sample.picture import FULL_HEIGHT, Scene, write_video
 
 LOOP_FRAMES = 10 * FRAME_RATE
-X264 = {"preset": "fast", "b": "16M", "maxrate": "17M", "bufsize": "16M"}
+X264 = {"preset": "medium", "b": "17M", "maxrate": "17M", "bufsize": "17M"}
 
 
 def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT) -> None:
@@ -36,16 +36,18 @@ def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT) ->
 
 
 def _film_with_grain(path: Path, scene: Scene, frames: int) -> None:
-    """A moving texture and sensor noise give the encoder something to spend its bits on."""
+    """Sensor noise takes most of the bits. As in camera footage, a third of them go to frames that can be skipped."""
     random = np.random.default_rng(0)
     rows, columns = scene.draw(0).shape
     height = rows * 2 // 3
-    texture = random.integers(0, 16, (height // 4 + 1, columns // 2 + 1), np.uint8).repeat(4, 0).repeat(4, 1)
-    noise = random.integers(0, 5, (2 * height, columns), np.uint8)
+    texture = random.integers(0, 16, (height // 16 + 1, columns // 8 + 1), np.uint8).repeat(16, 0).repeat(16, 1)
+    noise = random.normal(10, 2.5, (2 * height, 2 * columns)).clip(0, 20).astype(np.uint8)
 
     def draw(frame: int) -> np.ndarray:
-        image, pan, jump = scene.draw(frame), 3 * frame % columns, random.integers(height)
-        image[:height] += texture[:height, pan : pan + columns] + noise[jump : jump + height]
+        image, pan = scene.draw(frame), 3 * frame % columns
+        top, left = random.integers(height), random.integers(columns)
+        grain = texture[:height, pan : pan + columns] + noise[top : top + height, left : left + columns]
+        image[:height] = image[:height] // 8 * 7 + grain
         return image
 
     loop = path.with_name("loop.mp4")

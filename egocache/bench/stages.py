@@ -25,7 +25,7 @@ from egocache.errors import EgocacheError
 from egocache.extraction import extract
 from egocache.features import Featurizer
 from egocache.media.blocks import Block, read_blocks
-from egocache.media.video import usable_cores
+from egocache.media.decoders import Decoders, usable_cores
 from egocache.recordings import Recording
 from egocache.settings import Execution, Settings
 from egocache.store import format
@@ -42,9 +42,9 @@ def _recordings(inputs: Inputs) -> list[Recording]:
     return dataset.recordings
 
 
-def _decode(recording: Recording, settings: Settings, blocks: int) -> Iterator[Block]:
+def _decode(recording: Recording, settings: Settings, blocks: int, decoders: Decoders | None = None) -> Iterator[Block]:
     size = recording.picture and frame_size(recording.picture, settings.frame_tokens)
-    with closing(read_blocks(recording, range(blocks), size, cores=usable_cores())) as decoded:
+    with closing(read_blocks(recording, range(blocks), size, decoders or Decoders(usable_cores()))) as decoded:
         yield from decoded
 
 
@@ -54,13 +54,16 @@ def _finish(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def decoding(inputs: Inputs, settings: Settings) -> Figures:
+def decoding(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
     torch.set_num_threads(1)
-    recordings = _recordings(inputs)[:2]
+    (device,) = choose_devices(execution.devices)
+    decoders = Decoders(usable_cores(), None if execution.plain else device.index)
+    torch.zeros(1, device=device)
+    longest = max(_recordings(inputs), key=lambda recording: recording.cutoffs)
     started = time.perf_counter()
-    blocks = sum(1 for each in recordings for _ in _decode(each, settings, plan.count_blocks(each.cutoffs)))
+    blocks = sum(1 for _ in _decode(longest, settings, plan.count_blocks(longest.cutoffs), decoders))
     elapsed = time.perf_counter() - started
-    video = recordings[0].video[0]
+    video = longest.video[0]
     return {
         "decode_ms": 1000 * elapsed / blocks,
         "video": {
@@ -68,6 +71,7 @@ def decoding(inputs: Inputs, settings: Settings) -> Figures:
             "height": video.height,
             "mbit_per_s": 8e-6 * video.path.stat().st_size / float(video.end - video.start),
         },
+        "decoder": "GPU" if decoders.frames_from_gpu else "CPU",
         "cores": usable_cores(),
     }
 
@@ -129,6 +133,7 @@ def stock_loop(inputs: Inputs, settings: Settings, execution: Execution) -> Figu
     from egocache.backbones.qwen.stock import StockThinker
 
     logging.disable_progress_bar()
+    logging.set_verbosity_error()
     (device,) = choose_devices(execution.devices)
     stock = StockThinker(Path(str(settings.weights)), str(device), getattr(torch, str(settings.dtype)))
     full = plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)
@@ -157,14 +162,16 @@ def files_to_cache(inputs: Inputs, settings: Settings, execution: Execution, out
         for name, recording in open_cache(out).recordings.items()
         for shard in range(format.count_shards(recording.cutoffs))
     )
-    later = sum(blocks for _, blocks in shards[1:])
+    # Decoding gets ahead while the model loads, which would flatter the first half.
+    halfway, *rest = shards[(len(shards) - 1) // 2 :]
+    later = sum(blocks for _, blocks in rest)
     (device,) = choose_devices(execution.devices)
     host_unit = 1 if sys.platform == "darwin" else 1024
     return {
         "minutes": summary.hours * 60,
         "total_s": time.time() - launched,
         "start_up_s": shards[0][0] - launched,
-        "files_to_cache_ms": 1000 * (shards[-1][0] - shards[0][0]) / later if later else None,
+        "files_to_cache_ms": 1000 * (shards[-1][0] - halfway[0]) / later if later else None,
         "host_memory_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * host_unit / 1e9,
         "gpu_memory_gb": torch.cuda.max_memory_reserved(device) / 1e9 if device.type == "cuda" else None,
     }

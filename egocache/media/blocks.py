@@ -9,6 +9,7 @@ import numpy as np
 
 from egocache import plan
 from egocache.media.audio import read_sound
+from egocache.media.decoders import Decoders
 from egocache.media.video import read_slots
 from egocache.recordings import Recording
 
@@ -24,12 +25,17 @@ class Block:
 
 
 def read_blocks(
-    recording: Recording, blocks: range, frame_size: tuple[int, int] | None, sound: bool = True, cores: int = 1
+    recording: Recording,
+    blocks: range,
+    frame_size: tuple[int, int] | None,
+    decoders: Decoders,
+    place: int = 0,
+    sound: bool = True,
 ) -> Generator[Block, None, None]:
     """Decode consecutive blocks. The video is left alone without a `frame_size`, and the audio without `sound`."""
     sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start)
     video = recording.video if frame_size else ()
-    with closing(read_slots(video, frame_size or (0, 0), blocks.start * plan.BLOCK_SLOTS, cores)) as slots:
+    with closing(read_slots(video, frame_size or (0, 0), blocks.start * plan.BLOCK_SLOTS, decoders, place)) as slots:
         for index, (samples, real_audio) in zip(blocks, sounds, strict=False):
             shown = list(itertools.islice(slots, plan.BLOCK_SLOTS))
             frames = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.stream import Disposition, Stream
 
@@ -28,10 +29,12 @@ def is_lfs_pointer(path: Path) -> bool:
 
 
 @contextmanager
-def open_media(path: Path) -> Iterator[InputContainer]:
+def open_media(path: Path, engine: HWAccel | None = None) -> Iterator[InputContainer]:
     """Open a local file. FFmpeg's errors, also those raised later inside the block, come out naming it."""
     try:
-        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, **LENIENT_TAGS) as media:
+        with av.open(
+            str(path.absolute()), options={"protocol_whitelist": "file"}, hwaccel=engine, **LENIENT_TAGS
+        ) as media:
             yield media
     except av.FFmpegError as error:
         raise MediaError(f"{path}: can't be decoded: {error.strerror}") from None
@@ -72,7 +75,8 @@ def probe_video(path: Path) -> VideoSource | None:
             raise MediaError(f"{path}: the video stream holds no frame")
         turns = round(frame.rotation / 90) % 4
         height, width = (frame.width, frame.height) if turns % 2 else (frame.height, frame.width)
-        return VideoSource(path, stream.index, *_extent(path, stream.index), Fraction(0), height, width, turns)
+        codec = f"{stream.codec_context.name} {frame.format.name}"
+        return VideoSource(path, stream.index, *_extent(path, stream.index), Fraction(0), height, width, turns, codec)
 
 
 def _extent(path: Path, index: int) -> tuple[Fraction, Fraction]:

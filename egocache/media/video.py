@@ -1,45 +1,52 @@
 """A recording's picture as one small upright frame a slot."""
 
 import itertools
-import os
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from fractions import Fraction
 
-import av
 import numpy as np
 import torch
+from av.codec.hwaccel import HWAccel
 from av.video.reformatter import VideoReformatter
 
 from egocache import plan
 from egocache.background import Background, started_ahead
-from egocache.media.probe import open_media, seconds
+from egocache.media.decoders import GPU_CODECS, GPU_MIN_PIXELS, Decoders
+from egocache.media.packets import decode_wanted
 from egocache.recordings import MediaError, VideoSource
 
 FRAMES_AHEAD = 128  # a little over a one-minute file, so that several can decode at once
-REORDER_PACKETS = 32
-MAX_SHORTFALL = Fraction(1, 2)
+MAX_FILES_AT_ONCE, MAX_THREADS, GPU_FILES_AT_ONCE = 16, 16, 6
+GPU_ERRORS = (MediaError, RuntimeError)  # FFmpeg's; PyAV's and PyTorch's
 
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+Shown = tuple[Fraction, np.ndarray]  # a frame's time in the recording, and its small upright picture
 
 
 def read_slots(
-    sources: Sequence[VideoSource], size: tuple[int, int], first_slot: int = 0, cores: int = 1
+    sources: Sequence[VideoSource], size: tuple[int, int], first_slot: int, decoders: Decoders, place: int = 0
 ) -> Generator[np.ndarray | None, None, None]:
     """Yield without end each slot's frame [height, width, 3], or None where the slot is invalid."""
     since = Fraction(first_slot, plan.SLOTS_PER_SECOND) - plan.MAX_FRAME_AGE
     sources = [source for source in sources if source.offset + source.end >= since]
-    # Separate files scale better than threads within one.
-    at_once = max(1, min(len(sources), cores // 2, 8))
-    threads = min(16, max(2, cores // at_once))
+    on_gpu, cores = _suits_gpu(sources, size, decoders), decoders.cores
+    # Frames wait for one another, so a file needs about four threads to fill a core. Separate files don't wait.
+    at_once = max(1, min(len(sources), cores, GPU_FILES_AT_ONCE if on_gpu else MAX_FILES_AT_ONCE))
+    threads = 1 if 2 * at_once > cores else min(MAX_THREADS, 4 * cores // at_once)
 
-    def start(source: VideoSource) -> Background[tuple[Fraction, np.ndarray]]:
-        return Background(_shown_frames(source, size, since, threads), FRAMES_AHEAD)
+    def decode(file: int) -> Generator[Shown, None, None]:
+        source = sources[file]
+        frames = _from_gpu(source, size, since, threads, decoders) if on_gpu else _shown(source, size, since, threads)
+        with closing(frames):
+            while True:
+                with decoders.core(place, file):
+                    frame = next(frames, None)
+                if frame is None:
+                    return
+                yield frame
 
-    with closing(started_ahead(start, sources, at_once)) as files:
+    running = started_ahead(lambda file: Background(decode(file), FRAMES_AHEAD), range(len(sources)), at_once)
+    with closing(running) as files:
         frames = itertools.chain.from_iterable(files)
         latest, upcoming = None, next(frames, None)
         for slot in itertools.count(first_slot):
@@ -48,15 +55,50 @@ def read_slots(
             yield latest[1] if latest is not None and plan.is_fresh(latest[0], slot) else None
 
 
-def _shown_frames(
-    source: VideoSource, size: tuple[int, int], since: Fraction, threads: int
-) -> Generator[tuple[Fraction, np.ndarray], None, None]:
-    """The frames that some slot shows, with their times in the recording."""
-    reformatter = VideoReformatter()
-    for _, rivals in itertools.groupby(_decode(source, since, threads), lambda f: plan.first_slot_showing(f[0])):
+def _suits_gpu(sources: Sequence[VideoSource], size: tuple[int, int], decoders: Decoders) -> bool:
+    """Whether the GPU takes these files, and gives to the bit the first frame that the cores give."""
+    fitting = (source.codec in GPU_CODECS and source.height * source.width >= GPU_MIN_PIXELS for source in sources)
+    if decoders.gpu is None or not sources or not all(fitting):
+        return False
+    first = sources[0]
+    expected = next(_shown(first, size, first.offset + first.start, 1), None)
+    try:
+        got = next(_shown(first, size, first.offset + first.start, 1, decoders.engine()), None)
+        if got is None or expected is None or got[0] != expected[0] or not np.array_equal(got[1], expected[1]):
+            raise MediaError(f"{first.path}: its first frame comes out otherwise")
+    except GPU_ERRORS as error:
+        decoders.note_failure(error)
+        return False
+    decoders.frames_from_gpu = True
+    return True
+
+
+def _from_gpu(
+    source: VideoSource, size: tuple[int, int], since: Fraction, threads: int, decoders: Decoders
+) -> Generator[Shown, None, None]:
+    """Where the GPU gives up, perhaps for want of memory, the cores go on. They also judge whether the file is bad."""
+    last = None
+    try:
+        for last in _shown(source, size, since, 1, decoders.engine()):
+            yield last
+    except GPU_ERRORS as error:
+        rest = _shown(source, size, last[0] if last else since, threads)
+        yield from (frame for frame in rest if last is None or frame[0] > last[0])
+        decoders.note_failure(error)
+
+
+def _shown(
+    source: VideoSource, size: tuple[int, int], since: Fraction, threads: int, engine: HWAccel | None = None
+) -> Generator[Shown, None, None]:
+    """The frames that some slot shows."""
+    to_planes, to_rgb = VideoReformatter(), VideoReformatter()
+    decoded = decode_wanted(source, since, threads, engine)
+    for _, rivals in itertools.groupby(decoded, lambda rival: plan.first_slot_showing(rival[0])):
         time, frame = max(rivals, key=lambda rival: rival[0])
         if time >= since:
-            rgb = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            # The GPU interleaves the colour planes, and FFmpeg converts that layout with other rounding.
+            frame = to_planes.reformat(frame, format="yuv420p", threads=1) if engine else frame
+            rgb = to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
             yield time, resize(np.rot90(rgb, source.turns)[:, source.banner :], size)
 
 
@@ -64,80 +106,3 @@ def resize(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Antialiased bicubic on bytes, as Qwen's processor does it."""
     planes = torch.from_numpy(picture.copy()).unsqueeze(0).permute(0, 3, 1, 2)
     return torch.nn.functional.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
-
-
-def _decode(source: VideoSource, since: Fraction, threads: int) -> Iterator[tuple[Fraction, av.VideoFrame]]:
-    with open_media(source.path) as media:
-        stream = media.streams[source.index]
-        assert isinstance(stream, av.VideoStream)
-        decoder = stream.codec_context
-        decoder.thread_type, decoder.thread_count = "AUTO", threads
-        packets = _from_keyframe(_checked(media.demux(stream), source), source, since)
-        for packet, superseded in _mark_superseded(packets, source):
-            decoder.skip_frame = "NONREF" if superseded else "DEFAULT"
-            for frame in decoder.decode(packet):
-                if frame.pts is None:
-                    raise MediaError(f"{source.path}: its frames have no timestamps; remux it to MP4")
-                if (time := seconds(frame.pts, stream)) < source.end:
-                    yield source.offset + time, frame
-
-
-def _stamp(packet: av.Packet, source: VideoSource) -> Fraction | None:
-    """When the packet's frame is shown, if it is and the container says."""
-    if packet.pts is None or packet.is_discard:
-        return None
-    time = seconds(packet.pts, packet.stream)
-    return source.offset + time if time < source.end else None
-
-
-def _checked(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[av.Packet]:
-    """FFmpeg ends a cut file as it ends a whole one."""
-    reached = source.start
-    for packet in packets:
-        if packet.is_corrupt:
-            raise MediaError(f"{source.path}: is truncated or corrupt near {float(reached):.1f} s")
-        if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
-            reached = max(reached, seconds(ticks + (packet.duration or 0), packet.stream))
-        if packet.size == 0 and packet.dts is None and reached < source.end - MAX_SHORTFALL:
-            raise MediaError(
-                f"{source.path}: is truncated: it ends at {float(reached):.1f} of {float(source.end):.1f} s"
-            )
-        yield packet
-
-
-def _from_keyframe(packets: Iterator[av.Packet], source: VideoSource, since: Fraction) -> Iterator[av.Packet]:
-    """Drop the packets that nothing from `since` on depends on. Unlike seeking, this is exact in every container."""
-    if since <= source.offset + source.start:
-        return packets
-    # A keyframe that only begins a gradual refresh needs one more group before it.
-    groups: deque[list[av.Packet]] = deque([[]], maxlen=2)
-    for packet in packets:
-        time = _stamp(packet, source)
-        if time is not None and time <= since and packet.is_keyframe:
-            groups.append([])
-        groups[-1].append(packet)
-        if time is None or time > since:
-            break
-    return itertools.chain(*groups, packets)
-
-
-def _mark_superseded(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[tuple[av.Packet, bool]]:
-    """Mark a packet once a later frame is known to come before the next slot. No slot can show it then."""
-    waiting: deque[tuple[av.Packet, Fraction | None, int]] = deque()
-    latest: dict[int, Fraction] = {}
-
-    def release() -> tuple[av.Packet, bool]:
-        packet, time, slot = waiting.popleft()
-        latest.pop(slot - REORDER_PACKETS, None)
-        return packet, time is not None and time < latest.get(slot, time)
-
-    for packet in packets:
-        time, slot = _stamp(packet, source), 0
-        if time is not None:
-            slot = plan.first_slot_showing(time)
-            latest[slot] = max(time, latest.get(slot, time))
-        waiting.append((packet, time, slot))
-        if len(waiting) > REORDER_PACKETS:
-            yield release()
-    while waiting:
-        yield release()
