@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from egocache.errors import EgocacheError
 SPLITS = ("train", "dev", "test")
 MAX_HOURS = 24
 MAX_TRACKS = 256
+UNKNOWN_PERSON = -1  # someone other than the wearer, and perhaps another someone each time
 BOX_FIELDS = np.dtype([("time_us", "i8"), ("person", "i4"), ("x1", "f4"), ("y1", "f4"), ("x2", "f4"), ("y2", "f4")])
 
 log = logging.getLogger("egocache")
@@ -51,7 +52,7 @@ class VideoSource(Source):
 
 
 class Utterance(NamedTuple):
-    speaker: str
+    speaker: str | None  # None where the labels don't know who
     start_us: int
     end_us: int
     addressees: tuple[str, ...] | None = None  # None where the labels don't say
@@ -71,7 +72,7 @@ class Box(NamedTuple):
 class Speech:
     """One utterance, by anonymous person."""
 
-    person: int
+    person: int  # or UNKNOWN_PERSON
     start_us: int
     end_us: int
     addressees: tuple[int, ...] | None = None  # None where the labels don't say
@@ -140,6 +141,21 @@ class Dataset:
             self.faults[recording_id] = str(error)
 
 
+def align(
+    audio: AudioSource | None, video: VideoSource | None
+) -> tuple[Fraction, tuple[AudioSource, ...], tuple[VideoSource, ...]]:
+    """The duration and sources of a recording that starts with the earlier of two streams and ends with the later."""
+    if audio and video and (audio.start >= video.end or video.start >= audio.end):
+        raise MediaError(f"{video.path}: by their timestamps, its picture and the sound of {audio.path} never meet")
+    sources = [source for source in (audio, video) if source]
+    zero = min(source.start for source in sources)
+    return (
+        max(source.end for source in sources) - zero,
+        (replace(audio, offset=-zero),) if audio else (),
+        (replace(video, offset=-zero),) if video else (),
+    )
+
+
 def anonymise(
     utterances: Iterable[Utterance] | None, wearer: str | None, boxes: Iterable[Box] | None, where: Path
 ) -> Annotations:
@@ -149,12 +165,15 @@ def anonymise(
     def number(name: str) -> int:
         return numbers.setdefault(name, len(numbers))
 
+    def track(name: str) -> int:
+        if (person := number(name)) >= MAX_TRACKS:
+            raise EgocacheError(f"{where}: too many people have boxes; the limit is {MAX_TRACKS} a recording")
+        return person
+
     table = None
     if boxes is not None:
-        table = np.fromiter(((box.time_us, number(box.person), *box[2:]) for box in boxes), BOX_FIELDS)
+        table = np.fromiter(((box.time_us, track(box.person), *box[2:]) for box in boxes), BOX_FIELDS)
         table = table[np.argsort(table["time_us"], kind="stable")]
-        if len(numbers) > MAX_TRACKS:
-            raise EgocacheError(f"{where}: {len(numbers)} people have boxes; the limit is {MAX_TRACKS} a recording")
         rank = np.unique(table["person"], return_index=True)[1].argsort().argsort()
         table["person"] = rank[table["person"]]
         numbers.update({name: int(rank[old]) for name, old in numbers.items()})
@@ -163,13 +182,13 @@ def anonymise(
         return Annotations(boxes=table, tracks=tracks)
     speech = tuple(
         Speech(
-            number(said.speaker),
+            UNKNOWN_PERSON if said.speaker is None else number(said.speaker),
             said.start_us,
             said.end_us,
             None if said.addressees is None else tuple(number(name) for name in said.addressees),
             said.to_group,
         )
-        for said in sorted(utterances, key=lambda said: (said.start_us, said.end_us, said.speaker))
+        for said in sorted(utterances, key=lambda said: (said.start_us, said.end_us, said.speaker or ""))
         if said.end_us > said.start_us
     )
     return Annotations(speech, number(wearer), table, tracks)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egocache.datasets.easycom import read_easycom
+from egocache.datasets.ego4d import read_ego4d
 from egocache.datasets.manifest import read_manifest
 from egocache.errors import EgocacheError
 from egocache.recordings import Dataset
 
-DATASETS = {"easycom": read_easycom}
+DATASETS = {"easycom": read_easycom, "ego4d": read_ego4d}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class Inputs:
     """Which recordings to read: a known dataset, or a manifest of your own."""
 
     dataset: str | None = None
-    root: str | Path | None = None  # default: $EASYCOM_ROOT, then data/easycom
+    root: str | Path | None = None  # default: $EASYCOM_ROOT, then data/easycom; likewise for Ego4D
     manifest: str | Path | None = None
     boxes: str | None = None  # EasyCom's "face" (default) or "head"
     channel: int | None = None  # from 1; default: EasyCom's 2, a manifest's column or the mean

@@ -1,11 +1,12 @@
 """Which files EasyCom has, and which of them run on from one another."""
 
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
+
+from egocache.datasets.documents import read_listing
 
 AUDIO = "Glasses_Microphone_Array_Audio"
 VIDEO = "Video_Compressed"
@@ -24,10 +25,7 @@ class Session:
 
 @cache
 def sessions() -> dict[int, Session]:
-    package = Path(__file__).parents[1]
-    # A wheel holds manifests/ inside the package; a checkout holds it beside.
-    folder = package / "manifests" if (package / "manifests").is_dir() else package.parent / "manifests"
-    listed = tomllib.loads((folder / "easycom.toml").read_text("utf-8"))["sessions"]
+    listed = read_listing("easycom")["sessions"]
     return {
         int(number): Session(
             entry["split"],

@@ -1,35 +1,19 @@
 """EasyCom's transcripts and boxes, in every spelling that its public readers report."""
 
-import json
 import math
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from egocache.datasets.documents import open_json
 from egocache.datasets.easycom_inventory import BOXES, FRAME_RATE, file_path
-from egocache.errors import EgocacheError
-from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
+from egocache.media.probe import is_lfs_pointer
 from egocache.plan import MICROSECONDS
 from egocache.recordings import AudioSource, Box, Utterance, VideoSource
 
 FRAME_MICROSECONDS = MICROSECONDS // FRAME_RATE
 FIRST_FRAME = {"face": 1, "head": 0}
-
-
-@contextmanager
-def _json(path: Path) -> Iterator[Any]:
-    """The file's content. Whatever surprises the block finds in it come out naming the file."""
-    if is_lfs_pointer(path):
-        raise EgocacheError(f"{path}: is {LFS_CAUSE}")
-    try:
-        # Some transcripts are cp1252. Only their words differ, and we don't read those.
-        yield json.loads(path.read_text("utf-8-sig", errors="replace"))
-    except KeyError as error:
-        raise EgocacheError(f"{path}: an entry has no {error}") from None
-    except (ValueError, TypeError, AttributeError, OverflowError) as error:
-        raise EgocacheError(f"{path}: is not in EasyCom's JSON format: {error}") from None
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -39,7 +23,7 @@ def _as_list(value: Any) -> list[Any]:
 def read_speech(path: Path, sound: AudioSource) -> list[Utterance]:
     offset, length = round(sound.offset * MICROSECONDS), round(sound.end * MICROSECONDS)
     speech = []
-    with _json(path) as entries:
+    with open_json(path, "EasyCom") as entries:
         for entry in _as_list(entries):
             start = max(0, int(entry["Start_Frame"]) - 1) * FRAME_MICROSECONDS
             end = min(length, int(entry["End_Frame"]) * FRAME_MICROSECONDS)
@@ -73,7 +57,7 @@ def _banner_in_head_boxes(heads: list[Box], faces: list[Box], banner: int) -> in
 def _read_box_file(path: Path, first_frame: int, video: VideoSource) -> list[Box]:
     offset, length = round(video.offset * MICROSECONDS), video.end * MICROSECONDS
     boxes = []
-    with _json(path) as content:
+    with open_json(path, "EasyCom") as content:
         for number, people in _frames(content):
             time = (number - first_frame) * FRAME_MICROSECONDS
             for person in _as_list(people) if 0 <= time < length else ():

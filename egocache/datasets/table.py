@@ -20,11 +20,15 @@ MAX_TITLE_LINES = 20
 NUMBER = re.compile(r"[+-]?(\d{1,9}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 
 
-def read_text(path: Path) -> str:
+def check_size(path: Path, megabytes: int = MAX_TEXT_MEGABYTES) -> None:
     if not path.is_file():
         raise EgocacheError(f"{path}: no such file")
-    if path.stat().st_size > MAX_TEXT_MEGABYTES * 1e6:
-        raise EgocacheError(f"{path}: is over the {MAX_TEXT_MEGABYTES}-MB limit for a text file")
+    if path.stat().st_size > megabytes * 1e6:
+        raise EgocacheError(f"{path}: is over the {megabytes}-MB limit for a text file")
+
+
+def read_text(path: Path) -> str:
+    check_size(path)
     text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
     if text is None:
         raise EgocacheError(f"{path}: is not text; save it as UTF-8")
