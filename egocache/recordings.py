@@ -141,6 +141,15 @@ class Dataset:
             self.faults[recording_id] = str(error)
 
 
+def covered(spans: Iterable[tuple[int, int]]) -> int:
+    """The time after zero that lies in any of the spans."""
+    total = reached = 0
+    for start, end in sorted(spans):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
 def align(
     audio: AudioSource | None, video: VideoSource | None
 ) -> tuple[Fraction, tuple[AudioSource, ...], tuple[VideoSource, ...]]:
@@ -183,12 +192,12 @@ def anonymise(
     speech = tuple(
         Speech(
             UNKNOWN_PERSON if said.speaker is None else number(said.speaker),
-            said.start_us,
+            max(0, said.start_us),
             said.end_us,
             None if said.addressees is None else tuple(number(name) for name in said.addressees),
             said.to_group,
         )
         for said in sorted(utterances, key=lambda said: (said.start_us, said.end_us, said.speaker or ""))
-        if said.end_us > said.start_us
+        if said.end_us > max(0, said.start_us)
     )
     return Annotations(speech, number(wearer), table, tracks)

@@ -60,7 +60,9 @@ def test_as_spreadsheets_save_it(name):
     [
         ("", "m.csv: found no CSV header line with the columns video or audio"),
         ("audio\n", "m.csv: lists no recording"),
-        ("audio\nb.wav", "m.csv, line 2: audio names b.wav, and there is no such file"),
+        ("audio,labels\nmédia/a.wav,~$b.csv", "m.csv, line 2: labels names ~$b.csv, and there is no such file"),
+        ("id,audio\na,", "line 2: names neither a video nor an audio file"),
+        pytest.param("audio\n" + "a.wav\n" * 100_001, "the limit is 100,000", id="too many rows"),
         ("audio,Audio\na,b", "two columns named audio"),
         ("audio\nmédia/a.wav,x", "line 2: has more cells than the header"),
         ("id,audio\nA,média/a.wav\na,média/a.wav", "line 3: the id 'a' is taken by m.csv, line 2"),
@@ -76,6 +78,19 @@ def test_as_spreadsheets_save_it(name):
 def test_a_bad_manifest_is_refused_with_its_row_and_cause(content, message):
     with pytest.raises(EgocacheError, match=re.escape(message)):
         read(content)
+
+
+def test_a_missing_media_file_costs_only_its_own_recording():
+    dataset = read_dataset(Inputs(manifest=write_text("m.csv", "audio", "b.wav", "média/a.wav")))
+    assert [recording.id for recording in dataset.recordings] == ["a"]
+    assert dataset.faults == {"b": "m.csv, line 2: audio names b.wav, and there is no such file"}
+
+
+def test_too_many_people_are_refused_before_the_rest_is_read():
+    write_media("v.mkv", noise_frames(1))
+    write_text("b.csv", "time,person,x1,y1,x2,y2", *(f"0,{n},0,0,9,9" for n in range(257)), "never read")
+    with pytest.raises(EgocacheError, match="the limit is 256 a recording"):
+        read("video,boxes\nv.mkv,b.csv")
 
 
 def test_an_oversized_file_is_refused_unread():

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from egocache.datasets.ego4d_labels import WEARER, Clip, read_clips
 from egocache.errors import EgocacheError
 from egocache.media.probe import probe_audio, probe_video
 from egocache.plan import MICROSECONDS
-from egocache.recordings import Box, Dataset, MediaError, Recording, Speech, VideoSource, align, anonymise, log
+from egocache.recordings import Box, Dataset, MediaError, Recording, VideoSource, align, anonymise, covered, log
 
 LICENCE = "Ego4D licence agreement: this cache may go to Ego4D licence holders only"
 # Boxes are in the pixels of their own clips, so these pairs never mix.
@@ -123,8 +123,8 @@ def _report_coverage(recordings: list[Recording], clips: list[Clip]) -> None:
     for recording in annotated:
         labels = recording.annotations
         assert labels.speech is not None and labels.boxes is not None and recording.picture is not None
-        wearer += _covered(said for said in labels.speech if said.person == labels.wearer)
-        others += _covered(said for said in labels.speech if said.person != labels.wearer)
+        wearer += covered((said.start_us, said.end_us) for said in labels.speech if said.person == labels.wearer)
+        others += covered((said.start_us, said.end_us) for said in labels.speech if said.person != labels.wearer)
         silent += not labels.speech
         unseen += not labels.tracks
         height, width = recording.picture
@@ -142,12 +142,3 @@ def _report_coverage(recordings: list[Recording], clips: list[Clip]) -> None:
     )
     if astray:
         log.warning(f"{astray} box(es) lie outside their picture; are the annotations for clips of this size?")
-
-
-def _covered(speech: Iterable[Speech]) -> int:
-    """Microseconds in which any of it is heard. It comes sorted by start."""
-    total = reached = 0
-    for said in speech:
-        total += max(0, said.end_us - max(said.start_us, reached))
-        reached = max(reached, said.end_us)
-    return total

@@ -6,7 +6,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from egocache.plan import MICROSECONDS
 MAX_TEXT_MEGABYTES = 256
 MAX_TITLE_LINES = 20
 NUMBER = re.compile(r"[+-]?(\d{1,9}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def check_size(path: Path, megabytes: int = MAX_TEXT_MEGABYTES) -> None:
@@ -54,6 +55,7 @@ def parse_microseconds(text: str, what: str, where: str) -> int:
 class Row:
     where: str  # file and line, for messages
     cells: dict[str, str]
+    marks: dict[str, str] = field(default_factory=dict)  # shared by a table's rows: a number with each of "." and ","
 
     def get(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -62,6 +64,22 @@ class Row:
         if not self.get(column):
             raise EgocacheError(f"{self.where}: {column} is empty")
         return self.cells[column]
+
+    def number(self, column: str, unit: str = "") -> Decimal:
+        text = self.get(column)
+        number = parse_number(text, column + unit, self.where)
+        for mark in ".,":
+            if mark in text and (mark not in self.marks or MAYBE_THOUSANDS.fullmatch(text)):
+                self.marks[mark] = text
+        if len(self.marks) > 1 and any(map(MAYBE_THOUSANDS.fullmatch, self.marks.values())):
+            raise EgocacheError(
+                f"{self.where}: the file has both {' and '.join(self.marks.values())}, so one mark may group "
+                "thousands; save its numbers with one decimal mark and no grouping"
+            )
+        return number
+
+    def microseconds(self, column: str) -> int:
+        return round(self.number(column, " (in seconds)") * MICROSECONDS)
 
 
 def read_table(path: Path, required: Sequence[tuple[str, ...]]) -> Iterator[Row]:
@@ -84,10 +102,11 @@ def read_table(path: Path, required: Sequence[tuple[str, ...]]) -> Iterator[Row]
 def _rows(path: Path, header: list[str], lines: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise EgocacheError(f"{path}: has two columns named {twice[0]}")
+    marks: dict[str, str] = {}
     for number, line in lines:
         cells = [cell.strip() for cell in line]
         where = f"{path}, line {number}"
         if any(cells[len(header) :]):
             raise EgocacheError(f"{where}: has more cells than the header; quote any value that holds the delimiter")
         if any(cells) and [cell.casefold() for cell in cells] != header:
-            yield Row(where, dict(zip(header, cells, strict=False)))
+            yield Row(where, dict(zip(header, cells, strict=False)), marks)
