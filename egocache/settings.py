@@ -58,6 +58,7 @@ class Execution:
     batch: int | None = None  # blocks a pass, at most; default: by the device and the settings
     gpu_memory: float | None = None  # a cap for each worker, in GB
     plain: bool = False  # use neither the fused kernels nor the GPU's video engines
+    audit: bool = True  # before extracting, hold the model to stock transformers on these weights
     progress: bool = True
 
     def __post_init__(self) -> None:

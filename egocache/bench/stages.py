@@ -135,7 +135,7 @@ def stock_loop(inputs: Inputs, settings: Settings, execution: Execution) -> Figu
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     (device,) = choose_devices(execution.devices)
-    stock = StockThinker(Path(str(settings.weights)), str(device), getattr(torch, str(settings.dtype)))
+    stock = StockThinker.load(Path(str(settings.weights)), str(device), getattr(torch, str(settings.dtype)))
     full = plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)
     decoded = list(_decode(_recordings(inputs)[0], settings, full + 2))
     samples = np.concatenate([block.samples for block in decoded])

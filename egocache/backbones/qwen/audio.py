@@ -9,8 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.layers import Layer, Stream
-from egocache.backbones.ops import Ops
-from egocache.backbones.qwen.checkpoint import Checkpoint
 from egocache.backbones.qwen.loader import Loader
 from egocache.backbones.tree import separate
 from egocache.plan import BLOCK_SAMPLES, SAMPLE_RATE, STEP_SAMPLES, Sound
@@ -32,18 +30,20 @@ def mel_filters(count: int) -> np.ndarray:
 
 
 class AudioTower:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
-        load, stack = Loader(checkpoint, ops, "audio_tower"), checkpoint.sizes.audio
+    def __init__(self, load: Loader) -> None:
+        ops, stack = load.ops, load.sizes.audio
         self._ops, self._head_width = ops, stack.head_width
-        self._filters = ops.upload(mel_filters(checkpoint.sizes.mels))
+        self._filters = ops.upload(mel_filters(load.sizes.mels))
         self._window = torch.hann_window(FFT_SIZE, device=ops.device)
         self._first, self._second = load.linear("conv1"), load.linear("conv2")
         half = stack.width // 2
         rates = torch.exp(-math.log(10_000) / (half - 1) * torch.arange(half).float())
         angles = torch.arange(BLOCK_SAMPLES // HOP // 2)[:, None] * rates
         self._positions = torch.cat([angles.sin(), angles.cos()], dim=1).to(ops.device)
-        self._layers = [
-            Layer(
+        self._layers = load.layers(
+            "layers",
+            stack.layers,
+            lambda layer: Layer(
                 stack.heads,
                 stack.kv_heads,
                 load.norm(f"{layer}.self_attn_layer_norm", EPSILON),
@@ -52,9 +52,8 @@ class AudioTower:
                 load.norm(f"{layer}.final_layer_norm", EPSILON),
                 load.linear(f"{layer}.fc1"),
                 load.linear(f"{layer}.fc2"),
-            )
-            for layer in (f"layers.{n}" for n in range(stack.layers))
-        ]
+            ),
+        )
         self._norm, self._projection = load.norm("ln_post", EPSILON), load.linear("proj")
 
     def __call__(self, samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Sequence[Tensor]:

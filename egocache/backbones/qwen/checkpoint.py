@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ THREADS = 8
 class Checkpoint(ABC):
     sizes: Sizes
     random: bool
+    config: dict[str, Any]  # the content of config.json
 
     @abstractmethod
     def tensor(self, key: str) -> torch.Tensor: ...
@@ -64,7 +66,7 @@ class RandomCheckpoint(Checkpoint):
     random = True
 
     def __init__(self, sizes: Sizes) -> None:
-        self.sizes = sizes
+        self.sizes, self.config = sizes, config_from_sizes(sizes) | {RANDOM_MARK: True}
         self._shapes = checkpoint_shapes(sizes)
 
     def tensor(self, key: str) -> torch.Tensor:
@@ -95,7 +97,7 @@ class RandomCheckpoint(Checkpoint):
                 save_file(dict(zip(keys, pool.map(self.tensor, keys), strict=True)), folder / name, {"format": "pt"})
             weight_map |= dict.fromkeys(keys, name)
         (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-        (folder / "config.json").write_text(json.dumps(config_from_sizes(self.sizes) | {RANDOM_MARK: True}, indent=1))
+        (folder / "config.json").write_text(json.dumps(self.config, indent=1))
 
 
 class FolderCheckpoint(Checkpoint):
@@ -107,7 +109,7 @@ class FolderCheckpoint(Checkpoint):
         if not path.is_file():
             raise EgocacheError(f"{folder}: has no config.json, so it is not a checkpoint in the hub's layout")
         try:
-            config = json.loads(path.read_bytes())
+            self.config = config = json.loads(path.read_bytes())
             self.sizes, self.random = sizes_from_config(config), bool(config.get(RANDOM_MARK))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error

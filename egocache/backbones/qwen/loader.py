@@ -1,12 +1,12 @@
 """Checkpoint keys to layers on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.layers import Linear
+from egocache.backbones.layers import Layer, Linear, Stream
 from egocache.backbones.ops import Norm, Ops
 from egocache.backbones.qwen.checkpoint import Checkpoint
 from egocache.backbones.qwen.sizes import checkpoint_shapes
@@ -17,26 +17,30 @@ ALIGNMENT = 64
 
 class Loader:
     def __init__(self, checkpoint: Checkpoint, ops: Ops, part: str) -> None:
-        self._checkpoint, self._ops, self._prefix = checkpoint, ops, f"thinker.{part}."
+        self.ops, self.sizes = ops, checkpoint.sizes
+        self._checkpoint, self._prefix = checkpoint, f"thinker.{part}."
         self._shapes = checkpoint_shapes(checkpoint.sizes)
 
     def _tensor(self, key: str, dtype: torch.dtype) -> Tensor:
-        return self._checkpoint.tensor(self._prefix + key).to(self._ops.device, copy=True).to(dtype)
+        return self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True).to(dtype)
 
     def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
         return self._tensor(f"{name}.bias", dtype) if f"{self._prefix}{name}.bias" in self._shapes else None
 
+    def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Stream]]:
+        return [build(f"{name}.{number}") for number in range(count)]
+
     def rows(self, name: str, indices: Sequence[int]) -> Tensor:
         table = self._checkpoint.tensor(f"{self._prefix}{name}.weight")
-        return table[list(indices)].to(self._ops.device, self._ops.dtype)
+        return table[list(indices)].to(self.ops.device, self.ops.dtype)
 
     def norm(self, name: str, epsilon: float) -> Norm:
         return Norm(self._tensor(f"{name}.weight", torch.float32), self._bias(name, torch.float32), epsilon)
 
     def linear(self, *names: str, align_outputs: bool = False, align_inputs: bool = False) -> Linear:
         """The named projections of one input, stacked into one. A convolution's kernel is flattened."""
-        weights = [self._tensor(f"{name}.weight", self._ops.dtype).flatten(1) for name in names]
-        biases = [self._bias(name, self._ops.dtype) for name in names]
+        weights = [self._tensor(f"{name}.weight", self.ops.dtype).flatten(1) for name in names]
+        biases = [self._bias(name, self.ops.dtype) for name in names]
         rows = -len(weights[0]) % ALIGNMENT if align_outputs else 0
         columns = -weights[0].shape[1] % ALIGNMENT if align_inputs else 0
         weight = torch.cat([functional.pad(weight, (0, columns, 0, rows)) for weight in weights])

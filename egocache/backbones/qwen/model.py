@@ -1,6 +1,6 @@
 """The three parts on one device."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from egocache.backbones.layers import Layer, Linear, Stream
 from egocache.backbones.ops import Norm, Ops
 from egocache.backbones.qwen.audio import AudioTower
 from egocache.backbones.qwen.checkpoint import Checkpoint
+from egocache.backbones.qwen.loader import Loader
 from egocache.backbones.qwen.sizes import Sizes, Stack
 from egocache.backbones.qwen.thinker import Thinker
 from egocache.backbones.qwen.vision import VisionTower
@@ -19,14 +20,21 @@ from egocache.recordings import log
 class Model:
     """Holds only the parts that it is asked for."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, parts: Collection[str], query: str = "") -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        parts: Collection[str],
+        query: str = "",
+        loader: Callable[[Checkpoint, Ops, str], Loader] = Loader,
+    ) -> None:
         self.ops = ops
         if "audio_tower" in parts:
-            self.hear = AudioTower(checkpoint, ops)
+            self.hear = AudioTower(loader(checkpoint, ops, "audio_tower"))
         if "visual" in parts:
-            self.see = VisionTower(checkpoint, ops)
+            self.see = VisionTower(loader(checkpoint, ops, "visual"))
         if "model" in parts:
-            self.think = Thinker(checkpoint, ops, checkpoint.tokenize(query))
+            self.think = Thinker(loader(checkpoint, ops, "model"), checkpoint.tokenize(query))
 
 
 def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Sizes, plain: bool = False) -> Ops:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Qwen2_5OmniThinkerForConditionalGeneration, WhisperFeatureExtractor
+from transformers import Qwen2_5OmniThinkerForConditionalGeneration as StockModel
+from transformers import WhisperFeatureExtractor
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from egocache.backbones.qwen.thinker import AFTER_QUERY, BEFORE_MEDIA
@@ -16,12 +17,13 @@ from egocache.backbones.qwen.thinker import AFTER_QUERY, BEFORE_MEDIA
 class StockThinker:
     """Media are 16-kHz samples and resized frames [slots, height, width, 3], both from the start of a block."""
 
-    def __init__(self, folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
-        model = Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(
-            folder, dtype=dtype, attn_implementation="sdpa"
-        )
-        self.model = model.to(device).eval()
+    def __init__(self, model: Any) -> None:
+        self.model = model.eval()
         self._mels = WhisperFeatureExtractor(feature_size=self.model.config.audio_config.num_mel_bins)
+
+    @classmethod
+    def load(cls, folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> "StockThinker":
+        return cls(StockModel.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa").to(device))
 
     def inputs(
         self, samples: np.ndarray, frames: np.ndarray | None, query: Sequence[int] = (), piece: int = 32_000
@@ -48,17 +50,37 @@ class StockThinker:
         inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if frames is not None and piece != 32_000:
             # The model would take the first piece for the whole of the video's sound, so ask it for the whole's.
-            rope_index = getattr(self.model.model, "get_rope_index", None) or self.model.get_rope_index
-            whole = torch.tensor([len(samples) // 160])
-            grid, mask = inputs["video_grid_thw"], inputs["attention_mask"]
-            inputs["position_ids"] = rope_index(ids, None, grid, mask, True, whole, torch.ones(1))[0]
+            inputs["position_ids"] = self.positions(inputs)
         return inputs
+
+    def positions(self, inputs: dict[str, Any]) -> Tensor:
+        """[3, 1, tokens]. For sound alone, the model counts straight through."""
+        ids = inputs["input_ids"]
+        if "video_grid_thw" not in inputs:
+            return torch.arange(ids.shape[1]).expand(3, 1, -1)
+        rope_index = getattr(self.model.model, "get_rope_index", None) or self.model.get_rope_index
+        whole, grid = inputs["feature_attention_mask"].sum()[None], inputs["video_grid_thw"]
+        return rope_index(ids, None, grid, inputs["attention_mask"], True, whole, torch.ones(1))[0]
 
     @torch.inference_mode()
     def states(self, inputs: dict[str, Any], layers: int) -> Tensor:
         """[layers, width]"""
         output = self.model(**self._on_device(inputs), output_hidden_states=True, use_cache=False)
         return torch.stack([state[0, -1] for state in output.hidden_states[-layers:]]).float().cpu()
+
+    def cutoff_inputs(
+        self,
+        samples: np.ndarray,
+        frames: np.ndarray | None,
+        cutoff: int,
+        context: int = 8,
+        refresh: str = "ptr",
+        query: Sequence[int] = (),
+    ) -> dict[str, Any]:
+        end_ms = 200 * cutoff
+        start_ms = next(start for start in range(0, end_ms, 2000) if end_ms - start <= 1000 * context)
+        seen = None if frames is None else frames[[ms // 500 for ms in range(start_ms, end_ms, 500)]]
+        return self.inputs(samples[16 * start_ms : 16 * end_ms], seen, query, 3200 if refresh == "commit" else 32_000)
 
     def at_cutoff(
         self,
@@ -68,13 +90,8 @@ class StockThinker:
         context: int = 8,
         refresh: str = "ptr",
         layers: int = 4,
-        query: Sequence[int] = (),
     ) -> Tensor:
-        end_ms = 200 * cutoff
-        start_ms = next(start for start in range(0, end_ms, 2000) if end_ms - start <= 1000 * context)
-        seen = None if frames is None else frames[[ms // 500 for ms in range(start_ms, end_ms, 500)]]
-        piece = 3200 if refresh == "commit" else 32_000
-        return self.states(self.inputs(samples[16 * start_ms : 16 * end_ms], seen, query, piece), layers)
+        return self.states(self.cutoff_inputs(samples, frames, cutoff, context, refresh), layers)
 
     @torch.inference_mode()
     def audio(self, samples: np.ndarray) -> Tensor:

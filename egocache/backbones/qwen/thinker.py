@@ -1,5 +1,6 @@
 """The language model over a packed tree of prompts: one pass gives the last token's states at every cutoff."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -8,11 +9,9 @@ import torch
 from torch import Tensor
 
 from egocache.backbones.layers import Layer, Stream
-from egocache.backbones.ops import Ops
-from egocache.backbones.qwen.checkpoint import Checkpoint
 from egocache.backbones.qwen.loader import Loader
 from egocache.backbones.qwen.sizes import POSITIONS_PER_SECOND
-from egocache.backbones.tree import pack
+from egocache.backbones.tree import Tree, pack
 from egocache.plan import FramePair, Segment
 
 # The default chat template: "You are a helpful assistant." and the start of the user's turn; the generation prompt.
@@ -24,24 +23,19 @@ Piece = tuple[Segment | str, int]  # what it is, and its first position in time
 
 
 class Thinker:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, query: Sequence[int]) -> None:
-        load, sizes = Loader(checkpoint, ops, "model"), checkpoint.sizes
+    def __init__(self, load: Loader, query: Sequence[int]) -> None:
+        ops, sizes = load.ops, load.sizes
         stack = sizes.text
         self._ops, self._head_width = ops, stack.head_width
         # Only the few embeddings that a prompt can hold reach the device.
-        self._text = {
-            "opening": load.rows("embed_tokens", BEFORE_MEDIA),
-            "audio_start": load.rows("embed_tokens", [AUDIO_START]),
-            "audio_end": load.rows("embed_tokens", [AUDIO_END]),
-            "vision_start": load.rows("embed_tokens", [VISION_START]),
-            "vision_end": load.rows("embed_tokens", [VISION_END]),
-            "closing": load.rows("embed_tokens", [*query, *AFTER_QUERY]),
-        }
+        self._text = {name: load.rows("embed_tokens", ids) for name, ids in text_pieces(query).items()}
         exponents = torch.arange(0, stack.head_width, 2).float() / stack.head_width
         self._rates = (1 / sizes.rope_theta**exponents).to(ops.device)
         self._axes = ops.upload(np.repeat(np.arange(len(sizes.rotary_sections)) % 3, sizes.rotary_sections))
-        self._layers = [
-            Layer(
+        self._layers = load.layers(
+            "layers",
+            stack.layers,
+            lambda layer: Layer(
                 stack.heads,
                 stack.kv_heads,
                 load.norm(f"{layer}.input_layernorm", sizes.epsilon),
@@ -49,9 +43,8 @@ class Thinker:
                 load.linear(f"{layer}.self_attn.o_proj"),
                 load.norm(f"{layer}.post_attention_layernorm", sizes.epsilon),
                 *load.gated_mlp(f"{layer}.mlp"),
-            )
-            for layer in (f"layers.{n}" for n in range(stack.layers))
-        ]
+            ),
+        )
         self._norm = load.norm("norm", sizes.epsilon)
 
     def __call__(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:
@@ -60,10 +53,7 @@ class Thinker:
         embeddings: dict[Segment | str, Tensor] = {}
         embeddings.update(self._text.items())
         embeddings.update(media.items())
-        shapes = {content: tuple(tokens.shape[:-1]) for content, tokens in embeddings.items()}
-        lengths = {content: int(np.prod(shape)) for content, shape in shapes.items()}
-        tree = pack([prompt(window, lengths) for window in windows], lambda piece: lengths[piece[0]])
-        positions = np.concatenate([_positions(shapes[content], start) for content, start in tree.pieces])
+        tree, positions = lay_out(windows, {content: tuple(each.shape[:-1]) for content, each in embeddings.items()})
         angles = ops.upload(positions)[:, self._axes] * self._rates
         rotation = angles.cos(), angles.sin()
         attend, last = ops.attention(tree.visibility, self._head_width), ops.upload(tree.last_tokens)
@@ -76,6 +66,26 @@ class Thinker:
                 states.append(stream.total(last))
         states.append(self._norm(self._layers[-1](ops, stream, attend, rotation, keep=last).total()))
         return torch.stack(states, dim=1)
+
+
+def text_pieces(query: Sequence[int]) -> dict[str, Sequence[int]]:
+    return {
+        "opening": BEFORE_MEDIA,
+        "audio_start": [AUDIO_START],
+        "audio_end": [AUDIO_END],
+        "vision_start": [VISION_START],
+        "vision_end": [VISION_END],
+        "closing": [*query, *AFTER_QUERY],
+    }
+
+
+def lay_out(
+    windows: Sequence[Sequence[Segment]], shapes: Mapping[Segment | str, tuple[int, ...]]
+) -> tuple[Tree[Piece], np.ndarray]:
+    """The windows' prompts as one tree, and its positions [tokens, 3]. A frame's shape is its grid."""
+    lengths = {content: math.prod(shape) for content, shape in shapes.items()}
+    tree = pack([prompt(window, lengths) for window in windows], lambda piece: lengths[piece[0]])
+    return tree, np.concatenate([_positions(shapes[content], start) for content, start in tree.pieces])
 
 
 def prompt(window: Sequence[Segment], lengths: Mapping[Segment | str, int]) -> list[Piece]:

@@ -8,8 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.layers import Layer, Stream
-from egocache.backbones.ops import Ops
-from egocache.backbones.qwen.checkpoint import Checkpoint
 from egocache.backbones.qwen.loader import Loader
 from egocache.backbones.qwen.sizes import MERGE, PATCH, TOKEN_PIXELS
 from egocache.backbones.tree import separate
@@ -22,15 +20,17 @@ ROPE_THETA = 10_000.0
 
 
 class VisionTower:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
-        load, stack = Loader(checkpoint, ops, "visual"), checkpoint.sizes.vision
-        self._ops, self._sizes = ops, checkpoint.sizes
+    def __init__(self, load: Loader) -> None:
+        ops, stack = load.ops, load.sizes.vision
+        self._ops, self._sizes = ops, load.sizes
         self._mean, self._deviation = (255 * torch.tensor(x, device=ops.device) for x in (PIXEL_MEAN, PIXEL_DEVIATION))
         half = stack.head_width // 2
         self._rates = (1 / ROPE_THETA ** (torch.arange(0, half, 2).float() / half)).to(ops.device)
         self._embed = load.linear("patch_embed.proj")
-        self._layers = [
-            Layer(
+        self._layers = load.layers(
+            "blocks",
+            stack.layers,
+            lambda layer: Layer(
                 stack.heads,
                 stack.kv_heads,
                 load.norm(f"{layer}.norm1", EPSILON),
@@ -38,9 +38,8 @@ class VisionTower:
                 load.linear(f"{layer}.attn.proj"),
                 load.norm(f"{layer}.norm2", EPSILON),
                 *load.gated_mlp(f"{layer}.mlp"),
-            )
-            for layer in (f"blocks.{n}" for n in range(stack.layers))
-        ]
+            ),
+        )
         self._norm = load.norm("merger.ln_q", EPSILON)
         self._merge_in, self._merge_out = load.linear("merger.mlp.0"), load.linear("merger.mlp.2")
 

@@ -1,0 +1,1 @@
+"""Proof that features are right, on the user's own weights and media."""
