@@ -8,8 +8,12 @@ from egocache.recordings import Speech
 from egocache.settings import Execution, Settings
 from egocache.store.format import Stream
 from egocache.store.reader import Cache, CachedRecording, open_cache
+from egocache.store.transfer import copy, merge
+from egocache.store.verification import verify
 
 if TYPE_CHECKING:
+    from egocache.auditing.cache import audit
+    from egocache.auditing.checks import Check
     from egocache.datasets import Inputs
     from egocache.extraction import Summary, extract
     from egocache.sample import write_sample
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Cache",
     "CachedRecording",
+    "Check",
     "EgocacheError",
     "Execution",
     "Inputs",
@@ -24,13 +29,24 @@ __all__ = [
     "Speech",
     "Stream",
     "Summary",
+    "audit",
+    "copy",
     "extract",
+    "merge",
     "open_cache",
+    "verify",
     "write_sample",
 ]
 
 # Reading a cache shouldn't wait for torch and FFmpeg to load.
-_HEAVY = {"Inputs": "datasets", "Summary": "extraction", "extract": "extraction", "write_sample": "sample"}
+_HEAVY = {
+    "Check": "auditing.checks",
+    "audit": "auditing.cache",
+    "Inputs": "datasets",
+    "Summary": "extraction",
+    "extract": "extraction",
+    "write_sample": "sample",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,8 +15,9 @@ from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
 from egocache.settings import Settings
+from egocache.store.folders import LocalFolder
 from egocache.store.format import SHARD_BLOCKS
-from egocache.store.reader import read_index
+from egocache.store.records import read_index
 from egocache.store.writer import RecordingWriter
 from egocache.streams import layouts
 
@@ -81,7 +82,7 @@ class Claim:
             self.lock.acquire(blocking=False)
         except Timeout:
             return None
-        streams = read_index(self._root).streams
+        streams = read_index(LocalFolder(self._root)).streams
         arrays = {
             name: layouts(name, stream.settings, stream.width, self.recording) for name, stream in streams.items()
         }

@@ -23,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+Location = Annotated[str, Argument(help="A cache's folder, or an fsspec URL such as https://... or s3://...")]
 INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
 
 
@@ -78,6 +79,7 @@ def extract(
     batch: Annotated[int | None, _option(RUNNING, "Blocks a pass, at most. Default: what suits the device.")] = None,
     gpu_memory: Annotated[float | None, _option(RUNNING, "A cap on each worker's GPU memory, in GB.")] = None,
     plain: Annotated[bool, _option(RUNNING, "Use no fused kernels, and decode on the CPU.", "--plain")] = False,
+    audit: Annotated[bool, _option(RUNNING, "First hold the model to stock transformers on these weights.")] = True,
     slurm: Annotated[bool, _option(SLURM, "Submit a job array and return.", "--slurm")] = False,
     jobs: Annotated[int | None, _option(SLURM, "Jobs, with a GPU each. Default: 4.")] = None,
     partition: Annotated[str | None, _option(SLURM, "The partition.")] = None,
@@ -102,7 +104,12 @@ def extract(
         dtype=dtype,
     )
     execution = Execution(
-        devices=_split(devices), shard=(int(share[1]), int(share[2])), batch=batch, gpu_memory=gpu_memory, plain=plain
+        devices=_split(devices),
+        shard=(int(share[1]), int(share[2])),
+        batch=batch,
+        gpu_memory=gpu_memory,
+        plain=plain,
+        audit=audit,
     )
     request = {
         "jobs": jobs,
@@ -143,9 +150,66 @@ def _print_summary(summary: "egocache.Summary", dry_run: bool) -> None:
 
 
 @app.command()
-def info(cache: Annotated[Path, Argument(help="The cache's folder.")]) -> None:
+def info(cache: Location) -> None:
     """Show a cache's origin, licences, streams, splits and state."""
     print(describe(egocache.open_cache(cache)))
+
+
+@app.command()
+def verify(cache: Location) -> None:
+    """Check every file against its hash, and name those that are missing, truncated or altered."""
+    if problems := egocache.verify(cache):
+        advice = "Run the same `egocache extract` or `egocache copy` again; it redoes only these."
+        raise EgocacheError("\n".join([f"{cache}: {len(problems)} problem(s):", *(f"  {p}" for p in problems), advice]))
+    print(f"{cache}: finished, and every file matches its hash")
+
+
+@app.command()
+def copy(
+    source: Location,
+    destination: Location,
+    streams: Annotated[str | None, Option(help="Which to keep, as in global,audio,people. Default: all.")] = None,
+    split: Annotated[str | None, Option(help="Which to keep, as in train,dev. Default: all.")] = None,
+) -> None:
+    """Copy a cache or part of it, checking every file. Run it again to resume or to mend."""
+    kept, splits = (None if text is None else _split(text) for text in (streams, split))
+    _print_written(egocache.copy(source, destination, streams=kept, splits=splits))
+
+
+@app.command()
+def merge(
+    caches: Annotated[list[str], Argument(help="Two or more folders or URLs.")],
+    out: Annotated[str, Option(help="The new cache.")],
+) -> None:
+    """Join the recordings and streams of caches whose shared streams have equal ids."""
+    _print_written(egocache.merge(caches, out))
+
+
+def _print_written(cache: egocache.Cache) -> None:
+    size = format_size(sum(recording.size for recording in cache.recordings.values()))
+    print(f"Wrote {cache.path}: {len(cache.recordings)} recording(s) of {', '.join(cache.streams)}, {size}")
+
+
+@app.command()
+def audit(
+    cache: Location,
+    dataset: Annotated[str | None, Option(help="Default: the cache's.")] = None,
+    root: Annotated[Path | None, Option(help="The dataset's folder, as for extract.")] = None,
+    manifest: Annotated[Path | None, Option(help="The manifest that the cache was made from.")] = None,
+    weights: Annotated[Path | None, Option(help="The local checkpoint, if it was made from one.")] = None,
+    samples: Annotated[int, Option(help="How many cutoffs to recompute.")] = 6,
+    device: Annotated[str | None, Option(help="Default: the first GPU, else the CPU.")] = None,
+) -> None:
+    """Prove a cache on its media and weights, against stock transformers and a changed future."""
+    if manifest is None and dataset is None and "manifest" in (dataset := egocache.open_cache(cache).dataset):
+        raise EgocacheError(f"{cache}: was made from a manifest, so give --manifest")
+    inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest)
+    execution = Execution(devices=[device] if device else [])
+    checks = egocache.audit(cache, inputs, weights=weights, samples=samples, execution=execution)
+    print(*checks, sep="\n")
+    if failed := sum(not check.passed for check in checks):
+        raise EgocacheError(f"{cache}: failed {failed} of {len(checks)} checks")
+    print(f"{cache}: passed all {len(checks)} checks")
 
 
 @app.command()

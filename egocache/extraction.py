@@ -1,5 +1,6 @@
 """An extraction from start to end: check everything, fix the streams' ids, then run the workers."""
 
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -98,6 +99,8 @@ def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[
         sizes = checkpoint.sizes
     if not 1 <= settings.layers <= sizes.text.layers:
         raise EgocacheError(f"--layers {settings.layers}: give a number from 1 to the model's {sizes.text.layers}")
+    if re.match(r"\w\w+:/", str(out)):
+        raise EgocacheError(f"--out {out}: extract to a folder, then `egocache copy` it to a URL")
     dataset = read_dataset(inputs)
     root = Path(out or Path("caches", f"{inputs.dataset or Path(str(inputs.manifest)).stem}-{settings.backbone}"))
     streams = stream_settings(settings, dataset)

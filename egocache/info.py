@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
-from egocache.plan import MICROSECONDS, STEPS_PER_SECOND
-from egocache.recordings import SPLITS, Speech
+import numpy as np
+
+from egocache.plan import MAX_BOX_AGE_MICROSECONDS, MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
+from egocache.recordings import MAX_TRACKS, SPLITS, Speech
 from egocache.store.reader import Cache, CachedRecording
 
 
@@ -42,8 +44,37 @@ def describe(cache: Cache) -> str:
             cutoffs = sum(recording.cutoffs for recording in members)
             hours = cutoffs / STEPS_PER_SECOND / 3600
             lines.append(f"{split:8}{len(members):10}{cutoffs:11,}{hours:9.2f}{_shares(members)}")
+    lines += ["", f"{'split':8}with boxes   coverage   people a frame   fragments a track   offscreen speech"]
+    for split in SPLITS:
+        if members := [recording for recording in cache.recordings.values() if recording.split == split]:
+            lines.append(f"{split:8}{_tracks(members)}")
     # A cache may come from a stranger, and a terminal obeys control characters.
     return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
+
+
+def _tracks(recordings: list[CachedRecording]) -> str:
+    """Counted at the frame slots of the recordings that have a box file."""
+    people, boxed = [], 0
+    tracks = fragments = spoken = unseen = 0
+    for recording in recordings:
+        if (boxes := recording.boxes()) is None:
+            continue
+        visible = np.zeros((count_slots(recording.cutoffs), MAX_TRACKS), bool)
+        slot, age = -(-boxes["time_us"] // SLOT_MICROSECONDS), -boxes["time_us"] % SLOT_MICROSECONDS
+        used = (slot >= 0) & (slot < len(visible)) & (age <= MAX_BOX_AGE_MICROSECONDS)
+        visible[slot[used], boxes["person"][used]] = True
+        people.append(visible.sum(1))
+        boxed, tracks = boxed + 1, tracks + visible.any(0).sum()
+        fragments += visible[0].sum() + (visible[1:] & ~visible[:-1]).sum()
+        for said in (said for said in recording.speech() if said.person != recording.wearer):
+            during = visible[slice(*(max(0, -(-time // SLOT_MICROSECONDS)) for time in (said.start_us, said.end_us)))]
+            spoken += len(during)
+            unseen += len(during) - (during[:, said.person].sum() if 0 <= said.person < MAX_TRACKS else 0)
+    if not boxed:
+        return f"{0:10}"
+    counts = np.concatenate(people)
+    crowd, offscreen = f"{counts.mean():.2f} (max {counts.max()})", f"{unseen / spoken:.1%}" if spoken else "-"
+    return f"{boxed:10}{(counts > 0).mean():11.1%}{crowd:>17}{fragments / max(tracks, 1):20.1f}{offscreen:>19}"
 
 
 def _shares(recordings: list[CachedRecording]) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from egocache import plan
+from egocache.auditing.model import audit_before_extracting
 from egocache.backbones.qwen.checkpoint import Checkpoint
 from egocache.backbones.qwen.model import Model, choose_ops
 from egocache.background import started_ahead
@@ -28,7 +29,6 @@ from egocache.recordings import MediaError, Recording, log
 from egocache.settings import Execution, Settings
 from egocache.store import format
 from egocache.store.files import lock
-from egocache.store.reader import open_recording
 from egocache.streams import needed_parts
 
 CLAIMS_AT_ONCE = 3  # the later ones keep the cores busy as a recording ends
@@ -92,6 +92,8 @@ class Worker:
             ops = choose_ops(
                 job.device, getattr(torch, str(job.settings.dtype)), job.checkpoint.sizes, job.execution.plain
             )
+            if job.execution.audit:
+                audit_before_extracting(job.checkpoint, ops, job.settings, job.recordings, parts)
             return Model(job.checkpoint, ops, parts, job.settings.query)
         except torch.OutOfMemoryError:
             raise EgocacheError(f"{job.device}: out of GPU memory while loading the weights") from None
@@ -151,8 +153,7 @@ class Worker:
         todo.writer.write_shard(shard, rows, todo.streams, provenance)
 
     def _pool_again(self, todo: Todo, shard: int) -> None:
-        stored = open_recording(self._job.root, todo.writer.recording.id, {})
-        assert stored is not None
+        stored = todo.writer.stored()
         cutoffs = format.shard_cutoffs(shard, stored.cutoffs)
         slots = np.arange(plan.recent_slots(cutoffs[0])[0], plan.count_slots(cutoffs[-1])).clip(0)
         names = {"visual", "frame_valid"} & set(stored.arrays)

@@ -36,6 +36,8 @@ def fit(
     """Train a head for each seed and score it. Labels come from `features`; the other caches lend it streams."""
     execution = execution or Execution()
     device = _choose_device(execution.device)
+    if urls := [path for path in (features, audio_from, visual_from) if re.match(r"\w\w+:/", str(path))]:
+        raise EgocacheError(f"{urls[0]}: training reads a cache many times, so `egocache copy` it to a folder first")
     audio_from, visual_from, out = (None if path is None else Path(path) for path in (audio_from, visual_from, out))
     corpus = open_corpus(Path(features), audio_from, visual_from, settings)
     if "global" in corpus.shapes:

@@ -15,12 +15,12 @@ import heads.cli
 from egocache import Execution, Inputs, Settings
 
 SMALL = {"backbone": "tiny", "frame_tokens": 8, "dtype": "float32"}
-SMALL_FLAGS = ("--backbone", "tiny", "--frame-tokens", "8", "--dtype", "float32")
+SMALL_FLAGS = ("--backbone", "tiny", "--frame-tokens", "8", "--dtype", "float32", "--no-audit")
 
 
 def summary(inputs, out, execution=None, **settings):
     inputs = inputs if isinstance(inputs, Inputs) else Inputs(manifest=inputs)
-    execution = Execution(progress=False, **execution or {})
+    execution = Execution(**{"progress": False, "audit": False} | (execution or {}))
     return egocache.extract(inputs, Settings(**SMALL | settings), out, execution=execution)
 
 

@@ -42,7 +42,7 @@ def weights(tmp_path_factory):
 def stock(weights):
     from egocache.backbones.qwen.stock import StockThinker
 
-    return StockThinker(weights)
+    return StockThinker.load(weights)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,9 @@
 """Caches whose arrays and labels are given outright, with no media or model behind them."""
 
+import json
 import os
 import shutil
+from contextlib import contextmanager
 from fractions import Fraction
 
 import numpy as np
@@ -27,6 +29,16 @@ def speech_in_bins(speaking):
     return tuple(Speech(int(who) - 1, 200_000 * b, 200_000 * (b + 1)) for b, who in enumerate(speaking) if who)
 
 
+@contextmanager
+def forged(path):
+    """Edit one of a cache's two JSON files, and give it a matching checksum."""
+    content = json.loads(path.read_bytes())
+    del content["checksum"]
+    yield content
+    path.unlink()
+    path.write_bytes(format.encode_json(content))
+
+
 def write_cache(root, recordings, links=()):
     """`recordings` maps an id to (split, rows, speech). `links` are (id, split, original id), sharing files."""
     (media := root.with_suffix(".media")).write_bytes(b"stand-in")
@@ -50,7 +62,6 @@ def write_cache(root, recordings, links=()):
             writer.write_shard(shard, part, STREAMS, None)
     for name, split, original in links:
         folder = shutil.copytree(root / "recordings" / original, root / "recordings" / name, copy_function=os.link)
-        record = format.read_json(path := folder / "recording.json") | {"id": name, "split": split, "group": name}
-        path.unlink()
-        path.write_bytes(format.encode_json(record))
+        with forged(folder / "recording.json") as record:
+            record |= {"id": name, "split": split, "group": name}
     return root

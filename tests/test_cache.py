@@ -86,7 +86,7 @@ def flip(path, at):
     ("spoil", "cause"),
     [
         (lambda path: path.unlink(), "is missing"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-1]), r"has \d+ bytes, not \d+"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), r"is truncated: \d+ of \d+ bytes"),
         (lambda path: flip(path, 100), "fails its checksum"),
         (lambda path: flip(path, -30), "fails its checksum"),
     ],

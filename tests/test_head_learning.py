@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from planted import noise, speech_in_bins, write_cache
 
 import heads
@@ -48,3 +49,13 @@ def test_planted_signal(tmp_path, place, able, simpler):
     assert unable["ap"]["wearer"][0] < unable["share"]["wearer"][0] + 8
     # No row knows a coin that is tossed a second later.
     assert learned["ap"]["wearer"][6] < learned["share"]["wearer"][6] + 8
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_streaming_onto_a_gpu_that_is_too_small(tmp_path, monkeypatch, caplog):
+    parts = {split: (split, *recording("change", size, size)) for split, size in (("train", 12_000), ("test", 1000))}
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (4e6, 4e6))
+    settings = heads.Settings(fusion="tsva", seeds=(0, 1), batch_size=64)
+    run = heads.fit(write_cache(tmp_path / "cache", parts), settings)
+    assert "streamed" in caplog.text
+    assert run.metrics["ap"]["wearer"][0] > 95

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -28,14 +29,17 @@ def long(tmp_path_factory):
     return manifest, extract(manifest, folder / "cache")
 
 
-def test_a_kill_loses_only_unstored_minutes(long):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "Ctrl-C"])
+def test_an_interruption_loses_only_unstored_minutes(long, how):
     manifest, whole = long
     command = [sys.executable, "-m", "egocache", "extract", "--manifest", manifest, "--out", "cache", *SMALL_FLAGS]
     record = Path("cache/recordings/v/recording.json")
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not (record.exists() and "global/c/0" in record.read_text()):
             time.sleep(0.01)
-        process.kill()
+        process.send_signal(how)
+        assert "Traceback" not in process.communicate()[1]
+    assert process.returncode != 0
     assert open_cache("cache").unfinished() == ("v",)
     assert summary(manifest, "cache").extracted in (325, 25)
     assert_same_arrays(open_cache("cache"), whole)

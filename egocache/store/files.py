@@ -14,7 +14,8 @@ def write_atomically(path: Path, data: bytes | memoryview, scratch: Path) -> Non
     partial = scratch / PARTIAL
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # a stranger's cache may hold a link by this name
+        with partial.open("xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

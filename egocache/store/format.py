@@ -6,19 +6,31 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from egocache import plan
-from egocache.errors import EgocacheError
 
 FORMAT_VERSION = 1
 STREAMS = ("global", "audio", "visual", "people")
 CACHE_FILE, RECORDING_FILE = "cache.json", "recording.json"
 FEATURES, SPEECH_FILE, BOXES_FILE = "features.zarr", "speech.parquet", "boxes.parquet"
-MAX_JSON_MEGABYTES = 64
+GROUP_FILE = f"{FEATURES}/zarr.json"
+SUSPECT_MARK = ".suspect"  # left by `verify` for `extract`; no part of the data
+SPEECH_SCHEMA = pa.schema(
+    {
+        "person": pa.int32(),
+        "start_us": pa.int64(),
+        "end_us": pa.int64(),
+        "addressees": pa.list_(pa.int32()),
+        "to_group": pa.bool_(),
+    }
+)
+BOXES_SCHEMA = pa.schema(
+    {"time_us": pa.int64(), "person": pa.int32()} | dict.fromkeys(("x1", "y1", "x2", "y2"), pa.float32())
+)
 
 SHARD_BLOCKS = 30
 SHARD_ROWS = {"time": SHARD_BLOCKS * plan.BLOCK_STEPS, "frame_time": SHARD_BLOCKS * plan.BLOCK_SLOTS}
@@ -89,6 +101,10 @@ def shard_cutoffs(shard: int, cutoffs: int) -> range:
     return range(shard * SHARD_ROWS["time"] + 1, min((shard + 1) * SHARD_ROWS["time"], cutoffs) + 1)
 
 
+def slot_rows(cutoffs: range) -> np.ndarray:
+    return np.array([plan.recent_slots(cutoff) for cutoff in cutoffs])
+
+
 def shard_file(array: str, shard: int, dimensions: int) -> str:
     return f"{FEATURES}/{array}/c/{shard}" + "/0" * (dimensions - 1)
 
@@ -109,28 +125,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def encode_json(content: Mapping[str, Any]) -> bytes:
     """The two JSON files vouch for all the others, so each carries its own checksum."""
     content = {"format_version": FORMAT_VERSION, **content}
     return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_JSON_MEGABYTES * 1e6:
-        raise EgocacheError(f"{path}: is over the {MAX_JSON_MEGABYTES}-MB limit")
-    try:
-        content = json.loads(path.read_bytes())
-        version = content["format_version"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise EgocacheError(f"{path}: is damaged, or was not written by egocache") from None
-    if version != FORMAT_VERSION:
-        raise EgocacheError(f"{path}: is in format {version!r}, and this egocache reads {FORMAT_VERSION}; upgrade it")
-    if content.pop("checksum", None) != digest(content):
-        raise EgocacheError(f"{path}: was altered: its checksum doesn't match")
-    del content["format_version"]
-    return content

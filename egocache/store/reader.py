@@ -1,60 +1,56 @@
 """Reading a cache. Nothing missing or damaged is ever returned as data."""
 
+import io
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
+from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError
-from egocache.recordings import Speech
-from egocache.store import format
+from egocache.recordings import MAX_TRACKS, Speech
+from egocache.store import format, records
+from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.format import Stream
+from egocache.store.records import Record, well_formed, within
 from egocache.store.shards import ShardedArray
 
-
-@contextmanager
-def _well_formed(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise EgocacheError(f"{path}: is not as egocache writes it ({error!r})") from None
+MAX_SPEECH_VALUES, MAX_BOX_VALUES = 10**7, 2 * 10**8
 
 
 class CachedRecording:
     """One recording's arrays and labels. Get one from `Cache.recordings`."""
 
-    def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
-        self._folder = folder
-        self._files = {name: (int(file["size"]), str(file["sha256"])) for name, file in record["files"].items()}
-        self._streams = {name: dict(entry["arrays"]) for name, entry in record["streams"].items()}
+    def __init__(self, folder: Folder, record: Record, streams: Mapping[str, Stream]) -> None:
+        self._folder, self._record = folder, record
+        entries = {name: entry for name, entry in record["streams"].items() if name in streams}
+        self._stream_of = {array: streams[name] for name, entry in entries.items() for array in entry["arrays"]}
         self._opened: dict[str, ShardedArray] = {}
-        self.id: str = str(record["id"])
-        self.split: str = str(record["split"])
-        self.group: str = str(record["group"])
-        self.cutoffs: int = int(record["cutoffs"])
-        self.media_id: str = str(record["media_id"])  # equal where the source files and their placing are
-        self.wearer: int | None = None if record["wearer"] is None else int(record["wearer"])  # None: unlabelled
+        self.id: str = record["id"]
+        self.split: str = record["split"]
+        self.group: str = record["group"]
+        self.cutoffs: int = record["cutoffs"]
+        self.media_id: str = record["media_id"]  # equal where the source files and their placing are
+        self.wearer: int | None = record["wearer"]  # None: unlabelled
         self.pooling: str | None = record["pooling"]  # "boxes", "whole-frame", or None without video
 
     @property
     def arrays(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(array for arrays in self._streams.values() for array in arrays))
+        return tuple(self._stream_of)
 
     @property
     def size(self) -> int:
         """Bytes on disk."""
-        return sum(size for size, _ in self._files.values())
+        return sum(file["size"] for file in self._record["files"].values())
 
     def is_finished(self, stream: str) -> bool:
-        return stream in self._streams and all(
-            format.shard_file(array, shard, dimensions) in self._files
-            for array, dimensions in self._streams[stream].items()
-            for shard in range(format.count_shards(self.cutoffs))
-        )
+        return records.is_finished(self._record, stream)
 
     def shape(self, array: str) -> tuple[int, ...]:
         return self._open(array).shape
@@ -65,70 +61,107 @@ class CachedRecording:
         start, stop, _ = slice(start, stop).indices(opened.shape[0])
         if start >= stop:
             return np.empty((0, *opened.shape[1:]), opened.dtype)
-        return opened.read(start, stop, self._locate, lambda path: _damaged(path, "fails its checksum"))
+        # Memory is set aside only for rows that are really there.
+        for shard in opened.shards(start, stop)[1:] if isinstance(self._folder, LocalFolder) else ():
+            with self._open_shard(opened.file(shard)):
+                pass
+        rows = opened.read(
+            start, stop, self._open_shard, lambda name: DamageError(self._folder / name, "fails its checksum")
+        )
+        if array == "slots" and not np.array_equal(rows, format.slot_rows(range(start + 1, stop + 1))):
+            raise DamageError(self._folder / f"{format.FEATURES}/slots", "names slots that its cutoffs may not see")
+        return rows
 
     def verify(self, arrays: Iterable[str]) -> None:
         """Hash the arrays' files. Unlike a chunk's checksum, this also catches a whole file in the wrong place."""
         for opened in map(self._open, arrays):
             for shard in opened.shards(0, opened.shape[0]):
-                self._verified(opened.file(shard))
+                records.check_listed(self._folder, self._record, opened.file(shard))
 
     def speech(self) -> tuple[Speech, ...]:
         """Who spoke when. An unlabelled recording, whose `wearer` is None, has none."""
         if self.wearer is None:
             return ()
-        path = self._verified(format.SPEECH_FILE)
-        with _well_formed(path):
-            return tuple(
-                Speech(**row | {"addressees": None if row["addressees"] is None else tuple(row["addressees"])})
-                for row in pq.read_table(path).to_pylist()
-            )
+        return tuple(
+            Speech(**row | {"addressees": None if row["addressees"] is None else tuple(row["addressees"])})
+            for row in self._table(format.SPEECH_FILE, format.SPEECH_SCHEMA, MAX_SPEECH_VALUES).to_pylist()
+        )
 
     def boxes(self) -> dict[str, np.ndarray] | None:
         """The columns time_us, person, x1, y1, x2 and y2; None where no box file was given."""
         if self.pooling != "boxes":
             return None
-        path = self._verified(format.BOXES_FILE)
-        with _well_formed(path):
-            table = pq.read_table(path)
-            return {name: table[name].to_numpy() for name in table.column_names}
+        table = self._table(format.BOXES_FILE, format.BOXES_SCHEMA, MAX_BOX_VALUES)
+        columns = {name: table[name].to_numpy() for name in table.column_names}
+        with well_formed(self._folder / format.BOXES_FILE):
+            for person in np.unique(columns["person"]).tolist():
+                within("a box's person", person, 0, MAX_TRACKS - 1)
+        return columns
+
+    def _table(self, name: str, schema: pa.Schema, limit: int) -> pa.Table:
+        data = records.read_listed(self._folder, self._record, name)
+        with well_formed(self._folder / name):
+            try:
+                file = pq.ParquetFile(pa.BufferReader(data))
+                groups = map(file.metadata.row_group, range(file.num_row_groups))
+                chunks = [group.column(column) for group in groups for column in range(group.num_columns)]
+                within("the number of values", sum(chunk.num_values for chunk in chunks), 0, limit)
+                within("the unpacked size", sum(chunk.total_uncompressed_size for chunk in chunks), 0, 10 * limit)
+                table = file.read() if file.schema_arrow == schema else None
+            except (OSError, pa.ArrowException) as error:
+                raise ValueError(error) from None
+            if table is None or any(table[c].null_count for c in schema.names if c not in ("addressees", "to_group")):
+                raise ValueError("it has other columns than it should, or empty cells")
+            return table
 
     def _open(self, array: str) -> ShardedArray:
         if array not in self._opened:
             if array not in self.arrays:
                 raise EgocacheError(f"{self._folder}: has no array {array!r}; it has {', '.join(self.arrays)}")
-            path = self._verified(format.metadata_file(array))
-            with _well_formed(path):
-                self._opened[array] = ShardedArray.parse(array, path.read_bytes())
+            metadata = records.read_listed(self._folder, self._record, name := format.metadata_file(array))
+            with well_formed(self._folder / name):
+                self._opened[array] = self._checked(ShardedArray.parse(array, metadata))
         return self._opened[array]
 
-    def _locate(self, name: str) -> Path:
-        path = self._folder / name
-        if name not in self._files:
-            raise EgocacheError(f"{path}: was never finished; run the same `egocache extract` again")
-        if not path.is_file():
-            raise _damaged(path, "is missing")
-        if path.stat().st_size != self._files[name][0]:
-            raise _damaged(path, f"has {path.stat().st_size} bytes, not {self._files[name][0]}")
-        return path
+    def _checked(self, array: ShardedArray) -> ShardedArray:
+        """Its shape must follow from the recording and the stream, and its files must be large enough to hold it."""
+        stream, free = self._stream_of[array.name], (*array.shape[1:], 1, 1)
+        grid = (free[0], free[1]) if array.name == "visual" else (1, 1)
+        tracks = free[0] if array.name.startswith("person") else 1
+        within("the number of tokens a frame", grid[0] * grid[1], 1, MAX_FRAME_TOKENS)
+        within("the number of tracks", tracks, 1, MAX_TRACKS)
+        layers = stream.settings["layers"] if stream.name == "global" else 0
+        layout = format.array_layouts(stream.name, stream.width, self.cutoffs, layers, grid, tracks)[array.name]
+        expected = layout.shape, np.dtype(layout.dtype).kind, format.SHARD_ROWS[layout.dimensions[0]]
+        if (array.shape, array.dtype.kind, array.shard_rows) != expected:
+            raise ValueError(f"it is {array.dtype} {array.shape}, where {layout.dtype} {layout.shape} is due")
+        for shard in array.shards(0, array.shape[0]):
+            rows = min(array.shard_rows, array.shape[0] - shard * array.shard_rows)
+            if (file := self._record["files"].get(array.file(shard))) and file["size"] < rows * array.row_bytes:
+                raise ValueError(f"{array.file(shard)} is too small for its rows")
+        return array
 
-    def _verified(self, name: str) -> Path:
-        path = self._locate(name)
-        if format.hash_file(path) != self._files[name][1]:
-            raise _damaged(path, "doesn't match its recorded hash")
-        return path
-
-
-def _damaged(path: Path, cause: str) -> EgocacheError:
-    return EgocacheError(f"{path}: {cause}. Copy it again, or delete it and run the same `egocache extract` again")
+    @contextmanager
+    def _open_shard(self, name: str) -> Iterator[BinaryIO]:
+        if not isinstance(self._folder, LocalFolder):
+            yield io.BytesIO(records.read_listed(self._folder, self._record, name))
+            return
+        size = records.listed_size(self._folder, self._record, name)
+        try:
+            file = self._folder.open(name)
+        except FileNotFoundError:
+            raise DamageError(self._folder / name, "is missing") from None
+        with file:
+            records.check_size(self._folder / name, file.seek(0, io.SEEK_END), size)
+            yield file
 
 
 @dataclass(frozen=True)
 class Cache:
     """A cache as it stood when it was opened. Get one from `open_cache`."""
 
-    path: Path
-    dataset: str  # "easycom" or "manifest"
+    path: Path | str  # a string only for a URL
+    dataset: str  # such as "easycom" or "manifest"
     synthetic: bool  # made from `egocache sample`
     licence: str | None  # of the media, where known
     streams: Mapping[str, Stream]
@@ -138,41 +171,24 @@ class Cache:
     def unfinished(self, streams: Iterable[str] | None = None) -> tuple[str, ...]:
         """The ids of the recordings that lack part of the streams (default: all of the cache's)."""
         streams = list(self.streams if streams is None else streams)
-        started = self.recordings
-        return tuple(
-            name for name in self.expected if name not in started or not all(map(started[name].is_finished, streams))
-        )
+        finished = {name for name, each in self.recordings.items() if all(map(each.is_finished, streams))}
+        return tuple(name for name in self.expected if name not in finished)
 
 
-def open_recording(root: Path, recording_id: str, streams: Mapping[str, Stream]) -> CachedRecording | None:
-    path = root / "recordings" / format.folder_name(recording_id) / format.RECORDING_FILE
-    if not path.is_file():
-        return None
-    record = format.read_json(path)
-    with _well_formed(path):
-        ids = {name: entry["id"] for name, entry in record["streams"].items()}
-        if record["id"] != recording_id or any(name in ids and ids[name] != streams[name].id for name in streams):
-            raise EgocacheError(f"{path}: belongs to another cache: its id, or a stream's, differs from cache.json's")
-        return CachedRecording(path.parent, record)
-
-
-def read_index(root: Path) -> Cache:
-    """What cache.json says, with no recording opened."""
-    index = root / format.CACHE_FILE
-    if not index.is_file():
-        raise EgocacheError(
-            f"{root}: is not a cache: " + ("it has no cache.json" if root.exists() else "no such folder")
-        )
-    content = format.read_json(index)
-    with _well_formed(index):
-        streams = {name: Stream(name, **entry) for name, entry in content["streams"].items()}
-        expected = tuple(str(entry["id"]) for entry in content["recordings"])
-        origin = content["origin"]
-        return Cache(root, origin["dataset"], origin["synthetic"], origin["licence"], streams, expected, {})
+def read_records(root: Folder, index: records.Index) -> dict[str, Record]:
+    """Of the recordings that have been started."""
+    with ThreadPoolExecutor(8) as pool:
+        found = pool.map(lambda name: records.read_record(root, name, index.streams), index.expected)
+        return {record["id"]: record for record in found if record}
 
 
 def open_cache(path: str | Path) -> Cache:
-    """Open a cache for reading. It needs no media, weights or network, and may be read-only."""
-    cache = read_index(Path(path))
-    opened = {name: open_recording(cache.path, name, cache.streams) for name in cache.expected}
-    return replace(cache, recordings={name: recording for name, recording in opened.items() if recording})
+    """Open a folder or an fsspec URL for reading. It needs no media or weights, and may be read-only."""
+    index = records.read_index(root := open_folder(path))
+    recordings = {
+        name: CachedRecording(records.recording_folder(root, name), record, index.streams)
+        for name, record in read_records(root, index).items()
+    }
+    return Cache(
+        root.location, index.dataset, index.synthetic, index.licence, index.streams, index.expected, recordings
+    )

@@ -3,11 +3,13 @@
 Only the one codec chain that we write is accepted, so a cache can't name code to run.
 """
 
+import io
 import json
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
+from typing import BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -39,6 +41,8 @@ class ShardedArray:
         chains = [[codec["name"] for codec in sharding[chain]] for chain in ("codecs", "index_codecs")]
         if (
             chains != [["bytes", "crc32c"]] * 2
+            or content["codecs"][0]["name"] != "sharding_indexed"
+            or content.get("storage_transformers")
             or content["data_type"] not in DTYPES
             or not all(isinstance(size, int) and size > 0 for size in (*shape, *shard, *chunk))
             or not shape[1:] == shard[1:] == chunk[1:]
@@ -58,31 +62,33 @@ class ShardedArray:
         return range(start // self.shard_rows, -(-stop // self.shard_rows))
 
     def read(
-        self, start: int, stop: int, locate: Callable[[str], Path], damaged: Callable[[Path], Exception]
+        self,
+        start: int,
+        stop: int,
+        open_shard: Callable[[str], AbstractContextManager[BinaryIO]],
+        damaged: Callable[[str], Exception],
     ) -> np.ndarray:
-        paths = {shard: locate(self.file(shard)) for shard in self.shards(start, stop)}
         chunk_bytes = self.chunk_rows * self.row_bytes
         chunks = range(start // self.chunk_rows, -(-stop // self.chunk_rows))
         a_shard = self.shard_rows // self.chunk_rows
-        if len(chunks) * chunk_bytes > sum(path.stat().st_size for path in paths.values()):
-            raise damaged(next(iter(paths.values())))
         out = np.empty((len(chunks), chunk_bytes), np.uint8)
-        for shard, path in paths.items():
-            with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - 16 * a_shard - CHECKSUM_BYTES))
+        for shard in self.shards(start, stop):
+            with open_shard(name := self.file(shard)) as file:
+                length = file.seek(0, io.SEEK_END)
+                file.seek(max(0, length - 16 * a_shard - CHECKSUM_BYTES))
                 index = file.read()
                 if len(index) != 16 * a_shard + CHECKSUM_BYTES or not _intact(
                     index[:-CHECKSUM_BYTES], index[-CHECKSUM_BYTES:]
                 ):
-                    raise damaged(path)
+                    raise damaged(name)
                 places = np.frombuffer(index, "<i8", 2 * a_shard).reshape(-1, 2).tolist()
                 for chunk in range(max(chunks.start, shard * a_shard), min(chunks.stop, (shard + 1) * a_shard)):
                     offset, size = places[chunk % a_shard]
                     target = out[chunk - chunks.start]
-                    file.seek(max(0, offset))
-                    file.readinto(target.data)
+                    file.seek(min(max(0, offset), length))
+                    file.readinto(target.data)  # type: ignore[attr-defined]
                     if size != chunk_bytes + CHECKSUM_BYTES or not _intact(target, file.read(CHECKSUM_BYTES)):
-                        raise damaged(path)
+                        raise damaged(name)
         skipped = chunks.start * self.chunk_rows
         return out.view(self.dtype).reshape(-1, *self.shape[1:])[start - skipped : stop - skipped]
 

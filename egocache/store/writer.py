@@ -5,8 +5,7 @@ import hashlib
 import shutil
 import warnings
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +18,14 @@ from zarr.storage import MemoryStore
 
 from egocache import plan
 from egocache.errors import EgocacheError
-from egocache.recordings import MediaError, Recording, log
-from egocache.store import format
+from egocache.recordings import Recording, log
+from egocache.store import format, records
 from egocache.store.files import write_atomically
+from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import ArrayLayout, Stream
+from egocache.store.reader import CachedRecording
+from egocache.store.sources import describe_recording
 
-SPEECH_SCHEMA = pa.schema(
-    {
-        "person": pa.int32(),
-        "start_us": pa.int64(),
-        "end_us": pa.int64(),
-        "addressees": pa.list_(pa.int32()),
-        "to_group": pa.bool_(),
-    }
-)
 # zarr says that consolidated metadata is not yet in its specification. It lets xarray open a cache without listing.
 warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
 
@@ -49,16 +42,19 @@ class RecordingWriter:
         wanted: Collection[str],
     ) -> None:
         """`streams` and `layouts` cover every stream of the cache; `wanted` are those to begin if absent."""
-        self.recording = recording
+        self.recording, self._streams = recording, streams
         self._folder = root / "recordings" / format.folder_name(recording.id)
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._committed = self._read_record()
+        try:
+            self._committed = records.read_record(LocalFolder(root), recording.id, streams)
+        except DamageError as error:
+            log.warning(f"{error.problem}, so {recording.id} is extracted again")
+            self._committed = None
+        self._suspect = (self._folder / format.SUSPECT_MARK).exists()
         old = self._committed or {"sources": [], "streams": {}, "files": {}}
-        self._record = record = _describe(recording, old["sources"])
+        self._record = record = describe_recording(recording, old["sources"])
 
         kept = {name: entry for name, entry in old["streams"].items() if name in streams}
-        if any(entry["id"] != streams[name].id for name, entry in kept.items()):
-            raise EgocacheError(f"{self._folder}: was made with other settings; move it away or choose another --out")
         if self._committed and old["media_id"] != record["media_id"]:
             log.warning(f"{recording.id}: its media changed, so it is extracted again")
             kept = {}
@@ -67,8 +63,7 @@ class RecordingWriter:
             stale |= {"people"} if old["boxes_id"] != record["boxes_id"] else set()
             kept = {name: entry for name, entry in kept.items() if name not in stale}
         record["streams"] = {
-            name: kept.get(name)
-            or {"id": streams[name].id, "arrays": {a: len(x.shape) for a, x in layouts[name].items()}, "provenance": []}
+            name: kept.get(name) or {"id": streams[name].id, "arrays": records.ranks(layouts[name]), "provenance": []}
             for name in streams
             if name in kept or name in wanted
         }
@@ -77,15 +72,16 @@ class RecordingWriter:
         still_true = {
             format.SPEECH_FILE: old.get("speech_id") == record["speech_id"],
             format.BOXES_FILE: old.get("boxes_id") == record["boxes_id"],
-            f"{format.FEATURES}/zarr.json": valid == set(self._layouts) and kept.keys() == old["streams"].keys(),
+            format.GROUP_FILE: valid == set(self._layouts) and kept.keys() == old["streams"].keys(),
         }
         record["files"] = {
             name: file
             for name, file in old["files"].items()
-            if (still_true[name] if name in still_true else name.split("/")[1] in valid) and self._is_whole(name, file)
+            if (still_true[name] if name in still_true else name.split("/")[1] in valid) and self._is_whole(old, name)
         }
         # Forget what is stale before touching it, so that no kill leaves a listed file altered.
         self._commit()
+        (self._folder / format.SUSPECT_MARK).unlink(missing_ok=True)
         for folder in (self._folder / format.FEATURES).glob("*/"):
             if folder.name not in valid:
                 shutil.rmtree(folder)
@@ -114,7 +110,7 @@ class RecordingWriter:
         rows = {
             "time": np.array(cutoffs) / plan.STEPS_PER_SECOND,
             "frame_time": slots / plan.SLOTS_PER_SECOND,
-            "slots": np.array([plan.recent_slots(cutoff) for cutoff in cutoffs]),
+            "slots": format.slot_rows(cutoffs),
             **rows,
         }
         for entry in (self._record["streams"][stream] for stream in streams):
@@ -167,7 +163,7 @@ class RecordingWriter:
         tables = {
             format.SPEECH_FILE: None
             if speech is None
-            else pa.Table.from_pylist(list(map(asdict, speech)), SPEECH_SCHEMA),
+            else pa.Table.from_pylist(list(map(asdict, speech)), format.SPEECH_SCHEMA),
             format.BOXES_FILE: None
             if boxes is None
             else pa.table({name: boxes[name] for name in boxes.dtype.names or ()}),
@@ -183,13 +179,18 @@ class RecordingWriter:
         write_atomically(self._folder / name, data, self._folder)
         self._record["files"][name] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
-    def _is_whole(self, name: str, file: Mapping[str, Any]) -> bool:
+    def _is_whole(self, record: records.Record, name: str) -> bool:
+        """By its size, which keeps a finished cache a quick no-op, or by its hash where `verify` found damage."""
         path = self._folder / name
-        return path.is_file() and path.stat().st_size == file["size"]
+        try:
+            if self._suspect:
+                records.check_listed(LocalFolder(self._folder), record, name)
+        except DamageError:
+            return False
+        return path.is_file() and path.stat().st_size == record["files"][name]["size"]
 
-    def _read_record(self) -> dict[str, Any] | None:
-        path = self._folder / format.RECORDING_FILE
-        return format.read_json(path) if path.is_file() else None
+    def stored(self) -> CachedRecording:
+        return CachedRecording(LocalFolder(self._folder), self._record, self._streams)
 
     def _commit(self) -> None:
         if self._record != self._committed:
@@ -200,39 +201,3 @@ class RecordingWriter:
 def _all_finite(rows: np.ndarray) -> bool:
     # NumPy has no fast float16 arithmetic. Infinity and NaN are the patterns from 0x7C00 up.
     return bool((rows.view(np.uint16) & 0x7FFF).max() < 0x7C00 if rows.dtype == np.float16 else np.isfinite(rows).all())
-
-
-def _describe(recording: Recording, known_sources: list[dict[str, Any]]) -> dict[str, Any]:
-    """Everything in recording.json but the streams and files."""
-    known = {(s["kind"], s["name"], s["size"], s["mtime_ns"]): s["sha256"] for s in known_sources}
-    placed = [("audio", source) for source in recording.audio] + [("video", source) for source in recording.video]
-    try:
-        stats = [source.path.stat() for _, source in placed]
-        keys = [
-            (kind, s.path.name, stat.st_size, stat.st_mtime_ns) for (kind, s), stat in zip(placed, stats, strict=True)
-        ]
-        unknown = list({source.path for key, (_, source) in zip(keys, placed, strict=True) if key not in known})
-        with ThreadPoolExecutor(8) as pool:
-            hashes = dict(zip(unknown, pool.map(format.hash_file, unknown), strict=True))
-    except OSError as error:
-        raise MediaError(f"{error.filename}: {error.strerror}") from None
-    sources = [
-        dict(zip(("kind", "name", "size", "mtime_ns"), key, strict=True), sha256=known.get(key) or hashes[source.path])
-        for key, (_, source) in zip(keys, placed, strict=True)
-    ]
-    speech, boxes = recording.annotations.speech, recording.annotations.boxes
-    return {
-        "id": recording.id,
-        "split": recording.split,
-        "group": recording.group,
-        "cutoffs": recording.cutoffs,
-        "duration_us": int(recording.duration * plan.MICROSECONDS),
-        "sources": sources,
-        "media_id": format.digest([recording.cutoffs, recording.picture, [(s["kind"], s["sha256"]) for s in sources]]),
-        "channel": recording.channel,
-        "picture": recording.picture and list(recording.picture),
-        "wearer": recording.annotations.wearer,
-        "speech_id": None if speech is None else format.digest(list(map(astuple, speech))),
-        "boxes_id": None if boxes is None else hashlib.sha256(boxes.tobytes()).hexdigest(),
-        "pooling": None if not recording.video else "whole-frame" if boxes is None else "boxes",
-    }

@@ -1,0 +1,134 @@
+"""A cache's folder, on disk or at an fsspec URL. Nothing read through one lies outside it."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from egocache.errors import EgocacheError
+from egocache.store.files import write_atomically
+
+PIECE_BYTES = 2**22
+
+
+class DamageError(EgocacheError):
+    """A file of a cache is missing, or is not what was written."""
+
+    def __init__(self, where: object, cause: str) -> None:
+        super().__init__(where, cause)
+        self.problem = f"{where}: {cause}"
+
+    def __str__(self) -> str:
+        return f"{self.problem}. Copy the cache again, or run `egocache verify` and then the same `egocache extract`"
+
+
+class Folder(ABC):
+    location: Path | str
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
+
+    @abstractmethod
+    def open(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """Raises FileNotFoundError only where the file is absent. Only a local file can be relied on to seek."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """All or nothing. One thread at a time may write through one folder."""
+
+    @abstractmethod
+    def names(self) -> set[str]: ...
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """The file, or enough of it to show that it is over the limit. None if it is absent."""
+        pieces, size = [], 0
+        try:
+            with self.open(name) as file:
+                while size <= limit and (piece := file.read(PIECE_BYTES)):
+                    pieces.append(piece)
+                    size += len(piece)
+        except FileNotFoundError:
+            return None
+        return b"".join(pieces)
+
+
+class LocalFolder(Folder):
+    location: Path
+
+    def __init__(self, path: Path, root: Path | None = None) -> None:
+        self.location, self._root = path, root or path.resolve()
+
+    def __truediv__(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.location / name, self._root)
+
+    def _inside(self, name: str) -> Path:
+        path = self.location / name
+        if not Path(os.path.realpath(path)).is_relative_to(self._root):
+            raise EgocacheError(f"{path}: is a link that leads outside the cache. If you trust it, copy with `cp -rL`")
+        return path
+
+    def open(self, name: str) -> BinaryIO:
+        # Opening a pipe would wait for ever.
+        if not (path := self._inside(name)).is_file():
+            raise FileNotFoundError(path)
+        return path.open("rb")
+
+    def write(self, name: str, data: bytes) -> None:
+        write_atomically(self._inside(name), data, self._inside("."))
+
+    def names(self) -> set[str]:
+        if self.location.is_file():
+            raise EgocacheError(f"{self}: is a file, not a folder")
+        return {path.name for path in self.location.iterdir()} if self.location.exists() else set()
+
+
+class RemoteFolder(Folder):
+    def __init__(self, url: str) -> None:
+        from fsspec.core import url_to_fs
+
+        self.location = url.rstrip("/")
+        with self._errors(""):
+            self._files, self._path = url_to_fs(self.location)
+
+    def __truediv__(self, name: str) -> "RemoteFolder":
+        return RemoteFolder(f"{self}/{name}")
+
+    @contextmanager
+    def _errors(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, EgocacheError):
+            raise
+        # Each protocol's library has its own errors.
+        except Exception as error:
+            raise EgocacheError(f"{self}/{name}: {str(error).strip() or type(error).__name__}") from None
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        # One plain GET. Given no size, fsspec would ask for it first, and call any failure "not found".
+        streaming = {"block_size": 0, "size": 1} if "http" in self._files.protocol else {}
+        with self._errors(name), self._files.open(f"{self._path}/{name}", "rb", **streaming) as file:
+            yield file
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._errors(name):
+            if "http" in self._files.protocol:
+                raise PermissionError("HTTP can only be read")
+            if not getattr(self._files, "async_impl", False):  # object stores have no folders
+                self._files.makedirs(f"{self._path}/{name}".rpartition("/")[0], exist_ok=True)
+            self._files.pipe_file(f"{self._path}/{name}", data)
+
+    def names(self) -> set[str]:
+        with self._errors(""):
+            listed = self._files.ls(self._path, detail=False, refresh=True) if self._files.exists(self._path) else []
+            return {name.rstrip("/").rpartition("/")[2] for name in listed}
+
+
+def open_folder(location: str | Path) -> Folder:
+    text = str(location).removeprefix("file://")
+    return RemoteFolder(text) if "://" in text else LocalFolder(Path(text))

@@ -1,0 +1,215 @@
+"""cache.json and recording.json, read as a stranger's: every name, type and size is checked before it is used."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from egocache import plan
+from egocache.errors import EgocacheError
+from egocache.recordings import MAX_HOURS, SPLITS
+from egocache.store import format
+from egocache.store.folders import DamageError, Folder
+from egocache.store.format import Stream
+
+MAX_JSON_BYTES, MAX_FILE_BYTES = 64 * 10**6, 2 * 10**9
+MAX_RECORDINGS, MAX_WIDTH, MAX_LAYERS, MAX_NAME = 100_000, 16_384, 256, 1000
+MAX_CUTOFFS = MAX_HOURS * 3600 * plan.STEPS_PER_SECOND
+FILE_NAME = re.compile(r"(speech|boxes)\.parquet|features\.zarr/(zarr\.json|[a-z_]+/(zarr\.json|c/[0-9]+(/0){0,3}))")
+DESCRIPTION = {  # what the fields that tie a recording to its inputs are called in a message
+    "media_id": "media",
+    "cutoffs": "length",
+    "channel": "channel",
+    "boxes_id": "boxes",
+    "speech_id": "labels",
+    "wearer": "wearer",
+    "split": "split",
+    "group": "group",
+}
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Index:
+    dataset: str
+    synthetic: bool
+    licence: str | None
+    streams: Mapping[str, Stream]
+    expected: tuple[str, ...]
+
+    def encode(self) -> bytes:
+        streams = {name: asdict(self.streams[name]) for name in format.STREAMS if name in self.streams}
+        return format.encode_json(
+            {
+                "origin": {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence},
+                "streams": {name: {k: v for k, v in entry.items() if k != "name"} for name, entry in streams.items()},
+                "recordings": [{"id": name, "folder": format.folder_name(name)} for name in self.expected],
+            }
+        )
+
+
+@contextmanager
+def well_formed(where: object) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError, RecursionError) as error:
+        cause = str(error) if isinstance(error, ValueError) else repr(error)
+        raise DamageError(where, f"is damaged, or was not written by egocache ({cause[:200]})") from None
+
+
+def within(what: str, value: Any, lowest: int, highest: int) -> None:
+    if type(value) is not int or not lowest <= value <= highest:
+        raise ValueError(f"{what} is {value!r}, outside the limits of {lowest} to {highest:,}")
+
+
+def _names(*values: Any) -> None:
+    for value in values:
+        if not isinstance(value, str) or not value.isprintable() or len(value) > MAX_NAME:
+            raise ValueError(f"{value!r} is not a short printable name")
+
+
+def _read_json(folder: Folder, name: str) -> Record | None:
+    if (data := folder.read(name, MAX_JSON_BYTES)) is None:
+        return None
+    with well_formed(folder / name):
+        if len(data) > MAX_JSON_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
+        content = json.loads(data)
+        if (version := content["format_version"]) != format.FORMAT_VERSION:
+            within("its format", version, 1, 10**6)
+            raise EgocacheError(
+                f"{folder / name}: is in format {version}, and this egocache reads {format.FORMAT_VERSION}; upgrade it"
+            )
+        if content.pop("checksum", None) != format.digest(content):
+            raise DamageError(folder / name, "was altered: its checksum doesn't match")
+    del content["format_version"]
+    return content
+
+
+def read_index(root: Folder) -> Index:
+    if (content := _read_json(root, format.CACHE_FILE)) is None:
+        raise EgocacheError(f"{root}: is not a cache: there is no {format.CACHE_FILE} there")
+    with well_formed(root / format.CACHE_FILE):
+        streams = {name: Stream(name, **entry) for name, entry in content["streams"].items()}
+        if not streams or streams.keys() - set(format.STREAMS):
+            raise ValueError(f"its streams are {list(streams)}")
+        for stream in streams.values():
+            within("a stream's width", stream.width, 1, MAX_WIDTH)
+            _names(stream.id, stream.backbone, stream.source, stream.licence or "", *stream.settings.keys())
+        if "global" in streams:
+            within("the number of layers", streams["global"].settings["layers"], 1, MAX_LAYERS)
+        within("the number of recordings", len(content["recordings"]), 1, MAX_RECORDINGS)
+        origin, expected = content["origin"], tuple(entry["id"] for entry in content["recordings"])
+        _names(origin["dataset"], origin["licence"] or "", *expected)
+        if [entry["folder"] for entry in content["recordings"]] != list(
+            map(format.folder_name, dict.fromkeys(expected))
+        ):
+            raise ValueError("a recording is listed twice, or under a folder that is not its own")
+        if any(type(flag) is not bool for flag in (origin["synthetic"], *(s.random_weights for s in streams.values()))):
+            raise ValueError("a flag is neither true nor false")
+        return Index(origin["dataset"], origin["synthetic"], origin["licence"], streams, expected)
+
+
+def recording_folder(root: Folder, recording_id: str) -> Folder:
+    return root / f"recordings/{format.folder_name(recording_id)}"
+
+
+def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) -> Record | None:
+    """None where the recording was never started."""
+    folder = recording_folder(root, recording_id)
+    if (record := _read_json(folder, format.RECORDING_FILE)) is None:
+        return None
+    with well_formed(where := folder / format.RECORDING_FILE):
+        if record["id"] != recording_id or record["split"] not in SPLITS or not DESCRIPTION.keys() <= record.keys():
+            raise ValueError("it is another recording's, or lacks its split or inputs")
+        if record["pooling"] not in (None, "boxes", "whole-frame"):
+            raise ValueError("its pooling is unknown")
+        _names(record["group"], record["media_id"], *(source["sha256"] for source in record["sources"]))
+        within("the number of cutoffs", record["cutoffs"], 1, MAX_CUTOFFS)
+        within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
+        for name, file in record["files"].items():
+            if not FILE_NAME.fullmatch(name):
+                raise ValueError(f"it lists {name!r}, which is no file of a cache")
+            within(f"the size of {name}", file["size"], 1, MAX_FILE_BYTES)
+            _names(file["sha256"])
+        for name, entry in record["streams"].items():
+            least, most = (ranks(format.array_layouts(name, 1, 1, 1, *rest)) for rest in ((None, 0), ((1, 1), 1)))
+            if not least.items() <= entry["arrays"].items() <= most.items() or not isinstance(
+                entry["provenance"], list
+            ):
+                raise ValueError(f"the {name} stream has other arrays than it should")
+            if name in streams and entry["id"] != streams[name].id:
+                raise EgocacheError(f"{where}: belongs to a cache with other settings: its {name} stream's id differs")
+    return record
+
+
+def ranks(layouts: Mapping[str, format.ArrayLayout]) -> dict[str, int]:
+    return {array: len(layout.shape) for array, layout in layouts.items()}
+
+
+def stream_files(record: Record, stream: str) -> list[str]:
+    """All that the stream has when it is finished."""
+    shards = range(format.count_shards(record["cutoffs"]))
+    return [
+        name
+        for array, rank in record["streams"][stream]["arrays"].items()
+        for name in (format.metadata_file(array), *(format.shard_file(array, shard, rank) for shard in shards))
+    ]
+
+
+def label_files(record: Record) -> list[str]:
+    present = {format.SPEECH_FILE: record["wearer"] is not None, format.BOXES_FILE: record["pooling"] == "boxes"}
+    return [name for name in present if present[name]]
+
+
+def is_finished(record: Record | None, stream: str) -> bool:
+    return (
+        record is not None
+        and stream in record["streams"]
+        and record["files"].keys() >= {format.GROUP_FILE, *label_files(record), *stream_files(record, stream)}
+    )
+
+
+def differences(first: Record, second: Record, fields: Iterable[str] = DESCRIPTION) -> str:
+    return ", ".join(DESCRIPTION[field] for field in fields if first[field] != second[field])
+
+
+def listed_size(folder: Folder, record: Record, name: str) -> int:
+    if name not in record["files"]:
+        raise EgocacheError(f"{folder / name}: was never finished; run the same `egocache extract` again")
+    return record["files"][name]["size"]
+
+
+def check_size(where: Folder, found: int | None, listed: int) -> None:
+    if found is None:
+        raise DamageError(where, "is missing")
+    if found != listed:
+        raise DamageError(where, f"is truncated: {found} of {listed} bytes" if found < listed else "has grown")
+
+
+def read_listed(folder: Folder, record: Record, name: str) -> bytes:
+    """A file's content, once it has matched its recorded size and hash."""
+    data = folder.read(name, size := listed_size(folder, record, name))
+    check_size(folder / name, None if data is None else len(data), size)
+    if data is None or hashlib.sha256(data).hexdigest() != record["files"][name]["sha256"]:
+        raise DamageError(folder / name, "doesn't match its recorded hash")
+    return data
+
+
+def check_listed(folder: Folder, record: Record, name: str) -> None:
+    """As `read_listed`, without holding the file in memory."""
+    size, found, digest = listed_size(folder, record, name), 0, hashlib.sha256()
+    try:
+        with folder.open(name) as file:
+            while found <= size and (piece := file.read(2**20)):
+                digest.update(piece)
+                found += len(piece)
+    except FileNotFoundError:
+        check_size(folder / name, None, size)
+    check_size(folder / name, found, size)
+    if digest.hexdigest() != record["files"][name]["sha256"]:
+        raise DamageError(folder / name, "doesn't match its recorded hash")

@@ -1,0 +1,62 @@
+"""Every file of a cache against its recorded hash."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+from egocache.store import format, records
+from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
+from egocache.store.reader import CachedRecording
+from egocache.store.records import Index
+
+
+def verify(cache: str | Path, *, progress: bool = True) -> list[str]:
+    """A line for each file that is missing, truncated or altered, and for each unfinished recording.
+
+    Where it can, it marks a damaged recording, so that the next `extract` hashes its files and redoes the bad ones.
+    """
+    try:
+        index = records.read_index(root := open_folder(cache))
+    except DamageError as error:
+        return [error.problem]
+    pool = ThreadPoolExecutor(8)
+    try:
+        found = pool.map(lambda name: _problems(root, index, name), index.expected)
+        bar = tqdm(found, "verifying", len(index.expected), unit=" recordings", disable=not progress)
+        return [problem for problems in bar for problem in problems]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _problems(root: Folder, index: Index, name: str) -> list[str]:
+    folder, problems = records.recording_folder(root, name), []
+    try:
+        record = records.read_record(root, name, index.streams)
+    except DamageError as error:
+        return [error.problem]
+    if record is None:
+        return [f"{folder / format.RECORDING_FILE}: is missing, or {name} was never started"]
+    for file in record["files"]:
+        try:
+            records.check_listed(folder, record, file)
+        except DamageError as error:
+            problems.append(error.problem)
+    if problems and isinstance(folder, LocalFolder):
+        with suppress(OSError):
+            folder.write(format.SUSPECT_MARK, b"")
+    if unfinished := [stream for stream in index.streams if not records.is_finished(record, stream)]:
+        problems.append(f"{folder}: is unfinished in {', '.join(unfinished)}")
+    if problems:
+        return problems
+    # Hashes can be forged along with the files, so read what they describe.
+    recording = CachedRecording(folder, record, index.streams)
+    try:
+        for array in recording.arrays:
+            recording.shape(array)
+        recording.speech()
+        recording.boxes()
+    except DamageError as error:
+        return [error.problem]
+    return []
