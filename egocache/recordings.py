@@ -104,8 +104,7 @@ class Recording:
         path = (*self.audio, *self.video)[0].path
         if self.cutoffs < 1:
             raise MediaError(f"{path}: shorter than the first cutoff, 0.2 s")
-        if self.duration > MAX_HOURS * 3600:
-            raise MediaError(f"{path}: lasts {float(self.duration) / 3600:.1f} h; the limit is {MAX_HOURS} h")
+        check_length(path, self.duration)
         for source in self.audio:
             if self.channel is not None and self.channel > source.channels:
                 raise EgocacheError(f"{source.path}: has {source.channels} channel(s), so no channel {self.channel}")
@@ -141,6 +140,11 @@ class Dataset:
             self.faults[recording_id] = str(error)
 
 
+def check_length(path: Path, duration: Fraction) -> None:
+    if duration > MAX_HOURS * 3600:
+        raise MediaError(f"{path}: lasts {float(duration) / 3600:.1f} h; the limit is {MAX_HOURS} h")
+
+
 def covered(spans: Iterable[tuple[int, int]]) -> int:
     """The time after zero that lies in any of the spans."""
     total = reached = 0
@@ -154,14 +158,15 @@ def align(
     audio: AudioSource | None, video: VideoSource | None
 ) -> tuple[Fraction, tuple[AudioSource, ...], tuple[VideoSource, ...]]:
     """The duration and sources of a recording that starts with the earlier of two streams and ends with the later."""
-    if audio and video and (audio.start >= video.end or video.start >= audio.end):
-        raise MediaError(f"{video.path}: by their timestamps, its picture and the sound of {audio.path} never meet")
     sources = [source for source in (audio, video) if source]
-    zero = min(source.start for source in sources)
+    starts, ends = [s.offset + s.start for s in sources], [s.offset + s.end for s in sources]
+    if audio and video and max(starts) >= min(ends):
+        raise MediaError(f"{video.path}: by their timestamps, its picture and the sound of {audio.path} never meet")
+    zero = min(starts)
     return (
-        max(source.end for source in sources) - zero,
-        (replace(audio, offset=-zero),) if audio else (),
-        (replace(video, offset=-zero),) if video else (),
+        max(ends) - zero,
+        (replace(audio, offset=audio.offset - zero),) if audio else (),
+        (replace(video, offset=video.offset - zero),) if video else (),
     )
 
 

@@ -17,9 +17,21 @@ def noise_wav(path, seconds, rate=16_000, seed=0):
     return write_wav(path, np.random.default_rng(seed).integers(-3000, 3000, round(seconds * rate), np.int16), rate)
 
 
-def write_media(path, frames=(), sounds=(), rate=48_000, codec="ffv1", sound_codec="pcm_s16le", rotation=0, **options):
+def write_media(
+    path,
+    frames=(),
+    sounds=(),
+    rate=48_000,
+    codec="ffv1",
+    sound_codec="pcm_s16le",
+    rotation=0,
+    muxer=None,
+    packet_samples=960,
+    **options,
+):
     """`frames` are (milliseconds, RGB picture) and `sounds` (first sample's index, int16 mono samples)."""
-    with av.open(str(path), "w", options={"movflags": "faststart"} if str(path).endswith("mp4") else {}) as file:
+    muxer = muxer or ({"movflags": "faststart"} if str(path).endswith("mp4") else {})
+    with av.open(str(path), "w", options=muxer) as file:
         if frames:
             video = file.add_stream(codec, 20, options)
             video.codec_context.height, video.codec_context.width = frames[0][1].shape[:2]
@@ -35,8 +47,8 @@ def write_media(path, frames=(), sounds=(), rate=48_000, codec="ffv1", sound_cod
             frame.pts, frame.time_base = milliseconds, Fraction(1, 1000)
             packets += video.encode(frame)
         for first, samples in sounds:
-            for at in range(0, len(samples), 960):
-                frame = av.AudioFrame.from_ndarray(samples[None, at : at + 960], "s16", "mono")
+            for at in range(0, len(samples), packet_samples):
+                frame = av.AudioFrame.from_ndarray(samples[None, at : at + packet_samples], "s16", "mono")
                 frame.sample_rate, frame.pts, frame.time_base = rate, first + at, Fraction(1, rate)
                 packets += audio.encode(frame)
         packets += [packet for stream in file.streams for packet in stream.encode()]

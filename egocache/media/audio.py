@@ -9,13 +9,12 @@ import av
 import numpy as np
 
 from egocache import plan
-from egocache.media.probe import open_media, seconds
+from egocache.media.probe import MAX_SHORTFALL, open_media, seconds
 from egocache.media.resample import CausalResampler
 from egocache.recordings import AudioSource, MediaError
 
 # Timestamps jitter. Sound may play this much after its stamp before we cut some out, but never before it.
 MAX_LATENESS = Fraction(20, 1000)
-MAX_SHORTFALL = Fraction(1, 2)
 MAX_AMPLITUDE = 1e9  # beyond this the power spectrum would near float32's range
 
 

@@ -1,5 +1,6 @@
 """A video's packets to frames, skipping those that no slot shows and nothing depends on."""
 
+import heapq
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -9,11 +10,11 @@ import av
 from av.codec.hwaccel import HWAccel
 
 from egocache import plan
-from egocache.media.probe import open_media, seconds
+from egocache.media.probe import MAX_SHORTFALL, open_media, seconds
 from egocache.recordings import MediaError, VideoSource
 
 REORDER_PACKETS = 32
-MAX_SHORTFALL = Fraction(1, 2)
+MAX_EMPTY_BYTES = 8  # a packet this small can mean "no change", and rightly give no frame
 
 
 def decode_wanted(
@@ -25,13 +26,33 @@ def decode_wanted(
         decoder = stream.codec_context
         decoder.thread_type, decoder.thread_count = "AUTO", threads
         packets = _from_keyframe(_checked(media.demux(stream), source), source, since)
+        owed: list[Fraction] = []  # a heap: the times of packets that have given no frame yet
+        # A capture can begin between keyframes, and the packets before the first give nothing.
+        begun = since > source.offset + source.start
         for packet, superseded in _mark_superseded(packets, source):
+            if packet.size > MAX_EMPTY_BYTES and (due := _stamp(packet, source)) is not None and due >= since:
+                heapq.heappush(owed, due)
             decoder.skip_frame = "NONREF" if superseded else "DEFAULT"
             for frame in decoder.decode(packet):
                 if frame.pts is None:
                     raise MediaError(f"{source.path}: its frames have no timestamps; remux it to MP4")
-                if (time := seconds(frame.pts, stream)) < source.end:
-                    yield source.offset + time, frame
+                time = source.offset + seconds(frame.pts, stream)
+                passed = []
+                while owed and owed[0] <= time:
+                    passed.append(heapq.heappop(owed))
+                if begun:
+                    _refuse_lost([due for due in passed if due < time], source)
+                begun = True
+                if time < source.offset + source.end:
+                    yield time, frame
+        _refuse_lost(owed, source)
+
+
+def _refuse_lost(times: list[Fraction], source: VideoSource) -> None:
+    """A decoder can swallow bad packets without an error. Those that we skip on purpose never span a slot."""
+    if times and max(times) - min(times) >= MAX_SHORTFALL:
+        first, last = (float(time - source.offset) for time in (min(times), max(times)))
+        raise MediaError(f"{source.path}: is corrupt: its picture from {first:.1f} to {last:.1f} s can't be decoded")
 
 
 def _stamp(packet: av.Packet, source: VideoSource) -> Fraction | None:

@@ -1,5 +1,6 @@
 """What a media file holds, from its headers."""
 
+import itertools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +13,19 @@ from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.stream import Disposition, Stream
 
-from egocache.recordings import AudioSource, MediaError, VideoSource
+from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
 
 MAX_SIDE = 8192
 MAX_RATE = 384_000
+MAX_SHORTFALL = Fraction(1, 2)  # how much less than it declares a whole file may hold
 LFS_CAUSE = "a Git LFS pointer, not the file itself (run `git lfs pull` in the clone)"
 # Other containers estimate a stream's length from the bit rate, or leave it out.
-EXACT_HEADERS = ("mov", "wav", "flac")
+EXACT_HEADERS = ("mov", "wav", "flac", "aiff")
+# These declare one length for all their streams, unless they were written live.
+WHOLE_FILE_HEADERS = ("matroska", "flv")
+AVI_FRAMES_CHECKED = 100
+MP3_LENGTH_TAGS = (b"Xing", b"Info", b"VBRI")
+MP3_MAX_FRAME_BYTES = 2881
 # Recorders write tags in any encoding. PyAV 18, the last for Python 3.11, must be told to allow that; 19 can't be.
 LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
@@ -54,10 +61,11 @@ def probe_audio(path: Path) -> AudioSource | None:
         stream = media.streams.audio[0]
         if stream.codec_context is None or not 0 < stream.codec_context.rate <= MAX_RATE:
             raise MediaError(f"{path}: the audio has an unknown codec, or a rate over {MAX_RATE} Hz")
-        if media.format.name == "wav":
-            _refuse_cut_wav(path)
         rate, channels = stream.codec_context.rate, stream.codec_context.channels
-        return AudioSource(path, stream.index, *_extent(path, stream.index), Fraction(0), rate, channels)
+        start, end = _extent(path, stream.index)
+        # An MP3 file has no clock. What FFmpeg gives as its start is the encoder's delay.
+        offset = -start if media.format.name == "mp3" else Fraction(0)
+        return AudioSource(path, stream.index, start, end, offset, rate, channels)
 
 
 def probe_video(path: Path) -> VideoSource | None:
@@ -70,9 +78,15 @@ def probe_video(path: Path) -> VideoSource | None:
         if stream.codec_context is None or max(stream.codec_context.width, stream.codec_context.height) > MAX_SIDE:
             raise MediaError(f"{path}: the video has an unknown codec, or a side over {MAX_SIDE} pixels")
         # PyAV shows the header's rotation only on a decoded frame.
-        frame = next(media.decode(stream), None)
+        frames = media.decode(stream)
+        frame = next(frames, None)
         if frame is None:
             raise MediaError(f"{path}: the video stream holds no frame")
+        if media.format.name == "avi" and stream.codec_context.has_b_frames:
+            # AVI stores no time of showing. For H.264 FFmpeg makes one up, which puts some frames early.
+            stamps = [later.pts or 0 for later in itertools.islice(frames, AVI_FRAMES_CHECKED)]
+            if stamps != sorted(stamps):
+                raise MediaError(f"{path}: AVI doesn't record when its reordered frames show; re-encode it as MP4")
         turns = round(frame.rotation / 90) % 4
         height, width = (frame.width, frame.height) if turns % 2 else (frame.height, frame.width)
         codec = f"{stream.codec_context.name} {frame.format.name}"
@@ -82,14 +96,35 @@ def probe_video(path: Path) -> VideoSource | None:
 def _extent(path: Path, index: int) -> tuple[Fraction, Fraction]:
     with open_media(path) as media:
         stream = media.streams[index]
-        start = stream.start_time or 0
-        if stream.duration and media.format.name.split(",")[0] in EXACT_HEADERS:
-            return seconds(start, stream), seconds(start + stream.duration, stream)
-        stamps = ((p.dts if p.pts is None else p.pts, p.duration or 0) for p in media.demux(stream))
-        end = max((stamp + length for stamp, length in stamps if stamp is not None), default=None)
-        if end is None:
+        start, kind = seconds(stream.start_time or 0, stream), media.format.name.split(",")[0]
+        if stream.duration and kind in EXACT_HEADERS:
+            return start, start + seconds(stream.duration, stream)
+        declared = Fraction(0)
+        # Where FFmpeg only guessed the file's length, it gave every stream that guess.
+        if kind in WHOLE_FILE_HEADERS and any(each.duration is None for each in media.streams):
+            declared = Fraction(media.duration or 0, av.time_base)
+            check_length(path, declared - start)
+        elif kind == "mp3" and _mp3_declares_length(path):
+            declared = seconds(stream.duration or 0, stream)
+        ticks: dict[int, int] = {}
+        for packet in media.demux():
+            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                stamp += packet.duration or 0
+                ticks[packet.stream_index] = max(stamp, ticks.get(packet.stream_index, stamp))
+        if index not in ticks:
             raise MediaError(f"{path}: the {stream.type} stream is empty or has no timestamps")
-        return seconds(start, stream), seconds(end, stream)
+        ends = {each: seconds(stamp, media.streams[each]) for each, stamp in ticks.items()}
+        if declared and (reached := max(ends.values())) < declared - MAX_SHORTFALL:
+            raise MediaError(f"{path}: is truncated: it ends at {float(reached):.1f} of {float(declared):.1f} s")
+        return start, ends[index]
+
+
+def _mp3_declares_length(path: Path) -> bool:
+    """The length is in a frame before the first one of sound. Without it FFmpeg guesses from the bit rate."""
+    with open_media(path) as media, path.open("rb") as file:
+        first = next(media.demux(audio=0)).pos or 0
+        before = file.read(first - file.seek(max(0, first - MP3_MAX_FRAME_BYTES)))
+    return any(tag + b"\0" in before for tag in MP3_LENGTH_TAGS)
 
 
 def _refuse_stand_ins(path: Path) -> None:
@@ -99,12 +134,19 @@ def _refuse_stand_ins(path: Path) -> None:
         raise MediaError(f"{path}: {error.strerror}") from None
     if cause:
         raise MediaError(f"{path}: is {cause}")
+    _refuse_cut_riff(path)
 
 
-def _refuse_cut_wav(path: Path) -> None:
-    """FFmpeg shortens a cut WAV in silence, which would shift every file placed after it."""
+def _refuse_cut_riff(path: Path) -> None:
+    """FFmpeg shortens a cut WAV or AVI in silence, which would shift every file placed after it."""
+    size, position = path.stat().st_size, 0
     with path.open("rb") as file:
-        kind, declared = struct.unpack("<4sI", file.read(8))
-    written_to_a_pipe = declared >= 0x7FFF0000
-    if kind == b"RIFF" and not written_to_a_pipe and declared > path.stat().st_size:
-        raise MediaError(f"{path}: is truncated: {path.stat().st_size} of {declared + 8} bytes")
+        # A large AVI is a row of RIFF chunks. A large WAV is an RF64, whose length comes later in the header.
+        while len(header := file.read(28)) == 28 and header.startswith((b"RIFF", b"RF64")):
+            kind, short, long = struct.unpack("<4sI12xQ", header)
+            declared = long if kind == b"RF64" else short
+            if not declared or (kind == b"RIFF" and declared >= 0x7FFF0000):  # written to a pipe
+                return
+            if position + declared > size:
+                raise MediaError(f"{path}: is truncated: {size} of {position + declared + 8} bytes")
+            position = file.seek(position + 8 + declared + declared % 2)
