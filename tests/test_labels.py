@@ -185,6 +185,7 @@ def test_a_table_of_labels(lines):
     [
         ("Ann,2,0.5", "line 3: ends before it starts"),
         ("Ann,0:01,0:02", "line 3: start (in seconds) is '0:01'"),
+        ("Total,1,2", "line 3: 'Total' is taken for a row of totals"),
         (",1,2", "line 3: speaker is empty"),
         ('Ann,2,"1,200"', "line 3: the file has both 0.5 and 1,200"),
     ],

@@ -46,7 +46,7 @@ SAVED = {
     "title and blank rows": "My study,,\n\n" + CLEAN.replace("\n", "\n,,,,,\n"),
     "backslashes": CLEAN.replace("/", "\\"),
     "quotes and a decimal": CLEAN.replace("007", '"007"').replace(",1\n", ",1.0\n"),
-    "a decomposed accent": CLEAN.replace("Zoë", unicodedata.normalize("NFD", "Zoë")),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN),
 }
 
 
@@ -91,6 +91,30 @@ def test_too_many_people_are_refused_before_the_rest_is_read():
     write_text("b.csv", "time,person,x1,y1,x2,y2", *(f"0,{n},0,0,9,9" for n in range(257)), "never read")
     with pytest.raises(EgocacheError, match="the limit is 256 a recording"):
         read("video,boxes\nv.mkv,b.csv")
+
+
+@pytest.mark.parametrize("text", ["x1\n\N{MINUS SIGN}3.5\n", "é", "№ 9 ℃,µ", "会議,Zoë\n" * 500])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_valid_unicode_is_never_taken_for_cp1252(text, encoding):
+    Path("t.csv").write_bytes(text.encode(encoding))
+    assert table.read_text(Path("t.csv")) == text
+
+
+def test_a_person_is_the_same_as_a_number_or_with_an_invisible_character():
+    write_media("v.mkv", noise_frames(2))
+    write_text("l.csv", "speaker,start,end", "1,0,1", "2\u200b,1,2")
+    write_text("b.csv", "time,person,x1,y1,x2,y2", "0,2.0,\N{MINUS SIGN}3.5,0,9,9")
+    labels = read("video,labels,wearer,boxes\nv.mkv,l.csv,1.0,b.csv")[0].annotations
+    assert ([said.person for said in labels.speech], labels.wearer) == ([1, 0], 1)
+    assert labels.boxes.tolist() == [(0, 0, -3.5, 0, 9, 9)]
+
+
+def test_empty_labels_and_boxes_are_pointed_out(caplog):
+    write_media("v.mkv", noise_frames(1))
+    write_text("b.csv", "time,person,x1,y1,x2,y2")
+    read(f"video,labels,wearer,boxes\nv.mkv,{write_text('l.rttm')},Al,b.csv")
+    assert "l.rttm: marks no speech" in caplog.text
+    assert "b.csv: holds no box" in caplog.text
 
 
 def test_an_oversized_file_is_refused_unread():

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from egocache.datasets.table import as_name, parse_microseconds, read_table, read_text
+from egocache.datasets.table import as_name, as_person, parse_microseconds, read_table, read_text
 from egocache.datasets.tiers import choose_speakers, read_elan, read_textgrid
 from egocache.errors import EgocacheError
-from egocache.recordings import Box, Utterance
+from egocache.recordings import Box, Utterance, log
 
 TABLES, TIERED = (".csv", ".tsv", ".txt"), (".textgrid", ".eaf")
 RECORDING_COLUMNS = ("recording", "file", "filename", "uri")
+TOTALS = ("total", "totals", "grand total", "sum")
 MAX_SPEAKERS = 1000
 CORNERS = ("x1", "y1", "x2", "y2")
 OTHER_RTTM_ROWS = {
@@ -33,10 +34,12 @@ def read_labels(
     if tiers and not tiered:
         raise EgocacheError(f"{paths[0]}: has no tiers; the `tiers` column is for TextGrid and ELAN files")
     chosen = choose_speakers(tiered, tiers)
-    speech += [Utterance(tier.name, start, end) for tier in chosen for start, end in tier.spans]
-    speakers = sorted({said.speaker for said in speech if said.speaker is not None} | {tier.name for tier in chosen})
+    speech += [Utterance(as_person(tier.name), start, end) for tier in chosen for start, end in tier.spans]
+    speakers = sorted({said.speaker or "" for said in speech} | {as_person(tier.name) for tier in chosen})
     if len(speakers) > MAX_SPEAKERS:
         raise EgocacheError(f"{paths[0]}: has {len(speakers)} speakers; the limit is {MAX_SPEAKERS} a recording")
+    if not speech:
+        log.warning(f"{paths[0]}: marks no speech, so the recording counts as silent throughout")
     return speech, speakers
 
 
@@ -59,11 +62,14 @@ def _table_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
     recording = ""
     for row in read_table(path, [("speaker",), ("start",), ("end",)]):
         start, end = row.microseconds("start"), row.microseconds("end")
+        speaker = as_person(row.require("speaker"))
+        if speaker.casefold().rstrip(":") in TOTALS:
+            raise EgocacheError(f"{row.where}: {speaker!r} is taken for a row of totals; delete or rename it")
         if end < start:
             raise EgocacheError(f"{row.where}: ends before it starts; `end` is a time, not a duration")
         # A merged cell is saved on its first row only.
         recording = next(filter(None, map(row.get, RECORDING_COLUMNS)), recording)
-        yield recording, Utterance(as_name(row.require("speaker")), start, end)
+        yield recording, Utterance(speaker, start, end)
 
 
 def _rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
@@ -77,7 +83,7 @@ def _rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
         length = parse_microseconds(fields[4], "the duration", where)
         if length < 0:
             raise EgocacheError(f"{where}: the duration is negative")
-        yield fields[1], Utterance(as_name(fields[7]), start, start + length)
+        yield fields[1], Utterance(as_person(fields[7]), start, start + length)
 
 
 def read_boxes(path: Path) -> Iterator[Box]:
@@ -85,4 +91,4 @@ def read_boxes(path: Path) -> Iterator[Box]:
         x1, y1, x2, y2 = (float(row.number(corner)) for corner in CORNERS)
         if x2 < x1 or y2 < y1:
             raise EgocacheError(f"{row.where}: x2,y2 must be the bottom right corner, not a width and height")
-        yield Box(row.microseconds("time"), as_name(row.require("person")), x1, y1, x2, y2)
+        yield Box(row.microseconds("time"), as_person(row.require("person")), x1, y1, x2, y2)

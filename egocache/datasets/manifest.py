@@ -3,11 +3,12 @@
 import difflib
 import itertools
 import os
+import unicodedata
 from functools import partial
 from pathlib import Path
 
 from egocache.datasets import labels
-from egocache.datasets.table import Row, as_name, parse_number, read_table
+from egocache.datasets.table import Row, as_name, as_person, parse_number, read_table
 from egocache.errors import EgocacheError
 from egocache.media.probe import probe_audio, probe_video
 from egocache.plan import MICROSECONDS
@@ -44,7 +45,10 @@ def read_manifest(path: Path, channel: int | None) -> Dataset:
 
 
 def _path(text: str, folder: Path) -> Path:
-    return folder / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (Path's raises on "~$a.csv")
+    text = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (Path's raises on "~$a.csv")
+    # A Mac stores accents decomposed, and elsewhere that is another name.
+    spellings = [folder / each for each in (text, as_name(text), unicodedata.normalize("NFD", text))]
+    return next(filter(_is_file, spellings), spellings[0])
 
 
 def _is_file(path: Path) -> bool:
@@ -112,7 +116,7 @@ def _read_annotations(row: Row, folder: Path, name: str) -> Annotations:
     boxes_path = _file(row, "boxes", folder)
     if boxes_path and not row.get("video"):
         raise EgocacheError(f"{row.where}: has boxes but no video")
-    speech, wearer, cell = None, as_name(row.get("wearer")), row.get("labels")
+    speech, wearer, cell = None, as_person(row.get("wearer")), row.get("labels")
     parts = [cell] if _is_file(_path(cell, folder)) else _split(cell)
     if paths := [path for part in parts if (path := _file(row, "labels", folder, part))]:
         media = _media(row)
@@ -125,4 +129,7 @@ def _read_annotations(row: Row, folder: Path, name: str) -> Annotations:
             )
         if twins := [speaker for speaker in speakers if speaker != wearer and speaker.casefold() == wearer.casefold()]:
             log.warning(f"{row.where}: the speaker {twins[0]!r} counts as someone other than the wearer, {wearer!r}")
-    return anonymise(speech, wearer, labels.read_boxes(boxes_path) if boxes_path else None, boxes_path or folder)
+    annotations = anonymise(speech, wearer, labels.read_boxes(boxes_path) if boxes_path else None, boxes_path or folder)
+    if boxes_path and not annotations.tracks:
+        log.warning(f"{boxes_path}: holds no box, so nobody is ever visible")
+    return annotations

@@ -18,6 +18,7 @@ from egocache.plan import MICROSECONDS
 MAX_TEXT_MEGABYTES = 256
 MAX_TITLE_LINES = 20
 NUMBER = re.compile(r"[+-]?(\d{1,9}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+WHOLE_NUMBER = re.compile(r"(\d+)[.,]0+")
 MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -30,7 +31,8 @@ def check_size(path: Path, megabytes: int = MAX_TEXT_MEGABYTES) -> None:
 
 def read_text(path: Path) -> str:
     check_size(path)
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    # With one character to judge, validity alone decides. Judging more, it takes some valid UTF-8 for cp1252.
+    text = charset_normalizer.from_path(path, 1, 1, threshold=10, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     if text is None:
         raise EgocacheError(f"{path}: is not text; save it as UTF-8")
     return str(text)
@@ -41,9 +43,16 @@ def as_name(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def as_person(text: str) -> str:
+    """Nor do invisible characters make another person, or the ".0" that a column of numbers gains."""
+    name = as_name(text if text.isprintable() else "".join(filter(str.isprintable, " ".join(text.split())))).strip()
+    return whole[1] if (whole := WHOLE_NUMBER.fullmatch(name)) else name
+
+
 def parse_number(text: str, what: str, where: str) -> Decimal:
+    text = text.replace("\N{MINUS SIGN}", "-")
     if not NUMBER.fullmatch(text) or abs(number := Decimal(text.replace(",", "."))) > 10**9:
-        raise EgocacheError(f"{where}: {what} is {text!r}, which is not a plain number")
+        raise EgocacheError(f"{where}: {what} is {text!r}, which is not a plain number such as 1234.5")
     return number
 
 
