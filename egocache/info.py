@@ -1,11 +1,9 @@
 """A cache described for a person who has just received it."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from egocache.plan import MAX_BOX_AGE_MICROSECONDS, MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
-from egocache.recordings import MAX_TRACKS, SPLITS, Speech
+from egocache.recordings import MAX_TRACKS, SPLITS, covered
 from egocache.store.reader import Cache, CachedRecording
 
 
@@ -80,17 +78,12 @@ def _tracks(recordings: list[CachedRecording]) -> str:
 def _shares(recordings: list[CachedRecording]) -> str:
     total = wearer = others = anyone = 0
     for recording in (recording for recording in recordings if recording.wearer is not None):
-        speech, length = recording.speech(), recording.cutoffs * MICROSECONDS // STEPS_PER_SECOND
+        length = recording.cutoffs * MICROSECONDS // STEPS_PER_SECOND
+        spans = [
+            (said.person == recording.wearer, (said.start_us, min(said.end_us, length))) for said in recording.speech()
+        ]
         total += length
-        wearer += _covered((said for said in speech if said.person == recording.wearer), length)
-        others += _covered((said for said in speech if said.person != recording.wearer), length)
-        anyone += _covered(speech, length)
+        wearer += covered(span for own, span in spans if own)
+        others += covered(span for own, span in spans if not own)
+        anyone += covered(span for _, span in spans)
     return f"{wearer / total:9.1%}{others / total:9.1%}{1 - anyone / total:12.1%}" if total else "   unlabelled"
-
-
-def _covered(speech: Iterable[Speech], length: int) -> int:
-    covered = reached = 0
-    for said in speech:
-        end = max(reached, min(said.end_us, length))
-        covered, reached = covered + max(0, end - max(reached, said.start_us)), end
-    return covered

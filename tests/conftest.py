@@ -28,7 +28,8 @@ def data():
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("EASYCOM_ROOT", raising=False)
+    for name in ("EASYCOM_ROOT", "EGO4D_ROOT"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture(scope="session")

@@ -43,8 +43,9 @@ def decode_wanted(
                 if begun:
                     _refuse_lost([due for due in passed if due < time], source)
                 begun = True
-                if time < source.offset + source.end:
-                    yield time, frame
+                if time >= source.offset + source.end:
+                    return
+                yield time, frame
         _refuse_lost(owed, source)
 
 
