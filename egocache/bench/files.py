@@ -52,21 +52,18 @@ def _film_with_grain(path: Path, scene: Scene, frames: int) -> None:
 
     loop = path.with_name("loop.mp4")
     write_video(loop, map(draw, range(min(frames, LOOP_FRAMES))), X264)
-    repeat_media(loop, path, -(-frames // LOOP_FRAMES))
+    repeat_video(loop, path, -(-frames // LOOP_FRAMES))
     loop.unlink()
 
 
-def repeat_media(source: Path, target: Path, times: int) -> None:
+def repeat_video(source: Path, target: Path, times: int) -> None:
     """The same packets again and again. That decodes as slowly as new ones would, and needs no encoding."""
     with av.open(str(source.absolute())) as original, av.open(str(target.absolute()), "w") as file:
-        streams = [*original.streams.video[:1], *original.streams.audio[:1]]
-        copies = {stream.index: file.add_stream_from_template(stream) for stream in streams}
-        seconds = max((stream.duration or 0) * (stream.time_base or 0) for stream in streams)
+        copy = file.add_stream_from_template(original.streams.video[0])
         for turn in range(times):
+            shift = turn * (original.streams.video[0].duration or 0)
             with av.open(str(source.absolute())) as again:
-                for packet in again.demux([again.streams[index] for index in copies]):
-                    if packet.stream and packet.pts is not None and packet.dts is not None:
-                        shift = round(turn * seconds / (packet.time_base or 1))
-                        packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
-                        packet.stream = copies[packet.stream.index]
+                for packet in again.demux(video=0):
+                    if packet.pts is not None and packet.dts is not None:
+                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, copy
                         file.mux(packet)
