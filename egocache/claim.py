@@ -19,7 +19,7 @@ from egocache.store.folders import LocalFolder
 from egocache.store.format import SHARD_BLOCKS
 from egocache.store.records import read_index
 from egocache.store.writer import RecordingWriter
-from egocache.streams import layouts
+from egocache.streams import can_pool, layouts
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ class Claim:
         }
         writer = RecordingWriter(self._root, self.recording, streams, arrays, self._settings.streams)
         missing = {name: writer.missing_shards(name) for name in self._settings.streams}
-        pool_again = missing.pop("people", []) if missing.get("visual") == [] else []
+        from_tokens = writer.stored().is_finished("visual") and can_pool(streams)
+        pool_again = missing.pop("people", []) if from_tokens else []
         stretches = []
         shards = sorted({shard for shards in missing.values() for shard in shards})
         for _, run in itertools.groupby(shards, lambda shard: shard - shards.index(shard)):

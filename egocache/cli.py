@@ -60,7 +60,7 @@ def extract(
     channel: Annotated[
         int | None, _option(INPUT, "Audio channel, from 1. Default: 2 for EasyCom, else the mean.")
     ] = None,
-    out: Annotated[Path | None, Option(help="The cache. Default: caches/<dataset>-<backbone>.")] = None,
+    out: Annotated[Path | None, Option(help="The cache. Default: caches/<dataset or manifest>-<backbone>.")] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the inputs and print hours, cutoffs and disk needed.")
     ] = False,

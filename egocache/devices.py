@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -33,6 +34,12 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
+@cache  # PyTorch keeps freed memory by stream
+def _model_stream(device: torch.device) -> torch.cuda.Stream:
+    """The video engines use the default stream, where each frame would wait for a whole batch."""
+    return torch.cuda.Stream(device)
+
+
 @contextmanager
 def running_on(device: torch.device, gpu_memory: float | None) -> Iterator[None]:
     if device.type != "cuda":
@@ -45,8 +52,7 @@ def running_on(device: torch.device, gpu_memory: float | None) -> Iterator[None]
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, gpu_memory * 1e9 / total), device)
     try:
-        # The video engines use the default stream, where each frame would wait for a whole batch.
-        with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        with torch.cuda.device(device), torch.cuda.stream(_model_stream(device)):
             yield
     finally:
         torch.set_num_threads(threads)

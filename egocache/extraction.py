@@ -102,7 +102,7 @@ def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[
     if re.match(r"\w\w+:/", str(out)):
         raise EgocacheError(f"--out {out}: extract to a folder, then `egocache copy` it to a URL")
     dataset = read_dataset(inputs)
-    root = Path(out or Path("caches", f"{inputs.dataset or Path(str(inputs.manifest)).stem}-{settings.backbone}"))
+    root = Path(out or Path("caches", f"{inputs.dataset or _study_name(inputs)}-{settings.backbone}"))
     streams = stream_settings(settings, dataset)
     existing = check_destination(root, dataset, streams)
 
@@ -119,6 +119,12 @@ def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[
     blocks = sum(recording.cutoffs // plan.BLOCK_STEPS for recording in dataset.recordings)
     cutoffs = sum(by_split.values())
     return dataset, Summary(root, len(dataset.recordings), cutoffs, by_split, blocks, size, free, 0, dataset.faults)
+
+
+def _study_name(inputs: Inputs) -> str:
+    """Two studies that each have a manifest.csv must not share a cache."""
+    path = Path(str(inputs.manifest)).resolve()
+    return path.parent.name if path.stem.casefold() == "manifest" else path.stem
 
 
 def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> Checkpoint:

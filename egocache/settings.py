@@ -45,6 +45,8 @@ class Settings:
         _within("frame-tokens", self.frame_tokens, 1, MAX_FRAME_TOKENS)
         if self.dtype is not None:
             _choose("dtype", self.dtype, ("bfloat16", "float32"))
+        if self.query.encode(errors="replace").decode() != self.query:
+            raise EgocacheError("--query is not UTF-8 text")
         if len(self.query) > MAX_QUERY_LENGTH:
             raise EgocacheError(f"--query is {len(self.query)} characters long; the limit is {MAX_QUERY_LENGTH}")
 

@@ -64,6 +64,14 @@ def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Checkpoi
     return streams
 
 
+def can_pool(streams: Mapping[str, Stream]) -> bool:
+    """Whether `visual` holds the very tokens that `people` is pooled from."""
+    if not {"visual", "people"} <= streams.keys():
+        return False
+    visual, people = streams["visual"].settings, streams["people"].settings
+    return all(people[key] == value for key, value in visual.items() if key != "recipe")
+
+
 def layouts(name: str, settings: Mapping[str, Any], width: int, recording: Recording) -> dict[str, ArrayLayout]:
     picture, tokens = recording.picture, settings.get("frame_tokens")
     grid = frame_grid(picture, tokens) if picture and tokens else None

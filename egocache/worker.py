@@ -115,6 +115,7 @@ class Worker:
                         batches.append(rows)
                         self._report(cutoffs, 0)
                         left -= cutoffs
+                    todo.writer.check_sources()
                     self._write(self._store, todo, shard, before, batches)
             for shard in todo.pool_again:
                 self._write(self._pool_again, todo, shard)

@@ -43,7 +43,7 @@ class Corpus:
     dataset: str
     synthetic: bool
     labels_digest: str  # of speech, wearers and split
-    media_digest: str
+    media_digest: str  # of media, channels and boxes
 
 
 def open_corpus(features: Path, audio_from: Path | None, visual_from: Path | None, settings: Settings) -> Corpus:
@@ -83,8 +83,11 @@ def open_corpus(features: Path, audio_from: Path | None, visual_from: Path | Non
         (r.id, r.split, r.group, r.wearer, [(said.person, said.start_us, said.end_us) for said in speech[r.id]])
         for r in used
     ]
-    media = [(recording.id, recording.media_id) for recording in used]
     examples = list(map(example, training)), list(map(example, scored))
+    media = [
+        (each.id, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
+        for each in (*examples[0], *examples[1])
+    ]
     return Corpus(*examples, shapes, streams, main.dataset, main.synthetic, _digest(labels), _digest(media))
 
 
@@ -110,8 +113,9 @@ def _require_finished(cache: Cache, stream: str | None, main: Cache) -> None:
         )
     if unfinished := [name for name in cache.unfinished([stream] if stream else []) if name in main.expected]:
         raise EgocacheError(
-            f"{cache.path}: is unfinished in {len(unfinished)} recording(s), first {unfinished[0]}. Run the same "
-            "`egocache extract` again, after mending or taking out any recording that it can't read"
+            f"{cache.path}: is unfinished or out of date in {len(unfinished)} recording(s), first "
+            f"{unfinished[0]}. Run the same `egocache extract` again,"
+            " after mending or taking out any recording that it can't read"
         )
 
 

@@ -27,7 +27,7 @@ FUSIONS = {
 }
 LABEL_RULES = ("half", "any")
 TRAINING_SPLITS = {"test": ("train", "dev"), "dev": ("train",)}  # by the split that is scored
-MAX_SEEDS = 32
+MAX_SEEDS, MAX_COUNT, MAX_LR = 32, 100_000, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +50,10 @@ class Settings:
             if getattr(self, name) not in allowed:
                 raise EgocacheError(f"{_flag(name)} {getattr(self, name)}: choose from {', '.join(allowed)}")
         for name in ("epochs", "batch_size", "layers"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise EgocacheError(f"{_flag(name)} {value}: give at least 1")
-        if not 0 < self.lr < math.inf:
-            raise EgocacheError(f"--lr {self.lr}: give a positive number")
+            if (value := getattr(self, name)) is not None and not 1 <= value <= MAX_COUNT:
+                raise EgocacheError(f"{_flag(name)} {value}: give at least 1 and at most {MAX_COUNT:,}")
+        if not 0 < self.lr <= MAX_LR:
+            raise EgocacheError(f"--lr {self.lr}: give a positive number up to {MAX_LR}")
         object.__setattr__(self, "seeds", tuple(self.seeds))
         distinct = {seed for seed in self.seeds if 0 <= seed < 2**32}
         if not 1 <= len(self.seeds) == len(distinct) <= MAX_SEEDS:

@@ -9,10 +9,11 @@ from fractions import Fraction
 import numpy as np
 
 from egocache import plan
-from egocache.recordings import Annotations, Dataset, Recording, Speech, VideoSource
+from egocache.recordings import Annotations, Recording, Speech, VideoSource
 from egocache.store import format
 from egocache.store.format import STREAMS, Stream
-from egocache.store.index import update_index
+from egocache.store.records import Index
+from egocache.store.sources import glance_at
 from egocache.store.writer import RecordingWriter
 
 
@@ -44,10 +45,7 @@ def write_cache(root, recordings, links=()):
     (media := root.with_suffix(".media")).write_bytes(b"stand-in")
     width = next(iter(recordings.values()))[1]["audio"].shape[1]
     streams = {name: Stream(name, name, {"layers": 4}, width, "tiny", "a seed", True, None) for name in STREAMS}
-    dataset = Dataset(
-        "manifest", None, synthetic=True, faults=dict.fromkeys([*recordings, *(link[0] for link in links)])
-    )
-    update_index(root, dataset, streams)
+    inputs = {}
     for name, (split, rows, speech) in recordings.items():
         cutoffs = len(rows["audio"])
         video = VideoSource(media, 0, Fraction(0), Fraction(cutoffs, 5), Fraction(0), 9, 16, 0, "")
@@ -56,6 +54,7 @@ def write_cache(root, recordings, links=()):
         grid = rows["visual"].shape[1:3] if "visual" in rows else None
         layouts = {stream: format.array_layouts(stream, width, cutoffs, 4, grid, 0) for stream in STREAMS}
         writer = RecordingWriter(root, recording, streams, layouts, STREAMS)
+        inputs[name] = glance_at(recording)["inputs_id"]
         for shard in range(format.count_shards(cutoffs)):
             sizes = {array: 120 if array in ("visual", "frame_valid") else 300 for array in rows}
             part = {array: rows[array][shard * size : (shard + 1) * size] for array, size in sizes.items()}
@@ -64,4 +63,6 @@ def write_cache(root, recordings, links=()):
         folder = shutil.copytree(root / "recordings" / original, root / "recordings" / name, copy_function=os.link)
         with forged(folder / "recording.json") as record:
             record |= {"id": name, "split": split, "group": name}
+    inputs |= {name: inputs[original] for name, _, original in links}
+    (root / "cache.json").write_bytes(Index("manifest", True, None, streams, inputs).encode())
     return root

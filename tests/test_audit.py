@@ -44,7 +44,7 @@ def test_a_sound_cache_passes_both_forms(manifest, settings, caplog):
 
 def test_the_command_on_easycom_and_on_sound_alone(sample, sample_cache, weights):
     result = run("egocache", "audit", sample_cache.path, "--root", sample, "--weights", weights, "--samples", 4)
-    assert (result.status, result.out.splitlines()[-1]) == (0, f"{sample_cache.path}: passed all 12 checks")
+    assert (result.status, result.out.splitlines()[-1]) == (0, f"{sample_cache.path}: passed all 13 checks")
     extract(write_text("m.csv", "audio", noise_wav("a.wav", 0.2)), "cache", AUDITED)
     assert "give --manifest" in run("egocache", "audit", "cache").err
     assert run("egocache", "audit", "cache", "--manifest", "m.csv", "--samples", 1).status == 0
@@ -129,3 +129,9 @@ def test_a_transformers_that_cannot_be_driven_does_not_stop_the_extraction(manif
     monkeypatch.setattr(reference, "StockModel", None)
     assert summary(manifest, "cache", AUDITED).extracted == 55
     assert "the weights were NOT audited" in caplog.text
+
+
+def test_streams_made_with_different_settings_are_each_audited_with_their_own(manifest):
+    extract(manifest, "cache", streams=["global"])
+    extract(manifest, "cache", streams=["visual"], frame_tokens=2, dtype="bfloat16")
+    assert failures(manifest, 1) == set()

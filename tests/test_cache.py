@@ -123,7 +123,7 @@ def test_a_value_that_float16_cannot_hold_is_an_error(tmp_path, value):
     rows["audio"][3, 3] = value
     with pytest.raises(EgocacheError, match="NaN or too large for float16"):
         write_cache(tmp_path / "c", {"r": ("train", rows, None)})
-    assert open_cache("c").unfinished(["audio"]) == ("r",)
+    assert not list(tmp_path.glob("c/recordings/r/features.zarr/audio/c/*"))
 
 
 def test_info(tmp_path):

@@ -116,7 +116,7 @@ def test_a_shard_from_another_recording_stops_the_fit(cache_copy):
 
 def test_an_unfinished_cache_or_an_absent_stream_stops_the_fit(sample):
     extract(Inputs(dataset="easycom", root=sample), "cache", {"shard": (0, 2)}, streams=["audio"])
-    with pytest.raises(EgocacheError, match="is unfinished in 2 recording"):
+    with pytest.raises(EgocacheError, match="is unfinished or out of date in 2 recording"):
         fit("cache", fusion="audio")
     with pytest.raises(EgocacheError, match="has no global stream, only audio"):
         fit("cache")
@@ -164,5 +164,11 @@ def test_a_cache_with_nothing_to_train_or_score(rows, message):
 def test_speech_against_background_is_learned_from_real_meetings(data):
     assert run("egocache", "extract", "--manifest", data / "ami/clips/manifest.csv", *SMALL_FLAGS).status == 0
     for fusion, margin in (("audio", 25), ("global+audio", 15)):
-        metrics = fit("caches/manifest-tiny", fusion=fusion).metrics
+        metrics = fit("caches/clips-tiny", fusion=fusion).metrics
         assert metrics["ap"]["background"][0] > metrics["share"]["background"][0] + margin
+
+
+def test_a_run_on_other_boxes_is_another_run(sample_copy, cache_copy):
+    first = fit(cache_copy, fusion="pooled")
+    next(sample_copy.glob("Main/Face*/Session_4/*")).write_text("[]")
+    assert fit(extract(Inputs(dataset="easycom", root=sample_copy), cache_copy), fusion="pooled").path != first.path

@@ -159,3 +159,12 @@ def test_a_bad_file_costs_only_its_own_recording(kind):
     assert result.faults["bad"].startswith(f"{bad}: ")
     assert cause in result.faults["bad"]
     assert result.extracted == 5
+
+
+def test_text_and_absurd_rates_are_not_media():
+    write_text("notes.txt", *["Some notes about the recording."] * 2000)
+    faults = summary(
+        write_text("m.csv", "video,audio", "notes.txt,", f",{noise_wav('slow.wav', 9, 1)}"), "cache"
+    ).faults
+    assert "not media" in faults["notes"]
+    assert "a rate outside" in faults["slow"]

@@ -1,6 +1,7 @@
 """Running the same command again: after an interruption, or with changed inputs."""
 
 import errno
+import os
 import shutil
 import signal
 import subprocess
@@ -8,12 +9,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from commands import SMALL_FLAGS, assert_same_arrays, extract, run, summary
 from media_files import grey, noise_frames, noise_wav, rttm_line, write_media, write_text
 
-from egocache import EgocacheError, open_cache, worker
+from egocache import EgocacheError, Inputs, open_cache, worker
 from egocache.backbones.qwen.thinker import Thinker
 from egocache.store import writer
 
@@ -164,3 +166,56 @@ def test_out_of_memory_means_a_smaller_batch(short, monkeypatch, caplog, fits):
     else:
         with pytest.raises(EgocacheError, match="out of GPU memory with one block"):
             extract(short, "cache")
+
+
+def test_a_half_done_update_of_the_labels_is_not_a_finished_cache(short):
+    def manifest(wearer):
+        return write_text("n.csv", "id,audio,labels,wearer", *(f"{name},a.wav,a.rttm,{wearer}" for name in "ab"))
+
+    extract(manifest("me"), "cache")
+    assert extract(manifest("ann"), "cache", {"shard": (0, 2)}).unfinished() == ("b",)
+    assert "b: is out of date" in run("egocache", "verify", "cache").err
+    assert "out of date" in run("heads", "fit", "--features", "cache", "--fusion", "audio").err
+    assert summary(manifest("ann"), "cache").extracted == 0
+    assert open_cache("cache").unfinished() == ()
+
+
+@pytest.mark.parametrize(("row", "cause"), [("v,gone.mkv,a.wav", "no such file"), ("v,,a.wav", "has none now")])
+def test_a_finished_recording_whose_video_goes_is_unfinished_and_loses_nothing(short, row, cause):
+    def manifest(row):
+        return write_text("n.csv", "id,video,audio", row, "other,,a.wav")
+
+    extract(manifest("v,v.mkv,a.wav"), "cache")
+    assert cause in summary(manifest(row), "cache").faults["v"]
+    assert open_cache("cache").unfinished() == ("v",)
+    assert summary(manifest("v,v.mkv,a.wav"), "cache").extracted == 0
+    assert open_cache("cache").unfinished() == ()
+
+
+def test_other_content_under_the_same_name_size_and_time_is_noticed(short):
+    extract(short, "cache")
+    time = Path("a.wav").stat().st_mtime_ns
+    os.utime(noise_wav("a.wav", 5, seed=1), ns=(time, time))
+    assert summary(short, "cache").extracted == 25
+
+
+def test_media_that_changes_during_the_run_is_not_stored(short, monkeypatch):
+    think = Thinker.__call__
+    monkeypatch.setattr(Thinker, "__call__", lambda *arguments: noise_wav("a.wav", 5, seed=1) and think(*arguments))
+    assert "changed while it was being extracted" in summary(short, "cache").faults["v"]
+    assert not Path("cache/recordings/v/features.zarr/global/c").exists()
+
+
+def test_people_are_pooled_from_stored_tokens_only_if_those_are_theirs(short, monkeypatch):
+    for name, tokens in (("same", 8), ("other", 2)):
+        extract(short, name, streams=["visual"], frame_tokens=tokens)
+    assert summary(short, "other", streams=["people"]).extracted == 25
+    monkeypatch.setattr(worker, "Model", None)
+    pooled = (extract(short, name, streams=["people"]).recordings["v"].read("pooled") for name in ("same", "other"))
+    assert np.array_equal(*pooled)
+
+
+@pytest.mark.parametrize(("options", "stream"), [({"channel": 1}, "visual"), ({"boxes": "head"}, "audio")])
+def test_one_stream_s_options_cannot_undo_another_stream(sample, cache_copy, options, stream):
+    with pytest.raises(EgocacheError, match="was made with other settings"):
+        summary(Inputs(dataset="easycom", root=sample, **options), cache_copy, streams=[stream])

@@ -5,6 +5,7 @@ import http.server
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -251,3 +252,16 @@ def test_info_s_track_figures_worked_by_hand():
     extract(write_text("m.csv", "video,boxes,labels,wearer", "v.mkv,b.csv,a.rttm,me"), "cache", streams=["audio"])
     last = run("egocache", "info", "cache").out.splitlines()[-1]
     assert last.split() == ["train", "1", "37.5%", "0.50", "(max", "2)", "1.5", "60.0%"]
+
+
+def test_two_copies_to_one_folder_leave_it_sound(sample_cache):
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: egocache.copy(sample_cache.path, "copy", progress=False), range(3)))
+    assert egocache.verify("copy") == []
+
+
+def test_a_damaged_index_is_mended_only_by_a_copy_of_the_same_cache(sample_cache, cache_copy):
+    os.truncate(cache_copy / "cache.json", 100)
+    with pytest.raises(EgocacheError, match="another cache"):
+        egocache.copy(sample_cache.path, cache_copy, splits=["test"])
+    assert_same_arrays(egocache.copy(sample_cache.path, cache_copy), sample_cache)

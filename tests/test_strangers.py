@@ -141,3 +141,10 @@ def test_a_pipe_does_not_hang_and_an_enormous_file_is_not_read_whole():
     assert_refused("speech.parquet: is missing")
     os.truncate("cache/cache.json", 10**11)
     assert_refused("over the limit")
+
+
+def test_verify_also_checks_the_metadata_that_only_plain_zarr_reads():
+    path = FOLDER / (name := "features.zarr/zarr.json")
+    path.write_text(path.read_text().replace('"crc32c"', '"numcodecs.bz2"', 1))
+    vouch_for(name)
+    assert_refused("disagrees with the arrays' own metadata", ["verify"])

@@ -15,7 +15,7 @@ from egocache.auditing.checks import Check, relative_error, worst_of_each
 from egocache.auditing.model import check_model
 from egocache.auditing.reference import streamed_stock
 from egocache.backbones import BACKBONES
-from egocache.backbones.qwen.checkpoint import open_checkpoint
+from egocache.backbones.qwen.checkpoint import Checkpoint, open_checkpoint
 from egocache.backbones.qwen.model import Model, choose_ops
 from egocache.backbones.qwen.sizes import frame_size
 from egocache.backbones.qwen.stock import StockThinker
@@ -26,7 +26,7 @@ from egocache.features import Featurizer
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.people import pool_people
-from egocache.recordings import Dataset, Recording, Source
+from egocache.recordings import MAX_TRACKS, Dataset, Recording, Source, log
 from egocache.settings import Execution, Settings
 from egocache.store.folders import open_folder
 from egocache.store.reader import Cache, CachedRecording, open_cache
@@ -37,6 +37,7 @@ from egocache.streams import identify_streams, needed_parts
 # float32's allows for float16 storage. bfloat16's is wide, and so the layers are also checked in float32.
 ROW_LIMITS = {"float32": 2e-3, "bfloat16": 0.15}
 MAX_SAMPLES = 1000
+SETTINGS = ("refresh", "context", "layers", "frame_tokens", "query", "dtype")
 S = TypeVar("S", bound=Source)
 
 
@@ -57,37 +58,50 @@ def audit(
         raise EgocacheError(f"{opened.path}: is unfinished in {unfinished[0]}; run the same `egocache extract` again")
     own = {key: value for stream in opened.streams.values() for key, value in stream.settings.items()}
     dataset = read_dataset(replace(inputs, channel=own.get("channel"), boxes=own.get("boxes") or inputs.boxes))
-    settings = Settings(
-        backbone=next(iter(opened.streams.values())).backbone,
-        weights=weights,
-        streams=list(opened.streams),
-        **{key: own[key] for key in ("refresh", "context", "layers", "frame_tokens", "query", "dtype") if key in own},
-    )
-    moments = _choose_moments(opened, dataset, settings, samples)
-    checkpoint = open_checkpoint(BACKBONES[settings.backbone], None if weights is None else Path(weights))
-    for name, stream in identify_streams(settings, dataset, checkpoint).items():
-        stored = opened.streams[name].settings
-        if differing := [key for key, value in stream.settings.items() if stored.get(key) != value]:
-            raise EgocacheError(f"{opened.path}: its {name} stream was made with other {', '.join(differing)}")
-
-    parts, query = needed_parts(settings.streams), checkpoint.tokenize(settings.query)
-    bar = tqdm(total=2 * len(moments) + 1, desc="auditing", disable=not execution.progress)
-    try:
-        with running_on(device, execution.gpu_memory), bar:
-            ops = choose_ops(device, getattr(torch, str(settings.dtype)), checkpoint.sizes, execution.plain)
-            checks = check_model(checkpoint, ops, settings, [moment.recording for moment in moments], parts)
-            bar.update()
-            with streamed_stock(checkpoint, device) as stock:
-                for moment in moments:
-                    checks += _check_rows(moment, stock, query)
-                    bar.update()
-            model = Model(checkpoint, ops, parts, settings.query)
-            for moment in moments:
-                checks += _check_future(moment, model, checkpoint.sizes.text.width)
-                bar.update()
-    except torch.OutOfMemoryError:
-        raise EgocacheError(f"{device}: out of GPU memory; free the card, or give --device cpu") from None
+    recordings = _choose_recordings(opened, dataset, samples)
+    checks = []
+    for settings in _settings_of(opened, weights):
+        checkpoint = open_checkpoint(BACKBONES[settings.backbone], None if weights is None else Path(weights))
+        for name, stream in identify_streams(settings, dataset, checkpoint).items():
+            stored = opened.streams[name].settings
+            if differing := [key for key, value in stream.settings.items() if stored.get(key) != value]:
+                raise EgocacheError(f"{opened.path}: its {name} stream was made with other {', '.join(differing)}")
+        moments = _choose_moments(opened, recordings, settings, samples)
+        try:
+            with running_on(device, execution.gpu_memory):
+                checks += _check_moments(moments, checkpoint, device, execution)
+        except torch.OutOfMemoryError:
+            raise EgocacheError(f"{device}: out of GPU memory; free the card, or give --device cpu") from None
     return worst_of_each(checks)
+
+
+def _settings_of(cache: Cache, weights: str | Path | None) -> list[Settings]:
+    """One for each set of streams that could have been extracted together."""
+    groups: list[tuple[list[str], dict[str, Any]]] = []
+    for name, stream in cache.streams.items():
+        own = {key: stream.settings[key] for key in SETTINGS if key in stream.settings} | {"backbone": stream.backbone}
+        agreeing = (group for group in groups if all(group[1].get(key, value) == value for key, value in own.items()))
+        if (group := next(agreeing, None)) is None:
+            groups.append(group := ([], {}))
+        group[0].append(name)
+        group[1].update(own)
+    return [Settings(weights=weights, streams=names, **options) for names, options in groups]
+
+
+def _check_moments(
+    moments: list["Moment"], checkpoint: Checkpoint, device: torch.device, execution: Execution
+) -> list[Check]:
+    settings = moments[0].settings
+    parts, query = needed_parts(settings.streams), checkpoint.tokenize(settings.query)
+    ops = choose_ops(device, getattr(torch, str(settings.dtype)), checkpoint.sizes, execution.plain)
+    checks = check_model(checkpoint, ops, settings, [moment.recording for moment in moments], parts)
+    with streamed_stock(checkpoint, device) as stock:
+        for moment in tqdm(moments, "against stock", disable=not execution.progress):
+            checks += _check_rows(moment, stock, query)
+    model = Model(checkpoint, ops, parts, settings.query)
+    for moment in tqdm(moments, "changing the future", disable=not execution.progress):
+        checks += _check_future(moment, model, checkpoint.sizes.text.width)
+    return checks
 
 
 @dataclass(frozen=True)
@@ -121,18 +135,23 @@ class Moment:
         return list(read_blocks(recording, range(first, stop), size, Decoders(usable_cores())))
 
 
-def _choose_moments(cache: Cache, dataset: Dataset, settings: Settings, count: int) -> list[Moment]:
-    """One in warm-up, and the others spread over the recordings and the phases of a block."""
-    random = np.random.default_rng(0)
+def _choose_recordings(cache: Cache, dataset: Dataset, count: int) -> list[Recording]:
     known = [recording for recording in dataset.recordings if recording.id in cache.recordings]
     if not known:
         raise EgocacheError(f"{cache.path}: none of its recordings is among the given inputs")
-    known = [known[index] for index in random.permutation(len(known))[:count]]
+    if len(known) < len(cache.recordings):
+        log.warning(f"only {len(known)} of the cache's {len(cache.recordings)} recordings have their media here")
+    known = [known[index] for index in np.random.default_rng(0).permutation(len(known))[:count]]
     for recording in known:
         record = read_record(open_folder(cache.path), recording.id, cache.streams) or {}
         if differing := differences(record, describe_recording(recording, []), ("media_id", "channel", "boxes_id")):
             raise EgocacheError(f"{cache.path}: {recording.id} was made from other {differing} than these")
-    moments = []
+    return known
+
+
+def _choose_moments(cache: Cache, known: list[Recording], settings: Settings, count: int) -> list[Moment]:
+    """One in warm-up, and the others spread over the recordings and the phases of a block."""
+    random, moments = np.random.default_rng(0), []
     for number in range(count):
         recording = known[number % len(known)]
         block = int(random.integers(plan.count_blocks(recording.cutoffs))) if number else 0
@@ -141,10 +160,13 @@ def _choose_moments(cache: Cache, dataset: Dataset, settings: Settings, count: i
     return moments
 
 
-def _pooled(recording: Recording, cutoff: int, tokens: np.ndarray | None, valid: np.ndarray, width: int) -> np.ndarray:
+def _pooled(
+    recording: Recording, cutoff: int, tokens: np.ndarray | None, valid: np.ndarray, width: int
+) -> dict[str, np.ndarray]:
     """From the tokens of the cutoff's two slots."""
     valid = valid & (np.array(plan.recent_slots(cutoff)) >= 0)
-    return pool_people(recording, range(cutoff, cutoff + 1), tokens, valid, width)["pooled"][0]
+    rows = pool_people(recording, range(cutoff, cutoff + 1), tokens, valid, width)
+    return {name: rows[name][0] for name in ("pooled", "person")}
 
 
 def _check_rows(moment: Moment, stock: StockThinker, query: Sequence[int]) -> Iterator[Check]:
@@ -157,18 +179,20 @@ def _check_rows(moment: Moment, stock: StockThinker, query: Sequence[int]) -> It
     valid = np.concatenate([block.frame_valid for block in blocks])[slots]
 
     expected: dict[str, Any] = {}
-    if "global" in stored.arrays:
+    if "global" in settings.streams:
         inputs = stock.cutoff_inputs(samples, frames, cutoff, settings.context, settings.refresh, query)
         expected["global"] = stock.states(inputs, settings.layers)
-    if "audio" in stored.arrays:
+    if "audio" in settings.streams:
         heard = np.concatenate([block.real_audio for block in blocks])[:cutoff][-plan.STEPS_PER_SECOND :].any()
         expected["audio"] = stock.audio(samples[-plan.SAMPLE_RATE :]) * bool(heard)
-    if frames is not None and {"visual", "pooled"} & set(stored.arrays):
+    if frames is not None and {"visual", "people"} & set(settings.streams):
         tokens = np.stack([stock.visual(frames[slot]) for slot in slots])
-        expected["visual"] = tokens[1] * valid[1]
-        expected["pooled"] = _pooled(past, moment.cutoff, tokens, valid, tokens.shape[-1])
+        if "visual" in settings.streams:
+            expected["visual"] = tokens[1] * valid[1]
+        if "people" in settings.streams:
+            expected |= _pooled(past, moment.cutoff, tokens, valid, tokens.shape[-1])
     for array in (array for array in expected if array in stored.arrays):
-        row = plan.count_slots(moment.cutoff) - 1 if array == "visual" else moment.cutoff - 1
+        row = plan.count_slots(moment.cutoff) - 1 if array in ("visual", "person") else moment.cutoff - 1
         error = relative_error(torch.from_numpy(stored.read(array, row, row + 1)[0]), torch.as_tensor(expected[array]))
         yield Check(f"stored {array} against stock", error, ROW_LIMITS[str(settings.dtype)], str(moment))
 
@@ -191,13 +215,18 @@ def _check_future(moment: Moment, model: Model, width: int) -> Iterator[Check]:
             skipped = sum(block.stop < moment.cutoff for block in blocks) * plan.BLOCK_STEPS
             rows["global"] = np.pad(rows["global"], ((skipped, 0), (0, 0), (0, 0)))
         if "visual" in rows:
-            rows["pooled"] = _pooled(
-                recording, moment.cutoff, rows["visual"][slots], rows["frame_valid"][slots] > 0, width
-            )
+            rows |= _pooled(recording, moment.cutoff, rows["visual"][slots], rows["frame_valid"][slots] > 0, width)
         return rows
 
     before, after = extract(moment.recording, real), extract(past, changed)
-    known = {"sound": cutoff, "global": cutoff, "audio": cutoff, "visual": plan.count_slots(cutoff), "pooled": width}
+    known = {
+        "sound": cutoff,
+        "global": cutoff,
+        "audio": cutoff,
+        "visual": plan.count_slots(cutoff),
+        "pooled": width,
+        "person": MAX_TRACKS,
+    }
     moved = [
         name for name, rows in known.items() if name in before and (before[name][:rows] != after[name][:rows]).any()
     ]

@@ -16,7 +16,9 @@ from av.stream import Disposition, Stream
 from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
 
 MAX_SIDE = 8192
-MAX_RATE = 384_000
+MIN_RATE, MAX_RATE = 1000, 384_000
+# FFmpeg would draw text as a picture, and read a playlist's files, which no hash of ours covers.
+NOT_MEDIA = ("tty", "bin", "xbin", "adf", "idf", "hls", "dash", "concat")
 MAX_SHORTFALL = Fraction(1, 2)  # how much less than it declares a whole file may hold
 LFS_CAUSE = "a Git LFS pointer, not the file itself (run `git lfs pull` in the clone)"
 # Other containers estimate a stream's length from the bit rate, or leave it out.
@@ -42,6 +44,8 @@ def open_media(path: Path, engine: HWAccel | None = None) -> Iterator[InputConta
         with av.open(
             str(path.absolute()), options={"protocol_whitelist": "file"}, hwaccel=engine, **LENIENT_TAGS
         ) as media:
+            if media.format.name in NOT_MEDIA:
+                raise MediaError(f"{path}: is text or a playlist, not media")
             yield media
     except av.FFmpegError as error:
         raise MediaError(f"{path}: can't be decoded: {error.strerror}") from None
@@ -59,8 +63,8 @@ def probe_audio(path: Path) -> AudioSource | None:
         if not media.streams.audio:
             return None
         stream = media.streams.audio[0]
-        if stream.codec_context is None or not 0 < stream.codec_context.rate <= MAX_RATE:
-            raise MediaError(f"{path}: the audio has an unknown codec, or a rate over {MAX_RATE} Hz")
+        if stream.codec_context is None or not MIN_RATE <= stream.codec_context.rate <= MAX_RATE:
+            raise MediaError(f"{path}: the audio has an unknown codec, or a rate outside {MIN_RATE} to {MAX_RATE} Hz")
         rate, channels = stream.codec_context.rate, stream.codec_context.channels
         start, end = _extent(path, stream.index)
         # An MP3 file has no clock. What FFmpeg gives as its start is the encoder's delay.

@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 
 PARTIAL = ".partial"
-LOCKS = ".locks"
+LOCKS, INDEX_LOCK = ".locks", "_index"
 
 
 def write_atomically(path: Path, data: bytes | memoryview, scratch: Path) -> None:

@@ -3,12 +3,12 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
 from egocache.errors import EgocacheError
-from egocache.store.files import write_atomically
+from egocache.store.files import LOCKS, lock, write_atomically
 
 PIECE_BYTES = 2**22
 
@@ -40,6 +40,10 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self) -> set[str]: ...
+
+    def locked(self, name: str) -> AbstractContextManager[object]:
+        """Keeps writers apart, where the file system can."""
+        return nullcontext()
 
     def __str__(self) -> str:
         return str(self.location)
@@ -80,6 +84,10 @@ class LocalFolder(Folder):
 
     def write(self, name: str, data: bytes) -> None:
         write_atomically(self._inside(name), data, self._inside("."))
+
+    def locked(self, name: str) -> AbstractContextManager[object]:
+        self._inside(f"{LOCKS}/{name}")
+        return lock(self.location, name)
 
     def names(self) -> set[str]:
         if self.location.is_file():

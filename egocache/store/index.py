@@ -7,10 +7,11 @@ from pathlib import Path
 from egocache.errors import EgocacheError
 from egocache.recordings import Dataset, log
 from egocache.store import format
-from egocache.store.files import LOCKS, PARTIAL, lock
+from egocache.store.files import INDEX_LOCK, LOCKS, PARTIAL, lock
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import Stream
 from egocache.store.records import Index, read_index, read_record
+from egocache.store.sources import glance_at
 
 
 def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mapping[str, object]]) -> Index | None:
@@ -33,10 +34,15 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
     if (index.dataset, index.synthetic) != (dataset.name, dataset.synthetic):
         kind = f"{'synthetic ' * index.synthetic}{index.dataset}"
         raise EgocacheError(f"{root}: holds {kind} recordings, and these are not; choose another --out")
+    # Streams that aren't asked for now still depend on the recordings' one channel and one kind of box.
+    shared = {"channel": dataset.channel, "boxes": dataset.boxes}
+    settings = {
+        name: {key: shared[key] for key in shared if key in stream.settings} | dict(settings.get(name, {}))
+        for name, stream in index.streams.items()
+    }
     differences = [
         f"  {name}.{key}: {index.streams[name].settings.get(key)!r} in the cache, {value!r} now"
         for name in settings
-        if name in index.streams
         for key, value in settings[name].items()
         if index.streams[name].settings.get(key) != value
     ]
@@ -48,15 +54,20 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
 
 
 def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) -> None:
-    with lock(root, "_index"):
+    with lock(root, INDEX_LOCK):
         old = check_destination(root, dataset, {name: stream.settings for name, stream in streams.items()})
-        expected = tuple(sorted([*(recording.id for recording in dataset.recordings), *dataset.faults]))
+        inputs = dict.fromkeys(dataset.faults) | {each.id: glance_at(each)["inputs_id"] for each in dataset.recordings}
+        expected = tuple(sorted(inputs))
         if old is None:
             _check_orphans(LocalFolder(root), expected, streams)
         elif left := sorted(set(old.expected) - set(expected)):
             log.warning(f"no longer in the input, so taken off the cache's list (the files stay): {', '.join(left)}")
         new = Index(
-            dataset.name, dataset.synthetic, dataset.licence, {**streams, **(old.streams if old else {})}, expected
+            dataset.name,
+            dataset.synthetic,
+            dataset.licence,
+            {**streams, **(old.streams if old else {})},
+            {name: inputs[name] for name in expected},
         )
         if new != old:
             LocalFolder(root).write(format.CACHE_FILE, new.encode())

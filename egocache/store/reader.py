@@ -27,8 +27,8 @@ MAX_SPEECH_VALUES, MAX_BOX_VALUES = 10**7, 2 * 10**8
 class CachedRecording:
     """One recording's arrays and labels. Get one from `Cache.recordings`."""
 
-    def __init__(self, folder: Folder, record: Record, streams: Mapping[str, Stream]) -> None:
-        self._folder, self._record = folder, record
+    def __init__(self, folder: Folder, record: Record, streams: Mapping[str, Stream], current: bool = True) -> None:
+        self._folder, self._record, self._current = folder, record, current
         entries = {name: entry for name, entry in record["streams"].items() if name in streams}
         self._stream_of = {array: streams[name] for name, entry in entries.items() for array in entry["arrays"]}
         self._opened: dict[str, ShardedArray] = {}
@@ -37,6 +37,8 @@ class CachedRecording:
         self.group: str = record["group"]
         self.cutoffs: int = record["cutoffs"]
         self.media_id: str = record["media_id"]  # equal where the source files and their placing are
+        self.channel: int | None = record["channel"]  # from 1; None: the mean
+        self.boxes_id: str | None = record["boxes_id"]  # equal where the boxes are
         self.wearer: int | None = record["wearer"]  # None: unlabelled
         self.pooling: str | None = record["pooling"]  # "boxes", "whole-frame", or None without video
 
@@ -50,7 +52,7 @@ class CachedRecording:
         return sum(file["size"] for file in self._record["files"].values())
 
     def is_finished(self, stream: str) -> bool:
-        return records.is_finished(self._record, stream)
+        return self._current and records.is_finished(self._record, stream)
 
     def shape(self, array: str) -> tuple[int, ...]:
         return self._open(array).shape
@@ -186,7 +188,7 @@ def open_cache(path: str | Path) -> Cache:
     """Open a folder or an fsspec URL for reading. It needs no media or weights, and may be read-only."""
     index = records.read_index(root := open_folder(path))
     recordings = {
-        name: CachedRecording(records.recording_folder(root, name), record, index.streams)
+        name: CachedRecording(records.recording_folder(root, name), record, index.streams, index.is_current(record))
         for name, record in read_records(root, index).items()
     }
     return Cache(

@@ -39,7 +39,15 @@ class Index:
     synthetic: bool
     licence: str | None
     streams: Mapping[str, Stream]
-    expected: tuple[str, ...]
+    inputs: Mapping[str, str | None]  # each recording's `inputs_id` when it was last surveyed; None if that failed
+
+    @property
+    def expected(self) -> tuple[str, ...]:
+        return tuple(self.inputs)
+
+    def is_current(self, record: Record) -> bool:
+        """False where an update of labels, split or media was interrupted before it reached this recording."""
+        return record["inputs_id"] == self.inputs[record["id"]]
 
     def encode(self) -> bytes:
         streams = {name: asdict(self.streams[name]) for name in format.STREAMS if name in self.streams}
@@ -47,7 +55,10 @@ class Index:
             {
                 "origin": {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence},
                 "streams": {name: {k: v for k, v in entry.items() if k != "name"} for name, entry in streams.items()},
-                "recordings": [{"id": name, "folder": format.folder_name(name)} for name in self.expected],
+                "recordings": [
+                    {"id": name, "folder": format.folder_name(name), "inputs_id": id}
+                    for name, id in self.inputs.items()
+                ],
             }
         )
 
@@ -111,7 +122,8 @@ def read_index(root: Folder) -> Index:
             raise ValueError("a recording is listed twice, or under a folder that is not its own")
         if any(type(flag) is not bool for flag in (origin["synthetic"], *(s.random_weights for s in streams.values()))):
             raise ValueError("a flag is neither true nor false")
-        return Index(origin["dataset"], origin["synthetic"], origin["licence"], streams, expected)
+        inputs = {entry["id"]: entry["inputs_id"] for entry in content["recordings"]}
+        return Index(origin["dataset"], origin["synthetic"], origin["licence"], streams, inputs)
 
 
 def recording_folder(root: Folder, recording_id: str) -> Folder:
@@ -128,7 +140,12 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
             raise ValueError("it is another recording's, or lacks its split or inputs")
         if record["pooling"] not in (None, "boxes", "whole-frame"):
             raise ValueError("its pooling is unknown")
-        _names(record["group"], record["media_id"], *(source["sha256"] for source in record["sources"]))
+        _names(
+            record["group"],
+            record["media_id"],
+            record["inputs_id"],
+            *(source["sha256"] for source in record["sources"]),
+        )
         within("the number of cutoffs", record["cutoffs"], 1, MAX_CUTOFFS)
         within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
         for name, file in record["files"].items():
@@ -172,6 +189,12 @@ def is_finished(record: Record | None, stream: str) -> bool:
         and stream in record["streams"]
         and record["files"].keys() >= {format.GROUP_FILE, *label_files(record), *stream_files(record, stream)}
     )
+
+
+def group_metadata(arrays: Mapping[str, Any]) -> Record:
+    """The group's zarr.json, which repeats each array's."""
+    consolidated = {"kind": "inline", "must_understand": False, "metadata": dict(arrays)}
+    return {"zarr_format": 3, "node_type": "group", "attributes": {}, "consolidated_metadata": consolidated}
 
 
 def differences(first: Record, second: Record, fields: Iterable[str] = DESCRIPTION) -> str:

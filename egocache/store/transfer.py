@@ -12,7 +12,7 @@ from tqdm import tqdm
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS, log
 from egocache.store import format, records
-from egocache.store.files import PARTIAL
+from egocache.store.files import INDEX_LOCK, LOCKS, PARTIAL
 from egocache.store.folders import DamageError, Folder, open_folder
 from egocache.store.reader import Cache, CachedRecording, open_cache, read_records
 from egocache.store.records import Index, Record
@@ -27,7 +27,8 @@ class Origin:
     @classmethod
     def open(cls, location: str | Path) -> "Origin":
         index = records.read_index(root := open_folder(location))
-        return cls(root, index, read_records(root, index))
+        found = read_records(root, index)
+        return cls(root, index, {name: record for name, record in found.items() if index.is_current(record)})
 
 
 def copy(
@@ -46,7 +47,7 @@ def copy(
             raise EgocacheError(f"--{flag} {','.join(given)}: choose from {', '.join(known)}")
     kept = {name: stream for name, stream in index.streams.items() if streams is None or name in streams}
     left_out = {name for name, record in origin.records.items() if record["split"] not in (splits or SPLITS)}
-    index = replace(index, streams=kept, expected=tuple(name for name in index.expected if name not in left_out))
+    index = replace(index, streams=kept, inputs={name: id for name, id in index.inputs.items() if name not in left_out})
     if not index.expected:
         raise EgocacheError(f"{origin.root}: has no recording in {' or '.join(splits or ())}")
     for name in index.expected:
@@ -71,7 +72,8 @@ def merge(caches: Sequence[str | Path], out: str | Path, *, progress: bool = Tru
         any(index.synthetic for index in indices),
         "; ".join(licence or "unknown for some" for licence in licences) if any(licences) else None,
         {name: stream for index in reversed(indices) for name, stream in index.streams.items()},
-        tuple(sorted({name for index in indices for name in index.expected})),
+        dict.fromkeys(sorted({name for index in indices for name in index.expected}))
+        | {name: record["inputs_id"] for origin in reversed(origins) for name, record in origin.records.items()},
     )
     merged = _assemble(origins, index, out, progress)
     if unfinished := merged.unfinished():
@@ -107,27 +109,36 @@ def _conflicts(first: Origin, second: Origin) -> list[str]:
 
 
 def _assemble(origins: Sequence[Origin], index: Index, destination: str | Path, progress: bool) -> Cache:
-    target, listing = open_folder(destination), index.encode()
-    if target.names() - {PARTIAL, "lost+found"} and not _is_same_cache(target, listing):
-        raise EgocacheError(f"{target}: holds other files or another cache; choose a new folder")
-    target.write(format.CACHE_FILE, listing)
+    target = open_folder(destination)
+
+    def assemble(name: str) -> None:
+        with target.locked(format.folder_name(name)):
+            _assemble_recording(origins, index, name, target)
+
+    _check_target(target, index)  # also before the lock, which leaves a file
+    with target.locked(INDEX_LOCK):
+        _check_target(target, index)
+        target.write(format.CACHE_FILE, index.encode())
     pool = ThreadPoolExecutor(4)
     try:
-        done = pool.map(lambda name: _assemble_recording(origins, index, name, target), index.expected)
+        done = pool.map(assemble, index.expected)
         list(tqdm(done, "copying", len(index.expected), unit=" recordings", disable=not progress))
     finally:
         pool.shutdown(cancel_futures=True)
     return open_cache(destination)
 
 
-def _is_same_cache(target: Folder, listing: bytes) -> bool:
-    """Also where its cache.json is damaged, since that is what a second copy is for."""
+def _check_target(target: Folder, index: Index) -> None:
+    """It must be empty or an earlier copy, whose cache.json may be damaged: that is what a second copy is for."""
+    names = target.names() - {LOCKS, PARTIAL, "lost+found"}
     try:
-        return records.read_index(target).encode() == listing
+        same = not names or (records.read_index(target) == index if format.CACHE_FILE in names else None)
     except DamageError:
-        return "recordings" in target.names()
-    except EgocacheError:
-        return target.names() == {"recordings"}
+        same = None
+    if same is None and names - {format.CACHE_FILE} == {"recordings"}:
+        same = (target / "recordings").names() <= set(map(format.folder_name, index.expected))
+    if not same:
+        raise EgocacheError(f"{target}: holds other files or another cache; choose a new folder")
 
 
 def _assemble_recording(origins: Sequence[Origin], index: Index, name: str, target: Folder) -> None:
@@ -143,7 +154,8 @@ def _assemble_recording(origins: Sequence[Origin], index: Index, name: str, targ
     source_of = dict.fromkeys(records.label_files(first.records[name]), first)
     for stream, origin in giver.items():
         source_of |= dict.fromkeys(records.stream_files(origin.records[name], stream), origin)
-    record = first.records[name] | {
+    record: Record = first.records[name] | {
+        "inputs_id": index.inputs[name],
         "streams": {
             stream: giver[stream].records[name]["streams"][stream] for stream in format.STREAMS if stream in giver
         },
@@ -154,7 +166,7 @@ def _assemble_recording(origins: Sequence[Origin], index: Index, name: str, targ
         there = records.read_record(target, name, index.streams)
     except DamageError:
         there = None
-    if there and (differing := records.differences(there, record)):
+    if there and (differing := records.differences(there, record) or "streams" * bool(there["streams"].keys() - giver)):
         raise EgocacheError(f"{folder}: is there already, and differs in its {differing}; choose a new folder")
 
     metadata = {}
@@ -167,10 +179,7 @@ def _assemble_recording(origins: Sequence[Origin], index: Index, name: str, targ
             # zarr would act on whatever is copied into the group's metadata, so it must pass our reader first.
             CachedRecording(folder, record, index.streams).shape(array := file.split("/")[1])
             metadata[array] = json.loads(data)
-    consolidated = {"kind": "inline", "must_understand": False, "metadata": metadata}
-    group = json.dumps(
-        {"zarr_format": 3, "node_type": "group", "attributes": {}, "consolidated_metadata": consolidated}
-    )
+    group = json.dumps(records.group_metadata(metadata))
     folder.write(format.GROUP_FILE, group.encode())
     record["files"][format.GROUP_FILE] = {"size": len(group), "sha256": hashlib.sha256(group.encode()).hexdigest()}
     folder.write(format.RECORDING_FILE, format.encode_json(record))

@@ -1,5 +1,6 @@
 """Every file of a cache against its recorded hash."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -48,6 +49,8 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
             folder.write(format.SUSPECT_MARK, b"")
     if unfinished := [stream for stream in index.streams if not records.is_finished(record, stream)]:
         problems.append(f"{folder}: is unfinished in {', '.join(unfinished)}")
+    elif not index.is_current(record):
+        problems.append(f"{folder}: is out of date: its inputs changed, or could not be read, at the last extraction")
     if problems:
         return problems
     # Hashes can be forged along with the files, so read what they describe.
@@ -55,6 +58,11 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
     try:
         for array in recording.arrays:
             recording.shape(array)
+        own = {array: format.metadata_file(array) for array in recording.arrays}
+        expected = {array: json.loads(records.read_listed(folder, record, file)) for array, file in own.items()}
+        with records.well_formed(folder / format.GROUP_FILE):
+            if json.loads(records.read_listed(folder, record, format.GROUP_FILE)) != records.group_metadata(expected):
+                raise ValueError("it disagrees with the arrays' own metadata")
         recording.speech()
         recording.boxes()
     except DamageError as error:

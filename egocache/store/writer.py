@@ -18,13 +18,13 @@ from zarr.storage import MemoryStore
 
 from egocache import plan
 from egocache.errors import EgocacheError
-from egocache.recordings import Recording, log
+from egocache.recordings import MediaError, Recording, log
 from egocache.store import format, records
 from egocache.store.files import write_atomically
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import ArrayLayout, Stream
 from egocache.store.reader import CachedRecording
-from egocache.store.sources import describe_recording
+from egocache.store.sources import check_unchanged, describe_recording
 
 # zarr says that consolidated metadata is not yet in its specification. It lets xarray open a cache without listing.
 warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
@@ -55,6 +55,10 @@ class RecordingWriter:
         self._record = record = describe_recording(recording, old["sources"])
 
         kept = {name: entry for name, entry in old["streams"].items() if name in streams}
+        if kept and old["pooling"] and not record["pooling"]:
+            raise MediaError(
+                f"{self._folder}: was extracted with video, and has none now; restore that, or delete this"
+            )
         if self._committed and old["media_id"] != record["media_id"]:
             log.warning(f"{recording.id}: its media changed, so it is extracted again")
             kept = {}
@@ -97,6 +101,9 @@ class RecordingWriter:
             for shard in range(format.count_shards(self.recording.cutoffs))
             if any(format.shard_file(name, shard, rank) not in self._record["files"] for name, rank in arrays.items())
         ]
+
+    def check_sources(self) -> None:
+        check_unchanged(self.recording, self._record["sources"])
 
     def is_begun(self, stream: str) -> bool:
         return bool(self._record["streams"][stream]["provenance"])

@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+import egocache
+import heads
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def test_the_python_examples_run(capsys):
+    for page in ("python.md", "cache-format.md"):
+        (example,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
+        exec(example, {})
+    assert capsys.readouterr().out.endswith(" 65\n(4, 64)\n")
+
+
+def test_every_public_name_exists_and_is_documented():
+    page = (CHECKOUT / "docs" / "python.md").read_text()
+    for package in (egocache, heads):
+        for name in package.__all__:
+            assert getattr(package, name).__name__ == name
+            assert re.search(rf"[`.]{name}[`(]", page), name
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in (CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")):
+        for target in re.findall(r"\]\(([\w./-]+\.md)", page.read_text()):
+            assert (page.parent / target).is_file(), (page, target)
