@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/heads fit --features demo/cache --fusion sva --out demo/run
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
