@@ -15,6 +15,7 @@ from sklearn.metrics import average_precision_score
 
 import heads
 from egocache import EgocacheError, Inputs
+from egocache.sample import write_files
 from heads import Execution, Settings
 from heads.settings import FUSIONS
 
@@ -172,3 +173,10 @@ def test_a_run_on_other_boxes_is_another_run(sample_copy, cache_copy):
     first = fit(cache_copy, fusion="pooled")
     next(sample_copy.glob("Main/Face*/Session_4/*")).write_text("[]")
     assert fit(extract(Inputs(dataset="easycom", root=sample_copy), cache_copy), fusion="pooled").path != first.path
+
+
+def test_the_sample_s_voices_can_be_learned(tmp_path):
+    write_files(tmp_path / "sample", 2, 36)
+    cache = extract(Inputs(dataset="easycom", root="sample"), "cache", streams=["audio"])
+    metrics = fit(cache, fusion="audio", epochs=12).metrics
+    assert metrics["ap"]["wearer"][0] > metrics["share"]["wearer"][0] + 25
