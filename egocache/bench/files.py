@@ -36,7 +36,7 @@ def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT) ->
 
 
 def _film_with_grain(path: Path, scene: Scene, frames: int) -> None:
-    """Sensor noise takes most of the bits. As in camera footage, a third of them go to frames that can be skipped."""
+    """Sensor noise takes most of the bits. As in camera footage, the frames that can be skipped hold some of them."""
     random = np.random.default_rng(0)
     rows, columns = scene.draw(0).shape
     height = rows * 2 // 3
