@@ -7,6 +7,7 @@ from filelock import BaseFileLock, FileLock
 
 PARTIAL = ".partial"
 LOCKS, INDEX_LOCK = ".locks", "_index"
+NOT_CONTENT = {LOCKS, PARTIAL, "lost+found"}  # a folder with only these counts as empty
 
 
 def write_atomically(path: Path, data: bytes | memoryview, scratch: Path) -> None:

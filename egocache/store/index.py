@@ -7,7 +7,7 @@ from pathlib import Path
 from egocache.errors import EgocacheError
 from egocache.recordings import Dataset, log
 from egocache.store import format
-from egocache.store.files import INDEX_LOCK, LOCKS, PARTIAL, lock
+from egocache.store.files import INDEX_LOCK, NOT_CONTENT, lock
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import Stream
 from egocache.store.records import Index, read_index, read_record
@@ -18,7 +18,7 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
     """The cache already there, if any. Refuses one that differs in its origin, or in any of the given settings."""
     folder = LocalFolder(root)
     names = folder.names()
-    if format.CACHE_FILE not in names and names - {LOCKS, PARTIAL, "recordings", "lost+found"}:
+    if format.CACHE_FILE not in names and names - NOT_CONTENT - {"recordings"}:
         raise EgocacheError(f"{root}: holds other files and no cache; choose another --out")
     for parent, folders, files in os.walk(root):
         if link := next((path for name in (*folders, *files) if (path := Path(parent, name)).is_symlink()), None):

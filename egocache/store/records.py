@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -214,23 +214,27 @@ def check_size(where: Folder, found: int | None, listed: int) -> None:
         raise DamageError(where, f"is truncated: {found} of {listed} bytes" if found < listed else "has grown")
 
 
+def file_entry(data: bytes | memoryview) -> Record:
+    return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
 def read_listed(folder: Folder, record: Record, name: str) -> bytes:
     """A file's content, once it has matched its recorded size and hash."""
-    data = folder.read(name, size := listed_size(folder, record, name))
-    check_size(folder / name, None if data is None else len(data), size)
-    if data is None or hashlib.sha256(data).hexdigest() != record["files"][name]["sha256"]:
-        raise DamageError(folder / name, "doesn't match its recorded hash")
-    return data
+    pieces: list[bytes] = []
+    check_listed(folder, record, name, pieces.append)
+    return b"".join(pieces)
 
 
-def check_listed(folder: Folder, record: Record, name: str) -> None:
-    """As `read_listed`, without holding the file in memory."""
+def check_listed(folder: Folder, record: Record, name: str, keep: Callable[[bytes], None] | None = None) -> None:
+    """Hold a file to its recorded size and hash, a piece at a time."""
     size, found, digest = listed_size(folder, record, name), 0, hashlib.sha256()
     try:
         with folder.open(name) as file:
             while found <= size and (piece := file.read(2**20)):
                 digest.update(piece)
                 found += len(piece)
+                if keep:
+                    keep(piece)
     except FileNotFoundError:
         check_size(folder / name, None, size)
     check_size(folder / name, found, size)

@@ -1,6 +1,5 @@
 """New caches from parts of others. Every file is checked against its hash on the way."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from tqdm import tqdm
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS, log
 from egocache.store import format, records
-from egocache.store.files import INDEX_LOCK, LOCKS, PARTIAL
+from egocache.store.files import INDEX_LOCK, NOT_CONTENT
 from egocache.store.folders import DamageError, Folder, open_folder
 from egocache.store.reader import Cache, CachedRecording, open_cache, read_records
 from egocache.store.records import Index, Record
@@ -130,7 +129,7 @@ def _assemble(origins: Sequence[Origin], index: Index, destination: str | Path, 
 
 def _check_target(target: Folder, index: Index) -> None:
     """It must be empty or an earlier copy, whose cache.json may be damaged: that is what a second copy is for."""
-    names = target.names() - {LOCKS, PARTIAL, "lost+found"}
+    names = target.names() - NOT_CONTENT
     try:
         same = not names or (records.read_index(target) == index if format.CACHE_FILE in names else None)
     except DamageError:
@@ -179,7 +178,7 @@ def _assemble_recording(origins: Sequence[Origin], index: Index, name: str, targ
             # zarr would act on whatever is copied into the group's metadata, so it must pass our reader first.
             CachedRecording(folder, record, index.streams).shape(array := file.split("/")[1])
             metadata[array] = json.loads(data)
-    group = json.dumps(records.group_metadata(metadata))
-    folder.write(format.GROUP_FILE, group.encode())
-    record["files"][format.GROUP_FILE] = {"size": len(group), "sha256": hashlib.sha256(group.encode()).hexdigest()}
+    group = json.dumps(records.group_metadata(metadata)).encode()
+    folder.write(format.GROUP_FILE, group)
+    record["files"][format.GROUP_FILE] = records.file_entry(group)
     folder.write(format.RECORDING_FILE, format.encode_json(record))

@@ -1,7 +1,6 @@
 """One recording's folder. A file is renamed into place first, and counts only once recording.json lists it."""
 
 import copy
-import hashlib
 import shutil
 import warnings
 from collections.abc import Collection, Mapping
@@ -167,24 +166,21 @@ class RecordingWriter:
 
     def _write_annotations(self) -> None:
         speech, boxes = self.recording.annotations.speech, self.recording.annotations.boxes
-        tables = {
-            format.SPEECH_FILE: None
-            if speech is None
-            else pa.Table.from_pylist(list(map(asdict, speech)), format.SPEECH_SCHEMA),
-            format.BOXES_FILE: None
-            if boxes is None
-            else pa.table({name: boxes[name] for name in boxes.dtype.names or ()}),
-        }
-        for name, table in tables.items():
-            if table is None:
+        for name, content in ((format.SPEECH_FILE, speech), (format.BOXES_FILE, boxes)):
+            if content is None:
                 (self._folder / name).unlink(missing_ok=True)
-            elif name not in self._record["files"]:
-                pq.write_table(table, sink := pa.BufferOutputStream())
-                self._write(name, sink.getvalue().to_pybytes())
+        if speech is not None and format.SPEECH_FILE not in self._record["files"]:
+            self._write_table(format.SPEECH_FILE, pa.Table.from_pylist(list(map(asdict, speech)), format.SPEECH_SCHEMA))
+        if boxes is not None and format.BOXES_FILE not in self._record["files"]:
+            self._write_table(format.BOXES_FILE, pa.table({name: boxes[name] for name in format.BOXES_SCHEMA.names}))
+
+    def _write_table(self, name: str, table: pa.Table) -> None:
+        pq.write_table(table, sink := pa.BufferOutputStream())
+        self._write(name, sink.getvalue().to_pybytes())
 
     def _write(self, name: str, data: bytes | memoryview) -> None:
         write_atomically(self._folder / name, data, self._folder)
-        self._record["files"][name] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        self._record["files"][name] = records.file_entry(data)
 
     def _is_whole(self, record: records.Record, name: str) -> bool:
         """By its size, which keeps a finished cache a quick no-op, or by its hash where `verify` found damage."""
