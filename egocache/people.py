@@ -3,7 +3,16 @@
 import numpy as np
 
 from egocache import plan
-from egocache.recordings import Recording
+from egocache.recordings import MAX_TRACKS, Recording
+
+
+def boxes_in_use(times_us: np.ndarray, people: np.ndarray, slots: range) -> tuple[np.ndarray, np.ndarray]:
+    """Each slot's latest fresh box of each person: the slots and the boxes' indices, by slot and then person."""
+    slot = -(-times_us // plan.SLOT_MICROSECONDS)
+    fresh = slot * plan.SLOT_MICROSECONDS - times_us <= plan.MAX_BOX_AGE_MICROSECONDS
+    latest_first = np.flatnonzero(fresh & (slots.start <= slot) & (slot < slots.stop))[::-1]
+    _, first = np.unique(slot[latest_first] * MAX_TRACKS + people[latest_first], return_index=True)
+    return slot[latest_first[first]], latest_first[first]
 
 
 def pool_people(
@@ -22,16 +31,14 @@ def pool_people(
     totals = np.zeros((len(frame_valid), width), np.float32)
     if tokens is not None and recording.picture is not None:
         picture_height, picture_width = recording.picture
-        times = None if boxes is None else np.ascontiguousarray(boxes["time_us"])
+        if boxes is not None:
+            slots = range(first_slot, first_slot + len(frame_valid))
+            used_by, used = boxes_in_use(boxes["time_us"], boxes["person"], slots)
         for index in np.flatnonzero(frame_valid):
             shown = {0: (0.0, 0.0, float(picture_width), float(picture_height))}
-            if boxes is not None and times is not None:
-                now = (first_slot + index) * plan.SLOT_MICROSECONDS
-                fresh = boxes[
-                    times.searchsorted(now - plan.MAX_BOX_AGE_MICROSECONDS) : times.searchsorted(now, "right")
-                ]
-                shown = {box[1]: box[2:] for box in fresh.tolist()}
-            for track, (x1, y1, x2, y2) in sorted(shown.items()):
+            if boxes is not None:
+                shown = {box[1]: box[2:] for box in boxes[used[used_by == first_slot + index]].tolist()}
+            for track, (x1, y1, x2, y2) in shown.items():
                 rows, row_weights = _overlap(y1, y2, picture_height, tokens.shape[1])
                 columns, column_weights = _overlap(x1, x2, picture_width, tokens.shape[2])
                 if row_weights.size and column_weights.size:

@@ -40,6 +40,11 @@ def test_worked_by_hand(pooled_under):
     )
     assert recording.pooling == "boxes"
     assert rows["person_valid"].tolist() == [[0, 0], [1, 1], [0, 1], [0, 0], [0, 0], [0, 0]]
+    assert np.column_stack(list(recording.sightings().values())).tolist() == [
+        [1, 0, 12 / 64, 0, 0.5, 0.5],
+        [1, 1, 0.75, 0.25, 1, 1],
+        [2, 1, 0, 0.5, 0.25, 1],
+    ]
     close(rows["person"][1:3], [[ann, bo], [0 * ann, bo_later]])
     assert rows["time"][rows["pooled_valid"] == 1].tolist() == [0.6, 0.8, 1.0, 1.2, 1.4, 1.6, 1.8, 2.0]
     close(rows["pooled"][[1, 4, 5, 9, 10]], [0 * ann, (ann + bo) / 2, (ann + bo + bo_later) / 3, bo_later, 0 * ann])
@@ -49,4 +54,5 @@ def test_without_a_box_file_whole_frames_are_pooled(pooled_under):
     recording, rows = pooled_under()
     assert recording.pooling == "whole-frame"
     assert "person" not in rows
+    assert recording.sightings() is None
     close(rows["pooled"][[0, 7]], [rows["visual"][0].mean((0, 1)), rows["visual"][2:4].mean((0, 1, 2))])

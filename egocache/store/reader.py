@@ -12,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from egocache import plan
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError
+from egocache.people import boxes_in_use
 from egocache.recordings import MAX_TRACKS, Speech
 from egocache.store import format, records
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
@@ -99,6 +101,24 @@ class CachedRecording:
             for person in np.unique(columns["person"]).tolist():
                 within("a box's person", person, 0, MAX_TRACKS - 1)
         return columns
+
+    def sightings(self) -> dict[str, np.ndarray] | None:
+        """The box that each slot uses for each visible person; None where no box file was given.
+
+        The columns are slot, person, and x1, y1, x2 and y2 as fractions of the picture, cut to its edges.
+        """
+        if (boxes := self.boxes()) is None:
+            return None
+        with well_formed(self._folder / format.RECORDING_FILE):
+            height, width = self._record["picture"]
+            within("the picture's shorter side", min(height, width), 1, 2**31)
+        slot, used = boxes_in_use(boxes["time_us"], boxes["person"], range(plan.count_slots(self.cutoffs)))
+        sides = {"x1": width, "y1": height, "x2": width, "y2": height}
+        edges = {name: (boxes[name][used].astype(float) / side).clip(0, 1) for name, side in sides.items()}
+        inside = (edges["x1"] < edges["x2"]) & (edges["y1"] < edges["y2"])
+        return {
+            name: values[inside] for name, values in {"slot": slot, "person": boxes["person"][used], **edges}.items()
+        }
 
     def _table(self, name: str, schema: pa.Schema, limit: int) -> pa.Table:
         data = records.read_listed(self._folder, self._record, name)
