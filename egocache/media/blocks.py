@@ -13,6 +13,8 @@ from egocache.media.decoders import Decoders
 from egocache.media.video import read_slots
 from egocache.recordings import Recording
 
+SPLIT_BLOCKS = 15  # fewer come sooner from one decoder
+
 
 @dataclass(frozen=True)
 class Block:
@@ -35,7 +37,8 @@ def read_blocks(
     """Decode consecutive blocks. The video is left alone without a `frame_size`, and the audio without `sound`."""
     sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start)
     video = recording.video if frame_size else ()
-    with closing(read_slots(video, frame_size or (0, 0), blocks.start * plan.BLOCK_SLOTS, decoders, place)) as slots:
+    first_slot, split = blocks.start * plan.BLOCK_SLOTS, len(blocks) >= SPLIT_BLOCKS
+    with closing(read_slots(video, frame_size or (0, 0), first_slot, decoders, place, split)) as slots:
         for index, (samples, real_audio) in zip(blocks, sounds, strict=False):
             shown = list(itertools.islice(slots, plan.BLOCK_SLOTS))
             frames = None

@@ -3,50 +3,98 @@
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from fractions import Fraction
+from typing import NamedTuple
 
 import av
 from av.codec.hwaccel import HWAccel
 
 from egocache import plan
-from egocache.media.probe import MAX_SHORTFALL, open_media, seconds
+from egocache.media.probe import MAX_SHORTFALL, naming_errors, open_media, seconds
 from egocache.recordings import MediaError, VideoSource
 
 REORDER_PACKETS = 32
 MAX_EMPTY_BYTES = 8  # a packet this small can mean "no change", and rightly give no frame
 
+Decoded = tuple[Fraction, av.VideoFrame]  # with its time in the recording
 
-def decode_wanted(
-    source: VideoSource, since: Fraction, threads: int, engine: HWAccel | None
-) -> Iterator[tuple[Fraction, av.VideoFrame]]:
-    with open_media(source.path, engine) as media:
-        stream = media.streams[source.index]
-        assert isinstance(stream, av.VideoStream)
-        decoder = stream.codec_context
-        decoder.thread_type, decoder.thread_count = "AUTO", threads
-        packets = _from_keyframe(_checked(media.demux(stream), source), source, since)
+
+class Marked(NamedTuple):
+    """A packet, with all that is needed to decode it once its file is closed."""
+
+    packet: av.Packet
+    time: Fraction | None  # when its frame is shown
+    superseded: bool  # no slot can show it
+
+
+def decode_wanted(source: VideoSource, since: Fraction, threads: int, engine: HWAccel | None) -> Iterator[Decoded]:
+    first = first_needed(source, since)
+    return Decoder(source, threads, engine, midway=first > 0).decode(read_packets(source, first), since)
+
+
+def first_needed(source: VideoSource, since: Fraction) -> int:
+    """How many packets nothing from `since` on depends on. Unlike seeking, counting is exact in every container."""
+    # A keyframe that only begins a gradual refresh needs one more group before it.
+    keyframes = deque([0], maxlen=2)
+    if since > source.offset + source.start:
+        with open_media(source.path) as media:
+            for number, packet in enumerate(media.demux(media.streams[source.index])):
+                if (time := _stamp(packet, source)) is None or time > since:
+                    break
+                if packet.is_keyframe:
+                    keyframes.append(number)
+    return keyframes[0]
+
+
+def read_packets(source: VideoSource, first: int) -> Generator[Marked, None, None]:
+    with open_media(source.path) as media:
+        packets = _checked(media.demux(media.streams[source.index]), source)
+        yield from _mark_superseded(itertools.islice(packets, first, None), source)
+
+
+class Decoder:
+    """For any run of one stream's packets that begins with a keyframe. It keeps no file open."""
+
+    def __init__(self, source: VideoSource, threads: int, engine: HWAccel | None, midway: bool) -> None:
+        with open_media(source.path, engine) as media:
+            stream = media.streams[source.index]
+            assert isinstance(stream, av.VideoStream)
+            self._source, self._tick, self._codec = source, seconds(1, stream), stream.codec_context
+            self._codec.thread_type, self._codec.thread_count = "AUTO", threads
+            if midway and self._codec.name == "h264":
+                # Only the first packet names the encoder, whose known bugs FFmpeg then allows for.
+                self._codec.decode(next(media.demux(stream)))
+                self._codec.flush_buffers()
+
+    def decode(self, packets: Iterable[Marked], since: Fraction) -> Iterator[Decoded]:
+        """Frames may be missing before `since`, and not after it."""
+        source = self._source
         owed: list[Fraction] = []  # a heap: the times of packets that have given no frame yet
         # A capture can begin between keyframes, and the packets before the first give nothing.
         begun = since > source.offset + source.start
-        for packet, superseded in _mark_superseded(packets, source):
-            if packet.size > MAX_EMPTY_BYTES and (due := _stamp(packet, source)) is not None and due >= since:
-                heapq.heappush(owed, due)
-            decoder.skip_frame = "NONREF" if superseded else "DEFAULT"
-            for frame in decoder.decode(packet):
-                if frame.pts is None:
-                    raise MediaError(f"{source.path}: its frames have no timestamps; remux it to MP4")
-                time = source.offset + seconds(frame.pts, stream)
-                passed = []
-                while owed and owed[0] <= time:
-                    passed.append(heapq.heappop(owed))
-                if begun:
-                    _refuse_lost([due for due in passed if due < time], source)
-                begun = True
-                if time >= source.offset + source.end:
-                    return
-                yield time, frame
+        with naming_errors(source.path):
+            for packet, due, superseded in itertools.chain(packets, [(None, None, False)]):
+                if packet is not None and packet.size > MAX_EMPTY_BYTES and due is not None and due >= since:
+                    heapq.heappush(owed, due)
+                self._codec.skip_frame = "NONREF" if superseded else "DEFAULT"
+                for frame in self._codec.decode(packet):
+                    if frame.pts is None:
+                        raise MediaError(f"{source.path}: its frames have no timestamps; remux it to MP4")
+                    time = source.offset + frame.pts * self._tick
+                    passed = []
+                    while owed and owed[0] <= time:
+                        passed.append(heapq.heappop(owed))
+                    if begun:
+                        _refuse_lost([due for due in passed if due < time], source)
+                    begun = True
+                    if time >= source.offset + source.end:
+                        return
+                    yield time, frame
         _refuse_lost(owed, source)
+
+    def reset(self) -> None:
+        self._codec.flush_buffers()
 
 
 def _refuse_lost(times: list[Fraction], source: VideoSource) -> None:
@@ -72,38 +120,21 @@ def _checked(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[av.P
             raise MediaError(f"{source.path}: is truncated or corrupt near {float(reached):.1f} s")
         if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
             reached = max(reached, seconds(ticks + (packet.duration or 0), packet.stream))
-        if packet.size == 0 and packet.dts is None and reached < source.end - MAX_SHORTFALL:
-            raise MediaError(
-                f"{source.path}: is truncated: it ends at {float(reached):.1f} of {float(source.end):.1f} s"
-            )
-        yield packet
+        if packet.size or packet.dts is not None:  # not PyAV's mark of the end
+            yield packet
+    if reached < source.end - MAX_SHORTFALL:
+        raise MediaError(f"{source.path}: is truncated: it ends at {float(reached):.1f} of {float(source.end):.1f} s")
 
 
-def _from_keyframe(packets: Iterator[av.Packet], source: VideoSource, since: Fraction) -> Iterator[av.Packet]:
-    """Drop the packets that nothing from `since` on depends on. Unlike seeking, this is exact in every container."""
-    if since <= source.offset + source.start:
-        return packets
-    # A keyframe that only begins a gradual refresh needs one more group before it.
-    groups: deque[list[av.Packet]] = deque([[]], maxlen=2)
-    for packet in packets:
-        time = _stamp(packet, source)
-        if time is not None and time <= since and packet.is_keyframe:
-            groups.append([])
-        groups[-1].append(packet)
-        if time is None or time > since:
-            break
-    return itertools.chain(*groups, packets)
-
-
-def _mark_superseded(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[tuple[av.Packet, bool]]:
+def _mark_superseded(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[Marked]:
     """Mark a packet once a later frame is known to come before the next slot. No slot can show it then."""
     waiting: deque[tuple[av.Packet, Fraction | None, int]] = deque()
     latest: dict[int, Fraction] = {}
 
-    def release() -> tuple[av.Packet, bool]:
+    def release() -> Marked:
         packet, time, slot = waiting.popleft()
         latest.pop(slot - REORDER_PACKETS, None)
-        return packet, time is not None and time < latest.get(slot, time)
+        return Marked(packet, time, time is not None and time < latest.get(slot, time))
 
     for packet in packets:
         time, slot = _stamp(packet, source), 0

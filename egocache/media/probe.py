@@ -38,17 +38,21 @@ def is_lfs_pointer(path: Path) -> bool:
 
 
 @contextmanager
-def open_media(path: Path, engine: HWAccel | None = None) -> Iterator[InputContainer]:
-    """Open a local file. FFmpeg's errors, also those raised later inside the block, come out naming it."""
+def naming_errors(path: Path) -> Iterator[None]:
     try:
-        with av.open(
-            str(path.absolute()), options={"protocol_whitelist": "file"}, hwaccel=engine, **LENIENT_TAGS
-        ) as media:
-            if media.format.name in NOT_MEDIA:
-                raise MediaError(f"{path}: is text or a playlist, not media")
-            yield media
+        yield
     except av.FFmpegError as error:
         raise MediaError(f"{path}: can't be decoded: {error.strerror}") from None
+
+
+@contextmanager
+def open_media(path: Path, engine: HWAccel | None = None) -> Iterator[InputContainer]:
+    """Open a local file. FFmpeg's errors, also those raised later inside the block, come out naming it."""
+    options = {"protocol_whitelist": "file"}
+    with naming_errors(path), av.open(str(path.absolute()), options=options, hwaccel=engine, **LENIENT_TAGS) as media:
+        if media.format.name in NOT_MEDIA:
+            raise MediaError(f"{path}: is text or a playlist, not media")
+        yield media
 
 
 def seconds(ticks: int, stream: Stream | None) -> Fraction:

@@ -1,8 +1,10 @@
 """A recording's picture as one small upright frame a slot."""
 
 import itertools
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -13,46 +15,146 @@ from av.video.reformatter import VideoReformatter
 from egocache import plan
 from egocache.background import Background, started_ahead
 from egocache.media.decoders import GPU_CODECS, GPU_MIN_PIXELS, Decoders
-from egocache.media.packets import decode_wanted
+from egocache.media.packets import Decoded, Decoder, decode_wanted
+from egocache.media.pieces import SPLIT_CODECS, Piece, cut, decode_piece
 from egocache.recordings import MediaError, VideoSource
 
 FRAMES_AHEAD = 128  # a little over a one-minute file, so that several can decode at once
-MAX_FILES_AT_ONCE, MAX_THREADS, GPU_FILES_AT_ONCE = 16, 16, 6
+MAX_LANES, GPU_LANES = 16, 6  # files or pieces decoded at once
+MAX_THREADS = 16
 GPU_ERRORS = (MediaError, RuntimeError)  # FFmpeg's; PyAV's and PyTorch's
 
 Shown = tuple[Fraction, np.ndarray]  # a frame's time in the recording, and its small upright picture
 
 
 def read_slots(
-    sources: Sequence[VideoSource], size: tuple[int, int], first_slot: int, decoders: Decoders, place: int = 0
+    sources: Sequence[VideoSource],
+    size: tuple[int, int],
+    first_slot: int,
+    decoders: Decoders,
+    place: int = 0,
+    split: bool = True,
 ) -> Generator[np.ndarray | None, None, None]:
-    """Yield without end each slot's frame [height, width, 3], or None where the slot is invalid."""
+    """Yield without end each slot's frame [height, width, 3], or None where the slot is invalid.
+
+    With `split`, a lone file is decoded in pieces at once. That reads minutes ahead, and gives the same frames.
+    """
     since = Fraction(first_slot, plan.SLOTS_PER_SECOND) - plan.MAX_FRAME_AGE
     sources = [source for source in sources if source.offset + source.end >= since]
-    on_gpu, cores = _suits_gpu(sources, size, decoders), decoders.cores
-    # Frames wait for one another, so a file needs about four threads to fill a core. Separate files don't wait.
-    at_once = max(1, min(len(sources), cores, GPU_FILES_AT_ONCE if on_gpu else MAX_FILES_AT_ONCE))
-    threads = 1 if 2 * at_once > cores else min(MAX_THREADS, 4 * cores // at_once)
-
-    def decode(file: int) -> Generator[Shown, None, None]:
-        source = sources[file]
-        frames = _from_gpu(source, size, since, threads, decoders) if on_gpu else _shown(source, size, since, threads)
-        with closing(frames):
-            while True:
-                with decoders.core(place, file):
-                    frame = next(frames, None)
-                if frame is None:
-                    return
-                yield frame
-
-    running = started_ahead(lambda file: Background(decode(file), FRAMES_AHEAD), range(len(sources)), at_once)
-    with closing(running) as files:
-        frames = itertools.chain.from_iterable(files)
+    reading = _Reading(size, since, decoders, place, _suits_gpu(sources, size, decoders))
+    split = split and len(sources) == 1 and reading.lanes > 1 and sources[0].codec.startswith(SPLIT_CODECS)
+    with closing(reading.split(sources[0]) if split else reading.files(sources)) as frames:
         latest, upcoming = None, next(frames, None)
         for slot in itertools.count(first_slot):
             while upcoming is not None and plan.first_slot_showing(upcoming[0]) <= slot:
                 latest, upcoming = upcoming, next(frames, None)
             yield latest[1] if latest is not None and plan.is_fresh(latest[0], slot) else None
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The frames that some slot shows, in order, from several decoders at once."""
+
+    size: tuple[int, int]
+    since: Fraction
+    decoders: Decoders
+    place: int
+    on_gpu: bool
+
+    @property
+    def lanes(self) -> int:
+        return min(self.decoders.cores, GPU_LANES if self.on_gpu else MAX_LANES)
+
+    def files(self, sources: Sequence[VideoSource]) -> Generator[Shown, None, None]:
+        threads = self._threads(max(1, min(len(sources), self.lanes)))
+
+        def decode(source: VideoSource) -> Generator[Shown, None, None]:
+            if self.on_gpu:
+                return _from_gpu(source, self.size, self.since, threads, self.decoders)
+            return _shown(source, self.size, self.since, threads)
+
+        with closing(self._at_once(map(decode, sources))) as files:
+            yield from itertools.chain.from_iterable(files)
+
+    def split(self, source: VideoSource) -> Generator[Shown, None, None]:
+        """After any trouble one decoder starts over, and it alone judges whether the file is bad."""
+        given = 0
+        with suppress(*GPU_ERRORS), closing(self._pieces(source)) as frames:
+            for frame in frames:
+                yield frame
+                given += 1
+            return
+        with closing(self.files([source])) as frames:
+            yield from itertools.islice(frames, given, None)
+
+    def _pieces(self, source: VideoSource) -> Generator[Shown, None, None]:
+        with closing(cut(source, self.since)) as pieces:
+            ready = deque(itertools.islice(pieces, self.lanes))
+            if (count := len(ready)) == 1:
+                raise MediaError(f"{source.path}: has no seam")
+            in_order = itertools.chain((ready.popleft() for _ in range(count)), pieces)
+            idle: list[Decoder] = []
+            decoding = (self._piece(source, piece, idle, self._threads(count)) for piece in in_order)
+            with closing(self._at_once(decoding)) as parts:
+                yield from _sewn(parts)
+
+    def _piece(
+        self, source: VideoSource, piece: Piece, idle: list[Decoder], threads: int
+    ) -> Generator[Shown, None, None]:
+        """Decoders are used again, since opening one reads the file's whole index."""
+        endless = piece.packets is None
+        try:
+            decoder = ([] if endless else idle).pop()
+        except IndexError:
+            engine = self.decoders.engine() if self.on_gpu else None
+            threads = 1 if engine else self._threads(1) if endless else threads
+            decoder = Decoder(source, threads, engine, midway=piece.first > 0)
+        frames, shrink = decode_piece(piece, decoder, source, self.since), _shrinker(source, self.size, self.on_gpu)
+        if piece.opening is not None:
+            key = next(frames)
+            yield shrink(key)
+            frames = itertools.chain([key], frames)
+        yield from map(shrink, _winners(frames, self.since))
+        decoder.reset()
+        idle.append(decoder)
+
+    def _threads(self, at_once: int) -> int:
+        """Frames wait for one another, so a decoder needs about four threads to fill a core. Decoders don't wait."""
+        cores = self.decoders.cores
+        return 1 if 2 * at_once > cores else min(MAX_THREADS, 4 * cores // at_once)
+
+    def _at_once(self, parts: Iterable[Generator[Shown, None, None]]) -> Generator[Background[Shown], None, None]:
+        def in_turn(number: int, frames: Generator[Shown, None, None]) -> Generator[Shown, None, None]:
+            with closing(frames):
+                while True:
+                    with self.decoders.core(self.place, number):
+                        frame = next(frames, None)
+                    if frame is None:
+                        return
+                    yield frame
+
+        return started_ahead(lambda part: Background(in_turn(*part), FRAMES_AHEAD), enumerate(parts), self.lanes)
+
+
+def _sewn(parts: Iterable[Iterator[Shown]]) -> Iterator[Shown]:
+    """Each piece begins with the frame that ends the one before. They differ if it lacks an earlier header."""
+    last = None
+    for frames in parts:
+        if last is not None and not _same(last, next(frames, None)):
+            raise MediaError("two pieces disagree at their seam")
+        last = None
+        for frame in frames:
+            if last is not None:
+                yield last
+            last = frame
+        if last is None:
+            raise MediaError("a piece gave no frame")
+    if last is not None:
+        yield last
+
+
+def _same(one: Shown | None, other: Shown | None) -> bool:
+    return one is not None and other is not None and one[0] == other[0] and np.array_equal(one[1], other[1])
 
 
 def _suits_gpu(sources: Sequence[VideoSource], size: tuple[int, int], decoders: Decoders) -> bool:
@@ -64,7 +166,7 @@ def _suits_gpu(sources: Sequence[VideoSource], size: tuple[int, int], decoders: 
     expected = next(_shown(first, size, first.offset + first.start, 1), None)
     try:
         got = next(_shown(first, size, first.offset + first.start, 1, decoders.engine()), None)
-        if got is None or expected is None or got[0] != expected[0] or not np.array_equal(got[1], expected[1]):
+        if not _same(got, expected):
             raise MediaError(f"{first.path}: its first frame comes out otherwise")
     except GPU_ERRORS as error:
         decoders.note_failure(error)
@@ -90,16 +192,28 @@ def _from_gpu(
 def _shown(
     source: VideoSource, size: tuple[int, int], since: Fraction, threads: int, engine: HWAccel | None = None
 ) -> Generator[Shown, None, None]:
+    shrink = _shrinker(source, size, engine is not None)
+    yield from map(shrink, _winners(decode_wanted(source, since, threads, engine), since))
+
+
+def _winners(frames: Iterable[Decoded], since: Fraction) -> Iterator[Decoded]:
     """The frames that some slot shows."""
+    for _, rivals in itertools.groupby(frames, lambda rival: plan.first_slot_showing(rival[0])):
+        if (winner := max(rivals, key=lambda rival: rival[0]))[0] >= since:
+            yield winner
+
+
+def _shrinker(source: VideoSource, size: tuple[int, int], from_gpu: bool) -> Callable[[Decoded], Shown]:
     to_planes, to_rgb = VideoReformatter(), VideoReformatter()
-    decoded = decode_wanted(source, since, threads, engine)
-    for _, rivals in itertools.groupby(decoded, lambda rival: plan.first_slot_showing(rival[0])):
-        time, frame = max(rivals, key=lambda rival: rival[0])
-        if time >= since:
-            # The GPU interleaves the colour planes, and FFmpeg converts that layout with other rounding.
-            frame = to_planes.reformat(frame, format="yuv420p", threads=1) if engine else frame
-            rgb = to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
-            yield time, resize(np.rot90(rgb, source.turns)[:, source.banner :], size)
+
+    def shrink(decoded: Decoded) -> Shown:
+        time, frame = decoded
+        # The GPU interleaves the colour planes, and FFmpeg converts that layout with other rounding.
+        frame = to_planes.reformat(frame, format="yuv420p", threads=1) if from_gpu else frame
+        rgb = to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        return time, resize(np.rot90(rgb, source.turns)[:, source.banner :], size)
+
+    return shrink
 
 
 def resize(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
