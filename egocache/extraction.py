@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -37,6 +37,7 @@ class Summary:
     free_space: int  # where the cache goes, in bytes
     extracted: int  # cutoffs that went through the model this time
     faults: Mapping[str, str]  # why each failed recording did, by id
+    widths: Mapping[str, int] = field(default_factory=dict)  # of each stream's vectors
 
     @property
     def hours(self) -> float:
@@ -118,7 +119,8 @@ def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[
         log.warning(f"{root}: the cache needs {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
     blocks = sum(recording.cutoffs // plan.BLOCK_STEPS for recording in dataset.recordings)
     cutoffs = sum(by_split.values())
-    return dataset, Summary(root, len(dataset.recordings), cutoffs, by_split, blocks, size, free, 0, dataset.faults)
+    counts = len(dataset.recordings), cutoffs, by_split, blocks
+    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, dict.fromkeys(streams, sizes.text.width))
 
 
 def _study_name(inputs: Inputs) -> str:

@@ -1,18 +1,20 @@
 """The `heads` command. It parses and prints; the work is elsewhere."""
 
+import json
 import logging
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
+import egocache
 import heads
 from egocache import EgocacheError
 from heads import Execution, Settings
-from heads.report import tabulate
-from heads.settings import FUSIONS
+from heads.settings import FUSIONS, RESAMPLES
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -20,6 +22,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+AudioFrom = Annotated[Path | None, Option(help="Take audio from another cache of the same media.")]
+VisualFrom = Annotated[Path | None, Option(help="Take visual and people from another cache.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+Memory = Annotated[float, Option(help="GB of host memory. Larger features are streamed.")]
+Resamples = Annotated[int, Option(help="Of the bootstrap.")]
+
+
+def _seeds(text: str) -> list[int]:
+    try:
+        return [int(seed) for seed in text.split(",") if seed.strip()]
+    except ValueError:
+        raise EgocacheError(f"--seeds {text}: give whole numbers, such as 0,1,2") from None
+
+
+def _print_run(run: heads.Run, in_full: bool) -> None:
+    from heads.reporting.terminal import describe_run
+
+    print(describe_run(run, in_full))
 
 
 @app.callback()
@@ -39,20 +61,18 @@ def fit(
     layers: Annotated[int | None, Option(help="Use the last so many stored layers. Default: all.")] = None,
     hold: Annotated[bool, Option("--hold", help="Read global at the latest 2-s block boundary.")] = False,
     label_rule: Annotated[str, Option(help="Active means speech in half of a bin, or any.")] = Settings.label_rule,
+    calibrate: Annotated[bool, Option("--calibrate", help="Hold dev out, and freeze the thresholds on it.")] = False,
     split: Annotated[str, Option("--eval", help="test, or dev: train without dev and never read test.")] = "test",
-    audio_from: Annotated[Path | None, Option(help="Take audio from another cache of the same media.")] = None,
-    visual_from: Annotated[Path | None, Option(help="Take visual and people from another cache.")] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None,
-    memory: Annotated[float, Option(help="GB of host memory. Larger features are streamed.")] = Execution.memory,
+    folds: Annotated[int | None, Option(help="Cross-validate over train and dev, and never read test.")] = None,
+    audio_from: AudioFrom = None,
+    visual_from: VisualFrom = None,
+    device: Device = None,
+    memory: Memory = Execution.memory,
 ) -> None:
     """Train on train and dev, score on test, and print AP by class and horizon."""
-    try:
-        numbers = [int(seed) for seed in seeds.split(",") if seed.strip()]
-    except ValueError:
-        raise EgocacheError(f"--seeds {seeds}: give whole numbers, such as 0,1,2") from None
     settings = Settings(
         fusion=fusion,
-        seeds=numbers,
+        seeds=_seeds(seeds),
         epochs=epochs,
         lr=lr,
         batch_size=batch_size,
@@ -60,11 +80,117 @@ def fit(
         hold=hold,
         label_rule=label_rule,
         eval=split,
+        calibrate=calibrate,
+        folds=folds,
     )
     execution = Execution(device=device, memory=memory)
     run = heads.fit(features, settings, out, audio_from=audio_from, visual_from=visual_from, execution=execution)
-    print(tabulate(run))
+    _print_run(run, in_full=False)
     print(f"Wrote {run.path}")
+
+
+@app.command("eval")
+def evaluate(
+    run: Annotated[Path, Argument(help="A run's folder.")],
+    features: Annotated[Path | None, Option(help="The cache. Without it, the run's saved results are shown.")] = None,
+    out: Annotated[Path | None, Option(help="The new run's folder. Default: runs/<run>-on-<cache>.")] = None,
+    split: Annotated[str | None, Option("--eval", help="test, dev, train or all. Default: the run's.")] = None,
+    audio_from: AudioFrom = None,
+    visual_from: VisualFrom = None,
+    device: Device = None,
+    memory: Memory = Execution.memory,
+) -> None:
+    """Score a saved run on a cache, at its frozen thresholds, and print the events and each conversation."""
+    if features is None:
+        if any((out, split, audio_from, visual_from)):
+            raise EgocacheError("give --features: scoring a run again needs the cache")
+        _print_run(heads.open_run(run), in_full=True)
+        return
+    execution = Execution(device=device, memory=memory)
+    scored = heads.evaluate(
+        run, features, out, split=split, audio_from=audio_from, visual_from=visual_from, execution=execution
+    )
+    _print_run(scored, in_full=True)
+    print(f"Wrote {scored.path}")
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, Argument(help="The baseline's run.")],
+    b: Annotated[Path, Argument(help="The other run.")],
+    resamples: Resamples = RESAMPLES,
+    seed: Annotated[int, Option(help="Of the resamples.")] = 0,
+    as_json: Annotated[bool, Option("--json", help="Print every measure as JSON.")] = False,
+) -> None:
+    """Print B minus A, with 95% intervals from a paired bootstrap over conversations."""
+    from heads.reporting.caveats import caveats
+    from heads.reporting.terminal import describe_comparison
+
+    first, second = heads.open_run(a), heads.open_run(b)
+    comparison = heads.compare(first, second, resamples=resamples, seed=seed)
+    if as_json:
+        print(json.dumps(asdict(comparison) | {"caveats": caveats([first, second])}, indent=1))
+    else:
+        print(describe_comparison(first, second, comparison))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(help="Runs on the same recordings. The first is the baseline.")],
+    out: Annotated[Path, Option(help="The page. Its tables, figures and events go beside it.")] = Path("report.html"),
+    resamples: Resamples = RESAMPLES,
+    seed: Annotated[int, Option(help="Of the resamples and the sample of events.")] = 0,
+) -> None:
+    """Write one HTML page to send to a co-author."""
+    _print_report(heads.write_report(runs, out, resamples=resamples, seed=seed))
+
+
+def _print_report(page: Path) -> None:
+    from heads.reporting.report import files_folder
+
+    print(f"Wrote {page}. Its tables, figures and events are also in {files_folder(page)}")
+
+
+@app.command()
+def study(
+    recipe: Annotated[str, Argument(help="A TOML file, or a shipped recipe such as main or matched.")],
+    dataset: Annotated[str | None, Option(help="easycom (default) or ego4d.")] = None,
+    root: Annotated[Path | None, Option(help="The dataset's folder, as for `egocache extract`.")] = None,
+    manifest: Annotated[Path | None, Option(help="A CSV of your own recordings, in place of --dataset.")] = None,
+    out: Annotated[Path | None, Option(help="For runs and the report. Default: studies/<dataset>-<recipe>.")] = None,
+    caches: Annotated[Path, Option(help="The folder of caches, which studies share.")] = Path("caches"),
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and the disk needed.")] = False,
+    extract: Annotated[bool, Option(help="Without it, finished caches are used and no media is needed.")] = True,
+    weights: Annotated[list[str] | None, Option(help="MODEL=FOLDER, a local checkpoint. May be repeated.")] = None,
+    backbone: Annotated[str | None, Option(help="For every arm, in place of the recipe's.")] = None,
+    frame_tokens: Annotated[int | None, Option(help="Likewise.")] = None,
+    dtype: Annotated[str | None, Option(help="Likewise.")] = None,
+    seeds: Annotated[str | None, Option(help="Likewise.")] = None,
+    epochs: Annotated[int | None, Option(help="Likewise.")] = None,
+    device: Device = None,
+    memory: Memory = Execution.memory,
+) -> None:
+    """Extract what a recipe's arms lack, fit each, and write the report. Run it again to resume."""
+    from heads.reporting.terminal import describe_study
+
+    if bad := [each for each in weights or () if "=" not in each]:
+        raise EgocacheError(f"--weights {bad[0]}: name the model too, as in qwen3b={bad[0]}")
+    given: dict[str, object] = {"backbone": backbone, "frame_tokens": frame_tokens, "dtype": dtype, "epochs": epochs}
+    given["seeds"] = None if seeds is None else _seeds(seeds)
+    done = heads.run_study(
+        recipe,
+        egocache.Inputs(dataset=dataset or (None if manifest else "easycom"), root=root, manifest=manifest),
+        out,
+        caches=caches,
+        overrides={key: value for key, value in given.items() if value is not None},
+        weights={model: Path(path).expanduser() for model, path in (each.split("=", 1) for each in weights or ())},
+        extract=extract,
+        execution=Execution(device=device, memory=memory),
+        dry_run=dry_run,
+    )
+    print(describe_study(done.runs) if done.report else done.plan)
+    if done.report:
+        _print_report(done.report)
 
 
 def main() -> None:

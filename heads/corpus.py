@@ -3,16 +3,20 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from egocache import Cache, CachedRecording, EgocacheError, Stream, open_cache
+from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, open_cache
 from heads import targets
-from heads.settings import FUSIONS, TRAINING_SPLITS, Settings
+from heads.events import UNKNOWN_PERSON
+from heads.settings import FUSIONS, Settings, Splits
 
 STREAM_OF = {"global": "global", "audio": "audio", "pooled": "people", "visual": "visual"}
 BESIDE = {  # the small arrays that are read with each
@@ -25,18 +29,34 @@ BESIDE = {  # the small arrays that are read with each
 log = logging.getLogger("heads")
 
 
+class Features(NamedTuple):
+    """The cache that gives the labels, and those that lend it streams."""
+
+    main: str | Path
+    audio: str | Path | None = None
+    visual: str | Path | None = None
+
+    def holding(self, array: str) -> str | Path:
+        return {"global": None, "audio": self.audio}.get(array, self.visual) or self.main
+
+
 @dataclass(frozen=True, eq=False)
 class Example:
     """One recording."""
 
-    id: str
+    recording: CachedRecording  # in the cache that gives the labels
     targets: np.ndarray  # [cutoffs, horizons, classes] bool
     sources: Mapping[str, CachedRecording]  # by array; without `visual` where there is no video
+
+    @property
+    def id(self) -> str:
+        return self.recording.id
 
 
 @dataclass(frozen=True)
 class Corpus:
     training: list[Example]
+    calibration: list[Example]
     scored: list[Example]
     shapes: Mapping[str, tuple[int, ...]]  # of one cutoff's row, or of one visual token
     streams: Mapping[str, Stream]
@@ -44,13 +64,20 @@ class Corpus:
     synthetic: bool
     labels_digest: str  # of speech, wearers and split
     media_digest: str  # of media, channels and boxes
+    recordings: Mapping[str, Mapping[str, str]]  # by id: what two runs must agree on to be compared
+
+    @property
+    def examples(self) -> list[Example]:
+        return list(dict.fromkeys([*self.training, *self.calibration, *self.scored]))
 
 
-def open_corpus(features: Path, audio_from: Path | None, visual_from: Path | None, settings: Settings) -> Corpus:
-    main, arrays = open_cache(features), FUSIONS[settings.fusion].arrays
+def open_corpus(features: Features, settings: Settings, splits: Splits) -> Corpus:
+    if urls := [path for path in features if re.match(r"\w\w+:/", str(path))]:
+        raise EgocacheError(f"{urls[0]}: heads read a cache many times, so `egocache copy` it to a folder first")
+    main, arrays = open_cache(features.main), FUSIONS[settings.fusion].arrays
     caches = dict.fromkeys(arrays, main)
-    for flag, path, served in (("audio", audio_from, {"audio"}), ("visual", visual_from, {"pooled", "visual"})):
-        if path is not None:
+    for flag, served in (("audio", {"audio"}), ("visual", {"pooled", "visual"})):
+        if (path := getattr(features, flag)) is not None:
             if not served & set(arrays):
                 raise EgocacheError(f"--{flag}-from: the fusion {settings.fusion} reads no {flag} stream")
             caches |= dict.fromkeys(served & set(arrays), open_cache(path))
@@ -58,9 +85,9 @@ def open_corpus(features: Path, audio_from: Path | None, visual_from: Path | Non
         _require_finished(cache, STREAM_OF[array], main)
     _require_finished(main, None, main)
 
-    training = _labelled(main, TRAINING_SPLITS[settings.eval])
-    scored = _labelled(main, (settings.eval,))
-    used = sorted([*training, *scored], key=lambda recording: recording.id)
+    by_splits = {names: _labelled(main, names) if names else [] for names in dict.fromkeys(splits)}
+    distinct = {recording.id: recording for members in by_splits.values() for recording in members}
+    used = [distinct[name] for name in sorted(distinct)]
     speech = {recording.id: recording.speech() for recording in used}
 
     def example(recording: CachedRecording) -> Example:
@@ -68,7 +95,7 @@ def open_corpus(features: Path, audio_from: Path | None, visual_from: Path | Non
         active = targets.activity(speech[recording.id], recording.wearer, recording.cutoffs, settings.label_rule)
         sources = {array: _joined(recording, main, cache) for array, cache in caches.items()}
         present = {array: source for array, source in sources.items() if array != "visual" or array in source.arrays}
-        return Example(recording.id, targets.forecasts(active), present)
+        return Example(recording, targets.forecasts(active), present)
 
     if {"pooled", "visual"} & set(arrays) and (blind := sum(recording.pooling is None for recording in used)):
         log.warning(f"{blind} of {len(used)} recordings have no video, so their vision is masked")
@@ -77,18 +104,32 @@ def open_corpus(features: Path, audio_from: Path | None, visual_from: Path | Non
     if "global" in arrays:
         stored = streams["global"].settings["layers"]
         if (settings.layers or stored) > stored:
-            raise EgocacheError(f"--layers {settings.layers}: {features} holds only the last {stored}")
+            raise EgocacheError(f"--layers {settings.layers}: {features.main} holds only the last {stored}")
         shapes["global"] = (settings.layers or stored, *shapes["global"])
     labels = [
         (r.id, r.split, r.group, r.wearer, [(said.person, said.start_us, said.end_us) for said in speech[r.id]])
         for r in used
     ]
-    examples = list(map(example, training)), list(map(example, scored))
+    examples = {name: example(recording) for name, recording in distinct.items()}
     media = [
-        (each.id, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
-        for each in (*examples[0], *examples[1])
+        (name, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
+        for name, each in examples.items()
     ]
-    return Corpus(*examples, shapes, streams, main.dataset, main.synthetic, _digest(labels), _digest(media))
+    training, calibration, scored = ([examples[recording.id] for recording in by_splits[names]] for names in splits)
+    recordings = {
+        r.id: {"media": r.media_id, "labels": _labels_id(speech[r.id], r.wearer), "split": r.split, "group": r.group}
+        for r in used
+    }
+    digests = _digest(labels), _digest(media)
+    return Corpus(training, calibration, scored, shapes, streams, main.dataset, main.synthetic, *digests, recordings)
+
+
+def _labels_id(speech: Sequence[Speech], wearer: int | None) -> str:
+    """The same however people are numbered, which follows from a cache's boxes."""
+    spans = defaultdict(list)
+    for said in speech:
+        spans[said.person].append((said.start_us, said.end_us))
+    return _digest(sorted((person == wearer, person == UNKNOWN_PERSON, sorted(own)) for person, own in spans.items()))
 
 
 def verify(corpus: Corpus) -> None:
@@ -96,7 +137,7 @@ def verify(corpus: Corpus) -> None:
     with ThreadPoolExecutor(16) as pool:
         checks = [
             pool.submit(source.verify, [array, *BESIDE[array]])
-            for example in sorted([*corpus.training, *corpus.scored], key=lambda example: -len(example.targets))
+            for example in sorted(corpus.examples, key=lambda example: -len(example.targets))
             for array, source in example.sources.items()
         ]
         try:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,11 @@ from heads.targets import CLASSES, HORIZONS
 GLOBAL_WIDTH, LOCAL_WIDTH, HIDDEN_WIDTH = 2048, 256, 512
 ATTENTION_HEADS = 4
 DROPOUT = 0.1
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [rows, horizons, classes]
+    attention: Tensor | None = None  # [rows, 1 + tokens], the null token first; the mean over the attention's heads
 
 
 def normalised(values: Tensor, valid: Tensor) -> Tensor:
@@ -47,15 +53,15 @@ class TokenAttention(nn.Module):
         self.value = nn.Linear(token_width, LOCAL_WIDTH, bias=False)
         self.null = nn.Parameter(torch.zeros(token_width))
 
-    def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> Tensor:
-        """[rows, query width], finite [rows, tokens, token width] and [rows, tokens] to [rows, 256]."""
+    def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        """[rows, query width], finite [rows, tokens, token width] and [rows, tokens] to [rows, 256] and the weights."""
         query = self.query(context).unflatten(1, (ATTENTION_HEADS, -1))
         key, value = (linear.weight.unflatten(0, (ATTENTION_HEADS, -1)) for linear in (self.key, self.value))
         probe = torch.einsum("rhc,hcd->rhd", query, key) / math.sqrt(query.shape[-1])
         scores = (probe @ tokens.mT).masked_fill(~valid[:, None], -torch.inf)
         weights = torch.cat([probe @ self.null[:, None], scores], dim=-1).softmax(-1)
         mixed = weights[..., :1] * self.null + weights[..., 1:] @ tokens
-        return torch.einsum("rhd,hcd->rhc", mixed, value).flatten(1)
+        return torch.einsum("rhd,hcd->rhc", mixed, value).flatten(1), weights.detach().mean(1)
 
 
 class GridGRU(nn.Module):
@@ -83,12 +89,13 @@ class VisualBranch(nn.Module):
         self.temporal = GridGRU(token_width) if slots > 1 else None
         self.attention = TokenAttention(query_width, LOCAL_WIDTH if self.temporal else token_width)
 
-    def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> Tensor:
-        """[rows, 257]"""
+    def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        """[rows, 257], and the attention's weights."""
         tokens = normalised(tokens, valid)
         grid = self.temporal(tokens, valid) if self.temporal else tokens[:, 0]
         shown = valid.any(1)
-        return torch.cat([self.attention(context, grid, shown), shown.any(1, keepdim=True).float()], dim=1)
+        attended, weights = self.attention(context, grid, shown)
+        return torch.cat([attended, shown.any(1, keepdim=True).float()], dim=1), weights
 
 
 class Head(nn.Module):
@@ -107,9 +114,10 @@ class Head(nn.Module):
             nn.Linear(HIDDEN_WIDTH, HORIZONS * len(CLASSES)),
         )
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Logits, [rows, horizons, classes]."""
+    def forward(self, batch: Batch) -> Output:
         joined = torch.cat([branch(batch[name], batch[f"{name}_valid"]) for name, branch in self.branches.items()], 1)
+        attention = None
         if self.visual:
-            joined = torch.cat([joined, self.visual(joined, batch["visual"], batch["visual_valid"])], dim=1)
-        return self.mlp(joined).unflatten(1, (HORIZONS, len(CLASSES)))
+            seen, attention = self.visual(joined, batch["visual"], batch["visual_valid"])
+            joined = torch.cat([joined, seen], dim=1)
+        return Output(self.mlp(joined).unflatten(1, (HORIZONS, len(CLASSES))), attention)

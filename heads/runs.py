@@ -1,4 +1,4 @@
-"""The run folder, format version 1: see docs/heads.md."""
+"""The run folder, format version 2, and 1 for reading: see docs/heads.md."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,15 @@ import pyarrow.parquet as pq
 from egocache import EgocacheError
 from heads.settings import Settings
 
-FORMAT_VERSION = 1
-RUN_FILE, METRICS_FILE = "run.json", "metrics.json"
-HEAD_FILE, PREDICTIONS_FILE = "head.safetensors", "predictions.parquet"
-IDENTITY = ("settings", "streams", "labels_digest", "media_digest")
+FORMAT_VERSION = 2
+RUN_FILE, METRICS_FILE, TIMELINES_FILE = "run.json", "metrics.json", "timelines.parquet"
+HEAD_FILE, PREDICTIONS_FILE, ATTENTION_FILE = "head.safetensors", "predictions.parquet", "attention.parquet"
+IDENTITY = ("streams", "labels_digest", "media_digest", "evaluation")  # with the settings
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. Get one from `fit` or `open_run`."""
+    """A finished run. Get one from `fit`, `evaluate` or `open_run`."""
 
     path: Path
     settings: Settings
@@ -34,14 +34,37 @@ class Run:
     random_weights: bool  # with this or `synthetic`, the scores are not accuracy
     synthetic: bool
     metrics: Mapping[str, Any]  # the content of metrics.json
+    _record: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the content of run.json
+
+    @property
+    def thresholds(self) -> Mapping[str, Mapping[str, float | None]] | None:
+        """Frozen on dev, by seed (as text) or control; None unless it was calibrated."""
+        return (self._record.get("calibration") or {}).get("thresholds")
 
     def predictions(self, seed: int) -> pa.Table:
         """A row for each scored pair of cutoff and horizon."""
-        path = seed_folder(self.path, seed) / PREDICTIONS_FILE
-        try:
-            return pq.read_table(path, page_checksum_verification=True)
-        except (OSError, pa.ArrowException):
-            raise EgocacheError(f"{path}: is missing or damaged") from None
+        return read_table(seed_folder(self.path, seed) / PREDICTIONS_FILE)
+
+
+def record_of(run: Run) -> Mapping[str, Any]:
+    return run._record
+
+
+def read_table(path: Path) -> pa.Table:
+    try:
+        with path.open("rb") as file:
+            return pq.ParquetFile(file, page_checksum_verification=True).read()
+    except (OSError, pa.ArrowException):
+        raise EgocacheError(f"{path}: is missing or damaged") from None
+
+
+@contextmanager
+def as_written(path: Path) -> Iterator[None]:
+    """Whatever surprises the block finds in a run's files come out naming them."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise EgocacheError(f"{path}: is not as `heads fit` writes it ({error!r})") from None
 
 
 def seed_folder(run: Path, seed: int) -> Path:
@@ -52,17 +75,19 @@ def open_run(path: str | Path) -> Run:
     """Open a run for reading. It needs no cache."""
     path = Path(path)
     record, metrics = _read_json(path / RUN_FILE), _read_json(path / METRICS_FILE)
-    try:
-        if (version := record["format_version"]) != FORMAT_VERSION:
+    with as_written(path / RUN_FILE):
+        if (version := record["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise EgocacheError(
-                f"{path}: is in format {version!r}, and this egocache reads {FORMAT_VERSION}; upgrade it"
+                f"{path}: is in format {version!r}, and this egocache reads up to {FORMAT_VERSION}; upgrade it"
             )
         facts = {
             name: record[name] for name in ("streams", "labels_digest", "parameters", "random_weights", "synthetic")
         }
-        return Run(path, Settings(**record["settings"]), metrics=metrics, **facts)
-    except (KeyError, TypeError) as error:
-        raise EgocacheError(f"{path / RUN_FILE}: is not as `heads fit` writes it ({error!r})") from None
+        return Run(path, Settings(**record["settings"]), metrics=metrics, _record=record, **facts)
+
+
+def as_run(run: Run | str | Path) -> Run:
+    return run if isinstance(run, Run) else open_run(run)
 
 
 def _read_json(path: Path) -> Any:
@@ -76,23 +101,27 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", "utf-8")
 
 
-def _is_free(path: Path, record: Mapping[str, Any]) -> bool:
-    """Whether writing there loses nothing: it is new, empty, or this very run made before."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return True
+def holds(path: Path, record: Mapping[str, Any]) -> bool:
+    """Whether this very run was made there before, perhaps by a release with fewer settings."""
     if not (path / RUN_FILE).is_file():
         return False
-    earlier = _read_json(path / RUN_FILE)
-    return isinstance(earlier, dict) and all(
-        earlier.get(key) == json.loads(json.dumps(record[key])) for key in IDENTITY
-    )
+    earlier, now = _read_json(path / RUN_FILE), json.loads(json.dumps(record))
+    defaults = asdict(Settings(fusion=now["settings"]["fusion"]))
+    with as_written(path / RUN_FILE):
+        same_settings = defaults | earlier["settings"] == now["settings"]
+        return same_settings and all(earlier.get(key) == now.get(key) for key in IDENTITY)
 
 
-def choose_folder(out: Path | None, name: str, record: Mapping[str, Any]) -> Path:
+def choose_folder(out: str | Path | None, default: Path, record: Mapping[str, Any]) -> Path:
+    """One where writing loses nothing. The default gets a number if it has to."""
+
+    def is_free(path: Path) -> bool:
+        return not path.exists() or (path.is_dir() and not any(path.iterdir())) or holds(path, record)
+
     if out is None:
-        folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-        return next(folder for folder in folders if _is_free(folder, record))
-    if not _is_free(out, record):
+        numbered = (default.with_name(f"{default.name}-{number}") for number in itertools.count(2))
+        return next(filter(is_free, itertools.chain([default], numbered)))
+    if not is_free(out := Path(out)):
         held = "a run with other settings, features or labels" if (out / RUN_FILE).is_file() else "other files"
         raise EgocacheError(f"{out}: holds {held}; choose another --out")
     return out

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from egocache import EgocacheError
 
@@ -26,8 +27,16 @@ FUSIONS = {
     "tsva": Fusion(("global", "audio"), slots=2),
 }
 LABEL_RULES = ("half", "any")
-TRAINING_SPLITS = {"test": ("train", "dev"), "dev": ("train",)}  # by the split that is scored
-MAX_SEEDS, MAX_COUNT, MAX_LR = 32, 100_000, 1000
+RESAMPLES = 1000
+MAX_SEEDS, MAX_FOLDS, MAX_COUNT, MAX_LR = 32, 100, 100_000, 1000
+
+
+class Splits(NamedTuple):
+    """Which splits are read, and what for."""
+
+    training: tuple[str, ...]
+    calibration: tuple[str, ...]
+    scored: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +52,11 @@ class Settings:
     hold: bool = False  # read `global` at the latest block boundary
     label_rule: str = "half"  # or "any"
     eval: str = "test"  # or "dev", which never reads test
+    calibrate: bool = False  # keep dev out of the training, and freeze the event thresholds on it
+    folds: int | None = None  # cross-validate over the groups of train and dev
 
     def __post_init__(self) -> None:
-        choices = {"fusion": FUSIONS, "label_rule": LABEL_RULES, "eval": TRAINING_SPLITS}
+        choices = {"fusion": FUSIONS, "label_rule": LABEL_RULES, "eval": ("test", "dev")}
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise EgocacheError(f"{_flag(name)} {getattr(self, name)}: choose from {', '.join(allowed)}")
@@ -60,6 +71,19 @@ class Settings:
             raise EgocacheError(f"--seeds: give 1 to {MAX_SEEDS} different whole numbers below 2^32, such as 0,1,2")
         if "global" not in FUSIONS[self.fusion].vectors and (self.hold or self.layers):
             raise EgocacheError(f"--hold and --layers act on the global stream, which {self.fusion} doesn't read")
+        if self.folds is not None:
+            if not 2 <= self.folds <= MAX_FOLDS:
+                raise EgocacheError(f"--folds {self.folds}: give 2 to {MAX_FOLDS}")
+            if self.calibrate:
+                raise EgocacheError("--folds trains on dev too, so it can't go with --calibrate; try --eval dev")
+            object.__setattr__(self, "eval", "dev")
+
+
+def splits_of(settings: Settings) -> Splits:
+    if settings.folds:
+        return Splits(("train", "dev"), (), ("train", "dev"))
+    training = ("train",) if settings.calibrate or settings.eval == "dev" else ("train", "dev")
+    return Splits(training, ("dev",) * settings.calibrate, (settings.eval,))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,10 @@ import numpy as np
 from egocache import Speech
 
 CLASSES = ("background", "wearer", "others")
+WEARER = CLASSES.index("wearer")
 HORIZONS = 10
 BINS_PER_SECOND = 5
+ROWS_PER_MINUTE = 60 * BINS_PER_SECOND
 BIN_MICROSECONDS = 1_000_000 // BINS_PER_SECOND
 
 

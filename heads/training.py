@@ -1,7 +1,7 @@
 """Fixed epochs of AdamW, for several seeds from one reading of the features."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -87,7 +87,7 @@ class Learner:
 
         def step(chosen: Tensor) -> None:
             batch = window.batch(chosen)
-            self._optimizer.descend(loss(self.head(batch), batch["targets"]))
+            self._optimizer.descend(loss(self.head(batch).logits, batch["targets"]))
 
         with _seeded(self._device, self._seed, self._seen + 1):
             full_step: Callable[[Tensor], None] = step
@@ -124,14 +124,3 @@ def train(corpus: Corpus, feed: Feed, settings: Settings, device: torch.device, 
             for learner in learners:
                 learner.learn(window, bar)
     return [learner.head.eval() for learner in learners]
-
-
-@torch.no_grad()
-def predict(heads: Sequence[Head], feed: Feed, batch_size: int, device: torch.device) -> np.ndarray:
-    """Probabilities, [heads, rows, horizons, classes]."""
-    parts = []
-    for window in feed.windows(1, shuffle=False):
-        for chosen in torch.arange(len(window), device=device).split(batch_size):
-            batch = window.batch(chosen)
-            parts.append(torch.stack([head(batch).softmax(-1) for head in heads]))
-    return torch.cat(parts, dim=1).cpu().numpy()

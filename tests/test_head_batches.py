@@ -7,7 +7,8 @@ from egocache import open_cache
 from egocache.store.reader import CachedRecording
 from heads import Settings
 from heads.batches import FEATURE_SHARE, Feed
-from heads.corpus import open_corpus, verify
+from heads.corpus import Features, open_corpus, verify
+from heads.settings import splits_of
 
 CPU = torch.device("cpu")
 
@@ -31,7 +32,7 @@ def cache(tmp_path_factory):
 
 
 def feed_of(cache, memory=8, **options):
-    corpus = open_corpus(cache, None, None, settings := Settings(**options))
+    corpus = open_corpus(Features(cache), settings := Settings(**options), splits_of(settings))
     return corpus, Feed(corpus.training, corpus.shapes, settings, CPU, memory)
 
 

@@ -72,7 +72,7 @@ def test_projecting_the_query_equals_projecting_every_token():
     mask = torch.cat([torch.ones(5, 1, dtype=torch.bool), valid], dim=1)[:, None, None]
     heads = (part.unflatten(2, (4, -1)).transpose(1, 2) for part in projected)
     expected = torch.nn.functional.scaled_dot_product_attention(*heads, mask).flatten(1)
-    torch.testing.assert_close(attention(context, tokens, valid), expected)
+    torch.testing.assert_close(attention(context, tokens, valid)[0], expected)
 
 
 @pytest.mark.parametrize("shown", [[0, 1], [0], [1]])
@@ -93,14 +93,14 @@ def test_masked_inputs_cannot_affect_the_output_and_every_valid_one_does(name):
     for array in fusion.arrays:
         leading = (32, fusion.slots, 3) if array == "visual" else (32,)
         batch |= {array: torch.randn(*leading, *SHAPES[array]), f"{array}_valid": torch.rand(leading) < 0.4}
-    clean = head(batch)
+    clean = head(batch).logits
     for array in fusion.arrays:
         valid = batch[f"{array}_valid"]
         for filler in (torch.nan, torch.inf, 1e4):
             spoiled = batch[array].clone()
             spoiled[~valid] = filler
-            assert torch.equal(head(batch | {array: spoiled}), clean)
-        changed = (head(batch | {array: -batch[array]}) != clean).flatten(1).any(1)
+            assert torch.equal(head(batch | {array: spoiled}).logits, clean)
+        changed = (head(batch | {array: -batch[array]}).logits != clean).flatten(1).any(1)
         assert torch.equal(changed, valid.view(32, -1).any(1))
 
 

@@ -54,7 +54,7 @@ def test_the_run_opens_and_its_head_still_gives_its_predictions(cache):
     batch = {name: torch.from_numpy(cache.recordings["Heard é"].read(name)) for name in ("audio", "audio_valid")}
     table = stored.predictions(0)
     first = table["p_wearer"].to_numpy()[table["horizon"].to_numpy() == 0.2]
-    np.testing.assert_allclose(head(batch).softmax(-1)[:-1, 0, 1].detach(), first, atol=1e-5)
+    np.testing.assert_allclose(head(batch).logits.softmax(-1)[:-1, 0, 1].detach(), first, atol=1e-5)
 
 
 def test_today_s_commands_take_the_cache(cache):

@@ -1,0 +1,104 @@
+"""Paired differences between two runs, with intervals from a bootstrap over clusters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from egocache import EgocacheError
+from heads.corpus import log
+from heads.detection import Measures
+from heads.judging import plain
+from heads.resampling import BLOCK_MINUTES, FEW, Resamples, choose_clusters, interval
+from heads.runs import Run, as_run, record_of
+from heads.saved import common_recordings, load
+from heads.settings import RESAMPLES
+from heads.truth import Truth
+
+MIN_RESAMPLES, MAX_RESAMPLES = 100, 100_000
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One measure, as the mean over each run's seeds. What is undefined is None."""
+
+    a: float | None
+    b: float | None
+    difference: float | None  # b minus a
+    low: float | None  # its 95% interval
+    high: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Get one from `compare`."""
+
+    measures: Mapping[str, Difference]
+    counts: Mapping[str, float]  # of minutes and events, in the recordings that both runs scored
+    excluded: Mapping[str, int]
+    clusters: int
+    clustered_by: str  # "groups" or "blocks"
+    resamples: int
+    warnings: tuple[str, ...]
+
+    @property
+    def has_few_clusters(self) -> bool:
+        return self.clusters < FEW
+
+
+class Bootstrap:
+    """One set of resamples, for any number of runs on the same recordings."""
+
+    def __init__(self, truth: Truth, resamples: int, seed: int) -> None:
+        if not MIN_RESAMPLES <= resamples <= MAX_RESAMPLES:
+            raise EgocacheError(f"--resamples {resamples}: give {MIN_RESAMPLES} to {MAX_RESAMPLES:,}")
+        if seed < 0:
+            raise EgocacheError(f"--seed {seed}: give a whole number from 0")
+        cluster, self.kind = choose_clusters(truth)
+        self._truth, self.resamples = truth, Resamples.draw(cluster, resamples, seed)
+        self.clusters = int(cluster.max()) + 1
+        self.warnings = []
+        if self.kind == "blocks":
+            groups = len({timeline.group for timeline in truth.timelines})
+            self.warnings.append(
+                f"too few conversations ({groups}) to resample, so the clusters are blocks of about {BLOCK_MINUTES} "
+                "minutes. The intervals hold for these conversations, and are too narrow for new ones"
+            )
+        if self.clusters < FEW:
+            effect = "there is no interval" if self.clusters == 1 else "the intervals are unreliable"
+            self.warnings.append(f"only {self.clusters} cluster(s), so {effect}")
+
+    def compare(self, a: Measures, b: Measures, warnings: tuple[str, ...] = ()) -> Comparison:
+        measures = {}
+        for name in (name for name in a if name in b):
+            change = b[name] - a[name]
+            low, high = interval(change[0], change[1:], self.clusters) or (None, None)
+            measures[name] = Difference(plain(a[name][0]), plain(b[name][0]), plain(change[0]), low, high)
+        counts, drawn = (self._truth.counts(), self._truth.excluded()), len(self.resamples) - 1
+        return Comparison(measures, *counts, self.clusters, self.kind, drawn, (*self.warnings, *warnings))
+
+
+def compare(a: Run | str | Path, b: Run | str | Path, *, resamples: int = RESAMPLES, seed: int = 0) -> Comparison:
+    """B minus A, on the recordings that both scored. It needs no cache."""
+    a, b = as_run(a), as_run(b)
+    common = common_recordings(a, b)
+    first, second = (load(run).only(common) for run in (a, b))
+    bootstrap = Bootstrap(first.truth, resamples, seed)
+    comparison = bootstrap.compare(
+        first.measures(bootstrap.resamples), second.measures(bootstrap.resamples), mismatches(a, b, len(common))
+    )
+    for warning in comparison.warnings:
+        log.warning(warning)
+    return comparison
+
+
+def mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
+    """What else than the model may explain a difference."""
+    records, found = (record_of(a), record_of(b)), []
+    if any(len(record["scored_on"]) > common for record in records):
+        found.append(f"the runs scored different recordings; only the {common} that both have are compared")
+    trained = [sorted(record["trained_on"]) for record in records]
+    if all(trained) and (trained[0] != trained[1] or a.settings.folds != b.settings.folds):
+        found.append("the runs were trained on different recordings")
+    if (a.thresholds is None) != (b.thresholds is None):
+        found.append("only one run is calibrated, so no measure at a frozen threshold is compared")
+    return tuple(found)

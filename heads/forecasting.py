@@ -1,0 +1,62 @@
+"""Trained heads over recordings."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from egocache import EgocacheError
+from heads.batches import Feed
+from heads.corpus import Example
+from heads.model import Head
+
+
+class Forecast(NamedTuple):
+    """Of one recording."""
+
+    probabilities: np.ndarray  # [heads, cutoffs, horizons, classes]
+    attention: np.ndarray | None  # [heads, cutoffs, 1 + tokens], the null token first
+
+
+def choose_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (gpu := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", name)):
+        raise EgocacheError(f"--device {name}: give cpu, cuda, cuda:N or a GPU's number")
+    if int(gpu[1] or 0) >= torch.cuda.device_count():
+        raise EgocacheError(f"--device {name}: PyTorch finds {torch.cuda.device_count()} GPU(s) here")
+    return torch.device("cuda", int(gpu[1] or 0))
+
+
+def grid_of(example: Example) -> tuple[int, ...]:
+    """Rows and columns of the visual tokens that are read."""
+    return example.sources["visual"].shape("visual")[1:3] if "visual" in example.sources else (0, 0)
+
+
+@torch.no_grad()
+def predict(
+    heads: Sequence[Head], examples: Sequence[Example], feed: Feed, batch_size: int, device: torch.device
+) -> dict[str, Forecast]:
+    """By recording. `feed` holds the examples."""
+    sizes = [1 + math.prod(grid_of(example)) for example in examples]
+    scores, weights = [], []
+    for window in feed.windows(1, shuffle=False):
+        for chosen in torch.arange(len(window), device=device).split(batch_size):
+            batch = window.batch(chosen)
+            outputs = [head(batch) for head in heads]
+            scores.append(torch.stack([output.logits.softmax(-1) for output in outputs]))
+            if own := [output.attention for output in outputs if output.attention is not None]:
+                weights.append(torch.nn.functional.pad(torch.stack(own).half(), (0, max(sizes) - own[0].shape[1])))
+    probabilities = torch.cat(scores, dim=1).cpu().numpy()
+    attention = torch.cat(weights, dim=1).cpu().numpy() if weights else None
+    starts = np.cumsum([0, *(len(example.targets) for example in examples)])
+    return {
+        example.id: Forecast(
+            probabilities[:, start:stop], None if attention is None else attention[:, start:stop, :size]
+        )
+        for example, size, start, stop in zip(examples, sizes, starts, starts[1:], strict=False)
+    }

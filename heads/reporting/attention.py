@@ -1,0 +1,90 @@
+"""Where the visual attention of a run went: over the picture, and onto people."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+
+from heads import runs
+from heads.events import Events
+from heads.reporting.strata import is_speaking
+from heads.reporting.table import Cell, Number, Table, number
+from heads.saved import Saved
+from heads.timelines import Timeline, coverage
+
+WHEN = ("All cutoffs", "The second before an onset", "Exchanges")
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    maps: dict[str, np.ndarray]  # by when: [rows, columns] over the commonest grid, as multiples of an even share
+    rows: list[list[Cell]]  # of the table
+
+
+def read_attention(saved: Saved) -> Attention | None:
+    """The mean over seeds and the attention's heads. None for a fusion without one."""
+    if not runs.record_of(saved.run).get("attention"):
+        return None
+    truth = saved.truth
+    masks = np.zeros((len(WHEN), len(truth.targets)), bool)
+    masks[0] = masks[1, truth.onsets.rows] = masks[2, truth.exchange_rows] = True
+    shares = np.full((len(truth.targets), 5), np.nan)  # null; then attention and area, for speaking and silent people
+    totals: dict[tuple[int, ...], np.ndarray] = {}
+    sizes: Counter[tuple[int, ...]] = Counter()
+    for index, null, tokens in _by_recording(saved):
+        rows, grid = truth.rows_of(index), tokens.shape[1:]
+        shares[rows, 0] = null
+        if tokens.size:
+            totals[grid] = totals.get(grid, 0) + np.tensordot(masks[:, rows].astype(float), tokens, 1)
+            sizes[grid] += len(tokens)
+            shares[rows, 1:] = _on_people(truth.timelines[index], truth.events[index], tokens)
+    commonest = totals[sizes.most_common(1)[0][0]] if sizes else np.empty(0)
+    maps = {when: total / total.mean() for when, total in zip(WHEN, commonest, strict=False) if total.any()}
+    means = [np.ma.masked_invalid(shares[mask]).mean(0).filled(np.nan) if mask.any() else np.empty(0) for mask in masks]
+    return Attention(
+        maps,
+        [
+            [when, Number(int(mask.sum()), 0), *(number(100 * float(share)) for share in own)]
+            for when, mask, own in zip(WHEN, masks, means, strict=True)
+            if mask.any()
+        ],
+    )
+
+
+def _by_recording(saved: Saved) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Its number, the null token's weights [cutoffs], and the tokens' [cutoffs, rows, columns]."""
+    folders = [runs.seed_folder(saved.run.path, seed) for seed in saved.run.settings.seeds]
+    tables = [runs.read_table(folder / runs.ATTENTION_FILE) for folder in folders]
+    for index, timeline in enumerate(saved.truth.timelines):
+        with runs.as_written(saved.run.path):
+            parts = [table.filter(pc.equal(table["recording"], timeline.id)) for table in tables]
+            null = np.mean([part["null"].to_numpy() for part in parts], 0, float)
+            tokens = np.mean([pc.list_flatten(part["tokens"]).to_numpy() for part in parts], 0, float)
+            columns = parts[0]["columns"][0].as_py()
+            tokens = tokens.reshape(timeline.cutoffs, -1 if columns else 0, columns)
+        yield index, null, tokens
+
+
+def _on_people(timeline: Timeline, events: Events, tokens: np.ndarray) -> np.ndarray | float:
+    """[cutoffs, 4]. A token counts by how much of it a box covers, and once where boxes overlap."""
+    if timeline.sightings is None or timeline.latest_slot is None:
+        return np.nan
+    under = np.zeros((2, *tokens.shape))
+    for person in np.unique(timeline.sightings["person"]):
+        boxes = timeline.sightings[timeline.sightings["person"] == person]
+        covered = np.zeros((timeline.latest_slot[-1] + 1, *tokens.shape[1:]))
+        covered[boxes["slot"]] = coverage(boxes, tokens.shape[1:])
+        silent = 1 - is_speaking(timeline, events, person)
+        under[silent, np.arange(len(tokens))] += covered[timeline.latest_slot]
+    under[0] = under[0].clip(max=1)
+    under[1] = np.minimum(under[1], 1 - under[0])
+    return np.column_stack([share for own in under for share in ((own * tokens).sum((1, 2)), own.mean((1, 2)))])
+
+
+def attention_table(by_run: Mapping[str, Attention]) -> Table:
+    header = ["Run", "When", "Cutoffs", "On the null token", "On people speaking", "Their area", "On silent people"]
+    rows: list[list[Cell]] = [[name, *row] for name, attention in by_run.items() for row in attention.rows]
+    note = "Percent of the attention, beside the percent of the picture under those boxes. Weights don't prove use."
+    return Table("attention", "Where attention went", [*header, "Their area"], rows, note)

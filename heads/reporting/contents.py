@@ -1,0 +1,149 @@
+"""What a report says, in order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from matplotlib.figure import Figure
+
+from heads.comparison import Bootstrap, mismatches
+from heads.controls import CONTROLS
+from heads.events import HEADLINE
+from heads.judging import DESCRIPTIVE
+from heads.reporting import differences, figures, operating, scores
+from heads.reporting.attention import attention_table, read_attention
+from heads.reporting.caveats import caveats, scored_part
+from heads.reporting.moments import choose_moments
+from heads.reporting.page import Page, Part
+from heads.reporting.strata import error_tables
+from heads.reporting.table import Cell, Table
+from heads.runs import Run, record_of
+from heads.saved import Saved
+from heads.settings import Settings
+
+TERMS = (
+    "Every 0.2 s a head scores whether the wearer will speak next. An onset is hit if the score reaches a threshold "
+    "in the second before the wearer starts. A false entry is the score reaching it while two or more others are "
+    "talking among themselves (an exchange), counted at most once a second. A yield is hit if the score falls below "
+    "a second threshold in the second before the wearer hands over."
+)
+TIMELINE_KEY = (
+    "Bars are speech, on grey where the person is in view. Dashed lines are thresholds, crosses are false entries, "
+    "and the chosen stretch is yellow."
+)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a study adds to its runs."""
+
+    title: str = "Speech forecasts and interruptions"
+    pairs: Sequence[tuple[str, str]] = ()  # A and B, by name; default: the first run against each other
+    extras: Sequence[Part] = ()  # after the main table
+    caveats: Sequence[str] = ()
+
+
+class Contents:
+    def __init__(self, saved: Mapping[str, Saved], outline: Outline, bootstrap: Bootstrap) -> None:
+        self._saved, self._outline, self._bootstrap = saved, outline, bootstrap
+        self._runs = {name: each.run for name, each in saved.items()}
+        (first, self._first), *others = saved.items()
+        self._pairs = list(outline.pairs) or [(first, name) for name, _ in others]
+        self._truth, self._caveats = self._first.truth, [*caveats(self._runs.values()), *outline.caveats]
+        prefix, self._about_thresholds = scores.threshold_kind(self._runs)
+        self._scores = {name: operating.of_run(each, frozen=not prefix) for name, each in saved.items()}
+        self._controls = {
+            scores.control_name(name): operating.of_control(name, self._first, frozen=not prefix) for name in CONTROLS
+        }
+
+    def page(self) -> Page:
+        runs, truth, compared = self._runs, self._truth, self._compare()
+        entries = [scores.entry_table(runs, prefix) for prefix in ("", DESCRIPTIVE)]
+        with figures.styled():
+            sections: dict[str, list[Part]] = {
+                "Results": [
+                    *([differences.finding_table(compared)] if compared else []),
+                    scores.main_table(runs),
+                    *self._outline.extras,
+                    *([differences.difference_table(compared)] if compared else []),
+                ],
+                "Horizons": [self._horizons(), scores.horizon_table(runs)],
+                "Events": [TERMS, self._trade_off(), *entries, scores.yield_table(runs)],
+                "Conversations": [scores.conversation_table(runs)],
+                "Errors": [*error_tables(truth, self._scores, self._about_thresholds)],
+                "Timelines": self._timelines(),
+                "Attention": self._attention(),
+                "Data and runs": [scores.count_table(truth.counts(), truth.excluded()), run_table(runs)],
+            }
+        for parts in sections.values():
+            parts[:] = [part for part in parts if not isinstance(part, Table) or part.rows]
+        about = (
+            f"{len(runs)} run(s) on {record_of(self._first.run)['dataset']} data, scored on "
+            f"{scored_part(self._first.run)}: {len(truth.timelines):,} recording(s) of "
+            f"{len({each.group for each in truth.timelines}):,} conversation(s), "
+            f"{truth.counts()['minutes']:,.1f} minutes."
+        )
+        return Page(self._outline.title, about, self._caveats, sections)
+
+    def _compare(self) -> differences.Comparisons:
+        paired = dict.fromkeys(name for pair in self._pairs for name in pair)
+        measures = {name: self._saved[name].measures(self._bootstrap.resamples) for name in paired}
+        count = len(self._truth.timelines)
+        return {
+            (a, b): self._bootstrap.compare(measures[a], measures[b], mismatches(self._runs[a], self._runs[b], count))
+            for a, b in self._pairs
+        }
+
+    def _finish(self, figure: Figure, name: str, title: str, note: str) -> Part:
+        return figures.finish(figure, name, title, note, " ".join(self._caveats))
+
+    def _horizons(self) -> Part:
+        note = "A band is one standard deviation over seeds."
+        return self._finish(figures.ap_by_horizon(self._runs), "ap-by-horizon", "AP against horizon", note)
+
+    def _trade_off(self) -> Part:
+        if not (self._truth.exchange_rows.size and self._truth.onsets.rows.size):
+            return "There is no curve of false entries against recall: it needs an exchange and an onset."
+        figure = figures.entries_by_recall(self._truth, self._runs, self._scores | self._controls)
+        note = (
+            "Lower is better. The lines sweep the threshold on the scored recordings, so they are descriptive. "
+            "Rings, for calibrated runs, are the thresholds frozen on dev for 70, 80 and 90%."
+        )
+        return self._finish(figure, "entries-by-recall", "False entries against onset recall", note)
+
+    def _timelines(self) -> list[Part]:
+        a, b = self._pairs[0] if self._pairs else (scores.control_name("recency"), next(iter(self._runs)))
+        first, second = (self._scores.get(name) or self._controls[name] for name in (a, b))
+        parts: list[Part] = [
+            f"A is {a} and B is {b}, each with its first seed, at {HEADLINE}% recall. A fixed rule chose these "
+            f"moments. They illustrate the totals and prove nothing alone. {self._about_thresholds}"
+        ]
+        for title, moment in choose_moments(self._truth, first, second).items():
+            if isinstance(moment, str):
+                parts.append(f"{title}: none. {moment}")
+                continue
+            figure = figures.timeline(self._truth, moment, {f"A: {a}": first, f"B: {b}": second})
+            note = f"{self._truth.timelines[moment.recording].id}. {moment.outcome} {TIMELINE_KEY}"
+            parts.append(self._finish(figure, "timeline-" + "-".join(title.lower().split()[-2:]), title, note))
+        return parts
+
+    def _attention(self) -> list[Part]:
+        found = {name: attention for name, saved in self._saved.items() if (attention := read_attention(saved))}
+        note = "Over the picture, as the mean over seeds and the attention's heads, in the commonest grid."
+        return [
+            attention_table(found),
+            *(
+                self._finish(figures.attention_maps(each), f"attention-{number}", f"Attention of {name}", note)
+                for number, (name, each) in enumerate(found.items(), 1)
+                if each.maps
+            ),
+        ]
+
+
+def run_table(runs: Mapping[str, Run]) -> Table:
+    rows: list[list[Cell]] = []
+    for name, run in runs.items():
+        defaults = asdict(Settings(fusion=run.settings.fusion))
+        changed = [f"{key} {value}" for key, value in asdict(run.settings).items() if value != defaults[key]]
+        streams = ", ".join(f"{stream} {identity[:8]}" for stream, identity in run.streams.items())
+        rows.append([name, run.settings.fusion, streams, "; ".join(changed)])
+    return Table("runs", "The runs", ["Run", "Fusion", "Streams, by id", "Settings other than the defaults"], rows)

@@ -1,0 +1,168 @@
+"""The report's figures, each as SVG for the page and as PDF."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+
+from heads.detection import entries
+from heads.events import PROTOCOL, STEP, Span, bridge
+from heads.reporting.attention import Attention
+from heads.reporting.moments import Moment
+from heads.reporting.operating import Operating, trade_off
+from heads.reporting.scores import Runs
+from heads.reporting.table import printable
+from heads.targets import CLASSES
+from heads.truth import Truth
+
+WIDTH = 10.5  # inches
+MARGIN = 4000  # ms of context round a moment
+SLOT = 500  # ms
+LONGEST_NAME = 48
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
+STYLE = {
+    "text.parse_math": False,  # names stay text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "heads",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str  # of its file
+    title: str
+    note: str
+    svg: bytes
+    pdf: bytes
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Figures are made and finished inside this."""
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def finish(figure: Figure, name: str, title: str, note: str, caveats: str) -> Picture:
+    """The PDF travels alone, so it carries the caveats."""
+    svg, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    if caveats:
+        figure.suptitle(textwrap.fill(printable(caveats), 150), fontsize=8, color="#a40000")
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return Picture(name, title, note, svg.getvalue(), pdf.getvalue())
+
+
+def _line(number: int) -> dict[str, Any]:
+    return {"color": COLOURS[number % len(COLOURS)], "linestyle": ("-", "--", "-.", ":")[number // len(COLOURS) % 4]}
+
+
+def _short(name: str) -> str:
+    """The end stays, since it may be a warning."""
+    half = LONGEST_NAME // 2
+    return printable(name if len(name) <= LONGEST_NAME else f"{name[:half]}...{name[-half:]}")
+
+
+def _with_legend(height: float, entries: int) -> Figure:
+    return Figure((WIDTH, height + 0.2 * -(-entries // 3)), layout="constrained")
+
+
+def _legend(figure: Figure, lines: Mapping[str, Any]) -> None:
+    figure.legend(list(lines.values()), list(map(_short, lines)), loc="outside lower center", ncols=3)
+
+
+def ap_by_horizon(runs: Runs) -> Figure:
+    figure, lines = _with_legend(2.9, len(runs)), {}
+    for axes, kind in zip(figure.subplots(1, 4), ("mAP", *CLASSES), strict=True):
+        for number, (name, run) in enumerate(runs.items()):
+            values = (run.metrics[f"map{s}"] if kind == "mAP" else run.metrics[f"ap{s}"][kind] for s in ("", "_std"))
+            mean, sd = (np.array(each, float) for each in values)
+            (lines[name],) = axes.plot(run.metrics["horizons"], mean, marker=".", **_line(number))
+            axes.fill_between(run.metrics["horizons"], mean - sd, mean + sd, alpha=0.15, lw=0, **_line(number))
+        axes.set(title=kind, xlabel="horizon (s)", xticks=[0.2, 1, 2], ylabel="AP (%)" * (kind == "mAP"))
+    _legend(figure, lines)
+    return figure
+
+
+def entries_by_recall(truth: Truth, runs: Runs, scores: Mapping[str, Operating]) -> Figure:
+    """`scores` holds the runs' and then the controls'."""
+    figure, lines = _with_legend(3.8, len(scores)), {}
+    axes = figure.subplots()
+    for number, (name, own) in enumerate(scores.items()):
+        dashes = (0, (1 + 2 * (number - len(runs)), 2))
+        style = _line(number) if name in runs else {"color": "0.5", "linestyle": dashes}
+        (lines[name],) = axes.plot(*trade_off(truth, own.scores).T, marker=".", markersize=3, **style)
+        if name in runs and runs[name].thresholds:
+            mean = runs[name].metrics["events"]["mean"]
+            points = [[mean[f"{kind}_{r}"] for r in PROTOCOL.recalls] for kind in ("onset_recall", "false_entries")]
+            axes.plot(*np.array(points, float), "o", markersize=7, markerfacecolor="none", color=style["color"])
+    axes.set(xlabel="onset recall (%)", ylabel="false entries a minute of exchange", xlim=(0, 102))
+    axes.set_ylim(bottom=0)
+    _legend(figure, lines)
+    return figure
+
+
+def timeline(truth: Truth, moment: Moment, scores: Mapping[str, Operating]) -> Figure:
+    recording, rows = truth.timelines[moment.recording], truth.rows_of(moment.recording)
+    shown = Span(max(0, moment.span.start - MARGIN), min(recording.cutoffs * STEP, moment.span.stop + MARGIN))
+    figure, lines = _with_legend(3.2, 1), {}
+    above, below = figure.subplots(2, sharex=True, height_ratios=(2, 3))
+    _draw_people(above, truth, moment.recording, shown)
+    times = truth.cutoff * STEP / 1000
+    near = rows.start + np.array(Span(max(1, shown.start), shown.stop).rows)
+    for number, (name, own) in enumerate(scores.items()):
+        (q, threshold), colour = own.by_seed()[0], COLOURS[number]
+        (lines[name],) = below.plot(times[near], q[near], color=colour, drawstyle="steps-post")
+        below.axhline(threshold, color=colour, linestyle="--", linewidth=0.8)
+        false = np.intersect1d(entries(truth.exchange_rows, q, threshold), near)
+        below.plot(times[false], q[false], "x", color=colour)
+    for axes in (above, below):
+        axes.axvspan(moment.span.start / 1000, moment.span.stop / 1000, color="#f0e442", alpha=0.22, lw=0, zorder=0)
+    below.set(xlabel="time in the recording (s)", ylabel="wearer's score", xlim=np.divide(shown, 1000))
+    _legend(figure, lines)
+    return figure
+
+
+def _draw_people(axes: Axes, truth: Truth, number: int, shown: Span) -> None:
+    recording, speech = truth.timelines[number], truth.events[number].segments
+    in_view: dict[int, list[Span]] = {}
+    for slot, person in [] if recording.sightings is None else recording.sightings[["slot", "person"]].tolist():
+        in_view.setdefault(person, []).append(Span(slot * SLOT, (slot + 1) * SLOT))
+
+    def bars(spans: Sequence[Span]) -> list[tuple[float, float]]:
+        near = (span for span in bridge(spans, 0) if span.start < shown.stop and span.stop > shown.start)
+        return [(span.start / 1000, span.length / 1000) for span in near]
+
+    others = sorted((speech.keys() | in_view.keys()) - {recording.wearer})
+    people = [recording.wearer, *(each for each in others if bars([*speech.get(each, []), *in_view.get(each, [])]))]
+    for lane, person in enumerate(people):
+        axes.broken_barh(bars(in_view.get(person, [])), (lane - 0.42, 0.84), color="0.5", alpha=0.2, lw=0)
+        axes.broken_barh(bars(speech.get(person, [])), (lane - 0.25, 0.5), color="0.45" if lane else "black", lw=0)
+    names = ["wearer", *(f"person {each}" if each >= 0 else "unknown" for each in people[1:])]
+    axes.set(yticks=range(len(people)), yticklabels=names, ylim=(len(people) - 0.4, -0.6))
+
+
+def attention_maps(attention: Attention) -> Figure:
+    figure = Figure((WIDTH, 2.2), layout="constrained")
+    panels = figure.subplots(1, len(attention.maps), squeeze=False)[0]
+    scale = Normalize(0, max(2, *(each.max() for each in attention.maps.values())))
+    for axes, (when, values) in zip(panels, attention.maps.items(), strict=True):
+        image = axes.pcolormesh(values, norm=scale, cmap="viridis")
+        axes.set(title=when, xticks=[], yticks=[], aspect="equal", ylim=(len(values), 0))
+    figure.colorbar(image, ax=list(panels), label="times an even share", shrink=0.8)
+    return figure

@@ -1,0 +1,80 @@
+"""The events as files for Praat and ELAN, to check them by ear."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from heads.events import STEP, Span
+from heads.reporting.table import Cell, Number, Table, as_csv
+from heads.truth import Truth
+
+SAMPLE = 100
+KINDS = ("onset", "yield", "exchange")
+
+Tiers = dict[str, list[tuple[Span, str]]]
+
+
+class Listed(NamedTuple):
+    recording: int
+    span: Span  # an exchange, or the wearer's segment that the onset starts or the yield ends
+    kind: str
+
+
+def write_events(folder: Path, truth: Truth, seed: int) -> None:
+    """All of them, and a sample. An event has the same number in both."""
+    found = []
+    for number, events in enumerate(truth.events):
+        spans = [each.segment for each in events.onsets], [each.segment for each in events.yields], events.exchanges
+        found += [Listed(number, span, kind) for kind, own in zip(KINDS, spans, strict=True) for span in own]
+    numbered = dict(enumerate(sorted(found), 1))
+    drawn = np.sort(np.random.default_rng(seed).permutation(len(numbered))[:SAMPLE]) + 1
+    _write_list(folder / "events", truth, numbered)
+    _write_list(folder / "events-sample", truth, {number: numbered[number] for number in drawn.tolist()})
+
+
+def _write_list(folder: Path, truth: Truth, events: dict[int, Listed]) -> None:
+    folder.mkdir()
+    tiers: dict[int, Tiers] = defaultdict(lambda: {kind: [] for kind in KINDS})
+    rows: list[list[Cell]] = []
+    for number, (recording, span, kind) in events.items():
+        tiers[recording][kind].append((span, f"{kind} {number}"))
+        times = (Number(time / 1000) for time in span)
+        rows.append([Number(number), kind, truth.timelines[recording].id, *times, _stem(truth, recording)])
+    table = Table("events", "", ["number", "kind", "recording", "start", "end", "file"], rows)
+    (folder / "events.csv").write_text(as_csv(table, ""), "utf-8-sig", newline="")
+    for recording, own in tiers.items():
+        timeline = truth.timelines[recording]
+        for person, spans in sorted(truth.events[recording].segments.items()):
+            name = "wearer" if person == timeline.wearer else "unknown" if person < 0 else f"person {person}"
+            own[name] = [(span, name) for span in spans]
+        _write_textgrid(folder / f"{_stem(truth, recording)}.TextGrid", own, timeline.cutoffs * STEP)
+        _write_eaf(folder / f"{_stem(truth, recording)}.eaf", own)
+
+
+def _stem(truth: Truth, recording: int) -> str:
+    return "-".join([f"{recording + 1:03}", *re.findall(r"\w+", truth.timelines[recording].id[:80], re.ASCII)])
+
+
+def _write_textgrid(path: Path, tiers: Tiers, end: int) -> None:
+    from praatio import textgrid
+
+    grid = textgrid.Textgrid(0, end / 1000)
+    for name, marks in tiers.items():
+        intervals = [(span.start / 1000, span.stop / 1000, text) for span, text in marks]
+        grid.addTier(textgrid.IntervalTier(name, intervals, 0, end / 1000))
+    grid.save(str(path), "long_textgrid", includeBlankSpaces=True)
+
+
+def _write_eaf(path: Path, tiers: Tiers) -> None:
+    from pympi import Eaf
+
+    document = Eaf(author="")
+    document.remove_tier("default")
+    for name, marks in tiers.items():
+        document.add_tier(name)
+        for span, text in marks:
+            document.add_annotation(name, *span, text)
+    document.to_file(str(path))

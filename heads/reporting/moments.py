@@ -1,0 +1,55 @@
+"""Which moments a report draws. The rule is fixed, so that nobody picks the flattering ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from heads.detection import entries
+from heads.events import Span
+from heads.reporting.operating import Operating
+from heads.truth import Truth
+
+
+@dataclass(frozen=True)
+class Moment:
+    recording: int
+    span: Span  # an exchange, or the second before an onset
+    outcome: str
+
+
+def choose_moments(truth: Truth, a: Operating, b: Operating) -> dict[str, Moment | str]:
+    """By title: a moment, or why there is none. Each run's first seed is used, and ties go to the earliest."""
+    titles = "Largest gain", "Median gain", "A failure", "A kept onset"
+    if not (a.by_seed() and b.by_seed()):
+        return dict.fromkeys(titles, "There is no threshold: there are no onsets, or the recall is unreachable.")
+    seeds = a.by_seed()[0], b.by_seed()[0]
+    exchanges, counts = [], []
+    for number, events in enumerate(truth.events):
+        for span in events.exchanges:
+            rows = truth.first_rows[number] + np.array(span.rows)
+            counts.append([len(entries(rows, q, threshold)) for q, threshold in seeds])
+            exchanges.append(Moment(number, span, "False entries: {} by A, {} by B.".format(*counts[-1])))
+    by_a, by_b = np.array(counts, int).reshape(-1, 2).T
+    by_gain = np.argsort(by_b - by_a, kind="stable")
+    gains = by_gain[(by_a > by_b)[by_gain]]
+    failures = [index for index in np.lexsort((-by_b, by_a - by_b)) if by_b[index]]
+
+    peaks = [q[truth.onsets.rows].max(1) for q, _ in seeds]
+    hit_a, hit_b = (peak >= threshold for peak, (_, threshold) in zip(peaks, seeds, strict=True))
+    onsets = [(number, onset) for number, events in enumerate(truth.events) for onset in events.onsets]
+    by_peak = np.argsort(peaks[1], kind="stable")
+    kept = by_peak[(hit_a & hit_b if (hit_a & hit_b).any() else hit_b)[by_peak]]
+
+    def onset(index: int) -> Moment:
+        (number, found), (first, second) = onsets[index], ("hit" if hit[index] else "missed" for hit in (hit_a, hit_b))
+        return Moment(number, found.window, f"The onset at {found.time / 1000:.2f} s: {first} by A, {second} by B.")
+
+    no_gain = "B has fewer false entries than A in no exchange."
+    failure = exchanges[failures[0]] if failures else None if hit_b.all() else onset(by_peak[0])
+    chosen = (
+        exchanges[gains[0]] if gains.size else no_gain,
+        exchanges[gains[len(gains) // 2]] if gains.size else no_gain,
+        failure or "B has no false entry and misses no onset.",
+        onset(kept[len(kept) // 2]) if kept.size else "B hits no onset.",
+    )
+    return dict(zip(titles, chosen, strict=True))

@@ -1,0 +1,108 @@
+"""Errors by what was going on. The labels that say so are never a head's input."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from egocache import Speech
+from heads.detection import entries
+from heads.events import STEP, Events
+from heads.reporting.operating import Operating
+from heads.reporting.table import Cell, Number, Table, number
+from heads.targets import ROWS_PER_MINUTE
+from heads.timelines import Timeline
+from heads.truth import Truth
+
+SPEAKER_MEMORY_US = 2_000_000  # how long another stays "the speaker" after they stop
+BACKCHANNEL_MS = 1000
+NO_BOXES, NOBODY = "no boxes", "no speaker"
+LEVELS = {
+    "Visible people": ("0", "1", "2", "3 or more", NO_BOXES),
+    "Speaker": ("in view", "out of view", NOBODY, NO_BOXES),
+    "Speaker's track age": ("under 1 s", "1 to 5 s", "5 s or more", "no track", NO_BOXES),
+    "Others speaking": ("none", "one", "two or more (overlap)"),
+    "Addressee": ("the wearer", "the group", "another person", "not labelled", NOBODY),
+}
+NOTE = (
+    "The speaker is the other person who spoke last, within 2 s; of several, the one who began last. An onset is "
+    "placed by the last cutoff at or before it."
+)
+
+
+def describe_cutoffs(timeline: Timeline, events: Events) -> dict[str, np.ndarray]:
+    """For each split, every cutoff's place in its LEVELS."""
+    now = STEP * 1000 * np.arange(1, timeline.cutoffs + 1)
+    others = sorted((said for said in timeline.speech if said.person != timeline.wearer), key=lambda s: s.start_us)
+    latest = np.full(timeline.cutoffs, len(others))  # one past the last stands for nobody
+    for index, said in sorted(enumerate(others), key=lambda pair: pair[1].end_us):
+        latest[slice(*now.searchsorted([said.end_us, said.end_us + SPEAKER_MEMORY_US], "right"))] = index
+    for index, said in enumerate(others):
+        latest[slice(*now.searchsorted([said.start_us, said.end_us], "right"))] = index
+    talking = np.zeros(timeline.cutoffs, int)
+    for person in events.segments.keys() - {timeline.wearer}:
+        talking += is_speaking(timeline, events, person)
+    addressee = np.array([*(_addressee(said, timeline.wearer) for said in others), 4])[latest]
+    heard = {"Others speaking": talking.clip(max=2), "Addressee": addressee}
+    if timeline.sightings is None:
+        return {split: np.full(timeline.cutoffs, len(levels) - 1) for split, levels in LEVELS.items()} | heard
+    speaker = np.array([*(said.person for said in others), -1])[latest]
+    ages = track_ages(timeline)
+    age = np.where((speaker >= 0) & (speaker < ages.shape[1]), ages[np.arange(len(ages)), speaker % ages.shape[1]], -1)
+    return heard | {
+        "Visible people": (ages >= 0).sum(1).clip(max=3),
+        "Speaker": np.where(latest == len(others), 2, age < 0),
+        "Speaker's track age": np.where(age < 0, 3, np.digitize(age, [1, 5])),
+    }
+
+
+def is_speaking(timeline: Timeline, events: Events, person: int) -> np.ndarray:
+    """Just before each cutoff."""
+    speaking = np.zeros(timeline.cutoffs, bool)
+    for span in events.segments.get(person, ()):
+        speaking[span.start // STEP : span.stop // STEP] = True
+    return speaking
+
+
+def track_ages(timeline: Timeline) -> np.ndarray:
+    """[cutoffs, people]: the seconds for which each has been in view without a break, or -1."""
+    assert timeline.sightings is not None and timeline.latest_slot is not None
+    seen = np.zeros((timeline.latest_slot[-1] + 1, timeline.sightings["person"].max(initial=0) + 1), bool)
+    seen[timeline.sightings["slot"], timeline.sightings["person"]] = True
+    slots = np.arange(len(seen))[:, None]
+    last_absent = np.maximum.accumulate(np.where(seen, -1, slots))
+    return np.where(seen, (slots - last_absent - 1) / 2, -1)[timeline.latest_slot]
+
+
+def _addressee(said: Speech, wearer: int) -> int:
+    return 0 if wearer in (said.addressees or ()) else 1 if said.to_group else 2 if said.addressees else 3
+
+
+def error_tables(truth: Truth, runs: Mapping[str, Operating], about: str) -> list[Table]:
+    described = [describe_cutoffs(*pair) for pair in zip(truth.timelines, truth.events, strict=True)]
+    places = {split: np.concatenate([each[split] for each in described]) for split in LEVELS}
+    masks = {(split, name): places[split] == level for split in LEVELS for level, name in enumerate(LEVELS[split])}
+    false = [[entries(truth.exchange_rows, q, at) for q, at in run.by_seed()] for run in runs.values()]
+    missed = [[q[truth.onsets.rows].max(1) < at for q, at in run.by_seed()] for run in runs.values()]
+
+    entry_rows: list[list[Cell]] = []
+    for stratum, mask in masks.items():
+        if minutes := mask[truth.exchange_rows].sum() / ROWS_PER_MINUTE:
+            rates = (_over_seeds([mask[rows].sum() / minutes for rows in seeds]) for seeds in false)
+            entry_rows.append([*stratum, Number(minutes, 2), *rates])
+    short = np.array([each.segment.length < BACKCHANNEL_MS for events in truth.events for each in events.onsets], bool)
+    onsets = {stratum: mask[truth.onsets.last] for stratum, mask in masks.items()}
+    onsets |= {("Onset length", "under 1 s (as a backchannel)"): short, ("Onset length", "1 s or more"): ~short}
+    onset_rows: list[list[Cell]] = [
+        [*stratum, Number(int(own.sum()), 0), *(_over_seeds([100 * m[own].mean() for m in seeds]) for seeds in missed)]
+        for stratum, own in onsets.items()
+        if own.any()
+    ]
+    note = f"{about} {NOTE}"
+    return [
+        Table("errors-entries", "False entries a minute", ["Split", "Case", "Exchange min", *runs], entry_rows, note),
+        Table("errors-onsets", "Missed onsets, in percent", ["Split", "Case", "Onsets", *runs], onset_rows, note),
+    ]
+
+
+def _over_seeds(values: list[float]) -> Cell:
+    return number(float(np.mean(values)), 1, float(np.std(values, ddof=1)) if values[1:] else None) if values else None

@@ -1,0 +1,93 @@
+"""Saved runs read back as arrays, for judging them side by side."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from egocache import EgocacheError
+from heads import runs
+from heads.detection import Measures
+from heads.judging import entry_scores, event_measures, thawed
+from heads.precision import dense_measures
+from heads.resampling import Resamples
+from heads.runs import Run, as_written, record_of
+from heads.targets import CLASSES
+from heads.timelines import parse_timelines
+from heads.truth import Truth
+
+DIFFERENT = {"media": "other media", "labels": "other speech labels or another wearer"}
+DIFFERENT |= {"split": "another split", "group": "another group"}
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    run: Run
+    truth: Truth
+    probabilities: np.ndarray  # [seeds, rows, horizons, classes]; zero where a pair doesn't count
+
+    @property
+    def scores(self) -> np.ndarray:
+        return entry_scores(self.probabilities)
+
+    def only(self, ids: Sequence[str]) -> "Saved":
+        numbers = {timeline.id: number for number, timeline in enumerate(self.truth.timelines)}
+        truth, rows = self.truth.part(numbers[name] for name in ids)
+        return Saved(self.run, truth, self.probabilities[:, rows])
+
+    def measures(self, resamples: Resamples) -> Measures:
+        """Each the mean over the seeds."""
+
+        def measure(seed: int, probabilities: np.ndarray) -> Measures:
+            frozen = thawed(self.run.thresholds, seed)
+            dense = dense_measures(probabilities, self.truth.targets, resamples)
+            return dense | event_measures(self.truth, entry_scores(probabilities), frozen, resamples)
+
+        with ThreadPoolExecutor(4) as pool:
+            by_seed = list(pool.map(measure, self.run.settings.seeds, self.probabilities))
+        return {name: np.mean([each[name] for each in by_seed], 0) for name in by_seed[0]}
+
+
+def load(run: Run) -> Saved:
+    require_timelines(run)
+    with as_written(run.path):
+        truth = Truth(parse_timelines(runs.read_table(run.path / runs.TIMELINES_FILE)), run.settings.label_rule)
+        counted = truth.targets.any(2)
+        probabilities = np.zeros((len(run.settings.seeds), *truth.targets.shape), np.float32)
+        for own, seed in zip(probabilities, run.settings.seeds, strict=True):
+            table = run.predictions(seed)
+            scores, labels = (np.column_stack([table[f"{kind}_{name}"] for name in CLASSES]) for kind in "py")
+            if not np.array_equal(labels, truth.targets[counted]):
+                path = runs.seed_folder(run.path, seed) / runs.PREDICTIONS_FILE
+                raise EgocacheError(f"{path}: is not of the recordings in {runs.TIMELINES_FILE}")
+            own[counted] = scores
+    return Saved(run, truth, probabilities)
+
+
+def require_timelines(run: Run) -> None:
+    if record_of(run)["format_version"] == 1:
+        raise EgocacheError(
+            f"{run.path}: is in format 1, which holds no speech times. "
+            f"`heads eval {run.path} --features CACHE` writes a run that does"
+        )
+
+
+def common_recordings(a: Run, b: Run) -> list[str]:
+    """Those that both scored. Refuses runs that disagree about any recording that both read."""
+    require_timelines(a)
+    require_timelines(b)
+    refusal = f"{a.path} and {b.path} can't be compared"
+    if a.settings.label_rule != b.settings.label_rule:
+        raise EgocacheError(f"{refusal}: their label rules are {a.settings.label_rule} and {b.settings.label_rule}")
+    with as_written(a.path / runs.RUN_FILE):
+        ours, scored = dict(record_of(a)["recordings"]), list(record_of(a)["scored_on"])
+    with as_written(b.path / runs.RUN_FILE):
+        theirs, also_scored = record_of(b)["recordings"], set(record_of(b)["scored_on"])
+        for name in sorted(ours.keys() & theirs.keys()):
+            for key, cause in DIFFERENT.items():
+                if ours[name][key] != theirs[name][key]:
+                    raise EgocacheError(f"{refusal}: in the second, {name} has {cause}")
+    if not (common := [name for name in scored if name in also_scored]):
+        raise EgocacheError(f"{refusal}: no recording was scored by both")
+    return common

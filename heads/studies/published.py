@@ -1,0 +1,79 @@
+"""A paper's figures beside ours, where ours are of the same dataset and weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from egocache import Cache, EgocacheError
+from heads.reporting.scores import DENSE, cell, summary_of
+from heads.reporting.table import Cell, Number, Table
+from heads.runs import Run
+from heads.studies.recipe import Recipe, blaming
+
+# The fewest recordings and cutoffs of a whole dataset.
+COMPLETE = {"easycom": (24, 95_000), "ego4d": (433, 640_000)}
+MEASURES = DENSE | {"map_1.0": "mAP, 1 s", "map_2.0": "mAP, 2 s"}
+NOTE = (
+    "Published figures are copied from {source}, and were not measured here. Historical ones stand only in tables "
+    "that its authors commented out. Their heads and training are not known in full, so these are no paired reruns."
+)
+
+
+class Figure(NamedTuple):
+    dataset: str
+    row: str  # an arm's name, or a system that we don't run
+    measure: str
+    value: float
+    status: str  # "published" or "historical"
+
+
+def read_figures(recipe: Recipe) -> list[Figure]:
+    def entries(table: object, allowed: Mapping[str, object] | None) -> Iterator[tuple[str, object]]:
+        if not isinstance(table, dict):
+            raise EgocacheError('write figures as [published.easycom] and then "Arm" = { "map_0.2" = 81.7 }')
+        if allowed and (unknown := table.keys() - allowed.keys()):
+            raise EgocacheError(f"{min(unknown)!r} is not one of {', '.join(map(repr, allowed))}")
+        yield from table.items()
+
+    figures = []
+    with blaming(recipe.path):
+        for status, table in recipe.figures.items():
+            for dataset, rows in entries(table, COMPLETE):
+                for row, values in entries(rows, None):
+                    for measure, value in entries(values, MEASURES):
+                        if not isinstance(value, int | float) or not 0 <= value <= 100:
+                            raise EgocacheError(f"{row}: {measure} = {value!r}: give a number in percent")
+                        figures.append(Figure(dataset, row, measure, value, status))
+        if figures and not recipe.source:
+            raise EgocacheError("give the source of its published figures")
+    return figures
+
+
+def why_withheld(caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool) -> str | None:
+    """`changed` is whether the recipe was run otherwise than as written."""
+    (recordings, cutoffs), present = COMPLETE[caches[0].dataset], caches[0].recordings.values()
+    sources = {stream.source for cache in caches for stream in cache.streams.values()}
+    causes = {
+        "the weights are random": any(run.random_weights for run in runs.values()),
+        "the data are synthetic": any(run.synthetic for run in runs.values()),
+        "weights came from a local folder, and so may not be the released ones": "a local folder" in sources,
+        "part of the dataset is missing": len(present) < recordings or sum(r.cutoffs for r in present) < cutoffs,
+        "the recipe was changed": changed,
+        "the test split was not scored": any(run.settings.eval != "test" for run in runs.values()),
+    }
+    return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def beside_ours(
+    figures: list[Figure], source: str, caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
+) -> list[Table | str]:
+    if not (figures := [each for each in figures if each.dataset == caches[0].dataset]):
+        return []
+    if cause := why_withheld(caches, runs, changed):
+        return [f"No published figure is shown beside these, because {cause}."]
+    order = list(dict.fromkeys([*runs, *(each.row for each in figures)]))
+    rows: list[list[Cell]] = [
+        [row, MEASURES[key], cell(summary_of(runs[row]), key, 2) if row in runs else None, Number(value, 2), status]
+        for _, row, key, value, status in sorted(figures, key=lambda each: order.index(each.row))
+    ]
+    header = ["Run", "Measure", "Ours", "Theirs", "Their figure is"]
+    return [Table("published", "Beside the published figures", header, rows, NOTE.format(source=source))]

@@ -1,0 +1,149 @@
+"""A study from start to end: check everything, extract what is missing, fit each arm, and write the report."""
+
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import egocache
+from egocache import EgocacheError, Inputs, Summary
+from heads import runs
+from heads.corpus import Features
+from heads.fitting import Fit
+from heads.forecasting import choose_device
+from heads.reporting.contents import Outline
+from heads.reporting.report import write_named
+from heads.reporting.table import Cell, Number, Table, as_text, printable
+from heads.runs import Run
+from heads.settings import RESAMPLES, Execution, splits_of
+from heads.studies import published
+from heads.studies.caches import Caches, name_of, short_hash
+from heads.studies.disk import run_size
+from heads.studies.recipe import Arm, Recipe, blaming, read_recipe
+
+
+@dataclass(frozen=True)
+class Study:
+    """Get one from `run_study`. After a dry run it has no runs and no report."""
+
+    plan: str  # what there was to do, as text
+    size: int  # about how many bytes that takes
+    runs: Mapping[str, Run]  # by arm
+    report: Path | None
+
+
+def run_study(
+    recipe: str | Path,
+    inputs: Inputs,
+    out: str | Path | None = None,
+    *,
+    caches: str | Path = "caches",
+    overrides: Mapping[str, Any] | None = None,
+    weights: Mapping[str, str | Path] | None = None,
+    extract: bool = True,
+    execution: Execution | None = None,
+    dry_run: bool = False,
+) -> Study:
+    """Run a recipe, or go on with it. `overrides` replace keys in every arm; `weights` are folders by model."""
+    overrides, weights, execution = overrides or {}, weights or {}, execution or Execution()
+    written = read_recipe(recipe, overrides)
+    figures = published.read_figures(written)
+    folder = Path(out or Path("studies", f"{name_of(inputs)}-{written.path.stem}"))
+    work = Work(written, inputs, Caches(Path(caches), inputs, weights), folder, execution, extract)
+    if unused := weights.keys() - {each.settings.backbone for each in work.extractions}:
+        raise EgocacheError(f"--weights: no arm of {written.path} uses {min(unused)}")
+    plan, size = work.plan()
+    if dry_run:
+        return Study(plan, size, {}, None)
+    work.say(plan + "\n")
+    fitted = work.run()
+
+    used = [egocache.open_cache(each.path) for each in work.extractions]
+    extras = published.beside_ours(figures, written.source, used, fitted, bool(overrides))
+    changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
+    caveats = [f"Not the recipe as written: in every arm, {changes}."] * bool(changes)
+    work.say("writing the report")
+    outline = Outline(written.title, written.pairs, extras, caveats)
+    return Study(plan, size, fitted, write_named(fitted, folder / "report.html", outline, RESAMPLES, 0))
+
+
+class Work:
+    def __init__(
+        self, recipe: Recipe, inputs: Inputs, caches: Caches, folder: Path, execution: Execution, extract: bool
+    ) -> None:
+        self._recipe, self._inputs, self._folder, self._execution = recipe, inputs, folder, execution
+        self._features: dict[str, Features] = {}
+        for arm in recipe.arms:
+            with blaming(f"{recipe.path}: arm {arm.name}"):
+                self._features[arm.name] = caches.provide(arm)
+        self.extractions, self._extract = list(caches.extractions.values()), extract
+        devices = [str(choose_device(execution.device))]
+        self._extracting = egocache.Execution(devices=devices, progress=execution.progress)
+
+    def say(self, text: str) -> None:
+        if self._execution.progress:
+            print(text, file=sys.stderr, flush=True)
+
+    def plan(self) -> tuple[str, int]:
+        """It writes nothing, and finds what would stop the study hours later."""
+        rows: list[list[Cell]] = []
+        summaries: dict[Path, Summary] = {}
+        unfinished, sizes = set(), []
+        for each in self.extractions:
+            missing = each.missing()
+            if self._extract:
+                summaries[each.path] = each.run(self._inputs, missing or each.streams, self._extracting, dry_run=True)
+            elif missing:
+                raise EgocacheError(f"{each.path}: has no finished {missing[0]} stream, and --no-extract adds none")
+            unfinished |= {each.path} if missing else set()
+            sizes.append(summaries[each.path].size if missing else 0)
+            task = f"extract {', '.join(missing)}" if missing else f"has {', '.join(sorted(each.streams))}"
+            rows.append([str(each.path), task, Number(sizes[-1] / 1e9, 2)])
+        for arm in self._recipe.arms:
+            features = self._features[arm.name]
+            with blaming(f"arm {arm.name}"):
+                if summaries:
+                    _require_splits(arm, summaries[Path(features.main)])
+                done = not unfinished & set(features) and self._place(arm)[2]
+            sizes.append(0 if done else run_size(arm, features, summaries))
+            task = "is fitted" if done else f"fit {arm.settings.fusion}, {len(arm.settings.seeds)} seed(s)"
+            rows.append([arm.name, task, Number(sizes[-1] / 1e9, 2)])
+        free = min(_free_space(path) for path in (self._folder, self.extractions[0].path))
+        note = f"It needs about {sum(sizes) / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
+        return as_text(Table("plan", self._recipe.title, ["Cache or arm", "Task", "GB"], rows, note)), sum(sizes)
+
+    def run(self) -> dict[str, Run]:
+        # A finished cache is passed to `extract` too, which brings its labels up to date.
+        for each in self.extractions if self._extract else ():
+            self.say(f"cache {each.path}")
+            each.run(self._inputs, each.streams, self._extracting, dry_run=False)
+        fitted = {}
+        for number, arm in enumerate(self._recipe.arms, 1):
+            with blaming(f"arm {arm.name}"):
+                planned, folder, done = self._place(arm)
+                self.say(f"arm {number} of {len(self._recipe.arms)}: {printable(arm.name)}{', done' * done}")
+                fitted[arm.name] = runs.open_run(folder) if done else planned.run(folder, self._execution)
+        return fitted
+
+    def _place(self, arm: Arm) -> tuple[Fit, Path, bool]:
+        """Its work, its folder, and whether that holds the result already."""
+        planned = Fit(self._features[arm.name], arm.settings)
+        folder = runs.choose_folder(None, self._folder / "runs" / _slug(arm.name), planned.record)
+        return planned, folder, runs.holds(folder, planned.record)
+
+
+def _require_splits(arm: Arm, summary: Summary) -> None:
+    for names in filter(None, splits_of(arm.settings)):
+        if not summary.cutoffs_by_split.keys() & set(names):
+            raise EgocacheError(f"it needs {' or '.join(names)} recordings, and there are none")
+
+
+def _slug(name: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9+]+(?:\.[0-9]+)?", name.lower()[:60])) or short_hash(name)
+
+
+def _free_space(path: Path) -> int:
+    return shutil.disk_usage(next(each for each in (path, *path.absolute().parents) if each.exists())).free

@@ -1,0 +1,100 @@
+"""Who spoke and who was in view in a scored recording. A run keeps these, so judging it again needs no cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from egocache import CachedRecording, Speech
+
+SIGHTING = np.dtype([("slot", "i4"), ("person", "i4"), ("x1", "f8"), ("y1", "f8"), ("x2", "f8"), ("y2", "f8")])
+SPEECH_FIELDS = {
+    "person": pa.int32(),
+    "start_us": pa.int64(),
+    "end_us": pa.int64(),
+    "addressees": pa.list_(pa.int32()),
+    "to_group": pa.bool_(),
+}
+SCHEMA = pa.schema(
+    {
+        "recording": pa.string(),
+        "group": pa.string(),
+        "cutoffs": pa.int32(),
+        "wearer": pa.int32(),
+        "speech": pa.list_(pa.struct(SPEECH_FIELDS)),
+        "sightings": pa.list_(pa.struct({name: pa.from_numpy_dtype(SIGHTING[name]) for name in SIGHTING.names or ()})),
+        "latest_slot": pa.list_(pa.int32()),
+    }
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    id: str
+    group: str
+    cutoffs: int
+    wearer: int
+    speech: Sequence[Speech]
+    sightings: np.ndarray | None = None  # SIGHTING by slot; None without boxes
+    latest_slot: np.ndarray | None = None  # [cutoffs]: the last that each may see; None without boxes
+
+
+def read_sightings(recording: CachedRecording) -> np.ndarray | None:
+    if (columns := recording.sightings()) is None:
+        return None
+    return np.rec.fromarrays([columns[name] for name in SIGHTING.names or ()], SIGHTING).view(np.ndarray)
+
+
+def coverage(boxes: np.ndarray, grid: Sequence[int]) -> np.ndarray:
+    """[boxes, rows, columns]: the share of each token that each box covers."""
+
+    def along(low: np.ndarray, high: np.ndarray, cells: int) -> np.ndarray:
+        starts = np.arange(cells)
+        return (np.minimum(high[:, None] * cells, starts + 1) - np.maximum(low[:, None] * cells, starts)).clip(0)
+
+    return along(boxes["y1"], boxes["y2"], grid[0])[:, :, None] * along(boxes["x1"], boxes["x2"], grid[1])[:, None]
+
+
+def timeline_of(recording: CachedRecording) -> Timeline:
+    assert recording.wearer is not None
+    sightings = read_sightings(recording)
+    latest = None if sightings is None else recording.read("slots")[:, -1]
+    return Timeline(
+        recording.id, recording.group, recording.cutoffs, recording.wearer, recording.speech(), sightings, latest
+    )
+
+
+def write_timelines(path: Path, timelines: Sequence[Timeline]) -> None:
+    rows = [
+        {
+            "recording": each.id,
+            "group": each.group,
+            "cutoffs": each.cutoffs,
+            "wearer": each.wearer,
+            "speech": [vars(said) for said in each.speech],
+            "sightings": None if each.sightings is None else each.sightings.tolist(),
+            "latest_slot": each.latest_slot,
+        }
+        for each in timelines
+    ]
+    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), path, write_page_checksum=True)
+
+
+def parse_timelines(table: pa.Table) -> list[Timeline]:
+    timelines = []
+    for row in table.to_pylist():
+        speech = [
+            Speech(**said | {"addressees": None if said["addressees"] is None else tuple(said["addressees"])})
+            for said in row["speech"]
+        ]
+        sightings = latest = None
+        if row["sightings"] is not None:
+            sightings = np.array([tuple(box.values()) for box in row["sightings"]], SIGHTING)
+            latest = np.array(row["latest_slot"])
+        timelines.append(
+            Timeline(row["recording"], row["group"], row["cutoffs"], row["wearer"], speech, sightings, latest)
+        )
+    return timelines
