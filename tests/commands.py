@@ -29,6 +29,13 @@ def extract(inputs, out, execution=None, **settings):
     return egocache.open_cache(out)
 
 
+def fit(cache, out=None, fusion="global+audio", memory=8, **options):
+    joins = {name: options.pop(name) for name in ("audio_from", "visual_from") if name in options}
+    execution = heads.Execution(device="cpu", memory=memory, progress=False)
+    settings = heads.Settings(fusion=fusion, **options)
+    return heads.fit(getattr(cache, "path", cache), settings, out, execution=execution, **joins)
+
+
 def arrays(cache):
     return {(name, array): each.read(array) for name, each in cache.recordings.items() for array in each.arrays}
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import extract
+from commands import extract, fit
+from planted import talking, write_cache
 
 from egocache import Inputs
 from egocache.backbones.qwen.checkpoint import RandomCheckpoint
@@ -67,3 +68,25 @@ def sample_cache(sample, tmp_path_factory):
 @pytest.fixture
 def cache_copy(sample_cache, tmp_path):
     return shutil.copytree(sample_cache.path, tmp_path / "cache")
+
+
+@pytest.fixture(scope="session")
+def talks(tmp_path_factory):
+    """A planted cache of conversations, long enough to hold many events."""
+    sizes = {"train": (900, 600), "dev": (900,), "test": (900, 700)}
+    recordings = {
+        f"{split}{number}": (split, *talking([len(split), number], cutoffs))
+        for split, own in sizes.items()
+        for number, cutoffs in enumerate(own)
+    }
+    return write_cache(tmp_path_factory.mktemp("talks") / "cache", recordings)
+
+
+@pytest.fixture(scope="session")
+def deaf_and_keen(talks, tmp_path_factory):
+    """Two calibrated runs on it: one that reads only noise, and one that gets the hint."""
+    folder = tmp_path_factory.mktemp("runs")
+    return [
+        fit(talks, folder / name, fusion, seeds=(0, 1), calibrate=True, lr=1e-3)
+        for name, fusion in (("deaf", "global"), ("keen", "sva"))
+    ]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from commands import SMALL_FLAGS, extract, run
+from commands import SMALL_FLAGS, extract, fit, run
 from media_files import noise_wav, rttm_line, write_text
 from planted import noise, speech_in_bins, write_cache
 from safetensors.torch import load_file
@@ -16,19 +16,10 @@ from sklearn.metrics import average_precision_score
 import heads
 from egocache import EgocacheError, Inputs
 from egocache.sample import write_files
-from heads import Execution, Settings
 from heads.settings import FUSIONS
 
 CLASSES = ("background", "wearer", "others")
 TEST, DEV = "session-01_00-00-000", "session-04_00-00-000"
-
-
-def fit(cache, out=None, fusion="global+audio", memory=8, **options):
-    joins = {name: options.pop(name) for name in ("audio_from", "visual_from") if name in options}
-    execution = Execution(device="cpu", memory=memory, progress=False)
-    return heads.fit(
-        getattr(cache, "path", cache), Settings(fusion=fusion, **options), out, execution=execution, **joins
-    )
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
