@@ -123,7 +123,9 @@ class Contents:
                 continue
             figure = figures.timeline(self._truth, moment, {f"A: {a}": first, f"B: {b}": second})
             note = f"{self._truth.timelines[moment.recording].id}. {moment.outcome} {TIMELINE_KEY}"
-            parts.append(self._finish(figure, "timeline-" + "-".join(title.lower().split()[-2:]), title, note))
+            parts.append(
+                self._finish(figure, "timeline-" + title.removeprefix("A ").lower().replace(" ", "-"), title, note)
+            )
         return parts
 
     def _attention(self) -> list[Part]:
