@@ -1,9 +1,11 @@
 """Taking a recording: its lock, what is left to do in it, and its media decoding ahead of the model."""
 
 import itertools
-from collections.abc import Callable, Generator
+import os
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from filelock import BaseFileLock, Timeout
@@ -16,7 +18,7 @@ from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
 from egocache.settings import Settings
 from egocache.store.folders import LocalFolder
-from egocache.store.format import SHARD_BLOCKS
+from egocache.store.format import CACHE_FILE, SHARD_BLOCKS, Stream
 from egocache.store.records import read_index
 from egocache.store.writer import RecordingWriter
 from egocache.streams import can_pool, layouts
@@ -40,6 +42,18 @@ class Todo:
 
 def shard_blocks(shard: int, recording: Recording) -> range:
     return range(shard * SHARD_BLOCKS, min((shard + 1) * SHARD_BLOCKS, plan.count_blocks(recording.cutoffs)))
+
+
+def _current_streams(root: Path) -> Mapping[str, Stream]:
+    """Another command may have added one. cache.json lists every recording, so it is parsed only when it changes."""
+    with (root / CACHE_FILE).open("rb") as file:  # NFS may answer from memory about a file that isn't open
+        stat = os.fstat(file.fileno())
+    return _parsed_streams(root.absolute(), (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+
+
+@lru_cache(maxsize=1)
+def _parsed_streams(root: Path, _version: tuple[int, ...]) -> Mapping[str, Stream]:
+    return read_index(LocalFolder(root)).streams
 
 
 class Claim:
@@ -82,7 +96,7 @@ class Claim:
             self.lock.acquire(blocking=False)
         except Timeout:
             return None
-        streams = read_index(LocalFolder(self._root)).streams
+        streams = _current_streams(self._root)
         arrays = {
             name: layouts(name, stream.settings, stream.width, self.recording) for name, stream in streams.items()
         }

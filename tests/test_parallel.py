@@ -13,7 +13,7 @@ import submitit
 from commands import SMALL, SMALL_FLAGS, assert_same_arrays, extract, run, summary
 from media_files import noise_wav, write_text
 
-from egocache import Execution, Inputs, Settings, open_cache
+from egocache import Execution, Inputs, Settings, claim, open_cache, worker
 from egocache.parallel import share_out
 from egocache.slurm import Slurm, submit
 from egocache.store.files import lock
@@ -69,6 +69,29 @@ def test_a_held_recording_is_left_alone_until_its_writer_goes(inputs, sample_cac
         assert held not in open_cache("cache").recordings
     thread.join()
     assert_same_arrays(open_cache("cache"), sample_cache, ROUNDING)
+
+
+def test_cache_json_is_not_parsed_for_each_recording(monkeypatch):
+    manifest = write_text("m.csv", "audio", *(noise_wav(f"{seed}.wav", 1, seed=seed) for seed in range(8)))
+    parsed, read_index = [], claim.read_index
+    monkeypatch.setattr(claim, "read_index", lambda root: parsed.append(root) or read_index(root))
+    extract(manifest, "cache", streams=["audio"])
+    assert 1 <= len(parsed) <= worker.CLAIMS_AT_ONCE
+
+
+def test_a_stream_that_another_command_adds_meanwhile_is_kept(monkeypatch):
+    manifest = write_text("m.csv", "audio", *(noise_wav(f"{seed}.wav", 1, seed=seed) for seed in range(2)))
+    close, others = claim.Claim.close, [["global"]]
+
+    def close_and_let_another_run(claimed):
+        close(claimed)
+        if others:
+            extract(manifest, "cache", streams=others.pop())
+
+    monkeypatch.setattr(worker, "CLAIMS_AT_ONCE", 1)
+    monkeypatch.setattr(claim.Claim, "close", close_and_let_another_run)
+    cache = extract(manifest, "cache", streams=["audio"])
+    assert (set(cache.streams), cache.unfinished()) == ({"audio", "global"}, ())
 
 
 def test_a_job_array_on_submitit_s_local_executor(inputs, sample_cache, tmp_path):

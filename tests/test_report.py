@@ -97,7 +97,8 @@ def test_each_split_of_the_errors_adds_up_to_the_whole(page):
         ("onsets", "Onsets", 100 - events["mean"]["onset_recall_80"]),
     ):
         rows = read_csv(page.with_name("report-files") / f"errors-{name}.csv")
-        assert len(splits := {row["Split"] for row in rows}) == 5 + (name == "onsets")
+        splits = {row["Split"] for row in rows}
+        assert len(splits) == 5 + (name == "onsets")
         for split in splits:
             rates, sizes = ([float(row[key]) for row in rows if row["Split"] == split] for key in ("base", size))
             assert np.average(rates, weights=sizes) == pytest.approx(whole)
