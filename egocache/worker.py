@@ -1,5 +1,6 @@
 """One device's share of an extraction. Decoding runs ahead of the model, and writing behind it."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -78,6 +79,8 @@ class Worker:
                     held = extract_all(held)
                 self._finish_write()
         finally:
+            if job.device.type == "cuda":
+                gc.unfreeze()
             for taken in locks.values():
                 taken.release()
         return self._faults
@@ -94,9 +97,14 @@ class Worker:
             )
             if job.execution.audit:
                 audit_before_extracting(job.checkpoint, ops, job.settings, job.recordings, parts)
-            return Model(job.checkpoint, ops, parts, job.settings.query)
+            model = Model(job.checkpoint, ops, parts, job.settings.query)
         except torch.OutOfMemoryError:
             raise EgocacheError(f"{job.device}: out of GPU memory while loading the weights") from None
+        if job.device.type == "cuda":
+            # A full collection over all that is imported stops every thread for longer than the GPU has work queued.
+            gc.collect()
+            gc.freeze()
+        return model
 
     def _extract(self, claim: Claim) -> bool:
         """False where another process holds the recording."""
@@ -137,13 +145,14 @@ class Worker:
 
     def _store(self, todo: Todo, shard: int, before: Rows | None, batches: list[Rows]) -> None:
         parts = [batch.wait() for batch in batches]
-        rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        earlier = before.wait() if before else parts[0]
+        # Pooling needs the row before the shard. Joining it on here spares a second copy of all the tokens.
+        recent = {
+            name: np.concatenate([earlier.get(name, first)[-1:], *(part[name] for part in parts)])
+            for name, first in parts[0].items()
+        }
+        rows = {name: each[1:] for name, each in recent.items()}
         if "people" in todo.streams:
-            earlier = before.wait() if before else rows
-            recent = {
-                name: np.concatenate([earlier[name][-1:], rows[name]])
-                for name in rows.keys() & {"visual", "frame_valid"}
-            }
             rows |= self._pool(todo, shard, recent)
         provenance = {
             "device": device_name(self._job.device),

@@ -2,33 +2,48 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from fractions import Fraction
 
 import av
 import numpy as np
 
 from egocache import plan
-from egocache.media.probe import MAX_SHORTFALL, open_media, seconds
+from egocache.background import Background
+from egocache.media.probe import MAX_SHORTFALL, demux, open_media, seconds
 from egocache.media.resample import CausalResampler
 from egocache.recordings import AudioSource, MediaError
 
 # Timestamps jitter. Sound may play this much after its stamp before we cut some out, but never before it.
 MAX_LATENESS = Fraction(20, 1000)
 MAX_AMPLITUDE = 1e9  # beyond this the power spectrum would near float32's range
+BLOCKS_AHEAD = 4
 
 
 def read_sound(
     sources: Sequence[AudioSource], channel: int | None, first_block: int = 0
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
     """Yield without end each block's samples [32000], and which of its steps hold real audio [10]."""
     rate = sources[0].rate if sources else plan.SAMPLE_RATE
-    size, resample = rate * plan.BLOCK_SECONDS, CausalResampler(rate)
+    resample = CausalResampler(rate)
     lead_in = max(0, first_block - 1)  # fills the resampler's history
-    sources = [source for source in sources if source.offset + source.end >= lead_in * plan.BLOCK_SECONDS]
+    # Each has a thread, since resampling alone takes most of the time that the model does.
+    with closing(Background(_gather(sources, channel, rate, lead_in), BLOCKS_AHEAD)) as blocks:
+        resampled = ((resample(samples), real) for samples, real in blocks)
+        with closing(Background(resampled, BLOCKS_AHEAD)) as ready:
+            yield from itertools.islice(ready, first_block - lead_in, None)
+
+
+def _gather(
+    sources: Sequence[AudioSource], channel: int | None, rate: int, first_block: int
+) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+    """Blocks at the sources' own rate."""
+    size = rate * plan.BLOCK_SECONDS
+    sources = [source for source in sources if source.offset + source.end >= first_block * plan.BLOCK_SECONDS]
     pieces = itertools.chain.from_iterable(_place(source, channel) for source in sources)
     piece = next(pieces, None)
-    for block in itertools.count(lead_in):
+    for block in itertools.count(first_block):
         samples, real = np.zeros(size, np.float32), np.zeros(plan.BLOCK_STEPS, bool)
         while piece is not None and (at := piece[0] - block * size) < size:
             start, stop = max(at, 0), min(at + len(piece[1]), size)
@@ -38,32 +53,50 @@ def read_sound(
             if at + len(piece[1]) > size:
                 break
             piece = next(pieces, None)
-        samples = resample(samples)
-        if block >= first_block:
-            yield samples, real
+        yield samples, real
 
 
 def _place(source: AudioSource, channel: int | None) -> Iterator[tuple[int, np.ndarray]]:
     """Yield (index of the first sample in the recording, mono samples), in order and without overlap."""
     position = math.ceil((source.offset + source.start) * source.rate)
     end = math.ceil((source.offset + source.end) * source.rate)
-    with open_media(source.path) as media:
-        stream = media.streams[source.index]
-        rounding = math.floor(seconds(1, stream) * source.rate) if seconds(source.rate, stream) > 1 else 0
-        for frame in media.decode(stream):
-            assert isinstance(frame, av.AudioFrame)
-            samples = _mono(frame, source, channel)
-            if frame.pts is not None:
-                stamp = math.ceil((source.offset + seconds(frame.pts, stream)) * source.rate)
-                if stamp > position + rounding:
-                    position = stamp
-                elif position - stamp > MAX_LATENESS * source.rate:
-                    samples = samples[position - stamp :]
-            yield position, samples[: max(0, end - position)]
-            position += len(samples)
+    for begin, late, frame in _runs(source, position):
+        samples = _mono(frame, source, channel)[late:]
+        yield begin, samples[: max(0, end - begin)]
+        position = begin + len(samples)
     if end - position > MAX_SHORTFALL * source.rate:
         missing = (end - position) / source.rate
         raise MediaError(f"{source.path}: is truncated: its sound ends {missing:.1f} s before its header says")
+
+
+def _runs(source: AudioSource, position: int) -> Iterator[tuple[int, int, av.AudioFrame]]:
+    """Frames that follow on, joined up to a second: where each run goes, and how many samples to drop from its start.
+
+    Work done for each of a codec's short frames would keep the interpreter from the model.
+    """
+    run, begin, dropped, kind = av.AudioFifo(), position, 0, None
+    with open_media(source.path) as media:
+        stream = media.streams[source.index]
+        origin, tick = source.offset * source.rate, seconds(source.rate, stream)  # in samples
+        scale = origin.denominator * tick.denominator
+        base, step = int(origin * scale), int(tick * scale)
+        rounding, lateness = math.floor(tick) if tick > 1 else 0, math.floor(MAX_LATENESS * source.rate)
+        for frame in (frame for packet in demux(media, source.index) for frame in packet.decode()):
+            assert isinstance(frame, av.AudioFrame)
+            stamp = position if frame.pts is None else -(-(base + frame.pts * step) // scale)
+            early = stamp > position + rounding
+            late = min(position - stamp, frame.samples) if position - stamp > lateness else 0
+            position = stamp if early else position
+            before, kind = kind, (frame.format.name, frame.layout.name, frame.sample_rate)
+            if early or late or kind != before or run.samples >= source.rate:
+                if (joined := run.read()) is not None:
+                    yield begin, dropped, joined
+                run, begin, dropped = av.AudioFifo(), position, late
+            frame.pts = None  # or the queue would insist on its own count
+            run.write(frame)
+            position += frame.samples - late
+    if (joined := run.read()) is not None:
+        yield begin, dropped, joined
 
 
 def _mono(frame: av.AudioFrame, source: AudioSource, channel: int | None) -> np.ndarray:

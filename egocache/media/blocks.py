@@ -38,7 +38,7 @@ def read_blocks(
     sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start)
     video = recording.video if frame_size else ()
     first_slot, split = blocks.start * plan.BLOCK_SLOTS, len(blocks) >= SPLIT_BLOCKS
-    with closing(read_slots(video, frame_size or (0, 0), first_slot, decoders, place, split)) as slots:
+    with closing(sounds), closing(read_slots(video, frame_size or (0, 0), first_slot, decoders, place, split)) as slots:
         for index, (samples, real_audio) in zip(blocks, sounds, strict=False):
             shown = list(itertools.islice(slots, plan.BLOCK_SLOTS))
             frames = None

@@ -11,7 +11,7 @@ import av
 from av.codec.hwaccel import HWAccel
 
 from egocache import plan
-from egocache.media.probe import MAX_SHORTFALL, naming_errors, open_media, seconds
+from egocache.media.probe import MAX_SHORTFALL, demux, naming_errors, open_media, seconds
 from egocache.recordings import MediaError, VideoSource
 
 REORDER_PACKETS = 32
@@ -39,7 +39,7 @@ def first_needed(source: VideoSource, since: Fraction) -> int:
     keyframes = deque([0], maxlen=2)
     if since > source.offset + source.start:
         with open_media(source.path) as media:
-            for number, packet in enumerate(media.demux(media.streams[source.index])):
+            for number, packet in enumerate(demux(media, source.index)):
                 if (time := _stamp(packet, source)) is None or time > since:
                     break
                 if packet.is_keyframe:
@@ -49,7 +49,7 @@ def first_needed(source: VideoSource, since: Fraction) -> int:
 
 def read_packets(source: VideoSource, first: int) -> Generator[Marked, None, None]:
     with open_media(source.path) as media:
-        packets = _checked(media.demux(media.streams[source.index]), source)
+        packets = _checked(demux(media, source.index), source)
         yield from _mark_superseded(itertools.islice(packets, first, None), source)
 
 
@@ -72,7 +72,7 @@ class Decoder:
         source = self._source
         owed: list[Fraction] = []  # a heap: the times of packets that have given no frame yet
         # A capture can begin between keyframes, and the packets before the first give nothing.
-        begun = since > source.offset + source.start
+        begun, end = since > source.offset + source.start, source.offset + source.end
         with naming_errors(source.path):
             for packet, due, superseded in itertools.chain(packets, [(None, None, False)]):
                 if packet is not None and packet.size > MAX_EMPTY_BYTES and due is not None and due >= since:
@@ -88,7 +88,7 @@ class Decoder:
                     if begun:
                         _refuse_lost([due for due in passed if due < time], source)
                     begun = True
-                    if time >= source.offset + source.end:
+                    if time >= end:
                         return
                     yield time, frame
         _refuse_lost(owed, source)

@@ -11,7 +11,7 @@ from typing import Any
 import av
 from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
-from av.stream import Disposition, Stream
+from av.stream import Discard, Disposition, Stream
 
 from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
 
@@ -53,6 +53,14 @@ def open_media(path: Path, engine: HWAccel | None = None) -> Iterator[InputConta
         if media.format.name in NOT_MEDIA:
             raise MediaError(f"{path}: is text or a playlist, not media")
         yield media
+
+
+def demux(media: InputContainer, index: int) -> Iterator[av.Packet]:
+    """One stream's packets. Where the container allows, the others' bytes are not even read."""
+    for stream in media.streams:
+        if stream.index != index:
+            stream.discard = Discard.all
+    return media.demux(media.streams[index])
 
 
 def seconds(ticks: int, stream: Stream | None) -> Fraction:

@@ -20,7 +20,8 @@ from egocache.media.pieces import SPLIT_CODECS, Piece, cut, decode_piece
 from egocache.recordings import MediaError, VideoSource
 
 FRAMES_AHEAD = 128  # a little over a one-minute file, so that several can decode at once
-MAX_LANES, GPU_LANES = 16, 6  # files or pieces decoded at once
+MAX_LANES, GPU_LANES = 16, 7  # files or pieces decoded at once
+SPARE_DECODERS = 3  # each holds about 100 MB, also in a recording that waits its turn
 MAX_THREADS = 16
 GPU_ERRORS = (MediaError, RuntimeError)  # FFmpeg's; PyAV's and PyTorch's
 
@@ -115,8 +116,9 @@ class _Reading:
             yield shrink(key)
             frames = itertools.chain([key], frames)
         yield from map(shrink, _winners(frames, self.since))
-        decoder.reset()
-        idle.append(decoder)
+        if len(idle) < SPARE_DECODERS:
+            decoder.reset()
+            idle.append(decoder)
 
     def _threads(self, at_once: int) -> int:
         """Frames wait for one another, so a decoder needs about four threads to fill a core. Decoders don't wait."""
