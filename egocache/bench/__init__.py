@@ -53,11 +53,16 @@ def run_benchmark(
             with (folder / "manifest.csv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([["id", "video"], ["video", video.resolve()]])
         _apart(write_weights, settings)
-        figures: Figures = {"backbone": settings.backbone, "dtype": settings.dtype, "random_weights": True}
-        figures |= _apart(stages.decoding, inputs, settings, execution)
-        figures |= _apart(stages.model_alone, inputs, settings, execution)
-        figures |= _apart(stages.files_to_cache, inputs, settings, execution, folder / "cache", time.time())
-        figures |= _apart(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
+        return measure(inputs, settings, execution, folder / "cache", stock)
+
+
+def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Path, stock: bool) -> Figures:
+    """Every stage, on recordings and weights that are on disk."""
+    figures: Figures = {"backbone": settings.backbone, "dtype": settings.dtype, "random_weights": True}
+    figures |= _apart(stages.decoding, inputs, settings, execution)
+    figures |= _apart(stages.model_alone, inputs, settings, execution)
+    figures |= _apart(stages.files_to_cache, inputs, settings, execution, cache, time.time())
+    figures |= _apart(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
     steady = figures["files_to_cache_ms"]
     figures["times_stock"] = figures["stock_ms"] / steady if stock and steady else None
     return figures | {"versions": {name: version(name) for name in ("egocache", "torch", "transformers", "av")}}

@@ -1,6 +1,7 @@
 """Files that cost as much to decode as EasyCom's: 1080p with a banner, 20 fps, 16 Mbit/s, CABAC and B-frames."""
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import av
@@ -35,7 +36,7 @@ def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT) ->
         link.hardlink_to(file_path(root, kind, *first))
 
 
-def _film_with_grain(path: Path, scene: Scene, frames: int) -> None:
+def grainy(scene: Scene) -> Callable[[int], np.ndarray]:
     """Sensor noise takes most of the bits. As in camera footage, the frames that can be skipped hold some of them."""
     random = np.random.default_rng(0)
     rows, columns = scene.draw(0).shape
@@ -50,8 +51,12 @@ def _film_with_grain(path: Path, scene: Scene, frames: int) -> None:
         image[:height] = image[:height] // 8 * 7 + grain
         return image
 
+    return draw
+
+
+def _film_with_grain(path: Path, scene: Scene, frames: int) -> None:
     loop = path.with_name("loop.mp4")
-    write_video(loop, map(draw, range(min(frames, LOOP_FRAMES))), X264)
+    write_video(loop, map(grainy(scene), range(min(frames, LOOP_FRAMES))), X264)
     repeat_video(loop, path, -(-frames // LOOP_FRAMES))
     loop.unlink()
 
