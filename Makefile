@@ -5,9 +5,11 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	rm -rf demo
-	$(BIN)/egocache sample demo/easycom
+	$(BIN)/egocache sample demo/easycom --minutes 7
 	$(BIN)/egocache extract --dataset easycom --root demo/easycom --backbone tiny --out demo/cache
-	$(BIN)/heads fit --features demo/cache --fusion sva --out demo/run
+	$(BIN)/heads fit --features demo/cache --fusion global --calibrate --out demo/global
+	$(BIN)/heads fit --features demo/cache --fusion sva --calibrate --out demo/sva
+	$(BIN)/heads report demo/global demo/sva --out demo/report.html
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

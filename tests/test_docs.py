@@ -3,6 +3,7 @@ from pathlib import Path
 
 import egocache
 import heads
+from heads.studies.recipe import read_recipe
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -12,6 +13,12 @@ def test_the_python_examples_run(capsys):
         (example,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
         exec(example, {})
     assert capsys.readouterr().out.endswith(" 65\n(4, 64)\n")
+
+
+def test_the_example_recipe_is_valid():
+    (example,) = re.findall(r"```toml\n(.*?)```", (CHECKOUT / "docs" / "studies.md").read_text(), re.DOTALL)
+    Path("example.toml").write_text(example)
+    assert read_recipe("example.toml", {}).pairs == [("G, 4 s", "G+A, 4 s"), ("G, 8 s", "G+A, 8 s")]
 
 
 def test_every_public_name_exists_and_is_documented():

@@ -61,3 +61,10 @@ def test_today_s_commands_take_the_cache(cache):
     assert run("egocache", "info", cache.path).status == 0
     assert run("heads", "fit", "--features", cache.path, "--fusion", "audio", "--out", "run").status == 0
     assert heads.open_run("run").labels_digest == heads.open_run(RELEASED / "run").labels_digest
+
+
+def test_a_format_1_run_is_brought_up_to_date_by_eval(cache):
+    assert "heads eval" in run("heads", "report", RELEASED / "run").err
+    scored = heads.evaluate(RELEASED / "run", cache.path, "again")
+    assert scored.metrics["mean_map"] == pytest.approx(EXPECTED["mean_map"])
+    assert heads.compare(scored, scored).measures["mean_map"].difference == 0

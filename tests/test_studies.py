@@ -10,6 +10,7 @@ import egocache
 import heads
 from egocache import EgocacheError, Inputs
 from heads.fitting import Fit
+from heads.reporting import figures
 from heads.studies import published
 from heads.studies.recipe import read_recipe, shipped
 
@@ -41,6 +42,12 @@ def no_audit(monkeypatch):
         return extract(*arguments, execution=replace(execution, audit=False), **options)
 
     monkeypatch.setattr(egocache, "extract", unaudited, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    """Rendering them takes most of a small study's time, and the report's own tests do that."""
+    monkeypatch.setattr(figures, "finish", lambda _, *words: figures.Picture(*words[:3], b"", b""))
 
 
 def study(root, *flags, text=RECIPE):
@@ -123,13 +130,13 @@ def test_the_7b_arms_borrow_the_3b_s_audio(sample):
 
 
 def test_published_figures_need_the_real_dataset_and_weights(deaf_and_keen):
-    figures = published.read_figures(read_recipe("main", {}))
+    theirs = published.read_figures(read_recipe("main", {}))
     real = replace(deaf_and_keen[0], random_weights=False, synthetic=False)
 
     def shown(run=real, count=24, source="Qwen/Qwen2.5-Omni-3B@f75b40e", changed=False):
         recordings = dict.fromkeys(range(count), SimpleNamespace(cutoffs=3980))
         cache = SimpleNamespace(dataset="easycom", recordings=recordings, streams={0: SimpleNamespace(source=source)})
-        return published.beside_ours(figures, "Them", [cache], {"G": run}, changed)[0]
+        return published.beside_ours(theirs, "Them", [cache], {"G": run}, changed)[0]
 
     lines = shown().lines(str)
     assert ["G", "Mean mAP", "60.85", "published"] in [line[:2] + line[3:] for line in lines]
