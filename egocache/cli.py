@@ -1,5 +1,6 @@
 """The `egocache` command. It parses and prints; the work is elsewhere."""
 
+import io
 import json
 import logging
 import re
@@ -50,7 +51,11 @@ def sample(
 
 @app.command()
 def extract(
-    backbone: Annotated[str, _option(FEATURES, "qwen3b, qwen7b, or tiny (random weights, no download).")],
+    backbone: Annotated[str | None, _option(FEATURES, "qwen3b, qwen7b, or tiny (random weights, no download).")] = None,
+    audio_encoder: Annotated[
+        str | None, _option(FEATURES, "wav2vec2, wav2vec2-mean or whisper, for audio. It needs no backbone.")
+    ] = None,
+    visual_encoder: Annotated[str | None, _option(FEATURES, "resnet50, for visual and people. Likewise.")] = None,
     dataset: Annotated[str | None, _option(INPUT, "easycom or ego4d.")] = None,
     root: Annotated[
         Path | None, _option(INPUT, "The dataset's folder. Default: $EASYCOM_ROOT or $EGO4D_ROOT, then data/<dataset>.")
@@ -60,12 +65,12 @@ def extract(
     channel: Annotated[
         int | None, _option(INPUT, "Audio channel, from 1. Default: 2 for EasyCom, else the mean.")
     ] = None,
-    out: Annotated[Path | None, Option(help="The cache. Default: caches/<dataset or manifest>-<backbone>.")] = None,
+    out: Annotated[Path | None, Option(help="The cache. Default: caches/<dataset or manifest>-<model>.")] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the inputs and print hours, cutoffs and disk needed.")
     ] = False,
     weights: Annotated[Path | None, _option(FEATURES, "A local checkpoint in the hub's layout.")] = None,
-    streams: Annotated[str, _option(FEATURES, "Which to extract.")] = ",".join(STREAMS),
+    streams: Annotated[str | None, _option(FEATURES, f"Any of {','.join(STREAMS)}. Default: all.")] = None,
     refresh: Annotated[str, _option(FEATURES, "ptr, or commit for audio in 200-ms pieces.")] = Settings.refresh,
     context: Annotated[int, _option(FEATURES, "The longest window, 2 to 12 s.")] = Settings.context,
     layers: Annotated[int, _option(FEATURES, "How many of the last hidden states to keep.")] = Settings.layers,
@@ -94,8 +99,10 @@ def extract(
     inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest, boxes=boxes, channel=channel)
     settings = Settings(
         backbone=backbone,
+        audio_encoder=audio_encoder,
+        visual_encoder=visual_encoder,
         weights=weights,
-        streams=_split(streams),
+        streams=STREAMS if streams is None else _split(streams),
         refresh=refresh,
         context=context,
         layers=layers,
@@ -236,6 +243,8 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
     logging.getLogger("egocache").addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (EgocacheError, OSError) as error:

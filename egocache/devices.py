@@ -57,3 +57,13 @@ def running_on(device: torch.device, gpu_memory: float | None) -> Iterator[None]
     finally:
         torch.set_num_threads(threads)
         torch.cuda.set_per_process_memory_fraction(fraction, device)
+
+
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """cuDNN rounds a float32 convolution to 10 bits."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before

@@ -2,23 +2,23 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
 from egocache import plan
-from egocache.backbones import BACKBONES
-from egocache.backbones.qwen.checkpoint import Checkpoint, FolderCheckpoint, open_checkpoint
+from egocache.backbones.interface import Weights, open_weights
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError
 from egocache.media.decoders import usable_cores
 from egocache.parallel import run_workers, share_out
-from egocache.recordings import Dataset, log
-from egocache.settings import Execution, Settings
-from egocache.store.format import ArrayLayout
+from egocache.recordings import Dataset, Recording, log
+from egocache.settings import Execution, Settings, by_model, model_of, release_of
+from egocache.store.format import ArrayLayout, Stream
 from egocache.store.index import check_destination, update_index
 from egocache.streams import identify_streams, layouts, stream_settings
 from egocache.worker import Assignment
@@ -58,24 +58,42 @@ def extract(
     """
     execution = execution or Execution()
     devices = choose_devices(execution.devices)
-    settings = replace(settings, dtype=settings.dtype or default_dtype(devices))
+    settings = with_dtype(settings, default_dtype(devices))
     dataset, summary = survey(inputs, settings, out)
     if dry_run or not dataset.recordings:
         return summary
-    checkpoint = begin_cache(dataset, settings, summary.cache)
-
     index, count = execution.shard
     mine = share_out(dataset.recordings, count)[index]
+    for part, checkpoint in begin_cache(dataset, settings, summary.cache):
+        extracted, faults = _run_model(summary.cache, mine, part, checkpoint, execution, devices)
+        summary = replace(summary, extracted=max(summary.extracted, extracted), faults={**summary.faults, **faults})
+        mine = [recording for recording in mine if recording.id not in faults]
+    return summary
+
+
+def with_dtype(settings: Settings, default: str) -> Settings:
+    return replace(settings, dtype=settings.dtype or default) if settings.backbone else settings
+
+
+def _run_model(
+    root: Path,
+    mine: Sequence[Recording],
+    settings: Settings,
+    checkpoint: Weights,
+    execution: Execution,
+    devices: Sequence[torch.device],
+) -> tuple[int, dict[str, str]]:
+    """How many cutoffs went through it, and why each failed recording did."""
     cores = max(1, usable_cores() // len(devices))
     assignments = [
-        Assignment(summary.cache, share, settings, execution, checkpoint, device, cores)
+        Assignment(root, share, settings, execution, checkpoint, device, cores)
         for device, share in zip(devices, share_out(mine, len(devices)), strict=True)
         if share
     ]
     extracted = 0
     with tqdm(
         total=sum(recording.cutoffs for recording in mine),
-        desc="extracting",
+        desc="extracting" if settings.backbone else f"extracting {model_of(settings)}",
         unit=" cutoffs",
         smoothing=0.1,
         disable=not execution.progress,
@@ -88,30 +106,32 @@ def extract(
             bar.update(done)
 
         faults = run_workers(assignments, report)
-    return replace(summary, extracted=extracted, faults={**summary.faults, **faults})
+    return extracted, faults
 
 
 def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[Dataset, Summary]:
     """Check the recordings, local weights and the destination, all without reading a weight."""
-    sizes = BACKBONES[settings.backbone].sizes
-    if settings.weights is not None:
-        checkpoint = FolderCheckpoint(Path(settings.weights))
-        checkpoint.tokenize(settings.query)
-        sizes = checkpoint.sizes
-    if not 1 <= settings.layers <= sizes.text.layers:
-        raise EgocacheError(f"--layers {settings.layers}: give a number from 1 to the model's {sizes.text.layers}")
+    parts, widths = by_model(settings), dict[str, int]()
+    for part in parts:
+        width, depth = release_of(part).sizes.width, release_of(part).sizes.depth
+        if part.weights is not None:
+            (checkpoint := open_weights(part)).tokenize(part.query)
+            width, depth = checkpoint.width, checkpoint.depth
+        if part.backbone and not 1 <= part.layers <= depth:
+            raise EgocacheError(f"--layers {part.layers}: give a number from 1 to the model's {depth}")
+        widths |= dict.fromkeys(part.streams, width)
     if re.match(r"\w\w+:/", str(out)):
         raise EgocacheError(f"--out {out}: extract to a folder, then `egocache copy` it to a URL")
     dataset = read_dataset(inputs)
-    root = Path(out or Path("caches", f"{inputs.dataset or _study_name(inputs)}-{settings.backbone}"))
-    streams = stream_settings(settings, dataset)
+    root = Path(out or Path("caches", "-".join([inputs.dataset or _study_name(inputs), *map(model_of, parts)])))
+    streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
     existing = check_destination(root, dataset, streams)
 
     size, by_split = 0, dict[str, int]()
     for recording in dataset.recordings:
         arrays: dict[str, ArrayLayout] = {}
         for name, own in streams.items():
-            arrays |= layouts(name, own, sizes.text.width, recording)
+            arrays |= layouts(name, own, widths[name], recording)
         size += sum(layout.bytes for layout in arrays.values())
         by_split[recording.split] = by_split.get(recording.split, 0) + recording.cutoffs
     free = shutil.disk_usage(next(path for path in (root, *root.absolute().parents) if path.exists())).free
@@ -120,7 +140,7 @@ def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[
     blocks = sum(recording.cutoffs // plan.BLOCK_STEPS for recording in dataset.recordings)
     cutoffs = sum(by_split.values())
     counts = len(dataset.recordings), cutoffs, by_split, blocks
-    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, dict.fromkeys(streams, sizes.text.width))
+    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths)
 
 
 def _study_name(inputs: Inputs) -> str:
@@ -129,13 +149,15 @@ def _study_name(inputs: Inputs) -> str:
     return path.parent.name if path.stem.casefold() == "manifest" else path.stem
 
 
-def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> Checkpoint:
-    """Fetch and hash the weights, and enter the streams and recordings in cache.json."""
+def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> list[tuple[Settings, Weights]]:
+    """Fetch and hash each model's weights, and enter the streams and recordings in cache.json."""
     for name, cause in dataset.faults.items():
         log.warning(f"{name} is left out: {cause}")
-    checkpoint = open_checkpoint(BACKBONES[settings.backbone], Path(settings.weights) if settings.weights else None)
-    checkpoint.tokenize(settings.query)
-    if checkpoint.random:
+    models, streams = [(part, open_weights(part)) for part in by_model(settings)], dict[str, Stream]()
+    for part, checkpoint in models:
+        checkpoint.tokenize(part.query)
+        streams |= identify_streams(part, dataset, checkpoint)
+    if any(checkpoint.random for _, checkpoint in models):
         log.warning("the weights are random: the cache will show that the pipeline works, and nothing about accuracy")
-    update_index(root, dataset, identify_streams(settings, dataset, checkpoint))
-    return checkpoint
+    update_index(root, dataset, streams)
+    return models

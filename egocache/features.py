@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from egocache import plan
-from egocache.backbones.qwen.model import Model
+from egocache.backbones.interface import Model
 from egocache.media.blocks import Block
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings
@@ -62,7 +62,7 @@ class Featurizer:
             tokens.update(zip(sounds, self._model.hear(samples, origin, sounds), strict=True))
             if recent:
                 valid = np.array([real[sound.start - origin : sound.stop - origin].any() for sound in recent])
-                means = torch.stack([tokens[sound].mean(0, dtype=torch.float32) for sound in recent])
+                means = self._model.summarise([tokens[sound] for sound in recent])
                 rows |= {"audio": self._zero_invalid(means, valid), "audio_valid": torch.from_numpy(valid)}
         if pairs:
             frames = np.concatenate([block.frames for block in blocks if block.frames is not None])

@@ -1,15 +1,16 @@
 """Settings that decide the features, apart from those that only decide how the work is done."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from egocache.backbones import BACKBONES
+from egocache.backbones import AUDIO_ENCODERS, BACKBONES, RELEASES, VISUAL_ENCODERS, Release
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError
 from egocache.store.format import SHARD_BLOCKS, STREAMS
 
 MAX_QUERY_LENGTH = 2000
+OF_GLOBAL = ("refresh", "context", "layers", "query")
 
 
 def _choose(flag: str, value: object, choices: Sequence[str]) -> None:
@@ -26,9 +27,11 @@ def _within(flag: str, value: int, lowest: int, highest: int) -> None:
 class Settings:
     """What to extract. Each field is part of the id of the streams that it affects."""
 
-    backbone: str  # "qwen3b", "qwen7b" or "tiny"
-    weights: str | Path | None = None  # a local checkpoint in the hub's layout
-    streams: Sequence[str] = STREAMS
+    backbone: str | None = None  # "qwen3b", "qwen7b" or "tiny"
+    audio_encoder: str | None = None  # "wav2vec2", "wav2vec2-mean" or "whisper" gives `audio`
+    visual_encoder: str | None = None  # "resnet50" gives `visual` and `people`
+    weights: str | Path | None = None  # a local checkpoint in the hub's layout, of the backbone or the only encoder
+    streams: Sequence[str] = STREAMS  # if left out, all that the models give
     refresh: str = "ptr"  # or "commit"
     context: int = 8  # the longest window, in seconds
     layers: int = 4  # how many of the last hidden states to keep
@@ -37,9 +40,7 @@ class Settings:
     dtype: str | None = None  # default: bfloat16 on a GPU that has it, else float32
 
     def __post_init__(self) -> None:
-        _choose("backbone", self.backbone, list(BACKBONES))
-        for stream in self.streams or [""]:
-            _choose("streams", stream, STREAMS)
+        self._check_models()
         _choose("refresh", self.refresh, ("ptr", "commit"))
         _within("context", self.context, 2, 12)
         _within("frame-tokens", self.frame_tokens, 1, MAX_FRAME_TOKENS)
@@ -49,6 +50,61 @@ class Settings:
             raise EgocacheError("--query is not UTF-8 text")
         if len(self.query) > MAX_QUERY_LENGTH:
             raise EgocacheError(f"--query is {len(self.query)} characters long; the limit is {MAX_QUERY_LENGTH}")
+
+    def _check_models(self) -> None:
+        for field, table in MODEL_FIELDS.items():
+            if getattr(self, field) is not None:
+                _choose(field.replace("_", "-"), getattr(self, field), list(table))
+        if not (givers := _givers(self)):
+            raise EgocacheError("give a --backbone, or an --audio-encoder or --visual-encoder")
+        if self.streams is STREAMS and len(givers) < len(STREAMS):
+            object.__setattr__(self, "streams", tuple(stream for stream in STREAMS if stream in givers))
+        for stream in self.streams or [""]:
+            _choose("streams", stream, STREAMS)
+            if stream not in givers:
+                other = {"global": "backbone", "audio": "audio-encoder"}.get(stream, "visual-encoder")
+                raise EgocacheError(f"--streams: {model_of(self)} gives no {stream} stream; name a --{other} for it")
+        if idle := {self.audio_encoder, self.visual_encoder} - {None, *(givers[stream] for stream in self.streams)}:
+            raise EgocacheError(f"--streams {','.join(self.streams)}: leaves {idle.pop()} nothing to do")
+        if self.backbone is None:
+            if self.weights is not None and self.audio_encoder and self.visual_encoder:
+                raise EgocacheError("--weights is one model's folder, so extract one encoder at a time")
+            if changed := [field for field in OF_GLOBAL if getattr(self, field) != getattr(Settings, field)]:
+                raise EgocacheError(f"--{changed[0]} acts on the global stream, which needs a --backbone")
+            if self.dtype == "bfloat16":
+                raise EgocacheError("--dtype bfloat16 is for a --backbone; the local encoders always run in float32")
+
+
+MODEL_FIELDS = {"backbone": BACKBONES, "audio_encoder": AUDIO_ENCODERS, "visual_encoder": VISUAL_ENCODERS}
+
+
+def _givers(settings: Settings) -> dict[str, str]:
+    """The model for each stream. An encoder takes the backbone's place."""
+    names = filter(None, (getattr(settings, field) for field in MODEL_FIELDS))
+    return {stream: name for name in names for stream in RELEASES[name].architecture.streams}
+
+
+def model_of(settings: Settings) -> str:
+    return str(settings.backbone or settings.audio_encoder or settings.visual_encoder)
+
+
+def release_of(settings: Settings) -> Release:
+    return RELEASES[model_of(settings)]
+
+
+def by_model(settings: Settings) -> list[Settings]:
+    """Settings that each name one model, with its share of the streams. Each is a pass over the recordings."""
+    givers, parts = _givers(settings), []
+    for field in MODEL_FIELDS:
+        name = getattr(settings, field)
+        if not (streams := [stream for stream in settings.streams if givers[stream] == name]):
+            continue
+        if field == "backbone":
+            parts.append(replace(settings, audio_encoder=None, visual_encoder=None, streams=streams))
+        else:
+            own = {field: name, "weights": None if settings.backbone else settings.weights}
+            parts.append(Settings(**own, streams=streams, frame_tokens=settings.frame_tokens, dtype="float32"))
+    return parts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError
-from egocache.extraction import Summary, begin_cache, extract, survey
+from egocache.extraction import Summary, begin_cache, extract, survey, with_dtype
 from egocache.settings import Execution, Settings
 
 MAX_TIMEOUTS = 50
@@ -55,7 +55,7 @@ def submit(
     if min(slurm.jobs, slurm.minutes, slurm.cores, slurm.memory) < 1:
         raise EgocacheError("--jobs, --time, --cores and --memory must be at least 1")
     on_gpu = list(execution.devices) != ["cpu"]
-    settings = replace(settings, dtype=settings.dtype or ("bfloat16" if on_gpu else "float32"))
+    settings = with_dtype(settings, "bfloat16" if on_gpu else "float32")
     dataset, summary = survey(inputs, settings, out)
     if not dataset.recordings:
         raise EgocacheError("; ".join(dataset.faults.values()))

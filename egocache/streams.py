@@ -1,29 +1,23 @@
 """What goes into each stream's id, and which arrays the stream has in a recording."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from egocache.backbones import BACKBONES
-from egocache.backbones.qwen.sizes import PARTS, frame_grid
+from egocache.backbones.qwen.sizes import frame_grid
 from egocache.recordings import Dataset, Recording
-from egocache.settings import Settings
+from egocache.settings import Settings, model_of, release_of
 from egocache.store import format
 from egocache.store.format import ArrayLayout, Stream
 
 if TYPE_CHECKING:
-    from egocache.backbones.qwen.checkpoint import Checkpoint
+    from egocache.backbones.interface import Weights
 
 # Raise a stream's recipe whenever its values change meaning.
 RECIPES = {"global": 1, "audio": 1, "visual": 1, "people": 1}
-STREAM_PARTS = {"global": PARTS, "audio": ("audio_tower",), "visual": ("visual",), "people": ("visual",)}
-
-
-def needed_parts(streams: Collection[str]) -> set[str]:
-    return {part for stream in streams for part in STREAM_PARTS[stream]}
 
 
 def stream_settings(settings: Settings, dataset: Dataset) -> dict[str, dict[str, Any]]:
-    """All of each stream's identity but its weights, which take time to fetch."""
+    """Of one model: all of each stream's identity but its weights, which take time to fetch."""
     sound, sight = {"channel": dataset.channel}, {"frame_tokens": settings.frame_tokens}
     window = {
         "refresh": settings.refresh,
@@ -38,25 +32,30 @@ def stream_settings(settings: Settings, dataset: Dataset) -> dict[str, dict[str,
         "people": {**sight, "boxes": dataset.boxes},
     }
     return {
-        name: {"encoder": "qwen2.5-omni", "recipe": RECIPES[name], "dtype": settings.dtype, **own[name]}
+        name: {
+            "encoder": release_of(settings).architecture.name,
+            "recipe": RECIPES[name],
+            "dtype": settings.dtype,
+            **own[name],
+        }
         for name in format.STREAMS
         if name in settings.streams
     }
 
 
-def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Checkpoint") -> dict[str, Stream]:
-    release = BACKBONES[settings.backbone]
+def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Weights") -> dict[str, Stream]:
+    release = release_of(settings)
     source = "a local folder" if settings.weights else f"{release.repository}@{release.revision}"
-    digests = {part: checkpoint.digest(part) for part in needed_parts(settings.streams)}
+    digests = checkpoint.digests(settings.streams)
     streams = {}
     for name, own in stream_settings(settings, dataset).items():
-        own["weights"] = format.digest([digests[part] for part in STREAM_PARTS[name]])[:32]
+        own["weights"] = digests[name]
         streams[name] = Stream(
             name,
             format.digest({"stream": name, **own})[:32],
             own,
-            checkpoint.sizes.text.width,
-            settings.backbone,
+            checkpoint.width,
+            model_of(settings),
             "a seed" if checkpoint.random else source,
             checkpoint.random,
             None if checkpoint.random else release.licence,

@@ -16,8 +16,7 @@ import torch
 
 from egocache import plan
 from egocache.auditing.model import audit_before_extracting
-from egocache.backbones.qwen.checkpoint import Checkpoint
-from egocache.backbones.qwen.model import Model, choose_ops
+from egocache.backbones.interface import Model, Weights
 from egocache.background import started_ahead
 from egocache.batching import Batcher, Rows
 from egocache.claim import Claim, Todo, shard_blocks
@@ -30,7 +29,6 @@ from egocache.recordings import MediaError, Recording, log
 from egocache.settings import Execution, Settings
 from egocache.store import format
 from egocache.store.files import lock
-from egocache.streams import needed_parts
 
 CLAIMS_AT_ONCE = 3  # the later ones keep the cores busy as a recording ends
 
@@ -42,9 +40,9 @@ Report = Callable[[int, int], None]
 class Assignment:
     root: Path
     recordings: Sequence[Recording]
-    settings: Settings
+    settings: Settings  # of one model
     execution: Execution
-    checkpoint: Checkpoint
+    checkpoint: Weights
     device: torch.device
     cores: int
 
@@ -88,16 +86,12 @@ class Worker:
     @cached_property
     def _model(self) -> Model:
         job = self._job
-        parts = needed_parts(job.settings.streams)
-        if not any(recording.video for recording in job.recordings):
-            parts.discard("visual")
+        video = any(recording.video for recording in job.recordings)
         try:
-            ops = choose_ops(
-                job.device, getattr(torch, str(job.settings.dtype)), job.checkpoint.sizes, job.execution.plain
-            )
+            ops = job.checkpoint.choose_ops(job.device, getattr(torch, str(job.settings.dtype)), job.execution.plain)
             if job.execution.audit:
-                audit_before_extracting(job.checkpoint, ops, job.settings, job.recordings, parts)
-            model = Model(job.checkpoint, ops, parts, job.settings.query)
+                audit_before_extracting(job.checkpoint, ops, job.settings, job.recordings)
+            model = job.checkpoint.load(ops, job.settings.streams, video, job.settings.query)
         except torch.OutOfMemoryError:
             raise EgocacheError(f"{job.device}: out of GPU memory while loading the weights") from None
         if job.device.type == "cuda":
@@ -175,4 +169,4 @@ class Worker:
         recording, valid = todo.writer.recording, recent["frame_valid"]
         valid[0] &= shard > 0
         cutoffs = format.shard_cutoffs(shard, recording.cutoffs)
-        return pool_people(recording, cutoffs, recent.get("visual"), valid, self._job.checkpoint.sizes.text.width)
+        return pool_people(recording, cutoffs, recent.get("visual"), valid, self._job.checkpoint.width)

@@ -15,7 +15,7 @@ from egocache import EgocacheError
 from egocache.backbones import BACKBONES
 from egocache.backbones.ops import Ops
 from egocache.backbones.qwen.checkpoint import INDEX, Checkpoint, FolderCheckpoint, needed_shards
-from egocache.backbones.qwen.model import Model
+from egocache.backbones.qwen.model import Qwen
 from egocache.backbones.qwen.sizes import PARTS, UNUSED_KEYS, checkpoint_shapes, sizes_from_config
 
 
@@ -49,7 +49,7 @@ def test_the_loader_accounts_for_every_real_key_and_shape(data, size, parameters
 
     checkpoint, read = Shapes(), set()
     checkpoint.sizes = sizes
-    Model(checkpoint, Ops(torch.device("meta"), torch.bfloat16), PARTS)
+    Qwen(checkpoint, Ops(torch.device("meta"), torch.bfloat16), PARTS)
     assert read == real.keys() - set(UNUSED_KEYS)
 
 

@@ -10,7 +10,7 @@ import torch
 from egocache import Settings
 from egocache.backbones.qwen import thinker
 from egocache.backbones.qwen.checkpoint import FolderCheckpoint
-from egocache.backbones.qwen.model import Model, choose_ops
+from egocache.backbones.qwen.model import Qwen, choose_ops
 from egocache.backbones.qwen.sizes import PARTS
 from egocache.features import Featurizer
 from egocache.media.blocks import Block
@@ -30,7 +30,7 @@ def random_media(cutoffs, grid=(2, 3), seed=0):
 
 def featurize(weights, samples, frames, cutoffs, batch=3, dtype=torch.float32, plain=False, **options):
     settings, checkpoint = Settings(backbone="tiny", **options), FolderCheckpoint(weights)
-    model = Model(checkpoint, choose_ops(DEVICE, dtype, checkpoint.sizes, plain), PARTS, settings.query)
+    model = Qwen(checkpoint, choose_ops(DEVICE, dtype, checkpoint.sizes, plain), PARTS, settings.query)
     blocks = [
         Block(
             index,

@@ -36,6 +36,8 @@ def test_an_interruption_loses_only_unstored_minutes(long, how):
     manifest, whole = long
     command = [sys.executable, "-m", "egocache", "extract", "--manifest", manifest, "--out", "cache", *SMALL_FLAGS]
     record = Path("cache/recordings/v/recording.json")
+    # A shell's background job would hand down an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not (record.exists() and "global/c/0" in record.read_text()):
             time.sleep(0.01)

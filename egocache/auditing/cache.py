@@ -13,12 +13,7 @@ from tqdm import tqdm
 from egocache import plan
 from egocache.auditing.checks import Check, relative_error, worst_of_each
 from egocache.auditing.model import check_model
-from egocache.auditing.reference import streamed_stock
-from egocache.backbones import BACKBONES
-from egocache.backbones.qwen.checkpoint import Checkpoint, open_checkpoint
-from egocache.backbones.qwen.model import Model, choose_ops
-from egocache.backbones.qwen.sizes import frame_size
-from egocache.backbones.qwen.stock import StockThinker
+from egocache.backbones.interface import Model, Reference, Weights, open_weights
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, running_on
 from egocache.errors import EgocacheError
@@ -27,12 +22,12 @@ from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.people import pool_people
 from egocache.recordings import MAX_TRACKS, Dataset, Recording, Source, log
-from egocache.settings import Execution, Settings
+from egocache.settings import MODEL_FIELDS, Execution, Settings, release_of
 from egocache.store.folders import open_folder
 from egocache.store.reader import Cache, CachedRecording, open_cache
 from egocache.store.records import differences, read_record
 from egocache.store.sources import describe_recording
-from egocache.streams import identify_streams, needed_parts
+from egocache.streams import identify_streams
 
 # float32's allows for float16 storage. bfloat16's is wide, and so the layers are also checked in float32.
 ROW_LIMITS = {"float32": 2e-3, "bfloat16": 0.15}
@@ -61,7 +56,7 @@ def audit(
     recordings = _choose_recordings(opened, dataset, samples)
     checks = []
     for settings in _settings_of(opened, weights):
-        checkpoint = open_checkpoint(BACKBONES[settings.backbone], None if weights is None else Path(weights))
+        checkpoint = open_weights(settings)
         for name, stream in identify_streams(settings, dataset, checkpoint).items():
             stored = opened.streams[name].settings
             if differing := [key for key, value in stream.settings.items() if stored.get(key) != value]:
@@ -79,28 +74,37 @@ def _settings_of(cache: Cache, weights: str | Path | None) -> list[Settings]:
     """One for each set of streams that could have been extracted together."""
     groups: list[tuple[list[str], dict[str, Any]]] = []
     for name, stream in cache.streams.items():
-        own = {key: stream.settings[key] for key in SETTINGS if key in stream.settings} | {"backbone": stream.backbone}
+        own = {key: stream.settings[key] for key in SETTINGS if key in stream.settings}
+        own |= {field: stream.backbone if stream.backbone in table else None for field, table in MODEL_FIELDS.items()}
+        if not any(own[field] for field in MODEL_FIELDS):
+            raise EgocacheError(f"{cache.path}: was made with {stream.backbone}, which this egocache lacks; upgrade it")
         agreeing = (group for group in groups if all(group[1].get(key, value) == value for key, value in own.items()))
         if (group := next(agreeing, None)) is None:
             groups.append(group := ([], {}))
         group[0].append(name)
         group[1].update(own)
-    return [Settings(weights=weights, streams=names, **options) for names, options in groups]
+    # The folder is of whichever model came from one, and else of the first.
+    local = [stream.backbone for stream in cache.streams.values() if stream.source == "a local folder"]
+    owner = (local or [stream.backbone for stream in cache.streams.values()])[0]
+    return [
+        Settings(weights=weights if cache.streams[names[0]].backbone == owner else None, streams=names, **options)
+        for names, options in groups
+    ]
 
 
 def _check_moments(
-    moments: list["Moment"], checkpoint: Checkpoint, device: torch.device, execution: Execution
+    moments: list["Moment"], checkpoint: Weights, device: torch.device, execution: Execution
 ) -> list[Check]:
     settings = moments[0].settings
-    parts, query = needed_parts(settings.streams), checkpoint.tokenize(settings.query)
-    ops = choose_ops(device, getattr(torch, str(settings.dtype)), checkpoint.sizes, execution.plain)
-    checks = check_model(checkpoint, ops, settings, [moment.recording for moment in moments], parts)
-    with streamed_stock(checkpoint, device) as stock:
+    query = checkpoint.tokenize(settings.query)
+    ops = checkpoint.choose_ops(device, getattr(torch, str(settings.dtype)), execution.plain)
+    checks = check_model(checkpoint, ops, settings, [moment.recording for moment in moments])
+    with checkpoint.reference(device) as stock:
         for moment in tqdm(moments, "against stock", disable=not execution.progress):
             checks += _check_rows(moment, stock, query)
-    model = Model(checkpoint, ops, parts, settings.query)
+    model = checkpoint.load(ops, settings.streams, True, settings.query)
     for moment in tqdm(moments, "changing the future", disable=not execution.progress):
-        checks += _check_future(moment, model, checkpoint.sizes.text.width)
+        checks += _check_future(moment, model, checkpoint.width)
     return checks
 
 
@@ -131,6 +135,7 @@ class Moment:
         """From a block before the cutoff's window to the block of the next cutoff."""
         first = max(0, plan.first_block(self.cutoff, self.settings.context) - 1)
         stop = plan.count_blocks(min(self.cutoff + 1, recording.cutoffs))
+        frame_size = release_of(self.settings).architecture.frame_size
         size = recording.picture and frame_size(recording.picture, self.settings.frame_tokens)
         return list(read_blocks(recording, range(first, stop), size, Decoders(usable_cores())))
 
@@ -169,7 +174,7 @@ def _pooled(
     return {name: rows[name][0] for name in ("pooled", "person")}
 
 
-def _check_rows(moment: Moment, stock: StockThinker, query: Sequence[int]) -> Iterator[Check]:
+def _check_rows(moment: Moment, stock: Reference, query: Sequence[int]) -> Iterator[Check]:
     settings, stored, past = moment.settings, moment.stored, moment.cut_off()
     blocks = moment.decode(past)
     cutoff = moment.cutoff - blocks[0].index * plan.BLOCK_STEPS
@@ -180,8 +185,8 @@ def _check_rows(moment: Moment, stock: StockThinker, query: Sequence[int]) -> It
 
     expected: dict[str, Any] = {}
     if "global" in settings.streams:
-        inputs = stock.cutoff_inputs(samples, frames, cutoff, settings.context, settings.refresh, query)
-        expected["global"] = stock.states(inputs, settings.layers)
+        window = settings.context, settings.refresh, settings.layers
+        expected["global"] = stock.at_cutoff(samples, frames, cutoff, *window, query)
     if "audio" in settings.streams:
         heard = np.concatenate([block.real_audio for block in blocks])[:cutoff][-plan.STEPS_PER_SECOND :].any()
         expected["audio"] = stock.audio(samples[-plan.SAMPLE_RATE :]) * bool(heard)

@@ -12,14 +12,15 @@ from torch import Tensor
 
 from egocache import plan
 from egocache.auditing.checks import Check, relative_error, worst_of_each
+from egocache.backbones.interface import Weights
 from egocache.backbones.layers import Layer, Stream
 from egocache.backbones.ops import Ops
 from egocache.backbones.qwen import thinker
 from egocache.backbones.qwen.audio import STEP_TOKENS
 from egocache.backbones.qwen.checkpoint import Checkpoint
 from egocache.backbones.qwen.loader import Loader
-from egocache.backbones.qwen.model import Model, choose_ops
-from egocache.backbones.qwen.sizes import TOKEN_PIXELS, frame_grid
+from egocache.backbones.qwen.model import Qwen
+from egocache.backbones.qwen.sizes import TOKEN_PIXELS, frame_grid, needed_parts
 from egocache.errors import EgocacheError
 from egocache.plan import FramePair, Segment, Sound
 from egocache.recordings import Recording, log
@@ -34,11 +35,9 @@ PART_NAMES = {"audio_tower": "audio tower", "visual": "vision tower", "model": "
 Grid = tuple[int, int] | None
 
 
-def audit_before_extracting(
-    checkpoint: Checkpoint, ops: Ops, settings: Settings, recordings: Sequence[Recording], parts: Collection[str]
-) -> None:
+def audit_before_extracting(checkpoint: Weights, ops: Ops, settings: Settings, recordings: Sequence[Recording]) -> None:
     try:
-        checks = check_model(checkpoint, ops, settings, recordings, parts)
+        checks = check_model(checkpoint, ops, settings, recordings)
     except (EgocacheError, torch.OutOfMemoryError):
         raise
     # A release of transformers that we can't drive is no fault in the features.
@@ -51,11 +50,13 @@ def audit_before_extracting(
 
 
 @torch.inference_mode()
-def check_model(
-    checkpoint: Checkpoint, ops: Ops, settings: Settings, recordings: Sequence[Recording], parts: Collection[str]
-) -> list[Check]:
+def check_model(checkpoint: Weights, ops: Ops, settings: Settings, recordings: Sequence[Recording]) -> list[Check]:
+    """The local encoders are stock transformers themselves, so they get no check here."""
+    if not isinstance(checkpoint, Checkpoint):
+        return []
     from egocache.auditing.reference import streamed_stock
 
+    parts = needed_parts(settings.streams, any(recording.video for recording in recordings))
     grids = dict.fromkeys(each.picture and frame_grid(each.picture, settings.frame_tokens) for each in recordings)
     grid = next(filter(None, grids), None)
     checks: list[Check] = []
@@ -63,7 +64,7 @@ def check_model(
         if "model" in parts:
             for each in {grid, None} & grids.keys():
                 checks += _check_prompts(stock, settings, each, checkpoint.tokenize(settings.query))
-        exact = choose_ops(ops.device, torch.float32, checkpoint.sizes, plain=ops.name == Ops.name)
+        exact = checkpoint.choose_ops(ops.device, torch.float32, plain=ops.name == Ops.name)
         checks += _check_layers(stock, checkpoint, exact, settings, grid, parts)
     return worst_of_each(checks)
 
@@ -135,7 +136,7 @@ def _check_layers(
         if re.search(r"\.(layers|blocks)\.\d+$", name):
             module.register_forward_hook(partial(record, checkpoint_key(name)))
     checks: list[Check] = []
-    model = Model(checkpoint, ops, parts, settings.query, partial(_Comparing, outputs, checks))
+    model = Qwen(checkpoint, ops, parts, settings.query, partial(_Comparing, outputs, checks))
     samples, frames = _noise(plan.count_blocks(LAYER_CUTOFF), grid)
 
     def compare(stream: str, expected: Tensor, got: Tensor) -> None:

@@ -12,6 +12,7 @@ from transformers import Qwen2_5OmniThinkerConfig
 
 from egocache.backbones.qwen.checkpoint import Checkpoint
 from egocache.backbones.qwen.stock import StockModel, StockThinker
+from egocache.devices import exact_convolutions
 
 
 def checkpoint_key(module_name: str) -> str:
@@ -29,12 +30,8 @@ def streamed_stock(checkpoint: Checkpoint, device: torch.device) -> Iterator[Sto
     model.lm_head = nn.Identity()
     for name, module in model.named_modules():
         _load_when_called(module, checkpoint_key(name), checkpoint, device)
-    # cuDNN rounds a float32 convolution to 10 bits.
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
+    with exact_convolutions():
         yield StockThinker(model.to(device))
-    finally:
-        torch.backends.cudnn.enabled = before
 
 
 def _load_when_called(module: Any, key: str, checkpoint: Checkpoint, device: torch.device) -> None:

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from egocache.backbones import BACKBONES
 from egocache.backbones.qwen.checkpoint import RandomCheckpoint
+from egocache.backbones.qwen.sizes import Sizes
 from egocache.bench import stages
 from egocache.bench.files import write_easycom_like
 from egocache.bench.stages import Figures
@@ -25,7 +25,7 @@ from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError
 from egocache.media.probe import probe_video
 from egocache.recordings import log
-from egocache.settings import Execution, Settings
+from egocache.settings import Execution, Settings, release_of
 
 MAX_MINUTES = 323  # all of EasyCom's files
 T = TypeVar("T")
@@ -69,7 +69,9 @@ def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Pat
 
 
 def write_weights(settings: Settings) -> None:
-    RandomCheckpoint(BACKBONES[settings.backbone].sizes).save(Path(str(settings.weights)))
+    sizes = release_of(settings).sizes
+    assert isinstance(sizes, Sizes)
+    RandomCheckpoint(sizes).save(Path(str(settings.weights)))
 
 
 def _apart(stage: Callable[..., T], *arguments: Any) -> T:

@@ -15,9 +15,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from egocache import plan
-from egocache.backbones.qwen.checkpoint import FolderCheckpoint
-from egocache.backbones.qwen.model import Model, choose_ops
-from egocache.backbones.qwen.sizes import PARTS, frame_size
+from egocache.backbones.interface import open_weights
 from egocache.batching import Batcher
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, device_name, running_on
@@ -27,7 +25,7 @@ from egocache.features import Featurizer
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.recordings import Recording
-from egocache.settings import Execution, Settings
+from egocache.settings import Execution, Settings, release_of
 from egocache.store import format
 from egocache.store.reader import open_cache
 
@@ -43,7 +41,7 @@ def _recordings(inputs: Inputs) -> list[Recording]:
 
 
 def _decode(recording: Recording, settings: Settings, blocks: int, decoders: Decoders | None = None) -> Iterator[Block]:
-    size = recording.picture and frame_size(recording.picture, settings.frame_tokens)
+    size = recording.picture and release_of(settings).architecture.frame_size(recording.picture, settings.frame_tokens)
     with closing(read_blocks(recording, range(blocks), size, decoders or Decoders(usable_cores()))) as decoded:
         yield from decoded
 
@@ -79,10 +77,10 @@ def decoding(inputs: Inputs, settings: Settings, execution: Execution) -> Figure
 def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
     """Decoded blocks in host memory to rows in host memory, with the context full."""
     (device,), dtype = choose_devices(execution.devices), getattr(torch, str(settings.dtype))
-    checkpoint = FolderCheckpoint(Path(str(settings.weights)))
+    checkpoint = open_weights(settings)
     decoded = list(_decode(_recordings(inputs)[0], settings, 4))
     with running_on(device, execution.gpu_memory):
-        model = Model(checkpoint, choose_ops(device, dtype, checkpoint.sizes, execution.plain), PARTS)
+        model = checkpoint.load(checkpoint.choose_ops(device, dtype, execution.plain), settings.streams, video=True)
         featurize, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, device, execution.batch)
         done = 0
 

@@ -4,21 +4,32 @@ import hashlib
 import json
 import math
 import zlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from egocache.backbones import Release
-from egocache.backbones.qwen.sizes import UNUSED_KEYS, Sizes, checkpoint_shapes, config_from_sizes, sizes_from_config
+from egocache.backbones import Release, hub
+from egocache.backbones.interface import Model, Reference, Weights
+from egocache.backbones.ops import Ops
+from egocache.backbones.qwen.sizes import (
+    STREAM_PARTS,
+    UNUSED_KEYS,
+    Sizes,
+    checkpoint_shapes,
+    config_from_sizes,
+    needed_parts,
+    sizes_from_config,
+)
 from egocache.errors import EgocacheError
-from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
+from egocache.store import format
 
 INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "vocab.json", "merges.txt")
@@ -27,16 +38,31 @@ FIRST_CONTROL_TOKEN = 151643
 THREADS = 8
 
 
-class Checkpoint(ABC):
+class Checkpoint(Weights):
     sizes: Sizes
-    random: bool
     config: dict[str, Any]  # the content of config.json
 
     @abstractmethod
     def tensor(self, key: str) -> torch.Tensor: ...
 
-    @abstractmethod
-    def tokenize(self, text: str) -> list[int]: ...
+    def choose_ops(self, device: torch.device, dtype: torch.dtype, plain: bool) -> Ops:
+        from egocache.backbones.qwen.model import choose_ops
+
+        return choose_ops(device, dtype, self.sizes, plain)
+
+    def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
+        from egocache.backbones.qwen.model import Qwen
+
+        return Qwen(self, ops, needed_parts(streams, video), query)
+
+    def reference(self, device: torch.device) -> AbstractContextManager[Reference]:
+        from egocache.auditing.reference import streamed_stock
+
+        return streamed_stock(self, device)
+
+    def digests(self, streams: Collection[str]) -> dict[str, str]:
+        parts = {part: self.digest(part) for part in needed_parts(streams)}
+        return {stream: format.digest([parts[part] for part in STREAM_PARTS[stream]])[:32] for stream in streams}
 
     def digest(self, part: str) -> str:
         """A hash of one part's weights and arithmetic, however its files are named or sharded."""
@@ -48,12 +74,8 @@ class Checkpoint(ABC):
         }[part]
         keys = sorted(key for key in needed_shapes(sizes) if key.startswith(f"thinker.{part}."))
         with ThreadPoolExecutor(THREADS) as pool:
-            hashes = list(pool.map(lambda key: _hash_tensor(self.tensor(key)), keys))
+            hashes = list(pool.map(lambda key: hub.hash_tensor(self.tensor(key)), keys))
         return hashlib.sha256(json.dumps([settings, hashes]).encode()).hexdigest()
-
-
-def _hash_tensor(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(tensor.contiguous().view(torch.uint8).numpy().data).hexdigest()
 
 
 def needed_shapes(sizes: Sizes) -> dict[str, tuple[int, ...]]:
@@ -67,7 +89,7 @@ class RandomCheckpoint(Checkpoint):
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes, self.config = sizes, config_from_sizes(sizes) | {RANDOM_MARK: True}
-        self._shapes = checkpoint_shapes(sizes)
+        self.width, self.depth, self._shapes = sizes.width, sizes.depth, checkpoint_shapes(sizes)
 
     def tensor(self, key: str) -> torch.Tensor:
         shape = self._shapes[key]
@@ -114,10 +136,11 @@ class FolderCheckpoint(Checkpoint):
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise EgocacheError(f"{path}: is not a Qwen2.5-Omni config that can be run: {cause}") from None
+        self.width, self.depth = self.sizes.width, self.sizes.depth
         self._files: dict[str, Path] = {}
         expected = checkpoint_shapes(self.sizes)
         for name in needed_shards(folder, self.sizes):
-            for key, shape in _read_header(folder / name).items():
+            for key, shape in hub.read_header(folder / name).items():
                 if key.startswith("thinker.") and shape != expected.get(key):
                     wanted = f"the shape {expected[key]}" if key in expected else "no such key"
                     raise EgocacheError(f"{folder / name}: {key} has the shape {shape}; config.json implies {wanted}")
@@ -126,9 +149,7 @@ class FolderCheckpoint(Checkpoint):
             raise EgocacheError(f"{folder}: lacks {len(missing)} of the Thinker's weights, first {missing[0]}")
 
     def tensor(self, key: str) -> torch.Tensor:
-        # Opened afresh, so that the pages of a 10-GB mapping don't stay resident.
-        with safe_open(self._files[key], "pt") as file:
-            return file.get_tensor(key)
+        return hub.read_tensor(self._files[key], key)
 
     def tokenize(self, text: str) -> list[int]:
         if not text:
@@ -153,39 +174,13 @@ def needed_shards(folder: Path, sizes: Sizes) -> list[str]:
         raise EgocacheError(f"{folder / INDEX}: is not a safetensors index") from None
 
 
-def _read_header(path: Path) -> dict[str, tuple[int, ...]]:
-    if not path.is_file():
-        raise EgocacheError(f"{path}: is missing, and holds weights of the Thinker")
-    if is_lfs_pointer(path):
-        raise EgocacheError(f"{path}: is {LFS_CAUSE}")
-    try:
-        with safe_open(path, "pt") as file:
-            return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise EgocacheError(f"{path}: is truncated or not safetensors: {error}") from None
-
-
-def open_checkpoint(release: Release, weights: Path | None) -> Checkpoint:
-    if weights is not None:
-        return FolderCheckpoint(weights)
-    return RandomCheckpoint(release.sizes) if release.repository is None else FolderCheckpoint(_download(release))
-
-
-def _download(release: Release) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    def fetch(name: str) -> Path:
-        try:
-            return Path(hf_hub_download(str(release.repository), name, revision=release.revision))
-        # The hub client's errors share no base class, and its HTTP library changes between versions.
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise EgocacheError(
-                f"{release.repository}: can't download {name}: {cause}\nWith a copy on disk, give --weights DIR"
-            ) from None
-
-    folder = fetch("config.json").parent
-    fetch(INDEX)
-    for name in (*TOKENIZER_FILES, *needed_shards(folder, release.sizes)):
-        fetch(name)
-    return folder
+def open_weights(release: Release, folder: str | Path | None) -> Checkpoint:
+    assert isinstance(release.sizes, Sizes)
+    if folder is None and release.repository is None:
+        return RandomCheckpoint(release.sizes)
+    if folder is None:
+        folder = hub.fetch(release, "config.json").parent
+        hub.fetch(release, INDEX)
+        for name in (*TOKENIZER_FILES, *needed_shards(folder, release.sizes)):
+            hub.fetch(release, name)
+    return FolderCheckpoint(Path(folder))

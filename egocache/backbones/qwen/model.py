@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 import torch
 
+from egocache.backbones.interface import Model
 from egocache.backbones.layers import Layer, Linear, Stream
 from egocache.backbones.ops import Norm, Ops
 from egocache.backbones.qwen.audio import AudioTower
@@ -17,7 +18,7 @@ from egocache.backbones.tree import separate
 from egocache.recordings import log
 
 
-class Model:
+class Qwen(Model):
     """Holds only the parts that it is asked for."""
 
     def __init__(

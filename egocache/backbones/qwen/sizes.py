@@ -1,6 +1,7 @@
 """A checkpoint's sizes, and the keys and shapes that follow from them."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ TOKEN_PIXELS = PATCH * MERGE
 MIN_FRAME_TOKENS, MAX_FRAME_TOKENS = 128, 768  # the range of Qwen's video processor
 POSITIONS_PER_SECOND = 25
 PARTS = ("audio_tower", "visual", "model")
+STREAM_PARTS = {"global": PARTS, "audio": ("audio_tower",), "visual": ("visual",), "people": ("visual",)}
 UNUSED_KEYS = ("thinker.lm_head.weight", "thinker.audio_tower.audio_bos_eos_token.weight")
 
 # What our layers take for granted, by config section. A checkpoint that says otherwise is refused.
@@ -57,6 +59,14 @@ class Sizes:
     epsilon: float = 1e-6
     mels: int = 128
     window_pixels: int = 112
+
+    @property
+    def width(self) -> int:
+        return self.text.width
+
+    @property
+    def depth(self) -> int:
+        return self.text.layers
 
 
 _AUDIO, _VISION = Stack(1280, 5120, 32, 20, 20), Stack(1280, 3420, 32, 16, 16)
@@ -196,6 +206,10 @@ def checkpoint_shapes(sizes: Sizes) -> dict[str, tuple[int, ...]]:
     add("model.norm", text.width)
     add("lm_head", sizes.vocabulary, text.width)
     return shapes
+
+
+def needed_parts(streams: Collection[str], video: bool = True) -> set[str]:
+    return {part for stream in streams for part in STREAM_PARTS[stream] if video or part != "visual"}
 
 
 def frame_grid(picture: tuple[int, int], frame_tokens: int) -> tuple[int, int]:

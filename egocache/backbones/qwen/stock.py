@@ -90,8 +90,9 @@ class StockThinker:
         context: int = 8,
         refresh: str = "ptr",
         layers: int = 4,
+        query: Sequence[int] = (),
     ) -> Tensor:
-        return self.states(self.cutoff_inputs(samples, frames, cutoff, context, refresh), layers)
+        return self.states(self.cutoff_inputs(samples, frames, cutoff, context, refresh, query), layers)
 
     @torch.inference_mode()
     def audio(self, samples: np.ndarray) -> Tensor:

@@ -1,0 +1,212 @@
+"""Local encoders that need no omni model. They are stock transformers' modules, and get each window alone."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from egocache import plan
+from egocache.backbones import Release, hub
+from egocache.backbones.interface import Model, Reference, Weights
+from egocache.backbones.ops import Ops
+from egocache.devices import exact_convolutions
+from egocache.errors import EgocacheError
+from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
+from egocache.store.format import digest
+
+FILES = CONFIG, PROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
+STEP_FRAMES = 10  # both audio encoders give a frame every 20 ms
+
+
+class Encoder(Weights):
+    kind: ClassVar[str]  # the config's model_type
+    part: ClassVar[str]  # what the keys of the weights that are used have in them
+    arithmetic: ClassVar[tuple[str, ...]]  # the settings, of model or processor, that the weights' shapes don't show
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.settings = folder, dict[str, Any]()
+        for path in (folder / PROCESSOR, folder / CONFIG):
+            try:
+                self.settings |= json.loads(path.read_bytes())
+            except (OSError, ValueError, TypeError):
+                raise EgocacheError(f"{path}: is missing or damaged; a checkpoint has {', '.join(FILES)}") from None
+        if (found := self.settings.get("model_type")) != self.kind:
+            raise EgocacheError(f"{folder}: holds a model of the type {found!r}, and not {self.kind!r}")
+        try:
+            self.width = int(self._width())
+        except (LookupError, TypeError, ValueError):
+            raise EgocacheError(f"{folder / CONFIG}: doesn't give the model's sizes") from None
+        self._keys = sorted(key for key in hub.read_header(folder / TENSORS) if self.part in key)
+
+    @abstractmethod
+    def _width(self) -> int: ...
+
+    def digests(self, streams: Collection[str]) -> dict[str, str]:
+        hashes = [hub.hash_tensor(hub.read_tensor(self.folder / TENSORS, key)) for key in self._keys]
+        return dict.fromkeys(streams, digest([[self.settings.get(name) for name in self.arithmetic], hashes])[:32])
+
+    def _stock(self, name: str, device: torch.device, **changes: Any) -> Any:
+        import transformers
+
+        logs = transformers.utils.logging
+        logs.disable_progress_bar()
+        before = logs.get_verbosity()
+        logs.set_verbosity_error()
+        try:
+            model, found = getattr(transformers, name).from_pretrained(
+                self.folder, dtype=torch.float32, output_loading_info=True, **changes
+            )
+        except (RuntimeError, ValueError, TypeError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise EgocacheError(f"{self.folder}: transformers can't load it: {cause}") from None
+        finally:
+            logs.set_verbosity(before)
+        if missing := sorted(key for key in found["missing_keys"] if self.part in key and "num_batches" not in key):
+            raise EgocacheError(f"{self.folder / TENSORS}: lacks {len(missing)} weights, first {missing[0]}")
+        return model.eval().to(device)
+
+    @contextmanager
+    def reference(self, device: torch.device) -> Iterator[Reference]:
+        yield Alone(self.load(Ops(device, torch.float32), (), True))
+
+
+class AudioEncoder(Encoder):
+    @abstractmethod
+    def _build(self, device: torch.device) -> nn.Module: ...
+
+    @abstractmethod
+    def _encode(self, module: nn.Module, clips: np.ndarray, ops: Ops) -> Tensor:
+        """[clips, samples] of one length to [clips, tokens, width]."""
+
+    def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
+        module = self._build(ops.device)
+
+        def hear(samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Sequence[Tensor]:
+            steps, tokens = samples.reshape(-1, STEP_SAMPLES), dict[Sound, Tensor]()
+            # Padding would enter the statistics, so only sounds of one length go together.
+            for length in {sound.stop - sound.start for sound in sounds}:
+                alike = [sound for sound in sounds if sound.stop - sound.start == length]
+                clips = np.stack([steps[sound.start - first_step :][:length].ravel() for sound in alike])
+                with exact_convolutions():
+                    tokens.update(zip(alike, self._encode(module, clips, ops), strict=True))
+            return [tokens[sound] for sound in sounds]
+
+        model = Model()
+        model.ops, model.hear = ops, hear
+        return model
+
+
+class Wav2vec2Mean(AudioEncoder):
+    kind, part = "wav2vec2", "feature_extractor."
+    arithmetic = ("do_normalize", "conv_stride", "feat_extract_norm", "feat_extract_activation")
+
+    def _width(self) -> int:
+        return self.settings["conv_dim"][-1]
+
+    def _build(self, device: torch.device) -> nn.Module:
+        return self._stock("Wav2Vec2Model", device, num_hidden_layers=1).feature_extractor
+
+    def _encode(self, module: nn.Module, clips: np.ndarray, ops: Ops) -> Tensor:
+        sound = ops.upload(clips)
+        if self.settings.get("do_normalize", True):
+            sound = functional.layer_norm(sound, sound.shape[1:], eps=1e-7)
+        return module(sound).mT
+
+
+class Wav2vec2(Wav2vec2Mean):
+    """EgoSpeak's form: the last ten frames side by side. The first cutoff has nine, after one of zeros."""
+
+    def _width(self) -> int:
+        return STEP_FRAMES * super()._width()
+
+    def _encode(self, module: nn.Module, clips: np.ndarray, ops: Ops) -> Tensor:
+        frames = functional.pad(super()._encode(module, clips, ops), (0, 0, STEP_FRAMES, 0))
+        return frames[:, -STEP_FRAMES:].flatten(1)[:, None]
+
+
+class Whisper(AudioEncoder):
+    """The encoder over one second and not its usual 30, which would be nearly all padding."""
+
+    kind, part = "whisper", "encoder."
+    arithmetic = ("encoder_attention_heads", "activation_function")
+
+    def _width(self) -> int:
+        return self.settings["d_model"]
+
+    def _build(self, device: torch.device) -> nn.Module:
+        from transformers import WhisperFeatureExtractor
+
+        encoder, frames = self._stock("WhisperModel", device).encoder, STEP_FRAMES * plan.STEPS_PER_SECOND
+        encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[:frames])
+        encoder.config.max_source_positions = frames
+        encoder.mels = WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
+        return encoder
+
+    def _encode(self, module: Any, clips: np.ndarray, ops: Ops) -> Tensor:
+        mels = module.mels(list(clips), sampling_rate=SAMPLE_RATE, max_length=SAMPLE_RATE, return_tensors="np")
+        states = module(ops.upload(mels["input_features"])).last_hidden_state
+        return states[:, : clips.shape[1] // STEP_SAMPLES * STEP_FRAMES]
+
+
+class Resnet(Encoder):
+    """The last stage's map of the whole frame."""
+
+    kind, part = "resnet", ""
+    arithmetic = ("image_mean", "image_std", "hidden_act", "downsample_in_first_stage", "downsample_in_bottleneck")
+
+    def _width(self) -> int:
+        if len(self.settings["hidden_sizes"]) != 4 or self.settings.get("downsample_in_first_stage"):
+            raise EgocacheError(f"{self.folder / CONFIG}: its stages don't give a token for every 32 pixels")
+        self._scales = [np.float32(255) * np.array(self.settings[name], "f4") for name in ("image_mean", "image_std")]
+        return self.settings["hidden_sizes"][-1]
+
+    def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
+        module, (mean, deviation) = self._stock("ResNetModel", ops.device), map(ops.upload, self._scales)
+
+        def see(frames: np.ndarray, first_slot: int, pairs: Sequence[FramePair]) -> Tensor:
+            pixels = (ops.upload(frames[[pair.first - first_slot for pair in pairs]]) - mean) / deviation
+            with exact_convolutions():
+                return module(pixels.permute(0, 3, 1, 2)).last_hidden_state.permute(0, 2, 3, 1)
+
+        model = Model()
+        model.ops, model.see = ops, see
+        return model
+
+
+class Alone:
+    """The same stock module, with nothing else in its batch and no later sample in its reach."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def at_cutoff(self, *_: Any, **__: Any) -> Tensor:
+        raise EgocacheError("a local encoder has no global stream")
+
+    @torch.inference_mode()
+    def audio(self, samples: np.ndarray) -> Tensor:
+        return self._model.hear(samples, 0, [Sound(0, len(samples) // STEP_SAMPLES)])[0].mean(0).cpu()
+
+    @torch.inference_mode()
+    def visual(self, frame: np.ndarray) -> Tensor:
+        return self._model.see(frame[None], 0, [FramePair(0, 0)])[0].cpu()
+
+
+ENCODERS: dict[str, type[Encoder]] = {
+    "wav2vec2": Wav2vec2,
+    "wav2vec2-mean": Wav2vec2Mean,
+    "whisper": Whisper,
+    "resnet50": Resnet,
+}
+
+
+def open_weights(release: Release, folder: str | Path | None) -> Encoder:
+    if folder is None:
+        (folder,) = {hub.fetch(release, name).parent for name in FILES}
+    return ENCODERS[release.architecture.name](Path(folder))

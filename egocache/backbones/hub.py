@@ -1,0 +1,46 @@
+"""Files in the layout of huggingface.co."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from egocache.backbones import Release
+from egocache.errors import EgocacheError
+from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
+
+
+def fetch(release: Release, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(str(release.repository), name, revision=release.revision))
+    # The hub client's errors share no base class, and its HTTP library changes between versions.
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise EgocacheError(
+            f"{release.repository}: can't download {name}: {cause}\nWith a copy on disk, give --weights DIR"
+        ) from None
+
+
+def read_header(path: Path) -> dict[str, tuple[int, ...]]:
+    if not path.is_file():
+        raise EgocacheError(f"{path}: is missing, and holds weights that are needed")
+    if is_lfs_pointer(path):
+        raise EgocacheError(f"{path}: is {LFS_CAUSE}")
+    try:
+        with safe_open(path, "pt") as file:
+            return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise EgocacheError(f"{path}: is truncated or not safetensors: {error}") from None
+
+
+def read_tensor(path: Path, key: str) -> torch.Tensor:
+    # Opened afresh, so that the pages of a 10-GB mapping don't stay resident.
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key)
+
+
+def hash_tensor(tensor: torch.Tensor) -> str:
+    return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()

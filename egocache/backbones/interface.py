@@ -1,0 +1,83 @@
+"""What an extraction asks of any model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egocache.backbones.ops import Ops
+from egocache.plan import FramePair, Segment, Sound
+from egocache.settings import Settings, release_of
+
+
+class Model:
+    """On one device. It holds only what its streams need."""
+
+    ops: Ops
+    # Samples from a step on, to each sound's tokens [tokens, width], as if it were alone.
+    hear: Callable[[np.ndarray, int, Sequence[Sound]], Sequence[Tensor]]
+    # Frames from a slot on, to each pair's tokens [pairs, rows, columns, width], as if it were alone.
+    see: Callable[[np.ndarray, int, Sequence[FramePair]], Tensor]
+    # Windows and their media's tokens, to the last so many states at each readout [windows, layers, width].
+    think: Callable[[Sequence[Sequence[Segment]], Mapping[Segment, Tensor], int], Tensor]
+
+    def summarise(self, heard: Sequence[Tensor]) -> Tensor:
+        """The rows of `audio`."""
+        return torch.stack([tokens.mean(0, dtype=torch.float32) for tokens in heard])
+
+
+class Reference(Protocol):
+    """Stock transformers in float32, a pass a row. Media start at a block, and frames are resized."""
+
+    def at_cutoff(
+        self,
+        samples: np.ndarray,
+        frames: np.ndarray | None,
+        cutoff: int,
+        context: int,
+        refresh: str,
+        layers: int,
+        query: Sequence[int],
+    ) -> Tensor: ...
+
+    def audio(self, samples: np.ndarray) -> Tensor: ...
+
+    def visual(self, frame: np.ndarray) -> Tensor: ...
+
+
+class Weights(ABC):
+    """Checked, but not yet read."""
+
+    random = False
+    width: int  # of its vectors
+    depth = 0  # how many hidden states it has
+
+    def tokenize(self, text: str) -> list[int]:
+        return []
+
+    def choose_ops(self, device: torch.device, dtype: torch.dtype, plain: bool) -> Ops:
+        return Ops(device, dtype)
+
+    @abstractmethod
+    def digests(self, streams: Collection[str]) -> dict[str, str]:
+        """For each stream, a hash of the weights and arithmetic behind it."""
+
+    @abstractmethod
+    def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model: ...
+
+    @abstractmethod
+    def reference(self, device: torch.device) -> AbstractContextManager[Reference]: ...
+
+
+def open_weights(settings: Settings) -> Weights:
+    """Of settings that name one model. It is downloaded unless they give a folder."""
+    release = release_of(settings)
+    weights: Weights = import_module(f"egocache.backbones.{release.architecture.module}").open_weights(
+        release, settings.weights
+    )
+    return weights
