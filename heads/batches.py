@@ -5,9 +5,9 @@ batches are drawn from it at random. Features that fit are one window, read once
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,71 +16,79 @@ from torch import Tensor
 
 from egocache import EgocacheError
 from heads.corpus import Example
-from heads.settings import FUSIONS, Settings
+from heads.counterfactuals import Counterfactual
+from heads.inputs.reader import Reader, steps_in
+from heads.models.parts import Batch, Shapes
+from heads.settings import Settings
 
-SPAN_ROWS, RESIDENT_SPAN_ROWS = 50, 300
-BLOCK_ROWS = 10
+SPAN_ROWS = 50  # or the head's history, where that is longer
 # Of the memory at hand. The rest is for the heads, their activations and the libraries.
 FEATURE_SHARE = 0.6
-READERS = 8
-
-Batch = dict[str, Tensor]
+READERS, BYTES_A_READ = 8, 64 * 10**6
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    example: Example
+    reader: Reader
     rows: range
-    slots: np.ndarray  # [rows, slots attended to], as stored: -1 for none
-    grid: int  # tokens a slot; 0 where none is read
 
     @cached_property
-    def frames(self) -> range:
-        return range(max(0, self.slots.min()), self.slots.max() + 1) if self.grid else range(0)
-
-    @property
-    def tokens(self) -> int:
-        return len(self.frames) * self.grid
+    def needs(self) -> tuple[dict[str, range], int]:
+        """The vectors that it sees of each table, and the bytes that it takes."""
+        rows, ranges = np.array(self.rows), {}
+        size = sum(read(rows).nbytes for read in (self.reader.facts | self.reader.targets).values())
+        for name, table in self.reader.tables.items():
+            seen = (at := table.at(rows))[at >= 0]
+            ranges[name] = range(seen.min(), seen.max() + 1) if seen.size else range(0)
+            size += 4 * at.size + len(ranges[name]) * math.prod(table.shape) * _dtype(name).itemsize
+        return ranges, size
 
     def cut(self, size: int) -> Iterator["Span"]:
-        for start in range(0, len(self.rows), size):
-            yield replace(self, rows=self.rows[start : start + size], slots=self.slots[start : start + size])
+        return (Span(self.reader, self.rows[start : start + size]) for start in range(0, len(self.rows), size))
+
+
+def _dtype(table: str) -> torch.dtype:
+    return torch.float32 if table == "global" else torch.float16
 
 
 class Window:
-    """Rows on the device. Visual tokens are held once a slot, in one table, since grids differ between recordings."""
+    """Rows on the device. A vector is held once, however many rows see it."""
 
-    def __init__(self, rows: Batch, tokens: Tensor | None, grid: int) -> None:
-        self._rows, self._tokens, self._grid = rows, tokens, grid
+    def __init__(self, tables: Batch, places: Batch, facts: Batch, targets: Batch) -> None:
+        self._tables, self._places, self._facts, self._targets = tables, places, facts, targets
 
     def __len__(self) -> int:
-        return len(self._rows["targets"])
+        return len(self._targets["targets"])
 
     def batch(self, chosen: Tensor) -> Batch:
-        """`visual` is [rows, slots, tokens, width]. Each array has its mask, and what is masked may hold anything."""
-        batch = {name: rows[chosen] for name, rows in self._rows.items()}
-        if self._tokens is not None:
-            within = torch.arange(self._grid, device=chosen.device)
-            batch["visual_valid"] = within < batch.pop("token_count")[..., None]
-            batch["visual"] = self._tokens[(batch.pop("first_token")[..., None] + within) * batch["visual_valid"]]
+        """Each table's vectors come with their mask, and what is masked may hold anything."""
+        batch = {name: rows[chosen] for name, rows in self._facts.items()}
+        for name, table in self._tables.items():
+            places = self._places[name][chosen]
+            batch |= {name: table[places], f"{name}_valid": places > 0}
         return batch
 
+    def targets(self, chosen: Tensor) -> Batch:
+        return {name: rows[chosen] for name, rows in self._targets.items()}
+
     def free(self) -> None:
-        self._rows, self._tokens = {}, None
+        self._tables, self._places, self._facts, self._targets = {}, {}, {}, {}
 
 
 class Feed:
     def __init__(
         self,
         examples: Sequence[Example],
-        shapes: Mapping[str, tuple[int, ...]],
+        shapes: Shapes,
         settings: Settings,
         device: torch.device,
         memory: float,
+        counterfactual: Counterfactual | None = None,
     ) -> None:
-        self._shapes, self._hold, self._device = shapes, settings.hold, device
-        self._fusion = FUSIONS[settings.fusion]
-        self._spans = [span for example in examples for span in self._whole(example).cut(RESIDENT_SPAN_ROWS)]
+        self.examples, self._device = examples, device
+        self._spans = [
+            Span(Reader(each, shapes, settings, counterfactual), range(len(each.targets))) for each in examples
+        ]
         self.rows = sum(len(span.rows) for span in self._spans)
         room = budget = memory * 1e9
         if device.type == "cuda":
@@ -88,7 +96,8 @@ class Feed:
             room = torch.cuda.mem_get_info(device)[0]
         self.streamed = sum(map(self._bytes, self._spans)) > FEATURE_SHARE * room
         if self.streamed:
-            self._spans = [part for span in self._spans for part in span.cut(SPAN_ROWS)]
+            size = max(SPAN_ROWS, steps_in(settings.history or 0))
+            self._spans = [part for span in self._spans for part in span.cut(size)]
         # One window is read while another is in use.
         self._window_bytes = FEATURE_SHARE * min(room, budget) / 2
         if self.streamed and (largest := max(map(self._bytes, self._spans))) > self._window_bytes:
@@ -114,16 +123,8 @@ class Feed:
                 yield window
                 window.free()
 
-    def _whole(self, example: Example) -> Span:
-        count = len(example.targets)
-        slots, grid = np.full((count, self._fusion.slots), -1), 0
-        if source := example.sources.get("visual"):
-            slots, grid = source.read("slots")[:, -self._fusion.slots :], math.prod(source.shape("visual")[1:3])
-        return Span(example, range(count), slots, grid)
-
     def _bytes(self, span: Span) -> int:
-        a_row = sum(4 * math.prod(self._shapes[name]) for name in self._fusion.vectors)
-        return len(span.rows) * a_row + (2 * span.tokens * self._shapes["visual"][0] if span.tokens else 0)
+        return span.needs[1]
 
     def _group(self, spans: list[Span]) -> list[list[Span]]:
         """Windows of nearly equal size: a small last one would end each epoch on a few spans' rows."""
@@ -131,43 +132,32 @@ class Feed:
         return [spans[index * len(spans) // count : (index + 1) * len(spans) // count] for index in range(count)]
 
     def _load(self, spans: Sequence[Span]) -> Window:
-        first_rows = np.cumsum([0, *(len(span.rows) for span in spans)])
-        first_tokens = np.cumsum([1, *(span.tokens for span in spans)])  # masked places point at token 0
-        tokens = None
-        if self._fusion.slots:
-            tokens = torch.empty((first_tokens[-1], *self._shapes["visual"]), dtype=torch.float16, device=self._device)
-        rows = {
-            name: torch.empty((first_rows[-1], *like.shape[1:]), dtype=like.dtype, device=self._device)
-            for name, like in self._read_rows(spans[0], 0).items()
-        }
-
-        def fill(span: Span, first_row: int, first_token: int) -> None:
-            for name, values in self._read_rows(span, first_token).items():
-                rows[name][first_row : first_row + len(values)] = values
-            if tokens is not None and span.tokens:
-                stored = span.example.sources["visual"].read("visual", span.frames.start, span.frames.stop)
-                tokens[first_token : first_token + span.tokens] = torch.from_numpy(stored).flatten(0, 2)
-
+        first, rows = spans[0].reader, [np.array(span.rows) for span in spans]
+        tables, places, reads = {}, {}, []
+        for name, like in first.tables.items():
+            ranges = [span.needs[0][name] for span in spans]
+            *offsets, size = np.cumsum([1, *map(len, ranges)]).tolist()  # masked places point at vector 0
+            tables[name] = torch.empty((size, *like.shape), dtype=_dtype(name), device=self._device)
+            count, parts = max(1, BYTES_A_READ // tables[name][0].nbytes), []
+            for span, own, needed, offset in zip(spans, rows, ranges, offsets, strict=True):
+                table, shift = span.reader.tables[name], offset - needed.start
+                parts.append(np.where((at := table.at(own)) >= 0, at + shift, 0).astype(np.int32))
+                for start in needed[::count]:
+                    stop = min(start + count, needed.stop)
+                    reads.append((tables[name][start + shift : stop + shift], table.read, start, stop))
+            places[name] = self._joined(parts)
+        pairs = list(zip((span.reader for span in spans), rows, strict=True))
+        facts = {name: self._joined([reader.facts[name](own) for reader, own in pairs]) for name in first.facts}
+        targets = {name: self._joined([reader.targets[name](own) for reader, own in pairs]) for name in first.targets}
         # A thread that calls PyTorch on the CPU starts its own team of threads, so few are enough there.
         with ThreadPoolExecutor(READERS if self._device.type == "cuda" else 2) as pool:
-            list(pool.map(fill, spans, first_rows, first_tokens))
-        return Window(rows, tokens, max(1, *(span.grid for span in spans)))
+            list(pool.map(lambda job: job[0].copy_(torch.from_numpy(job[1](*job[2:]))), reads))
+        return Window(tables, places, facts, targets)
 
-    def _read_rows(self, span: Span, first_token: int) -> Batch:
-        rows = {"targets": span.example.targets[span.rows.start : span.rows.stop]}
-        for name in self._fusion.vectors:
-            wanted = np.array(span.rows)
-            if name == "global" and self._hold:
-                wanted -= (wanted + 1) % BLOCK_ROWS  # row r is cutoff r + 1; before the first boundary this gives -1
-            start, source = max(0, wanted[0]), span.example.sources[name]
-            values, valid = (source.read(array, start, max(0, wanted[-1]) + 1) for array in (name, f"{name}_valid"))
-            if name == "global":
-                values = values[:, -self._shapes[name][0] :]
-            at = (wanted - start).clip(0)
-            rows |= {name: values[at], f"{name}_valid": valid[at] & (wanted >= 0)}
-        if self._fusion.slots:
-            at, shown = (span.slots - span.frames.start).clip(0).astype(np.int64), span.slots >= 0
-            if span.grid:
-                shown &= span.example.sources["visual"].read("frame_valid", span.frames.start, span.frames.stop)[at]
-            rows |= {"first_token": first_token + at * span.grid, "token_count": shown * span.grid}
-        return {name: torch.from_numpy(values) for name, values in rows.items()}
+    def _joined(self, parts: Sequence[np.ndarray]) -> Tensor:
+        """Padded with zeros, since grids and lanes differ between recordings."""
+        joined = np.zeros((sum(map(len, parts)), *np.max([part.shape for part in parts], 0)[1:]), parts[0].dtype)
+        start = 0
+        for part in parts:
+            joined[start:][tuple(map(slice, part.shape))], start = part, start + len(part)
+        return torch.from_numpy(joined).to(self._device)

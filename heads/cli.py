@@ -1,8 +1,10 @@
 """The `heads` command. It parses and prints; the work is elsewhere."""
 
+import io
 import json
 import logging
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +16,10 @@ import egocache
 import heads
 from egocache import EgocacheError
 from heads import Execution, Settings
-from heads.settings import FUSIONS, RESAMPLES
+from heads.fusions import FUSIONS
+from heads.settings import RESAMPLES
+
+MAX_AMOUNTS = 32
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,6 +41,16 @@ def _seeds(text: str) -> list[int]:
         return [int(seed) for seed in text.split(",") if seed.strip()]
     except ValueError:
         raise EgocacheError(f"--seeds {text}: give whole numbers, such as 0,1,2") from None
+
+
+def _amounts(text: str) -> list[float]:
+    try:
+        amounts = list(dict.fromkeys(map(float, text.split(","))))
+    except ValueError:
+        raise EgocacheError(f"--amount {text}: give a number, or several such as 0,0.1,0.2") from None
+    if len(amounts) > MAX_AMOUNTS:
+        raise EgocacheError(f"--amount: give at most {MAX_AMOUNTS}")
+    return amounts
 
 
 def _print_run(run: heads.Run, in_full: bool) -> None:
@@ -64,6 +79,12 @@ def fit(
     calibrate: Annotated[bool, Option("--calibrate", help="Hold dev out, and freeze the thresholds on it.")] = False,
     split: Annotated[str, Option("--eval", help="test, or dev: train without dev and never read test.")] = "test",
     folds: Annotated[int | None, Option(help="Cross-validate over train and dev, and never read test.")] = None,
+    audio_delay: Annotated[float, Option(help="Seconds by which the local audio lags.")] = Settings.audio_delay,
+    history: Annotated[float | None, Option(help="Seconds read by the person ladder or EgoSpeak's models.")] = None,
+    modality: Annotated[str, Option(help="both, audio or visual, for EgoSpeak's models.")] = Settings.modality,
+    adapter: Annotated[bool, Option("--adapter", help="Add local evidence through a gate that starts shut.")] = False,
+    loss: Annotated[str, Option(help="ce (EgoSpeak's) or bce (class-balanced).")] = Settings.loss,
+    asd_weight: Annotated[float, Option(help="Of the active-speaker loss.")] = Settings.asd_weight,
     audio_from: AudioFrom = None,
     visual_from: VisualFrom = None,
     device: Device = None,
@@ -82,6 +103,12 @@ def fit(
         eval=split,
         calibrate=calibrate,
         folds=folds,
+        audio_delay=audio_delay,
+        history=history,
+        modality=modality,
+        adapter=adapter,
+        loss=loss,
+        asd_weight=asd_weight,
     )
     execution = Execution(device=device, memory=memory)
     run = heads.fit(features, settings, out, audio_from=audio_from, visual_from=visual_from, execution=execution)
@@ -95,6 +122,10 @@ def evaluate(
     features: Annotated[Path | None, Option(help="The cache. Without it, the run's saved results are shown.")] = None,
     out: Annotated[Path | None, Option(help="The new run's folder. Default: runs/<run>-on-<cache>.")] = None,
     split: Annotated[str | None, Option("--eval", help="test, dev, train or all. Default: the run's.")] = None,
+    counterfactual: Annotated[
+        str | None, Option(help="rename, break, shift, remove, jitter, dropout, fragment or switch.")
+    ] = None,
+    amount: Annotated[str | None, Option(help="Of the counterfactual. A list such as 0,0.1,0.2 makes a curve.")] = None,
     audio_from: AudioFrom = None,
     visual_from: VisualFrom = None,
     device: Device = None,
@@ -102,16 +133,37 @@ def evaluate(
 ) -> None:
     """Score a saved run on a cache, at its frozen thresholds, and print the events and each conversation."""
     if features is None:
-        if any((out, split, audio_from, visual_from)):
+        if any((out, split, counterfactual, amount, audio_from, visual_from)):
             raise EgocacheError("give --features: scoring a run again needs the cache")
         _print_run(heads.open_run(run), in_full=True)
         return
-    execution = Execution(device=device, memory=memory)
-    scored = heads.evaluate(
-        run, features, out, split=split, audio_from=audio_from, visual_from=visual_from, execution=execution
-    )
-    _print_run(scored, in_full=True)
-    print(f"Wrote {scored.path}")
+    from heads.counterfactuals import choose_counterfactual
+    from heads.reporting.caveats import names_of
+    from heads.reporting.terminal import describe_runs
+
+    fitted, execution = heads.open_run(run), Execution(device=device, memory=memory)
+    amounts: Sequence[float | None] = [None] if amount is None else _amounts(amount)
+    for each in amounts:
+        choose_counterfactual(counterfactual, each, fitted.settings)
+    scored = [
+        heads.evaluate(
+            fitted,
+            features,
+            out / f"{counterfactual}-{each:g}" if out and amounts[1:] else out,
+            split=split,
+            counterfactual=counterfactual,
+            amount=each,
+            audio_from=audio_from,
+            visual_from=visual_from,
+            execution=execution,
+        )
+        for each in amounts
+    ]
+    if scored[1:]:
+        print(describe_runs(dict(zip(names_of(scored), scored, strict=True))))
+    else:
+        _print_run(scored[0], in_full=True)
+    print("Wrote", *(each.path for each in scored))
 
 
 @app.command()
@@ -171,7 +223,7 @@ def study(
     memory: Memory = Execution.memory,
 ) -> None:
     """Extract what a recipe's arms lack, fit each, and write the report. Run it again to resume."""
-    from heads.reporting.terminal import describe_study
+    from heads.reporting.terminal import describe_runs
 
     if bad := [each for each in weights or () if "=" not in each]:
         raise EgocacheError(f"--weights {bad[0]}: name the model too, as in qwen3b={bad[0]}")
@@ -188,13 +240,15 @@ def study(
         execution=Execution(device=device, memory=memory),
         dry_run=dry_run,
     )
-    print(describe_study(done.runs) if done.report else done.plan)
+    print(describe_runs(done.runs) if done.report else done.plan)
     if done.report:
         _print_report(done.report)
 
 
 def main() -> None:
     logging.basicConfig(format="note: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (EgocacheError, OSError) as error:

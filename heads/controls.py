@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from heads.events import STEP, Span, spans_by_person
+from heads.events import STEP, Span, bridge, spans_by_person
 from heads.timelines import Timeline
 from heads.truth import Truth
 
@@ -19,6 +19,13 @@ def recency(timeline: Timeline) -> np.ndarray:
     return 1 / (1 + _seconds_since(spans_by_person(timeline, 0).get(timeline.wearer, []), timeline.cutoffs))
 
 
+def silence_timeout(timeline: Timeline) -> np.ndarray:
+    """s / (1 + s) after s seconds in which no other spoke, so that a threshold on it is a timeout."""
+    spans = spans_by_person(timeline, 0)
+    others = bridge((span for person in spans.keys() - {timeline.wearer} for span in spans[person]), 0)
+    return 1 - 1 / (1 + _seconds_since(others, timeline.cutoffs))
+
+
 def _seconds_since(spans: list[Span], cutoffs: int) -> np.ndarray:
     """At each cutoff, from speech before it alone. The recording's start counts as speech."""
     starts, stops = np.array([(0, 0), *spans]).T
@@ -26,8 +33,12 @@ def _seconds_since(spans: list[Span], cutoffs: int) -> np.ndarray:
     return (now - stops[starts.searchsorted(now) - 1]).clip(0) / 1000
 
 
-CONTROLS: dict[str, Callable[[Timeline], np.ndarray]] = {"random": random_scores, "recency": recency}
-READ_LABELS = {"recency"}
+CONTROLS: dict[str, Callable[[Timeline], np.ndarray]] = {
+    "random": random_scores,
+    "recency": recency,
+    "silence timeout": silence_timeout,
+}
+READ_LABELS = {"recency", "silence timeout"}
 
 
 def control_scores(name: str, truth: Truth) -> np.ndarray:

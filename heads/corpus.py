@@ -16,14 +16,16 @@ import numpy as np
 from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, open_cache
 from heads import targets
 from heads.events import UNKNOWN_PERSON
-from heads.settings import FUSIONS, Settings, Splits
+from heads.fusions import SIGHT, STREAM_OF
+from heads.settings import Settings, Splits, arrays_of, fusion_of
 
-STREAM_OF = {"global": "global", "audio": "audio", "pooled": "people", "visual": "visual"}
 BESIDE = {  # the small arrays that are read with each
     "global": ("global_valid",),
     "audio": ("audio_valid",),
     "pooled": ("pooled_valid",),
     "visual": ("frame_valid", "slots"),
+    "person": ("person_valid", "slots"),
+    "person_valid": ("slots",),
 }
 
 log = logging.getLogger("heads")
@@ -46,7 +48,7 @@ class Example:
 
     recording: CachedRecording  # in the cache that gives the labels
     targets: np.ndarray  # [cutoffs, horizons, classes] bool
-    sources: Mapping[str, CachedRecording]  # by array; without `visual` where there is no video
+    sources: Mapping[str, CachedRecording]  # by array; without those that it lacks, for want of video or boxes
 
     @property
     def id(self) -> str:
@@ -71,12 +73,13 @@ class Corpus:
         return list(dict.fromkeys([*self.training, *self.calibration, *self.scored]))
 
 
-def open_corpus(features: Features, settings: Settings, splits: Splits) -> Corpus:
+def open_corpus(features: Features, settings: Settings, splits: Splits, also: Sequence[str] = ()) -> Corpus:
+    """`also` names arrays besides those of the fusion."""
     if urls := [path for path in features if re.match(r"\w\w+:/", str(path))]:
         raise EgocacheError(f"{urls[0]}: heads read a cache many times, so `egocache copy` it to a folder first")
-    main, arrays = open_cache(features.main), FUSIONS[settings.fusion].arrays
+    main, arrays = open_cache(features.main), tuple(dict.fromkeys([*arrays_of(settings), *also]))
     caches = dict.fromkeys(arrays, main)
-    for flag, served in (("audio", {"audio"}), ("visual", {"pooled", "visual"})):
+    for flag, served in (("audio", {"audio"}), ("visual", SIGHT)):
         if (path := getattr(features, flag)) is not None:
             if not served & set(arrays):
                 raise EgocacheError(f"--{flag}-from: the fusion {settings.fusion} reads no {flag} stream")
@@ -94,10 +97,10 @@ def open_corpus(features: Features, settings: Settings, splits: Splits) -> Corpu
         assert recording.wearer is not None
         active = targets.activity(speech[recording.id], recording.wearer, recording.cutoffs, settings.label_rule)
         sources = {array: _joined(recording, main, cache) for array, cache in caches.items()}
-        present = {array: source for array, source in sources.items() if array != "visual" or array in source.arrays}
+        present = {array: source for array, source in sources.items() if array in source.arrays}
         return Example(recording, targets.forecasts(active), present)
 
-    if {"pooled", "visual"} & set(arrays) and (blind := sum(recording.pooling is None for recording in used)):
+    if SIGHT & set(arrays) and (blind := sum(recording.pooling is None for recording in used)):
         log.warning(f"{blind} of {len(used)} recordings have no video, so their vision is masked")
     streams = {STREAM_OF[array]: cache.streams[STREAM_OF[array]] for array, cache in caches.items()}
     shapes: dict[str, tuple[int, ...]] = {array: (streams[STREAM_OF[array]].width,) for array in arrays}
@@ -111,6 +114,8 @@ def open_corpus(features: Features, settings: Settings, splits: Splits) -> Corpu
         for r in used
     ]
     examples = {name: example(recording) for name, recording in distinct.items()}
+    if boxed := next((array for array in ("person", "person_valid") if array in arrays), None):
+        _check_boxes(list(examples.values()), boxed, settings, caches[boxed])
     media = [
         (name, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
         for name, each in examples.items()
@@ -122,6 +127,21 @@ def open_corpus(features: Features, settings: Settings, splits: Splits) -> Corpu
     }
     digests = _digest(labels), _digest(media)
     return Corpus(training, calibration, scored, shapes, streams, main.dataset, main.synthetic, *digests, recordings)
+
+
+def _check_boxes(examples: Sequence[Example], array: str, settings: Settings, cache: Cache) -> None:
+    boxed = [example for example in examples if array in example.sources]
+    if not boxed:
+        raise EgocacheError(f"{cache.path}: no recording has boxes, and this needs them; add a boxes column")
+    if len(boxed) < len(examples):
+        log.warning(f"{len(examples) - len(boxed)} of {len(examples)} recordings have no boxes, so nobody is in view")
+    if settings.asd_weight or fusion_of(settings).reads_labels:
+        # People are numbered by their boxes.
+        for example in (each for each in boxed if each.sources[array].boxes_id != each.recording.boxes_id):
+            raise EgocacheError(
+                f"{cache.path}: has other boxes for {example.id} than the cache that gives the labels, so its people "
+                "can't be matched to their speech"
+            )
 
 
 def _labels_id(speech: Sequence[Speech], wearer: int | None) -> str:

@@ -13,15 +13,18 @@ from egocache import EgocacheError
 from heads import runs
 from heads.batches import Feed
 from heads.corpus import Corpus, Features, log, open_corpus, verify
-from heads.forecasting import choose_device, predict
-from heads.model import Head
+from heads.counterfactuals import arrays_for, choose_counterfactual
+from heads.forecasting import choose_device, predict, within_memory
+from heads.models import build_head
+from heads.models.parts import Head
 from heads.results import describe, provenance, truth_of, write_results
 from heads.runs import Run, as_written, record_of
-from heads.settings import FUSIONS, Execution, Splits
+from heads.settings import Execution, Splits
 
 SPLITS = {"test": ("test",), "dev": ("dev",), "train": ("train",), "all": ("train", "dev", "test")}
 # These settings of a stream describe the recordings and not the encoder, so datasets differ in them.
 OF_THE_RECORDINGS = {"channel", "boxes"}
+OF_THE_TOKENS = ("weights", "frame_tokens", "dtype")
 
 
 def evaluate(
@@ -30,21 +33,24 @@ def evaluate(
     out: str | Path | None = None,
     *,
     split: str | None = None,
+    counterfactual: str | None = None,
+    amount: float | None = None,
     audio_from: str | Path | None = None,
     visual_from: str | Path | None = None,
     execution: Execution | None = None,
 ) -> Run:
     """Score a fitted run on a split of a cache (default: the one it was scored on), and write that as a new run."""
     run = runs.as_run(run)
-    planned = Evaluation(run, Features(features, audio_from, visual_from), split)
-    default = Path("runs", f"{run.path.resolve().name}-on-{Path(features).resolve().name}")
+    planned = Evaluation(run, Features(features, audio_from, visual_from), split, counterfactual, amount)
+    suffix = planned.counterfactual or f"on {Path(features).resolve().name}"
+    default = Path("runs", f"{run.path.resolve().name}-{str(suffix).replace(' ', '-', 1)}")
     return planned.run(runs.choose_folder(out, default, planned.record), execution or Execution())
 
 
 class Evaluation:
     """Checked and described, but not yet run."""
 
-    def __init__(self, run: Run, features: Features, split: str | None) -> None:
+    def __init__(self, run: Run, features: Features, split: str | None, kind: str | None, amount: float | None) -> None:
         fitted, split = record_of(run), split or run.settings.eval
         if split not in SPLITS:
             raise EgocacheError(f"--eval {split}: choose from {', '.join(SPLITS)}")
@@ -53,7 +59,10 @@ class Evaluation:
         if run.settings.folds:
             raise EgocacheError(f"{run.path}: has only a head for each fold; fit without --folds to score other data")
         self._settings = run.settings
-        self._corpus = corpus = open_corpus(features, run.settings, Splits((), (), SPLITS[split]))
+        self.counterfactual = change = choose_counterfactual(kind, amount, run.settings)
+        self._corpus = corpus = open_corpus(features, run.settings, Splits((), (), SPLITS[split]), arrays_for(change))
+        if change and not run.thresholds:
+            log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
         with as_written(run.path / runs.RUN_FILE):
             _require_same_streams(run, corpus, features.main)
             self._heads, digest = _load_heads(run, corpus)
@@ -62,17 +71,22 @@ class Evaluation:
                 "synthetic": corpus.synthetic or run.synthetic,
                 "parameters": run.parameters,
                 "calibration": fitted.get("calibration"),
-                "evaluation": {"heads": digest, "split": split, "seen": seen},
+                "evaluation": {
+                    "heads": digest,
+                    "split": split,
+                    "seen": seen,
+                    "counterfactual": change and change._asdict(),
+                },
             }
 
     def run(self, folder: Path, execution: Execution) -> Run:
         corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)
         truth = truth_of(corpus.scored, settings)
-        with runs.staged(folder) as scratch:
+        with runs.staged(folder) as scratch, within_memory():
             verify(corpus)
-            feed = Feed(corpus.scored, corpus.shapes, settings, device, execution.memory)
+            feed = Feed(corpus.scored, corpus.shapes, settings, device, execution.memory, self.counterfactual)
             heads = [head.to(device) for head in self._heads]
-            forecasts = predict(heads, corpus.scored, feed, settings.batch_size, device)
+            forecasts = predict(heads, feed, settings, device)
             record = self.record | {"provenance": provenance(device, execution.memory if feed.streamed else None)}
             write_results(scratch, record, corpus.scored, truth, forecasts)
         return runs.open_run(folder)
@@ -80,6 +94,11 @@ class Evaluation:
 
 def _require_same_streams(run: Run, corpus: Corpus, cache: object) -> None:
     for name, stream in corpus.streams.items():
+        if name not in run.streams:
+            # Only jitter reads more than the run did.
+            if any(corpus.streams["people"].settings.get(key) != stream.settings.get(key) for key in OF_THE_TOKENS):
+                raise EgocacheError(f"{cache}: its people were not pooled from its visual stream, so none can be again")
+            continue
         if stream.id == run.streams[name]:
             continue
         then = record_of(run).get("stream_settings", {}).get(name)
@@ -96,7 +115,7 @@ def _load_heads(run: Run, corpus: Corpus) -> tuple[list[Head], str]:
     for seed in run.settings.seeds:
         path = runs.seed_folder(run.path, seed) / runs.HEAD_FILE
         with torch.device("meta"):
-            head = Head(FUSIONS[run.settings.fusion], corpus.shapes)
+            head = build_head(run.settings, corpus.shapes)
         try:
             digest.update(data := path.read_bytes())
             head.load_state_dict(load(data), assign=True)

@@ -14,7 +14,7 @@ from egocache import EgocacheError
 from heads import runs
 from heads.batches import Feed
 from heads.corpus import Corpus, Example, Features, log, open_corpus, verify
-from heads.forecasting import Forecast, choose_device, predict
+from heads.forecasting import Forecast, choose_device, predict, within_memory
 from heads.judging import calibrate, require_onsets
 from heads.results import describe, joined, provenance, truth_of, write_results
 from heads.runs import Run
@@ -54,22 +54,22 @@ class Fit:
         if dev := truth_of(corpus.calibration, settings) if corpus.calibration else None:
             require_onsets(dev, self._cache)
         truth = truth_of(corpus.scored, settings)
-        with runs.staged(folder) as scratch:
+        with runs.staged(folder) as scratch, within_memory():
             verify(corpus)
             forecasts: dict[str, Forecast] = {}
             for subfolder, (training, held_out) in _rounds(corpus, self._folds).items():
                 feed = Feed(training, corpus.shapes, settings, device, execution.memory)
                 if feed.streamed:
                     log.warning(f"the features don't fit in memory, so they stream within {execution.memory:g} GB")
-                heads = train(corpus, feed, settings, device, execution.progress)
+                heads = train(corpus.shapes, feed, settings, device, execution.progress)
                 for examples in held_out:
                     unseen = Feed(examples, corpus.shapes, settings, device, execution.memory)
-                    forecasts |= predict(heads, examples, unseen, settings.batch_size, device)
+                    forecasts |= predict(heads, unseen, settings, device)
                 if not all(np.isfinite(each.probabilities).all() for each in forecasts.values()):
                     raise EgocacheError(f"the training diverged; give a lower --lr than {settings.lr:g}")
                 for seed, head in zip(settings.seeds, heads, strict=True):
                     (own := runs.seed_folder(scratch, seed) / subfolder).mkdir(parents=True)
-                    (own / runs.HEAD_FILE).write_bytes(weights := save(head.state_dict()))
+                    (own / runs.HEAD_FILE).write_bytes(weights := save(head.cpu().state_dict()))
                     record["heads"][Path(str(seed), subfolder).as_posix()] = hashlib.sha256(weights).hexdigest()
             if dev:
                 record["calibration"] = calibrate(dev, settings.seeds, joined(forecasts, dev))

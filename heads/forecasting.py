@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from egocache import EgocacheError
 from heads.batches import Feed
 from heads.corpus import Example
-from heads.model import Head
+from heads.models.parts import Head
+from heads.settings import Settings, fusion_of
 
 
 class Forecast(NamedTuple):
@@ -32,23 +34,31 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device("cuda", int(gpu[1] or 0))
 
 
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise EgocacheError("out of GPU memory; free the card, lower --batch-size, or give --device cpu") from None
+
+
 def grid_of(example: Example) -> tuple[int, ...]:
     """Rows and columns of the visual tokens that are read."""
     return example.sources["visual"].shape("visual")[1:3] if "visual" in example.sources else (0, 0)
 
 
 @torch.no_grad()
-def predict(
-    heads: Sequence[Head], examples: Sequence[Example], feed: Feed, batch_size: int, device: torch.device
-) -> dict[str, Forecast]:
-    """By recording. `feed` holds the examples."""
+def predict(heads: Sequence[Head], feed: Feed, settings: Settings, device: torch.device) -> dict[str, Forecast]:
+    """By recording."""
+    examples, binary = feed.examples, settings.loss == "bce" or fusion_of(settings).family == "rule"
     sizes = [1 + math.prod(grid_of(example)) for example in examples]
     scores, weights = [], []
     for window in feed.windows(1, shuffle=False):
-        for chosen in torch.arange(len(window), device=device).split(batch_size):
+        for chosen in torch.arange(len(window), device=device).split(settings.batch_size):
             batch = window.batch(chosen)
             outputs = [head(batch) for head in heads]
-            scores.append(torch.stack([output.logits.softmax(-1) for output in outputs]))
+            logits = torch.stack([output.logits for output in outputs])
+            scores.append(logits.sigmoid() if binary else logits.softmax(-1))
             if own := [output.attention for output in outputs if output.attention is not None]:
                 weights.append(torch.nn.functional.pad(torch.stack(own).half(), (0, max(sizes) - own[0].shape[1])))
     probabilities = torch.cat(scores, dim=1).cpu().numpy()

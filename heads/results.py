@@ -1,5 +1,6 @@
 """Writing what a fit and an evaluation have in common: forecasts, timelines, metrics and their description."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -15,10 +16,12 @@ from heads import runs
 from heads.corpus import Corpus, Example
 from heads.forecasting import Forecast, grid_of
 from heads.judging import judge
-from heads.settings import Settings
+from heads.settings import Settings, fusion_of
 from heads.targets import BINS_PER_SECOND, CLASSES
 from heads.timelines import timeline_of, write_timelines
 from heads.truth import Truth
+
+MARKS = ("random_weights", "synthetic", "deployable")  # said in every file of results
 
 
 def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
@@ -38,6 +41,7 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
         "scored_on": [example.id for example in corpus.scored],
         "random_weights": any(stream.random_weights for stream in corpus.streams.values()),
         "synthetic": corpus.synthetic,
+        "deployable": not fusion_of(settings).reads_labels,
         "calibration": None,
         "evaluation": None,
     }
@@ -70,10 +74,11 @@ def write_results(
         if weights := [(each, w[number]) for each in scored if (w := forecasts[each.id].attention) is not None]:
             tables[runs.ATTENTION_FILE] = pa.concat_tables(_attention(*pair) for pair in weights)
         for name, table in tables.items():
+            table = table.replace_schema_metadata({key: json.dumps(record[key]) for key in MARKS})
             pq.write_table(table, own / name, write_page_checksum=True)
     write_timelines(folder / runs.TIMELINES_FILE, truth.timelines)
     metrics = judge(truth, seeds, probabilities, (record["calibration"] or {}).get("thresholds"))
-    runs.write_json(folder / runs.METRICS_FILE, metrics | {key: record[key] for key in ("random_weights", "synthetic")})
+    runs.write_json(folder / runs.METRICS_FILE, metrics | {key: record[key] for key in MARKS})
     runs.write_json(folder / runs.RUN_FILE, {**record, "attention": bool(weights)})
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from egocache import EgocacheError
-from heads.settings import Settings
+from heads.settings import Settings, fusion_of
 
 FORMAT_VERSION = 2
 RUN_FILE, METRICS_FILE, TIMELINES_FILE = "run.json", "metrics.json", "timelines.parquet"
@@ -40,6 +40,11 @@ class Run:
     def thresholds(self) -> Mapping[str, Mapping[str, float | None]] | None:
         """Frozen on dev, by seed (as text) or control; None unless it was calibrated."""
         return (self._record.get("calibration") or {}).get("thresholds")
+
+    @property
+    def deployable(self) -> bool:
+        """False where it reads speech labels."""
+        return not fusion_of(self.settings).reads_labels
 
     def predictions(self, seed: int) -> pa.Table:
         """A row for each scored pair of cutoff and horizon."""

@@ -6,29 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from egocache import EgocacheError
+from heads.fusions import FAMILY_ARRAYS, FUSIONS, Fusion
 
-
-@dataclass(frozen=True)
-class Fusion:
-    vectors: tuple[str, ...]  # arrays with a row a cutoff
-    slots: int = 0  # how many of the latest slots' tokens are attended to
-
-    @property
-    def arrays(self) -> tuple[str, ...]:
-        return (*self.vectors, "visual") if self.slots else self.vectors
-
-
-FUSIONS = {
-    "global": Fusion(("global",)),
-    "audio": Fusion(("audio",)),
-    "global+audio": Fusion(("global", "audio")),
-    "pooled": Fusion(("global", "audio", "pooled")),
-    "sva": Fusion(("global", "audio"), slots=1),
-    "tsva": Fusion(("global", "audio"), slots=2),
-}
 LABEL_RULES = ("half", "any")
 RESAMPLES = 1000
 MAX_SEEDS, MAX_FOLDS, MAX_COUNT, MAX_LR = 32, 100, 100_000, 1000
+MAX_SECONDS, MAX_PEOPLE_HISTORY, MAX_ASD_WEIGHT = 600, 30, 1000
 
 
 class Splits(NamedTuple):
@@ -54,9 +37,16 @@ class Settings:
     eval: str = "test"  # or "dev", which never reads test
     calibrate: bool = False  # keep dev out of the training, and freeze the event thresholds on it
     folds: int | None = None  # cross-validate over the groups of train and dev
+    audio_delay: float = 0  # seconds by which the local audio lags
+    history: float | None = None  # seconds, for the person ladder and EgoSpeak's models; default: the fusion's
+    modality: str = "both"  # or "audio" or "visual", for EgoSpeak's models
+    adapter: bool = False  # add local evidence to the global state through a gate that starts at zero
+    loss: str = "ce"  # EgoSpeak's cross-entropy, or "bce" for class-balanced binary
+    asd_weight: float = 0  # of the active-speaker loss
 
     def __post_init__(self) -> None:
         choices = {"fusion": FUSIONS, "label_rule": LABEL_RULES, "eval": ("test", "dev")}
+        choices |= {"modality": ("both", "audio", "visual"), "loss": ("ce", "bce")}
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise EgocacheError(f"{_flag(name)} {getattr(self, name)}: choose from {', '.join(allowed)}")
@@ -71,12 +61,50 @@ class Settings:
             raise EgocacheError(f"--seeds: give 1 to {MAX_SEEDS} different whole numbers below 2^32, such as 0,1,2")
         if "global" not in FUSIONS[self.fusion].vectors and (self.hold or self.layers):
             raise EgocacheError(f"--hold and --layers act on the global stream, which {self.fusion} doesn't read")
+        self._check_options()
         if self.folds is not None:
             if not 2 <= self.folds <= MAX_FOLDS:
                 raise EgocacheError(f"--folds {self.folds}: give 2 to {MAX_FOLDS}")
             if self.calibrate:
                 raise EgocacheError("--folds trains on dev too, so it can't go with --calibrate; try --eval dev")
             object.__setattr__(self, "eval", "dev")
+
+    def _check_options(self) -> None:
+        fusion = FUSIONS[self.fusion]
+        applies = {
+            "audio_delay": "audio" in arrays_of(self),
+            "history": fusion.history is not None,
+            "modality": fusion.family == "egospeak",
+            "adapter": "global" in fusion.vectors and self.fusion != "global",
+            "loss": fusion.family != "rule",
+            "asd_weight": fusion.family == "people" and self.fusion != "temporal",
+        }
+        for name in (name for name in applies if not applies[name] and getattr(self, name) != getattr(Settings, name)):
+            raise EgocacheError(f"{_flag(name)} has nothing to act on in {self.fusion}")
+        require_multiple("audio_delay", self.audio_delay, 0.2)
+        if not 0 <= self.asd_weight <= MAX_ASD_WEIGHT:
+            raise EgocacheError(f"--asd-weight {self.asd_weight}: give a number from 0 to {MAX_ASD_WEIGHT}")
+        longest = MAX_PEOPLE_HISTORY if fusion.family == "people" else MAX_SECONDS
+        if self.history is None:
+            object.__setattr__(self, "history", fusion.history)
+        elif not 0.2 <= self.history <= longest:
+            raise EgocacheError(f"--history {self.history}: give 0.2 to {longest} seconds")
+
+
+def require_multiple(name: str, seconds: float, step: float, lowest: float = 0) -> None:
+    if not lowest <= seconds <= MAX_SECONDS or abs(seconds / step - round(seconds / step)) > 1e-7:
+        raise EgocacheError(f"{_flag(name)} {seconds}: give a multiple of {step} s, from {lowest} to {MAX_SECONDS}")
+
+
+def fusion_of(settings: Settings) -> Fusion:
+    return FUSIONS[settings.fusion]
+
+
+def arrays_of(settings: Settings) -> tuple[str, ...]:
+    """Those of a cache that it reads."""
+    fusion = fusion_of(settings)
+    added = FAMILY_ARRAYS.get(fusion.family, ())
+    return (*fusion.vectors, *(added if settings.modality == "both" else [settings.modality]))
 
 
 def splits_of(settings: Settings) -> Splits:

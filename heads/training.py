@@ -12,21 +12,15 @@ from torch.optim.adamw import adamw
 from tqdm import tqdm
 
 from heads.batches import Feed, Window
-from heads.corpus import Corpus
-from heads.model import Head
-from heads.settings import FUSIONS, Settings
+from heads.losses import class_shares, objective
+from heads.models import build_head
+from heads.models.parts import Head, Shapes
+from heads.models.rules import Prior
+from heads.settings import Settings, fusion_of
 
 ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.05}
 MIN_GRAPH_STEPS = 20
 WARM_UP = 0.05  # of the training
-
-
-def loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """EgoSpeak's multi-positive cross-entropy: the target over its L2 norm weighs the log-softmax, pair by pair."""
-    positives = targets.sum(-1, keepdim=True)
-    return -(targets * positives.clamp(min=1).rsqrt() * logits.log_softmax(-1)).sum() / (positives > 0).sum().clamp(
-        min=1
-    )
 
 
 def learning_rate(peak: float, progress: float) -> float:
@@ -67,32 +61,35 @@ class AdamW:
         self._steps = [each.new_zeros(()) for each in parameters]
         self.lr = parameters[0].new_zeros(())
 
-    def descend(self, objective: Tensor) -> None:
-        gradients = [each.contiguous() for each in torch.autograd.grad(objective, self._parameters)]
+    def descend(self, loss: Tensor) -> None:
+        gradients = [each.contiguous() for each in torch.autograd.grad(loss, self._parameters)]
         with torch.no_grad():
             state: tuple[Any, Any, Any, Any] = self._means, self._squares, [], self._steps
             adamw(self._parameters, gradients, *state, fused=True, amsgrad=False, maximize=False, lr=self.lr, **ADAMW)
 
 
 class Learner:
-    def __init__(self, corpus: Corpus, settings: Settings, seed: int, device: torch.device, rows: int) -> None:
+    def __init__(self, shapes: Shapes, settings: Settings, seed: int, device: torch.device, feed: Feed) -> None:
         self._settings, self._seed, self._device = settings, seed, device
-        self._seen, self._total = 0, rows * settings.epochs
+        self._seen, self._total = 0, feed.rows * settings.epochs
+        self._shares = class_shares(feed.examples).to(device)
         with _seeded(device, seed):
-            self.head = Head(FUSIONS[settings.fusion], corpus.shapes).to(device)
+            self.head = build_head(settings, shapes).to(device)
         self._optimizer = AdamW(list(self.head.parameters()))
 
     def learn(self, window: Window, bar: tqdm) -> None:
-        size = self._settings.batch_size
+        settings, size = self._settings, self._settings.batch_size
+        # EgoSpeak's models have kernels long enough to hide their launches.
+        as_graph = self._device.type == "cuda" and fusion_of(settings).family != "egospeak"
 
         def step(chosen: Tensor) -> None:
             batch = window.batch(chosen)
-            self._optimizer.descend(loss(self.head(batch).logits, batch["targets"]))
+            self._optimizer.descend(objective(self.head(batch), batch, window.targets(chosen), settings, self._shares))
 
         with _seeded(self._device, self._seed, self._seen + 1):
             full_step: Callable[[Tensor], None] = step
             for number, chosen in enumerate(torch.randperm(len(window)).to(self._device).split(size)):
-                if number == 1 and self._device.type == "cuda" and len(window) > MIN_GRAPH_STEPS * size:
+                if number == 1 and as_graph and len(window) > MIN_GRAPH_STEPS * size:
                     full_step = _as_graph(step, chosen)
                 progress = (self._seen + len(chosen) / 2) / self._total
                 self._optimizer.lr.fill_(learning_rate(self._settings.lr, progress))
@@ -115,9 +112,13 @@ def _as_graph(step: Callable[[Tensor], None], like: Tensor) -> Callable[[Tensor]
     return replay
 
 
-def train(corpus: Corpus, feed: Feed, settings: Settings, device: torch.device, progress: bool) -> list[Head]:
+def train(shapes: Shapes, feed: Feed, settings: Settings, device: torch.device, progress: bool) -> list[Head]:
     """A head for each seed, as it stands after the last epoch."""
-    learners = [Learner(corpus, settings, seed, device, feed.rows) for seed in settings.seeds]
+    if fusion_of(settings).family == "rule":
+        if isinstance(rule := build_head(settings, shapes).to(device), Prior):
+            rule.shares.copy_(class_shares(feed.examples))
+        return [rule] * len(settings.seeds)
+    learners = [Learner(shapes, settings, seed, device, feed) for seed in settings.seeds]
     total = feed.rows * settings.epochs * len(learners)
     with _training_on(device), tqdm(total=total, desc="training", unit=" rows", disable=not progress) as bar:
         for window in feed.windows(settings.epochs, shuffle=True):

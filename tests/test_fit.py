@@ -16,13 +16,12 @@ from sklearn.metrics import average_precision_score
 import heads
 from egocache import EgocacheError, Inputs
 from egocache.sample import write_files
-from heads.settings import FUSIONS
 
 CLASSES = ("background", "wearer", "others")
 TEST, DEV = "session-01_00-00-000", "session-04_00-00-000"
 
 
-@pytest.mark.parametrize("fusion", FUSIONS)
+@pytest.mark.parametrize("fusion", ["global", "audio", "global+audio", "pooled", "sva", "tsva", "person-audio"])
 def test_the_run_folder_and_scikit_learn_s_map_on_its_predictions(sample_cache, fusion):
     result = run("heads", "fit", "--features", sample_cache.path, "--fusion", fusion, "--seeds", "0,5", "--out", "run")
     metrics, by_seed = json.loads(Path("run/metrics.json").read_text()), []

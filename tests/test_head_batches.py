@@ -37,7 +37,10 @@ def feed_of(cache, memory=8, **options):
 
 
 def batches(feed, epochs=1):
-    return [window.batch(torch.arange(len(window))) for window in feed.windows(epochs, shuffle=True)]
+    return [
+        window.batch(every := torch.arange(len(window))) | window.targets(every)
+        for window in feed.windows(epochs, True)
+    ]
 
 
 def origins(batch):

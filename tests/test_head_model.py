@@ -6,10 +6,13 @@ import torch
 
 from egocache import Speech
 from heads import targets
-from heads.model import GridGRU, Head, TokenAttention
+from heads.fusions import FUSIONS
+from heads.losses import multi_positive
+from heads.models import build_head
+from heads.models.parts import GridGRU, TokenAttention
 from heads.scores import summarise
-from heads.settings import FUSIONS
-from heads.training import AdamW, loss
+from heads.settings import Settings, arrays_of
+from heads.training import AdamW
 
 SHAPES = {"global": (4, 8), "audio": (8,), "pooled": (8,), "visual": (8,)}
 
@@ -49,7 +52,7 @@ def test_loss_worked_by_hand():
     logits = torch.tensor([[[1.0, 2, 5], [1, 1, 2], [9, 1, 1]]]).log()
     truth = torch.tensor([[[0, 1, 1], [1, 0, 0], [0, 0, 0]]], dtype=torch.bool)
     expected = (-(math.log(2 / 8) + math.log(5 / 8)) / math.sqrt(2) - math.log(1 / 4)) / 2
-    assert loss(logits, truth).item() == pytest.approx(expected)
+    assert multi_positive(logits, truth).item() == pytest.approx(expected)
 
 
 def test_a_class_with_no_positive_is_left_out_of_the_mean():
@@ -85,16 +88,16 @@ def test_the_grid_gru_equals_a_gru_over_each_position_s_valid_slots(shown):
     torch.testing.assert_close(grid(tokens, valid), expected)
 
 
-@pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.parametrize("name", ["global", "audio", "global+audio", "pooled", "sva", "tsva"])
 def test_masked_inputs_cannot_affect_the_output_and_every_valid_one_does(name):
-    fusion = FUSIONS[name]
-    head = Head(fusion, SHAPES).eval()
+    fusion, arrays = FUSIONS[name], arrays_of(settings := Settings(fusion=name))
+    head = build_head(settings, SHAPES).eval()
     batch = {}
-    for array in fusion.arrays:
+    for array in arrays:
         leading = (32, fusion.slots, 3) if array == "visual" else (32,)
         batch |= {array: torch.randn(*leading, *SHAPES[array]), f"{array}_valid": torch.rand(leading) < 0.4}
     clean = head(batch).logits
-    for array in fusion.arrays:
+    for array in arrays:
         valid = batch[f"{array}_valid"]
         for filler in (torch.nan, torch.inf, 1e4):
             spoiled = batch[array].clone()

@@ -17,8 +17,7 @@ from egocache.backbones.qwen.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
 from egocache.recordings import Dataset
 from egocache.streams import identify_streams
-from heads.model import Head
-from heads.settings import FUSIONS
+from heads.models import build_head
 
 RELEASED = Path(__file__).parent / "released" / "format-1"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -49,7 +48,7 @@ def test_the_run_opens_and_its_head_still_gives_its_predictions(cache):
     stored = heads.open_run(RELEASED / "run")
     assert (stored.settings, stored.streams) == (heads.Settings(fusion="audio"), {"audio": cache.streams["audio"].id})
     assert stored.metrics["mean_map"] == EXPECTED["mean_map"]
-    head = Head(FUSIONS["audio"], {"audio": (64,)}).eval()
+    head = build_head(stored.settings, {"audio": (64,)}).eval()
     head.load_state_dict(load_file(RELEASED / "run/seed-0/head.safetensors"))
     batch = {name: torch.from_numpy(cache.recordings["Heard é"].read(name)) for name in ("audio", "audio_valid")}
     table = stored.predictions(0)

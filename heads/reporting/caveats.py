@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from heads.counterfactuals import Counterfactual
 from heads.runs import Run, record_of
 
 
@@ -13,12 +14,26 @@ def _of_one(run: Run) -> list[str]:
     record, found = record_of(run), []
     if causes := ["RANDOM WEIGHTS"] * run.random_weights + ["SYNTHETIC DATA"] * run.synthetic:
         found.append(f"{' and '.join(causes)}: these scores show that the pipeline works. They are not accuracy.")
+    if not run.deployable:
+        found.append(f"NOT DEPLOYABLE: {run.settings.fusion} is a probe that is given past labels.")
+    if counterfactual_of(run):
+        found.append("COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video.")
     seen = (record.get("evaluation") or {}).get("seen", {})
     if seen.get("trained_on"):
         found.append(f"NOT HELD OUT: {seen['trained_on']} of the scored recordings were trained on.")
     if seen.get("calibrated_on") or set(record.get("calibrated_on", ())) & set(record["scored_on"]):
         found.append("The frozen thresholds were chosen on recordings that are scored here.")
     return found
+
+
+def counterfactual_of(run: Run) -> Counterfactual | None:
+    change = (record_of(run).get("evaluation") or {}).get("counterfactual")
+    return Counterfactual(**change) if change else None
+
+
+def marked(name: str, run: Run) -> str:
+    """A row may be copied without its table's warnings."""
+    return name if run.deployable else f"{name} (not deployable)"
 
 
 def scored_part(run: Run) -> str:

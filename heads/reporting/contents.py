@@ -7,11 +7,12 @@ from matplotlib.figure import Figure
 
 from heads.comparison import Bootstrap, mismatches
 from heads.controls import CONTROLS
+from heads.counterfactuals import KINDS
 from heads.events import HEADLINE
 from heads.judging import DESCRIPTIVE
 from heads.reporting import differences, figures, operating, scores
 from heads.reporting.attention import attention_table, read_attention
-from heads.reporting.caveats import caveats, scored_part
+from heads.reporting.caveats import caveats, counterfactual_of, scored_part
 from heads.reporting.moments import choose_moments
 from heads.reporting.page import Page, Part
 from heads.reporting.strata import error_tables
@@ -68,6 +69,7 @@ class Contents:
                 ],
                 "Horizons": [self._horizons(), scores.horizon_table(runs)],
                 "Events": [TERMS, self._trade_off(), *entries, scores.yield_table(runs)],
+                "Counterfactuals": self._curves(),
                 "Conversations": [scores.conversation_table(runs)],
                 "Errors": [*error_tables(truth, self._scores, self._about_thresholds)],
                 "Timelines": self._timelines(),
@@ -110,6 +112,23 @@ class Contents:
         )
         return self._finish(figure, "entries-by-recall", "False entries against onset recall", note)
 
+    def _curves(self) -> list[Part]:
+        curves: dict[tuple[str, str], dict[float, Run]] = {}
+        for run in self._runs.values():
+            if (change := counterfactual_of(run)) and change.amount is not None:
+                curves.setdefault((record_of(run)["evaluation"]["heads"], change.kind), {})[change.amount] = run
+        note = f"The same heads at each amount. A band is one standard deviation over seeds. {self._about_thresholds}"
+        return [
+            self._finish(
+                figures.by_amount(points, str(KINDS[kind].unit), scores.threshold_kind(self._runs)[0]),
+                f"curve-{number}-{kind}",
+                f"{next(iter(points.values())).settings.fusion} under {kind}",
+                note,
+            )
+            for number, ((_, kind), points) in enumerate(curves.items(), 1)
+            if len(points) > 1
+        ]
+
     def _timelines(self) -> list[Part]:
         a, b = self._pairs[0] if self._pairs else (scores.control_name("recency"), next(iter(self._runs)))
         first, second = (self._scores.get(name) or self._controls[name] for name in (a, b))
@@ -146,6 +165,7 @@ def run_table(runs: Mapping[str, Run]) -> Table:
     for name, run in runs.items():
         defaults = asdict(Settings(fusion=run.settings.fusion))
         changed = [f"{key} {value}" for key, value in asdict(run.settings).items() if value != defaults[key]]
+        changed += [f"counterfactual {change}"] if (change := counterfactual_of(run)) else []
         streams = ", ".join(f"{stream} {identity[:8]}" for stream, identity in run.streams.items())
         rows.append([name, run.settings.fusion, streams, "; ".join(changed)])
     return Table("runs", "The runs", ["Run", "Fusion", "Streams, by id", "Settings other than the defaults"], rows)

@@ -15,12 +15,13 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from heads.detection import entries
-from heads.events import PROTOCOL, STEP, Span, bridge
+from heads.events import HEADLINE, PROTOCOL, STEP, Span, bridge
 from heads.reporting.attention import Attention
 from heads.reporting.moments import Moment
 from heads.reporting.operating import Operating, trade_off
-from heads.reporting.scores import Runs
+from heads.reporting.scores import Runs, summary_of
 from heads.reporting.table import printable
+from heads.runs import Run
 from heads.targets import CLASSES
 from heads.truth import Truth
 
@@ -114,6 +115,23 @@ def entries_by_recall(truth: Truth, runs: Runs, scores: Mapping[str, Operating])
     axes.set(xlabel="onset recall (%)", ylabel="false entries a minute of exchange", xlim=(0, 102))
     axes.set_ylim(bottom=0)
     _legend(figure, lines)
+    return figure
+
+
+def by_amount(points: Mapping[float, Run], unit: str, prefix: str) -> Figure:
+    figure, amounts = Figure((WIDTH, 2.6), layout="constrained"), sorted(points)
+    measures = {
+        "map_0.2": "mAP at 0.2 s (%)",
+        "mean_map": "mean mAP (%)",
+        f"{prefix}false_entries_{HEADLINE}": "false entries a minute",
+        f"{prefix}onset_recall_{HEADLINE}": "onset recall (%)",
+    }
+    summaries = [summary_of(points[amount]) for amount in amounts]
+    for axes, (measure, title) in zip(figure.subplots(1, 4), measures.items(), strict=True):
+        mean, sd = (np.array([each[kind][measure] for each in summaries], float) for kind in ("mean", "std"))
+        axes.plot(amounts, mean, marker=".", **_line(0))
+        axes.fill_between(amounts, mean - sd, mean + sd, alpha=0.15, lw=0, **_line(0))
+        axes.set(title=title, xlabel=unit)
     return figure
 
 

@@ -4,11 +4,12 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from egocache import EgocacheError
 from heads.comparison import Bootstrap
-from heads.reporting.caveats import names_of
+from heads.reporting.caveats import marked, names_of
 from heads.reporting.contents import Contents, Outline
 from heads.reporting.listening import write_events
 from heads.reporting.page import MARK, files_of, render
@@ -41,7 +42,8 @@ def write_named(runs: Mapping[str, Run], out: Path, outline: Outline, resamples:
         raise EgocacheError(f"{out}: is not a report, so it is left alone; choose another --out")
     ours = _files_we_wrote(folder := files_folder(out))
     order = _require_same_recordings(list(runs.values()))
-    saved = {name: load(run).only(order) for name, run in runs.items()}
+    saved = {marked(name, run): load(run).only(order) for name, run in runs.items()}
+    outline = replace(outline, pairs=[(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs])
     truth = next(iter(saved.values())).truth
     with as_written(Path(", ".join(str(run.path) for run in runs.values()))):
         page = Contents(saved, outline, Bootstrap(truth, resamples, seed)).page()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from heads.comparison import Comparison
 from heads.judging import DESCRIPTIVE
 from heads.reporting import differences, scores
-from heads.reporting.caveats import caveats, names_of, scored_part
+from heads.reporting.caveats import caveats, counterfactual_of, marked, names_of, scored_part
 from heads.reporting.table import Table, as_text
 from heads.runs import Run, as_written
 from heads.targets import CLASSES
@@ -21,7 +21,7 @@ def describe_run(run: Run, in_full: bool = False) -> str:
 
 
 def _event_tables(run: Run, in_full: bool) -> list[Table]:
-    named, events = {names_of([run])[0]: run}, run.metrics["events"]
+    named, events = {marked(names_of([run])[0], run): run}, run.metrics["events"]
     prefixes = ("",) * bool(run.thresholds) + (DESCRIPTIVE,) * in_full
     tables = [*(scores.entry_table(named, prefix) for prefix in prefixes), scores.yield_table(named, prefixes)]
     tables.append(scores.count_table(events["counts"], events["excluded"]))
@@ -29,12 +29,13 @@ def _event_tables(run: Run, in_full: bool) -> list[Table]:
 
 
 def _dense(run: Run) -> str:
-    metrics, settings = run.metrics, run.settings
+    metrics, settings, change = run.metrics, run.settings, counterfactual_of(run)
     rows = {name: metrics["ap"][name] for name in CLASSES} | {"mAP": metrics["map"]}
     shares = {name: f"{metrics['share'][name][0]:8.1f}" for name in CLASSES}
     spread = "" if metrics["mean_map_std"] is None else f" +/- {metrics['mean_map_std']:.2f} (SD over seeds)"
     lines = [
-        f"{settings.fusion}{', held' * settings.hold}: AP in percent on {scored_part(run)}, "
+        f"{marked(settings.fusion, run)}{', held' * settings.hold}{f', {change}' if change else ''}: "
+        f"AP in percent on {scored_part(run)}, "
         f"{metrics['pairs'][0]:,} cutoffs, {len(settings.seeds)} seed(s), {run.parameters:,} parameters",
         f"{'horizon (s)':12}{_cells(metrics['horizons'])}   share",
         *(f"{name:12}{_cells(values)}{shares.get(name, '')}" for name, values in rows.items()),
@@ -50,12 +51,13 @@ def _cells(values: Sequence[float | None]) -> str:
     return "".join(f"{'-':>6}" if value is None else f"{value:6.1f}" for value in values)
 
 
-def describe_study(runs: scores.Runs) -> str:
-    return "\n\n".join([as_text(scores.main_table(runs)), *caveats(runs.values())])
+def describe_runs(runs: scores.Runs) -> str:
+    table = scores.main_table({marked(name, run): run for name, run in runs.items()})
+    return "\n\n".join([as_text(table), *caveats(runs.values())])
 
 
 def describe_comparison(a: Run, b: Run, comparison: Comparison) -> str:
-    first, second = names_of([a, b])
+    first, second = map(marked, names_of([a, b]), (a, b))
     tables = differences.one_pair_table(first, second, comparison)
     counts = scores.count_table(comparison.counts, comparison.excluded)
     answer = f"Does B interrupt less? {differences.verdict(comparison).capitalize()}."

@@ -8,8 +8,10 @@ from typing import Any
 
 import egocache
 from egocache import EgocacheError, Inputs
-from heads.corpus import STREAM_OF, Features
-from heads.settings import FUSIONS
+from heads.corpus import Features
+from heads.counterfactuals import arrays_for
+from heads.fusions import STREAM_OF
+from heads.settings import arrays_of
 from heads.studies.recipe import Arm
 
 DEFAULT_BACKBONE = "qwen3b"
@@ -27,6 +29,10 @@ class Extraction:
     settings: egocache.Settings
     streams: set[str] = field(default_factory=set)
 
+    @property
+    def model(self) -> str | None:
+        return self.settings.backbone or self.settings.audio_encoder or self.settings.visual_encoder
+
     def missing(self) -> list[str]:
         """The streams that are absent or unfinished."""
         if not (self.path / "cache.json").exists():
@@ -34,8 +40,9 @@ class Extraction:
         cache = egocache.open_cache(self.path)
         for name in self.streams & cache.streams.keys():
             stored = {**cache.streams[name].settings, "backbone": cache.streams[name].backbone}
-            for key in ("backbone", "dtype", *DECIDED_BY[name]):
-                if (found := stored.get(key)) != (wanted := getattr(self.settings, key)):
+            asked = {**vars(self.settings), "backbone": self.model}
+            for key in ("backbone", *["dtype"] * bool(self.settings.backbone), *DECIDED_BY[name]):
+                if (found := stored.get(key)) != (wanted := asked[key]):
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
 
@@ -60,7 +67,9 @@ class Caches:
 
     def provide(self, arm: Arm) -> Features:
         """Enter the arm's streams among the extractions."""
-        paths = {stream: self._enter(stream, arm) for stream in map(STREAM_OF.__getitem__, arrays_of(arm))}
+        # A rule reads only labels, and those come with the cheapest stream.
+        arrays = (*arrays_of(arm.settings), *arrays_for(arm.counterfactual)) or ("audio",)
+        paths = {STREAM_OF[array]: self._enter(STREAM_OF[array], arm) for array in arrays}
         main = next(iter(paths.values()))
         lent = paths.get("audio"), paths.get("visual") or paths.get("people")
         return Features(main, *(None if path == main else path for path in lent))
@@ -68,12 +77,17 @@ class Caches:
     def _enter(self, stream: str, arm: Arm) -> Path:
         keys: dict[str, Any] = {**arm.features, "layers": max(arm.settings.layers or 0, egocache.Settings.layers)}
         backbone = (stream == "audio" and keys.get("audio_backbone")) or keys.get("backbone", DEFAULT_BACKBONE)
+        sense = "audio" if stream == "audio" else "visual"
+        encoder = None if stream == "global" else keys.get(f"{sense}_encoder")
         own = {key: keys[key] for key in DECIDED_BY[stream] if key in keys}
         own = {key: value for key, value in own.items() if value != getattr(egocache.Settings, key)}
-        settings = egocache.Settings(backbone=backbone, weights=self._weights.get(backbone), **own)
+        model: dict[str, Any] = {"backbone": backbone, "weights": self._weights.get(backbone)}
+        if encoder:
+            model = {f"{sense}_encoder": encoder, "weights": self._weights.get(encoder)}
+        settings = egocache.Settings(**model, **own)
         marks = (f"{key}-{short_hash(value) if key == 'query' else value}" for key, value in own.items())
-        path = self._folder / "-".join([self._prefix, backbone, *marks]).replace("frame_tokens", "tokens")
-        settings = replace(settings, dtype=keys.get("dtype") or _dtype_of(path))
+        path = self._folder / "-".join([self._prefix, encoder or backbone, *marks]).replace("frame_tokens", "tokens")
+        settings = replace(settings, dtype=None if encoder else keys.get("dtype") or _dtype_of(path))
         self.extractions.setdefault(path, Extraction(path, settings)).streams.add(stream)
         return path
 
@@ -82,10 +96,6 @@ def _dtype_of(path: Path) -> str | None:
     """A cache from a GPU goes on in bfloat16 on a CPU."""
     streams = egocache.open_cache(path).streams.values() if (path / "cache.json").exists() else ()
     return next((stream.settings["dtype"] for stream in streams), None)
-
-
-def arrays_of(arm: Arm) -> tuple[str, ...]:
-    return FUSIONS[arm.settings.fusion].arrays
 
 
 def name_of(inputs: Inputs) -> str:

@@ -8,9 +8,10 @@ import torch
 
 import egocache
 from egocache import Summary
-from heads.corpus import STREAM_OF, Features
-from heads.model import Head
-from heads.settings import FUSIONS, splits_of
+from heads.corpus import Features
+from heads.fusions import STREAM_OF
+from heads.models import build_head
+from heads.settings import arrays_of, fusion_of, splits_of
 from heads.studies.recipe import Arm
 from heads.targets import HORIZONS
 
@@ -19,14 +20,14 @@ BYTES_A_PAIR, BYTES_A_WEIGHT = 16, 2  # of predictions, and of attention
 
 def run_size(arm: Arm, features: Features, summaries: Mapping[Path, Summary]) -> int:
     """A cache either has a summary of its extraction, or is finished."""
-    settings, fusion, shapes = arm.settings, FUSIONS[arm.settings.fusion], {}
-    for array in fusion.arrays:
+    settings, fusion, shapes = arm.settings, fusion_of(arm.settings), {}
+    for array in arrays_of(settings):
         path, stream = Path(features.holding(array)), STREAM_OF[array]
         known = summaries[path].widths.get(stream) if path in summaries else None
         layers = (settings.layers or egocache.Settings.layers,) * (array == "global")
         shapes[array] = (*layers, known or egocache.open_cache(path).streams[stream].width)
     with torch.device("meta"):
-        head = sum(tensor.nbytes for tensor in Head(fusion, shapes).state_dict().values())
+        head = 0 if arm.of else sum(tensor.nbytes for tensor in build_head(settings, shapes).state_dict().values())
     by_split = _cutoffs_by_split(Path(features.main), summaries)
     scored = sum(by_split.get(split, 0) for split in splits_of(settings).scored)
     tokens = arm.features.get("frame_tokens", egocache.Settings.frame_tokens) if fusion.slots else 0

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from egocache import Cache, EgocacheError
+from heads.reporting.caveats import marked
 from heads.reporting.scores import DENSE, cell, summary_of
 from heads.reporting.table import Cell, Number, Table
 from heads.runs import Run
@@ -72,7 +73,13 @@ def beside_ours(
         return [f"No published figure is shown beside these, because {cause}."]
     order = list(dict.fromkeys([*runs, *(each.row for each in figures)]))
     rows: list[list[Cell]] = [
-        [row, MEASURES[key], cell(summary_of(runs[row]), key, 2) if row in runs else None, Number(value, 2), status]
+        [
+            marked(row, runs[row]) if row in runs else row,
+            MEASURES[key],
+            cell(summary_of(runs[row]), key, 2) if row in runs else None,
+            Number(value, 2),
+            status,
+        ]
         for _, row, key, value, status in sorted(figures, key=lambda each: order.index(each.row))
     ]
     header = ["Run", "Measure", "Ours", "Theirs", "Their figure is"]

@@ -5,7 +5,7 @@ import math
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import charset_normalizer
 
 import egocache
 from egocache import EgocacheError
+from heads.counterfactuals import Counterfactual, choose_counterfactual
 from heads.settings import Settings
 
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
@@ -20,11 +21,13 @@ NUMBER = (int, float)
 KINDS: dict[str, Any] = {
     **dict.fromkeys(("backbone", "audio_backbone", "refresh", "query", "dtype", "fusion", "label_rule", "eval"), str),
     **dict.fromkeys(("context", "frame_tokens", "layers", "epochs", "batch_size", "folds"), int),
-    **dict.fromkeys(("hold", "calibrate"), bool),
-    "lr": NUMBER,
+    **dict.fromkeys(("audio_encoder", "visual_encoder", "modality", "loss", "of", "counterfactual"), str),
+    **dict.fromkeys(("hold", "calibrate", "adapter"), bool),
+    **dict.fromkeys(("lr", "audio_delay", "history", "asd_weight", "amount"), NUMBER),
     "seeds": list,
 }
 KIND_NAMES = {str: "text in quotes", int: "a whole number", bool: "true or false", NUMBER: "a number", list: "a list"}
+OF_AN_EVALUATION = {"of", "counterfactual", "amount"}
 FIGURE_TABLES = ("published", "historical")
 SECTIONS = {"title": str, "source": str, "defaults": dict, "arms": dict, **dict.fromkeys(FIGURE_TABLES, dict)}
 
@@ -35,6 +38,8 @@ class Arm:
     settings: Settings
     features: Mapping[str, Any]  # its other keys, which say what to extract
     against: tuple[str, ...]  # the arms that it is compared with
+    of: str | None = None  # the arm whose heads it scores again, under the counterfactual
+    counterfactual: Counterfactual | None = None
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,8 @@ def read_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
             with blaming(f"arm {pattern}"):
                 if not isinstance(own, dict):
                     raise EgocacheError(f'start each arm with a line such as [arms."{pattern}"]')
-                keys = content.get("defaults", {}) | own
-                arms += (_arm(pattern, keys, chosen, overrides) for chosen in _grid(pattern, keys))
+                keys = own if "of" in own else content.get("defaults", {}) | own
+                arms += [_arm(pattern, keys | chosen, overrides, arms) for chosen in _grid(pattern, keys)]
             if len(arms) > MAX_ARMS:
                 raise EgocacheError(f"has more than {MAX_ARMS} arms")
         _check_together(arms)
@@ -120,8 +125,7 @@ def _grid(pattern: str, keys: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
-def _arm(pattern: str, keys: Mapping[str, Any], chosen: Mapping[str, Any], overrides: Mapping[str, Any]) -> Arm:
-    keys = {**keys, **chosen}
+def _arm(pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earlier: list[Arm]) -> Arm:
     against = keys.pop("against", [])
     _check_keys(keys, KINDS)
 
@@ -131,6 +135,8 @@ def _arm(pattern: str, keys: Mapping[str, Any], chosen: Mapping[str, Any], overr
         return str(text)
 
     name, baselines = named(pattern), tuple(map(named, against if isinstance(against, list) else [against]))
+    if keys.keys() & OF_AN_EVALUATION:
+        return _evaluation(name, keys, baselines, earlier)
     keys |= overrides
     if "backbone" in overrides:
         keys.pop("audio_backbone", None)
@@ -138,6 +144,17 @@ def _arm(pattern: str, keys: Mapping[str, Any], chosen: Mapping[str, Any], overr
         raise EgocacheError("give its fusion")
     settings = Settings(**{field.name: keys.pop(field.name) for field in fields(Settings) if field.name in keys})
     return Arm(name, settings, keys, tuple(baseline for baseline in baselines if baseline != name))
+
+
+def _evaluation(name: str, keys: Mapping[str, Any], against: tuple[str, ...], earlier: list[Arm]) -> Arm:
+    if not {"of", "counterfactual"} <= keys.keys() <= OF_AN_EVALUATION:
+        raise EgocacheError("a counterfactual arm has `of`, `counterfactual`, and perhaps `amount` and `against`")
+    if not (fitted := next((arm for arm in earlier if arm.name == keys["of"] and not arm.of), None)):
+        raise EgocacheError(f"is of {keys['of']!r}, and no fitted arm above it has that name")
+    if fitted.settings.folds:
+        raise EgocacheError("a run of folds can't be scored again")
+    change = choose_counterfactual(keys["counterfactual"], keys.get("amount"), fitted.settings)
+    return replace(fitted, name=name, against=against or (fitted.name,), of=fitted.name, counterfactual=change)
 
 
 def _check_together(arms: list[Arm]) -> None:

@@ -12,6 +12,7 @@ import egocache
 from egocache import EgocacheError, Inputs, Summary
 from heads import runs
 from heads.corpus import Features
+from heads.evaluation import Evaluation
 from heads.fitting import Fit
 from heads.forecasting import choose_device
 from heads.reporting.contents import Outline
@@ -53,7 +54,7 @@ def run_study(
     figures = published.read_figures(written)
     folder = Path(out or Path("studies", f"{name_of(inputs)}-{written.path.stem}"))
     work = Work(written, inputs, Caches(Path(caches), inputs, weights), folder, execution, extract)
-    if unused := weights.keys() - {each.settings.backbone for each in work.extractions}:
+    if unused := weights.keys() - {each.model for each in work.extractions}:
         raise EgocacheError(f"--weights: no arm of {written.path} uses {min(unused)}")
     plan, size = work.plan()
     if dry_run:
@@ -92,6 +93,7 @@ class Work:
         rows: list[list[Cell]] = []
         summaries: dict[Path, Summary] = {}
         unfinished, sizes = set(), []
+        fitted: dict[str, Run] = {}
         for each in self.extractions:
             missing = each.missing()
             if self._extract:
@@ -107,9 +109,13 @@ class Work:
             with blaming(f"arm {arm.name}"):
                 if summaries:
                     _require_splits(arm, summaries[Path(features.main)])
-                done = not unfinished & set(features) and self._place(arm)[2]
+                if not unfinished & set(features) and (arm.of is None or arm.of in fitted):
+                    _, folder, done = self._place(arm, fitted)
+                    fitted |= {arm.name: runs.open_run(folder)} if done else {}
+            done = arm.name in fitted
             sizes.append(0 if done else run_size(arm, features, summaries))
-            task = "is fitted" if done else f"fit {arm.settings.fusion}, {len(arm.settings.seeds)} seed(s)"
+            task = f"fit {arm.settings.fusion}, {len(arm.settings.seeds)} seed(s)"
+            task = "is fitted" if done else f"score {arm.of} under {arm.counterfactual}" if arm.of else task
             rows.append([arm.name, task, Number(sizes[-1] / 1e9, 2)])
         free = min(_free_space(path) for path in (self._folder, self.extractions[0].path))
         note = f"It needs about {sum(sizes) / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
@@ -120,17 +126,20 @@ class Work:
         for each in self.extractions if self._extract else ():
             self.say(f"cache {each.path}")
             each.run(self._inputs, each.streams, self._extracting, dry_run=False)
-        fitted = {}
+        fitted: dict[str, Run] = {}
         for number, arm in enumerate(self._recipe.arms, 1):
             with blaming(f"arm {arm.name}"):
-                planned, folder, done = self._place(arm)
+                planned, folder, done = self._place(arm, fitted)
                 self.say(f"arm {number} of {len(self._recipe.arms)}: {printable(arm.name)}{', done' * done}")
                 fitted[arm.name] = runs.open_run(folder) if done else planned.run(folder, self._execution)
         return fitted
 
-    def _place(self, arm: Arm) -> tuple[Fit, Path, bool]:
+    def _place(self, arm: Arm, fitted: Mapping[str, Run]) -> tuple[Fit | Evaluation, Path, bool]:
         """Its work, its folder, and whether that holds the result already."""
-        planned = Fit(self._features[arm.name], arm.settings)
+        features, change = self._features[arm.name], arm.counterfactual
+        planned = (
+            Evaluation(fitted[arm.of], features, None, *change) if arm.of and change else Fit(features, arm.settings)
+        )
         folder = runs.choose_folder(None, self._folder / "runs" / _slug(arm.name), planned.record)
         return planned, folder, runs.holds(folder, planned.record)
 

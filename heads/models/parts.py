@@ -1,4 +1,4 @@
-"""The forecasting head: a branch for each array of the fusion, joined into one MLP."""
+"""What heads are made of."""
 
 import math
 from collections.abc import Mapping
@@ -8,24 +8,40 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from heads.batches import Batch
-from heads.settings import Fusion
-from heads.targets import CLASSES, HORIZONS
+LOCAL_WIDTH, ATTENTION_HEADS = 256, 4
 
-GLOBAL_WIDTH, LOCAL_WIDTH, HIDDEN_WIDTH = 2048, 256, 512
-ATTENTION_HEADS = 4
-DROPOUT = 0.1
+Batch = dict[str, Tensor]
+Shapes = Mapping[str, tuple[int, ...]]  # of one vector of each array
 
 
 class Output(NamedTuple):
     logits: Tensor  # [rows, horizons, classes]
     attention: Tensor | None = None  # [rows, 1 + tokens], the null token first; the mean over the attention's heads
+    speaking: Tensor | None = None  # [rows, lanes]: logits for the active-speaker loss
+
+
+class Head(nn.Module):
+    """Maps a batch to an `Output`."""
 
 
 def normalised(values: Tensor, valid: Tensor) -> Tensor:
     """Each vector at zero mean and unit variance; zeros where masked, even if it held NaN."""
     kept = torch.where(valid.view(*valid.shape, *[1] * (values.ndim - valid.ndim)), values, 0)
     return functional.layer_norm(kept.float(), values.shape[-1:])
+
+
+def time_code(lags: Tensor, width: int) -> Tensor:
+    """[..., width] of sines and cosines, from 10 radians a unit of lag down to a thousandth."""
+    angles = lags[..., None] * torch.logspace(1, -3, width // 2, device=lags.device)
+    return torch.cat([angles.sin(), angles.cos()], dim=-1) / 2
+
+
+def last_state(cell: nn.GRUCell, steps: Tensor, valid: Tensor) -> Tensor:
+    """[rows, steps, places, width], oldest first, to [rows, places, width]. A masked step leaves the state alone."""
+    state = torch.zeros_like(steps[:, 0])
+    for step, shown in zip(steps.unbind(1), valid.unbind(1), strict=True):
+        state = torch.where(shown[..., None], cell(step.flatten(0, 1), state.flatten(0, 1)).view_as(state), state)
+    return functional.layer_norm(state, state.shape[-1:])
 
 
 class VectorBranch(nn.Module):
@@ -74,13 +90,7 @@ class GridGRU(nn.Module):
 
     def forward(self, tokens: Tensor, valid: Tensor) -> Tensor:
         """[rows, slots, tokens, width] and [rows, slots, tokens] to [rows, tokens, 256]."""
-        steps = self.projection(tokens).unbind(1)
-        state = torch.zeros_like(steps[0])
-        for step, shown in zip(steps, valid.unbind(1), strict=True):
-            state = torch.where(
-                shown[..., None], self.cell(step.flatten(0, 1), state.flatten(0, 1)).view_as(state), state
-            )
-        return functional.layer_norm(state, state.shape[-1:])
+        return last_state(self.cell, self.projection(tokens), valid)
 
 
 class VisualBranch(nn.Module):
@@ -96,28 +106,3 @@ class VisualBranch(nn.Module):
         shown = valid.any(1)
         attended, weights = self.attention(context, grid, shown)
         return torch.cat([attended, shown.any(1, keepdim=True).float()], dim=1), weights
-
-
-class Head(nn.Module):
-    def __init__(self, fusion: Fusion, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        super().__init__()
-        widths = {name: GLOBAL_WIDTH if name == "global" else LOCAL_WIDTH for name in fusion.vectors}
-        self.branches = nn.ModuleDict({name: VectorBranch(shapes[name], width) for name, width in widths.items()})
-        joined = sum(width + 1 for width in widths.values())
-        self.visual = VisualBranch(joined, shapes["visual"][0], fusion.slots) if fusion.slots else None
-        joined += LOCAL_WIDTH + 1 if self.visual else 0
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(joined),
-            nn.Linear(joined, HIDDEN_WIDTH),
-            nn.GELU(),
-            nn.Dropout(DROPOUT),
-            nn.Linear(HIDDEN_WIDTH, HORIZONS * len(CLASSES)),
-        )
-
-    def forward(self, batch: Batch) -> Output:
-        joined = torch.cat([branch(batch[name], batch[f"{name}_valid"]) for name, branch in self.branches.items()], 1)
-        attention = None
-        if self.visual:
-            seen, attention = self.visual(joined, batch["visual"], batch["visual_valid"])
-            joined = torch.cat([joined, seen], dim=1)
-        return Output(self.mlp(joined).unflatten(1, (HORIZONS, len(CLASSES))), attention)

@@ -1,0 +1,26 @@
+"""Controls with nothing to train."""
+
+import torch
+
+from heads.models.parts import Batch, Head, Output
+from heads.targets import CLASSES, HORIZONS
+
+
+class Rule(Head):
+    """The rule's scores, at every horizon."""
+
+    def forward(self, batch: Batch) -> Output:
+        return Output(batch["rule"].logit()[:, None].expand(-1, HORIZONS, -1))
+
+
+class Prior(Head):
+    """Each class's share of the training pairs."""
+
+    shares: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("shares", torch.zeros(HORIZONS, len(CLASSES)))
+
+    def forward(self, batch: Batch) -> Output:
+        return Output(self.shares.logit().expand(len(batch["rule"]), -1, -1))
