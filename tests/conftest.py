@@ -8,9 +8,11 @@ from commands import extract, fit
 from planted import talking, write_cache
 
 from egocache import Inputs
+from egocache.backbones import AUDIO_ENCODERS, VISUAL_ENCODERS
 from egocache.backbones.qwen.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
 from egocache.sample import write_files
+from heads.models import egospeak, fused, parts, people
 
 # Triton reads this once, when it is first imported. Without a GPU its kernels then run on NumPy.
 if not torch.cuda.is_available():
@@ -90,3 +92,34 @@ def deaf_and_keen(talks, tmp_path_factory):
         fit(talks, folder / name, fusion, seeds=(0, 1), calibrate=True, lr=1e-3)
         for name, fusion in (("deaf", "global"), ("keen", "sva"))
     ]
+
+
+@pytest.fixture(scope="session")
+def small_encoders(tmp_path_factory):
+    """Random checkpoints in the real layouts."""
+    import transformers as t
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("encoders")
+    wav2vec2 = t.Wav2Vec2Config(conv_dim=[8] * 7, hidden_size=48, num_hidden_layers=1, intermediate_size=8)
+    whisper = t.WhisperConfig(d_model=24, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=8, init_std=0.2)
+    resnet = t.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8, 16, 16], depths=[1] * 4)
+    for name, saved in {
+        "wav2vec2": (t.Wav2Vec2ForCTC(wav2vec2), t.Wav2Vec2FeatureExtractor()),
+        "whisper": (t.WhisperForConditionalGeneration(whisper), t.WhisperFeatureExtractor()),
+        "resnet50": (t.ResNetForImageClassification(resnet), t.ConvNextImageProcessor()),
+    }.items():
+        for part in saved:
+            part.save_pretrained(folder / name)
+    return {name: folder / name.removesuffix("-mean") for name in AUDIO_ENCODERS | VISUAL_ENCODERS}
+
+
+@pytest.fixture
+def narrow(monkeypatch):
+    """The same heads at a fraction of their widths, which a CPU trains in seconds."""
+    for name, value in {"WIDE": 64, "NARROW": 32, "ATTENTION_HEADS": 2, "DROPOUT": 0}.items():
+        monkeypatch.setattr(egospeak, name, value)
+    for module in (parts, people, fused):
+        monkeypatch.setattr(module, "LOCAL_WIDTH", 32)
+    monkeypatch.setattr(fused, "GLOBAL_WIDTH", 32)
+    monkeypatch.setattr(fused, "HIDDEN_WIDTH", 64)

@@ -1,9 +1,13 @@
 import re
 from pathlib import Path
 
+import typer
+
 import egocache
 import heads
-from heads.studies.recipe import read_recipe
+import heads.cli
+from heads.fusions import FUSIONS
+from heads.studies.recipe import read_recipe, shipped
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -19,6 +23,17 @@ def test_the_example_recipe_is_valid():
     (example,) = re.findall(r"```toml\n(.*?)```", (CHECKOUT / "docs" / "studies.md").read_text(), re.DOTALL)
     Path("example.toml").write_text(example)
     assert read_recipe("example.toml", {}).pairs == [("G, 4 s", "G+A, 4 s"), ("G, 8 s", "G+A, 8 s")]
+
+
+def test_the_flags_for_the_papers_rows_are_valid():
+    page, fit = (CHECKOUT / "docs" / "papers.md").read_text(), typer.main.get_command(heads.cli.app).commands["fit"]
+    named = set()
+    for flags in re.findall(r"`(--fusion [^`]+)`", page):
+        given = fit.make_context("fit", ["--features", "cache", *flags.split()]).params
+        options = {key: value for key, value in given.items() if hasattr(heads.Settings, key) and key != "seeds"}
+        named.add(heads.Settings(fusion=given["fusion"], **options).fusion)
+    assert named == FUSIONS.keys() - {"egospeak-mamba", "egospeak-transformer"}
+    assert all(f"`{recipe}`" in page for recipe in shipped())
 
 
 def test_every_public_name_exists_and_is_documented():

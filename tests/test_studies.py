@@ -60,12 +60,12 @@ def files(folder):
 
 
 @pytest.mark.parametrize("name", shipped())
-def test_every_shipped_recipe_runs(sample, caches, name):
+def test_every_shipped_recipe_runs(sample, caches, small_encoders, narrow, name):
     inputs, quiet = Inputs(dataset="easycom", root=sample), heads.Execution(device="cpu", progress=False)
-    done, recipe = (
-        heads.run_study(name, inputs, caches=caches, overrides=SHRUNK, execution=quiet),
-        read_recipe(name, {}),
-    )
+    recipe = read_recipe(name, {})
+    encoders = {value for arm in recipe.arms for key, value in arm.features.items() if key.endswith("_encoder")}
+    weights = {encoder: small_encoders[encoder] for encoder in encoders}
+    done = heads.run_study(name, inputs, caches=caches, overrides=SHRUNK, weights=weights, execution=quiet)
     page = done.report.read_text()
     assert list(done.runs) == [arm.name for arm in recipe.arms]
     assert len({tuple(each.metrics["pairs"]) for each in done.runs.values()}) == 1
@@ -74,7 +74,7 @@ def test_every_shipped_recipe_runs(sample, caches, name):
     )
     assert "Not the recipe as written" in page
     assert 'id="published"' not in page
-    assert ("because the weights are random" in page) == bool(published.read_figures(recipe))
+    assert ("No published figure is shown" in page) == bool(published.read_figures(recipe))
 
 
 def test_only_what_differs_and_is_missing_is_extracted(sample):
