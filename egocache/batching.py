@@ -13,7 +13,7 @@ from egocache.errors import EgocacheError
 from egocache.features import Featurizer
 from egocache.media.blocks import Block
 from egocache.recordings import log
-from egocache.settings import Settings
+from egocache.settings import Settings, release_of
 from egocache.store.format import SHARD_BLOCKS
 
 BATCH_SIZES = (10, 6, 5, 3, 2, 1)  # each divides a shard
@@ -46,11 +46,12 @@ class Batcher:
     def __init__(self, settings: Settings, device: torch.device, size: int | None) -> None:
         tokens_a_block = (settings.context + 2) * settings.frame_tokens + 25 * settings.context + 350
         self.size = size or next((n for n in BATCH_SIZES if n * tokens_a_block <= TOKEN_BUDGET[device.type]), 1)
-        self._context = settings.context
+        self._context, self._unit = settings.context, release_of(settings).architecture.unit
 
     def lead_in(self, block: int) -> int:
         """Where to start decoding so that `block` has its context."""
-        needed = max(0, min(block - 1, plan.first_block(block * plan.BLOCK_STEPS + 1, self._context)))
+        start = plan.first_step(block * plan.BLOCK_STEPS + 1, self._context, self._unit)
+        needed = max(0, min(block - 1, start // plan.BLOCK_STEPS))
         return needed - needed % SHARD_BLOCKS % self.size
 
     def run(

@@ -51,7 +51,7 @@ def sample(
 
 @app.command()
 def extract(
-    backbone: Annotated[str | None, _option(FEATURES, "qwen3b, qwen7b, or tiny (random weights, no download).")] = None,
+    backbone: Annotated[str | None, _option(FEATURES, "qwen3b, qwen7b, minicpmo, or tiny (random weights).")] = None,
     audio_encoder: Annotated[
         str | None, _option(FEATURES, "wav2vec2, wav2vec2-mean or whisper, for audio. It needs no backbone.")
     ] = None,
@@ -70,6 +70,7 @@ def extract(
         bool, Option("--dry-run", help="Check the inputs and print hours, cutoffs and disk needed.")
     ] = False,
     weights: Annotated[Path | None, _option(FEATURES, "A local checkpoint in the hub's layout.")] = None,
+    adapter: Annotated[Path | None, _option(FEATURES, "A peft LoRA adapter, or a run of `heads tune`.")] = None,
     streams: Annotated[str | None, _option(FEATURES, f"Any of {','.join(STREAMS)}. Default: all.")] = None,
     refresh: Annotated[str, _option(FEATURES, "ptr, or commit for audio in 200-ms pieces.")] = Settings.refresh,
     context: Annotated[int, _option(FEATURES, "The longest window, 2 to 12 s.")] = Settings.context,
@@ -102,6 +103,7 @@ def extract(
         audio_encoder=audio_encoder,
         visual_encoder=visual_encoder,
         weights=weights,
+        adapter=adapter,
         streams=STREAMS if streams is None else _split(streams),
         refresh=refresh,
         context=context,
@@ -204,6 +206,7 @@ def audit(
     root: Annotated[Path | None, Option(help="The dataset's folder, as for extract.")] = None,
     manifest: Annotated[Path | None, Option(help="The manifest that the cache was made from.")] = None,
     weights: Annotated[Path | None, Option(help="The local checkpoint, if it was made from one.")] = None,
+    adapter: Annotated[Path | None, Option(help="The adapter, if it was made with one.")] = None,
     samples: Annotated[int, Option(help="How many cutoffs to recompute.")] = 6,
     device: Annotated[str | None, Option(help="Default: the first GPU, else the CPU.")] = None,
 ) -> None:
@@ -212,7 +215,7 @@ def audit(
         raise EgocacheError(f"{cache}: was made from a manifest, so give --manifest")
     inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest)
     execution = Execution(devices=[device] if device else [])
-    checks = egocache.audit(cache, inputs, weights=weights, samples=samples, execution=execution)
+    checks = egocache.audit(cache, inputs, weights=weights, adapter=adapter, samples=samples, execution=execution)
     print(*checks, sep="\n")
     if failed := sum(not check.passed for check in checks):
         raise EgocacheError(f"{cache}: failed {failed} of {len(checks)} checks")

@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 
 from egocache import plan
+from egocache.backbones.adapter import Adapter
 from egocache.backbones.interface import Weights, open_weights
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, default_dtype
@@ -123,7 +124,10 @@ def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[
     if re.match(r"\w\w+:/", str(out)):
         raise EgocacheError(f"--out {out}: extract to a folder, then `egocache copy` it to a URL")
     dataset = read_dataset(inputs)
-    root = Path(out or Path("caches", "-".join([inputs.dataset or _study_name(inputs), *map(model_of, parts)])))
+    name = "-".join([inputs.dataset or _study_name(inputs), *map(model_of, parts)])
+    if settings.adapter is not None:
+        name += f"-lora-{Adapter(Path(settings.adapter)).digest[:8]}"
+    root = Path(out or Path("caches", name))
     streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
     existing = check_destination(root, dataset, streams)
 

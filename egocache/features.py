@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,16 +12,24 @@ from egocache import plan
 from egocache.backbones.interface import Model
 from egocache.media.blocks import Block
 from egocache.plan import FramePair, Segment, Sound
-from egocache.settings import Settings
+from egocache.settings import Settings, release_of
 
 
 @dataclass(frozen=True)
 class History:
     """All that is carried from one batch to the next."""
 
-    samples: np.ndarray  # of the last block
+    samples: np.ndarray  # of the last whole block
     real_audio: np.ndarray
     tokens: Mapping[Segment, Tensor]  # of the completed blocks still in context
+
+
+class Encoded(NamedTuple):
+    """Some cutoffs after the towers and before the language model."""
+
+    rows: dict[str, Tensor]  # of every array but `global`
+    windows: list[list[Segment]]
+    tokens: Mapping[Segment, Tensor]
 
 
 class Featurizer:
@@ -28,33 +37,44 @@ class Featurizer:
 
     def __init__(self, model: Model, settings: Settings, streams: Collection[str]) -> None:
         self._model, self._settings, self._streams = model, settings, streams
+        self._unit = release_of(settings).architecture.unit
         self.history = History(np.zeros(plan.BLOCK_SAMPLES, np.float32), np.zeros(plan.BLOCK_STEPS, bool), {})
 
     @torch.inference_mode()
-    def __call__(self, blocks: Sequence[Block], context_only: bool = False) -> dict[str, Tensor]:
+    def __call__(self, blocks: Sequence[Block], context_only: bool = False, done: int = 0) -> dict[str, Tensor]:
         """The blocks' rows of each array before storage, on the device.
 
-        With `context_only`, `global` is left out, so the blocks before these need not have been seen.
+        With `context_only`, `global` is left out, so the blocks before these need not have been seen. The cutoffs up
+        to `done` were given before, when the first block was shorter.
         """
+        rows, windows, tokens = self.encode(blocks, done)
+        if windows and not context_only:
+            rows["global"] = self._model.think(windows, tokens, self._settings.layers)
+            rows["global_valid"] = torch.ones(len(windows), dtype=torch.bool)
+        return rows
+
+    @torch.no_grad()
+    def encode(self, blocks: Sequence[Block], done: int = 0) -> Encoded:
         settings, streams, video = self._settings, self._streams, blocks[0].frames is not None
         first_step, first_slot = blocks[0].index * plan.BLOCK_STEPS, blocks[0].index * plan.BLOCK_SLOTS
-        cutoffs = range(first_step + 1, blocks[-1].stop + 1)
-        slots = range(first_slot, plan.count_slots(cutoffs[-1]))
+        cutoffs = range(max(first_step, done) + 1, blocks[-1].stop + 1)
+        slots = range(plan.count_slots(cutoffs[0] - 1), plan.count_slots(cutoffs[-1]))
         windows, recent, doubled = [], [], []
         if "global" in streams:
-            windows = [plan.window(cutoff, settings.context, settings.refresh, video) for cutoff in cutoffs]
+            windows = [plan.window(cutoff, settings.context, settings.refresh, video, self._unit) for cutoff in cutoffs]
         if "audio" in streams:
             recent = [plan.recent_sound(cutoff) for cutoff in cutoffs]
         if video and ("visual" in streams or "people" in streams):
             doubled = [FramePair(slot, slot) for slot in slots]
-        shown = dict.fromkeys(segment for window in windows for segment in window)
+        tokens = dict(self.history.tokens)
+        shown = dict.fromkeys(segment for window in windows for segment in window if segment not in tokens)
         sounds = list(dict.fromkeys([*(s for s in shown if isinstance(s, Sound) and s.start >= first_step), *recent]))
         pairs = list(
             dict.fromkeys([*doubled, *(s for s in shown if isinstance(s, FramePair) and s.first >= first_slot)])
         )
 
-        tokens = dict(self.history.tokens)
-        rows = {"frame_valid": torch.from_numpy(np.concatenate([block.frame_valid for block in blocks])[: len(slots)])}
+        frame_valid = np.concatenate([block.frame_valid for block in blocks])[slots.start - first_slot :][: len(slots)]
+        rows = {"frame_valid": torch.from_numpy(frame_valid)}
         if sounds:
             samples = np.concatenate([self.history.samples, *(block.samples for block in blocks)])
             real = np.concatenate([self.history.real_audio, *(block.real_audio for block in blocks)])
@@ -69,15 +89,13 @@ class Featurizer:
             seen = self._model.see(frames, first_slot, pairs)
             tokens.update(zip(pairs, seen, strict=True))
             if doubled:
-                rows["visual"] = self._zero_invalid(seen[: len(doubled)], rows["frame_valid"].numpy())
-        if windows and not context_only:
-            rows["global"] = self._model.think(windows, tokens, settings.layers)
-            rows["global_valid"] = torch.ones(len(cutoffs), dtype=torch.bool)
+                rows["visual"] = self._zero_invalid(seen[: len(doubled)], frame_valid)
 
-        # The last window holds every completed block that a later one can, and at a block's end it has no tail.
+        # The last window holds every completed unit that a later one can. Its tail is never shown again.
         committed = {segment: tokens[segment] for segment in (windows[-1] if windows else ()) if segment in tokens}
-        self.history = History(blocks[-1].samples, blocks[-1].real_audio, committed)
-        return rows
+        whole = self.history if blocks[-1].stop % plan.BLOCK_STEPS else blocks[-1]
+        self.history = History(whole.samples, whole.real_audio, committed)
+        return Encoded(rows, windows, tokens)
 
     def _zero_invalid(self, rows: Tensor, valid: np.ndarray) -> Tensor:
         return torch.where(self._model.ops.upload(valid).view(-1, *[1] * (rows.ndim - 1)), rows, 0)

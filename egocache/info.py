@@ -33,7 +33,8 @@ def describe(cache: Cache) -> str:
 
     lines += ["", f"{'stream':8}{'id':34}{'width':7}settings"]
     for stream in streams:
-        shown = (f"{key}={value!r}" for key, value in stream.settings.items() if key != "weights" and value is not None)
+        given = {key: value for key, value in stream.settings.items() if key not in ("weights", "adapter_saw")}
+        shown = (f"{key}={value!r}" for key, value in given.items() if value is not None)
         lines.append(f"{stream.name:8}{stream.id:34}{stream.width:<7}{' '.join(shown)}")
 
     lines += ["", f"{'split':8}recordings    cutoffs    hours   wearer   others  background"]

@@ -75,20 +75,22 @@ def recent_sound(cutoff: int) -> Sound:
     return Sound(max(0, cutoff - STEPS_PER_SECOND), cutoff)
 
 
-def first_block(cutoff: int, context: int) -> int:
-    """Where a cutoff's window starts: the earliest block that keeps it within `context` seconds."""
-    return max(0, count_blocks(cutoff - context * STEPS_PER_SECOND))
+def first_step(cutoff: int, context: int, unit: int = BLOCK_STEPS) -> int:
+    """Where a cutoff's window starts: at the earliest unit that keeps it within `context` seconds."""
+    return max(0, -((context * STEPS_PER_SECOND - cutoff) // unit) * unit)
 
 
-def window(cutoff: int, context: int, refresh: str, video: bool) -> list[Segment]:
-    """The media shown to the model at a cutoff, in order: for each block, its frames and then its sound."""
+def window(cutoff: int, context: int, refresh: str, video: bool, unit: int = BLOCK_STEPS) -> list[Segment]:
+    """The media shown to the model at a cutoff, in order: for each unit, its frames and then its sound.
+
+    A unit is a block, which shows all its slots, or a second, which shows its first.
+    """
     segments: list[Segment] = []
-    for block in range(first_block(cutoff, context), count_blocks(cutoff)):
-        start = block * BLOCK_STEPS
-        stop = min(start + BLOCK_STEPS, cutoff)
+    for start in range(first_step(cutoff, context, unit), cutoff, unit):
+        stop, first = min(start + unit, cutoff), count_slots(start)
         if video:
-            last = count_slots(stop) - 1
-            segments += [FramePair(slot, min(slot + 1, last)) for slot in range(block * BLOCK_SLOTS, last + 1, 2)]
+            last = count_slots(stop) - 1 if unit == BLOCK_STEPS else first
+            segments += [FramePair(slot, min(slot + 1, last)) for slot in range(first, last + 1, 2)]
         if refresh == "commit":
             segments += [Sound(step, step + 1) for step in range(start, stop)]
         else:

@@ -10,7 +10,7 @@ from egocache.errors import EgocacheError
 from egocache.store.format import SHARD_BLOCKS, STREAMS
 
 MAX_QUERY_LENGTH = 2000
-OF_GLOBAL = ("refresh", "context", "layers", "query")
+OF_GLOBAL = ("refresh", "context", "layers", "query", "adapter")
 
 
 def _choose(flag: str, value: object, choices: Sequence[str]) -> None:
@@ -27,10 +27,11 @@ def _within(flag: str, value: int, lowest: int, highest: int) -> None:
 class Settings:
     """What to extract. Each field is part of the id of the streams that it affects."""
 
-    backbone: str | None = None  # "qwen3b", "qwen7b" or "tiny"
+    backbone: str | None = None  # "qwen3b", "qwen7b", "minicpmo" or "tiny"
     audio_encoder: str | None = None  # "wav2vec2", "wav2vec2-mean" or "whisper" gives `audio`
     visual_encoder: str | None = None  # "resnet50" gives `visual` and `people`
     weights: str | Path | None = None  # a local checkpoint in the hub's layout, of the backbone or the only encoder
+    adapter: str | Path | None = None  # a peft LoRA adapter for the backbone's language model
     streams: Sequence[str] = STREAMS  # if left out, all that the models give
     refresh: str = "ptr"  # or "commit"
     context: int = 8  # the longest window, in seconds
@@ -66,6 +67,13 @@ class Settings:
                 raise EgocacheError(f"--streams: {model_of(self)} gives no {stream} stream; name a --{other} for it")
         if idle := {self.audio_encoder, self.visual_encoder} - {None, *(givers[stream] for stream in self.streams)}:
             raise EgocacheError(f"--streams {','.join(self.streams)}: leaves {idle.pop()} nothing to do")
+        if self.adapter is not None and "global" not in self.streams:
+            raise EgocacheError("--adapter changes only the global stream, so ask for that")
+        for field in release_of(self).architecture.fixed:
+            if getattr(self, field) != getattr(Settings, field) and not (
+                field == "frame_tokens" and self.visual_encoder
+            ):
+                raise EgocacheError(f"--{field.replace('_', '-')} has nothing to act on in {model_of(self)}")
         if self.backbone is None:
             if self.weights is not None and self.audio_encoder and self.visual_encoder:
                 raise EgocacheError("--weights is one model's folder, so extract one encoder at a time")
@@ -100,7 +108,8 @@ def by_model(settings: Settings) -> list[Settings]:
         if not (streams := [stream for stream in settings.streams if givers[stream] == name]):
             continue
         if field == "backbone":
-            parts.append(replace(settings, audio_encoder=None, visual_encoder=None, streams=streams))
+            fixed = {each: getattr(Settings, each) for each in release_of(settings).architecture.fixed}
+            parts.append(replace(settings, audio_encoder=None, visual_encoder=None, streams=streams, **fixed))
         else:
             own = {field: name, "weights": None if settings.backbone else settings.weights}
             parts.append(Settings(**own, streams=streams, frame_tokens=settings.frame_tokens, dtype="float32"))

@@ -1,11 +1,13 @@
 """What goes into each stream's id, and which arrays the stream has in a recording."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from egocache.backbones.qwen.sizes import frame_grid
+from egocache.errors import EgocacheError
 from egocache.recordings import Dataset, Recording
-from egocache.settings import Settings, model_of, release_of
+from egocache.settings import MODEL_FIELDS, Settings, model_of, release_of
 from egocache.store import format
 from egocache.store.format import ArrayLayout, Stream
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 # Raise a stream's recipe whenever its values change meaning.
 RECIPES = {"global": 1, "audio": 1, "visual": 1, "people": 1}
+STORED_SETTINGS = ("refresh", "context", "layers", "frame_tokens", "query", "dtype")
+LOCAL = "a local folder"
 
 
 def stream_settings(settings: Settings, dataset: Dataset) -> dict[str, dict[str, Any]]:
@@ -45,11 +49,11 @@ def stream_settings(settings: Settings, dataset: Dataset) -> dict[str, dict[str,
 
 def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Weights") -> dict[str, Stream]:
     release = release_of(settings)
-    source = "a local folder" if settings.weights else f"{release.repository}@{release.revision}"
-    digests = checkpoint.digests(settings.streams)
+    source = LOCAL if settings.weights else f"{release.repository}@{release.revision}"
+    identities = checkpoint.identities(settings.streams)
     streams = {}
     for name, own in stream_settings(settings, dataset).items():
-        own["weights"] = digests[name]
+        own |= identities[name]
         streams[name] = Stream(
             name,
             format.digest({"stream": name, **own})[:32],
@@ -77,3 +81,39 @@ def layouts(name: str, settings: Mapping[str, Any], width: int, recording: Recor
     return format.array_layouts(
         name, width, recording.cutoffs, settings.get("layers", 0), grid, recording.annotations.tracks
     )
+
+
+def settings_for(
+    streams: Mapping[str, Stream], *, weights: str | Path | None = None, adapter: str | Path | None = None
+) -> list[Settings]:
+    """What would make these streams again: settings for each set that could have been extracted together."""
+    groups: list[tuple[list[str], dict[str, Any]]] = []
+    for name, stream in streams.items():
+        own = {key: stream.settings[key] for key in STORED_SETTINGS if key in stream.settings}
+        own |= {field: stream.backbone if stream.backbone in table else None for field, table in MODEL_FIELDS.items()}
+        if not any(own[field] for field in MODEL_FIELDS):
+            raise EgocacheError(f"the {name} stream is of {stream.backbone!r}, which this egocache lacks; upgrade it")
+        agreeing = (group for group in groups if all(group[1].get(key, value) == value for key, value in own.items()))
+        if (group := next(agreeing, None)) is None:
+            groups.append(group := ([], {}))
+        group[0].append(name)
+        group[1].update(own, **{"adapter": adapter} if name == "global" else {})
+    # The folder is of whichever model came from one, and else of the first.
+    local = [stream.backbone for stream in streams.values() if stream.source == LOCAL]
+    if local and weights is None:
+        raise EgocacheError(f"the features came from a local checkpoint of {local[0]}, so give --weights DIR")
+    if adapter is None and any("adapter" in stream.settings for stream in streams.values()):
+        raise EgocacheError("the features were made with an adapter, so give --adapter DIR")
+    owner = [*local, *(stream.backbone for stream in streams.values()), None][0]
+    return [
+        Settings(weights=weights if streams[names[0]].backbone == owner else None, streams=names, **options)
+        for names, options in groups
+    ]
+
+
+def require_same(streams: Mapping[str, Stream], settings: Settings, checkpoint: "Weights") -> None:
+    """Refuse weights, or a release of egocache, that would give other values than these streams hold."""
+    for name, identity in checkpoint.identities(settings.streams).items():
+        now = {"recipe": RECIPES[name], "adapter": None, **identity}
+        if differing := [key for key, value in now.items() if streams[name].settings.get(key) != value]:
+            raise EgocacheError(f"the {name} stream was made with other {', '.join(differing)}")

@@ -9,7 +9,7 @@ from planted import talking, write_cache
 
 from egocache import Inputs
 from egocache.backbones import AUDIO_ENCODERS, VISUAL_ENCODERS
-from egocache.backbones.qwen.checkpoint import RandomCheckpoint
+from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
 from egocache.sample import write_files
 from heads.models import egospeak, fused, parts, people

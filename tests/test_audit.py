@@ -10,9 +10,9 @@ from test_exactness import random_media
 
 import egocache
 from egocache import EgocacheError, Execution, Inputs, open_cache, plan
-from egocache.auditing import reference
-from egocache.backbones.qwen import thinker, vision
-from egocache.backbones.qwen.checkpoint import FolderCheckpoint
+from egocache.backbones.checkpoint import FolderCheckpoint
+from egocache.backbones.qwen import stock, thinker, vision
+from egocache.backbones.qwen.sizes import Sizes
 from egocache.media import blocks
 from egocache.plan import Sound
 
@@ -111,7 +111,7 @@ def test_other_media_or_weights_are_refused(manifest, weights):
     extract(manifest, "cache")
     config = shutil.copytree(weights, "other") + "/config.json"
     write_text(config, (weights / "config.json").read_text().replace("1000000.0", "10000.0"))
-    with pytest.raises(EgocacheError, match="its global stream was made with other weights"):
+    with pytest.raises(EgocacheError, match="the global stream was made with other weights"):
         egocache.audit("cache", Inputs(manifest=manifest), weights="other")
     noise_wav("a.wav", 11, 48_000, seed=1)
     with pytest.raises(EgocacheError, match="v was made from other media"):
@@ -120,13 +120,13 @@ def test_other_media_or_weights_are_refused(manifest, weights):
 
 def test_the_streamed_reference_equals_stock_loaded_whole_and_holds_no_weights(weights, stock):
     media = random_media(14)
-    with reference.streamed_stock(FolderCheckpoint(weights), torch.device("cpu")) as streamed:
+    with FolderCheckpoint(weights, Sizes).reference(torch.device("cpu")) as streamed:
         torch.testing.assert_close(streamed.at_cutoff(*media, 14), stock.at_cutoff(*media, 14))
         assert {parameter.untyped_storage().nbytes() for parameter in streamed.model.parameters()} == {4}
 
 
 def test_a_transformers_that_cannot_be_driven_does_not_stop_the_extraction(manifest, monkeypatch, caplog):
-    monkeypatch.setattr(reference, "StockModel", None)
+    monkeypatch.setattr(stock, "StockModel", None)
     assert summary(manifest, "cache", AUDITED).extracted == 55
     assert "the weights were NOT audited" in caplog.text
 

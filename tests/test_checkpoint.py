@@ -13,10 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from egocache import EgocacheError
 from egocache.backbones import BACKBONES
+from egocache.backbones.checkpoint import INDEX, Checkpoint, FolderCheckpoint, needed_shards
 from egocache.backbones.ops import Ops
-from egocache.backbones.qwen.checkpoint import INDEX, Checkpoint, FolderCheckpoint, needed_shards
-from egocache.backbones.qwen.model import Qwen
-from egocache.backbones.qwen.sizes import PARTS, UNUSED_KEYS, checkpoint_shapes, sizes_from_config
+from egocache.backbones.qwen.sizes import Sizes
 
 
 @pytest.fixture
@@ -34,23 +33,22 @@ def test_the_loader_accounts_for_every_real_key_and_shape(data, size, parameters
     real = {
         key: tuple(shape) for key, shape in json.loads((data / f"qwen/thinker-shapes-{size}.json").read_text()).items()
     }
-    sizes = sizes_from_config(json.loads((data / f"qwen/config-{size}.json").read_text()))
+    sizes = Sizes.from_config(json.loads((data / f"qwen/config-{size}.json").read_text()))
     assert sizes == BACKBONES[f"qwen{size}"].sizes
-    assert checkpoint_shapes(sizes) == real
+    assert sizes.shapes() == real
     assert sum(map(math.prod, real.values())) == parameters
+    assert keys_read(sizes) == real.keys() - set(sizes.unused_keys)
 
+
+def keys_read(sizes):
     class Shapes(Checkpoint):
         def tensor(self, key):
             read.add(key)
-            return torch.empty(real[key], device="meta")
+            return torch.empty(self.shapes[key], device="meta")
 
-        def tokenize(self, text):
-            return []
-
-    checkpoint, read = Shapes(), set()
-    checkpoint.sizes = sizes
-    Qwen(checkpoint, Ops(torch.device("meta"), torch.bfloat16), PARTS)
-    assert read == real.keys() - set(UNUSED_KEYS)
+    read = set()
+    Shapes(sizes, {}).load(Ops(torch.device("meta"), torch.bfloat16), sizes.stream_parts, video=True)
+    return read
 
 
 def test_the_3b_needs_two_of_its_three_shards(data, tmp_path):
@@ -124,11 +122,11 @@ SHARD = "model-00001-of-00004.safetensors"
         (lambda folder: (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-9]), f"{SHARD}: is truncated"),
         (lambda folder: (folder / SHARD).write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
         (edit_config("text_config", intermediate_size=96), "config.json implies the shape"),
-        (edit_config("text_config", num_hidden_layers=6), "lacks 12 of the Thinker's weights"),
+        (edit_config("text_config", num_hidden_layers=6), "lacks 12 of the model's weights"),
         (edit_config("vision_config", patch_size=16), "patch_size is 16"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_with_its_cause(folder, spoil, cause):
     spoil(folder)
     with pytest.raises(EgocacheError, match=re.escape(cause)):
-        FolderCheckpoint(folder)
+        FolderCheckpoint(folder, Sizes)

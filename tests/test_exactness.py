@@ -8,10 +8,8 @@ import pytest
 import torch
 
 from egocache import Settings
+from egocache.backbones.interface import open_weights
 from egocache.backbones.qwen import thinker
-from egocache.backbones.qwen.checkpoint import FolderCheckpoint
-from egocache.backbones.qwen.model import Qwen, choose_ops
-from egocache.backbones.qwen.sizes import PARTS
 from egocache.features import Featurizer
 from egocache.media.blocks import Block
 
@@ -29,8 +27,8 @@ def random_media(cutoffs, grid=(2, 3), seed=0):
 
 
 def featurize(weights, samples, frames, cutoffs, batch=3, dtype=torch.float32, plain=False, **options):
-    settings, checkpoint = Settings(backbone="tiny", **options), FolderCheckpoint(weights)
-    model = Qwen(checkpoint, choose_ops(DEVICE, dtype, checkpoint.sizes, plain), PARTS, settings.query)
+    checkpoint = open_weights(settings := Settings(**{"backbone": "tiny"} | options, weights=weights))
+    model = checkpoint.load(checkpoint.choose_ops(DEVICE, dtype, plain), settings.streams, True, settings.query)
     blocks = [
         Block(
             index,

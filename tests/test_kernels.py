@@ -5,8 +5,8 @@ import pytest
 import torch
 from test_exactness import DEVICE, featurize, random_media
 
+from egocache.backbones.kernel_choice import choose_ops
 from egocache.backbones.ops import Norm, Ops
-from egocache.backbones.qwen.model import choose_ops
 from egocache.backbones.qwen.sizes import QWEN_3B, QWEN_7B, TINY
 from egocache.backbones.tree import pack, separate
 

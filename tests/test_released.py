@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import egocache
 import heads
-from egocache.backbones.qwen.checkpoint import RandomCheckpoint
+from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
 from egocache.recordings import Dataset
 from egocache.streams import identify_streams

@@ -20,19 +20,16 @@ from egocache.errors import EgocacheError
 from egocache.features import Featurizer
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
+from egocache.origin import as_extracted, require_same_media
 from egocache.people import pool_people
 from egocache.recordings import MAX_TRACKS, Dataset, Recording, Source, log
-from egocache.settings import MODEL_FIELDS, Execution, Settings, release_of
-from egocache.store.folders import open_folder
+from egocache.settings import Execution, Settings, release_of
 from egocache.store.reader import Cache, CachedRecording, open_cache
-from egocache.store.records import differences, read_record
-from egocache.store.sources import describe_recording
-from egocache.streams import identify_streams
+from egocache.streams import require_same, settings_for
 
 # float32's allows for float16 storage. bfloat16's is wide, and so the layers are also checked in float32.
 ROW_LIMITS = {"float32": 2e-3, "bfloat16": 0.15}
 MAX_SAMPLES = 1000
-SETTINGS = ("refresh", "context", "layers", "frame_tokens", "query", "dtype")
 S = TypeVar("S", bound=Source)
 
 
@@ -41,6 +38,7 @@ def audit(
     inputs: Inputs,
     *,
     weights: str | Path | None = None,
+    adapter: str | Path | None = None,
     samples: int = 6,
     execution: Execution | None = None,
 ) -> list[Check]:
@@ -51,16 +49,11 @@ def audit(
     device, opened = choose_devices(execution.devices)[0], open_cache(cache)
     if unfinished := opened.unfinished():
         raise EgocacheError(f"{opened.path}: is unfinished in {unfinished[0]}; run the same `egocache extract` again")
-    own = {key: value for stream in opened.streams.values() for key, value in stream.settings.items()}
-    dataset = read_dataset(replace(inputs, channel=own.get("channel"), boxes=own.get("boxes") or inputs.boxes))
+    dataset = read_dataset(as_extracted(inputs, opened))
     recordings = _choose_recordings(opened, dataset, samples)
     checks = []
-    for settings in _settings_of(opened, weights):
-        checkpoint = open_weights(settings)
-        for name, stream in identify_streams(settings, dataset, checkpoint).items():
-            stored = opened.streams[name].settings
-            if differing := [key for key, value in stream.settings.items() if stored.get(key) != value]:
-                raise EgocacheError(f"{opened.path}: its {name} stream was made with other {', '.join(differing)}")
+    for settings in settings_for(opened.streams, weights=weights, adapter=adapter):
+        require_same(opened.streams, settings, checkpoint := open_weights(settings))
         moments = _choose_moments(opened, recordings, settings, samples)
         try:
             with running_on(device, execution.gpu_memory):
@@ -68,28 +61,6 @@ def audit(
         except torch.OutOfMemoryError:
             raise EgocacheError(f"{device}: out of GPU memory; free the card, or give --device cpu") from None
     return worst_of_each(checks)
-
-
-def _settings_of(cache: Cache, weights: str | Path | None) -> list[Settings]:
-    """One for each set of streams that could have been extracted together."""
-    groups: list[tuple[list[str], dict[str, Any]]] = []
-    for name, stream in cache.streams.items():
-        own = {key: stream.settings[key] for key in SETTINGS if key in stream.settings}
-        own |= {field: stream.backbone if stream.backbone in table else None for field, table in MODEL_FIELDS.items()}
-        if not any(own[field] for field in MODEL_FIELDS):
-            raise EgocacheError(f"{cache.path}: was made with {stream.backbone}, which this egocache lacks; upgrade it")
-        agreeing = (group for group in groups if all(group[1].get(key, value) == value for key, value in own.items()))
-        if (group := next(agreeing, None)) is None:
-            groups.append(group := ([], {}))
-        group[0].append(name)
-        group[1].update(own)
-    # The folder is of whichever model came from one, and else of the first.
-    local = [stream.backbone for stream in cache.streams.values() if stream.source == "a local folder"]
-    owner = (local or [stream.backbone for stream in cache.streams.values()])[0]
-    return [
-        Settings(weights=weights if cache.streams[names[0]].backbone == owner else None, streams=names, **options)
-        for names, options in groups
-    ]
 
 
 def _check_moments(
@@ -133,7 +104,7 @@ class Moment:
 
     def decode(self, recording: Recording) -> list[Block]:
         """From a block before the cutoff's window to the block of the next cutoff."""
-        first = max(0, plan.first_block(self.cutoff, self.settings.context) - 1)
+        first = max(0, plan.first_step(self.cutoff, self.settings.context) // plan.BLOCK_STEPS - 1)
         stop = plan.count_blocks(min(self.cutoff + 1, recording.cutoffs))
         frame_size = release_of(self.settings).architecture.frame_size
         size = recording.picture and frame_size(recording.picture, self.settings.frame_tokens)
@@ -148,9 +119,7 @@ def _choose_recordings(cache: Cache, dataset: Dataset, count: int) -> list[Recor
         log.warning(f"only {len(known)} of the cache's {len(cache.recordings)} recordings have their media here")
     known = [known[index] for index in np.random.default_rng(0).permutation(len(known))[:count]]
     for recording in known:
-        record = read_record(open_folder(cache.path), recording.id, cache.streams) or {}
-        if differing := differences(record, describe_recording(recording, []), ("media_id", "channel", "boxes_id")):
-            raise EgocacheError(f"{cache.path}: {recording.id} was made from other {differing} than these")
+        require_same_media(cache, recording)
     return known
 
 

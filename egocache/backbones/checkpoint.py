@@ -1,34 +1,33 @@
-"""Weights by key name: from the hub, from a folder, or from a seed."""
+"""A backbone's weights by key name: from the hub, from a folder, or from a seed."""
 
 import hashlib
 import json
 import math
+import re
 import zlib
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import astuple
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from egocache.backbones import Release, hub
+from egocache.backbones import hub
+from egocache.backbones.adapter import PROJECTION, Adapter
 from egocache.backbones.interface import Model, Reference, Weights
+from egocache.backbones.kernel_choice import choose_ops
+from egocache.backbones.layout import Layout
+from egocache.backbones.loader import Loader
 from egocache.backbones.ops import Ops
-from egocache.backbones.qwen.sizes import (
-    STREAM_PARTS,
-    UNUSED_KEYS,
-    Sizes,
-    checkpoint_shapes,
-    config_from_sizes,
-    needed_parts,
-    sizes_from_config,
-)
 from egocache.errors import EgocacheError
+from egocache.settings import Settings, release_of
 from egocache.store import format
 
 INDEX = "model.safetensors.index.json"
@@ -39,60 +38,66 @@ THREADS = 8
 
 
 class Checkpoint(Weights):
-    sizes: Sizes
-    config: dict[str, Any]  # the content of config.json
+    def __init__(self, sizes: Layout, config: dict[str, Any]) -> None:
+        self.sizes, self.config, self.shapes = sizes, config, sizes.shapes()
+        self.width, self.depth, self.random = sizes.width, sizes.depth, bool(config.get(RANDOM_MARK))
+        self.adapter: Adapter | None = None
 
     @abstractmethod
     def tensor(self, key: str) -> torch.Tensor: ...
 
-    def choose_ops(self, device: torch.device, dtype: torch.dtype, plain: bool) -> Ops:
-        from egocache.backbones.qwen.model import choose_ops
+    def merged(self, key: str) -> torch.Tensor:
+        """In float32, with the adapter added."""
+        weight, found = self.tensor(key).float(), re.fullmatch(PROJECTION.format(layers=r"\d+") + ".weight", key)
+        if self.adapter and found and (pair := self.adapter.low_rank.pairs.get((int(found[1]), found[2]))):
+            return weight + self.adapter.low_rank.scale * pair[1] @ pair[0]
+        return weight
 
+    def module(self, name: str) -> ModuleType:
+        return import_module(f"egocache.backbones.{self.sizes.package}.{name}")
+
+    def choose_ops(self, device: torch.device, dtype: torch.dtype, plain: bool) -> Ops:
         return choose_ops(device, dtype, self.sizes, plain)
 
-    def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
-        from egocache.backbones.qwen.model import Qwen
-
-        return Qwen(self, ops, needed_parts(streams, video), query)
+    def load(
+        self, ops: Ops, streams: Collection[str], video: bool, query: str = "", loader: Callable[..., Loader] = Loader
+    ) -> Model:
+        parts, load = self.sizes.needed_parts(streams, video), partial(loader, self, ops)
+        model: Model = self.module("model").Backbone(self.sizes, ops, parts, self.tokenize(query), load)
+        return model
 
     def reference(self, device: torch.device) -> AbstractContextManager[Reference]:
-        from egocache.auditing.reference import streamed_stock
+        stock: AbstractContextManager[Reference] = self.module("stock").streamed_stock(self, device)
+        return stock
 
-        return streamed_stock(self, device)
+    def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
+        parts = {part: self._digest(part) for part in self.sizes.needed_parts(streams)}
+        found: dict[str, dict[str, Any]] = {
+            stream: {"weights": format.digest([parts[part] for part in self.sizes.stream_parts[stream]])[:32]}
+            for stream in streams
+        }
+        if self.adapter and "global" in found:
+            if self.adapter.base not in (None, found["global"]["weights"]):
+                raise EgocacheError(f"{self.adapter.folder}: was trained on top of other weights than these")
+            found["global"] |= {"adapter": self.adapter.digest, "adapter_saw": self.adapter.saw}
+        return found
 
-    def digests(self, streams: Collection[str]) -> dict[str, str]:
-        parts = {part: self.digest(part) for part in needed_parts(streams)}
-        return {stream: format.digest([parts[part] for part in STREAM_PARTS[stream]])[:32] for stream in streams}
-
-    def digest(self, part: str) -> str:
+    def _digest(self, part: str) -> str:
         """A hash of one part's weights and arithmetic, however its files are named or sharded."""
-        sizes = self.sizes
-        settings = {
-            "audio_tower": astuple(sizes.audio),
-            "visual": (*astuple(sizes.vision), sizes.full_attention, sizes.window_pixels),
-            "model": (*astuple(sizes.text), sizes.rotary_sections, sizes.rope_theta, sizes.epsilon),
-        }[part]
-        keys = sorted(key for key in needed_shapes(sizes) if key.startswith(f"thinker.{part}."))
+        keys = sorted(key for key in self.sizes.needed_shapes() if key.startswith(f"{self.sizes.prefix}{part}."))
         with ThreadPoolExecutor(THREADS) as pool:
             hashes = list(pool.map(lambda key: hub.hash_tensor(self.tensor(key)), keys))
-        return hashlib.sha256(json.dumps([settings, hashes]).encode()).hexdigest()
-
-
-def needed_shapes(sizes: Sizes) -> dict[str, tuple[int, ...]]:
-    return {key: shape for key, shape in checkpoint_shapes(sizes).items() if key not in UNUSED_KEYS}
+        return hashlib.sha256(json.dumps([self.sizes.arithmetic(part), hashes]).encode()).hexdigest()
 
 
 class RandomCheckpoint(Checkpoint):
     """Weights that keep activations near unit size, so that attention is sharp and a wrong position shows."""
 
-    random = True
-
-    def __init__(self, sizes: Sizes) -> None:
-        self.sizes, self.config = sizes, config_from_sizes(sizes) | {RANDOM_MARK: True}
-        self.width, self.depth, self._shapes = sizes.width, sizes.depth, checkpoint_shapes(sizes)
+    def __init__(self, sizes: Layout) -> None:
+        super().__init__(sizes, sizes.config() | {RANDOM_MARK: True})
 
     def tensor(self, key: str) -> torch.Tensor:
-        shape = self._shapes[key]
+        shape = self.shapes[key]
         count = math.prod(shape)
         # NumPy promises a stable raw bit stream, but not stable distributions.
         bits = np.random.PCG64(zlib.crc32(key.encode())).random_raw(-(-count // 4)).view("<i2")[:count]
@@ -110,11 +115,12 @@ class RandomCheckpoint(Checkpoint):
     def save(self, folder: Path) -> None:
         """Write it in the hub's layout, a shard a part."""
         folder.mkdir(parents=True, exist_ok=True)
-        parts = sorted({key.split(".")[1] for key in self._shapes})
+        part_of = {key: key.removeprefix(self.sizes.prefix).partition(".")[0] for key in self.shapes}
+        parts = sorted(set(part_of.values()))
         weight_map: dict[str, str] = {}
         for number, part in enumerate(parts, 1):
             name = f"model-{number:05d}-of-{len(parts):05d}.safetensors"
-            keys = [key for key in self._shapes if key.split(".")[1] == part]
+            keys = [key for key in self.shapes if part_of[key] == part]
             with ThreadPoolExecutor(THREADS) as pool:
                 save_file(dict(zip(keys, pool.map(self.tensor, keys), strict=True)), folder / name, {"format": "pt"})
             weight_map |= dict.fromkeys(keys, name)
@@ -125,28 +131,27 @@ class RandomCheckpoint(Checkpoint):
 class FolderCheckpoint(Checkpoint):
     """A folder in the hub's layout. Opening it checks every key and shape from the headers alone."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, kind: type[Layout]) -> None:
         self.folder = folder
         path = folder / "config.json"
         if not path.is_file():
             raise EgocacheError(f"{folder}: has no config.json, so it is not a checkpoint in the hub's layout")
         try:
-            self.config = config = json.loads(path.read_bytes())
-            self.sizes, self.random = sizes_from_config(config), bool(config.get(RANDOM_MARK))
+            config = json.loads(path.read_bytes())
+            super().__init__(kind.from_config(config), config)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise EgocacheError(f"{path}: is not a Qwen2.5-Omni config that can be run: {cause}") from None
-        self.width, self.depth = self.sizes.width, self.sizes.depth
+            raise EgocacheError(f"{path}: is not a {kind.title} config that can be run: {cause}") from None
         self._files: dict[str, Path] = {}
-        expected = checkpoint_shapes(self.sizes)
+        owners = {key.partition(".")[0] for key in self.shapes}
         for name in needed_shards(folder, self.sizes):
             for key, shape in hub.read_header(folder / name).items():
-                if key.startswith("thinker.") and shape != expected.get(key):
-                    wanted = f"the shape {expected[key]}" if key in expected else "no such key"
+                if key.partition(".")[0] in owners and shape != self.shapes.get(key):
+                    wanted = f"the shape {self.shapes[key]}" if key in self.shapes else "no such key"
                     raise EgocacheError(f"{folder / name}: {key} has the shape {shape}; config.json implies {wanted}")
                 self._files[key] = folder / name
-        if missing := [key for key in needed_shapes(self.sizes) if key not in self._files]:
-            raise EgocacheError(f"{folder}: lacks {len(missing)} of the Thinker's weights, first {missing[0]}")
+        if missing := [key for key in self.sizes.needed_shapes() if key not in self._files]:
+            raise EgocacheError(f"{folder}: lacks {len(missing)} of the model's weights, first {missing[0]}")
 
     def tensor(self, key: str) -> torch.Tensor:
         return hub.read_tensor(self._files[key], key)
@@ -164,23 +169,26 @@ class FolderCheckpoint(Checkpoint):
         return list(ids)
 
 
-def needed_shards(folder: Path, sizes: Sizes) -> list[str]:
+def needed_shards(folder: Path, sizes: Layout) -> list[str]:
     if not (folder / INDEX).is_file():
         return ["model.safetensors"]
     try:
         weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
-        return sorted({str(weight_map[key]) for key in needed_shapes(sizes) if key in weight_map})
+        return sorted({str(weight_map[key]) for key in sizes.needed_shapes() if key in weight_map})
     except (KeyError, TypeError, ValueError):
         raise EgocacheError(f"{folder / INDEX}: is not a safetensors index") from None
 
 
-def open_weights(release: Release, folder: str | Path | None) -> Checkpoint:
-    assert isinstance(release.sizes, Sizes)
-    if folder is None and release.repository is None:
-        return RandomCheckpoint(release.sizes)
-    if folder is None:
+def open_weights(settings: Settings) -> Checkpoint:
+    release, folder = release_of(settings), settings.weights
+    assert isinstance(release.sizes, Layout)
+    if folder is None and release.repository:
         folder = hub.fetch(release, "config.json").parent
         hub.fetch(release, INDEX)
-        for name in (*TOKENIZER_FILES, *needed_shards(folder, release.sizes)):
+        for name in (*TOKENIZER_FILES * bool(settings.query), *needed_shards(folder, release.sizes)):
             hub.fetch(release, name)
-    return FolderCheckpoint(Path(folder))
+    checkpoint = FolderCheckpoint(Path(folder), type(release.sizes)) if folder else RandomCheckpoint(release.sizes)
+    if settings.adapter is not None:
+        checkpoint.adapter = Adapter(Path(settings.adapter))
+        checkpoint.adapter.require_fit(checkpoint.sizes.text)
+    return checkpoint

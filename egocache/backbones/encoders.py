@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from egocache import plan
-from egocache.backbones import Release, hub
+from egocache.backbones import hub
 from egocache.backbones.interface import Model, Reference, Weights
 from egocache.backbones.ops import Ops
 from egocache.devices import exact_convolutions
 from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
+from egocache.settings import Settings, release_of
 from egocache.store.format import digest
 
 FILES = CONFIG, PROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
@@ -48,9 +49,10 @@ class Encoder(Weights):
     @abstractmethod
     def _width(self) -> int: ...
 
-    def digests(self, streams: Collection[str]) -> dict[str, str]:
+    def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
         hashes = [hub.hash_tensor(hub.read_tensor(self.folder / TENSORS, key)) for key in self._keys]
-        return dict.fromkeys(streams, digest([[self.settings.get(name) for name in self.arithmetic], hashes])[:32])
+        weights = digest([[self.settings.get(name) for name in self.arithmetic], hashes])[:32]
+        return {stream: {"weights": weights} for stream in streams}
 
     def _stock(self, name: str, device: torch.device, **changes: Any) -> Any:
         import transformers
@@ -206,7 +208,8 @@ ENCODERS: dict[str, type[Encoder]] = {
 }
 
 
-def open_weights(release: Release, folder: str | Path | None) -> Encoder:
+def open_weights(settings: Settings) -> Encoder:
+    release, folder = release_of(settings), settings.weights
     if folder is None:
         (folder,) = {hub.fetch(release, name).parent for name in FILES}
     return ENCODERS[release.architecture.name](Path(folder))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch import Tensor
 from egocache.backbones.ops import Ops
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, release_of
+
+if TYPE_CHECKING:
+    from egocache.backbones.language import LanguageModel
 
 
 class Model:
@@ -25,6 +28,7 @@ class Model:
     see: Callable[[np.ndarray, int, Sequence[FramePair]], Tensor]
     # Windows and their media's tokens, to the last so many states at each readout [windows, layers, width].
     think: Callable[[Sequence[Sequence[Segment]], Mapping[Segment, Tensor], int], Tensor]
+    language: "LanguageModel"  # the one that it thinks with
 
     def summarise(self, heard: Sequence[Tensor]) -> Tensor:
         """The rows of `audio`."""
@@ -64,8 +68,8 @@ class Weights(ABC):
         return Ops(device, dtype)
 
     @abstractmethod
-    def digests(self, streams: Collection[str]) -> dict[str, str]:
-        """For each stream, a hash of the weights and arithmetic behind it."""
+    def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
+        """For each stream, the entries of its settings that hash the weights and arithmetic behind it."""
 
     @abstractmethod
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model: ...
@@ -76,8 +80,6 @@ class Weights(ABC):
 
 def open_weights(settings: Settings) -> Weights:
     """Of settings that name one model. It is downloaded unless they give a folder."""
-    release = release_of(settings)
-    weights: Weights = import_module(f"egocache.backbones.{release.architecture.module}").open_weights(
-        release, settings.weights
-    )
+    module = import_module(f"egocache.backbones.{release_of(settings).architecture.module}")
+    weights: Weights = module.open_weights(settings)
     return weights

@@ -140,6 +140,9 @@ class FusedOps(Ops):
         _add_norm[(tokens,)](residual, update, norm.weight, norm.bias, normed, norm.epsilon, width, padded, centre)
         return residual, normed
 
+    def norm_heads(self, heads: Tensor, norm: Norm) -> Tensor:
+        return heads.copy_(super().norm_heads(heads, norm))
+
     def rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
         tokens, count, half = *heads.shape[:2], heads.shape[2] // 2
         padded = triton.next_power_of_2(count), triton.next_power_of_2(half)

@@ -13,9 +13,14 @@ from egocache.backbones.ops import Attend, Norm, Ops, Rotation
 class Linear:
     weight: Tensor
     bias: Tensor | None
+    low_rank: tuple[Tensor, Tensor] | None = None  # down and up
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return functional.linear(inputs, self.weight, self.bias)
+        outputs = functional.linear(inputs, self.weight, self.bias)
+        if self.low_rank is None:
+            return outputs
+        down, up = self.low_rank
+        return outputs.addmm_(inputs @ down.T, up.T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +48,8 @@ class Layer:
     mlp_norm: Norm
     mlp_in: Linear  # for a gated MLP, the gate and then the up projection
     mlp_out: Linear
+    head_norm: Norm | None = None  # of each query and key, with a row of weights for each head
+    gelu: str = "none"  # or its "tanh" approximation
 
     def __call__(
         self, ops: Ops, stream: Stream, attend: Attend, rotation: Rotation | None = None, keep: Tensor | None = None
@@ -51,6 +58,8 @@ class Layer:
         residual, normed = ops.add_norm(stream.residual, stream.update, self.attention_norm)
         heads = self.query_key_value(normed).unflatten(1, (self.heads + 2 * self.kv_heads, -1))
         query_key, value = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
+        if self.head_norm is not None:
+            query_key = ops.norm_heads(query_key, self.head_norm)
         if rotation is not None:
             query_key = ops.rotate(query_key, rotation)
         attended = attend(query_key[:, : self.heads], query_key[:, self.heads :], value)
@@ -59,4 +68,5 @@ class Layer:
         residual, normed = ops.add_norm(residual, self.attention_out(attended), self.mlp_norm)
         hidden = self.mlp_in(normed)
         gated = hidden.shape[1] != self.mlp_out.weight.shape[1]
-        return Stream(residual, self.mlp_out(ops.swiglu(hidden) if gated else functional.gelu(hidden)))
+        hidden = ops.swiglu(hidden) if gated else functional.gelu(hidden, approximate=self.gelu)
+        return Stream(residual, self.mlp_out(hidden))

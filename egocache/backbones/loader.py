@@ -1,6 +1,7 @@
 """Checkpoint keys to layers on a device."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -8,24 +9,31 @@ from torch.nn import functional
 
 from egocache.backbones.layers import Layer, Linear, Stream
 from egocache.backbones.ops import Norm, Ops
-from egocache.backbones.qwen.checkpoint import Checkpoint
-from egocache.backbones.qwen.sizes import checkpoint_shapes
+
+if TYPE_CHECKING:
+    from egocache.backbones.checkpoint import Checkpoint
 
 # The vision MLP is 3,420 wide, which misses the GPU's fast matrix kernels. Zeros pad it and change nothing.
 ALIGNMENT = 64
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, part: str) -> None:
+    def __init__(self, checkpoint: "Checkpoint", ops: Ops, part: str) -> None:
         self.ops, self.sizes = ops, checkpoint.sizes
-        self._checkpoint, self._prefix = checkpoint, f"thinker.{part}."
-        self._shapes = checkpoint_shapes(checkpoint.sizes)
+        self._checkpoint, self._prefix = checkpoint, f"{checkpoint.sizes.prefix}{part}."
+        self.low_rank = checkpoint.adapter.low_rank if checkpoint.adapter else None
+
+    def has(self, key: str) -> bool:
+        return self._prefix + key in self._checkpoint.shapes
+
+    def exact(self, key: str) -> Tensor:
+        return self._tensor(key, torch.float32)
 
     def _tensor(self, key: str, dtype: torch.dtype) -> Tensor:
         return self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True).to(dtype)
 
     def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
-        return self._tensor(f"{name}.bias", dtype) if f"{self._prefix}{name}.bias" in self._shapes else None
+        return self._tensor(f"{name}.bias", dtype) if self.has(f"{name}.bias") else None
 
     def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Stream]]:
         return [build(f"{name}.{number}") for number in range(count)]

@@ -32,6 +32,7 @@ class Ops:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.queries_at_once = 512 if device.type == "cuda" else 192
 
     def upload(self, array: np.ndarray) -> Tensor:
         """Copy to the device without waiting for the work queued there."""
@@ -42,6 +43,10 @@ class Ops:
         """The float32 sum, which may overwrite `residual`, and its norm in the arithmetic dtype."""
         residual = residual + update
         return residual, norm(residual).to(self.dtype)
+
+    def norm_heads(self, heads: Tensor, norm: Norm) -> Tensor:
+        """RMSNorm on [tokens, heads, width], which may be overwritten."""
+        return (functional.rms_norm(heads.float(), heads.shape[2:], eps=norm.epsilon) * norm.weight).to(self.dtype)
 
     def rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
         """Rotary positions on [tokens, heads, width], which may be overwritten."""
@@ -55,7 +60,7 @@ class Ops:
 
     def attention(self, visibility: Visibility, head_width: int) -> Attend:
         """Each run of queries attends, under a mask, to only the keys that one of them can see."""
-        step = 512 if self.device.type == "cuda" else 192
+        step = self.queries_at_once
         start, end = self.upload(visibility.start), self.upload(visibility.end)
         runs = []
         for first in range(0, len(end), step):

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from egocache.backbones.qwen.checkpoint import RandomCheckpoint
-from egocache.backbones.qwen.sizes import Sizes
+from egocache.backbones import QWEN
+from egocache.backbones.checkpoint import RandomCheckpoint
+from egocache.backbones.layout import Layout
 from egocache.bench import stages
 from egocache.bench.files import write_easycom_like
 from egocache.bench.stages import Figures
@@ -62,6 +63,7 @@ def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Pat
     figures |= _apart(stages.decoding, inputs, settings, execution)
     figures |= _apart(stages.model_alone, inputs, settings, execution)
     figures |= _apart(stages.files_to_cache, inputs, settings, execution, cache, time.time())
+    stock &= release_of(settings).architecture is QWEN  # stock transformers has no other
     figures |= _apart(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
     steady = figures["files_to_cache_ms"]
     figures["times_stock"] = figures["stock_ms"] / steady if stock and steady else None
@@ -70,7 +72,7 @@ def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Pat
 
 def write_weights(settings: Settings) -> None:
     sizes = release_of(settings).sizes
-    assert isinstance(sizes, Sizes)
+    assert isinstance(sizes, Layout)
     RandomCheckpoint(sizes).save(Path(str(settings.weights)))
 
 

@@ -40,8 +40,10 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
         name: {key: shared[key] for key in shared if key in stream.settings} | dict(settings.get(name, {}))
         for name, stream in index.streams.items()
     }
+    if "weights" in settings.get("global", {}):
+        settings["global"].setdefault("adapter", None)
     differences = [
-        f"  {name}.{key}: {index.streams[name].settings.get(key)!r} in the cache, {value!r} now"
+        f"  {name}.{key}: {index.streams[name].settings.get(key)!r:.80} in the cache, {value!r:.80} now"
         for name in settings
         for key, value in settings[name].items()
         if index.streams[name].settings.get(key) != value

@@ -1,79 +1,25 @@
 """The three parts on one device."""
 
-from collections.abc import Callable, Collection
-
-import numpy as np
-import torch
+from collections.abc import Callable, Collection, Sequence
 
 from egocache.backbones.interface import Model
-from egocache.backbones.layers import Layer, Linear, Stream
-from egocache.backbones.ops import Norm, Ops
+from egocache.backbones.loader import Loader
+from egocache.backbones.ops import Ops
 from egocache.backbones.qwen.audio import AudioTower
-from egocache.backbones.qwen.checkpoint import Checkpoint
-from egocache.backbones.qwen.loader import Loader
-from egocache.backbones.qwen.sizes import Sizes, Stack
+from egocache.backbones.qwen.sizes import Sizes
 from egocache.backbones.qwen.thinker import Thinker
 from egocache.backbones.qwen.vision import VisionTower
-from egocache.backbones.tree import separate
-from egocache.recordings import log
 
 
-class Qwen(Model):
-    """Holds only the parts that it is asked for."""
-
+class Backbone(Model):
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        ops: Ops,
-        parts: Collection[str],
-        query: str = "",
-        loader: Callable[[Checkpoint, Ops, str], Loader] = Loader,
+        self, sizes: Sizes, ops: Ops, parts: Collection[str], query: Sequence[int], load: Callable[[str], Loader]
     ) -> None:
         self.ops = ops
         if "audio_tower" in parts:
-            self.hear = AudioTower(loader(checkpoint, ops, "audio_tower"))
+            self.hear = AudioTower(load("audio_tower"), sizes)
         if "visual" in parts:
-            self.see = VisionTower(loader(checkpoint, ops, "visual"))
+            self.see = VisionTower(load("visual"), sizes)
         if "model" in parts:
-            self.think = Thinker(loader(checkpoint, ops, "model"), checkpoint.tokenize(query))
-
-
-def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Sizes, plain: bool = False) -> Ops:
-    """The fused kernels, where this machine can build them and they agree with the plain path."""
-    reference = Ops(device, dtype)
-    if plain or device.type != "cuda":
-        return reference
-    try:
-        from egocache.backbones.kernels import FusedOps
-
-        fused = FusedOps(device, dtype)
-        for stack in (sizes.audio, sizes.vision, sizes.text):
-            expected, got = (_try_layer(ops, stack) for ops in (reference, fused))
-            if not (got - expected).norm() < 0.05 * expected.norm():
-                raise ArithmeticError("their result is wrong")
-        return fused
-    except torch.OutOfMemoryError:
-        raise
-    # No Triton, no C compiler, an old card and too little shared memory each raise something else.
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        log.warning(f"the fused GPU kernels can't be used ({cause}); taking the plain path, which is slower")
-        return reference
-
-
-def _try_layer(ops: Ops, stack: Stack) -> torch.Tensor:
-    generator = torch.Generator(ops.device).manual_seed(0)
-
-    def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, device=ops.device)
-
-    def linear(outputs: int, inputs: int) -> Linear:
-        return Linear((noise(outputs, inputs) / inputs**0.5).to(ops.dtype), None)
-
-    width, lengths = stack.width, np.array([70, 30, 100])
-    norm = Norm(noise(width), None, 1e-6)
-    projected = (stack.heads + 2 * stack.kv_heads) * stack.head_width
-    attention, mlp = (linear(projected, width), linear(width, width)), (linear(128, width), linear(width, 64))
-    layer = Layer(stack.heads, stack.kv_heads, norm, *attention, norm, *mlp)
-    stream, angles = Stream.of(noise(200, width).to(ops.dtype)), noise(200, stack.head_width // 2)
-    return layer(ops, stream, ops.attention(separate(lengths), stack.head_width), (angles.cos(), angles.sin())).total()
+            self.think = thinker = Thinker(load("model"), sizes, query)
+            self.language = thinker.language

@@ -1,17 +1,45 @@
 """The reference: stock transformers, one forward pass a cutoff. It shares no arithmetic with the fast path."""
 
-from collections.abc import Sequence
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Qwen2_5OmniThinkerConfig, WhisperFeatureExtractor
 from transformers import Qwen2_5OmniThinkerForConditionalGeneration as StockModel
-from transformers import WhisperFeatureExtractor
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.qwen.thinker import AFTER_QUERY, BEFORE_MEDIA
+from egocache.backbones.streaming import load_when_called, without_weights
+from egocache.devices import exact_convolutions
+
+
+def checkpoint_key(module_name: str) -> str:
+    """Where the library nests the three parts changes between its versions. The keys on disk don't."""
+    return "thinker." + re.sub(r"^model\.(?=audio_tower|visual)|(?<=^model\.)language_model\.", "", module_name)
+
+
+def stock_model(config: dict[str, Any]) -> Any:
+    thinker = Qwen2_5OmniThinkerConfig(**copy.deepcopy(config["thinker_config"]))
+    thinker._attn_implementation = "sdpa"
+    return StockModel(thinker)
+
+
+@contextmanager
+def streamed_stock(checkpoint: Checkpoint, device: torch.device) -> Iterator["StockThinker"]:
+    with without_weights():
+        model = stock_model(checkpoint.config)
+    model.lm_head = nn.Identity()
+    for name, module in model.named_modules():
+        load_when_called(module, checkpoint_key(name), checkpoint, device)
+    with exact_convolutions():
+        yield StockThinker(model.to(device))
 
 
 class StockThinker:

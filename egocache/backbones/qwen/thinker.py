@@ -1,4 +1,4 @@
-"""The language model over a packed tree of prompts: one pass gives the last token's states at every cutoff."""
+"""Windows in the chat template, with their positions in time and space."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.backbones.layers import Layer, Stream
-from egocache.backbones.qwen.loader import Loader
-from egocache.backbones.qwen.sizes import POSITIONS_PER_SECOND
+from egocache.backbones.language import LanguageModel
+from egocache.backbones.loader import Loader
+from egocache.backbones.qwen.sizes import POSITIONS_PER_SECOND, Sizes
 from egocache.backbones.tree import Tree, pack
 from egocache.plan import FramePair, Segment
 
@@ -23,49 +23,20 @@ Piece = tuple[Segment | str, int]  # what it is, and its first position in time
 
 
 class Thinker:
-    def __init__(self, load: Loader, query: Sequence[int]) -> None:
-        ops, sizes = load.ops, load.sizes
-        stack = sizes.text
-        self._ops, self._head_width = ops, stack.head_width
+    def __init__(self, load: Loader, sizes: Sizes, query: Sequence[int]) -> None:
+        self._ops, self.language = load.ops, LanguageModel(load, sizes.rope_theta, sizes.epsilon)
         # Only the few embeddings that a prompt can hold reach the device.
         self._text = {name: load.rows("embed_tokens", ids) for name, ids in text_pieces(query).items()}
-        exponents = torch.arange(0, stack.head_width, 2).float() / stack.head_width
-        self._rates = (1 / sizes.rope_theta**exponents).to(ops.device)
-        self._axes = ops.upload(np.repeat(np.arange(len(sizes.rotary_sections)) % 3, sizes.rotary_sections))
-        self._layers = load.layers(
-            "layers",
-            stack.layers,
-            lambda layer: Layer(
-                stack.heads,
-                stack.kv_heads,
-                load.norm(f"{layer}.input_layernorm", sizes.epsilon),
-                load.linear(*(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
-                load.linear(f"{layer}.self_attn.o_proj"),
-                load.norm(f"{layer}.post_attention_layernorm", sizes.epsilon),
-                *load.gated_mlp(f"{layer}.mlp"),
-            ),
-        )
-        self._norm = load.norm("norm", sizes.epsilon)
+        self._axes = load.ops.upload(np.repeat(np.arange(len(sizes.rotary_sections)) % 3, sizes.rotary_sections))
 
     def __call__(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:
         """The last token's state in the last `layers` of `hidden_states`, [windows, layers, width] in float32."""
-        ops = self._ops
         embeddings: dict[Segment | str, Tensor] = {}
         embeddings.update(self._text.items())
         embeddings.update(media.items())
         tree, positions = lay_out(windows, {content: tuple(each.shape[:-1]) for content, each in embeddings.items()})
-        angles = ops.upload(positions)[:, self._axes] * self._rates
-        rotation = angles.cos(), angles.sin()
-        attend, last = ops.attention(tree.visibility, self._head_width), ops.upload(tree.last_tokens)
-
-        stream = Stream.of(torch.cat([embeddings[content].flatten(0, -2) for content, _ in tree.pieces]))
-        states = []
-        for number, layer in enumerate(self._layers[:-1], 1):
-            stream = layer(ops, stream, attend, rotation)
-            if number > len(self._layers) - layers:
-                states.append(stream.total(last))
-        states.append(self._norm(self._layers[-1](ops, stream, attend, rotation, keep=last).total()))
-        return torch.stack(states, dim=1)
+        tokens = torch.cat([embeddings[content].flatten(0, -2) for content, _ in tree.pieces])
+        return self.language(tokens, tree, self._ops.upload(positions)[:, self._axes], layers)
 
 
 def text_pieces(query: Sequence[int]) -> dict[str, Sequence[int]]:

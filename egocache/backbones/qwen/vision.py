@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.layers import Layer, Stream
-from egocache.backbones.qwen.loader import Loader
-from egocache.backbones.qwen.sizes import MERGE, PATCH, TOKEN_PIXELS
+from egocache.backbones.loader import Loader
+from egocache.backbones.qwen.sizes import MERGE, PATCH, TOKEN_PIXELS, Sizes
 from egocache.backbones.tree import separate
 from egocache.plan import FramePair
 
@@ -20,9 +20,9 @@ ROPE_THETA = 10_000.0
 
 
 class VisionTower:
-    def __init__(self, load: Loader) -> None:
-        ops, stack = load.ops, load.sizes.vision
-        self._ops, self._sizes = ops, load.sizes
+    def __init__(self, load: Loader, sizes: Sizes) -> None:
+        ops, stack = load.ops, sizes.vision
+        self._ops, self._sizes = ops, sizes
         self._mean, self._deviation = (255 * torch.tensor(x, device=ops.device) for x in (PIXEL_MEAN, PIXEL_DEVIATION))
         half = stack.head_width // 2
         self._rates = (1 / ROPE_THETA ** (torch.arange(0, half, 2).float() / half)).to(ops.device)

@@ -1,0 +1,95 @@
+"""A LoRA adapter in peft's format. Reading one doesn't need peft."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from egocache.backbones import hub
+from egocache.backbones.layout import Stack, attention_shapes
+from egocache.errors import EgocacheError
+from egocache.store.format import digest
+
+CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+HISTORY = "egocache.json"  # ours: the weights that it was trained on top of, and the recordings that it saw
+# Where transformers nests the language model changes between its versions.
+PROJECTION = r"(?:.*\.)?(?:language_)?model\.layers\.({layers})\.self_attn\.([qkvo])_proj"
+KEY = re.compile(PROJECTION.format(layers=r"\d{1,4}") + r"\.lora_([AB])\.weight")
+VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "rank_pattern",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "fan_in_fan_out",
+)
+KEEP_THE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")  # peft's other starts change the base model
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """A projection's weight gains `scale * up @ down`."""
+
+    pairs: Mapping[tuple[int, str], tuple[Tensor, Tensor]]  # (down, up) by layer and letter
+    scale: float
+
+    @classmethod
+    def by_key(cls, tensors: Mapping[str, Tensor], scale: float) -> "LowRank":
+        """Raises KeyError on a key that is not half of an attention projection's pair."""
+        pairs = {}
+        for key in tensors:
+            if not (found := KEY.fullmatch(key)):
+                raise KeyError(key)
+            down, up = (tensors[key.replace(f".lora_{found[3]}.", f".lora_{half}.")] for half in "AB")
+            pairs[int(found[1]), found[2]] = down, up
+        return cls(pairs, scale)
+
+
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        # A tuned run holds its adapter.
+        self.folder = folder = folder / "adapter" if (folder / "adapter" / CONFIG).is_file() else folder
+        tensors = {key: hub.read_tensor(folder / TENSORS, key).float() for key in hub.read_header(folder / TENSORS)}
+        try:
+            self.low_rank = LowRank.by_key(tensors, _read_scale(folder / CONFIG))
+        except KeyError as error:
+            raise EgocacheError(
+                f"{folder / TENSORS}: {error.args[0]} is missing or unknown; only LoRA on the language model's "
+                "attention projections can be applied"
+            ) from None
+        if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise EgocacheError(f"{folder / TENSORS}: has no weights, or some that are NaN or infinite")
+        hashes = [(place, *map(hub.hash_tensor, pair)) for place, pair in sorted(self.low_rank.pairs.items())]
+        self.digest = digest([self.low_rank.scale, hashes])[:32]
+        self.base: str | None = None
+        self.saw: list[str] | None = None  # media ids, cut short
+        if (folder / HISTORY).exists():
+            try:
+                history = json.loads((folder / HISTORY).read_bytes())
+                self.base, self.saw = history["weights"], sorted(map(str, history["saw"]))
+            except (KeyError, TypeError, ValueError):
+                raise EgocacheError(f"{folder / HISTORY}: is damaged") from None
+
+    def require_fit(self, stack: Stack) -> None:
+        for (layer, name), (down, up) in self.low_rank.pairs.items():
+            outputs, inputs = attention_shapes(stack)[name]
+            if layer >= stack.layers or (down.shape[1:], up.shape) != ((inputs,), (outputs, *down.shape[:1])):
+                raise EgocacheError(f"{self.folder}: is for another model: layer {layer}'s {name}_proj doesn't fit")
+
+
+def _read_scale(path: Path) -> float:
+    try:
+        config: dict[str, Any] = json.loads(path.read_bytes())
+        odd = [name for name in VARIANTS if config.get(name)] + ["peft_type"] * (config["peft_type"] != "LORA")
+        odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in KEEP_THE_WEIGHTS)
+        if odd:
+            raise EgocacheError(f"{path}: {odd[0]} is {config[odd[0]]!r}, and only plain LoRA can be applied")
+        return float(config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]))
+    except (OSError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
+        raise EgocacheError(f"{path}: is missing, or is not a peft adapter's config") from None

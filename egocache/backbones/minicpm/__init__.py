@@ -1,0 +1,1 @@
+"""MiniCPM-o 4.5, with none of its remote code."""

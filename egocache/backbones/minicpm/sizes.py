@@ -1,0 +1,128 @@
+"""A MiniCPM-o checkpoint's sizes, and the keys and shapes that follow from them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar, Self
+
+from egocache.backbones.layout import Layout, Shapes, Stack, language_shapes, require, weight_and_bias, whisper_shapes
+
+PATCH, FRAME_SIDE = 14, 448
+POOLED_FRAMES, RESAMPLER_HEAD_WIDTH = 5, 128
+HIGHEST_TOKEN = 151705
+AUDIO_PARTS, VISION_PARTS = ("apm", "audio_projection_layer"), ("vpm", "resampler")
+
+FIXED: dict[str, dict[str, Any]] = {
+    "config": {
+        "version": "4.5",
+        "audio_pool_step": POOLED_FRAMES,
+        "audio_chunk_length": 1.0,
+        "drop_vision_last_layer": False,
+        "attention_bias": False,
+        "hidden_act": "silu",
+        "rope_scaling": None,
+        "use_sliding_window": False,
+    },
+    "audio_config": {"activation_function": "gelu"},
+    "vision_config": {"patch_size": PATCH, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6},
+}
+# The config's names for a stack's width, MLP, layers, heads and key-value heads.
+TEXT_NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+VISION_NAMES = (*TEXT_NAMES[:4], TEXT_NAMES[3])
+AUDIO_NAMES = ("d_model", "encoder_ffn_dim", "encoder_layers", "encoder_attention_heads", "encoder_attention_heads")
+
+
+@dataclass(frozen=True)
+class Sizes(Layout):
+    vocabulary: int = 151748
+    rope_theta: float = 1e6
+    epsilon: float = 1e-6
+    mels: int = 80
+    audio_positions: int = 1500
+    buckets: int = 70  # a side of the vision tower's position table
+    queries: int = 64
+
+    title, package = "MiniCPM-o 4.5", "minicpm"
+    stream_parts: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "global": (*AUDIO_PARTS, *VISION_PARTS, "llm.model"),
+        "audio": AUDIO_PARTS,
+    }
+    vision_parts, unused_keys = VISION_PARTS, ("llm.lm_head.weight",)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        audio, vision = config["audio_config"], config["vision_config"]
+        for section, expected in FIXED.items():
+            require(config.get(section, config) | {"version": str(config.get("version", 4.5))}, expected, section)
+        sections = (config, TEXT_NAMES), (audio, AUDIO_NAMES), (vision, VISION_NAMES)
+        text, sound, sight = (Stack(*(section[name] for name in names)) for section, names in sections)
+        require(config, {"head_dim": text.head_width}, "config")
+        if config["vocab_size"] <= HIGHEST_TOKEN:
+            raise ValueError(f"a vocabulary of {config['vocab_size']} lacks the unit's tokens")
+        language = config["vocab_size"], float(config["rope_theta"]), config["rms_norm_eps"]
+        towers = audio["num_mel_bins"], audio["max_source_positions"], vision["image_size"] // PATCH
+        return cls(text, sound, sight, *language, *towers, config["query_num"])
+
+    def config(self) -> dict[str, Any]:
+        def section(name: str, stack: Stack, names: tuple[str, ...]) -> dict[str, Any]:
+            return FIXED[name] | dict(zip(names, astuple(stack), strict=True))
+
+        audio = {"num_mel_bins": self.mels, "max_source_positions": self.audio_positions}
+        return section("config", self.text, TEXT_NAMES) | {
+            "model_type": "minicpmo",
+            "head_dim": self.text.head_width,
+            "vocab_size": self.vocabulary,
+            "rope_theta": self.rope_theta,
+            "rms_norm_eps": self.epsilon,
+            "query_num": self.queries,
+            "audio_config": section("audio_config", self.audio, AUDIO_NAMES) | audio,
+            "vision_config": section("vision_config", self.vision, VISION_NAMES) | {"image_size": self.buckets * PATCH},
+        }
+
+    def arithmetic(self, part: str) -> tuple[Any, ...]:
+        language = (*astuple(self.text), self.rope_theta, self.epsilon)
+        return {"apm": astuple(self.audio), "vpm": astuple(self.vision), "llm.model": language}.get(part, ())
+
+    def shapes(self) -> Shapes:
+        width, audio, vision = self.width, self.audio, self.vision
+        shapes = language_shapes("llm", self.text, self.vocabulary, bias=False) | whisper_shapes(
+            "apm", audio, self.mels
+        )
+        for layer in range(self.depth):
+            shapes |= {f"llm.model.layers.{layer}.self_attn.{x}_norm.weight": (self.text.head_width,) for x in "qk"}
+        with_bias: Shapes = {
+            "apm.layer_norm": (audio.width,),
+            "audio_projection_layer.linear1": (width, audio.width),
+            "audio_projection_layer.linear2": (width, width),
+            "vpm.embeddings.patch_embedding": (vision.width, 3, PATCH, PATCH),
+            "vpm.post_layernorm": (vision.width,),
+            "resampler.attn.out_proj": (width, width),
+            **{f"resampler.ln_{name}": (width,) for name in ("q", "kv", "post")},
+        }
+        for prefix in (f"vpm.encoder.layers.{n}" for n in range(vision.layers)):
+            with_bias |= {f"{prefix}.self_attn.{x}_proj": (vision.width, vision.width) for x in ("q", "k", "v", "out")}
+            with_bias |= {f"{prefix}.layer_norm{n}": (vision.width,) for n in (1, 2)}
+            with_bias[f"{prefix}.mlp.fc1"] = (vision.mlp, vision.width)
+            with_bias[f"{prefix}.mlp.fc2"] = (vision.width, vision.mlp)
+        for name, shape in with_bias.items():
+            shapes |= weight_and_bias(name, *shape, bias=True)
+        return shapes | {
+            "apm.embed_positions.weight": (self.audio_positions, audio.width),
+            "vpm.embeddings.position_embedding.weight": (self.buckets**2, vision.width),
+            "resampler.query": (self.queries, width),
+            "resampler.proj": (width, width),
+            "resampler.kv_proj.weight": (width, vision.width),
+            "resampler.attn.in_proj_weight": (3 * width, width),
+            "resampler.attn.in_proj_bias": (3 * width,),
+        }
+
+
+MINICPM_O = Sizes(Stack(4096, 12288, 36, 32, 8), Stack(1024, 4096, 24, 16, 16), Stack(1152, 4304, 27, 16, 16))
+
+
+def frame_size(picture: tuple[int, int], _frame_tokens: int) -> tuple[int, int]:
+    """About 448 x 448 in area, in whole patches. In floats, which is how its own processor rounds."""
+    aspect = picture[1] / picture[0]
+    height = int(FRAME_SIDE / math.sqrt(aspect))
+    rows, columns = (max(1, round(side / PATCH)) for side in (height, int(height * aspect)))
+    return rows * PATCH, columns * PATCH

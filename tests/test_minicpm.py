@@ -1,0 +1,158 @@
+"""MiniCPM-o against its authors' outputs on tiny random weights, and against stock parts run once a cutoff."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import assert_same_arrays, extract, run
+from media_files import noise_frames, noise_wav, write_media, write_text
+from safetensors.torch import load_file, save_file
+from test_causality import first_change, record
+from test_checkpoint import keys_read
+from test_exactness import LIMIT, featurize, largest_error, random_media
+
+from egocache import EgocacheError, Settings
+from egocache.backbones.checkpoint import FolderCheckpoint, RandomCheckpoint
+from egocache.backbones.layout import Stack
+from egocache.backbones.minicpm import model
+from egocache.backbones.minicpm.audio import heard_in
+from egocache.backbones.minicpm.sizes import MINICPM_O, Sizes, frame_size
+from egocache.backbones.minicpm.stock import SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE
+from egocache.backbones.minicpm.vision import table_places
+from egocache.backbones.ops import Ops
+from egocache.backbones.tree import pack
+from egocache.plan import Sound
+
+CPU = torch.device("cpu")
+SMALL = Sizes(Stack(128, 64, 4, 2, 1), Stack(32, 64, 2, 2, 2), Stack(36, 48, 1, 2, 2), queries=8)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    RandomCheckpoint(SMALL).save(folder := tmp_path_factory.mktemp("minicpm"))
+    return {"backbone": "minicpmo", "weights": folder, "frame_tokens": 144}
+
+
+@pytest.fixture(scope="module")
+def parts(small):
+    with FolderCheckpoint(small["weights"], Sizes).reference(CPU) as stock:
+        return stock
+
+
+@torch.inference_mode()
+def test_both_paths_give_the_authors_outputs(data):
+    golden = load_file(data / "minicpm/golden-tiny.safetensors")
+    # Its vocabulary is too small for the unit's tokens, which these outputs don't involve.
+    config = json.loads((data / "minicpm/golden-tiny-config.json").read_text()) | {"vocab_size": 151_748}
+    Path("config.json").write_text(json.dumps(config))
+    padded = {"llm.model.embed_tokens.weight": torch.zeros(151_748, 256, dtype=torch.bfloat16)}
+    save_file(
+        {key: x for key, x in golden.items() if "." in key and "lm_head" not in key} | padded, "model.safetensors"
+    )
+    checkpoint, pixels = FolderCheckpoint(Path(), Sizes), golden["im24"].permute(1, 2, 0)[None]
+    ours = checkpoint.load(Ops(CPU, torch.float32), ["global"], video=True)
+    mels = {
+        Sound(n, n + len(part) // 20): part
+        for n, part in zip((0, 5, 10, 15), golden["mel"][0].T.split(100), strict=True)
+    }
+    prefixes = pack([range(n) for n in range(1, 21)], lambda _: 1)
+    with checkpoint.reference(CPU) as stock:
+        outputs = [
+            ("a", torch.cat(list(ours.tower([heard_in(list(mels))], mels).values()))),
+            ("a", stock.hear(golden["mel"][0])),
+            ("v24", ours.see.encode(pixels)[0]),
+            ("v24", stock.see(pixels)[0]),
+            ("h", ours.language(golden["e"][0], prefixes, torch.arange(20)[:, None], 1).transpose(0, 1)),
+            ("h", stock.model.llm.model(inputs_embeds=golden["e"]).last_hidden_state),
+        ]
+    for name, got in outputs:
+        assert (got - golden[name]).abs().max() < 1e-5 * golden[name].abs().max(), name
+
+
+def test_every_real_key_is_accounted_for(data):
+    real = {key: tuple(shape) for key, shape in json.loads((data / "minicpm/shapes-derived.json").read_text()).items()}
+    assert Sizes.from_config(json.loads((data / "minicpm/config-assembled.json").read_text())) == MINICPM_O
+    assert MINICPM_O.shapes() == real
+    assert keys_read(MINICPM_O) == real.keys() - {"llm.lm_head.weight"}
+
+
+def test_the_prompt_s_ids_spell_its_text(data):
+    from transformers import Qwen2Tokenizer
+
+    added = {number: text for text, number in json.loads((data / "minicpm/added_tokens.json").read_text()).items()}
+    words = Qwen2Tokenizer.from_pretrained(data / "qwen")
+    spelt = {name: "".join(added.get(n) or words.decode([n]) for n in ids) for name, ids in model.TEXT.items()}
+    assert "".join(spelt.values()) == (
+        "<|im_start|>system\nStreaming Omni Conversation.\n<|audio_start|><|audio_end|><|im_end|>"
+        "<unit><image></image><|listen|></unit>"
+    )
+
+
+def test_frames_and_their_position_table(parts):
+    assert [frame_size(picture, 0) for picture in ((1080, 1920), (90, 90), (1, 8000))] == [
+        (336, 602),
+        (448, 448),
+        (14, 39998),
+    ]
+    embeddings, seen = parts.model.vpm.embeddings, {}
+    for side in range(1, 71):
+        with embeddings.position_embedding.register_forward_pre_hook(
+            lambda _, ids, n=side: seen.update({n: ids[0][0]})
+        ):
+            embeddings(torch.zeros(1, 3, 14, 14 * side), torch.ones(1, 1, side, dtype=torch.bool))
+    differing = {side for side, ids in seen.items() if not torch.equal(ids, table_places(1, side, 70))}
+    assert differing == SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE
+
+
+@pytest.mark.parametrize(("grid", "context", "cutoffs"), [((1, 2), 8, 47), (None, 3, 27), ((2, 1), 2, 21)])
+def test_the_tree_equals_a_plain_pass_a_cutoff(small, parts, grid, context, cutoffs):
+    samples, frames = random_media(cutoffs, grid)
+    got = featurize(small["weights"], samples, frames, cutoffs, batch=2, backbone="minicpmo", context=context)
+    every = range(1, cutoffs + 1)
+    assert largest_error(got["global"], [parts.at_cutoff(samples, frames, n, context) for n in every]) < LIMIT
+    assert largest_error(got["audio"], [parts.audio(samples[max(0, n - 5) * 3200 : n * 3200]) for n in every]) < LIMIT
+
+
+def test_causality_at_the_phases_of_a_unit(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
+    before = record(tmp_path / "before", **small)
+    for cutoff in (1, 5, 43, 44, 45):
+        changes = first_change(before, record(tmp_path / str(cutoff), ("sound", "picture"), 200 * cutoff, **small))
+        assert (changes["global"], changes["audio"]) == (cutoff, cutoff)
+    # A unit shows its first slot, so a picture that changes later waits for the next unit.
+    assert first_change(before, record(tmp_path / "seen", ("picture",), 3200, **small))["global"] == 20
+
+
+def test_a_redone_minute_gets_its_whole_window(small):
+    manifest = write_text("m.csv", "audio", noise_wav("a.wav", 62))
+    whole, mended = (extract(manifest, name, {"batch": 1}, **small) for name in ("whole", "mended"))
+    (mended.path / "recordings/a/features.zarr/global/c/1/0/0").unlink()
+    assert_same_arrays(extract(manifest, "mended", {"batch": 1}, **small), whole)
+
+
+def test_the_commands_and_both_audits(small, monkeypatch):
+    write_media("v.mkv", noise_frames(3), [(0, np.random.default_rng(0).integers(-999, 999, 144_000, np.int16))])
+    flags = "--manifest", write_text("m.csv", "video", "v.mkv"), "--weights", small["weights"]
+    assert "NOT audited" not in (result := run("egocache", "extract", *flags, "--backbone", "minicpmo")).err
+    assert result.out.endswith("caches/m-minicpmo\n")
+    assert "passed all 8 checks" in run("egocache", "audit", "caches/m-minicpmo", *flags, "--samples", 2).out
+    right = model.prompt
+    monkeypatch.setattr(model, "prompt", lambda window: [{"listen": "opening"}.get(x, x) for x in right(window)])
+    assert run("egocache", "extract", *flags, "--backbone", "minicpmo", "--out", "wrong").status == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"streams": ["global", "visual"]}, "minicpmo gives no visual stream; name a --visual-encoder"),
+        ({"streams": ["people"]}, "minicpmo gives no people stream"),
+        ({"refresh": "commit"}, "--refresh has nothing to act on in minicpmo"),
+        ({"query": "Who?"}, "--query has nothing to act on"),
+        ({"frame_tokens": 40}, "--frame-tokens has nothing to act on"),
+    ],
+)
+def test_what_it_cannot_give_is_refused_by_name(options, message):
+    with pytest.raises(EgocacheError, match=message):
+        Settings(backbone="minicpmo", **options)
