@@ -14,27 +14,39 @@ from egocache.store.verification import verify
 if TYPE_CHECKING:
     from egocache.auditing.cache import audit
     from egocache.auditing.checks import Check
+    from egocache.backbones.checkpoint import write_random_weights
     from egocache.datasets import Inputs
     from egocache.extraction import Summary, extract
+    from egocache.live.features import LiveFeatures
+    from egocache.live.source import LiveSource
+    from egocache.live.steps import Cutoff
     from egocache.sample import write_sample
+    from egocache.streams import settings_for
+    from egocache.tuning import Tunable
 
 __all__ = [
     "Cache",
     "CachedRecording",
     "Check",
+    "Cutoff",
     "EgocacheError",
     "Execution",
     "Inputs",
+    "LiveFeatures",
+    "LiveSource",
     "Settings",
     "Speech",
     "Stream",
     "Summary",
+    "Tunable",
     "audit",
     "copy",
     "extract",
     "merge",
     "open_cache",
+    "settings_for",
     "verify",
+    "write_random_weights",
     "write_sample",
 ]
 
@@ -46,6 +58,12 @@ _HEAVY = {
     "Summary": "extraction",
     "extract": "extraction",
     "write_sample": "sample",
+    "write_random_weights": "backbones.checkpoint",
+    "Cutoff": "live.steps",
+    "LiveFeatures": "live.features",
+    "LiveSource": "live.source",
+    "Tunable": "tuning",
+    "settings_for": "streams",
 }
 
 

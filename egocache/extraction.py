@@ -126,7 +126,7 @@ def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[
     dataset = read_dataset(inputs)
     name = "-".join([inputs.dataset or _study_name(inputs), *map(model_of, parts)])
     if settings.adapter is not None:
-        name += f"-lora-{Adapter(Path(settings.adapter)).digest[:8]}"
+        name += f"-{Adapter(Path(settings.adapter)).name}"
     root = Path(out or Path("caches", name))
     streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
     existing = check_destination(root, dataset, streams)

@@ -1,5 +1,7 @@
 """Visual tokens pooled under each person's box."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from egocache import plan
@@ -38,18 +40,24 @@ def pool_people(
             shown = {0: (0.0, 0.0, float(picture_width), float(picture_height))}
             if boxes is not None:
                 shown = {box[1]: box[2:] for box in boxes[used[used_by == first_slot + index]].tolist()}
-            for track, (x1, y1, x2, y2) in shown.items():
-                rows, row_weights = _overlap(y1, y2, picture_height, tokens.shape[1])
-                columns, column_weights = _overlap(x1, x2, picture_width, tokens.shape[2])
-                if row_weights.size and column_weights.size:
-                    weights = np.outer(row_weights / row_weights.sum(), column_weights / column_weights.sum())
-                    person[index, track] = np.einsum("rc,rcd->d", weights, tokens[index, rows, columns].astype("f8"))
-                    visible[index, track] = True
-                    totals[index] += person[index, track]
+            for track, box in shown.items():
+                if (vector := under_box(tokens[index], recording.picture, box)) is not None:
+                    person[index, track], visible[index, track] = vector, True
+                    totals[index] += vector
     recent = np.array([plan.recent_slots(cutoff) for cutoff in cutoffs]) - first_slot
     counts = visible.sum(1)[recent].sum(1)
     pooled = totals[recent].sum(1) / np.maximum(counts, 1).astype(np.float32)[:, None]
     return {"pooled": pooled, "pooled_valid": counts > 0, "person": person[1:], "person_valid": visible[1:]}
+
+
+def under_box(tokens: np.ndarray, picture: tuple[int, int], box: Sequence[float]) -> np.ndarray | None:
+    """The mean of [rows, columns, width], weighted by overlap. None if the box lies outside the picture."""
+    rows, row_weights = _overlap(box[1], box[3], picture[0], tokens.shape[0])
+    columns, column_weights = _overlap(box[0], box[2], picture[1], tokens.shape[1])
+    if not (row_weights.size and column_weights.size):
+        return None
+    weights = np.outer(row_weights / row_weights.sum(), column_weights / column_weights.sum())
+    return np.einsum("rc,rcd->d", weights, tokens[rows, columns].astype("f8")).astype(np.float32)
 
 
 def _overlap(low: float, high: float, pixels: int, cells: int) -> tuple[slice, np.ndarray]:

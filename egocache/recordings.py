@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,9 @@ class Source:
     start: Fraction  # by the file's own timestamps
     end: Fraction
     offset: Fraction  # added to a timestamp to give recording time
+
+
+S = TypeVar("S", bound=Source)
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,18 @@ class Recording:
         if not self.video:
             return None
         return self.video[0].height, self.video[0].width - self.video[0].banner
+
+    def until(self, time: Fraction) -> "Recording":
+        """As it would be had its media and boxes stopped just before this time."""
+
+        def cut(sources: tuple[S, ...]) -> tuple[S, ...]:
+            begun = [each for each in sources if each.offset + each.start < time] or sources[:1]
+            return tuple(replace(each, end=max(each.start, min(each.end, time - each.offset))) for each in begun)
+
+        annotations = self.annotations
+        if (boxes := annotations.boxes) is not None:
+            annotations = replace(annotations, boxes=boxes[boxes["time_us"] < int(time * plan.MICROSECONDS)])
+        return replace(self, audio=cut(self.audio), video=cut(self.video), annotations=annotations)
 
 
 @dataclass

@@ -89,6 +89,7 @@ class Feed:
         self._spans = [
             Span(Reader(each, shapes, settings, counterfactual), range(len(each.targets))) for each in examples
         ]
+        self._readers = {each.id: span.reader for each, span in zip(examples, self._spans, strict=True)}
         self.rows = sum(len(span.rows) for span in self._spans)
         room = budget = memory * 1e9
         if device.type == "cuda":
@@ -122,6 +123,15 @@ class Feed:
                     coming = ahead.submit(self._load, following)
                 yield window
                 window.free()
+
+    def load(self, parts: Sequence[tuple[str, range]]) -> Window:
+        """These rows of these recordings, in this order."""
+        spans: list[Span] = []
+        for name, rows in parts:
+            if spans and (spans[-1].reader, spans[-1].rows.stop) == (self._readers[name], rows.start):
+                rows = range(spans.pop().rows.start, rows.stop)
+            spans.append(Span(self._readers[name], rows))
+        return self._load(spans)
 
     def _bytes(self, span: Span) -> int:
         return span.needs[1]

@@ -5,21 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load
-
-from egocache import EgocacheError
+from egocache import EgocacheError, Stream
 from heads import runs
 from heads.batches import Feed
-from heads.corpus import Corpus, Features, log, open_corpus, verify
+from heads.corpus import Features, log, open_corpus, verify
 from heads.counterfactuals import arrays_for, choose_counterfactual
 from heads.forecasting import choose_device, predict, within_memory
-from heads.models import build_head
-from heads.models.parts import Head
 from heads.results import describe, provenance, truth_of, write_results
 from heads.runs import Run, as_written, record_of
 from heads.settings import Execution, Splits
+from heads.weights import head_bytes, load_head, require_heads
 
 SPLITS = {"test": ("test",), "dev": ("dev",), "train": ("train",), "all": ("train", "dev", "test")}
 # These settings of a stream describe the recordings and not the encoder, so datasets differ in them.
@@ -54,19 +49,20 @@ class Evaluation:
         fitted, split = record_of(run), split or run.settings.eval
         if split not in SPLITS:
             raise EgocacheError(f"--eval {split}: choose from {', '.join(SPLITS)}")
-        if fitted.get("evaluation"):
-            raise EgocacheError(f"{run.path}: is itself an evaluation and has no heads; give the run that was fitted")
-        if run.settings.folds:
-            raise EgocacheError(f"{run.path}: has only a head for each fold; fit without --folds to score other data")
+        require_heads(run)
         self._settings = run.settings
         self.counterfactual = change = choose_counterfactual(kind, amount, run.settings)
         self._corpus = corpus = open_corpus(features, run.settings, Splits((), (), SPLITS[split]), arrays_for(change))
         if change and not run.thresholds:
             log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
         with as_written(run.path / runs.RUN_FILE):
-            _require_same_streams(run, corpus, features.main)
-            self._heads, digest = _load_heads(run, corpus)
-            seen = {use: _count_seen(fitted, use, corpus) for use in ("trained_on", "calibrated_on")}
+            require_same_streams(run, corpus.streams, features.main)
+            self._heads = [load_head(run, seed, corpus.shapes) for seed in run.settings.seeds]
+            digest = hashlib.sha256(b"".join(head_bytes(run, seed) for seed in run.settings.seeds)).hexdigest()[:32]
+            seen = {use: count_seen(fitted, use, corpus.recordings) for use in ("trained_on", "calibrated_on")}
+            if stream := corpus.streams.get("global"):
+                tuned_on = sum(bool(stream.adapter_saw(each["media"])) for each in corpus.recordings.values())
+                seen["trained_on"] = max(seen["trained_on"], tuned_on)
             self.record = describe(corpus, run.settings) | {
                 "synthetic": corpus.synthetic or run.synthetic,
                 "parameters": run.parameters,
@@ -92,45 +88,28 @@ class Evaluation:
         return runs.open_run(folder)
 
 
-def _require_same_streams(run: Run, corpus: Corpus, cache: object) -> None:
-    for name, stream in corpus.streams.items():
+def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object, quietly: bool = False) -> None:
+    for name, stream in streams.items():
         if name not in run.streams:
             # Only jitter reads more than the run did.
-            if any(corpus.streams["people"].settings.get(key) != stream.settings.get(key) for key in OF_THE_TOKENS):
+            if any(streams["people"].settings.get(key) != stream.settings.get(key) for key in OF_THE_TOKENS):
                 raise EgocacheError(f"{cache}: its people were not pooled from its visual stream, so none can be again")
             continue
         if stream.id == run.streams[name]:
             continue
         then = record_of(run).get("stream_settings", {}).get(name)
         keys = [key for key in {**then, **stream.settings} if then.get(key) != stream.settings.get(key)] if then else []
-        changes = "; ".join(f"{key} is {stream.settings.get(key)!r}, and was {then.get(key)!r}" for key in keys)
+        changes = "; ".join(f"{key} is {stream.settings.get(key)!r:.80}, and was {then.get(key)!r:.80}" for key in keys)
         if not keys or set(keys) - OF_THE_RECORDINGS:
             cause = changes or "its id differs"
             raise EgocacheError(f"{cache}: its {name} stream is not the one that {run.path} was trained on: {cause}")
-        log.warning(f"the {name} stream has the same encoder, but {changes}")
+        if not quietly:
+            log.warning(f"the {name} stream has the same encoder, but {changes}")
 
 
-def _load_heads(run: Run, corpus: Corpus) -> tuple[list[Head], str]:
-    heads, digest = [], hashlib.sha256()
-    for seed in run.settings.seeds:
-        path = runs.seed_folder(run.path, seed) / runs.HEAD_FILE
-        with torch.device("meta"):
-            head = build_head(run.settings, corpus.shapes)
-        try:
-            digest.update(data := path.read_bytes())
-            head.load_state_dict(load(data), assign=True)
-        except (OSError, SafetensorError, RuntimeError):
-            raise EgocacheError(f"{path}: is missing or damaged") from None
-        # The format has no checksum of its own.
-        if (recorded := record_of(run).get("heads")) and recorded[str(seed)] != hashlib.sha256(data).hexdigest():
-            raise EgocacheError(f"{path}: doesn't match its recorded hash")
-        heads.append(head.eval())
-    return heads, digest.hexdigest()[:32]
-
-
-def _count_seen(fitted: Mapping[str, Any], use: str, corpus: Corpus) -> int:
-    """How many of the scored recordings the fit had used. Format 1 knows them only by name."""
+def count_seen(fitted: Mapping[str, Any], use: str, recordings: Mapping[str, Mapping[str, str]]) -> int:
+    """How many of these recordings the fit had used. Format 1 knows them only by name."""
     if "recordings" not in fitted:
-        return len(corpus.recordings.keys() & fitted.get(use, ()))
+        return len(recordings.keys() & fitted.get(use, ()))
     media = {fitted["recordings"][name]["media"] for name in fitted[use]}
-    return sum(each["media"] in media for each in corpus.recordings.values())
+    return sum(each["media"] in media for each in recordings.values())

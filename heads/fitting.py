@@ -16,6 +16,7 @@ from heads.batches import Feed
 from heads.corpus import Corpus, Example, Features, log, open_corpus, verify
 from heads.forecasting import Forecast, choose_device, predict, within_memory
 from heads.judging import calibrate, require_onsets
+from heads.models.parts import Head
 from heads.results import describe, joined, provenance, truth_of, write_results
 from heads.runs import Run
 from heads.settings import Execution, Settings, splits_of
@@ -45,38 +46,61 @@ class Fit:
         if "global" in corpus.shapes:
             settings = replace(settings, layers=corpus.shapes["global"][0])
         self._settings, self._cache = settings, features.main
+        _require_unseen(corpus, features.main)
         self._folds = make_folds(corpus.training, settings.folds, features.main) if settings.folds else []
         self.record = describe(corpus, settings) | {"folds": [[each.id for each in fold] for fold in self._folds]}
 
     def run(self, folder: Path, execution: Execution) -> Run:
+        with runs.staged(folder) as scratch, within_memory():
+            self.write(scratch, execution)
+        return runs.open_run(folder)
+
+    def write(self, scratch: Path, execution: Execution, trained: list[Head] | None = None) -> None:
+        """With `trained`, those heads are calibrated and scored as they are."""
         corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)
         record: dict[str, Any] = {**self.record, "heads": {}}
         if dev := truth_of(corpus.calibration, settings) if corpus.calibration else None:
             require_onsets(dev, self._cache)
         truth = truth_of(corpus.scored, settings)
-        with runs.staged(folder) as scratch, within_memory():
-            verify(corpus)
-            forecasts: dict[str, Forecast] = {}
-            for subfolder, (training, held_out) in _rounds(corpus, self._folds).items():
-                feed = Feed(training, corpus.shapes, settings, device, execution.memory)
-                if feed.streamed:
-                    log.warning(f"the features don't fit in memory, so they stream within {execution.memory:g} GB")
-                heads = train(corpus.shapes, feed, settings, device, execution.progress)
-                for examples in held_out:
-                    unseen = Feed(examples, corpus.shapes, settings, device, execution.memory)
-                    forecasts |= predict(heads, unseen, settings, device)
-                if not all(np.isfinite(each.probabilities).all() for each in forecasts.values()):
-                    raise EgocacheError(f"the training diverged; give a lower --lr than {settings.lr:g}")
-                for seed, head in zip(settings.seeds, heads, strict=True):
-                    (own := runs.seed_folder(scratch, seed) / subfolder).mkdir(parents=True)
-                    (own / runs.HEAD_FILE).write_bytes(weights := save(head.cpu().state_dict()))
-                    record["heads"][Path(str(seed), subfolder).as_posix()] = hashlib.sha256(weights).hexdigest()
-            if dev:
-                record["calibration"] = calibrate(dev, settings.seeds, joined(forecasts, dev))
-            record["parameters"] = sum(parameter.numel() for parameter in heads[0].parameters())
-            record["provenance"] = provenance(device, execution.memory if feed.streamed else None)
-            write_results(scratch, record, corpus.scored, truth, forecasts)
-        return runs.open_run(folder)
+        verify(corpus)
+        forecasts: dict[str, Forecast] = {}
+        for subfolder, (training, held_out) in _rounds(corpus, self._folds).items():
+            feed = Feed(training, corpus.shapes, settings, device, execution.memory)
+            if feed.streamed and not trained:
+                log.warning(f"the features don't fit in memory, so they stream within {execution.memory:g} GB")
+            heads = trained or train(corpus.shapes, feed, settings, device, execution.progress)
+            for examples in held_out:
+                unseen = Feed(examples, corpus.shapes, settings, device, execution.memory)
+                forecasts |= predict(heads, unseen, settings, device)
+            if not all(np.isfinite(each.probabilities).all() for each in forecasts.values()):
+                raise EgocacheError(f"the training diverged; give a lower --lr than {settings.lr:g}")
+            for seed, head in zip(settings.seeds, heads, strict=True):
+                (own := runs.seed_folder(scratch, seed) / subfolder).mkdir(parents=True)
+                (own / runs.HEAD_FILE).write_bytes(weights := save(head.cpu().state_dict()))
+                record["heads"][Path(str(seed), subfolder).as_posix()] = hashlib.sha256(weights).hexdigest()
+        if dev:
+            record["calibration"] = calibrate(dev, settings.seeds, joined(forecasts, dev))
+        record.setdefault("parameters", sum(parameter.numel() for parameter in heads[0].parameters()))
+        record["provenance"] = provenance(device, execution.memory if feed.streamed else None)
+        write_results(scratch, record, corpus.scored, truth, forecasts)
+
+
+def _require_unseen(corpus: Corpus, cache: object) -> None:
+    """An adapter that was trained on a recording has put its labels into the features."""
+    for use, examples in (("calibrate on", corpus.calibration), ("be scored on", corpus.scored)):
+        seen = {
+            each.id: corpus.streams["global"].adapter_saw(each.recording.media_id)
+            for each in examples
+            if "global" in corpus.streams
+        }
+        if names := [name for name in seen if seen[name]]:
+            raise EgocacheError(
+                f"{cache}: its adapter was trained on {names[0]}, so a head can't {use} that; tune with --calibrate"
+            )
+        if None in seen.values():
+            log.warning(
+                f"the adapter doesn't say what it was trained on; make sure that a head may {use} these recordings"
+            )
 
 
 def make_folds(examples: Sequence[Example], count: int, cache: object) -> list[list[Example]]:

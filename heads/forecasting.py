@@ -47,10 +47,14 @@ def grid_of(example: Example) -> tuple[int, ...]:
     return example.sources["visual"].shape("visual")[1:3] if "visual" in example.sources else (0, 0)
 
 
+def probabilities_of(logits: torch.Tensor, settings: Settings) -> torch.Tensor:
+    return logits.sigmoid() if settings.loss == "bce" or fusion_of(settings).family == "rule" else logits.softmax(-1)
+
+
 @torch.no_grad()
 def predict(heads: Sequence[Head], feed: Feed, settings: Settings, device: torch.device) -> dict[str, Forecast]:
     """By recording."""
-    examples, binary = feed.examples, settings.loss == "bce" or fusion_of(settings).family == "rule"
+    examples = feed.examples
     sizes = [1 + math.prod(grid_of(example)) for example in examples]
     scores, weights = [], []
     for window in feed.windows(1, shuffle=False):
@@ -58,7 +62,7 @@ def predict(heads: Sequence[Head], feed: Feed, settings: Settings, device: torch
             batch = window.batch(chosen)
             outputs = [head(batch) for head in heads]
             logits = torch.stack([output.logits for output in outputs])
-            scores.append(logits.sigmoid() if binary else logits.softmax(-1))
+            scores.append(probabilities_of(logits, settings))
             if own := [output.attention for output in outputs if output.attention is not None]:
                 weights.append(torch.nn.functional.pad(torch.stack(own).half(), (0, max(sizes) - own[0].shape[1])))
     probabilities = torch.cat(scores, dim=1).cpu().numpy()

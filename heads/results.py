@@ -22,6 +22,7 @@ from heads.timelines import timeline_of, write_timelines
 from heads.truth import Truth
 
 MARKS = ("random_weights", "synthetic", "deployable")  # said in every file of results
+OF_A_MODEL = ("width", "backbone", "source", "random_weights", "licence")
 
 
 def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
         "settings": asdict(settings),
         "streams": {name: stream.id for name, stream in corpus.streams.items()},
         "stream_settings": {name: dict(stream.settings) for name, stream in corpus.streams.items()},
+        "models": {name: {key: getattr(stream, key) for key in OF_A_MODEL} for name, stream in corpus.streams.items()},
         "shapes": dict(corpus.shapes),
         "dataset": corpus.dataset,
         "labels_digest": corpus.labels_digest,
@@ -44,6 +46,7 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
         "deployable": not fusion_of(settings).reads_labels,
         "calibration": None,
         "evaluation": None,
+        "tuning": None,
     }
 
 

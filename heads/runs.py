@@ -19,7 +19,8 @@ from heads.settings import Settings, fusion_of
 FORMAT_VERSION = 2
 RUN_FILE, METRICS_FILE, TIMELINES_FILE = "run.json", "metrics.json", "timelines.parquet"
 HEAD_FILE, PREDICTIONS_FILE, ATTENTION_FILE = "head.safetensors", "predictions.parquet", "attention.parquet"
-IDENTITY = ("streams", "labels_digest", "media_digest", "evaluation")  # with the settings
+ADAPTER_FOLDER = "adapter"
+IDENTITY = ("streams", "labels_digest", "media_digest", "evaluation", "tuning")  # with the settings
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,9 @@ def holds(path: Path, record: Mapping[str, Any]) -> bool:
     defaults = asdict(Settings(fusion=now["settings"]["fusion"]))
     with as_written(path / RUN_FILE):
         same_settings = defaults | earlier["settings"] == now["settings"]
-        return same_settings and all(earlier.get(key) == now.get(key) for key in IDENTITY)
+        # A tuned run's streams are unknown until it is trained. They follow from where it started.
+        keys = ["tuning"] if now.get("tuning") else IDENTITY
+        return same_settings and all(earlier.get(key) == now.get(key) for key in keys)
 
 
 def choose_folder(out: str | Path | None, default: Path, record: Mapping[str, Any]) -> Path:

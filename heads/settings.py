@@ -115,6 +115,23 @@ def splits_of(settings: Settings) -> Splits:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """How to train an adapter. The batch, the loss and the targets are the frozen run's."""
+
+    rank: int = 16
+    alpha: float = 32  # a change is scaled by alpha / rank
+    upper: int | None = None  # adapt only the last so many layers; default: all
+    fixed_head: bool = False
+    epochs: int = 1
+    lr: float = 1e-4
+    seed: int | None = None  # which of the frozen run's heads to start from; default: its first
+    calibrate: bool = False  # a calibrated run's tuning is calibrated anyway
+
+    def __post_init__(self) -> None:
+        Settings(fusion="global", epochs=self.epochs, lr=self.lr)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Execution:
     """Where to train."""
 

@@ -29,7 +29,7 @@ def learning_rate(peak: float, progress: float) -> float:
 
 
 @contextmanager
-def _seeded(device: torch.device, *numbers: int) -> Iterator[None]:
+def seeded(device: torch.device, *numbers: int) -> Iterator[None]:
     """A seed's randomness depends neither on the seeds beside it nor on the caller's, which it leaves alone."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
@@ -40,7 +40,7 @@ def _seeded(device: torch.device, *numbers: int) -> Iterator[None]:
 
 
 @contextmanager
-def _training_on(device: torch.device) -> Iterator[None]:
+def training_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
@@ -61,8 +61,14 @@ class AdamW:
         self._steps = [each.new_zeros(()) for each in parameters]
         self.lr = parameters[0].new_zeros(())
 
+    @property
+    def state(self) -> list[Tensor]:
+        return [*self._means, *self._squares, *self._steps]
+
     def descend(self, loss: Tensor) -> None:
-        gradients = [each.contiguous() for each in torch.autograd.grad(loss, self._parameters)]
+        self.apply([each.contiguous() for each in torch.autograd.grad(loss, self._parameters)])
+
+    def apply(self, gradients: list[Tensor]) -> None:
         with torch.no_grad():
             state: tuple[Any, Any, Any, Any] = self._means, self._squares, [], self._steps
             adamw(self._parameters, gradients, *state, fused=True, amsgrad=False, maximize=False, lr=self.lr, **ADAMW)
@@ -73,7 +79,7 @@ class Learner:
         self._settings, self._seed, self._device = settings, seed, device
         self._seen, self._total = 0, feed.rows * settings.epochs
         self._shares = class_shares(feed.examples).to(device)
-        with _seeded(device, seed):
+        with seeded(device, seed):
             self.head = build_head(settings, shapes).to(device)
         self._optimizer = AdamW(list(self.head.parameters()))
 
@@ -86,7 +92,7 @@ class Learner:
             batch = window.batch(chosen)
             self._optimizer.descend(objective(self.head(batch), batch, window.targets(chosen), settings, self._shares))
 
-        with _seeded(self._device, self._seed, self._seen + 1):
+        with seeded(self._device, self._seed, self._seen + 1):
             full_step: Callable[[Tensor], None] = step
             for number, chosen in enumerate(torch.randperm(len(window)).to(self._device).split(size)):
                 if number == 1 and as_graph and len(window) > MIN_GRAPH_STEPS * size:
@@ -120,7 +126,7 @@ def train(shapes: Shapes, feed: Feed, settings: Settings, device: torch.device, 
         return [rule] * len(settings.seeds)
     learners = [Learner(shapes, settings, seed, device, feed) for seed in settings.seeds]
     total = feed.rows * settings.epochs * len(learners)
-    with _training_on(device), tqdm(total=total, desc="training", unit=" rows", disable=not progress) as bar:
+    with training_on(device), tqdm(total=total, desc="training", unit=" rows", disable=not progress) as bar:
         for window in feed.windows(settings.epochs, shuffle=True):
             for learner in learners:
                 learner.learn(window, bar)

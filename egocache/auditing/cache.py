@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.origin import as_extracted, require_same_media
 from egocache.people import pool_people
-from egocache.recordings import MAX_TRACKS, Dataset, Recording, Source, log
+from egocache.recordings import MAX_TRACKS, Dataset, Recording, log
 from egocache.settings import Execution, Settings, release_of
 from egocache.store.reader import Cache, CachedRecording, open_cache
 from egocache.streams import require_same, settings_for
@@ -30,7 +30,6 @@ from egocache.streams import require_same, settings_for
 # float32's allows for float16 storage. bfloat16's is wide, and so the layers are also checked in float32.
 ROW_LIMITS = {"float32": 2e-3, "bfloat16": 0.15}
 MAX_SAMPLES = 1000
-S = TypeVar("S", bound=Source)
 
 
 def audit(
@@ -90,17 +89,7 @@ class Moment:
         return f"{self.recording.id} at {self.cutoff / plan.STEPS_PER_SECOND} s"
 
     def cut_off(self) -> Recording:
-        """The recording as it would be had its media and boxes stopped just before the cutoff."""
-        time, annotations = Fraction(self.cutoff, plan.STEPS_PER_SECOND), self.recording.annotations
-
-        def cut(sources: Sequence[S]) -> tuple[S, ...]:
-            begun = [each for each in sources if each.offset + each.start < time] or sources[:1]
-            return tuple(replace(each, end=max(each.start, min(each.end, time - each.offset))) for each in begun)
-
-        if (boxes := annotations.boxes) is not None:
-            annotations = replace(annotations, boxes=boxes[boxes["time_us"] < int(time * plan.MICROSECONDS)])
-        audio, video = cut(self.recording.audio), cut(self.recording.video)
-        return replace(self.recording, audio=audio, video=video, annotations=annotations)
+        return self.recording.until(Fraction(self.cutoff, plan.STEPS_PER_SECOND))
 
     def decode(self, recording: Recording) -> list[Block]:
         """From a block before the cutoff's window to the block of the next cutoff."""

@@ -17,6 +17,7 @@ from egocache.store.format import digest
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 HISTORY = "egocache.json"  # ours: the weights that it was trained on top of, and the recordings that it saw
+SEEN_DIGITS = 16  # of each recording's media id
 # Where transformers nests the language model changes between its versions.
 PROJECTION = r"(?:.*\.)?(?:language_)?model\.layers\.({layers})\.self_attn\.([qkvo])_proj"
 KEY = re.compile(PROJECTION.format(layers=r"\d{1,4}") + r"\.lora_([AB])\.weight")
@@ -67,8 +68,9 @@ class Adapter:
             raise EgocacheError(f"{folder / TENSORS}: has no weights, or some that are NaN or infinite")
         hashes = [(place, *map(hub.hash_tensor, pair)) for place, pair in sorted(self.low_rank.pairs.items())]
         self.digest = digest([self.low_rank.scale, hashes])[:32]
+        self.name = f"lora-{self.digest[:8]}"
         self.base: str | None = None
-        self.saw: list[str] | None = None  # media ids, cut short
+        self.saw: list[str] | None = None
         if (folder / HISTORY).exists():
             try:
                 history = json.loads((folder / HISTORY).read_bytes())

@@ -192,3 +192,12 @@ def open_weights(settings: Settings) -> Checkpoint:
         checkpoint.adapter = Adapter(Path(settings.adapter))
         checkpoint.adapter.require_fit(checkpoint.sizes.text)
     return checkpoint
+
+
+def write_random_weights(backbone: str, folder: str | Path) -> None:
+    """A checkpoint of a backbone's real sizes and layout, for benchmarks. It is marked as random."""
+    sizes = release_of(Settings(backbone=backbone)).sizes
+    assert isinstance(sizes, Layout)
+    if Path(folder).exists() and any(Path(folder).iterdir()):
+        raise EgocacheError(f"{folder}: is not empty")
+    RandomCheckpoint(sizes).save(Path(folder))

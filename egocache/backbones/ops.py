@@ -34,8 +34,10 @@ class Ops:
         self.device, self.dtype = device, dtype
         self.queries_at_once = 512 if device.type == "cuda" else 192
 
-    def upload(self, array: np.ndarray) -> Tensor:
+    def upload(self, array: np.ndarray | Tensor) -> Tensor:
         """Copy to the device without waiting for the work queued there."""
+        if isinstance(array, Tensor):
+            return array
         tensor = torch.from_numpy(array)
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from egocache.backbones import QWEN
-from egocache.backbones.checkpoint import RandomCheckpoint
+from egocache.backbones.checkpoint import write_random_weights
 from egocache.backbones.layout import Layout
 from egocache.bench import stages
 from egocache.bench.files import write_easycom_like
@@ -53,7 +53,7 @@ def run_benchmark(
             inputs = Inputs(manifest=folder / "manifest.csv")
             with (folder / "manifest.csv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([["id", "video"], ["video", video.resolve()]])
-        _apart(write_weights, settings)
+        _apart(write_random_weights, settings.backbone, settings.weights)
         return measure(inputs, settings, execution, folder / "cache", stock)
 
 
@@ -68,12 +68,6 @@ def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Pat
     steady = figures["files_to_cache_ms"]
     figures["times_stock"] = figures["stock_ms"] / steady if stock and steady else None
     return figures | {"versions": {name: version(name) for name in ("egocache", "torch", "transformers", "av")}}
-
-
-def write_weights(settings: Settings) -> None:
-    sizes = release_of(settings).sizes
-    assert isinstance(sizes, Layout)
-    RandomCheckpoint(sizes).save(Path(str(settings.weights)))
 
 
 def _apart(stage: Callable[..., T], *arguments: Any) -> T:

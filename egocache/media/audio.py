@@ -61,7 +61,7 @@ def _place(source: AudioSource, channel: int | None) -> Iterator[tuple[int, np.n
     position = math.ceil((source.offset + source.start) * source.rate)
     end = math.ceil((source.offset + source.end) * source.rate)
     for begin, late, frame in _runs(source, position):
-        samples = _mono(frame, source, channel)[late:]
+        samples = mono(frame, source.path, source.rate, channel)[late:]
         yield begin, samples[: max(0, end - begin)]
         position = begin + len(samples)
     if end - position > MAX_SHORTFALL * source.rate:
@@ -99,16 +99,21 @@ def _runs(source: AudioSource, position: int) -> Iterator[tuple[int, int, av.Aud
         yield begin, dropped, joined
 
 
-def _mono(frame: av.AudioFrame, source: AudioSource, channel: int | None) -> np.ndarray:
+def mono(frame: av.AudioFrame, where: object, rate: int, channel: int | None) -> np.ndarray:
     channels = frame.layout.nb_channels
-    if frame.sample_rate != source.rate or (channel or 1) > channels:
-        raise MediaError(f"{source.path}: the sample rate or channel count changes part-way")
+    if frame.sample_rate != rate or (channel or 1) > channels:
+        raise MediaError(f"{where}: the sample rate or channel count changes part-way")
     raw = frame.to_ndarray()
     planes = raw if frame.format.is_planar else raw.reshape(-1, channels).T
-    samples = planes[channel - 1].astype(np.float32) if channel else planes.mean(axis=0, dtype=np.float32)
-    if raw.dtype.kind == "f":
-        if not (np.abs(samples) < MAX_AMPLITUDE).all():
-            raise MediaError(f"{source.path}: has samples that are NaN, infinite or absurdly large")
+    samples = as_float(planes[channel - 1] if channel else planes.mean(axis=0, dtype=np.float32), raw.dtype)
+    if raw.dtype.kind == "f" and not (np.abs(samples) < MAX_AMPLITUDE).all():
+        raise MediaError(f"{where}: has samples that are NaN, infinite or absurdly large")
+    return samples
+
+
+def as_float(samples: np.ndarray, stored_as: np.dtype) -> np.ndarray:
+    """With full scale at 1."""
+    samples, full_scale = samples.astype(np.float32), 2 ** (8 * stored_as.itemsize - 1)
+    if stored_as.kind == "f":
         return samples
-    full_scale = 2 ** (8 * raw.itemsize - 1)
-    return (samples - full_scale if raw.dtype.kind == "u" else samples) / np.float32(full_scale)
+    return (samples - full_scale if stored_as.kind == "u" else samples) / np.float32(full_scale)

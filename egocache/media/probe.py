@@ -38,7 +38,7 @@ def is_lfs_pointer(path: Path) -> bool:
 
 
 @contextmanager
-def naming_errors(path: Path) -> Iterator[None]:
+def naming_errors(path: Path | str) -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
@@ -84,12 +84,15 @@ def probe_audio(path: Path) -> AudioSource | None:
         return AudioSource(path, stream.index, start, end, offset, rate, channels)
 
 
+def first_video(media: InputContainer) -> av.VideoStream | None:
+    """Cover art is not video."""
+    return next((stream for stream in media.streams.video if not stream.disposition & Disposition.attached_pic), None)
+
+
 def probe_video(path: Path) -> VideoSource | None:
-    """The file's first video stream. Cover art is not video."""
     _refuse_stand_ins(path)
     with open_media(path) as media:
-        stream = next((s for s in media.streams.video if not s.disposition & Disposition.attached_pic), None)
-        if stream is None:
+        if (stream := first_video(media)) is None:
             return None
         if stream.codec_context is None or max(stream.codec_context.width, stream.codec_context.height) > MAX_SIDE:
             raise MediaError(f"{path}: the video has an unknown codec, or a side over {MAX_SIDE} pixels")

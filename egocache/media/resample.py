@@ -23,7 +23,7 @@ class CausalResampler:
         self._history = np.zeros(self._down * math.ceil(taps / (self._up * self._down)), np.float32)
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
-        """Resample the next piece, which must last a whole number of seconds."""
+        """Resample the next piece, which must give a whole number of samples."""
         if self._up == self._down:
             return samples
         joined = np.concatenate([self._history, samples])

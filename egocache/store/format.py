@@ -52,6 +52,11 @@ class Stream:
     random_weights: bool
     licence: str | None  # of the weights
 
+    def adapter_saw(self, media_id: str) -> bool | None:
+        """Whether an adapter behind it was trained on that recording. None where the adapter doesn't say."""
+        seen = self.settings.get("adapter_saw", ())
+        return None if seen is None else media_id.startswith(tuple(map(str, seen)))
+
 
 @dataclass(frozen=True)
 class ArrayLayout:

@@ -166,6 +166,10 @@ def run_table(runs: Mapping[str, Run]) -> Table:
         defaults = asdict(Settings(fusion=run.settings.fusion))
         changed = [f"{key} {value}" for key, value in asdict(run.settings).items() if value != defaults[key]]
         changed += [f"counterfactual {change}"] if (change := counterfactual_of(run)) else []
+        tuning = (record_of(run).get("tuning") or {}).items()
+        changed += [
+            f"LoRA {key} {value}" for key, value in tuning if value and key not in ("from", "seed", "calibrate")
+        ]
         streams = ", ".join(f"{stream} {identity[:8]}" for stream, identity in run.streams.items())
         rows.append([name, run.settings.fusion, streams, "; ".join(changed)])
     return Table("runs", "The runs", ["Run", "Fusion", "Streams, by id", "Settings other than the defaults"], rows)

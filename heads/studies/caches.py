@@ -76,9 +76,9 @@ class Caches:
 
     def _enter(self, stream: str, arm: Arm) -> Path:
         keys: dict[str, Any] = {**arm.features, "layers": max(arm.settings.layers or 0, egocache.Settings.layers)}
-        backbone = (stream == "audio" and keys.get("audio_backbone")) or keys.get("backbone", DEFAULT_BACKBONE)
-        sense = "audio" if stream == "audio" else "visual"
-        encoder = None if stream == "global" else keys.get(f"{sense}_encoder")
+        sense = "visual" if stream == "people" else stream
+        backbone = keys.get(f"{sense}_backbone") or keys.get("backbone", DEFAULT_BACKBONE)
+        encoder = keys.get(f"{sense}_encoder")
         own = {key: keys[key] for key in DECIDED_BY[stream] if key in keys}
         own = {key: value for key, value in own.items() if value != getattr(egocache.Settings, key)}
         model: dict[str, Any] = {"backbone": backbone, "weights": self._weights.get(backbone)}

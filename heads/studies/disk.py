@@ -27,11 +27,21 @@ def run_size(arm: Arm, features: Features, summaries: Mapping[Path, Summary]) ->
         layers = (settings.layers or egocache.Settings.layers,) * (array == "global")
         shapes[array] = (*layers, known or egocache.open_cache(path).streams[stream].width)
     with torch.device("meta"):
-        head = 0 if arm.of else sum(tensor.nbytes for tensor in build_head(settings, shapes).state_dict().values())
+        head = (
+            0
+            if arm.counterfactual
+            else sum(tensor.nbytes for tensor in build_head(settings, shapes).state_dict().values())
+        )
     by_split = _cutoffs_by_split(Path(features.main), summaries)
     scored = sum(by_split.get(split, 0) for split in splits_of(settings).scored)
     tokens = arm.features.get("frame_tokens", egocache.Settings.frame_tokens) if fusion.slots else 0
     a_cutoff = HORIZONS * BYTES_A_PAIR + tokens * BYTES_A_WEIGHT
+    if arm.tuning:
+        main = Path(features.main)
+        recordings = () if main in summaries else egocache.open_cache(main).recordings.values()
+        return (
+            head + scored * a_cutoff + (summaries[main].size if main in summaries else sum(r.size for r in recordings))
+        )
     return len(settings.seeds) * ((settings.folds or 1) * head + scored * a_cutoff)
 
 

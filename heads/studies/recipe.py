@@ -14,16 +14,22 @@ import charset_normalizer
 import egocache
 from egocache import EgocacheError
 from heads.counterfactuals import Counterfactual, choose_counterfactual
-from heads.settings import Settings
+from heads.settings import Settings, Tuning
+from heads.tuning.tune import require_tunable
 
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
 NUMBER = (int, float)
 KINDS: dict[str, Any] = {
-    **dict.fromkeys(("backbone", "audio_backbone", "refresh", "query", "dtype", "fusion", "label_rule", "eval"), str),
-    **dict.fromkeys(("context", "frame_tokens", "layers", "epochs", "batch_size", "folds"), int),
+    **dict.fromkeys(
+        ("backbone", "audio_backbone", "visual_backbone", "refresh", "query", "dtype", "fusion", "label_rule", "eval"),
+        str,
+    ),
+    **dict.fromkeys(
+        ("context", "frame_tokens", "layers", "epochs", "batch_size", "folds", "rank", "upper", "seed"), int
+    ),
     **dict.fromkeys(("audio_encoder", "visual_encoder", "modality", "loss", "of", "counterfactual"), str),
-    **dict.fromkeys(("hold", "calibrate", "adapter"), bool),
-    **dict.fromkeys(("lr", "audio_delay", "history", "asd_weight", "amount"), NUMBER),
+    **dict.fromkeys(("hold", "calibrate", "adapter", "lora", "fixed_head"), bool),
+    **dict.fromkeys(("lr", "audio_delay", "history", "asd_weight", "amount", "alpha"), NUMBER),
     "seeds": list,
 }
 KIND_NAMES = {str: "text in quotes", int: "a whole number", bool: "true or false", NUMBER: "a number", list: "a list"}
@@ -38,8 +44,9 @@ class Arm:
     settings: Settings
     features: Mapping[str, Any]  # its other keys, which say what to extract
     against: tuple[str, ...]  # the arms that it is compared with
-    of: str | None = None  # the arm whose heads it scores again, under the counterfactual
+    of: str | None = None  # the arm whose heads it scores under the counterfactual, or tunes
     counterfactual: Counterfactual | None = None
+    tuning: Tuning | None = None
 
 
 @dataclass(frozen=True)
@@ -136,25 +143,38 @@ def _arm(pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earli
 
     name, baselines = named(pattern), tuple(map(named, against if isinstance(against, list) else [against]))
     if keys.keys() & OF_AN_EVALUATION:
-        return _evaluation(name, keys, baselines, earlier)
+        return _derived(name, keys, baselines, earlier)
+    if stray := keys.keys() & {"lora", "rank", "alpha", "upper", "fixed_head", "seed"}:
+        raise EgocacheError(f"{min(stray)} is for an arm with `of` and `lora = true`")
     keys |= overrides
     if "backbone" in overrides:
-        keys.pop("audio_backbone", None)
+        keys = {key: value for key, value in keys.items() if not key.endswith("_backbone")}
     if "fusion" not in keys:
         raise EgocacheError("give its fusion")
     settings = Settings(**{field.name: keys.pop(field.name) for field in fields(Settings) if field.name in keys})
     return Arm(name, settings, keys, tuple(baseline for baseline in baselines if baseline != name))
 
 
-def _evaluation(name: str, keys: Mapping[str, Any], against: tuple[str, ...], earlier: list[Arm]) -> Arm:
-    if not {"of", "counterfactual"} <= keys.keys() <= OF_AN_EVALUATION:
-        raise EgocacheError("a counterfactual arm has `of`, `counterfactual`, and perhaps `amount` and `against`")
+def _derived(name: str, keys: Mapping[str, Any], against: tuple[str, ...], earlier: list[Arm]) -> Arm:
+    options = {field.name for field in fields(Tuning)} - {"calibrate"}
+    needed, allowed = ({"of", "lora"}, options) if keys.get("lora") else ({"of", "counterfactual"}, {"amount"})
+    if not needed <= keys.keys() <= needed | allowed:
+        raise EgocacheError(
+            f"such an arm has {' and '.join(sorted(needed))}, and perhaps against, {', '.join(sorted(allowed))}"
+        )
     if not (fitted := next((arm for arm in earlier if arm.name == keys["of"] and not arm.of), None)):
         raise EgocacheError(f"is of {keys['of']!r}, and no fitted arm above it has that name")
     if fitted.settings.folds:
         raise EgocacheError("a run of folds can't be scored again")
-    change = choose_counterfactual(keys["counterfactual"], keys.get("amount"), fitted.settings)
-    return replace(fitted, name=name, against=against or (fitted.name,), of=fitted.name, counterfactual=change)
+    arm = replace(fitted, name=name, against=against or (fitted.name,), of=fitted.name)
+    if keys.get("lora"):
+        require_tunable(fitted.settings)
+        if keys.get("seed") not in (None, *fitted.settings.seeds):
+            raise EgocacheError(f"seed = {keys['seed']}: {fitted.name} has no such seed")
+        return replace(arm, tuning=Tuning(**{key: keys[key] for key in options & keys.keys()}))
+    return replace(
+        arm, counterfactual=choose_counterfactual(keys["counterfactual"], keys.get("amount"), fitted.settings)
+    )
 
 
 def _check_together(arms: list[Arm]) -> None:

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from heads.studies import published
 from heads.studies.caches import Caches, name_of, short_hash
 from heads.studies.disk import run_size
 from heads.studies.recipe import Arm, Recipe, blaming, read_recipe
+from heads.tuning.tune import Tune
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Work:
         for arm in recipe.arms:
             with blaming(f"{recipe.path}: arm {arm.name}"):
                 self._features[arm.name] = caches.provide(arm)
+        if any(arm.tuning for arm in recipe.arms) and not find_spec("peft"):
+            raise EgocacheError(f"{recipe.path}: its LoRA arms need peft: pip install 'egocache[lora]'")
         self.extractions, self._extract = list(caches.extractions.values()), extract
         devices = [str(choose_device(execution.device))]
         self._extracting = egocache.Execution(devices=devices, progress=execution.progress)
@@ -115,8 +119,13 @@ class Work:
             done = arm.name in fitted
             sizes.append(0 if done else run_size(arm, features, summaries))
             task = f"fit {arm.settings.fusion}, {len(arm.settings.seeds)} seed(s)"
-            task = "is fitted" if done else f"score {arm.of} under {arm.counterfactual}" if arm.of else task
-            rows.append([arm.name, task, Number(sizes[-1] / 1e9, 2)])
+            if arm.of:
+                task = (
+                    f"tune {arm.of}, and extract again" if arm.tuning else f"score {arm.of} under {arm.counterfactual}"
+                )
+            if arm.tuning and not (done or self._extract):
+                raise EgocacheError(f"arm {arm.name}: tuning needs the media, so leave out --no-extract")
+            rows.append([arm.name, "is fitted" if done else task, Number(sizes[-1] / 1e9, 2)])
         free = min(_free_space(path) for path in (self._folder, self.extractions[0].path))
         note = f"It needs about {sum(sizes) / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
         return as_text(Table("plan", self._recipe.title, ["Cache or arm", "Task", "GB"], rows, note)), sum(sizes)
@@ -134,12 +143,17 @@ class Work:
                 fitted[arm.name] = runs.open_run(folder) if done else planned.run(folder, self._execution)
         return fitted
 
-    def _place(self, arm: Arm, fitted: Mapping[str, Run]) -> tuple[Fit | Evaluation, Path, bool]:
+    def _place(self, arm: Arm, fitted: Mapping[str, Run]) -> tuple[Fit | Evaluation | Tune, Path, bool]:
         """Its work, its folder, and whether that holds the result already."""
         features, change = self._features[arm.name], arm.counterfactual
-        planned = (
-            Evaluation(fitted[arm.of], features, None, *change) if arm.of and change else Fit(features, arm.settings)
-        )
+        planned: Fit | Evaluation | Tune
+        if arm.of and arm.tuning:
+            weights = next(each.settings.weights for each in self.extractions if each.path == features.main)
+            planned = Tune(fitted[arm.of], features, self._inputs, arm.tuning, weights)
+        elif arm.of and change:
+            planned = Evaluation(fitted[arm.of], features, None, *change)
+        else:
+            planned = Fit(features, arm.settings)
         folder = runs.choose_folder(None, self._folder / "runs" / _slug(arm.name), planned.record)
         return planned, folder, runs.holds(folder, planned.record)
 

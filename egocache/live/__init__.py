@@ -1,0 +1,1 @@
+"""Features as the media arrives."""

@@ -1,0 +1,173 @@
+"""A file, stream or device as pieces, each as soon as the frames that it needs have come."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+
+from egocache import plan
+from egocache.errors import EgocacheError
+from egocache.live.features import GAP
+from egocache.media.audio import MAX_LATENESS, mono
+from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, probe_audio, probe_video, seconds
+from egocache.recordings import MediaError, Source, align, log
+
+TIMEOUT = 15  # seconds without a byte
+# How far one stream may run ahead before the other counts as stalled. A file loses no time by waiting.
+PATIENCE = {"file": 5, "stream": 2}
+FRAME_LEAD = Fraction(1, 10)  # a cutoff's latest slot is at least this much before it
+
+
+class Piece(NamedTuple):
+    """Sound, a frame, or with neither, word that no sound comes before this time."""
+
+    time: Fraction
+    end: Fraction
+    sound: np.ndarray | None = None
+    picture: Callable[[], np.ndarray] | None = None
+
+
+class LiveSource:
+    """Iterate once. `source` is a path, `-` for standard input, or whatever else FFmpeg opens."""
+
+    def __init__(
+        self,
+        source: str | Path,
+        *,
+        format: str | None = None,
+        options: Mapping[str, str] | None = None,
+        channel: int | None = None,
+    ) -> None:
+        self._name, self._channel, path = str(source), channel, Path(source)
+        self.is_file = format is None and path.is_file()
+        address = str(path.absolute()) if self.is_file else "pipe:0" if source == "-" else self._name
+        placed = _placed(path) if self.is_file else {}
+        if format is not None and format not in av.formats_available:
+            raise EgocacheError(f"--format {format}: this PyAV has no such format or device")
+        with ExitStack() as closing:
+            try:
+                timeout = None if self.is_file or source == "-" else TIMEOUT
+                media = av.open(address, "r", format, dict(options or {}), timeout=timeout, **LENIENT_TAGS)
+            except av.FFmpegError as error:
+                raise MediaError(f"{source}: can't be opened: {error.strerror}") from None
+            self._media = closing.enter_context(media)
+            self._audio, self._video = next(iter(media.streams.audio), None), first_video(media)
+            streams = [stream for stream in (self._audio, self._video) if stream is not None]
+            if not streams or any(stream.codec_context is None for stream in streams):
+                raise MediaError(f"{source}: has no sound or picture that can be decoded")
+            self.rate = self._audio.codec_context.rate if self._audio else plan.SAMPLE_RATE
+            if channel is not None and not 1 <= channel <= (self._audio.codec_context.channels if self._audio else 0):
+                raise EgocacheError(f"{source}: has no channel {channel}; channels count from 1")
+            zero = min(seconds(stream.start_time or 0, stream) for stream in streams)
+            self._offsets = {s.index: placed[s.index].offset if self.is_file else -zero for s in streams}
+            self._ends = {index: each.offset + each.end for index, each in placed.items()}
+            self.picture: tuple[int, int] | None = None  # upright
+            self._pieces, self._early = self._decode(), list[Piece]()
+            for piece in self._pieces if self._video else ():
+                self._early.append(piece)
+                if self.picture or (piece.end - self._early[0].time > TIMEOUT and not self.is_file):
+                    break
+            if self._video and not self.picture:
+                raise MediaError(f"{source}: its video stream gives no frame")
+            closing.pop_all()
+
+    def __iter__(self) -> Generator[Piece, None, None]:
+        with self._media:
+            patience = PATIENCE["file" if self.is_file else "stream"]
+            early, self._early = self._early, []
+            yield from in_order(itertools.chain(early, self._pieces), bool(self._audio), bool(self._video), patience)
+
+    def _decode(self) -> Iterator[Piece]:
+        position, warned = None, False  # in samples
+        if self._video and self.is_file:
+            self._video.codec_context.thread_type = "AUTO"  # on a stream it would add latency
+        with naming_errors(self._name):
+            for packet in self._media.demux([stream for stream in (self._audio, self._video) if stream]):
+                try:
+                    frames = packet.decode()
+                except av.InvalidDataError:
+                    if self.is_file:
+                        raise
+                    if not warned:
+                        log.warning(f"{self._name}: damaged packets are being left out")
+                    frames, warned = [], True
+                for frame in frames:
+                    time = (
+                        None
+                        if frame.pts is None
+                        else self._offsets[packet.stream.index] + seconds(frame.pts, packet.stream)
+                    )
+                    end = self._ends.get(packet.stream.index, math.inf)
+                    if isinstance(frame, av.AudioFrame):
+                        piece = self._sound(frame, time, position, end)
+                        position = round(piece.end * self.rate)
+                        yield piece
+                    elif isinstance(frame, av.VideoFrame):
+                        if time is None:
+                            raise MediaError(f"{self._name}: its frames have no timestamps")
+                        if time < end:
+                            yield self._frame(frame, time, end)
+
+    def _sound(self, frame: av.AudioFrame, time: Fraction | None, position: int | None, end: float | Fraction) -> Piece:
+        """Placed as in an extraction."""
+        samples = mono(frame, self._name, self.rate, self._channel)
+        stamp = (position or 0) if time is None else math.ceil(time * self.rate)
+        if position is None or not -GAP * self.rate <= stamp - position <= (
+            tick if (tick := seconds(self.rate, self._audio)) > 1 else 0
+        ):
+            position = stamp
+        elif position - stamp > MAX_LATENESS * self.rate:
+            samples = samples[position - stamp :]
+        if self.is_file:
+            samples = samples[: max(0, math.ceil(end * self.rate) - position)]
+        return Piece(Fraction(position, self.rate), Fraction(position + len(samples), self.rate), samples)
+
+    def _frame(self, frame: av.VideoFrame, time: Fraction, end: float | Fraction) -> Piece:
+        if self.picture is None:
+            self._turns = round(frame.rotation / 90) % 4
+            self.picture = (frame.width, frame.height) if self._turns % 2 else (frame.height, frame.width)
+        return Piece(time, end if isinstance(end, Fraction) else time, picture=partial(_upright, frame, self._turns))
+
+
+def _placed(path: Path) -> dict[int, Source]:
+    audio, video = probe_audio(path), probe_video(path)
+    if not (audio or video):
+        return {}
+    _, sounds, pictures = align(audio, video)
+    return {source.index: source for source in (*sounds, *pictures)}
+
+
+def _upright(frame: av.VideoFrame, turns: int) -> np.ndarray:
+    return np.rot90(frame.to_ndarray(format="rgb24"), turns)
+
+
+def in_order(pieces: Iterator[Piece], audio: bool, video: bool, patience: float) -> Iterator[Piece]:
+    """Sound waits for the frames before it, unless those have stalled. Frames move the clock where sound is missing."""
+    sounds, frames = deque[Piece](), deque[Piece]()
+    last_end = heard = Fraction(0)
+    for piece in itertools.chain(pieces, [None]):
+        if piece is not None:
+            (sounds if piece.picture is None else frames).append(piece)
+        audio = piece is not None and bool(sounds or (audio and frames[-1].time - frames[0].time <= patience))
+        video = piece is not None and bool(frames or (video and sounds[-1].time - sounds[0].time <= patience))
+        while (sounds or frames) and (sounds or not audio) and (frames or not video):
+            if sounds and (not frames or sounds[0].end - FRAME_LEAD < frames[0].time):
+                heard = sounds[0].end
+                yield sounds.popleft()
+                continue
+            frame = frames.popleft()
+            yield frame._replace(end=frame.time)
+            if heard < frame.time < (sounds[0].time if sounds else math.inf):
+                yield Piece(frame.time, frame.time)
+            last_end = frame.end
+    # In a file the picture may outlast the sound.
+    if last_end > heard:
+        yield Piece(last_end, last_end)

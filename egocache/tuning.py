@@ -1,0 +1,178 @@
+"""The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a block's cutoffs a pass."""
+
+import json
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from egocache import plan
+from egocache.backbones import adapter
+from egocache.backbones.checkpoint import Checkpoint, open_weights
+from egocache.backbones.ops import Ops
+from egocache.background import Background, started_ahead
+from egocache.batching import Batcher
+from egocache.claim import shard_blocks
+from egocache.datasets import Inputs, read_dataset
+from egocache.devices import choose_devices
+from egocache.errors import EgocacheError
+from egocache.features import Featurizer
+from egocache.media.blocks import Block, read_blocks
+from egocache.media.decoders import Decoders, usable_cores
+from egocache.origin import as_extracted, require_same_media
+from egocache.plan import Segment
+from egocache.recordings import log
+from egocache.settings import Execution, release_of
+from egocache.store.reader import Cache
+from egocache.streams import require_same, settings_for
+
+MAX_RANK = 512
+TOWER_BLOCKS = 5  # a batch
+ATTENDING_AT_ONCE = 4096  # a whole block's tree, since each run of queries would add a copy of its keys to keep
+Minute = tuple[str, int]  # a recording's id, and which 300 of its cutoffs
+
+
+@dataclass(frozen=True)
+class Pass:
+    recording: str
+    rows: range
+    states: Callable[[], Tensor]  # [rows, layers, width], with the adapter as it is at the call
+
+
+class Tunable:
+    """The model that made a cache's `global`, on the media that it was made from."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        inputs: Inputs,
+        recordings: Sequence[str],
+        *,
+        rank: int = 16,
+        alpha: float = 32,
+        upper: int | None = None,
+        weights: str | Path | None = None,
+        execution: Execution | None = None,
+    ) -> None:
+        """`upper` adapts only the last so many layers. The adapter starts from PyTorch's random state."""
+        try:
+            import peft
+        except ImportError:
+            raise EgocacheError("tuning needs peft: pip install 'egocache[lora]'") from None
+        execution = execution or Execution()
+        if "global" not in cache.streams or "adapter" in cache.streams["global"].settings:
+            raise EgocacheError(f"{cache.path}: tuning starts from a global stream that was made with no adapter")
+        if not 1 <= rank <= MAX_RANK or not 0 < alpha < math.inf:
+            raise EgocacheError(
+                f"--rank {rank} --alpha {alpha:g}: give a rank from 1 to {MAX_RANK}, and a positive alpha"
+            )
+        self._find(cache, inputs, recordings)
+        (self._settings,) = settings_for({"global": cache.streams["global"]}, weights=weights)
+        checkpoint, (self.device, *_) = open_weights(self._settings), choose_devices(execution.devices)
+        if upper is not None and not 1 <= upper <= checkpoint.depth:
+            raise EgocacheError(f"--upper {upper}: give a number from 1 to the model's {checkpoint.depth} layers")
+        require_same(cache.streams, self._settings, checkpoint)
+
+        layers = "|".join(map(str, range(checkpoint.depth)[-(upper or checkpoint.depth) :]))
+        self._config = peft.LoraConfig(
+            r=rank, lora_alpha=alpha, target_modules=adapter.PROJECTION.format(layers=layers)
+        )
+        self.parameters = _fresh_parameters(checkpoint, self._config, self.device)
+        self._config.base_model_name_or_path = release_of(self._settings).repository
+        self._low_rank = adapter.LowRank.by_key(self.parameters, alpha / rank)
+
+        dtype, video = getattr(torch, str(self._settings.dtype)), any(each.video for each in self._recordings.values())
+        ops = checkpoint.choose_ops(self.device, dtype, execution.plain)
+        self._model = checkpoint.load(ops, ["global"], video, self._settings.query)
+        # The fused kernels have no backward pass.
+        self._model.language.ops = Ops(self.device, dtype)
+        self._model.language.ops.queries_at_once = ATTENDING_AT_ONCE
+        self._decoders = Decoders(usable_cores(), None if execution.plain else self.device.index)
+
+    def _find(self, cache: Cache, inputs: Inputs, names: Sequence[str]) -> None:
+        self.inputs = as_extracted(inputs, cache)  # with the cache's channel and kind of box
+        dataset = read_dataset(self.inputs)
+        found = {recording.id: recording for recording in dataset.recordings}
+        for name in names:
+            if name not in found:
+                raise EgocacheError(dataset.faults.get(name) or f"{cache.path}: {name} is not among the given inputs")
+            require_same_media(cache, found[name], trust_times=True)
+        self._recordings = {name: found[name] for name in names}
+        saw = sorted({cache.recordings[name].media_id[: adapter.SEEN_DIGITS] for name in names})
+        self._history = {"weights": cache.streams["global"].settings["weights"], "saw": saw}
+
+    def save_memory(self) -> bool:
+        """From now on, recompute each layer in the backward pass. False if that was so already."""
+        before, self._model.language.recompute = self._model.language.recompute, True
+        if not before:
+            log.warning("out of GPU memory; from now on each layer is computed twice, which takes less of it")
+        return not before
+
+    def passes(self, groups: Sequence[Sequence[Minute]]) -> Generator[list[Pass], None, None]:
+        """Each group's blocks, through the frozen towers. The next group decodes meanwhile."""
+        minutes, ahead = [minute for group in groups for minute in group], max(map(len, groups), default=0) + 1
+        with closing(started_ahead(self._decode, minutes, ahead)) as decoding:
+            for group in groups:
+                yield [each for minute in group for each in self._encode(minute, next(decoding))]
+
+    def _blocks(self, minute: Minute) -> tuple[int, range]:
+        """Where its context starts, and its own."""
+        own = shard_blocks(minute[1], self._recordings[minute[0]])
+        return Batcher(self._settings, self.device, 1).lead_in(own.start), own
+
+    def _decode(self, minute: Minute) -> Background[Block]:
+        first, own = self._blocks(minute)
+        recording = self._recordings[minute[0]].until(Fraction(own.stop * plan.BLOCK_SECONDS))
+        frame_size = release_of(self._settings).architecture.frame_size
+        size = recording.picture and frame_size(recording.picture, self._settings.frame_tokens)
+        blocks = read_blocks(recording, range(first, own.stop), size, self._decoders, self._decoders.next_in_line())
+        return Background(blocks, own.stop - first + 1)
+
+    def _encode(self, minute: Minute, decoded: Background[Block]) -> Generator[Pass, None, None]:
+        (first, own), featurizer = self._blocks(minute), Featurizer(self._model, self._settings, ["global"])
+        if first < own.start:
+            featurizer.encode(list(islice(decoded, own.start - first)))
+        while blocks := list(islice(decoded, TOWER_BLOCKS)):
+            _, windows, tokens = featurizer.encode(blocks)
+            for number, block in enumerate(blocks):
+                shown = windows[number * plan.BLOCK_STEPS :][: plan.BLOCK_STEPS]
+                media = {segment: tokens[segment] for window in shown for segment in window}
+                yield Pass(
+                    minute[0], range(block.index * plan.BLOCK_STEPS, block.stop), partial(self._states, shown, media)
+                )
+
+    def _states(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor]) -> Tensor:
+        self._model.language.adapt(self._low_rank)
+        return self._model.think(windows, media, self._settings.layers)
+
+    def save(self, folder: str | Path) -> str:
+        """As a peft adapter, with a record of the weights under it and its recordings. Gives its short name."""
+        self._config.save_pretrained(str(folder))
+        tensors = {key: each.detach().cpu() for key, each in self.parameters.items()}
+        save_file(tensors, Path(folder, adapter.TENSORS), {"format": "pt"})
+        Path(folder, adapter.HISTORY).write_text(json.dumps(self._history, indent=1))
+        return adapter.Adapter(Path(folder)).name
+
+
+def _fresh_parameters(checkpoint: Checkpoint, config: Any, device: torch.device) -> dict[str, Tensor]:
+    """peft makes and names them, round a stock model that has no weights."""
+    import peft
+
+    with torch.device("meta"):
+        model = peft.get_peft_model(checkpoint.module("stock").stock_model(checkpoint.config), config)
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            for half in (layer.lora_A, layer.lora_B):
+                half.to_empty(device="cpu")
+            layer.reset_lora_parameters("default", True)
+    tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return {key: tensor.to(device, torch.float32).requires_grad_() for key, tensor in tensors.items()}

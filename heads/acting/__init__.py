@@ -1,0 +1,1 @@
+"""A run on unlabelled media: a whole file, or as it arrives."""

@@ -1,0 +1,40 @@
+"""One head of a run, with all that is needed to make its features again."""
+
+from pathlib import Path
+
+from egocache import EgocacheError, Stream
+from heads import runs
+from heads.acting.controller import Controller
+from heads.corpus import log
+from heads.reporting.caveats import caveats
+from heads.runs import Run, as_written, record_of
+from heads.weights import choose_seed, load_head
+
+
+class Agent:
+    def __init__(self, run: Run | str | Path, seed: int | None, recall: int, adapter: str | Path | None) -> None:
+        self.run = run = runs.as_run(run)
+        record = record_of(run)
+        if not run.deployable or not run.streams:
+            raise EgocacheError(f"{run.path}: {run.settings.fusion} works from speech labels, so it can't run on media")
+        if "models" not in record:
+            raise EgocacheError(f"{run.path}: is from before runs named their models; fit it again")
+        seed = choose_seed(run, seed)
+        with as_written(run.path / runs.RUN_FILE):
+            self.shapes = {array: tuple(shape) for array, shape in record["shapes"].items()}
+            self.streams = {
+                name: Stream(name, identity, record["stream_settings"][name], **record["models"][name])
+                for name, identity in run.streams.items()
+            }
+            self.head = load_head(run, seed, self.shapes)
+        self.adapter = adapter or (run.path if record.get("tuning") else None)
+        self.controller, self.caveats = Controller(run, seed, recall), caveats([run])
+        for caveat in self.caveats:
+            log.warning(caveat)
+
+    def note_missing(self, video: bool, boxes: bool) -> None:
+        if not video and self.streams.keys() & {"visual", "people"}:
+            log.warning("there is no video, so the head's vision is masked")
+        elif not boxes and "people" in self.streams:
+            effect = "whole frames are pooled" if "pooled" in self.shapes else "nobody is in view"
+            log.warning(f"no boxes are given, so {effect}")

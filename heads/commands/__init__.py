@@ -1,0 +1,1 @@
+"""The subcommands. They parse and print; the work is elsewhere."""

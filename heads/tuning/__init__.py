@@ -1,0 +1,1 @@
+"""LoRA on the backbone, from a frozen run to a tuned one."""

@@ -1,0 +1,128 @@
+"""A tuning from start to end: train, extract with the adapter, and score that cache as any fit would."""
+
+import hashlib
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import egocache
+from egocache import EgocacheError, Inputs, Tunable
+from heads import runs
+from heads.batches import Feed
+from heads.corpus import Features, open_corpus, verify
+from heads.evaluation import count_seen, require_same_streams
+from heads.fitting import Fit
+from heads.forecasting import choose_device, within_memory
+from heads.fusions import STREAM_OF
+from heads.judging import require_onsets
+from heads.results import describe, truth_of
+from heads.runs import Run, record_of
+from heads.settings import Execution, Settings, Tuning, arrays_of, splits_of
+from heads.training import seeded
+from heads.tuning.descent import Descent
+from heads.weights import choose_seed, head_bytes, load_head
+
+
+def tune(
+    run: Run | str | Path,
+    features: str | Path,
+    inputs: Inputs,
+    tuning: Tuning | None = None,
+    out: str | Path | None = None,
+    *,
+    cache: str | Path | None = None,
+    weights: str | Path | None = None,
+    audio_from: str | Path | None = None,
+    visual_from: str | Path | None = None,
+    execution: Execution | None = None,
+) -> Run:
+    """Train an adapter, from a run on the frozen `features` of `inputs`. The adapted features go to `cache`."""
+    run = runs.as_run(run)
+    planned = Tune(run, Features(features, audio_from, visual_from), inputs, tuning or Tuning(), weights, cache)
+    folder = runs.choose_folder(out, Path("runs", f"{run.path.resolve().name}-lora"), planned.record)
+    return (
+        runs.open_run(folder) if runs.holds(folder, planned.record) else planned.run(folder, execution or Execution())
+    )
+
+
+def require_tunable(settings: Settings) -> None:
+    if "global" not in arrays_of(settings) or settings.hold or settings.folds:
+        raise EgocacheError("tuning needs a run that reads global at every cutoff, with no --hold or --folds")
+
+
+class Tune:
+    """Checked and described, but not yet run."""
+
+    def __init__(
+        self,
+        run: Run,
+        features: Features,
+        inputs: Inputs,
+        tuning: Tuning,
+        weights: str | Path | None,
+        cache: str | Path | None = None,
+    ) -> None:
+        self._run, self._features, self._inputs, self._tuning = run, features, inputs, tuning
+        self._weights, self._cache, seed = weights, cache, choose_seed(run, tuning.seed)
+        require_tunable(run.settings)
+        self._settings = settings = replace(
+            run.settings, seeds=[seed], calibrate=tuning.calibrate or run.settings.calibrate
+        )
+        self._corpus = corpus = open_corpus(features, settings, splits_of(settings))
+        require_same_streams(run, corpus.streams, features.main)
+        with runs.as_written(run.path / runs.RUN_FILE):
+            held_out = {each.id: corpus.recordings[each.id] for each in (*corpus.calibration, *corpus.scored)}
+            if count_seen(record_of(run), "trained_on", held_out):
+                advice = "; fit it with --calibrate too" * (not run.settings.calibrate and settings.calibrate)
+                raise EgocacheError(f"{run.path}: its head was trained on recordings that are held out here{advice}")
+            head = hashlib.sha256(head_bytes(run, seed)).hexdigest()
+        if corpus.calibration:
+            require_onsets(truth_of(corpus.calibration, settings), features.main)
+        self.record: dict[str, Any] = describe(corpus, settings)
+        start = {key: self.record[key] for key in ("streams", "labels_digest", "media_digest")} | {"head": head}
+        self.record["tuning"] = asdict(replace(tuning, seed=seed, calibrate=settings.calibrate)) | {"from": start}
+
+    def prepare(self, execution: Execution) -> tuple[Tunable, Descent]:
+        corpus, settings, tuning, device = self._corpus, self._settings, self._tuning, choose_device(execution.device)
+        verify(corpus)
+        self._head = load_head(self._run, settings.seeds[0], corpus.shapes)
+        with seeded(device, settings.seeds[0]):
+            model = Tunable(
+                egocache.open_cache(self._features.main),
+                self._inputs,
+                [example.id for example in corpus.training],
+                rank=tuning.rank,
+                alpha=tuning.alpha,
+                upper=tuning.upper,
+                weights=self._weights,
+                execution=egocache.Execution(devices=[str(device)]),
+            )
+        feed = Feed(corpus.training, corpus.shapes, settings, device, execution.memory)
+        return model, Descent(model, self._head, feed, settings, tuning)
+
+    def run(self, folder: Path, execution: Execution) -> Run:
+        checkpoint = folder.resolve().with_name(f"{folder.resolve().name}.checkpoint")
+        with runs.staged(folder) as scratch, within_memory():
+            model, descent = self.prepare(execution)
+            descent.run(checkpoint, self.record["tuning"], execution.progress)
+            name, inputs = model.save(scratch / runs.ADAPTER_FOLDER), model.inputs
+            added = {"parameters": sum(each.numel() for each in descent.parameters), "tuning_losses": descent.losses}
+            del model, descent  # the extraction loads its own
+            main = Path(self._features.main).resolve()
+            self.cache = Path(self._cache or main.with_name(f"{main.name}-{name}"))
+            self._extract(inputs, scratch / runs.ADAPTER_FOLDER, execution)
+            scoring = Fit(self._features._replace(main=self.cache), self._settings)
+            scoring.record |= added | {"tuning": self.record["tuning"], "adapted_cache": self.cache.name}
+            scoring.write(scratch, execution, [self._head])
+        checkpoint.unlink(missing_ok=True)
+        return runs.open_run(folder)
+
+    def _extract(self, inputs: Inputs, adapter: Path, execution: Execution) -> None:
+        """All that the run read from the frozen cache, so that the new one can take its place."""
+        frozen, features = egocache.open_cache(self._features.main), self._features
+        names = {STREAM_OF[array] for array in arrays_of(self._settings) if features.holding(array) == features.main}
+        streams = {name: stream for name, stream in frozen.streams.items() if name in names}
+        extracting = egocache.Execution(devices=[str(choose_device(execution.device))], progress=execution.progress)
+        for part in egocache.settings_for(streams, weights=self._weights, adapter=adapter):
+            if faults := egocache.extract(inputs, part, self.cache, execution=extracting).faults:
+                raise EgocacheError(f"{next(iter(faults.values()))}\nMend that and run this again: the tuning is kept")

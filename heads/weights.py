@@ -1,0 +1,50 @@
+"""A run's stored heads."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+
+from egocache import EgocacheError
+from heads import runs
+from heads.models import build_head
+from heads.models.parts import Head
+from heads.runs import Run, record_of
+
+
+def require_heads(run: Run) -> None:
+    if record_of(run).get("evaluation"):
+        raise EgocacheError(f"{run.path}: is itself an evaluation and has no heads; give the run that was fitted")
+    if run.settings.folds:
+        raise EgocacheError(f"{run.path}: has only a head for each fold; fit without --folds to score other data")
+
+
+def choose_seed(run: Run, seed: int | None) -> int:
+    require_heads(run)
+    if seed not in (None, *run.settings.seeds):
+        raise EgocacheError(f"--seed {seed}: {run.path} has only {', '.join(map(str, run.settings.seeds))}")
+    return run.settings.seeds[0] if seed is None else seed
+
+
+def head_bytes(run: Run, seed: int) -> bytes:
+    path = runs.seed_folder(run.path, seed) / runs.HEAD_FILE
+    try:
+        data = path.read_bytes()
+    except OSError:
+        raise EgocacheError(f"{path}: is missing or damaged") from None
+    # The format has no checksum of its own.
+    if (recorded := record_of(run).get("heads")) and recorded[str(seed)] != hashlib.sha256(data).hexdigest():
+        raise EgocacheError(f"{path}: is damaged: it doesn't match its recorded hash")
+    return data
+
+
+def load_head(run: Run, seed: int, shapes: Mapping[str, tuple[int, ...]]) -> Head:
+    with torch.device("meta"):
+        head = build_head(run.settings, shapes)
+    try:
+        head.load_state_dict(load(head_bytes(run, seed)), assign=True)
+    except (SafetensorError, RuntimeError):
+        raise EgocacheError(f"{runs.seed_folder(run.path, seed) / runs.HEAD_FILE}: is missing or damaged") from None
+    return head.eval()
