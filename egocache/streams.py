@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from egocache.backbones import RELEASES
 from egocache.backbones.qwen.sizes import frame_grid
 from egocache.errors import EgocacheError
 from egocache.recordings import Dataset, Recording
@@ -99,7 +100,11 @@ def settings_for(
         group[0].append(name)
         group[1].update(own, **{"adapter": adapter} if name == "global" else {})
     # The folder is of whichever model came from one, and else of the first.
-    local = [stream.backbone for stream in streams.values() if stream.source == LOCAL]
+    local = [
+        stream.backbone
+        for stream in streams.values()
+        if stream.source == LOCAL or (stream.random_weights and RELEASES[stream.backbone].repository)
+    ]
     if local and weights is None:
         raise EgocacheError(f"the features came from a local checkpoint of {local[0]}, so give --weights DIR")
     if adapter is None and any("adapter" in stream.settings for stream in streams.values()):

@@ -12,7 +12,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from egocache.bench import measure, write_weights
+from egocache import write_random_weights
+from egocache.bench import measure
 from egocache.bench.files import X264, grainy
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, default_dtype
@@ -105,7 +106,7 @@ def main():
         settings = Settings(backbone=arguments.backbone, weights=scratch / "weights", dtype=dtype)
         # Apart, since a child's peak memory starts from its parent's.
         with ProcessPoolExecutor() as pool:
-            weights = pool.submit(write_weights, settings)
+            weights = pool.submit(write_random_weights, settings.backbone, settings.weights)
             folders = (scratch / str(number) for number in itertools.count())
             manifests = list(pool.map(write_case, folders, arguments.cases, itertools.repeat(arguments.minutes)))
             weights.result()

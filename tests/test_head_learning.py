@@ -59,3 +59,18 @@ def test_streaming_onto_a_gpu_that_is_too_small(tmp_path, monkeypatch, caplog):
     run = heads.fit(write_cache(tmp_path / "cache", parts), settings)
     assert "streamed" in caplog.text
     assert run.metrics["ap"]["wearer"][0] > 95
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fusion": "person-audio", "adapter": True, "loss": "bce", "asd_weight": 0.5},
+        {"fusion": "privileged-shuffled"},
+        *({"fusion": f"egospeak-{kind}", "history": 9, "lr": 1e-4} for kind in ("gru", "mamba", "transformer")),
+    ],
+    ids=lambda options: options["fusion"],
+)
+def test_the_other_families_learn_at_full_width_on_a_gpu(talks, options):
+    metrics = heads.fit(talks, heads.Settings(**options, batch_size=32, epochs=2)).metrics
+    assert metrics["ap"]["wearer"][2] > metrics["share"]["wearer"][2] + 25

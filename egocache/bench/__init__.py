@@ -17,7 +17,6 @@ import torch
 
 from egocache.backbones import QWEN
 from egocache.backbones.checkpoint import write_random_weights
-from egocache.backbones.layout import Layout
 from egocache.bench import stages
 from egocache.bench.files import write_easycom_like
 from egocache.bench.stages import Figures
