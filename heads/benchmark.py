@@ -80,7 +80,7 @@ def measure_live(run: Run, weights: Path | None, device: torch.device, steps: in
         seconds.append(time.perf_counter() - started)
     return {
         "decisions": steps,
-        **{f"p{percent}_ms": 1000 * np.percentile(seconds, percent) for percent in (50, 95)},
+        **{f"p{percent}_ms": 1000 * float(np.percentile(seconds, percent)) for percent in (50, 95)},
         "worst_ms": 1000 * max(seconds),
         "decisions_a_second": steps / sum(seconds),
         "start_up_s": ready,

@@ -50,7 +50,7 @@ def main():
             if status:
                 sys.exit(printed)
             progress = [line for line in printed.splitlines() if line.startswith("training")][-1].partition("[")[2]
-            note = ", streamed" * ("streamed" in printed)
+            note = ", streamed" * ("they stream" in printed)
             print(
                 f"{command}: {elapsed:.1f} s, {usage.ru_maxrss * 1024e-9:.1f} GB of host memory{note} [{progress}",
                 flush=True,

@@ -57,7 +57,7 @@ def test_streaming_onto_a_gpu_that_is_too_small(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (4e6, 4e6))
     settings = heads.Settings(fusion="tsva", seeds=(0, 1), batch_size=64)
     run = heads.fit(write_cache(tmp_path / "cache", parts), settings)
-    assert "streamed" in caplog.text
+    assert "they stream" in caplog.text
     assert run.metrics["ap"]["wearer"][0] > 95
 
 

@@ -289,7 +289,8 @@ def test_bad_input_to_the_commands(sva, cache, study, command):
 def test_on_a_gpu_every_call_is_replayed(sva):
     live = heads.Live(sva, rate=RATE, picture=PICTURE)
     ((_, model, _),) = live._features._steps._models
-    model._model.hear = model._model.see = model._model.think = None
+    # The original holds the weights, so it has to stay alive.
+    model.original, model._model = model._model, SimpleNamespace(summarise=model._model.summarise)
     np.testing.assert_allclose(forecasts(play(live))[:55], offline(sva), atol=2e-4)
 
 

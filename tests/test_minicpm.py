@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from media_files import noise_frames, noise_wav, write_media, write_text
 from safetensors.torch import load_file, save_file
 from test_causality import first_change, record
 from test_checkpoint import keys_read
-from test_exactness import LIMIT, featurize, largest_error, random_media
+from test_exactness import DEVICE, LIMIT, featurize, largest_error, random_media
 
 from egocache import EgocacheError, Settings
+from egocache.auditing.model import check_model
 from egocache.backbones.checkpoint import FolderCheckpoint, RandomCheckpoint
 from egocache.backbones.layout import Stack
 from egocache.backbones.minicpm import model
@@ -123,6 +125,15 @@ def test_causality_at_the_phases_of_a_unit(small, tmp_path, monkeypatch):
         assert (changes["global"], changes["audio"]) == (cutoff, cutoff)
     # A unit shows its first slot, so a picture that changes later waits for the next unit.
     assert first_change(before, record(tmp_path / "seen", ("picture",), 3200, **small))["global"] == 20
+
+
+def test_the_fused_kernels_pass_the_short_audit(small, monkeypatch):
+    kernels = pytest.importorskip("egocache.backbones.kernels")
+    monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 28)
+    checkpoint, fused = FolderCheckpoint(small["weights"], Sizes), kernels.FusedOps(DEVICE, torch.float32)
+    monkeypatch.setattr(checkpoint, "choose_ops", lambda *_, **__: fused)
+    checks = check_model(checkpoint, fused, Settings(**small, context=2), [SimpleNamespace(picture=(9, 9))])
+    assert [check.passed for check in checks] == [True] * 4
 
 
 def test_a_redone_minute_gets_its_whole_window(small):

@@ -56,10 +56,12 @@ class LanguageModel:
         for field, names in (("query_key_value", "qkv"), ("attention_out", "o")):
             if not (present := [low_rank.pairs[number, name] for name in names if (number, name) in low_rank.pairs]):
                 continue
-            shapes, like = attention_shapes(self._stack), present[0][1]
-            ups = (low_rank.pairs.get((number, x), (None, like.new_empty(shapes[x][0], 0)))[1] for x in names)
-            pair = torch.cat([down for down, _ in present]), low_rank.scale * torch.block_diag(*ups)
-            placed = tuple(each.to(self.ops.device, self.ops.dtype) for each in pair)
+            (down, up), *others = present
+            if names[1:]:
+                shapes, pairs = attention_shapes(self._stack), [low_rank.pairs.get((number, x)) for x in names]
+                ups = [pair[1] if pair else up.new_empty(shapes[x][0], 0) for x, pair in zip(names, pairs, strict=True)]
+                down, up = torch.cat([down, *(pair[0] for pair in others)]), torch.block_diag(*ups)
+            placed = tuple(each.to(self.ops.device, self.ops.dtype) for each in (down, low_rank.scale * up))
             changes[field] = replace(getattr(layer, field), low_rank=placed)
         return replace(layer, **changes)
 

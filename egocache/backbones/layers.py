@@ -32,7 +32,8 @@ class Stream:
 
     @classmethod
     def of(cls, embeddings: Tensor) -> "Stream":
-        return cls(torch.zeros_like(embeddings, dtype=torch.float32), embeddings)
+        # The fused kernels read rows that lie side by side.
+        return cls(embeddings.new_zeros(embeddings.shape, dtype=torch.float32), embeddings.contiguous())
 
     def total(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return self.residual[rows] + self.update[rows]

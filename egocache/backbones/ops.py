@@ -67,7 +67,9 @@ class Ops:
         runs = []
         for first in range(0, len(end), step):
             stop = min(first + step, len(end))
-            keys = self.upload(np.flatnonzero((visibility.start < stop) & (visibility.end > first)))
+            seen = np.flatnonzero((visibility.start < stop) & (visibility.end > first))
+            # A slice needs no copy, and its backward pass no sort.
+            keys = slice(seen[0], seen[-1] + 1) if seen[-1] - seen[0] < len(seen) else self.upload(seen)
             queries = torch.arange(first, stop, device=self.device)[:, None]
             visible = (start[keys] <= queries) & (queries < end[keys])
             runs.append((slice(first, stop), keys, torch.where(visible, 0.0, -torch.inf).to(self.dtype)))
@@ -79,6 +81,6 @@ class Ops:
             for rows, keys, mask in runs:
                 q, k, v = (part.transpose(0, 1)[None] for part in (query[rows], key[keys], value[keys]))
                 outputs.append(functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1))
-            return torch.cat(outputs).flatten(1)
+            return (torch.cat(outputs) if outputs[1:] else outputs[0]).flatten(1)
 
         return attend
