@@ -36,7 +36,7 @@ def head_bytes(run: Run, seed: int) -> bytes:
         raise EgocacheError(f"{path}: is missing or damaged") from None
     # The format has no checksum of its own.
     if (recorded := record_of(run).get("heads")) and recorded[str(seed)] != hashlib.sha256(data).hexdigest():
-        raise EgocacheError(f"{path}: is damaged: it doesn't match its recorded hash")
+        raise EgocacheError(f"{path}: doesn't match its recorded hash, so it is damaged")
     return data
 
 

@@ -17,7 +17,7 @@ CHECKOUT = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--backbone huge", "--backbone huge: choose from qwen3b, qwen7b, tiny"),
+        ("--backbone huge", "--backbone huge: choose from qwen3b, qwen7b, minicpmo, tiny"),
         ("--context 13", "--context 13: give a whole number from 2 to 12"),
         ("--streams global,smell", "--streams smell: choose from"),
         ("--layers 37", "from 1 to the model's 36"),

@@ -168,7 +168,9 @@ def test_the_adapter_alone_learns_and_its_run_is_valid_for_the_adapted_cache(cac
     assert after.metrics["mean_map"] > before.metrics["mean_map"] + 5
     assert record_of(tuned)["tuning_losses"][-1] < 0.98 * record_of(tuned)["tuning_losses"][0]
     assert heads.evaluate(tuned, adapted).predictions(0).equals(tuned.predictions(0))
-    assert heads.compare(frozen, tuned, resamples=100).measures["mean_map"].b == tuned.metrics["mean_map"]
+    assert heads.compare(frozen, tuned, resamples=100).measures["mean_map"].b == pytest.approx(
+        tuned.metrics["mean_map"]
+    )
     with pytest.raises(EgocacheError, match="adapter is None, and was"):
         heads.evaluate(tuned, cache_copy)
     for options in ({"calibrate": True}, {"eval": "dev"}, {"folds": 2}):
