@@ -11,6 +11,9 @@ demo: .venv/installed
 	$(BIN)/heads fit --features demo/cache --fusion sva --calibrate --out demo/sva
 	$(BIN)/heads report demo/global demo/sva --out demo/report.html
 
+# The tests free and take large arrays all the time, so malloc is told to keep them.
+test: export MALLOC_MMAP_THRESHOLD_ = 1000000000
+test: export MALLOC_TRIM_THRESHOLD_ = 1000000000
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 

@@ -46,7 +46,9 @@ def weights(tmp_path_factory):
 def stock(weights):
     from egocache.backbones.qwen.stock import StockThinker
 
-    return StockThinker.load(weights)
+    stock = StockThinker.load(weights)
+    stock.model.lm_head = torch.nn.Identity()  # nobody reads the logits, and they take most of a pass
+    return stock
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,13 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 from commands import run
 from media_files import grey, write_media
 
-from egocache.bench import tabulate
+from egocache import Settings, bench, cli
+from egocache.bench import stages, tabulate
 from egocache.bench.files import write_easycom_like
 from egocache.datasets import Inputs, read_dataset
 
@@ -21,7 +23,13 @@ def test_the_generated_files_form_one_unbroken_recording(tmp_path):
     ]
 
 
-def test_the_benchmark_measures_every_stage_and_cleans_up():
+def test_the_benchmark_measures_every_stage_and_cleans_up(monkeypatch):
+    # Each new process spends ten seconds on imports, so only one stage gets its own.
+    apart = bench._apart
+    monkeypatch.setattr(bench, "_apart", lambda stage, *x: apart(stage, *x) if stage is stages.decoding else stage(*x))
+    monkeypatch.setattr(stages, "TIMED_SECONDS", 0.3)
+    monkeypatch.setattr(cli, "Settings", partial(Settings, frame_tokens=8))
+    monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
     video = write_media("v.mkv", [(ms, grey(ms % 251, (16, 4000))) for ms in range(0, 64_000, 500)])
     result = run(
         "egocache", "bench", "--backbone", "tiny", "--device", "cpu", "--video", video, "--scratch", ".", "--json"

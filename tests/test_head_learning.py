@@ -40,11 +40,11 @@ def recording(place, seed, cutoffs):
         ("change", "tsva", "sva"),
     ],
 )
-def test_planted_signal(tmp_path, place, able, simpler):
+def test_planted_signal(tmp_path, narrow, place, able, simpler):
     sizes = {"train": 6000 if place == "change" else 3000, "test": 1000}
     parts = {split: (split, *recording(place, seed, size)) for seed, (split, size) in enumerate(sizes.items())}
     cache = write_cache(tmp_path / "cache", parts)
-    learned, unable = (heads.fit(cache, heads.Settings(fusion=fusion)).metrics for fusion in (able, simpler))
+    learned, unable = (heads.fit(cache, heads.Settings(fusion=fusion, lr=3e-3)).metrics for fusion in (able, simpler))
     assert learned["ap"]["wearer"][0] > 95
     assert unable["ap"]["wearer"][0] < unable["share"]["wearer"][0] + 8
     # No row knows a coin that is tossed a second later.
