@@ -21,7 +21,7 @@ from test_minicpm import SMALL
 import heads
 from egocache import EgocacheError, LiveSource
 from egocache.backbones.checkpoint import RandomCheckpoint
-from egocache.live.source import Piece, in_order
+from egocache.live.ordering import Piece, in_order
 from heads.acting import following
 from heads.acting.controller import Controller
 
@@ -227,6 +227,18 @@ def test_sound_waits_for_its_frames_unless_they_have_stalled():
     assert order("sffffff") == "fsff.f.f.f.."
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_nothing_from_the_old_clock_holds_up_the_new(seed):
+    random, lead = np.random.default_rng(seed), seed % 9 - 4
+    times = [Fraction(n, 5) for count in random.integers(20, 300, 3) for n in range(count)]
+    sounds = [(n, Piece(t, t + Fraction(1, 5), "s")) for n, t in enumerate(times)]
+    frames = [(n + lead + 0.5, Piece(t, t, picture="f")) for n, t in enumerate(times)]
+    pieces = (piece for _, piece in sorted(sounds + frames, key=lambda pair: pair[0]))
+    text = "".join(each.sound or each.picture or "" for each in in_order(pieces, True, True, 2))
+    assert len(text) >= 2 * len(times) - 8
+    assert "s" * 7 not in text and "f" * 7 not in text
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Time passes only by sleeping."""
@@ -243,13 +255,39 @@ def clock(monkeypatch):
 def test_a_file_plays_at_its_own_speed_and_a_stall_is_caught_up(sva, study, clock, caplog, stall, notice):
     source, seen = LiveSource(study.with_name("v.mkv")), []
     live = heads.Live(sva, rate=source.rate, picture=source.picture)
-    for decision, lag in following.follow(live, source, True, 1):
+    for decision, lag in following.follow(live, following.Arrivals(source, 1)):
         seen.append((decision.time, lag, clock.seconds))
         clock.seconds += stall * (decision.time == 2.2)
     assert all(now >= cutoff - 1e-9 for cutoff, _, now in seen)
     assert seen[-1][0] > 12.7 and seen[-1][1] < 0.01
     assert (len(seen) == 65) == (stall == 0) == ("behind" not in caplog.text)
     assert notice is None or notice in caplog.text
+
+
+def test_what_a_stream_sent_while_the_model_loaded_is_not_acted_on(sva, clock, caplog):
+    sent = threading.Event()
+
+    class Camera:
+        is_file = False
+
+        def __iter__(self):
+            for step in range(40):
+                clock.seconds = step / 5
+                yield Piece(Fraction(step, 5), Fraction(step + 1, 5), SOUND[:3200])
+            sent.set()
+
+    arrivals = following.Arrivals(Camera(), 1)
+    sent.wait()
+    assert [decision.time for decision, _ in following.follow(heads.Live(sva), arrivals)] == [7.8, 8]
+    assert "7.8 s behind at 0.0 s: dropping" in caplog.text
+
+
+def test_another_channel_than_the_run_s_draws_a_notice(sample, sample_cache, caplog):
+    fitted, sound = fit(sample_cache, fusion="audio"), next(sample.glob("Main/Glasses*/Session_1/*"))
+    heads.predict(fitted, sound, channel=2)
+    assert "heard channel" not in caplog.text
+    heads.predict(fitted, sound)
+    assert "heard channel 2, and now gets the mean of 6" in caplog.text
 
 
 def test_bad_input_to_the_class(sva):
@@ -275,10 +313,11 @@ def test_bad_input_to_the_commands(sva, cache, study, command):
         ((sva.path, "absent.mp4"), "absent.mp4: "),
         ((sva.path, write_text("notes.txt", "hello")), "notes.txt: "),
         ((sva.path, "cut.mkv"), "cut.mkv: is truncated"),
+        ((sva.path, noise_wav("short.wav", 0.1)), "short.wav: "),
         ((sva.path, video, "--channel", 2), "no channel 2"),
         ((sva.path, video, "--seed", 4), "has only 0"),
         ((sva.path, video, "--recall", 75), "choose from 70, 80, 90"),
-        ((probe, video), "works from speech labels"),
+        ((probe, video), "is a control or probe"),
         ((Path(__file__).parent / "released/format-1/run", video), "fit it again"),
     ]:
         result = run("heads", command, *arguments)

@@ -151,7 +151,7 @@ def test_bad_adapters_are_named(clip):
 
 @pytest.fixture
 def frozen(cache_copy):
-    return fit(cache_copy, "frozen", "global+audio", batch_size=20, calibrate=True, layers=2)
+    return fit(cache_copy, "frozen", "pooled", batch_size=20, calibrate=True, layers=2)
 
 
 def tune(frozen, sample, out="tuned", **options):
@@ -190,6 +190,7 @@ def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, samp
         "train"
     }
     assert fit(adapted, calibrate=True).thresholds
+    assert heads.evaluate(tuned, adapted.path, counterfactual="jitter").thresholds == tuned.thresholds
     again = "--dataset", "easycom", "--root", sample, *SMALL_FLAGS, "--streams", "global,audio", "--out", adapted.path
     assert "Extracted 0 cutoffs" in run("egocache", "extract", *again, "--adapter", tuned.path).out
     assert "tuning:" not in run("heads", "tune", *flags).err
@@ -243,6 +244,7 @@ def test_what_cannot_be_tuned_is_refused(frozen, sample_copy):
 
     assert "from 1 to the model's 5" in refusal("frozen", "--upper", 6)
     assert "rank from 1 to 512" in refusal("frozen", "--rank", 0)
+    assert "need a new folder" in refusal("frozen", "--cache", "cache")
     assert "has only 0" in refusal("frozen", "--seed", 3)
     assert "diverged" in refusal("frozen", "--lr", 1000, "--alpha", 1e38)
     assert "no --hold" in refusal(fit("cache", "held", hold=True).path)

@@ -2,13 +2,11 @@
 
 import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import av
 import numpy as np
@@ -16,6 +14,7 @@ import numpy as np
 from egocache import plan
 from egocache.errors import EgocacheError
 from egocache.live.features import GAP
+from egocache.live.ordering import Piece, in_order
 from egocache.media.audio import MAX_LATENESS, mono
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, probe_audio, probe_video, seconds
 from egocache.recordings import MediaError, Source, align, log
@@ -23,16 +22,6 @@ from egocache.recordings import MediaError, Source, align, log
 TIMEOUT = 15  # seconds without a byte
 # How far one stream may run ahead before the other counts as stalled. A file loses no time by waiting.
 PATIENCE = {"file": 5, "stream": 2}
-FRAME_LEAD = Fraction(1, 10)  # a cutoff's latest slot is at least this much before it
-
-
-class Piece(NamedTuple):
-    """Sound, a frame, or with neither, word that no sound comes before this time."""
-
-    time: Fraction
-    end: Fraction
-    sound: np.ndarray | None = None
-    picture: Callable[[], np.ndarray] | None = None
 
 
 class LiveSource:
@@ -64,7 +53,8 @@ class LiveSource:
             if not streams or any(stream.codec_context is None for stream in streams):
                 raise MediaError(f"{source}: has no sound or picture that can be decoded")
             self.rate = self._audio.codec_context.rate if self._audio else plan.SAMPLE_RATE
-            if channel is not None and not 1 <= channel <= (self._audio.codec_context.channels if self._audio else 0):
+            self.channels = self._audio.codec_context.channels if self._audio else 0
+            if channel is not None and not 1 <= channel <= self.channels:
                 raise EgocacheError(f"{source}: has no channel {channel}; channels count from 1")
             zero = min(seconds(stream.start_time or 0, stream) for stream in streams)
             self._offsets = {s.index: placed[s.index].offset if self.is_file else -zero for s in streams}
@@ -120,9 +110,8 @@ class LiveSource:
         """Placed as in an extraction."""
         samples = mono(frame, self._name, self.rate, self._channel)
         stamp = (position or 0) if time is None else math.ceil(time * self.rate)
-        if position is None or not -GAP * self.rate <= stamp - position <= (
-            tick if (tick := seconds(self.rate, self._audio)) > 1 else 0
-        ):
+        tick = seconds(self.rate, self._audio)  # in samples; a coarser stamp is rounded
+        if position is None or not -GAP * self.rate <= stamp - position <= (tick if tick > 1 else 0):
             position = stamp
         elif position - stamp > MAX_LATENESS * self.rate:
             samples = samples[position - stamp :]
@@ -147,27 +136,3 @@ def _placed(path: Path) -> dict[int, Source]:
 
 def _upright(frame: av.VideoFrame, turns: int) -> np.ndarray:
     return np.rot90(frame.to_ndarray(format="rgb24"), turns)
-
-
-def in_order(pieces: Iterator[Piece], audio: bool, video: bool, patience: float) -> Iterator[Piece]:
-    """Sound waits for the frames before it, unless those have stalled. Frames move the clock where sound is missing."""
-    sounds, frames = deque[Piece](), deque[Piece]()
-    last_end = heard = Fraction(0)
-    for piece in itertools.chain(pieces, [None]):
-        if piece is not None:
-            (sounds if piece.picture is None else frames).append(piece)
-        audio = piece is not None and bool(sounds or (audio and frames[-1].time - frames[0].time <= patience))
-        video = piece is not None and bool(frames or (video and sounds[-1].time - sounds[0].time <= patience))
-        while (sounds or frames) and (sounds or not audio) and (frames or not video):
-            if sounds and (not frames or sounds[0].end - FRAME_LEAD < frames[0].time):
-                heard = sounds[0].end
-                yield sounds.popleft()
-                continue
-            frame = frames.popleft()
-            yield frame._replace(end=frame.time)
-            if heard < frame.time < (sounds[0].time if sounds else math.inf):
-                yield Piece(frame.time, frame.time)
-            last_end = frame.end
-    # In a file the picture may outlast the sound.
-    if last_end > heard:
-        yield Piece(last_end, last_end)

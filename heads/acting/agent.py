@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from egocache import EgocacheError, Stream
+from egocache import EgocacheError, LiveSource, Stream
 from heads import runs
 from heads.acting.controller import Controller
 from heads.corpus import log
@@ -16,7 +16,9 @@ class Agent:
         self.run = run = runs.as_run(run)
         record = record_of(run)
         if not run.deployable or not run.streams:
-            raise EgocacheError(f"{run.path}: {run.settings.fusion} works from speech labels, so it can't run on media")
+            raise EgocacheError(
+                f"{run.path}: {run.settings.fusion} is a control or probe, and can't run on media alone"
+            )
         if "models" not in record:
             raise EgocacheError(f"{run.path}: is from before runs named their models; fit it again")
         seed = choose_seed(run, seed)
@@ -38,3 +40,12 @@ class Agent:
         elif not boxes and "people" in self.streams:
             effect = "whole frames are pooled" if "pooled" in self.shapes else "nobody is in view"
             log.warning(f"no boxes are given, so {effect}")
+
+
+def note_channel(run: Run, source: LiveSource, channel: int | None) -> None:
+    """Another device numbers its microphones otherwise, so the run's channel is no default."""
+    trained = {own.get("channel") for own in record_of(run).get("stream_settings", {}).values()} - {None}
+    if trained and channel is None and source.channels > 1:
+        log.warning(
+            f"{run.path} heard channel {trained.pop()}, and now gets the mean of {source.channels}; see --channel"
+        )

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import egocache
 from egocache import EgocacheError
 from heads import forecasting
-from heads.acting.agent import Agent
+from heads.acting.agent import Agent, note_channel
 from heads.acting.live import Decision
 from heads.batches import Feed
 from heads.corpus import Example
@@ -47,9 +47,10 @@ def predict(
         raise EgocacheError(f"{missing[0]}: there is no such file")
     if out is not None:
         _require_ours(Path(out))
-    video = egocache.LiveSource(Path(media)).picture is not None
+    video = (source := egocache.LiveSource(Path(media))).picture is not None
     if not video and (audio or boxes):
         raise EgocacheError(f"{media}: has no video for --audio or --boxes to go with")
+    note_channel(agent.run, egocache.LiveSource(Path(audio)) if audio else source, channel)
     agent.note_missing(video, boxes is not None)
     files = {"video": media, "audio": audio, "boxes": boxes} if video else {"audio": media}
     with tempfile.TemporaryDirectory(prefix="heads-predict-") as scratch:

@@ -1,6 +1,8 @@
 """predict, live and their benchmark."""
 
 import json
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -65,14 +67,24 @@ def live(
     device: Device = None,
 ) -> None:
     """Print a JSON line every 200 ms, with the forecast and listen, enter or yield."""
-    from heads.acting.following import follow
+    from heads.acting.agent import note_channel
+    from heads.acting.following import Arrivals, follow
 
     if bad := [each for each in option or () if "=" not in each]:
         raise EgocacheError(f"--option {bad[0]}: give KEY=VALUE")
     if speed and not 1 / MAX_SPEED <= speed <= MAX_SPEED:
         raise EgocacheError(f"--speed {speed:g}: give 0, or a number from {1 / MAX_SPEED} to {MAX_SPEED}")
     fitted, options = heads.open_run(run), dict(each.split("=", 1) for each in option or ())
-    opened = egocache.LiveSource(source, format=format, options=options, channel=channel)
+    if source == "-" and sys.stdin.isatty():
+        raise EgocacheError("- reads standard input, and nothing is piped into it")
+    # FFmpeg waits for the first bytes where Python's own handler of Ctrl-C can't run.
+    before = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        opened = egocache.LiveSource(source, format=format, options=options, channel=channel)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    note_channel(fitted, opened, channel)
+    arrivals, decided = Arrivals(opened, speed), False
     controller = heads.Live(
         fitted,
         rate=opened.rate,
@@ -84,9 +96,12 @@ def live(
         device=device,
     )
     marks = {name: True for name in ("random_weights", "synthetic") if getattr(fitted, name)}
-    for decision, lag in follow(controller, opened, opened.is_file, speed):
+    for decision, lag in follow(controller, arrivals):
+        decided = True
         line = {"time": decision.time, "action": decision.action, "lag": round(lag, 3), **marks}
         print(json.dumps(line | {"forecast": decision.forecast.astype(float).round(6).tolist()}), flush=True)
+    if not decided:
+        raise EgocacheError(f"{source}: ended before any cutoff was decided")
 
 
 def bench(

@@ -1,6 +1,7 @@
 """A tuning from start to end: train, extract with the adapter, and score that cache as any fit would."""
 
 import hashlib
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,8 @@ class Tune:
 
     def run(self, folder: Path, execution: Execution) -> Run:
         checkpoint = folder.resolve().with_name(f"{folder.resolve().name}.checkpoint")
+        if self._cache and not checkpoint.exists():
+            _require_free(self._cache)
         with runs.staged(folder) as scratch, within_memory():
             model, descent = self.prepare(execution)
             descent.run(checkpoint, self.record["tuning"], execution.progress)
@@ -121,8 +124,20 @@ class Tune:
         """All that the run read from the frozen cache, so that the new one can take its place."""
         frozen, features = egocache.open_cache(self._features.main), self._features
         names = {STREAM_OF[array] for array in arrays_of(self._settings) if features.holding(array) == features.main}
+        names |= {"visual"} if "people" in names else set()  # jitter pools people again
         streams = {name: stream for name, stream in frozen.streams.items() if name in names}
         extracting = egocache.Execution(devices=[str(choose_device(execution.device))], progress=execution.progress)
         for part in egocache.settings_for(streams, weights=self._weights, adapter=adapter):
-            if faults := egocache.extract(inputs, part, self.cache, execution=extracting).faults:
-                raise EgocacheError(f"{next(iter(faults.values()))}\nMend that and run this again: the tuning is kept")
+            try:
+                if faults := egocache.extract(inputs, part, self.cache, execution=extracting).faults:
+                    raise EgocacheError(next(iter(faults.values())))
+            except EgocacheError as error:
+                cause = str(error).replace("--out", "--cache")
+                raise EgocacheError(f"{cause}\nThe tuning is kept for when you run this again") from None
+
+
+def _require_free(cache: str | Path) -> None:
+    """Found now, and not after the training."""
+    path = Path(cache)
+    if re.match(r"\w\w+:/", str(cache)) or (path.exists() and (path.is_file() or any(path.iterdir()))):
+        raise EgocacheError(f"--cache {cache}: the adapted features need a new folder of their own")
