@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import egocache
 import heads
 from egocache.backbones.checkpoint import RandomCheckpoint
+from egocache.backbones.interface import open_weights
 from egocache.backbones.qwen.sizes import TINY
 from egocache.recordings import Dataset
 from egocache.streams import identify_streams
@@ -67,3 +68,32 @@ def test_a_format_1_run_is_brought_up_to_date_by_eval(cache):
     scored = heads.evaluate(RELEASED / "run", cache.path, "again")
     assert scored.metrics["mean_map"] == pytest.approx(EXPECTED["mean_map"])
     assert heads.compare(scored, scored).measures["mean_map"].difference == 0
+
+
+SECOND = RELEASED.with_name("format-2")
+EXPECTED_SECOND = json.loads((SECOND / "expected.json").read_text())
+
+
+def test_a_format_2_run_is_scored_compared_and_run_live(cache):
+    stored, again = heads.open_run(SECOND / "run"), heads.evaluate(SECOND / "run", cache.path, "again")
+    assert [each.metrics["mean_map"] for each in (stored, again)] == pytest.approx([EXPECTED_SECOND["mean_map"]] * 2)
+    assert heads.compare(stored, again).measures["mean_map"].difference == pytest.approx(0)
+    assert run("heads", "eval", stored.path).status == 0
+    assert len(heads.Live(stored).add_sound(np.zeros(16_000, np.int16))) == 5
+
+
+def test_the_same_adapter_still_gives_the_same_stream(cache):
+    settings = egocache.Settings(backbone="tiny", frame_tokens=2, dtype="float32", adapter=SECOND / "adapter")
+    stream = identify_streams(settings, Dataset("manifest", None), open_weights(settings))["global"]
+    assert stream.id == EXPECTED_SECOND["adapted_id"]
+    assert stream.adapter_saw(cache.recordings["seen"].media_id)
+
+
+@pytest.mark.parametrize(("options", "layout"), EXPECTED_SECOND["heads"])
+def test_every_head_keeps_the_keys_and_shapes_that_runs_store(options, layout):
+    shapes = {"global": (4, 8), **dict.fromkeys(("audio", "pooled", "visual", "person"), (8,))}
+    with torch.device("meta"):
+        state = build_head(heads.Settings(**options), shapes).state_dict()
+    assert (
+        hashlib.sha256(json.dumps(sorted((k, x.shape) for k, x in state.items())).encode()).hexdigest()[:16] == layout
+    )
