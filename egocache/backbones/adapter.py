@@ -93,5 +93,6 @@ def _read_scale(path: Path) -> float:
         if odd:
             raise EgocacheError(f"{path}: {odd[0]} is {config[odd[0]]!r}, and only plain LoRA can be applied")
         return float(config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]))
-    except (OSError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
-        raise EgocacheError(f"{path}: is missing, or is not a peft adapter's config") from None
+    except (OSError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else getattr(error, "strerror", error)
+        raise EgocacheError(f"{path}: is not a peft adapter's config: {cause}") from None
