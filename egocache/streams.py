@@ -105,8 +105,11 @@ def settings_for(
         for stream in streams.values()
         if stream.source == LOCAL or (stream.random_weights and RELEASES[stream.backbone].repository)
     ]
-    if local and weights is None:
-        raise EgocacheError(f"the features came from a local checkpoint of {local[0]}, so give --weights DIR")
+    # Trained weights from a folder may be a copy of the hub's, and their hash will tell.
+    if weights is None and (
+        random := [s.backbone for s in streams.values() if s.random_weights and s.backbone in local]
+    ):
+        raise EgocacheError(f"the features came from a local checkpoint of {random[0]}, so give --weights DIR")
     if adapter is None and any("adapter" in stream.settings for stream in streams.values()):
         raise EgocacheError("the features were made with an adapter, so give --adapter DIR")
     owner = [*local, *(stream.backbone for stream in streams.values()), None][0]
@@ -116,9 +119,9 @@ def settings_for(
     ]
 
 
-def require_same(streams: Mapping[str, Stream], settings: Settings, checkpoint: "Weights") -> None:
+def require_same(streams: Mapping[str, Stream], settings: Settings, checkpoint: "Weights", owner: object) -> None:
     """Refuse weights, or a release of egocache, that would give other values than these streams hold."""
     for name, identity in checkpoint.identities(settings.streams).items():
         now = {"recipe": RECIPES[name], "adapter": None, **identity}
         if differing := [key for key, value in now.items() if streams[name].settings.get(key) != value]:
-            raise EgocacheError(f"the {name} stream was made with other {', '.join(differing)}")
+            raise EgocacheError(f"{owner}: its {name} stream was made with other {', '.join(differing)}")

@@ -80,7 +80,7 @@ class Tunable:
         checkpoint, (self.device, *_) = open_weights(self._settings), choose_devices(execution.devices)
         if upper is not None and not 1 <= upper <= checkpoint.depth:
             raise EgocacheError(f"--upper {upper}: give a number from 1 to the model's {checkpoint.depth} layers")
-        require_same(cache.streams, self._settings, checkpoint)
+        require_same(cache.streams, self._settings, checkpoint, cache.path)
 
         layers = "|".join(map(str, range(checkpoint.depth)[-(upper or checkpoint.depth) :]))
         self._config = peft.LoraConfig(

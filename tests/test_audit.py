@@ -111,7 +111,7 @@ def test_other_media_or_weights_are_refused(manifest, weights):
     extract(manifest, "cache")
     config = shutil.copytree(weights, "other") + "/config.json"
     write_text(config, (weights / "config.json").read_text().replace("1000000.0", "10000.0"))
-    with pytest.raises(EgocacheError, match="the global stream was made with other weights"):
+    with pytest.raises(EgocacheError, match="cache: its global stream was made with other weights"):
         egocache.audit("cache", Inputs(manifest=manifest), weights="other")
     noise_wav("a.wav", 11, 48_000, seed=1)
     with pytest.raises(EgocacheError, match="v was made from other media"):

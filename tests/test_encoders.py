@@ -123,6 +123,13 @@ def test_joining_auditing_and_mixing_with_a_backbone(small_encoders, sample, sam
         fit(sample_cache, audio_from=other.path)
 
 
+def test_a_cache_from_a_local_copy_is_audited_on_the_hub_s_weights(small_encoders, monkeypatch):
+    manifest = write_text("m.csv", "audio", noise_wav("a.wav", 1))
+    extract(manifest, "cache", **only("whisper", shutil.copytree(small_encoders["whisper"], "copy")))
+    monkeypatch.setattr(hub, "fetch", lambda _, file: small_encoders["whisper"] / file)
+    assert "passed all" in run("egocache", "audit", "cache", "--manifest", manifest, "--samples", 1).out
+
+
 def test_real_whisper_tells_speech_from_background_in_real_meetings(real, data):
     clips = data / "ami" / "clips"
     with (clips / "manifest.csv").open(encoding="utf-8") as file:

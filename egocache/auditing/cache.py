@@ -52,7 +52,7 @@ def audit(
     recordings = _choose_recordings(opened, dataset, samples)
     checks = []
     for settings in settings_for(opened.streams, weights=weights, adapter=adapter):
-        require_same(opened.streams, settings, checkpoint := open_weights(settings))
+        require_same(opened.streams, settings, checkpoint := open_weights(settings), opened.path)
         moments = _choose_moments(opened, recordings, settings, samples)
         try:
             with running_on(device, execution.gpu_memory):

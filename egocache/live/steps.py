@@ -62,7 +62,7 @@ class Steps:
 
     def _load(self, settings: Settings, plain: bool) -> tuple[Settings, Model, np.ndarray | None]:
         """With it, a place for one block's frames."""
-        require_same(self._streams, settings, checkpoint := open_weights(settings))
+        require_same(self._streams, settings, checkpoint := open_weights(settings), "the run")
         ops = checkpoint.choose_ops(self._device, getattr(torch, str(settings.dtype)), plain)
         model = checkpoint.load(ops, settings.streams, self._picture is not None, settings.query)
         if self._device.type == "cuda" and settings.backbone and not plain:
