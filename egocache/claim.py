@@ -15,7 +15,7 @@ from egocache.background import Background
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
-from egocache.settings import Settings, release_of
+from egocache.settings import Settings, frame_size_of
 from egocache.store.folders import LocalFolder
 from egocache.store.format import CACHE_FILE, SHARD_BLOCKS, Stream
 from egocache.store.records import read_index
@@ -83,8 +83,7 @@ class Claim:
             return
         if todo is None:
             return
-        picture, frame_size = self.recording.picture, release_of(self._settings).architecture.frame_size
-        size = frame_size(picture, self._settings.frame_tokens) if picture and todo.streams != ["audio"] else None
+        size = frame_size_of(self._settings, self.recording.picture) if todo.streams != ["audio"] else None
         sound = "global" in todo.streams or "audio" in todo.streams
         for stretch in todo.stretches:
             blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)

@@ -56,6 +56,12 @@ def count_slots(cutoff: int) -> int:
     return -(-cutoff * SLOTS_PER_SECOND // STEPS_PER_SECOND)
 
 
+def new_slot(cutoff: int) -> int | None:
+    """The slot that this cutoff is the first to see, if there is one."""
+    slot = count_slots(cutoff - 1)
+    return slot if slot < count_slots(cutoff) else None
+
+
 def first_slot_showing(time: Fraction) -> int:
     """The first slot at or after a frame's timestamp."""
     return max(0, math.ceil(time * SLOTS_PER_SECOND))

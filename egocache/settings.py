@@ -100,6 +100,11 @@ def release_of(settings: Settings) -> Release:
     return RELEASES[model_of(settings)]
 
 
+def frame_size_of(settings: Settings, picture: tuple[int, int] | None) -> tuple[int, int] | None:
+    """What its model's frames are resized to. None without a picture."""
+    return picture and release_of(settings).architecture.frame_size(picture, settings.frame_tokens)
+
+
 def by_model(settings: Settings) -> list[Settings]:
     """Settings that each name one model, with its share of the streams. Each is a pass over the recordings."""
     givers, parts = _givers(settings), []

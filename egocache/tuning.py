@@ -31,7 +31,7 @@ from egocache.media.decoders import Decoders, usable_cores
 from egocache.origin import as_extracted, require_same_media
 from egocache.plan import Segment
 from egocache.recordings import log
-from egocache.settings import Execution, release_of
+from egocache.settings import Execution, frame_size_of, release_of
 from egocache.store.reader import Cache
 from egocache.streams import require_same, settings_for
 
@@ -132,8 +132,7 @@ class Tunable:
     def _decode(self, minute: Minute) -> Background[Block]:
         first, own = self._blocks(minute)
         recording = self._recordings[minute[0]].until(Fraction(own.stop * plan.BLOCK_SECONDS))
-        frame_size = release_of(self._settings).architecture.frame_size
-        size = recording.picture and frame_size(recording.picture, self._settings.frame_tokens)
+        size = frame_size_of(self._settings, recording.picture)
         blocks = read_blocks(recording, range(first, own.stop), size, self._decoders, self._decoders.next_in_line())
         return Background(blocks, own.stop - first + 1)
 

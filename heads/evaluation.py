@@ -57,8 +57,10 @@ class Evaluation:
             log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
         with as_written(run.path / runs.RUN_FILE):
             require_same_streams(run, corpus.streams, features.main)
-            self._heads = [load_head(run, seed, corpus.shapes) for seed in run.settings.seeds]
-            digest = hashlib.sha256(b"".join(head_bytes(run, seed) for seed in run.settings.seeds)).hexdigest()[:32]
+            self._heads, digest = [], hashlib.sha256()
+            for seed in run.settings.seeds:
+                digest.update(data := head_bytes(run, seed))
+                self._heads.append(load_head(run, seed, corpus.shapes, data))
             seen = {use: count_seen(fitted, use, corpus.recordings) for use in ("trained_on", "calibrated_on")}
             if stream := corpus.streams.get("global"):
                 tuned_on = sum(bool(stream.adapter_saw(each["media"])) for each in corpus.recordings.values())
@@ -68,7 +70,7 @@ class Evaluation:
                 "parameters": run.parameters,
                 "calibration": fitted.get("calibration"),
                 "evaluation": {
-                    "heads": digest,
+                    "heads": digest.hexdigest()[:32],
                     "split": split,
                     "seen": seen,
                     "counterfactual": change and change._asdict(),

@@ -87,12 +87,10 @@ class Fit:
 
 def _require_unseen(corpus: Corpus, cache: object) -> None:
     """An adapter that was trained on a recording has put its labels into the features."""
+    if (stream := corpus.streams.get("global")) is None:
+        return
     for use, examples in (("calibrate on", corpus.calibration), ("be scored on", corpus.scored)):
-        seen = {
-            each.id: corpus.streams["global"].adapter_saw(each.recording.media_id)
-            for each in examples
-            if "global" in corpus.streams
-        }
+        seen = {each.id: stream.adapter_saw(each.recording.media_id) for each in examples}
         if names := [name for name in seen if seen[name]]:
             raise EgocacheError(
                 f"{cache}: its adapter was trained on {names[0]}, so a head can't {use} that; tune with --calibrate"

@@ -40,11 +40,12 @@ def head_bytes(run: Run, seed: int) -> bytes:
     return data
 
 
-def load_head(run: Run, seed: int, shapes: Mapping[str, tuple[int, ...]]) -> Head:
+def load_head(run: Run, seed: int, shapes: Mapping[str, tuple[int, ...]], data: bytes | None = None) -> Head:
+    """`data` is its `head_bytes`, where the caller has them already."""
     with torch.device("meta"):
         head = build_head(run.settings, shapes)
     try:
-        head.load_state_dict(load(head_bytes(run, seed)), assign=True)
+        head.load_state_dict(load(data or head_bytes(run, seed)), assign=True)
     except (SafetensorError, RuntimeError):
         raise EgocacheError(f"{runs.seed_folder(run.path, seed) / runs.HEAD_FILE}: is missing or damaged") from None
     return head.eval()

@@ -23,7 +23,7 @@ from egocache.media.decoders import Decoders, usable_cores
 from egocache.origin import as_extracted, require_same_media
 from egocache.people import pool_people
 from egocache.recordings import MAX_TRACKS, Dataset, Recording, log
-from egocache.settings import Execution, Settings, release_of
+from egocache.settings import Execution, Settings, frame_size_of
 from egocache.store.reader import Cache, CachedRecording, open_cache
 from egocache.streams import require_same, settings_for
 
@@ -95,8 +95,7 @@ class Moment:
         """From a block before the cutoff's window to the block of the next cutoff."""
         first = max(0, plan.first_step(self.cutoff, self.settings.context) // plan.BLOCK_STEPS - 1)
         stop = plan.count_blocks(min(self.cutoff + 1, recording.cutoffs))
-        frame_size = release_of(self.settings).architecture.frame_size
-        size = recording.picture and frame_size(recording.picture, self.settings.frame_tokens)
+        size = frame_size_of(self.settings, recording.picture)
         return list(read_blocks(recording, range(first, stop), size, Decoders(usable_cores())))
 
 

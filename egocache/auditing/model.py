@@ -23,7 +23,7 @@ from egocache.backbones.qwen.sizes import TOKEN_PIXELS
 from egocache.errors import EgocacheError
 from egocache.plan import FramePair, Segment, Sound
 from egocache.recordings import Recording, log
-from egocache.settings import Settings, release_of
+from egocache.settings import Settings, frame_size_of, release_of
 
 if TYPE_CHECKING:
     from egocache.backbones.qwen.stock import StockThinker
@@ -57,8 +57,7 @@ def check_model(checkpoint: Weights, ops: Ops, settings: Settings, recordings: S
     """The local encoders are stock transformers themselves, so they get no check here."""
     if not isinstance(checkpoint, Checkpoint):
         return []
-    frame_size = release_of(settings).architecture.frame_size
-    sizes = dict.fromkeys(each.picture and frame_size(each.picture, settings.frame_tokens) for each in recordings)
+    sizes = dict.fromkeys(frame_size_of(settings, each.picture) for each in recordings)
     size = next(filter(None, sizes), None)
     checks: list[Check] = []
     stock: Any

@@ -25,7 +25,7 @@ from egocache.features import Featurizer
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.recordings import Recording
-from egocache.settings import Execution, Settings, release_of
+from egocache.settings import Execution, Settings, frame_size_of
 from egocache.store import format
 from egocache.store.reader import open_cache
 
@@ -41,7 +41,7 @@ def _recordings(inputs: Inputs) -> list[Recording]:
 
 
 def _decode(recording: Recording, settings: Settings, blocks: int, decoders: Decoders | None = None) -> Iterator[Block]:
-    size = recording.picture and release_of(settings).architecture.frame_size(recording.picture, settings.frame_tokens)
+    size = frame_size_of(settings, recording.picture)
     with closing(read_blocks(recording, range(blocks), size, decoders or Decoders(usable_cores()))) as decoded:
         yield from decoded
 

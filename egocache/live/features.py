@@ -129,8 +129,7 @@ class LiveFeatures:
             self._step[at : at + len(part)] = part
             self._position, self._real = self._position + len(part), self._real or real
             if self._position % size == 0:
-                cutoff = self._position // size
-                if (slot := plan.count_slots(cutoff - 1)) < plan.count_slots(cutoff):
+                if (slot := plan.new_slot(self._position // size)) is not None:
                     self._steps.show(slot, self._frame_at(slot), self._boxes_at(slot))
                 cutoffs += self._steps.take(self._resample(self._step), self._real, skip)
                 self._real = False

@@ -16,7 +16,7 @@ from egocache.features import Featurizer
 from egocache.media.blocks import Block
 from egocache.media.video import resize
 from egocache.people import under_box
-from egocache.settings import Settings, release_of
+from egocache.settings import Settings, frame_size_of
 from egocache.store.format import Stream
 from egocache.streams import require_same
 
@@ -30,9 +30,7 @@ class Cutoff:
     time: float  # on the caller's clock
     number: int  # from 1, since the last reset
     rows: Mapping[str, np.ndarray]  # by array. `frame_valid` and `visual` are there when it is the first to see a slot.
-    people: Mapping[
-        Hashable, tuple[Box, np.ndarray]
-    ]  # in that slot: the box in fractions of the picture, and the vector
+    people: Mapping[Hashable, tuple[Box, np.ndarray]]  # in that slot: box, in fractions of the picture, and vector
     skipped: bool  # then `global` is invalid
 
 
@@ -67,9 +65,8 @@ class Steps:
         model = checkpoint.load(ops, settings.streams, self._picture is not None, settings.query)
         if self._device.type == "cuda" and settings.backbone and not plain:
             model = Replayed(model)
-        if self._picture is None or list(settings.streams) == ["audio"]:
+        if (size := frame_size_of(settings, self._picture)) is None or list(settings.streams) == ["audio"]:
             return settings, model, None
-        size = release_of(settings).architecture.frame_size(self._picture, settings.frame_tokens)
         return settings, model, np.zeros((plan.BLOCK_SLOTS, *size, 3), np.uint8)
 
     def _rehearse(self, context: int) -> None:
@@ -126,7 +123,7 @@ class Steps:
     ) -> Cutoff:
         of_slots, people = arrays.keys() & {"frame_valid", "visual"}, {}
         rows = {name: arrays[name][number - self._done - 1] for name in arrays.keys() - of_slots}
-        if (slot := plan.count_slots(number - 1)) < plan.count_slots(number):
+        if (slot := plan.new_slot(number)) is not None:
             place = slot - plan.count_slots(self._done)
             rows |= {name: arrays[name][place] for name in of_slots}
             if tokens is not None and rows["frame_valid"]:
