@@ -12,7 +12,7 @@ from heads.corpus import Features, log, open_corpus, verify
 from heads.counterfactuals import arrays_for, choose_counterfactual
 from heads.forecasting import choose_device, predict, within_memory
 from heads.results import describe, provenance, truth_of, write_results
-from heads.runs import Run, as_written, record_of
+from heads.runs import Run, record_of
 from heads.settings import Execution, Splits
 from heads.weights import head_bytes, load_head, require_heads
 
@@ -55,27 +55,26 @@ class Evaluation:
         self._corpus = corpus = open_corpus(features, run.settings, Splits((), (), SPLITS[split]), arrays_for(change))
         if change and not run.thresholds:
             log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
-        with as_written(run.path / runs.RUN_FILE):
-            require_same_streams(run, corpus.streams, features.main)
-            self._heads, digest = [], hashlib.sha256()
-            for seed in run.settings.seeds:
-                digest.update(data := head_bytes(run, seed))
-                self._heads.append(load_head(run, seed, corpus.shapes, data))
-            seen = {use: count_seen(fitted, use, corpus.recordings) for use in ("trained_on", "calibrated_on")}
-            if stream := corpus.streams.get("global"):
-                tuned_on = sum(bool(stream.adapter_saw(each["media"])) for each in corpus.recordings.values())
-                seen["trained_on"] = max(seen["trained_on"], tuned_on)
-            self.record = describe(corpus, run.settings) | {
-                "synthetic": corpus.synthetic or run.synthetic,
-                "parameters": run.parameters,
-                "calibration": fitted.get("calibration"),
-                "evaluation": {
-                    "heads": digest.hexdigest()[:32],
-                    "split": split,
-                    "seen": seen,
-                    "counterfactual": change and change._asdict(),
-                },
-            }
+        require_same_streams(run, corpus.streams, features.main)
+        self._heads, digest = [], hashlib.sha256()
+        for seed in run.settings.seeds:
+            digest.update(data := head_bytes(run, seed))
+            self._heads.append(load_head(run, seed, corpus.shapes, data))
+        seen = {use: count_seen(fitted, use, corpus.recordings) for use in ("trained_on", "calibrated_on")}
+        if stream := corpus.streams.get("global"):
+            tuned_on = sum(bool(stream.adapter_saw(each["media"])) for each in corpus.recordings.values())
+            seen["trained_on"] = max(seen["trained_on"], tuned_on)
+        self.record = describe(corpus, run.settings) | {
+            "synthetic": corpus.synthetic or run.synthetic,
+            "parameters": run.parameters,
+            "calibration": fitted.get("calibration"),
+            "evaluation": {
+                "heads": digest.hexdigest()[:32],
+                "split": split,
+                "seen": seen,
+                "counterfactual": change and change._asdict(),
+            },
+        }
 
     def run(self, folder: Path, execution: Execution) -> Run:
         corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)

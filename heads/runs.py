@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from egocache import EgocacheError
+from heads.run_schema import check_metrics, check_record, damaged, typed
 from heads.settings import Settings, fusion_of
+from heads.targets import CLASSES
 
 FORMAT_VERSION = 2
 RUN_FILE, METRICS_FILE, TIMELINES_FILE = "run.json", "metrics.json", "timelines.parquet"
 HEAD_FILE, PREDICTIONS_FILE, ATTENTION_FILE = "head.safetensors", "predictions.parquet", "attention.parquet"
 ADAPTER_FOLDER = "adapter"
+PREDICTION_COLUMNS = {f"p_{name}": pa.float32() for name in CLASSES} | {f"y_{name}": pa.bool_() for name in CLASSES}
 IDENTITY = ("streams", "labels_digest", "media_digest", "evaluation", "tuning")  # with the settings
 
 
@@ -49,28 +52,26 @@ class Run:
 
     def predictions(self, seed: int) -> pa.Table:
         """A row for each scored pair of cutoff and horizon."""
-        return read_table(seed_folder(self.path, seed) / PREDICTIONS_FILE)
+        return read_table(seed_folder(self.path, seed) / PREDICTIONS_FILE, PREDICTION_COLUMNS)
 
 
 def record_of(run: Run) -> Mapping[str, Any]:
     return run._record
 
 
-def read_table(path: Path) -> pa.Table:
+def read_table(path: Path, columns: Mapping[str, pa.DataType]) -> pa.Table:
+    """A Parquet file that must have these columns. Only a column of lists may have empty cells."""
     try:
         with path.open("rb") as file:
-            return pq.ParquetFile(file, page_checksum_verification=True).read()
+            table = pq.ParquetFile(file, page_checksum_verification=True).read()
     except (OSError, pa.ArrowException):
         raise EgocacheError(f"{path}: is missing or damaged") from None
-
-
-@contextmanager
-def as_written(path: Path) -> Iterator[None]:
-    """Whatever surprises the block finds in a run's files come out naming them."""
-    try:
-        yield
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise EgocacheError(f"{path}: is not as `heads fit` writes it ({error!r})") from None
+    for name, kind in columns.items():
+        if table.column_names.count(name) != 1 or table[name].type != kind:
+            raise damaged(path, f"it has no column {name!r} of {kind}")
+        if table[name].null_count and not pa.types.is_list(kind):
+            raise damaged(path, f"its column {name!r} has empty cells")
+    return table
 
 
 def seed_folder(run: Path, seed: int) -> Path:
@@ -80,16 +81,19 @@ def seed_folder(run: Path, seed: int) -> Path:
 def open_run(path: str | Path) -> Run:
     """Open a run for reading. It needs no cache."""
     path = Path(path)
-    record, metrics = _read_json(path / RUN_FILE), _read_json(path / METRICS_FILE)
-    with as_written(path / RUN_FILE):
-        if (version := record["format_version"]) not in range(1, FORMAT_VERSION + 1):
-            raise EgocacheError(
-                f"{path}: is in format {version!r}, and this egocache reads up to {FORMAT_VERSION}; upgrade it"
-            )
-        facts = {
-            name: record[name] for name in ("streams", "labels_digest", "parameters", "random_weights", "synthetic")
-        }
-        return Run(path, Settings(**record["settings"]), metrics=metrics, _record=record, **facts)
+    record, settings = _read_record(path / RUN_FILE)
+    check_metrics(path / METRICS_FILE, metrics := _read_json(path / METRICS_FILE), record)
+    facts = {name: record[name] for name in ("streams", "labels_digest", "parameters", "random_weights", "synthetic")}
+    return Run(path, settings, metrics=metrics, _record=record, **facts)
+
+
+def _read_record(path: Path) -> tuple[dict[str, Any], Settings]:
+    record = typed(path, _read_json(path), dict)
+    if (version := record.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise EgocacheError(
+            f"{path.parent}: is in format {version!r}, and this egocache reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    return record, check_record(path, record)
 
 
 def as_run(run: Run | str | Path) -> Run:
@@ -99,7 +103,7 @@ def as_run(run: Run | str | Path) -> Run:
 def _read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         raise EgocacheError(f"{path}: is missing or damaged, so this is not a finished run") from None
 
 
@@ -111,13 +115,10 @@ def holds(path: Path, record: Mapping[str, Any]) -> bool:
     """Whether this very run was made there before, perhaps by a release with fewer settings."""
     if not (path / RUN_FILE).is_file():
         return False
-    earlier, now = _read_json(path / RUN_FILE), json.loads(json.dumps(record))
-    defaults = asdict(Settings(fusion=now["settings"]["fusion"]))
-    with as_written(path / RUN_FILE):
-        same_settings = defaults | earlier["settings"] == now["settings"]
-        # A tuned run's streams are unknown until it is trained. They follow from where it started.
-        keys = ["tuning"] if now.get("tuning") else IDENTITY
-        return same_settings and all(earlier.get(key) == now.get(key) for key in keys)
+    (earlier, settings), now = _read_record(path / RUN_FILE), json.loads(json.dumps(record))
+    # A tuned run's streams are unknown until it is trained. They follow from where it started.
+    keys = ["tuning"] if now.get("tuning") else IDENTITY
+    return settings == Settings(**now["settings"]) and all(earlier.get(key) == now.get(key) for key in keys)
 
 
 def choose_folder(out: str | Path | None, default: Path, record: Mapping[str, Any]) -> Path:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from egocache import EgocacheError
@@ -12,9 +13,10 @@ from heads.detection import Measures
 from heads.judging import entry_scores, event_measures, thawed
 from heads.precision import dense_measures
 from heads.resampling import Resamples
-from heads.runs import Run, as_written, record_of
+from heads.run_schema import damaged
+from heads.runs import Run, record_of
 from heads.targets import CLASSES
-from heads.timelines import parse_timelines
+from heads.timelines import SCHEMA, Timeline, parse_timelines
 from heads.truth import Truth
 
 DIFFERENT = {"media": "other media", "labels": "other speech labels or another wearer"}
@@ -51,18 +53,30 @@ class Saved:
 
 def load(run: Run) -> Saved:
     require_timelines(run)
-    with as_written(run.path):
-        truth = Truth(parse_timelines(runs.read_table(run.path / runs.TIMELINES_FILE)), run.settings.label_rule)
-        counted = truth.targets.any(2)
-        probabilities = np.zeros((len(run.settings.seeds), *truth.targets.shape), np.float32)
-        for own, seed in zip(probabilities, run.settings.seeds, strict=True):
-            table = run.predictions(seed)
-            scores, labels = (np.column_stack([table[f"{kind}_{name}"] for name in CLASSES]) for kind in "py")
-            if not np.array_equal(labels, truth.targets[counted]):
-                path = runs.seed_folder(run.path, seed) / runs.PREDICTIONS_FILE
-                raise EgocacheError(f"{path}: is not of the recordings in {runs.TIMELINES_FILE}")
-            own[counted] = scores
+    truth = Truth(_read_timelines(run), run.settings.label_rule)
+    counted = truth.targets.any(2)
+    probabilities = np.zeros((len(run.settings.seeds), *truth.targets.shape), np.float32)
+    for own, seed in zip(probabilities, run.settings.seeds, strict=True):
+        table = run.predictions(seed)
+        scores, labels = (np.column_stack([table[f"{kind}_{name}"] for name in CLASSES]) for kind in "py")
+        path = runs.seed_folder(run.path, seed) / runs.PREDICTIONS_FILE
+        if not ((scores >= 0) & (scores <= 1)).all():
+            raise damaged(path, "it has scores that are NaN or outside 0 to 1")
+        if not np.array_equal(labels, truth.targets[counted]):
+            raise EgocacheError(f"{path}: is not of the recordings in {runs.TIMELINES_FILE}")
+        own[counted] = scores
     return Saved(run, truth, probabilities)
+
+
+def _read_timelines(run: Run) -> list[Timeline]:
+    path, record = run.path / runs.TIMELINES_FILE, record_of(run)
+    try:
+        timelines = parse_timelines(runs.read_table(path, {field.name: field.type for field in SCHEMA}))
+    except msgspec.ValidationError as error:
+        raise damaged(path, error) from None
+    if [each.id for each in timelines] != record["scored_on"]:
+        raise damaged(path, "its recordings are not those that the run scored")
+    return timelines
 
 
 def require_timelines(run: Run) -> None:
@@ -80,14 +94,12 @@ def common_recordings(a: Run, b: Run) -> list[str]:
     refusal = f"{a.path} and {b.path} can't be compared"
     if a.settings.label_rule != b.settings.label_rule:
         raise EgocacheError(f"{refusal}: their label rules are {a.settings.label_rule} and {b.settings.label_rule}")
-    with as_written(a.path / runs.RUN_FILE):
-        ours, scored = dict(record_of(a)["recordings"]), list(record_of(a)["scored_on"])
-    with as_written(b.path / runs.RUN_FILE):
-        theirs, also_scored = record_of(b)["recordings"], set(record_of(b)["scored_on"])
-        for name in sorted(ours.keys() & theirs.keys()):
-            for key, cause in DIFFERENT.items():
-                if ours[name][key] != theirs[name][key]:
-                    raise EgocacheError(f"{refusal}: in the second, {name} has {cause}")
+    ours, scored = dict(record_of(a)["recordings"]), list(record_of(a)["scored_on"])
+    theirs, also_scored = record_of(b)["recordings"], set(record_of(b)["scored_on"])
+    for name in sorted(ours.keys() & theirs.keys()):
+        for key, cause in DIFFERENT.items():
+            if ours[name][key] != theirs[name][key]:
+                raise EgocacheError(f"{refusal}: in the second, {name} has {cause}")
     if not (common := [name for name in scored if name in also_scored]):
         raise EgocacheError(f"{refusal}: no recording was scored by both")
     return common

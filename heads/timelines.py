@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +13,9 @@ import pyarrow.parquet as pq
 from egocache import CachedRecording, Speech
 
 SIGHTING = np.dtype([("slot", "i4"), ("person", "i4"), ("x1", "f8"), ("y1", "f8"), ("x2", "f8"), ("y2", "f8")])
+MAX_CUTOFFS, MAX_PERSON = 432_000, 255  # as in a cache
+SLOT = Annotated[int, msgspec.Meta(ge=0, le=MAX_CUTOFFS)]
+SIGHTING_ROW = tuple[SLOT, Annotated[int, msgspec.Meta(ge=0, le=MAX_PERSON)], float, float, float, float]
 SPEECH_FIELDS = {
     "person": pa.int32(),
     "start_us": pa.int64(),
@@ -84,16 +89,18 @@ def write_timelines(path: Path, timelines: Sequence[Timeline]) -> None:
 
 
 def parse_timelines(table: pa.Table) -> list[Timeline]:
+    """Raises msgspec.ValidationError on rows that no run would hold."""
     timelines = []
     for row in table.to_pylist():
-        speech = [
-            Speech(**said | {"addressees": None if said["addressees"] is None else tuple(said["addressees"])})
-            for said in row["speech"]
-        ]
-        sightings = latest = None
+        speech, sightings, latest = msgspec.convert(row["speech"], list[Speech]), None, None
+        if not 1 <= row["cutoffs"] <= MAX_CUTOFFS:
+            raise msgspec.ValidationError(f"{row['recording']} has {row['cutoffs']} cutoffs")
         if row["sightings"] is not None:
-            sightings = np.array([tuple(box.values()) for box in row["sightings"]], SIGHTING)
-            latest = np.array(row["latest_slot"])
+            boxes = [tuple((box or {}).values()) for box in row["sightings"]]
+            sightings = np.array(msgspec.convert(boxes, list[SIGHTING_ROW]), SIGHTING)
+            latest = np.array(msgspec.convert(row["latest_slot"], list[SLOT]))
+            if len(latest) != row["cutoffs"] or latest[-1] < max(latest.max(), sightings["slot"].max(initial=0)):
+                raise msgspec.ValidationError(f"the frames of {row['recording']} don't fit its cutoffs")
         timelines.append(
             Timeline(row["recording"], row["group"], row["cutoffs"], row["wearer"], speech, sightings, latest)
         )

@@ -44,8 +44,13 @@ def load_head(run: Run, seed: int, shapes: Mapping[str, tuple[int, ...]], data: 
     """`data` is its `head_bytes`, where the caller has them already."""
     with torch.device("meta"):
         head = build_head(run.settings, shapes)
+    path = runs.seed_folder(run.path, seed) / runs.HEAD_FILE
     try:
-        head.load_state_dict(load(data or head_bytes(run, seed)), assign=True)
-    except (SafetensorError, RuntimeError):
-        raise EgocacheError(f"{runs.seed_folder(run.path, seed) / runs.HEAD_FILE}: is missing or damaged") from None
+        tensors = load(data or head_bytes(run, seed))
+    except SafetensorError:
+        raise EgocacheError(f"{path}: is missing or damaged") from None
+    stored, needed = ({key: (x.shape, x.dtype) for key, x in each.items()} for each in (tensors, head.state_dict()))
+    if stored != needed:
+        raise EgocacheError(f"{path}: its weights don't fit the head that {runs.RUN_FILE} describes")
+    head.load_state_dict(tensors, assign=True)
     return head.eval()

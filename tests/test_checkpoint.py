@@ -2,11 +2,15 @@ import json
 import math
 import re
 import shutil
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from commands import assert_same_arrays, extract
 from media_files import noise_wav, write_text
 from safetensors.torch import load_file, save_file
@@ -76,13 +80,30 @@ def test_the_hub_is_asked_for_the_pinned_revision_and_the_needed_shards(folder, 
     assert_same_arrays(cache, extract(manifest, "seeded"))
 
 
-def test_an_unreachable_hub_points_to_weights(manifest, monkeypatch):
-    def refuse(*_, **__):
-        raise ConnectionError("403 Forbidden\nand more")
+@pytest.mark.parametrize(("status", "words"), [(403, "403 Forbidden. Log in"), (404, "404 Not Found.")])
+def test_a_refusal_by_the_hub_keeps_its_status(manifest, monkeypatch, status, words):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(status)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(EgocacheError, match=r"config.json: 403 Forbidden\n.*--weights DIR"):
-        extract(manifest, "cache", backbone="qwen7b")
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        here = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": "hub"}
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **here))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        with pytest.raises(EgocacheError, match=rf"config.json: the server answered {words}.*\n.*--weights DIR"):
+            extract(manifest, "cache", backbone="qwen7b")
+        server.shutdown()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": "1MB", "save_original_format": False}])
+def test_a_checkpoint_saved_from_the_thinker_class_gives_the_same_streams(weights, manifest, options):
+    transformers.Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(weights, dtype="bfloat16").save_pretrained(
+        "thinker", **options
+    )
+    saved, whole = extract(manifest, "saved", {"audit": True}, weights="thinker"), extract(manifest, "whole")
+    assert [stream.id for stream in saved.streams.values()] == [stream.id for stream in whole.streams.values()]
+    assert_same_arrays(saved, whole)
 
 
 def test_ids_follow_the_weights_and_not_their_files(folder, manifest):
@@ -113,6 +134,14 @@ def edit_config(section, **changes):
 SHARD = "model-00001-of-00004.safetensors"
 
 
+def quantise(method):
+    def edit(folder):
+        config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": method}}
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return edit
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -124,6 +153,10 @@ SHARD = "model-00001-of-00004.safetensors"
         (edit_config("text_config", intermediate_size=96), "config.json implies the shape"),
         (edit_config("text_config", num_hidden_layers=6), "lacks 12 of the model's weights"),
         (edit_config("vision_config", patch_size=16), "patch_size is 16"),
+        (edit_config("text_config", hidden_size="64"), "hidden_size: Expected `int`, got `str`"),
+        (quantise("awq"), "quantised with AWQ"),
+        (quantise("gptq"), "quantised with GPTQ"),
+        (lambda folder: save_file({"thinker.model.x.qweight": torch.ones(1)}, folder / SHARD), "quantised with AWQ"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_with_its_cause(folder, spoil, cause):

@@ -173,6 +173,17 @@ def test_every_way_to_name_the_root(root, monkeypatch):
     assert read().keys() == expected
 
 
+def test_a_download_of_the_first_release_is_read_with_a_notice(root, caplog):
+    expected = read().keys()
+    first = root.rename(root.with_name("v1"))
+    (root / "annotations").mkdir(parents=True)
+    assert read().keys() == expected
+    assert f"{first}: is Ego4D's first release" in caplog.text
+    (first / "annotations").rename(first / "other")
+    with pytest.raises(EgocacheError, match=r"v1/annotations: holds neither av_train\.json nor av_val\.json"):
+        read()
+
+
 def test_small_clips_need_their_own_annotations(root):
     (root / "clips").rename(root / "clips_540ss")
     with pytest.raises(EgocacheError, match="clips_540ss needs annotations_540ss"):
@@ -199,7 +210,7 @@ def test_there_is_no_choice_of_boxes(root):
     ("old", "new", "cause"),
     [
         ("]}]}", "", "cut short"),
-        ('"start_time"', '"start"', "an entry has no 'start_time'"),
+        ('"start_time"', '"start"', "missing required field `start_time`"),
         ('"y": 4.5', '"y": null', "not finite"),
         ('"persons"', '"people"', "no 'persons'"),
     ],

@@ -180,10 +180,10 @@ def test_attention_is_credited_to_whoever_is_under_it():
     fitted = fit(write_cache(Path("cache"), recordings), "run", "sva", epochs=1)
     table = pq.read_table(path := "run/seed-0/attention.parquet")
     np.testing.assert_allclose(table["null"].to_numpy() + np.sum(table["tokens"].to_pylist(), 1), 1, atol=2e-3)
-    planted = {"null": pa.array([0.1] * 50), "tokens": pa.array([[0.2, 0.7]] * 50)}
-    pq.write_table(pa.table(table.to_pydict() | planted), path)
+    planted = {"null": [0.1] * 50, "tokens": [[0.2, 0.7]] * 50}
+    pq.write_table(pa.table(table.to_pydict() | planted).cast(table.schema), path)
     (row,) = read_attention(load(fitted)).rows
-    assert [cell.value for cell in row[1:]] == pytest.approx([50, 10, 70, 50, 20, 50])
+    assert [cell.value for cell in row[1:]] == pytest.approx([50, 10, 70, 50, 20, 50], abs=0.05)
 
 
 def test_a_run_with_no_events_still_gets_a_page():

@@ -1,12 +1,10 @@
 """A LoRA adapter in peft's format. Reading one doesn't need peft."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +12,7 @@ from egocache.backbones import hub
 from egocache.backbones.layout import Stack, attention_shapes
 from egocache.errors import EgocacheError
 from egocache.store.format import digest
+from egocache.validation import Malformed, entry, parse_json, refusing
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 HISTORY = "egocache.json"  # ours: the weights that it was trained on top of, and the recordings that it saw
@@ -42,13 +41,15 @@ class LowRank:
 
     @classmethod
     def by_key(cls, tensors: Mapping[str, Tensor], scale: float) -> "LowRank":
-        """Raises KeyError on a key that is not half of an attention projection's pair."""
+        """Raises `Malformed` on a key that is not half of an attention projection's pair."""
         pairs = {}
         for key in tensors:
             if not (found := KEY.fullmatch(key)):
-                raise KeyError(key)
-            down, up = (tensors[key.replace(f".lora_{found[3]}.", f".lora_{half}.")] for half in "AB")
-            pairs[int(found[1]), found[2]] = down, up
+                raise Malformed(f"{key} is unknown")
+            down, up = (key.replace(f".lora_{found[3]}.", f".lora_{half}.") for half in "AB")
+            if missing := {down, up} - tensors.keys():
+                raise Malformed(f"{missing.pop()} is missing")
+            pairs[int(found[1]), found[2]] = tensors[down], tensors[up]
         return cls(pairs, scale)
 
 
@@ -57,13 +58,8 @@ class Adapter:
         # A tuned run holds its adapter.
         self.folder = folder = folder / "adapter" if (folder / "adapter" / CONFIG).is_file() else folder
         tensors = {key: hub.read_tensor(folder / TENSORS, key).float() for key in hub.read_header(folder / TENSORS)}
-        try:
+        with refusing(f"{folder / TENSORS}: only LoRA on the language model's attention projections can be applied"):
             self.low_rank = LowRank.by_key(tensors, _read_scale(folder / CONFIG))
-        except KeyError as error:
-            raise EgocacheError(
-                f"{folder / TENSORS}: {error.args[0]} is missing or unknown; only LoRA on the language model's "
-                "attention projections can be applied"
-            ) from None
         if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise EgocacheError(f"{folder / TENSORS}: has no weights, or some that are NaN or infinite")
         hashes = [(place, *map(hub.hash_tensor, pair)) for place, pair in sorted(self.low_rank.pairs.items())]
@@ -72,11 +68,9 @@ class Adapter:
         self.base: str | None = None
         self.saw: list[str] | None = None
         if (folder / HISTORY).exists():
-            try:
-                history = json.loads((folder / HISTORY).read_bytes())
-                self.base, self.saw = history["weights"], sorted(map(str, history["saw"]))
-            except (KeyError, TypeError, ValueError):
-                raise EgocacheError(f"{folder / HISTORY}: is damaged") from None
+            with refusing(f"{folder / HISTORY}: is damaged"):
+                history = parse_json((folder / HISTORY).read_bytes())
+                self.base, self.saw = entry(history, "weights", str), sorted(entry(history, "saw", list[str]))
 
     def require_fit(self, stack: Stack) -> None:
         for (layer, name), (down, up) in self.low_rank.pairs.items():
@@ -86,13 +80,15 @@ class Adapter:
 
 
 def _read_scale(path: Path) -> float:
-    try:
-        config: dict[str, Any] = json.loads(path.read_bytes())
-        odd = [name for name in VARIANTS if config.get(name)] + ["peft_type"] * (config["peft_type"] != "LORA")
+    with refusing(f"{path}: is not a peft adapter's config"):
+        if not path.is_file():
+            raise Malformed("there is no such file")
+        config = parse_json(path.read_bytes())
+        odd = ["peft_type"] * (entry(config, "peft_type", str) != "LORA")
+        odd += [name for name in VARIANTS if config.get(name)]
         odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in KEEP_THE_WEIGHTS)
         if odd:
             raise EgocacheError(f"{path}: {odd[0]} is {config[odd[0]]!r}, and only plain LoRA can be applied")
-        return float(config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]))
-    except (OSError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else getattr(error, "strerror", error)
-        raise EgocacheError(f"{path}: is not a peft adapter's config: {cause}") from None
+        if (rank := entry(config, "r", int)) < 1:
+            raise Malformed(f"its rank is {rank}")
+        return entry(config, "lora_alpha", float) / (math.sqrt(rank) if config.get("use_rslora") else rank)

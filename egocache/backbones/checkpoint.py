@@ -29,6 +29,7 @@ from egocache.backbones.ops import Ops
 from egocache.errors import EgocacheError
 from egocache.settings import Settings, release_of
 from egocache.store import format
+from egocache.validation import entry, parse_json, refusing, typed
 
 INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "vocab.json", "merges.txt")
@@ -136,25 +137,30 @@ class FolderCheckpoint(Checkpoint):
         path = folder / "config.json"
         if not path.is_file():
             raise EgocacheError(f"{folder}: has no config.json, so it is not a checkpoint in the hub's layout")
-        try:
-            config = json.loads(path.read_bytes())
-            super().__init__(kind.from_config(config), config)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise EgocacheError(f"{path}: is not a {kind.title} config that can be run: {cause}") from None
-        self._files: dict[str, Path] = {}
+        with refusing(f"{path}: is not a {kind.title} config that can be run"):
+            config = kind.hub_config(typed(parse_json(path.read_bytes()), dict))
+            for section in (config, config.get("thinker_config")):
+                if isinstance(section, dict) and section.get("quantization_config"):
+                    method = entry(section, "quantization_config").get("quant_method", "an unnamed method")
+                    raise _quantised(path, str(method))
+            sizes = kind.from_config(config)
+        super().__init__(sizes, config)
+        self._places: dict[str, tuple[Path, str]] = {}  # each weight's file, and its key there
         owners = {key.partition(".")[0] for key in self.shapes}
-        for name in needed_shards(folder, self.sizes):
-            for key, shape in hub.read_header(folder / name).items():
-                if key.partition(".")[0] in owners and shape != self.shapes.get(key):
+        for name in needed_shards(folder, sizes):
+            shapes = hub.read_header(folder / name)
+            if any(saved.endswith(".qweight") for saved in shapes):
+                raise _quantised(folder / name, "GPTQ" if any(saved.endswith(".g_idx") for saved in shapes) else "AWQ")
+            for saved, shape in shapes.items():
+                if (key := sizes.hub_key(saved)).partition(".")[0] in owners and shape != self.shapes.get(key):
                     wanted = f"the shape {self.shapes[key]}" if key in self.shapes else "no such key"
-                    raise EgocacheError(f"{folder / name}: {key} has the shape {shape}; config.json implies {wanted}")
-                self._files[key] = folder / name
-        if missing := [key for key in self.sizes.needed_shapes() if key not in self._files]:
+                    raise EgocacheError(f"{folder / name}: {saved} has the shape {shape}; config.json implies {wanted}")
+                self._places[key] = folder / name, saved
+        if missing := [key for key in self.sizes.needed_shapes() if key not in self._places]:
             raise EgocacheError(f"{folder}: lacks {len(missing)} of the model's weights, first {missing[0]}")
 
     def tensor(self, key: str) -> torch.Tensor:
-        return hub.read_tensor(self._files[key], key)
+        return hub.read_tensor(*self._places[key])
 
     def tokenize(self, text: str) -> list[int]:
         if not text:
@@ -169,14 +175,20 @@ class FolderCheckpoint(Checkpoint):
         return list(ids)
 
 
+def _quantised(path: Path, method: str) -> EgocacheError:
+    return EgocacheError(
+        f"{path}: these weights are quantised with {method.upper()}, and egocache runs only unquantised ones. "
+        "Leave out --weights to download the original checkpoint"
+    )
+
+
 def needed_shards(folder: Path, sizes: Layout) -> list[str]:
     if not (folder / INDEX).is_file():
         return ["model.safetensors"]
-    try:
-        weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
-        return sorted({str(weight_map[key]) for key in sizes.needed_shapes() if key in weight_map})
-    except (KeyError, TypeError, ValueError):
-        raise EgocacheError(f"{folder / INDEX}: is not a safetensors index") from None
+    with refusing(f"{folder / INDEX}: is not a safetensors index"):
+        weight_map = entry(parse_json((folder / INDEX).read_bytes()), "weight_map", dict[str, str])
+    needed = sizes.needed_shapes()
+    return sorted({name for key, name in weight_map.items() if sizes.hub_key(key) in needed})
 
 
 def open_weights(settings: Settings) -> Checkpoint:

@@ -1,14 +1,14 @@
 """Local encoders that need no omni model. They are stock transformers' modules, and get each window alone."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -21,8 +21,10 @@ from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
 from egocache.settings import Settings, release_of
 from egocache.store.format import digest
+from egocache.validation import Malformed, entry, parse_json, refusing, typed
 
 FILES = CONFIG, PROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
+WIDTHS = Annotated[list[int], Meta(min_length=1)]
 STEP_FRAMES = 10  # both audio encoders give a frame every 20 ms
 
 
@@ -34,16 +36,14 @@ class Encoder(Weights):
     def __init__(self, folder: Path) -> None:
         self.folder, self.settings = folder, dict[str, Any]()
         for path in (folder / PROCESSOR, folder / CONFIG):
-            try:
-                self.settings |= json.loads(path.read_bytes())
-            except (OSError, ValueError, TypeError):
-                raise EgocacheError(f"{path}: is missing or damaged; a checkpoint has {', '.join(FILES)}") from None
+            with refusing(f"{path}: is missing or damaged"):
+                if not path.is_file():
+                    raise Malformed(f"a checkpoint has {', '.join(FILES)}")
+                self.settings |= typed(parse_json(path.read_bytes()), dict)
         if (found := self.settings.get("model_type")) != self.kind:
             raise EgocacheError(f"{folder}: holds a model of the type {found!r}, and not {self.kind!r}")
-        try:
-            self.width = int(self._width())
-        except (LookupError, TypeError, ValueError):
-            raise EgocacheError(f"{folder / CONFIG}: doesn't give the model's sizes") from None
+        with refusing(f"{folder / CONFIG}: doesn't give the model's sizes"):
+            self.width = self._width()
         self._keys = sorted(key for key in hub.read_header(folder / TENSORS) if self.part in key)
 
     @abstractmethod
@@ -110,7 +110,7 @@ class Wav2vec2Mean(AudioEncoder):
     arithmetic = ("do_normalize", "conv_stride", "feat_extract_norm", "feat_extract_activation")
 
     def _width(self) -> int:
-        return self.settings["conv_dim"][-1]
+        return entry(self.settings, "conv_dim", WIDTHS)[-1]
 
     def _build(self, device: torch.device) -> nn.Module:
         return self._stock("Wav2Vec2Model", device, num_hidden_layers=1).feature_extractor
@@ -140,7 +140,7 @@ class Whisper(AudioEncoder):
     arithmetic = ("encoder_attention_heads", "activation_function")
 
     def _width(self) -> int:
-        return self.settings["d_model"]
+        return entry(self.settings, "d_model", int)
 
     def _build(self, device: torch.device) -> nn.Module:
         from transformers import WhisperFeatureExtractor
@@ -164,9 +164,10 @@ class Resnet(Encoder):
     arithmetic = ("image_mean", "image_std", "hidden_act", "downsample_in_first_stage", "downsample_in_bottleneck")
 
     def _width(self) -> int:
-        if len(self.settings["hidden_sizes"]) != 4 or self.settings.get("downsample_in_first_stage"):
+        if len(entry(self.settings, "hidden_sizes", WIDTHS)) != 4 or self.settings.get("downsample_in_first_stage"):
             raise EgocacheError(f"{self.folder / CONFIG}: its stages don't give a token for every 32 pixels")
-        self._scales = [np.float32(255) * np.array(self.settings[name], "f4") for name in ("image_mean", "image_std")]
+        scales = (entry(self.settings, name, tuple[float, float, float]) for name in ("image_mean", "image_std"))
+        self._scales = [np.float32(255) * np.array(each, "f4") for each in scales]
         return self.settings["hidden_sizes"][-1]
 
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:

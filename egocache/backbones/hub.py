@@ -1,6 +1,7 @@
 """Files in the layout of huggingface.co."""
 
 import hashlib
+from http.client import responses
 from pathlib import Path
 
 import torch
@@ -10,6 +11,11 @@ from egocache.backbones import Release
 from egocache.errors import EgocacheError
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 
+ADVICE = {
+    (401, 403): "Log in with `hf auth login`, or ask whether a proxy or mirror blocks this model.",
+    (429, *range(500, 600)): "Try again later.",
+}
+
 
 def fetch(release: Release, name: str) -> Path:
     from huggingface_hub import hf_hub_download
@@ -18,10 +24,20 @@ def fetch(release: Release, name: str) -> Path:
         return Path(hf_hub_download(str(release.repository), name, revision=release.revision))
     # The hub client's errors share no base class, and its HTTP library changes between versions.
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
         raise EgocacheError(
-            f"{release.repository}: can't download {name}: {cause}\nWith a copy on disk, give --weights DIR"
+            f"{release.repository}: can't download {name}: {_cause(error)}\nWith a copy on disk, give --weights DIR"
         ) from None
+
+
+def _cause(error: BaseException) -> str:
+    """The hub's client wraps a refusal in advice to check the connection, so its status is looked for underneath."""
+    underneath: BaseException | None = error
+    while underneath is not None:
+        if (status := getattr(getattr(underneath, "response", None), "status_code", 0)) >= 400:
+            advice = next((text for statuses, text in ADVICE.items() if status in statuses), "")
+            return f"the server answered {status} {responses.get(status, '')}. {advice}".rstrip()
+        underneath = underneath.__cause__
+    return str(error).strip().partition("\n")[0]
 
 
 def read_header(path: Path) -> dict[str, tuple[int, ...]]:

@@ -1,11 +1,16 @@
 """What any backbone's checkpoint holds. Importing this doesn't import torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from egocache.validation import Malformed, entry
+
 Shapes = dict[str, tuple[int, ...]]
+# What transformers' configs call a stack's width, MLP, layers, heads and key-value heads.
+TEXT_NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+AUDIO_NAMES = ("d_model", "encoder_ffn_dim", "encoder_layers", "encoder_attention_heads", "encoder_attention_heads")
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,12 @@ class Stack:
 
     def __post_init__(self) -> None:
         if min(self.width, self.mlp, self.layers, self.heads, self.kv_heads) < 1 or self.width % (2 * self.heads):
-            raise ValueError(f"{self.heads} heads don't fit a width of {self.width}")
+            raise Malformed(f"{self.heads} heads don't fit a width of {self.width}")
+
+    @classmethod
+    def from_config(cls, section: Mapping[str, Any], names: Sequence[str]) -> Self:
+        """`names` are the section's keys for the five sizes, in the order of the fields."""
+        return cls(*(entry(section, name, int) for name in names))
 
     @property
     def head_width(self) -> int:
@@ -46,10 +56,20 @@ class Layout(ABC):
     def depth(self) -> int:
         return self.text.layers
 
+    @staticmethod
+    def hub_config(config: dict[str, Any]) -> dict[str, Any]:
+        """The config as the hub's checkpoint has it, where only part of the model was saved."""
+        return config
+
+    @staticmethod
+    def hub_key(key: str) -> str:
+        """What the hub's checkpoint calls a saved weight or a stock module."""
+        return key
+
     @classmethod
     @abstractmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """Raises KeyError, TypeError or ValueError on a config that isn't one we can run."""
+        """Raises `Malformed` on a config that isn't one we can run."""
 
     @abstractmethod
     def config(self) -> dict[str, Any]: ...
@@ -74,7 +94,7 @@ def require(found: Mapping[str, Any], expected: Mapping[str, Any], section: str)
     """Refuse a config that contradicts what our layers take for granted."""
     for name, value in expected.items():
         if found.get(name, value) != value:
-            raise ValueError(f"{section}.{name} is {found[name]!r}, and only {value!r} is supported")
+            raise Malformed(f"{section}.{name} is {found[name]!r}, and only {value!r} is supported")
 
 
 def weight_and_bias(name: str, *shape: int, bias: bool = False) -> Shapes:

@@ -6,14 +6,41 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 from egocache.datasets.documents import open_json
 from egocache.datasets.easycom_inventory import BOXES, FRAME_RATE, file_path
 from egocache.media.probe import is_lfs_pointer
 from egocache.plan import MICROSECONDS
 from egocache.recordings import AudioSource, Box, Utterance, VideoSource
+from egocache.validation import Malformed, typed
 
 FRAME_MICROSECONDS = MICROSECONDS // FRAME_RATE
 FIRST_FRAME = {"face": 1, "head": 0}
+
+
+class _Utterance(Struct):
+    Participant_ID: int
+    Start_Frame: int
+    End_Frame: int
+    Target_of_Speech: Any = None
+
+
+class _Frame(Struct):
+    Frame_Number: int
+    Participants: Any = None
+
+
+class _Participant(Struct):
+    Participant_ID: int
+
+
+class _Corners(Struct):
+    x1: float
+    y1: float
+    x2: float
+    y2: float
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -24,15 +51,13 @@ def read_speech(path: Path, sound: AudioSource) -> list[Utterance]:
     offset, length = round(sound.offset * MICROSECONDS), round(sound.end * MICROSECONDS)
     speech = []
     with open_json(path, "EasyCom") as entries:
-        for entry in _as_list(entries):
-            start = max(0, int(entry["Start_Frame"]) - 1) * FRAME_MICROSECONDS
-            end = min(length, int(entry["End_Frame"]) * FRAME_MICROSECONDS)
-            targets = [str(target) for target in _as_list(entry.get("Target_of_Speech"))]
+        for said in typed(_as_list(entries), list[_Utterance], strict=False):
+            start = max(0, said.Start_Frame - 1) * FRAME_MICROSECONDS
+            end = min(length, said.End_Frame * FRAME_MICROSECONDS)
+            targets = [str(target) for target in _as_list(said.Target_of_Speech)]
             addressees = tuple(target for target in targets if target.isdigit()) if targets else None
             to_group = "Group" in targets if targets else None
-            speech.append(
-                Utterance(str(int(entry["Participant_ID"])), offset + start, offset + end, addressees, to_group)
-            )
+            speech.append(Utterance(str(said.Participant_ID), offset + start, offset + end, addressees, to_group))
     return speech
 
 
@@ -62,21 +87,21 @@ def _read_box_file(path: Path, first_frame: int, video: VideoSource) -> list[Box
             time = (number - first_frame) * FRAME_MICROSECONDS
             for person in _as_list(people) if 0 <= time < length else ():
                 # An id below 1 names nobody, so its boxes can't form a track.
-                if person and (participant := int(person["Participant_ID"])) > 0:
-                    corners = float(person["x1"]), float(person["y1"]), float(person["x2"]), float(person["y2"])
+                if person and (participant := typed(person, _Participant, strict=False).Participant_ID) > 0:
+                    corners = astuple(typed(person, _Corners, strict=False))
                     if not math.isfinite(sum(corners)):
-                        raise ValueError(f"frame {number} has a box that is not finite")
+                        raise Malformed(f"frame {number} has a box that is not finite")
                     boxes.append(Box(offset + time, str(participant), *corners))
     return boxes
 
 
 def _frames(content: Any) -> Iterator[tuple[int, Any]]:
     """A list of frames, that list inside an object, or an object keyed by frame number."""
-    if isinstance(content, dict) and all(key.isdigit() for key in content):
+    if isinstance(content, dict) and all(key.isdecimal() for key in content):
         for key, frame in content.items():
             yield int(key), frame.get("Participants", frame) if isinstance(frame, dict) else frame
         return
     if isinstance(content, dict) and "Frame_Number" not in content:
-        (content,) = (value for value in content.values() if isinstance(value, list))
-    for frame in filter(None, _as_list(content)):
-        yield int(frame["Frame_Number"]), frame.get("Participants")
+        (content,) = typed([value for value in content.values() if isinstance(value, list)], tuple[list])
+    for frame in typed(list(filter(None, _as_list(content))), list[_Frame], strict=False):
+        yield frame.Frame_Number, frame.Participants

@@ -19,6 +19,7 @@ LICENCE = "Ego4D licence agreement: this cache may go to Ego4D licence holders o
 # Boxes are in the pixels of their own clips, so these pairs never mix.
 FOLDERS = {"clips": "annotations", "clips_540ss": "annotations_540ss"}
 LABEL_FILES = ("av_train.json", "av_val.json")
+VERSIONS = ("v2", "v2_1", "v1")  # the downloader's folders, in order of preference
 FRAME_RATE = 30
 DEV_ONE_IN = 8
 NAMES_SHOWN = 5
@@ -38,7 +39,7 @@ def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
     if boxes is not None:
         raise EgocacheError(f"--boxes {boxes}: Ego4D has only one kind of box; leave the option out")
     sides = egospeak_split()
-    media, labels = _choose_folders(root / "v2" if (root / "v2").is_dir() else root)
+    media, labels = _choose_folders(_choose_version(root))
     clips: dict[str, Clip] = {}
     for path in (labels / name for name in LABEL_FILES):
         if path.is_file():
@@ -71,6 +72,18 @@ def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
 
 def _downloaded(folder: Path) -> set[str]:
     return {path.stem for path in folder.glob("*.mp4")} & egospeak_split().keys()
+
+
+def _choose_version(root: Path) -> Path:
+    present = [root / name for name in VERSIONS if (root / name).is_dir()]
+    with_clips = [folder for folder in present if any(_downloaded(folder / media) for media in FOLDERS)]
+    chosen = [*with_clips, *present, root][0]
+    if chosen.resolve().name == "v1":
+        log.warning(
+            f"{chosen}: is Ego4D's first release, and its labels may differ from those of v2. To get v2, run "
+            "`ego4d --version v2 --datasets annotations clips --benchmarks av`"
+        )
+    return chosen
 
 
 def _choose_folders(root: Path) -> tuple[Path, Path]:

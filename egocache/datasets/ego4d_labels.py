@@ -1,15 +1,18 @@
 """Ego4D's av_train.json and av_val.json, cut down while they are parsed: as plain dicts they take gigabytes."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from egocache.datasets.documents import open_json
 from egocache.plan import MICROSECONDS
 from egocache.recordings import Utterance
+from egocache.validation import Malformed, entry, typed
 
 WEARER, UNKNOWN = "0", "-1"
 MAX_JSON_MEGABYTES = 4000
@@ -27,61 +30,89 @@ class Clip:
     missing_voices: int
 
 
+PersonId = str | int | float
+
+
+class _Segment(Struct):
+    start_time: float
+    end_time: float
+    person: PersonId | None = None
+
+
+class _Track(Struct):
+    track_id: Any
+    track: Any  # an array by now
+    suspect: Any = False
+
+
+class _Person(Struct):
+    person_id: PersonId
+    voice_segments: list[_Segment] | None = None
+    tracking_paths: list[_Track] | None = None
+
+
+class _Clip(Struct):
+    clip_uid: str
+    video_uid: Any
+    camera_wearer: _Person | None
+    persons: list[_Person] | None
+    valid: Any = True
+    missing_voice_segments: list[Any] | None = None
+
+
 def read_clips(path: Path, wanted: Container[str]) -> list[Clip]:
-    def shrink(entry: dict[str, Any]) -> Any:
-        if "x" in entry and "width" in entry:
-            return tuple(entry[key] for key in TRACK_KEYS)
-        if "track" in entry:
-            entry["track"] = np.array(entry["track"] or (), np.float32).reshape(-1, len(TRACK_KEYS))
-        elif "clip_uid" in entry and "persons" in entry:
-            return _clip(entry) if entry["clip_uid"] in wanted else None
-        return entry
+    def shrink(fields: dict[str, Any]) -> Any:
+        if "x" in fields and "width" in fields:
+            return tuple(map(fields.get, TRACK_KEYS))
+        if "track" in fields:
+            rows = typed(fields["track"] or (), list[tuple[float | None, ...]], strict=False)
+            fields["track"] = np.array(rows, np.float32).reshape(-1, len(TRACK_KEYS))
+        elif "clip_uid" in fields and "persons" in fields:
+            return _clip(typed(fields, _Clip, strict=False)) if entry(fields, "clip_uid", str) in wanted else None
+        return fields
 
     with open_json(path, "Ego4D", shrink, MAX_JSON_MEGABYTES) as content:
-        clips = [clip for video in content["videos"] for clip in video["clips"] if clip is not None]
+        clips = [clip for video in entry(content, "videos", list) for clip in entry(video, "clips", list) if clip]
         if not all(isinstance(clip, Clip) for clip in clips):
-            raise ValueError("a clip has no 'clip_uid' or no 'persons'")
+            raise Malformed("a clip has no 'clip_uid' or no 'persons'")
         return clips
 
 
-def _clip(entry: dict[str, Any]) -> Clip:
-    wearer, persons = entry["camera_wearer"], entry["persons"] or []
-    wearer_id = _person(wearer["person_id"]) if wearer else WEARER
+def _clip(listed: _Clip) -> Clip:
+    wearer, persons = listed.camera_wearer, listed.persons or []
+    wearer_id = _person(wearer.person_id) if wearer else WEARER
 
-    def name(person_id: Any) -> str | None:
+    def name(person_id: PersonId) -> str | None:
         return {wearer_id: WEARER, UNKNOWN: None}.get(_person(person_id), f"other {_person(person_id)}")
+
+    def microseconds(seconds: float) -> int:
+        if not math.isfinite(seconds):
+            raise Malformed(f"clip {listed.clip_uid} has a time that is not finite")
+        return round(seconds * MICROSECONDS)
 
     # The wearer is listed twice. A set keeps each of their segments once.
     speech = frozenset(
         Utterance(
-            name(person["person_id"] if said.get("person") is None else said["person"]),
-            max(0, round(float(said["start_time"]) * MICROSECONDS)),
-            round(float(said["end_time"]) * MICROSECONDS),
+            name(person.person_id if said.person is None else said.person),
+            max(0, microseconds(said.start_time)),
+            microseconds(said.end_time),
         )
         for person in ([wearer, *persons] if wearer else ())
-        for said in person["voice_segments"] or ()
+        for said in person.voice_segments or ()
     )
     tracks, suspect = [], 0
     for person in persons:
-        for path in person["tracking_paths"] or ():
+        for path in person.tracking_paths or ():
             # An anchor seems to be a reference picture of a face, not a sighting of it.
-            if (who := name(person["person_id"])) and "visual_anchor" not in str(path["track_id"]):
-                if not np.isfinite(path["track"]).all():
-                    raise ValueError(f"clip {entry['clip_uid']} has a box that is not finite")
-                tracks.append((who, path["track"]))
-                suspect += bool(path.get("suspect"))
-    return Clip(
-        entry["clip_uid"],
-        str(entry["video_uid"]),
-        bool(entry.get("valid", True)),
-        speech if wearer else None,
-        tuple(tracks),
-        suspect,
-        len(entry.get("missing_voice_segments") or ()),
-    )
+            if (who := name(person.person_id)) and "visual_anchor" not in str(path.track_id):
+                if not np.isfinite(path.track).all():
+                    raise Malformed(f"clip {listed.clip_uid} has a box that is not finite")
+                tracks.append((who, path.track))
+                suspect += bool(path.suspect)
+    missing = len(listed.missing_voice_segments or ())
+    heard = speech if wearer else None
+    return Clip(listed.clip_uid, str(listed.video_uid), bool(listed.valid), heard, tuple(tracks), suspect, missing)
 
 
-def _person(person_id: Any) -> str:
-    if person_id is None:
-        raise ValueError("a person_id is null")
-    return str(int(person_id) if isinstance(person_id, float) else person_id).strip()
+def _person(person_id: PersonId) -> str:
+    return f"{person_id:.0f}" if isinstance(person_id, float) else str(person_id).strip()

@@ -22,6 +22,7 @@ from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.format import Stream
 from egocache.store.records import Record, well_formed, within
 from egocache.store.shards import ShardedArray
+from egocache.validation import Malformed
 
 MAX_SPEECH_VALUES, MAX_BOX_VALUES = 10**7, 2 * 10**8
 
@@ -109,9 +110,7 @@ class CachedRecording:
         """
         if (boxes := self.boxes()) is None:
             return None
-        with well_formed(self._folder / format.RECORDING_FILE):
-            height, width = self._record["picture"]
-            within("the picture's shorter side", min(height, width), 1, 2**31)
+        height, width = self._record["picture"]
         slot, used = boxes_in_use(boxes["time_us"], boxes["person"], range(plan.count_slots(self.cutoffs)))
         sides = {"x1": width, "y1": height, "x2": width, "y2": height}
         edges = {name: (boxes[name][used].astype(float) / side).clip(0, 1) for name, side in sides.items()}
@@ -131,9 +130,9 @@ class CachedRecording:
                 within("the unpacked size", sum(chunk.total_uncompressed_size for chunk in chunks), 0, 10 * limit)
                 table = file.read() if file.schema_arrow == schema else None
             except (OSError, pa.ArrowException) as error:
-                raise ValueError(error) from None
+                raise Malformed(error) from None
             if table is None or any(table[c].null_count for c in schema.names if c not in ("addressees", "to_group")):
-                raise ValueError("it has other columns than it should, or empty cells")
+                raise Malformed("it has other columns than it should, or empty cells")
             return table
 
     def _open(self, array: str) -> ShardedArray:
@@ -156,11 +155,11 @@ class CachedRecording:
         layout = format.array_layouts(stream.name, stream.width, self.cutoffs, layers, grid, tracks)[array.name]
         expected = layout.shape, np.dtype(layout.dtype).kind, format.SHARD_ROWS[layout.dimensions[0]]
         if (array.shape, array.dtype.kind, array.shard_rows) != expected:
-            raise ValueError(f"it is {array.dtype} {array.shape}, where {layout.dtype} {layout.shape} is due")
+            raise Malformed(f"it is {array.dtype} {array.shape}, where {layout.dtype} {layout.shape} is due")
         for shard in array.shards(0, array.shape[0]):
             rows = min(array.shard_rows, array.shape[0] - shard * array.shard_rows)
             if (file := self._record["files"].get(array.file(shard))) and file["size"] < rows * array.row_bytes:
-                raise ValueError(f"{array.file(shard)} is too small for its rows")
+                raise Malformed(f"{array.file(shard)} is too small for its rows")
         return array
 
     @contextmanager

@@ -1,12 +1,11 @@
 """cache.json and recording.json, read as a stranger's: every name, type and size is checked before it is used."""
 
 import hashlib
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from egocache import plan
 from egocache.errors import EgocacheError
@@ -14,6 +13,7 @@ from egocache.recordings import MAX_HOURS, SPLITS
 from egocache.store import format
 from egocache.store.folders import DamageError, Folder
 from egocache.store.format import Stream
+from egocache.validation import Malformed, entry, parse_json, typed
 
 MAX_JSON_BYTES, MAX_FILE_BYTES = 64 * 10**6, 2 * 10**9
 MAX_RECORDINGS, MAX_WIDTH, MAX_LAYERS, MAX_NAME = 100_000, 16_384, 256, 1000
@@ -31,6 +31,51 @@ DESCRIPTION = {  # what the fields that tie a recording to its inputs are called
 }
 
 Record = dict[str, Any]
+
+
+class _Origin(TypedDict):
+    dataset: str
+    synthetic: bool
+    licence: str | None
+
+
+class _Listed(TypedDict):
+    id: str
+    folder: str
+    inputs_id: str | None
+
+
+class _Source(TypedDict):
+    sha256: str
+
+
+class _File(TypedDict):
+    size: int
+    sha256: str
+
+
+class _StreamEntry(TypedDict):
+    id: str
+    arrays: dict[str, int]
+    provenance: list[dict[str, Any]]
+
+
+class _RecordingFile(TypedDict):
+    id: str
+    split: str
+    group: str
+    cutoffs: int
+    sources: list[_Source]
+    inputs_id: str
+    media_id: str
+    speech_id: str | None
+    boxes_id: str | None
+    channel: int | None
+    picture: tuple[int, int] | None
+    wearer: int | None
+    pooling: Literal["boxes", "whole-frame"] | None
+    streams: dict[str, _StreamEntry]
+    files: dict[str, _File]
 
 
 @dataclass(frozen=True)
@@ -54,7 +99,7 @@ class Index:
         return format.encode_json(
             {
                 "origin": {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence},
-                "streams": {name: {k: v for k, v in entry.items() if k != "name"} for name, entry in streams.items()},
+                "streams": {name: {k: v for k, v in own.items() if k != "name"} for name, own in streams.items()},
                 "recordings": [
                     {"id": name, "folder": format.folder_name(name), "inputs_id": id}
                     for name, id in self.inputs.items()
@@ -67,20 +112,19 @@ class Index:
 def well_formed(where: object) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError, RecursionError) as error:
-        cause = str(error) if isinstance(error, ValueError) else repr(error)
-        raise DamageError(where, f"is damaged, or was not written by egocache ({cause[:200]})") from None
+    except Malformed as error:
+        raise DamageError(where, f"is damaged, or was not written by egocache ({str(error)[:200]})") from None
 
 
 def within(what: str, value: Any, lowest: int, highest: int) -> None:
     if type(value) is not int or not lowest <= value <= highest:
-        raise ValueError(f"{what} is {value!r}, outside the limits of {lowest} to {highest:,}")
+        raise Malformed(f"{what} is {value!r}, outside the limits of {lowest} to {highest:,}")
 
 
 def _names(*values: Any) -> None:
     for value in values:
         if not isinstance(value, str) or not value.isprintable() or len(value) > MAX_NAME:
-            raise ValueError(f"{value!r} is not a short printable name")
+            raise Malformed(f"{value!r} is not a short printable name")
 
 
 def _read_json(folder: Folder, name: str) -> Record | None:
@@ -88,9 +132,9 @@ def _read_json(folder: Folder, name: str) -> Record | None:
         return None
     with well_formed(folder / name):
         if len(data) > MAX_JSON_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
-        content = json.loads(data)
-        if (version := content["format_version"]) != format.FORMAT_VERSION:
+            raise Malformed(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
+        content = parse_json(data)
+        if (version := entry(content, "format_version", int)) != format.FORMAT_VERSION:
             within("its format", version, 1, 10**6)
             raise EgocacheError(
                 f"{folder / name}: is in format {version}, and this egocache reads {format.FORMAT_VERSION}; upgrade it"
@@ -105,24 +149,22 @@ def read_index(root: Folder) -> Index:
     if (content := _read_json(root, format.CACHE_FILE)) is None:
         raise EgocacheError(f"{root}: is not a cache: there is no {format.CACHE_FILE} there")
     with well_formed(root / format.CACHE_FILE):
-        streams = {name: Stream(name, **entry) for name, entry in content["streams"].items()}
+        listed = entry(content, "streams", dict[str, dict])
+        streams = {name: typed(fields | {"name": name}, Stream) for name, fields in listed.items()}
         if not streams or streams.keys() - set(format.STREAMS):
-            raise ValueError(f"its streams are {list(streams)}")
+            raise Malformed(f"its streams are {list(streams)}")
         for stream in streams.values():
             within("a stream's width", stream.width, 1, MAX_WIDTH)
             _names(stream.id, stream.backbone, stream.source, stream.licence or "", *stream.settings.keys())
+            typed(stream.settings.get("adapter_saw"), list[str] | None)
         if "global" in streams:
-            within("the number of layers", streams["global"].settings["layers"], 1, MAX_LAYERS)
-        within("the number of recordings", len(content["recordings"]), 1, MAX_RECORDINGS)
-        origin, expected = content["origin"], tuple(entry["id"] for entry in content["recordings"])
-        _names(origin["dataset"], origin["licence"] or "", *expected)
-        if [entry["folder"] for entry in content["recordings"]] != list(
-            map(format.folder_name, dict.fromkeys(expected))
-        ):
-            raise ValueError("a recording is listed twice, or under a folder that is not its own")
-        if any(type(flag) is not bool for flag in (origin["synthetic"], *(s.random_weights for s in streams.values()))):
-            raise ValueError("a flag is neither true nor false")
-        inputs = {entry["id"]: entry["inputs_id"] for entry in content["recordings"]}
+            within("the number of layers", streams["global"].settings.get("layers"), 1, MAX_LAYERS)
+        origin, recordings = entry(content, "origin", _Origin), entry(content, "recordings", list[_Listed])
+        within("the number of recordings", len(recordings), 1, MAX_RECORDINGS)
+        inputs = {each["id"]: each["inputs_id"] for each in recordings}
+        _names(origin["dataset"], origin["licence"] or "", *inputs)
+        if [each["folder"] for each in recordings] != list(map(format.folder_name, inputs)):
+            raise Malformed("a recording is listed twice, or under a folder that is not its own")
         return Index(origin["dataset"], origin["synthetic"], origin["licence"], streams, inputs)
 
 
@@ -136,10 +178,11 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
     if (record := _read_json(folder, format.RECORDING_FILE)) is None:
         return None
     with well_formed(where := folder / format.RECORDING_FILE):
-        if record["id"] != recording_id or record["split"] not in SPLITS or not DESCRIPTION.keys() <= record.keys():
-            raise ValueError("it is another recording's, or lacks its split or inputs")
-        if record["pooling"] not in (None, "boxes", "whole-frame"):
-            raise ValueError("its pooling is unknown")
+        typed(record, _RecordingFile)
+        if record["id"] != recording_id or record["split"] not in SPLITS:
+            raise Malformed("it is another recording's, or its split is unknown")
+        if record["pooling"] == "boxes":
+            within("the picture's shorter side", min(record["picture"] or [0]), 1, 2**31)
         _names(
             record["group"],
             record["media_id"],
@@ -150,16 +193,16 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
         within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
         for name, file in record["files"].items():
             if not FILE_NAME.fullmatch(name):
-                raise ValueError(f"it lists {name!r}, which is no file of a cache")
+                raise Malformed(f"it lists {name!r}, which is no file of a cache")
             within(f"the size of {name}", file["size"], 1, MAX_FILE_BYTES)
             _names(file["sha256"])
-        for name, entry in record["streams"].items():
+        for name, own in record["streams"].items():
+            if name not in format.STREAMS:
+                raise Malformed(f"it has a stream named {name!r}")
             least, most = (ranks(format.array_layouts(name, 1, 1, 1, *rest)) for rest in ((None, 0), ((1, 1), 1)))
-            if not least.items() <= entry["arrays"].items() <= most.items() or not isinstance(
-                entry["provenance"], list
-            ):
-                raise ValueError(f"the {name} stream has other arrays than it should")
-            if name in streams and entry["id"] != streams[name].id:
+            if not least.items() <= own["arrays"].items() <= most.items():
+                raise Malformed(f"the {name} stream has other arrays than it should")
+            if name in streams and own["id"] != streams[name].id:
                 raise EgocacheError(f"{where}: belongs to a cache with other settings: its {name} stream's id differs")
     return record
 

@@ -4,7 +4,6 @@ Only the one codec chain that we write is accepted, so a cache can't name code t
 """
 
 import io
-import json
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,6 +14,7 @@ import google_crc32c
 import numpy as np
 
 from egocache.store.format import shard_file
+from egocache.validation import Malformed, entry, parse_json
 
 DTYPES = ("bool", "int32", "float16", "float32", "float64")
 CHECKSUM_BYTES = 4
@@ -30,25 +30,23 @@ class ShardedArray:
 
     @classmethod
     def parse(cls, name: str, metadata: bytes) -> "ShardedArray":
-        """Raises KeyError, TypeError or ValueError on metadata that we would not have written."""
-        content = json.loads(metadata)
-        (sharding,) = (codec["configuration"] for codec in content["codecs"])
-        shape, shard, chunk = (
-            content["shape"],
-            content["chunk_grid"]["configuration"]["chunk_shape"],
-            sharding["chunk_shape"],
-        )
-        chains = [[codec["name"] for codec in sharding[chain]] for chain in ("codecs", "index_codecs")]
+        """Raises `Malformed` on metadata that we would not have written."""
+        content = parse_json(metadata)
+        (codec,) = entry(content, "codecs", tuple[dict])
+        sharding, grid = entry(codec, "configuration"), entry(entry(content, "chunk_grid"), "configuration")
+        shape = entry(content, "shape", list[int])
+        shard, chunk = (entry(each, "chunk_shape", list[int]) for each in (grid, sharding))
+        chains = [[each.get("name") for each in entry(sharding, key, list[dict])] for key in ("codecs", "index_codecs")]
         if (
             chains != [["bytes", "crc32c"]] * 2
-            or content["codecs"][0]["name"] != "sharding_indexed"
+            or codec.get("name") != "sharding_indexed"
             or content.get("storage_transformers")
-            or content["data_type"] not in DTYPES
-            or not all(isinstance(size, int) and size > 0 for size in (*shape, *shard, *chunk))
+            or content.get("data_type") not in DTYPES
+            or min(min(sizes, default=0) for sizes in (shape, shard, chunk)) < 1
             or not shape[1:] == shard[1:] == chunk[1:]
             or shard[0] % chunk[0]
         ):
-            raise ValueError("an unknown dtype, codec or chunking")
+            raise Malformed("an unknown dtype, codec or chunking")
         return cls(name, tuple(shape), np.dtype(content["data_type"]).newbyteorder("<"), shard[0], chunk[0])
 
     @property

@@ -11,6 +11,7 @@ from egocache.store import format, records
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.reader import CachedRecording
 from egocache.store.records import Index
+from egocache.validation import Malformed, parse_json
 
 
 def verify(cache: str | Path, *, progress: bool = True) -> list[str]:
@@ -61,8 +62,8 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
         own = {array: format.metadata_file(array) for array in recording.arrays}
         expected = {array: json.loads(records.read_listed(folder, record, file)) for array, file in own.items()}
         with records.well_formed(folder / format.GROUP_FILE):
-            if json.loads(records.read_listed(folder, record, format.GROUP_FILE)) != records.group_metadata(expected):
-                raise ValueError("it disagrees with the arrays' own metadata")
+            if parse_json(records.read_listed(folder, record, format.GROUP_FILE)) != records.group_metadata(expected):
+                raise Malformed("it disagrees with the arrays' own metadata")
         recording.speech()
         recording.boxes()
     except DamageError as error:

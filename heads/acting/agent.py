@@ -7,7 +7,8 @@ from heads import runs
 from heads.acting.controller import Controller
 from heads.corpus import log
 from heads.reporting.caveats import caveats
-from heads.runs import Run, as_written, record_of
+from heads.results import OF_A_MODEL
+from heads.runs import Run, record_of
 from heads.weights import choose_seed, load_head
 
 
@@ -22,13 +23,12 @@ class Agent:
         if "models" not in record:
             raise EgocacheError(f"{run.path}: is from before runs named their models; fit it again")
         seed = choose_seed(run, seed)
-        with as_written(run.path / runs.RUN_FILE):
-            self.shapes = {array: tuple(shape) for array, shape in record["shapes"].items()}
-            self.streams = {
-                name: Stream(name, identity, record["stream_settings"][name], **record["models"][name])
-                for name, identity in run.streams.items()
-            }
-            self.head = load_head(run, seed, self.shapes)
+        self.shapes = {array: tuple(shape) for array, shape in record["shapes"].items()}
+        self.streams = {
+            name: Stream(name, identity, record["stream_settings"][name], *map(record["models"][name].get, OF_A_MODEL))
+            for name, identity in run.streams.items()
+        }
+        self.head = load_head(run, seed, self.shapes)
         self.adapter = adapter or (run.path if record.get("tuning") else None)
         self.controller, self.caveats = Controller(run, seed, recall), caveats([run])
         for caveat in self.caveats:

@@ -5,7 +5,7 @@ import math
 from egocache import EgocacheError
 from heads.corpus import log
 from heads.events import PROTOCOL, STEP
-from heads.runs import Run, as_written
+from heads.runs import Run
 
 
 class Controller:
@@ -15,11 +15,10 @@ class Controller:
         if recall not in PROTOCOL.recalls:
             raise EgocacheError(f"--recall {recall}: choose from {', '.join(map(str, PROTOCOL.recalls))}")
         self.enter_at = self.yield_at = None
-        with as_written(run.path):
-            if run.thresholds:
-                own = run.thresholds[str(seed)]
-                self.enter_at = own[f"entry_{recall}"]
-                self.yield_at = self.enter_at if own["yield"] is None else own["yield"]
+        if run.thresholds:
+            own = run.thresholds[str(seed)]
+            self.enter_at = own[f"entry_{recall}"]
+            self.yield_at = self.enter_at if own["yield"] is None else own["yield"]
         if self.enter_at is None:
             cause = f"can't reach a recall of {recall}%" if run.thresholds else "was fitted without --calibrate"
             log.warning(f"{run.path} {cause}, so it gives forecasts and no actions")

@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from heads import runs
 from heads.events import Events
 from heads.reporting.strata import is_speaking
 from heads.reporting.table import Cell, Number, Table, number
+from heads.run_schema import damaged
 from heads.saved import Saved
 from heads.timelines import Timeline, coverage
 
+COLUMNS = {"recording": pa.string(), "columns": pa.int64(), "null": pa.float16(), "tokens": pa.large_list(pa.float16())}
 WHEN = ("All cutoffs", "The second before an onset", "Exchanges")
 
 
@@ -55,16 +59,23 @@ def read_attention(saved: Saved) -> Attention | None:
 
 def _by_recording(saved: Saved) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Its number, the null token's weights [cutoffs], and the tokens' [cutoffs, rows, columns]."""
-    folders = [runs.seed_folder(saved.run.path, seed) for seed in saved.run.settings.seeds]
-    tables = [runs.read_table(folder / runs.ATTENTION_FILE) for folder in folders]
+    paths = [runs.seed_folder(saved.run.path, seed) / runs.ATTENTION_FILE for seed in saved.run.settings.seeds]
+    tables = {path: runs.read_table(path, COLUMNS) for path in paths}
     for index, timeline in enumerate(saved.truth.timelines):
-        with runs.as_written(saved.run.path):
-            parts = [table.filter(pc.equal(table["recording"], timeline.id)) for table in tables]
-            null = np.mean([part["null"].to_numpy() for part in parts], 0, float)
-            tokens = np.mean([pc.list_flatten(part["tokens"]).to_numpy() for part in parts], 0, float)
-            columns = parts[0]["columns"][0].as_py()
-            tokens = tokens.reshape(timeline.cutoffs, -1 if columns else 0, columns)
-        yield index, null, tokens
+        nulls, grids = zip(*(_weights(path, table, timeline) for path, table in tables.items()), strict=True)
+        if len({grid.shape for grid in grids}) > 1:
+            raise damaged(paths[-1], f"its seeds saw different grids in {timeline.id}")
+        yield index, np.mean(nulls, 0, float), np.mean(grids, 0, float)
+
+
+def _weights(path: Path, table: pa.Table, timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
+    part = table.filter(pc.equal(table["recording"], timeline.id))
+    tokens, columns = pc.list_flatten(part["tokens"]).to_numpy(), pc.min(part["columns"]).as_py()
+    if len(part) != timeline.cutoffs or (
+        len(tokens) % (len(part) * columns) if columns > 0 else len(tokens) or columns
+    ):
+        raise damaged(path, f"its weights don't fit the cutoffs of {timeline.id}")
+    return part["null"].to_numpy(), tokens.reshape(timeline.cutoffs, -1 if columns else 0, columns)
 
 
 def _on_people(timeline: Timeline, events: Events, tokens: np.ndarray) -> np.ndarray | float:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from heads.counterfactuals import Counterfactual
-from heads.runs import Run, record_of
+from heads.counterfactuals import KINDS, Counterfactual
+from heads.run_schema import damaged
+from heads.runs import RUN_FILE, Run, record_of
 
 
 def caveats(runs: Iterable[Run]) -> list[str]:
@@ -28,7 +29,9 @@ def _of_one(run: Run) -> list[str]:
 
 def counterfactual_of(run: Run) -> Counterfactual | None:
     change = (record_of(run).get("evaluation") or {}).get("counterfactual")
-    return Counterfactual(**change) if change else None
+    if change and change["kind"] not in KINDS:
+        raise damaged(run.path / RUN_FILE, f"this egocache has no counterfactual {change['kind']!r}")
+    return Counterfactual(change["kind"], change["amount"]) if change else None
 
 
 def marked(name: str, run: Run) -> str:

@@ -13,7 +13,7 @@ from heads.reporting.caveats import marked, names_of
 from heads.reporting.contents import Contents, Outline
 from heads.reporting.listening import write_events
 from heads.reporting.page import MARK, files_of, render
-from heads.runs import Run, as_run, as_written, record_of
+from heads.runs import Run, as_run, record_of
 from heads.saved import common_recordings, load
 from heads.settings import RESAMPLES
 
@@ -45,8 +45,7 @@ def write_named(runs: Mapping[str, Run], out: Path, outline: Outline, resamples:
     saved = {marked(name, run): load(run).only(order) for name, run in runs.items()}
     outline = replace(outline, pairs=[(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs])
     truth = next(iter(saved.values())).truth
-    with as_written(Path(", ".join(str(run.path) for run in runs.values()))):
-        page = Contents(saved, outline, Bootstrap(truth, resamples, seed)).page()
+    page = Contents(saved, outline, Bootstrap(truth, resamples, seed)).page()
     files = {
         name: content
         for parts in page.sections.values()

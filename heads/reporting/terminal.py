@@ -7,17 +7,16 @@ from heads.judging import DESCRIPTIVE
 from heads.reporting import differences, scores
 from heads.reporting.caveats import caveats, counterfactual_of, marked, names_of, scored_part
 from heads.reporting.table import Table, as_text
-from heads.runs import Run, as_written
+from heads.runs import Run
 from heads.targets import CLASSES
 
 
 def describe_run(run: Run, in_full: bool = False) -> str:
     """The events are shown where it was calibrated, or `in_full`."""
-    with as_written(run.path):
-        parts = [_dense(run)]
-        if "events" in run.metrics and (in_full or run.thresholds):
-            parts += map(as_text, _event_tables(run, in_full))
-        return "\n\n".join([*parts, *caveats([run])])
+    parts = [_dense(run)]
+    if "events" in run.metrics and (in_full or run.thresholds):
+        parts += map(as_text, _event_tables(run, in_full))
+    return "\n\n".join([*parts, *caveats([run])])
 
 
 def _event_tables(run: Run, in_full: bool) -> list[Table]:

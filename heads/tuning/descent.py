@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
@@ -112,12 +113,13 @@ class Descent:
     def _restore(self, path: Path, identity: Mapping[str, Any]) -> None:
         try:
             with safe_open(path, "pt") as file:
-                if file.metadata()["identity"] != json.dumps(identity):
+                notes, state = file.metadata() or {}, self._state()
+                if notes.get("identity") != json.dumps(identity):
                     raise EgocacheError(
                         f"{path}: is of a tuning with other settings; delete it or choose another --out"
                     )
-                self.losses = json.loads(file.metadata()["losses"])
-                for name, tensor in self._state().items():
+                self.losses = msgspec.json.decode(notes.get("losses", ""), type=list[float])
+                for name, tensor in state.items():
                     tensor.copy_(file.get_tensor(name))
-        except (SafetensorError, KeyError, TypeError, ValueError):
+        except (SafetensorError, msgspec.DecodeError):
             raise EgocacheError(f"{path}: is damaged; delete it to start again") from None

@@ -71,12 +71,11 @@ class Tune:
         )
         self._corpus = corpus = open_corpus(features, settings, splits_of(settings))
         require_same_streams(run, corpus.streams, features.main)
-        with runs.as_written(run.path / runs.RUN_FILE):
-            held_out = {each.id: corpus.recordings[each.id] for each in (*corpus.calibration, *corpus.scored)}
-            if count_seen(record_of(run), "trained_on", held_out):
-                advice = "; fit it with --calibrate too" * (not run.settings.calibrate and settings.calibrate)
-                raise EgocacheError(f"{run.path}: its head was trained on recordings that are held out here{advice}")
-            head = hashlib.sha256(head_bytes(run, seed)).hexdigest()
+        held_out = {each.id: corpus.recordings[each.id] for each in (*corpus.calibration, *corpus.scored)}
+        if count_seen(record_of(run), "trained_on", held_out):
+            advice = "; fit it with --calibrate too" * (not run.settings.calibrate and settings.calibrate)
+            raise EgocacheError(f"{run.path}: its head was trained on recordings that are held out here{advice}")
+        head = hashlib.sha256(head_bytes(run, seed)).hexdigest()
         if corpus.calibration:
             require_onsets(truth_of(corpus.calibration, settings), features.main)
         self.record: dict[str, Any] = describe(corpus, settings)

@@ -5,7 +5,18 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
-from egocache.backbones.layout import Layout, Shapes, Stack, language_shapes, require, weight_and_bias, whisper_shapes
+from egocache.backbones.layout import (
+    AUDIO_NAMES,
+    TEXT_NAMES,
+    Layout,
+    Shapes,
+    Stack,
+    language_shapes,
+    require,
+    weight_and_bias,
+    whisper_shapes,
+)
+from egocache.validation import Malformed, entry
 
 PATCH, FRAME_SIDE = 14, 448
 POOLED_FRAMES, RESAMPLER_HEAD_WIDTH = 5, 128
@@ -26,10 +37,7 @@ FIXED: dict[str, dict[str, Any]] = {
     "audio_config": {"activation_function": "gelu"},
     "vision_config": {"patch_size": PATCH, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6},
 }
-# The config's names for a stack's width, MLP, layers, heads and key-value heads.
-TEXT_NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 VISION_NAMES = (*TEXT_NAMES[:4], TEXT_NAMES[3])
-AUDIO_NAMES = ("d_model", "encoder_ffn_dim", "encoder_layers", "encoder_attention_heads", "encoder_attention_heads")
 
 
 @dataclass(frozen=True)
@@ -51,17 +59,18 @@ class Sizes(Layout):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        audio, vision = config["audio_config"], config["vision_config"]
+        audio, vision = entry(config, "audio_config"), entry(config, "vision_config")
         for section, expected in FIXED.items():
             require(config.get(section, config) | {"version": str(config.get("version", 4.5))}, expected, section)
         sections = (config, TEXT_NAMES), (audio, AUDIO_NAMES), (vision, VISION_NAMES)
-        text, sound, sight = (Stack(*(section[name] for name in names)) for section, names in sections)
+        text, sound, sight = (Stack.from_config(section, names) for section, names in sections)
         require(config, {"head_dim": text.head_width}, "config")
-        if config["vocab_size"] <= HIGHEST_TOKEN:
-            raise ValueError(f"a vocabulary of {config['vocab_size']} lacks the unit's tokens")
-        language = config["vocab_size"], float(config["rope_theta"]), config["rms_norm_eps"]
-        towers = audio["num_mel_bins"], audio["max_source_positions"], vision["image_size"] // PATCH
-        return cls(text, sound, sight, *language, *towers, config["query_num"])
+        if (vocabulary := entry(config, "vocab_size", int)) <= HIGHEST_TOKEN:
+            raise Malformed(f"a vocabulary of {vocabulary} lacks the unit's tokens")
+        theta, epsilon = (entry(config, name, float) for name in ("rope_theta", "rms_norm_eps"))
+        mels, positions = (entry(audio, name, int) for name in ("num_mel_bins", "max_source_positions"))
+        buckets, queries = entry(vision, "image_size", int) // PATCH, entry(config, "query_num", int)
+        return cls(text, sound, sight, vocabulary, theta, epsilon, mels, positions, buckets, queries)
 
     def config(self) -> dict[str, Any]:
         def section(name: str, stack: Stack, names: tuple[str, ...]) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """A checkpoint's sizes, and the keys and shapes that follow from them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
 from egocache.backbones.layout import (
+    AUDIO_NAMES,
+    TEXT_NAMES,
     Layout,
     Shapes,
     Stack,
@@ -15,12 +18,14 @@ from egocache.backbones.layout import (
     weight_and_bias,
     whisper_shapes,
 )
+from egocache.validation import Malformed, entry
 
 PATCH = 14
 MERGE = 2
 TOKEN_PIXELS = PATCH * MERGE
 MIN_FRAME_TOKENS, MAX_FRAME_TOKENS = 128, 768  # the range of Qwen's video processor
 POSITIONS_PER_SECOND = 25
+VISION_NAMES = ("hidden_size", "intermediate_size", "depth", "num_heads", "num_heads")
 
 # What our layers take for granted, by config section. A checkpoint that says otherwise is refused.
 FIXED: dict[str, dict[str, Any]] = {
@@ -58,44 +63,41 @@ class Sizes(Layout):
     vision_parts = ("visual",)
     unused_keys = ("thinker.lm_head.weight", "thinker.audio_tower.audio_bos_eos_token.weight")
 
+    @staticmethod
+    def hub_config(config: dict[str, Any]) -> dict[str, Any]:
+        return config | {"thinker_config": config} if config.get("model_type") == "qwen2_5_omni_thinker" else config
+
+    @staticmethod
+    def hub_key(key: str) -> str:
+        """The Thinker class saves its keys with no prefix, and nests its three parts differently in each version."""
+        if key.startswith(("thinker.", "talker.", "token2wav.")):
+            return key
+        return "thinker." + re.sub(r"^model\.(?=audio_tower|visual)|(?<=^model\.)language_model\.", "", key)
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        thinker = config["thinker_config"]
-        text, audio, vision = thinker["text_config"], thinker["audio_config"], thinker["vision_config"]
+        thinker = entry(config, "thinker_config")
+        text, audio, vision = (entry(thinker, f"{part}_config") for part in ("text", "audio", "vision"))
         for section, expected in FIXED.items():
             require(thinker.get(section, thinker), expected, section)
-        rope = text.get("rope_parameters") or text["rope_scaling"]
-        if rope.get("rope_type", "default") != "default":
-            raise ValueError(f"rope_type is {rope['rope_type']!r}, and only 'default' is supported")
-        text_heads, audio_heads = text["num_attention_heads"], audio["encoder_attention_heads"]
+        rope = entry(text, "rope_parameters" if text.get("rope_parameters") else "rope_scaling")
+        require(rope, {"rope_type": "default"}, "text_config")
         sizes = cls(
-            Stack(
-                text["hidden_size"],
-                text["intermediate_size"],
-                text["num_hidden_layers"],
-                text_heads,
-                text["num_key_value_heads"],
-            ),
-            Stack(audio["d_model"], audio["encoder_ffn_dim"], audio["encoder_layers"], audio_heads, audio_heads),
-            Stack(
-                vision["hidden_size"],
-                vision["intermediate_size"],
-                vision["depth"],
-                vision["num_heads"],
-                vision["num_heads"],
-            ),
-            tuple(rope["mrope_section"]),
-            tuple(vision["fullatt_block_indexes"]),
-            text["vocab_size"],
-            float(rope.get("rope_theta") or text["rope_theta"]),
-            text["rms_norm_eps"],
-            audio["num_mel_bins"],
-            vision["window_size"],
+            Stack.from_config(text, TEXT_NAMES),
+            Stack.from_config(audio, AUDIO_NAMES),
+            Stack.from_config(vision, VISION_NAMES),
+            entry(rope, "mrope_section", tuple[int, ...]),
+            entry(vision, "fullatt_block_indexes", tuple[int, ...]),
+            entry(text, "vocab_size", int),
+            entry(rope if rope.get("rope_theta") else text, "rope_theta", float),
+            entry(text, "rms_norm_eps", float),
+            entry(audio, "num_mel_bins", int),
+            entry(vision, "window_size", int),
         )
         if 2 * sum(sizes.rotary_sections) != sizes.text.head_width:
-            raise ValueError(f"mrope_section doesn't add up to half of a head's {sizes.text.head_width} dimensions")
+            raise Malformed(f"mrope_section doesn't add up to half of a head's {sizes.text.head_width} dimensions")
         if sizes.vocabulary <= FIXED["thinker_config"]["vision_end_token_id"]:
-            raise ValueError(f"a vocabulary of {sizes.vocabulary} lacks the chat template's tokens")
+            raise Malformed(f"a vocabulary of {sizes.vocabulary} lacks the chat template's tokens")
         return sizes
 
     def config(self) -> dict[str, Any]:
