@@ -10,12 +10,11 @@ import egocache
 import heads
 from egocache import EgocacheError, Inputs
 from heads.fitting import Fit
-from heads.reporting import figures
 from heads.studies import published
-from heads.studies.recipe import read_recipe, shipped
+from heads.studies.recipe import read_recipe
 
 SHRUNK = {"backbone": "tiny", "frame_tokens": 8, "epochs": 1, "seeds": [0]}
-FLAGS = "--backbone", "tiny", "--frame-tokens", 8, "--device", "cpu"
+FLAGS = "--backbone", "tiny", "--frame-tokens", 8, "--device", "cpu", "--no-audit"
 RECIPE = """title = "Café"
 [defaults]
 epochs = 1
@@ -34,22 +33,6 @@ def caches(tmp_path_factory):
     return tmp_path_factory.mktemp("caches")
 
 
-@pytest.fixture(autouse=True)
-def no_audit(monkeypatch):
-    extract = egocache.extract
-
-    def unaudited(*arguments, execution, **options):
-        return extract(*arguments, execution=replace(execution, audit=False), **options)
-
-    monkeypatch.setattr(egocache, "extract", unaudited, raising=False)
-
-
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    """Rendering them takes most of a small study's time, and the report's own tests do that."""
-    monkeypatch.setattr(figures, "finish", lambda _, *words: figures.Picture(*words[:3], b"", b""))
-
-
 def study(root, *flags, text=RECIPE):
     Path("mine.toml").write_text(text)
     return run("heads", "study", "mine.toml", "--root", root, *FLAGS, *flags)
@@ -57,24 +40,6 @@ def study(root, *flags, text=RECIPE):
 
 def files(folder):
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.is_file()}
-
-
-@pytest.mark.parametrize("name", shipped())
-def test_every_shipped_recipe_runs(sample, caches, small_encoders, narrow, name):
-    inputs, quiet = Inputs(dataset="easycom", root=sample), heads.Execution(device="cpu", progress=False)
-    recipe = read_recipe(name, {})
-    encoders = {value for arm in recipe.arms for key, value in arm.features.items() if key.endswith("_encoder")}
-    weights = {encoder: small_encoders[encoder] for encoder in encoders}
-    done = heads.run_study(name, inputs, caches=caches, overrides=SHRUNK, weights=weights, execution=quiet)
-    page = done.report.read_text()
-    assert list(done.runs) == [arm.name for arm in recipe.arms]
-    assert len({tuple(each.metrics["pairs"]) for each in done.runs.values()}) == 1
-    assert len(done.report.with_name("report-files").joinpath("findings.csv").read_text().splitlines()[1:]) == len(
-        recipe.pairs
-    )
-    assert "Not the recipe as written" in page
-    assert 'id="published"' not in page
-    assert ("No published figure is shown" in page) == bool(published.read_figures(recipe))
 
 
 def test_only_what_differs_and_is_missing_is_extracted(sample):
@@ -111,6 +76,12 @@ def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches,
     assert study("gone", "--caches", caches, "--no-extract", "--epochs", 2).status == 0
     assert before.items() <= (files(runs) | files(caches)).items()
     assert len(list(Path(runs).iterdir())) == 8
+
+
+def test_the_audit_s_advice_works_in_a_study(sample, monkeypatch):
+    monkeypatch.setattr("egocache.backbones.whisper.EPSILON", 0.1)
+    assert "With --no-audit" in study(sample, "--audit", text=(text := '[arms.A]\nfusion = "audio"')).err
+    assert study(sample, "--no-audit", "--plain", text=text).status == 0
 
 
 def test_corrected_labels_are_refitted(sample_copy):

@@ -1,7 +1,8 @@
 """What a report says, in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 
 from matplotlib.figure import Figure
 
@@ -13,6 +14,7 @@ from heads.judging import DESCRIPTIVE
 from heads.reporting import differences, figures, operating, scores
 from heads.reporting.attention import attention_table, read_attention
 from heads.reporting.caveats import caveats, counterfactual_of, scored_part
+from heads.reporting.grouping import in_groups
 from heads.reporting.moments import choose_moments
 from heads.reporting.page import Page, Part
 from heads.reporting.strata import error_tables
@@ -50,6 +52,7 @@ class Contents:
         (first, self._first), *others = saved.items()
         self._pairs = list(outline.pairs) or [(first, name) for name, _ in others]
         self._truth, self._caveats = self._first.truth, [*caveats(self._runs.values()), *outline.caveats]
+        self._groups = in_groups(self._runs)
         prefix, self._about_thresholds = scores.threshold_kind(self._runs)
         self._scores = {name: operating.of_run(each, frozen=not prefix) for name, each in saved.items()}
         self._controls = {
@@ -67,11 +70,11 @@ class Contents:
                     *self._outline.extras,
                     *([differences.difference_table(compared)] if compared else []),
                 ],
-                "Horizons": [self._horizons(), scores.horizon_table(runs)],
-                "Events": [TERMS, self._trade_off(), *entries, scores.yield_table(runs)],
+                "Horizons": [*self._horizons(), scores.horizon_table(runs)],
+                "Events": [TERMS, *self._trade_off(), *entries, scores.yield_table(runs)],
                 "Counterfactuals": self._curves(),
                 "Conversations": [scores.conversation_table(runs)],
-                "Errors": [*error_tables(truth, self._scores, self._about_thresholds)],
+                "Errors": [*error_tables(truth, self._scores, self._groups, self._about_thresholds)],
                 "Timelines": self._timelines(),
                 "Attention": self._attention(),
                 "Data and runs": [scores.count_table(truth.counts(), truth.excluded()), run_table(runs)],
@@ -98,19 +101,32 @@ class Contents:
     def _finish(self, figure: Figure, name: str, title: str, note: str) -> Part:
         return figures.finish(figure, name, title, note, " ".join(self._caveats))
 
-    def _horizons(self) -> Part:
-        note = "A band is one standard deviation over seeds."
-        return self._finish(figures.ap_by_horizon(self._runs), "ap-by-horizon", "AP against horizon", note)
+    def _for_each_group(self, draw: Callable[[list[str]], Figure], name: str, title: str, note: str) -> list[Part]:
+        drawn = list(map(draw, self._groups))
+        if len(drawn) == 1:
+            return [self._finish(drawn[0], name, title, note)]
+        figures.share_scales(drawn)
+        note += " These figures share their scales, and the first run is repeated in light grey."
+        return [
+            self._finish(figure, f"{name}-{number}", f"{title}, {number} of {len(drawn)}", note)
+            for number, figure in enumerate(drawn, 1)
+        ]
 
-    def _trade_off(self) -> Part:
+    def _horizons(self) -> list[Part]:
+        draw, note = partial(figures.ap_by_horizon, self._runs), "A band is one standard deviation over seeds."
+        return self._for_each_group(draw, "ap-by-horizon", "AP against horizon", note)
+
+    def _trade_off(self) -> list[Part]:
         if not (self._truth.exchange_rows.size and self._truth.onsets.rows.size):
-            return "There is no curve of false entries against recall: it needs an exchange and an onset."
-        figure = figures.entries_by_recall(self._truth, self._runs, self._scores | self._controls)
+            return ["There is no curve of false entries against recall: it needs an exchange and an onset."]
+        scored = (self._scores | self._controls).items()
+        curves = {name: operating.trade_off(self._truth, own.scores) for name, own in scored}
         note = (
             "Lower is better. The lines sweep the threshold on the scored recordings, so they are descriptive. "
             "Rings, for calibrated runs, are the thresholds frozen on dev for 70, 80 and 90%."
         )
-        return self._finish(figure, "entries-by-recall", "False entries against onset recall", note)
+        draw = partial(figures.entries_by_recall, curves, self._runs)
+        return self._for_each_group(draw, "entries-by-recall", "False entries against onset recall", note)
 
     def _curves(self) -> list[Part]:
         curves: dict[tuple[str, str], dict[float, Run]] = {}

@@ -13,12 +13,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from heads.detection import entries
 from heads.events import HEADLINE, PROTOCOL, STEP, Span, bridge
 from heads.reporting.attention import Attention
 from heads.reporting.moments import Moment
-from heads.reporting.operating import Operating, trade_off
+from heads.reporting.operating import Operating
 from heads.reporting.scores import Runs, summary_of
 from heads.reporting.table import printable
 from heads.runs import Run
@@ -63,14 +64,32 @@ def finish(figure: Figure, name: str, title: str, note: str, caveats: str) -> Pi
     """The PDF travels alone, so it carries the caveats."""
     svg, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
+    figure.set_layout_engine(None)  # the layout is done, and doing it again would take as long as drawing
+    width, height = figure.get_size_inches()
     if caveats:
-        figure.suptitle(textwrap.fill(printable(caveats), 150), fontsize=8, color="#a40000")
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        text = textwrap.fill(printable(caveats), 150)
+        figure.text(0.5, 1, text, fontsize=8, color="#a40000", horizontalalignment="center", verticalalignment="bottom")
+        height += 0.05 + 0.14 * len(text.splitlines())
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None}, bbox_inches=Bbox([[0, 0], [width, height]]))
     return Picture(name, title, note, svg.getvalue(), pdf.getvalue())
 
 
-def _line(number: int) -> dict[str, Any]:
-    return {"color": COLOURS[number % len(COLOURS)], "linestyle": ("-", "--", "-.", ":")[number // len(COLOURS) % 4]}
+def _styles(group: Sequence[str], first: str) -> dict[str, dict[str, Any]]:
+    """A colour for each of the group. The report's first run is in every figure, as a common yardstick."""
+    own = {name: {"color": colour} for name, colour in zip(group, COLOURS, strict=False)}
+    return own if first in own else own | {first: {"color": "0.75", "linewidth": 3, "zorder": 1}}
+
+
+def _band(axes: Axes, x: Sequence[float], mean: np.ndarray, sd: np.ndarray, colour: str) -> None:
+    axes.fill_between(x, mean - sd, mean + sd, alpha=0.15, linewidth=0, color=colour)
+
+
+def share_scales(alike: Sequence[Figure]) -> None:
+    """Give each panel one vertical scale in all the figures."""
+    for panels in zip(*(figure.axes for figure in alike), strict=True):
+        lows, highs = zip(*(axes.get_ylim() for axes in panels), strict=True)
+        for axes in panels:
+            axes.set_ylim(min(lows), max(highs))
 
 
 def _short(name: str) -> str:
@@ -87,28 +106,32 @@ def _legend(figure: Figure, lines: Mapping[str, Any]) -> None:
     figure.legend(list(lines.values()), list(map(_short, lines)), loc="outside lower center", ncols=3)
 
 
-def ap_by_horizon(runs: Runs) -> Figure:
-    figure, lines = _with_legend(2.9, len(runs)), {}
+def ap_by_horizon(runs: Runs, group: Sequence[str]) -> Figure:
+    styles = _styles(group, next(iter(runs)))
+    figure, lines = _with_legend(2.9, len(styles)), {}
     for axes, kind in zip(figure.subplots(1, 4), ("mAP", *CLASSES), strict=True):
-        for number, (name, run) in enumerate(runs.items()):
+        for name, style in styles.items():
+            run = runs[name]
             values = (run.metrics[f"map{s}"] if kind == "mAP" else run.metrics[f"ap{s}"][kind] for s in ("", "_std"))
             mean, sd = (np.array(each, float) for each in values)
-            (lines[name],) = axes.plot(run.metrics["horizons"], mean, marker=".", **_line(number))
-            axes.fill_between(run.metrics["horizons"], mean - sd, mean + sd, alpha=0.15, lw=0, **_line(number))
+            (lines[name],) = axes.plot(run.metrics["horizons"], mean, marker=".", **style)
+            if name in group:
+                _band(axes, run.metrics["horizons"], mean, sd, style["color"])
         axes.set(title=kind, xlabel="horizon (s)", xticks=[0.2, 1, 2], ylabel="AP (%)" * (kind == "mAP"))
     _legend(figure, lines)
     return figure
 
 
-def entries_by_recall(truth: Truth, runs: Runs, scores: Mapping[str, Operating]) -> Figure:
-    """`scores` holds the runs' and then the controls'."""
-    figure, lines = _with_legend(3.8, len(scores)), {}
+def entries_by_recall(curves: Mapping[str, np.ndarray], runs: Runs, group: Sequence[str]) -> Figure:
+    """`curves` holds the `trade_off` of each run and each control."""
+    controls = [name for name in curves if name not in runs]
+    styles = _styles(group, next(iter(runs)))
+    styles |= {name: {"color": "0.5", "linestyle": (0, (1 + 2 * n, 2))} for n, name in enumerate(controls)}
+    figure, lines = _with_legend(3.8, len(styles)), {}
     axes = figure.subplots()
-    for number, (name, own) in enumerate(scores.items()):
-        dashes = (0, (1 + 2 * (number - len(runs)), 2))
-        style = _line(number) if name in runs else {"color": "0.5", "linestyle": dashes}
-        (lines[name],) = axes.plot(*trade_off(truth, own.scores).T, marker=".", markersize=3, **style)
-        if name in runs and runs[name].thresholds:
+    for name, style in styles.items():
+        (lines[name],) = axes.plot(*curves[name].T, marker=".", markersize=3, **style)
+        if name in group and runs[name].thresholds:
             mean = runs[name].metrics["events"]["mean"]
             points = [[mean[f"{kind}_{r}"] for r in PROTOCOL.recalls] for kind in ("onset_recall", "false_entries")]
             axes.plot(*np.array(points, float), "o", markersize=7, markerfacecolor="none", color=style["color"])
@@ -129,8 +152,8 @@ def by_amount(points: Mapping[float, Run], unit: str, prefix: str) -> Figure:
     summaries = [summary_of(points[amount]) for amount in amounts]
     for axes, (measure, title) in zip(figure.subplots(1, 4), measures.items(), strict=True):
         mean, sd = (np.array([each[kind][measure] for each in summaries], float) for kind in ("mean", "std"))
-        axes.plot(amounts, mean, marker=".", **_line(0))
-        axes.fill_between(amounts, mean - sd, mean + sd, alpha=0.15, lw=0, **_line(0))
+        axes.plot(amounts, mean, marker=".", color=COLOURS[0])
+        _band(axes, amounts, mean, sd, COLOURS[0])
         axes.set(title=title, xlabel=unit)
     return figure
 

@@ -25,6 +25,7 @@ nav a { margin-right: 1em; display: inline-block }
 .note a { margin-left: .5em }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-size: .87em; font-variant-numeric: tabular-nums }
+table + table { margin-top: 1.2em }
 th, td { padding: .25em .5em; text-align: right }
 td { white-space: nowrap; border-top: 1px solid #e3e5e8 }
 th { vertical-align: bottom; border-bottom: 1px solid #1c1e21 }
@@ -83,7 +84,7 @@ def _part(part: Part, caveats: Sequence[str]) -> str:
     if isinstance(part, Picture):
         image = f'<img id="{part.name}" alt="{title}" src="{_data("image/svg+xml", part.svg)}">'
         return f"<div><h3>{title}</h3>{image}{note}</div>"
-    body = f'<div class="wide">{as_html(part)}</div>{note}'
+    body = as_html(part) + note
     if len(part.rows) > FOLDED_ROWS and part.name not in ("main", "findings"):
         return f"<details><summary>{title}</summary>{body}</details>"
     return f"<div><h3>{title}</h3>{body}</div>"

@@ -1,6 +1,6 @@
 """Errors by what was going on. The labels that say so are never a head's input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -77,7 +77,9 @@ def _addressee(said: Speech, wearer: int) -> int:
     return 0 if wearer in (said.addressees or ()) else 1 if said.to_group else 2 if said.addressees else 3
 
 
-def error_tables(truth: Truth, runs: Mapping[str, Operating], about: str) -> list[Table]:
+def error_tables(
+    truth: Truth, runs: Mapping[str, Operating], groups: Sequence[Sequence[str]], about: str
+) -> list[Table]:
     described = [describe_cutoffs(*pair) for pair in zip(truth.timelines, truth.events, strict=True)]
     places = {split: np.concatenate([each[split] for each in described]) for split in LEVELS}
     masks = {(split, name): places[split] == level for split in LEVELS for level, name in enumerate(LEVELS[split])}
@@ -98,9 +100,11 @@ def error_tables(truth: Truth, runs: Mapping[str, Operating], about: str) -> lis
         if own.any()
     ]
     note = f"{about} {NOTE}"
+    panels = [[0, 1, 2, *(3 + list(runs).index(name) for name in group)] for group in groups]
+    by_minute, by_onset = (["Split", "Case", size, *runs] for size in ("Exchange min", "Onsets"))
     return [
-        Table("errors-entries", "False entries a minute", ["Split", "Case", "Exchange min", *runs], entry_rows, note),
-        Table("errors-onsets", "Missed onsets, in percent", ["Split", "Case", "Onsets", *runs], onset_rows, note),
+        Table("errors-entries", "False entries a minute", by_minute, entry_rows, note, panels),
+        Table("errors-onsets", "Missed onsets, in percent", by_onset, onset_rows, note, panels),
     ]
 
 

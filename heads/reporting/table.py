@@ -54,6 +54,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
+    panels: Sequence[Sequence[int]] = ()  # the columns of each piece, where the page shows a wide table in pieces
 
     def is_text(self, column: int) -> bool:
         return all(isinstance(row[column], str) for row in self.rows)
@@ -124,11 +125,14 @@ def as_latex(table: Table, caveats: str) -> str:
 
 def as_html(table: Table) -> str:
     styles = [' class="text"' * table.is_text(column) for column in range(len(table.header))]
-
-    def row(tag: str, line: list[str]) -> str:
-        cells = (f"<{tag}{style}>{cell}</{tag}>" for style, cell in zip(styles, line, strict=True))
-        return f"<tr>{''.join(cells)}</tr>"
-
     header, *rows = table.lines(html.escape)
-    body = "\n".join(row("td", line) for line in rows)
-    return f'<table id="{table.name}"><thead>{row("th", header)}</thead><tbody>{body}</tbody></table>'
+
+    def panel(columns: Sequence[int]) -> str:
+        def row(tag: str, line: list[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}{styles[column]}>{line[column]}</{tag}>" for column in columns) + "</tr>"
+
+        body = "\n".join(row("td", line) for line in rows)
+        return f"<table><thead>{row('th', header)}</thead><tbody>{body}</tbody></table>"
+
+    panels = "".join(map(panel, table.panels or [range(len(header))]))
+    return f'<div class="wide" id="{table.name}">{panels}</div>'
