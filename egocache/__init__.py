@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from egocache.auditing.checks import Check
     from egocache.backbones.checkpoint import write_random_weights
     from egocache.datasets import Inputs
+    from egocache.devices import choose_device
     from egocache.extraction import Summary, extract
     from egocache.live.features import LiveFeatures
     from egocache.live.source import LiveSource
@@ -40,6 +41,7 @@ __all__ = [
     "Summary",
     "Tunable",
     "audit",
+    "choose_device",
     "copy",
     "extract",
     "merge",
@@ -55,6 +57,7 @@ _HEAVY = {
     "Check": "auditing.checks",
     "audit": "auditing.cache",
     "Inputs": "datasets",
+    "choose_device": "devices",
     "Summary": "extraction",
     "extract": "extraction",
     "write_sample": "sample",

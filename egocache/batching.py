@@ -12,13 +12,10 @@ from egocache import plan
 from egocache.errors import EgocacheError
 from egocache.features import Featurizer
 from egocache.media.blocks import Block
+from egocache.placement import BATCH_SIZES
 from egocache.recordings import log
 from egocache.settings import Settings, release_of
 from egocache.store.format import SHARD_BLOCKS
-
-BATCH_SIZES = (10, 6, 5, 3, 2, 1)  # each divides a shard
-# Language-model tokens a pass, past which a larger batch is no faster.
-TOKEN_BUDGET = {"cuda": 24_000, "cpu": 6_000}
 
 
 class Rows:
@@ -26,7 +23,7 @@ class Rows:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = {
-            name: tensor.to(torch.float16 if name == "visual" else tensor.dtype).to("cpu", non_blocking=True)
+            name: tensor.to(torch.float16 if name == "visual" else tensor.dtype).to("cpu", non_blocking=tensor.is_cuda)
             for name, tensor in tensors.items()
         }
         self._copied = None
@@ -43,9 +40,8 @@ class Rows:
 class Batcher:
     """Batches are aligned within a shard, so a resumed run repeats the shapes, and so the bits, of an unbroken one."""
 
-    def __init__(self, settings: Settings, device: torch.device, size: int | None) -> None:
-        tokens_a_block = (settings.context + 2) * settings.frame_tokens + 25 * settings.context + 350
-        self.size = size or next((n for n in BATCH_SIZES if n * tokens_a_block <= TOKEN_BUDGET[device.type]), 1)
+    def __init__(self, settings: Settings, size: int) -> None:
+        self.size = size
         self._context, self._unit = settings.context, release_of(settings).architecture.unit
 
     def lead_in(self, block: int) -> int:

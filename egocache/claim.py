@@ -15,7 +15,7 @@ from egocache.background import Background
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
-from egocache.settings import Settings, frame_size_of
+from egocache.settings import Settings, earshot_of, frame_size_of
 from egocache.store.folders import LocalFolder
 from egocache.store.format import CACHE_FILE, SHARD_BLOCKS, Stream
 from egocache.store.records import read_index
@@ -87,7 +87,7 @@ class Claim:
         sound = "global" in todo.streams or "audio" in todo.streams
         for stretch in todo.stretches:
             blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)
-            yield from read_blocks(self.recording, blocks, size, decoders, place, sound)
+            yield from read_blocks(self.recording, blocks, size, decoders, place, sound, earshot_of(self._settings))
 
     def _take(self) -> Todo | None:
         try:

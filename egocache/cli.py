@@ -77,9 +77,14 @@ def extract(
     layers: Annotated[int, _option(FEATURES, "How many of the last hidden states to keep.")] = Settings.layers,
     frame_tokens: Annotated[int, _option(FEATURES, "The most tokens a frame.")] = Settings.frame_tokens,
     query: Annotated[str, _option(FEATURES, "Text to follow the media.")] = Settings.query,
-    dtype: Annotated[str | None, _option(FEATURES, "bfloat16 (default on a GPU) or float32 (on a CPU).")] = None,
+    dtype: Annotated[
+        str | None, _option(FEATURES, "bfloat16 or float32. Default: the cache's, else bfloat16 on a GPU that has it.")
+    ] = None,
     devices: Annotated[
-        str, _option(RUNNING, "cpu, cuda, or a list such as 0,1 for a worker on each.", "--device", "--devices")
+        str,
+        _option(
+            RUNNING, "cpu, cuda, mps (untried), or a list such as 0,1 for a worker on each.", "--device", "--devices"
+        ),
     ] = "",
     shard: Annotated[str, _option(RUNNING, "Take share i/n of the recordings, counting from 0.")] = "0/1",
     batch: Annotated[int | None, _option(RUNNING, "Blocks a pass, at most. Default: what suits the device.")] = None,
@@ -131,13 +136,17 @@ def extract(
     given: dict[str, Any] = {name: value for name, value in request.items() if value is not None}
     if given and not slurm:
         raise EgocacheError("--jobs, --partition, --account, --time, --cores and --memory go with --slurm")
-    if slurm and not dry_run:
-        from egocache.slurm import Slurm, submit
-
-        submitted, logs = submit(inputs, settings, out, execution, Slurm(**given))
-        print(f"Submitted {', '.join(job.job_id for job in submitted)}. Logs: {logs}. `egocache info` shows progress.")
+    if not slurm:
+        _print_summary(egocache.extract(inputs, settings, out, execution=execution, dry_run=dry_run), dry_run)
         return
-    _print_summary(egocache.extract(inputs, settings, out, execution=execution, dry_run=dry_run), dry_run)
+    from egocache.slurm import Slurm, submit, survey_for_jobs
+
+    if dry_run:
+        _print_summary(survey_for_jobs(inputs, settings, out, execution)[2], dry_run)
+        return
+    submitted, logs = submit(inputs, settings, out, execution, Slurm(**given))
+    jobs_named = ", ".join(job.job_id for job in submitted)
+    print(f"Submitted {jobs_named}. Logs: {logs}. Once a job has started, `egocache info` shows the progress.")
 
 
 def _print_summary(summary: "egocache.Summary", dry_run: bool) -> None:
@@ -151,6 +160,7 @@ def _print_summary(summary: "egocache.Summary", dry_run: bool) -> None:
             print(
                 f"{summary.cache} needs {format_size(summary.size)} of disk; {format_size(summary.free_space)} is free"
             )
+            print(*summary.setups, sep="\n")
         else:
             print(f"Extracted {summary.extracted:,} cutoffs to {summary.cache}")
     if summary.faults:
@@ -246,6 +256,7 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
     logging.getLogger("egocache").addHandler(handler)
+    logging.getLogger("egocache").setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,5 +1,9 @@
 """Which devices to run on, and in what arithmetic."""
 
+import shutil
+import subprocess
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -7,31 +11,126 @@ from functools import cache
 import torch
 
 from egocache.errors import EgocacheError
+from egocache.recordings import log
+
+AMPERE = (8, 0)  # the first cards with bfloat16 arithmetic, and the oldest that Triton supports
+INSTALL_CUDA_12 = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
+NO_CARD = ("Found no NVIDIA driver", "No CUDA GPUs are available")  # PyTorch's words
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The device of that name, once an operation has worked on it. The default is the first GPU, else the CPU.
+
+    The names are "cpu", "cuda", "cuda:N", a GPU's number, and "mps".
+    """
+    _try_an_operation(device := _named(name) if name else _default_device())
+    return device
 
 
 def choose_devices(names: Sequence[str]) -> list[torch.device]:
-    """A bare number names a GPU."""
-    devices = []
-    for name in names or ["cuda" if torch.cuda.is_available() else "cpu"]:
-        kind, _, number = (f"cuda:{name}" if name.isdecimal() else name).partition(":")
-        if name == "cpu":
-            devices.append(torch.device("cpu"))
-        elif kind != "cuda" or not (number or "0").isdecimal():
-            raise EgocacheError(f"device {name!r}: give cpu, cuda, cuda:N or a GPU's number")
-        elif int(number or 0) >= torch.cuda.device_count():
-            raise EgocacheError(f"device {name!r}: PyTorch finds {torch.cuda.device_count()} GPU(s) here")
-        else:
-            devices.append(torch.device("cuda", int(number or 0)))
+    if len(names) < 2:
+        return [choose_device(*names)]
+    devices = list(map(_named, names))
+    # Each is tried in another process, since this one would hold memory on the card while its worker runs.
+    for device in dict.fromkeys(each for each in devices if each.type != "cpu"):
+        tried = subprocess.run([sys.executable, "-m", __name__, str(device)], capture_output=True, text=True)
+        if tried.returncode:
+            raise EgocacheError(tried.stderr.strip().rpartition("\n")[2])
     return devices
 
 
+def _default_device() -> torch.device:
+    found, problem = _look_for_cuda()
+    if problem:
+        log.warning(f"the GPU is NOT used, so this runs on the CPU, which is far slower. {problem}")
+    return torch.device("cuda", 0) if found else torch.device("cpu")
+
+
+def _named(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise EgocacheError("--device mps: PyTorch finds no Apple GPU here")
+        return torch.device("mps")
+    kind, _, number = (f"cuda:{name}" if name.isdecimal() else name).partition(":")
+    if kind != "cuda" or not (number or "0").isdecimal():
+        raise EgocacheError(f"--device {name}: give cpu, cuda, cuda:N, a GPU's number or mps")
+    found, problem = _look_for_cuda()
+    if int(number or 0) >= (count := torch.cuda.device_count() if found else 0):
+        raise EgocacheError(f"--device {name}: PyTorch finds {count} GPU(s) here. {problem or ''}".rstrip())
+    return torch.device("cuda", int(number or 0))
+
+
+def _look_for_cuda() -> tuple[bool, str | None]:
+    """Whether PyTorch can use a card. Where the machine has one that it can't use, also the cause and the cure."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True, None
+    if not torch.backends.cuda.is_built():
+        cure = "Install one with CUDA: pip install --force-reinstall torch torchvision"
+        return False, f"This PyTorch was built for CPUs only. {cure}" if shutil.which("nvidia-smi") else None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = str(caught[0].message if caught else error)
+    else:
+        return False, None
+    if "too old" in cause:
+        return False, (
+            f"The NVIDIA driver is too old for this PyTorch, which needs CUDA {torch.version.cuda}. "
+            f"Update the driver, or install a PyTorch for CUDA 12: {INSTALL_CUDA_12}"
+        )
+    return False, None if any(words in cause for words in NO_CARD) else f"CUDA doesn't start: {_first_line(cause)}"
+
+
+def _try_an_operation(device: torch.device) -> None:
+    if device.type == "cpu":
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"):  # PyTorch's own account of an old card is 20 lines long
+            ones = torch.ones(8, 8, device=device)
+            (ones @ ones).sum().item()
+    except RuntimeError as error:
+        raise EgocacheError(f"{device} ({device_name(device)}) can't be used. {_diagnose(device, error)}") from None
+    if device.type == "mps":
+        _warn_of_mps()
+
+
+def _diagnose(device: torch.device, error: RuntimeError) -> str:
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        built = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+        if "no kernel image" in str(error) or 10 * major + minor < min(built, default=0):
+            newer = 10 * major + minor > max(built, default=0)
+            cure = "pip install --upgrade torch torchvision" if newer else INSTALL_CUDA_12
+            return (
+                f"This PyTorch, built for CUDA {torch.version.cuda}, has no code for a card of compute capability "
+                f"{major}.{minor}. Give --device cpu, or install one that has: {cure}"
+            )
+    return f"A first operation on it failed: {_first_line(str(error))}. Give another --device"
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
+@cache
+def _warn_of_mps() -> None:
+    log.warning("mps is UNTRIED: egocache has never run on an Apple GPU, so each model is audited before it is used")
+
+
+def is_ampere_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= AMPERE
+
+
 def default_dtype(devices: Sequence[torch.device]) -> str:
-    native = all(device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) for device in devices)
-    return "bfloat16" if native else "float32"
+    return "bfloat16" if all(map(is_ampere_or_later, devices)) else "float32"
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 @cache  # PyTorch keeps freed memory by stream
@@ -67,3 +166,10 @@ def exact_convolutions() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.enabled = before
+
+
+if __name__ == "__main__":
+    try:
+        choose_device(sys.argv[1])
+    except EgocacheError as refusal:
+        sys.exit(str(refusal))

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import torch
 from tqdm import tqdm
 
 from egocache import plan
@@ -17,10 +16,11 @@ from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError
 from egocache.media.decoders import usable_cores
 from egocache.parallel import run_workers, share_out
+from egocache.placement import Placement, place
 from egocache.recordings import Dataset, Recording, log
 from egocache.settings import Execution, Settings, by_model, model_of, release_of
 from egocache.store.format import ArrayLayout, Stream
-from egocache.store.index import check_destination, update_index
+from egocache.store.index import check_destination, stored_dtype, update_index
 from egocache.streams import identify_streams, layouts, stream_settings
 from egocache.worker import Assignment
 
@@ -39,6 +39,7 @@ class Summary:
     extracted: int  # cutoffs that went through the model this time
     faults: Mapping[str, str]  # why each failed recording did, by id
     widths: Mapping[str, int] = field(default_factory=dict)  # of each stream's vectors
+    setups: Sequence[str] = ()  # a sentence for each model and device: its dtype, kernels and memory
 
     @property
     def hours(self) -> float:
@@ -59,21 +60,38 @@ def extract(
     """
     execution = execution or Execution()
     devices = choose_devices(execution.devices)
-    settings = with_dtype(settings, default_dtype(devices))
-    dataset, summary = survey(inputs, settings, out)
+    root = cache_path(inputs, settings, out)
+    settings = with_dtype(settings, root, default_dtype(devices))
+    dataset, summary = survey(inputs, settings, root)
+    placements = {model_of(part): [place(part, each, execution) for each in devices] for part in by_model(settings)}
+    summary = replace(summary, setups=[str(each) for own in placements.values() for each in own])
     if dry_run or not dataset.recordings:
         return summary
+    for setup in summary.setups:
+        log.info(setup)
     index, count = execution.shard
     mine = share_out(dataset.recordings, count)[index]
     for part, checkpoint in begin_cache(dataset, settings, summary.cache):
-        extracted, faults = _run_model(summary.cache, mine, part, checkpoint, execution, devices)
+        extracted, faults = _run_model(summary.cache, mine, part, checkpoint, execution, placements[model_of(part)])
         summary = replace(summary, extracted=max(summary.extracted, extracted), faults={**summary.faults, **faults})
         mine = [recording for recording in mine if recording.id not in faults]
     return summary
 
 
-def with_dtype(settings: Settings, default: str) -> Settings:
-    return replace(settings, dtype=settings.dtype or default) if settings.backbone else settings
+def cache_path(inputs: Inputs, settings: Settings, out: str | Path | None) -> Path:
+    if re.match(r"\w\w+:/", str(out)):
+        raise EgocacheError(f"--out {out}: extract to a folder, then `egocache copy` it to a URL")
+    name = "-".join([inputs.dataset or _study_name(inputs), *map(model_of, by_model(settings))])
+    if settings.adapter is not None:
+        name += f"-{Adapter(Path(settings.adapter)).name}"
+    return Path(out or Path("caches", name))
+
+
+def with_dtype(settings: Settings, root: Path, default: str | None) -> Settings:
+    """Unless a dtype was asked for, a cache goes on in the one that it was begun in."""
+    if not settings.backbone or settings.dtype:
+        return settings
+    return replace(settings, dtype=stored_dtype(root, settings.backbone, settings.streams) or default)
 
 
 def _run_model(
@@ -82,13 +100,13 @@ def _run_model(
     settings: Settings,
     checkpoint: Weights,
     execution: Execution,
-    devices: Sequence[torch.device],
+    placements: Sequence[Placement],
 ) -> tuple[int, dict[str, str]]:
     """How many cutoffs went through it, and why each failed recording did."""
-    cores = max(1, usable_cores() // len(devices))
+    cores = max(1, usable_cores() // len(placements))
     assignments = [
-        Assignment(root, share, settings, execution, checkpoint, device, cores)
-        for device, share in zip(devices, share_out(mine, len(devices)), strict=True)
+        Assignment(root, share, settings, execution, checkpoint, placement.device, placement.batch, cores)
+        for placement, share in zip(placements, share_out(mine, len(placements)), strict=True)
         if share
     ]
     extracted = 0
@@ -110,7 +128,7 @@ def _run_model(
     return extracted, faults
 
 
-def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[Dataset, Summary]:
+def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Summary]:
     """Check the recordings, local weights and the destination, all without reading a weight."""
     parts, widths = by_model(settings), dict[str, int]()
     for part in parts:
@@ -121,13 +139,7 @@ def survey(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[
         if part.backbone and not 1 <= part.layers <= depth:
             raise EgocacheError(f"--layers {part.layers}: give a number from 1 to the model's {depth}")
         widths |= dict.fromkeys(part.streams, width)
-    if re.match(r"\w\w+:/", str(out)):
-        raise EgocacheError(f"--out {out}: extract to a folder, then `egocache copy` it to a URL")
     dataset = read_dataset(inputs)
-    name = "-".join([inputs.dataset or _study_name(inputs), *map(model_of, parts)])
-    if settings.adapter is not None:
-        name += f"-{Adapter(Path(settings.adapter)).name}"
-    root = Path(out or Path("caches", name))
     streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
     existing = check_destination(root, dataset, streams)
 

@@ -12,15 +12,15 @@ from egocache import plan
 from egocache.backbones.interface import Model
 from egocache.media.blocks import Block
 from egocache.plan import FramePair, Segment, Sound
-from egocache.settings import Settings, release_of
+from egocache.settings import Settings, earshot_of, release_of
 
 
 @dataclass(frozen=True)
 class History:
     """All that is carried from one batch to the next."""
 
-    samples: np.ndarray  # of the last whole block
-    real_audio: np.ndarray
+    samples: np.ndarray  # of the last whole blocks, as far back as the model hears
+    real_audio: np.ndarray  # of the last whole block
     tokens: Mapping[Segment, Tensor]  # of the completed blocks still in context
 
 
@@ -38,7 +38,8 @@ class Featurizer:
     def __init__(self, model: Model, settings: Settings, streams: Collection[str]) -> None:
         self._model, self._settings, self._streams = model, settings, streams
         self._unit = release_of(settings).architecture.unit
-        self.history = History(np.zeros(plan.BLOCK_SAMPLES, np.float32), np.zeros(plan.BLOCK_STEPS, bool), {})
+        silence = np.zeros(max(1, earshot_of(settings)) * plan.BLOCK_SAMPLES, np.float32)
+        self.history = History(silence, np.zeros(plan.BLOCK_STEPS, bool), {})
 
     @torch.inference_mode()
     def __call__(self, blocks: Sequence[Block], context_only: bool = False, done: int = 0) -> dict[str, Tensor]:
@@ -75,11 +76,15 @@ class Featurizer:
 
         frame_valid = np.concatenate([block.frame_valid for block in blocks])[slots.start - first_slot :][: len(slots)]
         rows = {"frame_valid": torch.from_numpy(frame_valid)}
+        before = self.history.samples
+        if blocks[0].earlier is not None:
+            before = np.concatenate([before, blocks[0].earlier])[-len(before) :]
+        samples = np.concatenate([before, *(block.samples for block in blocks)])
         if sounds:
-            samples = np.concatenate([self.history.samples, *(block.samples for block in blocks)])
             real = np.concatenate([self.history.real_audio, *(block.real_audio for block in blocks)])
             origin = first_step - plan.BLOCK_STEPS
-            tokens.update(zip(sounds, self._model.hear(samples, origin, sounds), strict=True))
+            heard = self._model.hear(samples, first_step - len(before) // plan.STEP_SAMPLES, sounds)
+            tokens.update(zip(sounds, heard, strict=True))
             if recent:
                 valid = np.array([real[sound.start - origin : sound.stop - origin].any() for sound in recent])
                 means = self._model.summarise([tokens[sound] for sound in recent])
@@ -93,8 +98,10 @@ class Featurizer:
 
         # The last window holds every completed unit that a later one can. Its tail is never shown again.
         committed = {segment: tokens[segment] for segment in (windows[-1] if windows else ()) if segment in tokens}
-        whole = self.history if blocks[-1].stop % plan.BLOCK_STEPS else blocks[-1]
-        self.history = History(whole.samples, whole.real_audio, committed)
+        if blocks[-1].stop % plan.BLOCK_STEPS:
+            self.history = History(before, self.history.real_audio, committed)
+        else:
+            self.history = History(samples[-len(before) :], blocks[-1].real_audio, committed)
         return Encoded(rows, windows, tokens)
 
     def _zero_invalid(self, rows: Tensor, valid: np.ndarray) -> Tensor:

@@ -1,10 +1,18 @@
 """A cache described for a person who has just received it."""
 
+from collections import Counter
+
 import numpy as np
 
 from egocache.plan import MAX_BOX_AGE_MICROSECONDS, MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
 from egocache.recordings import MAX_TRACKS, SPLITS, covered
 from egocache.store.reader import Cache, CachedRecording
+
+NOT_AUDITED = {
+    "skipped": "NOT AUDITED in {}, which were extracted without it",
+    "incomplete": "NOT AUDITED in {}, because transformers failed as the reference",
+    "unrecorded": "unknown for {}, which were extracted before caches recorded it",
+}
 
 
 def format_size(size: float) -> str:
@@ -26,6 +34,7 @@ def describe(cache: Cache) -> str:
     unfinished = cache.unfinished()
     state = f"UNFINISHED in {len(unfinished)} of {len(cache.expected)} recordings: {', '.join(unfinished)}"
     lines.append(f"state     {state if unfinished else 'finished'}")
+    lines += (f"audit     {line}" for line in _audits(cache))
     if whole := sum(recording.pooling == "whole-frame" for recording in cache.recordings.values()):
         lines += [f"pooling   whole frames in {whole} recording(s), which had no box file"] * (
             "people" in cache.streams
@@ -49,6 +58,17 @@ def describe(cache: Cache) -> str:
             lines.append(f"{split:8}{_tracks(members)}")
     # A cache may come from a stranger, and a terminal obeys control characters.
     return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
+
+
+def _audits(cache: Cache) -> list[str]:
+    counts = Counter(outcome for recording in cache.recordings.values() for outcome in recording.audits)
+    if counts.keys() == {"passed"}:
+        return ["passed: the model agreed with stock transformers before every extraction"]
+    return [
+        f"{words.format(f'{counts[outcome]} of {len(cache.recordings)} recordings')}; `egocache audit` can check them"
+        for outcome, words in NOT_AUDITED.items()
+        if counts[outcome]
+    ]
 
 
 def _tracks(recordings: list[CachedRecording]) -> str:

@@ -38,7 +38,7 @@ class Settings:
     layers: int = 4  # how many of the last hidden states to keep
     frame_tokens: int = 144  # the most tokens a frame
     query: str = ""  # text after the media
-    dtype: str | None = None  # default: bfloat16 on a GPU that has it, else float32
+    dtype: str | None = None  # default: the cache's; else bfloat16 on a GPU that has it, and float32 elsewhere
 
     def __post_init__(self) -> None:
         self._check_models()
@@ -103,6 +103,10 @@ def release_of(settings: Settings) -> Release:
 def frame_size_of(settings: Settings, picture: tuple[int, int] | None) -> tuple[int, int] | None:
     """What its model's frames are resized to. None without a picture."""
     return picture and release_of(settings).architecture.frame_size(picture, settings.frame_tokens)
+
+
+def earshot_of(settings: Settings) -> int:
+    return release_of(settings).architecture.earshot
 
 
 def by_model(settings: Settings) -> list[Settings]:

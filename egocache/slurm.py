@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from egocache.backbones.interface import open_weights
 from egocache.datasets import Inputs
+from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError
-from egocache.extraction import Summary, begin_cache, extract, survey, with_dtype
-from egocache.settings import Execution, Settings
+from egocache.extraction import Summary, begin_cache, cache_path, extract, survey, with_dtype
+from egocache.recordings import Dataset, log
+from egocache.settings import Execution, Settings, by_model
 
 MAX_TIMEOUTS = 50
 
@@ -30,7 +33,14 @@ class Share:
     execution: Execution
 
     def __call__(self) -> Summary:
-        summary = extract(self.inputs, self.settings, self.out, execution=self.execution)
+        settings = with_dtype(self.settings, self.out, default_dtype(choose_devices(self.execution.devices)))
+        try:
+            summary = extract(self.inputs, settings, self.out, execution=self.execution)
+        except EgocacheError:
+            # A job on another kind of card may have begun the cache while this one was hashing the weights.
+            if (begun := with_dtype(self.settings, self.out, settings.dtype)) == settings:
+                raise
+            summary = extract(self.inputs, begun, self.out, execution=self.execution)
         if summary.faults:
             raise EgocacheError("; ".join(f"{name}: {cause}" for name, cause in summary.faults.items()))
         return summary
@@ -40,6 +50,18 @@ class Share:
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)
+
+
+def survey_for_jobs(
+    inputs: Inputs, settings: Settings, out: Path | None, execution: Execution
+) -> tuple[Settings, Dataset, Summary]:
+    """The login node doesn't know the jobs' cards, so the dtype stays open unless something else decides it."""
+    root, on_cpu = cache_path(inputs, settings, out), list(execution.devices) == ["cpu"]
+    settings = with_dtype(settings, root, "float32" if on_cpu else None)
+    dataset, summary = survey(inputs, with_dtype(settings, root, "float32"), root)
+    dtype = settings.dtype or ("bfloat16 from Ampere on, else float32" if settings.backbone else "float32")
+    setup = f"Each job runs on {'the CPU' if on_cpu else 'one GPU'} in {dtype}. Its log gives its kernels and memory."
+    return settings, dataset, replace(summary, setups=[setup])
 
 
 def submit(
@@ -55,8 +77,7 @@ def submit(
     if min(slurm.jobs, slurm.minutes, slurm.cores, slurm.memory) < 1:
         raise EgocacheError("--jobs, --time, --cores and --memory must be at least 1")
     on_gpu = list(execution.devices) != ["cpu"]
-    settings = with_dtype(settings, "bfloat16" if on_gpu else "float32")
-    dataset, summary = survey(inputs, settings, out)
+    settings, dataset, summary = survey_for_jobs(inputs, settings, out, execution)
     if not dataset.recordings:
         raise EgocacheError("; ".join(dataset.faults.values()))
     root = summary.cache.resolve()
@@ -66,7 +87,12 @@ def submit(
         executor = submitit.AutoExecutor(logs, cluster=cluster, slurm_max_num_timeout=MAX_TIMEOUTS)
     except RuntimeError:
         raise EgocacheError("--slurm: found no srun on the PATH, so this is not a SLURM login node") from None
-    begin_cache(dataset, settings, root)
+    log.info(*summary.setups)
+    if settings.dtype or not settings.backbone:
+        begin_cache(dataset, settings, root)
+    else:  # the first job begins it, in the dtype that suits its card
+        for part in by_model(settings):
+            open_weights(part).tokenize(part.query)
     optional = {"slurm_partition": slurm.partition, "slurm_account": slurm.account, "gpus_per_node": int(on_gpu)}
     executor.update_parameters(
         name="egocache",

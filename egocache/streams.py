@@ -15,8 +15,6 @@ from egocache.store.format import ArrayLayout, Stream
 if TYPE_CHECKING:
     from egocache.backbones.interface import Weights
 
-# Raise a stream's recipe whenever its values change meaning.
-RECIPES = {"global": 1, "audio": 1, "visual": 1, "people": 1}
 STORED_SETTINGS = ("refresh", "context", "layers", "frame_tokens", "query", "dtype")
 LOCAL = "a local folder"
 
@@ -39,7 +37,7 @@ def stream_settings(settings: Settings, dataset: Dataset) -> dict[str, dict[str,
     return {
         name: {
             "encoder": release_of(settings).architecture.name,
-            "recipe": RECIPES[name],
+            "recipe": release_of(settings).architecture.recipe,
             "dtype": settings.dtype,
             **own[name],
         }
@@ -122,6 +120,11 @@ def settings_for(
 def require_same(streams: Mapping[str, Stream], settings: Settings, checkpoint: "Weights", owner: object) -> None:
     """Refuse weights, or a release of egocache, that would give other values than these streams hold."""
     for name, identity in checkpoint.identities(settings.streams).items():
-        now = {"recipe": RECIPES[name], "adapter": None, **identity}
+        if streams[name].settings.get("recipe") != release_of(settings).architecture.recipe:
+            raise EgocacheError(
+                f"{owner}: its {name} stream was made by a release that computed it differently, so this one can't "
+                "make the same features again. Extract a new cache, and fit on that"
+            )
+        now = {"adapter": None, **identity}
         if differing := [key for key, value in now.items() if streams[name].settings.get(key) != value]:
             raise EgocacheError(f"{owner}: its {name} stream was made with other {', '.join(differing)}")

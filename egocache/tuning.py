@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from itertools import islice
@@ -22,16 +22,18 @@ from egocache.backbones.ops import Ops
 from egocache.background import Background, started_ahead
 from egocache.batching import Batcher
 from egocache.claim import shard_blocks
-from egocache.datasets import Inputs, read_dataset
-from egocache.devices import choose_devices
+from egocache.datasets import Inputs
+from egocache.devices import choose_device
 from egocache.errors import EgocacheError
 from egocache.features import Featurizer
+from egocache.loading import load_model
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
-from egocache.origin import as_extracted, require_same_media
+from egocache.origin import find_origin, require_same_media
+from egocache.placement import place
 from egocache.plan import Segment
 from egocache.recordings import log
-from egocache.settings import Execution, frame_size_of, release_of
+from egocache.settings import Execution, earshot_of, frame_size_of, release_of
 from egocache.store.reader import Cache
 from egocache.streams import require_same, settings_for
 
@@ -77,7 +79,9 @@ class Tunable:
             )
         self._find(cache, inputs, recordings)
         (self._settings,) = settings_for({"global": cache.streams["global"]}, weights=weights)
-        checkpoint, (self.device, *_) = open_weights(self._settings), choose_devices(execution.devices)
+        self.device = choose_device(*execution.devices[:1])
+        log.info(place(self._settings, self.device, replace(execution, batch=1), training=True))
+        checkpoint = open_weights(self._settings)
         if upper is not None and not 1 <= upper <= checkpoint.depth:
             raise EgocacheError(f"--upper {upper}: give a number from 1 to the model's {checkpoint.depth} layers")
         require_same(cache.streams, self._settings, checkpoint, cache.path)
@@ -90,17 +94,15 @@ class Tunable:
         self._config.base_model_name_or_path = release_of(self._settings).repository
         self._low_rank = adapter.LowRank.by_key(self.parameters, alpha / rank)
 
-        dtype, video = getattr(torch, str(self._settings.dtype)), any(each.video for each in self._recordings.values())
-        ops = checkpoint.choose_ops(self.device, dtype, execution.plain)
-        self._model = checkpoint.load(ops, ["global"], video, self._settings.query)
+        pictures = {recording.picture for recording in self._recordings.values()}
+        self._model, _ = load_model(checkpoint, self._settings, self.device, pictures, execution.plain, audit=False)
         # The fused kernels have no backward pass.
-        self._model.language.ops = Ops(self.device, dtype)
+        self._model.language.ops = Ops(self.device, self._model.ops.dtype)
         self._model.language.ops.queries_at_once = ATTENDING_AT_ONCE
         self._decoders = Decoders(usable_cores(), None if execution.plain else self.device.index)
 
     def _find(self, cache: Cache, inputs: Inputs, names: Sequence[str]) -> None:
-        self.inputs = as_extracted(inputs, cache)  # with the cache's channel and kind of box
-        dataset = read_dataset(self.inputs)
+        self.inputs, dataset = find_origin(inputs, cache)
         found = {recording.id: recording for recording in dataset.recordings}
         for name in names:
             if name not in found:
@@ -127,13 +129,14 @@ class Tunable:
     def _blocks(self, minute: Minute) -> tuple[int, range]:
         """Where its context starts, and its own."""
         own = shard_blocks(minute[1], self._recordings[minute[0]])
-        return Batcher(self._settings, self.device, 1).lead_in(own.start), own
+        return Batcher(self._settings, 1).lead_in(own.start), own
 
     def _decode(self, minute: Minute) -> Background[Block]:
         first, own = self._blocks(minute)
         recording = self._recordings[minute[0]].until(Fraction(own.stop * plan.BLOCK_SECONDS))
-        size = frame_size_of(self._settings, recording.picture)
-        blocks = read_blocks(recording, range(first, own.stop), size, self._decoders, self._decoders.next_in_line())
+        size, turn = frame_size_of(self._settings, recording.picture), self._decoders.next_in_line()
+        earshot = earshot_of(self._settings)
+        blocks = read_blocks(recording, range(first, own.stop), size, self._decoders, turn, earshot=earshot)
         return Background(blocks, own.stop - first + 1)
 
     def _encode(self, minute: Minute, decoded: Background[Block]) -> Generator[Pass, None, None]:

@@ -15,14 +15,13 @@ import numpy as np
 import torch
 
 from egocache import plan
-from egocache.auditing.model import audit_before_extracting
 from egocache.backbones.interface import Model, Weights
 from egocache.background import started_ahead
 from egocache.batching import Batcher, Rows
 from egocache.claim import Claim, Todo, shard_blocks
 from egocache.devices import device_name, running_on
-from egocache.errors import EgocacheError
 from egocache.features import Featurizer
+from egocache.loading import load_model
 from egocache.media.decoders import Decoders
 from egocache.people import pool_people
 from egocache.recordings import MediaError, Recording, log
@@ -44,13 +43,14 @@ class Assignment:
     execution: Execution
     checkpoint: Weights
     device: torch.device
+    batch: int
     cores: int
 
 
 class Worker:
     def __init__(self, assignment: Assignment, report: Report) -> None:
         self._job, self._report = assignment, report
-        self._batcher = Batcher(assignment.settings, assignment.device, assignment.execution.batch)
+        self._batcher = Batcher(assignment.settings, assignment.batch)
         self._writing = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
         self._faults: dict[str, str] = {}
@@ -86,14 +86,9 @@ class Worker:
     @cached_property
     def _model(self) -> Model:
         job = self._job
-        video = any(recording.video for recording in job.recordings)
-        try:
-            ops = job.checkpoint.choose_ops(job.device, getattr(torch, str(job.settings.dtype)), job.execution.plain)
-            if job.execution.audit:
-                audit_before_extracting(job.checkpoint, ops, job.settings, job.recordings)
-            model = job.checkpoint.load(ops, job.settings.streams, video, job.settings.query)
-        except torch.OutOfMemoryError:
-            raise EgocacheError(f"{job.device}: out of GPU memory while loading the weights") from None
+        pictures = list(dict.fromkeys(recording.picture for recording in job.recordings))
+        plain, audit = job.execution.plain, job.execution.audit
+        model, self._audit = load_model(job.checkpoint, job.settings, job.device, pictures, plain, audit)
         if job.device.type == "cuda":
             # A full collection over all that is imported stops every thread for longer than the GPU has work queued.
             gc.collect()
@@ -152,6 +147,7 @@ class Worker:
             "device": device_name(self._job.device),
             "kernels": self._model.ops.name,
             "batch": self._batcher.size,
+            "audit": self._audit,
             **{"egocache": version("egocache"), "torch": str(torch.__version__), "av": av.__version__},
         }
         todo.writer.write_shard(shard, rows, todo.streams, provenance)

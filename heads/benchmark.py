@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 import egocache
-from egocache import EgocacheError, Inputs
+from egocache import EgocacheError, Inputs, choose_device
 from heads.acting.live import Live
 from heads.corpus import Features
 from heads.fitting import fit
-from heads.forecasting import choose_device, within_memory
+from heads.forecasting import within_memory
 from heads.inputs.features import BLOCK_ROWS
 from heads.runs import Run
 from heads.settings import Execution, Settings, Tuning
@@ -48,7 +48,7 @@ def run_benchmark(backbone: str, minutes: float, device: str | None, scratch: Pa
             "backbone": backbone,
             "fusion": fusion,
             "random_weights": True,
-            "device": torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else "cpu",
+            "device": torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else chosen.type,
             "live": measure_live(run, weights, chosen, round(minutes * 60 * BINS_PER_SECOND / 3)),
             "tuning": measure_tuning(run, cache, inputs, weights, Tuning(), execution),
         }

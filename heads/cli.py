@@ -34,6 +34,7 @@ for name, command in COMMANDS.items():
 
 def main() -> None:
     logging.basicConfig(format="note: %(message)s")
+    logging.getLogger("egocache").setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

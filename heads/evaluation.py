@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from egocache import EgocacheError, Stream
+from egocache import EgocacheError, Stream, choose_device
 from heads import runs
 from heads.batches import Feed
 from heads.corpus import Features, log, open_corpus, verify
 from heads.counterfactuals import arrays_for, choose_counterfactual
-from heads.forecasting import choose_device, predict, within_memory
+from heads.forecasting import predict, within_memory
 from heads.results import describe, provenance, truth_of, write_results
 from heads.runs import Run, record_of
 from heads.settings import Execution, Splits

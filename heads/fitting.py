@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from safetensors.torch import save
 
-from egocache import EgocacheError
+from egocache import EgocacheError, choose_device
 from heads import runs
 from heads.batches import Feed
 from heads.corpus import Corpus, Example, Features, log, open_corpus, verify
-from heads.forecasting import Forecast, choose_device, predict, within_memory
+from heads.forecasting import Forecast, predict, within_memory
 from heads.judging import calibrate, require_onsets
 from heads.models.parts import Head
 from heads.results import describe, joined, provenance, truth_of, write_results

@@ -1,19 +1,20 @@
 """Trained heads over recordings."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+import egocache
 from egocache import EgocacheError
 from heads.batches import Feed
 from heads.corpus import Example
 from heads.models.parts import Head
-from heads.settings import Settings, fusion_of
+from heads.settings import Execution, Settings, fusion_of
 
 
 class Forecast(NamedTuple):
@@ -23,15 +24,17 @@ class Forecast(NamedTuple):
     attention: np.ndarray | None  # [heads, cutoffs, 1 + tokens], the null token first
 
 
-def choose_device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name == "cpu":
-        return torch.device("cpu")
-    if not (gpu := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", name)):
-        raise EgocacheError(f"--device {name}: give cpu, cuda, cuda:N or a GPU's number")
-    if int(gpu[1] or 0) >= torch.cuda.device_count():
-        raise EgocacheError(f"--device {name}: PyTorch finds {torch.cuda.device_count()} GPU(s) here")
-    return torch.device("cuda", int(gpu[1] or 0))
+def resolved(execution: Execution | None) -> Execution:
+    """With its device named and tried, so that a command does this once and at its start."""
+    execution = execution or Execution()
+    return replace(execution, device=str(egocache.choose_device(execution.device)))
+
+
+def for_the_backbone(execution: Execution) -> egocache.Execution:
+    devices = [execution.device] if execution.device else []
+    return egocache.Execution(
+        devices=devices, plain=execution.plain, audit=execution.audit, progress=execution.progress
+    )
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
 
 def provenance(device: torch.device, streamed_within: float | None) -> dict[str, Any]:
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "streamed_within_gb": streamed_within,
         **{name: version(name) for name in ("egocache", "torch", "scikit-learn")},
     }

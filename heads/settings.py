@@ -135,9 +135,11 @@ class Tuning:
 class Execution:
     """Where to train."""
 
-    device: str | None = None  # "cpu", "cuda" or "cuda:N"; default: a GPU if there is one
+    device: str | None = None  # "cpu", "cuda", "cuda:N" or "mps"; default: a GPU if there is one
     memory: float = 8  # GB. Features that fit neither in it nor on the GPU are streamed, in another random order.
     progress: bool = True
+    plain: bool = False  # run the backbone without the fused kernels and the GPU's video engines
+    audit: bool = True  # before extracting, hold the backbone to stock transformers
 
     def __post_init__(self) -> None:
         if not 0 < self.memory < math.inf:

@@ -31,11 +31,13 @@ def learning_rate(peak: float, progress: float) -> float:
 @contextmanager
 def seeded(device: torch.device, *numbers: int) -> Iterator[None]:
     """A seed's randomness depends neither on the seeds beside it nor on the caller's, which it leaves alone."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
         yield
 
 

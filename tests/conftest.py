@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,22 @@ def data():
     return folder
 
 
+@pytest.fixture(scope="session")
+def download():
+    """Gives the folder of a model's files. It runs in another process, since this one is kept off the network."""
+
+    def download(repository, revision, files):
+        call = f"h.hf_hub_download({repository!r}, name, revision={revision!r})"
+        code = f"import huggingface_hub as h\nfor name in {files}: print({call})"
+        online = os.environ | {"HF_HUB_OFFLINE": "0"}
+        fetched = subprocess.run([sys.executable, "-c", code], env=online, stdout=subprocess.PIPE, text=True)
+        if fetched.returncode:
+            pytest.skip(f"{repository} can't be downloaded here")
+        return Path(fetched.stdout.splitlines()[-1]).parent
+
+    return download
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -39,6 +57,15 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def weights(tmp_path_factory):
     folder = tmp_path_factory.mktemp("weights")
     RandomCheckpoint(TINY).save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def with_tokenizer(weights, data, tmp_path_factory):
+    folder = shutil.copytree(weights, tmp_path_factory.mktemp("hub") / "checkpoint")
+    for path in (data / "qwen").iterdir():
+        if not path.name.startswith(("config", "model", "thinker")):
+            shutil.copy(path, folder)
     return folder
 
 

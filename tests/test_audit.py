@@ -1,5 +1,6 @@
 import itertools
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from test_exactness import random_media
 
 import egocache
 from egocache import EgocacheError, Execution, Inputs, open_cache, plan
+from egocache.auditing.contrast import missed_change, over_spread
 from egocache.backbones.checkpoint import FolderCheckpoint
 from egocache.backbones.qwen import stock, thinker, vision
-from egocache.backbones.qwen.sizes import Sizes
+from egocache.backbones.qwen.sizes import Sizes, frame_size
 from egocache.media import blocks
 from egocache.plan import Sound
 
@@ -44,7 +46,7 @@ def test_a_sound_cache_passes_both_forms(manifest, settings, caplog):
 
 def test_the_command_on_easycom_and_on_sound_alone(sample, sample_cache, weights):
     result = run("egocache", "audit", sample_cache.path, "--root", sample, "--weights", weights, "--samples", 4)
-    assert (result.status, result.out.splitlines()[-1]) == (0, f"{sample_cache.path}: passed all 13 checks")
+    assert (result.status, result.out.splitlines()[-1]) == (0, f"{sample_cache.path}: passed all 17 checks")
     extract(write_text("m.csv", "audio", noise_wav("a.wav", 0.2)), "cache", AUDITED)
     assert "give --manifest" in run("egocache", "audit", "cache").err
     assert run("egocache", "audit", "cache", "--manifest", "m.csv", "--samples", 1).status == 0
@@ -125,10 +127,98 @@ def test_the_streamed_reference_equals_stock_loaded_whole_and_holds_no_weights(w
         assert {parameter.untyped_storage().nbytes() for parameter in streamed.model.parameters()} == {4}
 
 
-def test_a_transformers_that_cannot_be_driven_does_not_stop_the_extraction(manifest, monkeypatch, caplog):
-    monkeypatch.setattr(stock, "StockModel", None)
+def bug(*_, **__):
+    raise AttributeError("something broke")
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "transformers.models.qwen2_5_omni.modeling_qwen2_5_omni.Qwen2_5OmniDecoderLayer.forward",
+        "transformers.models.qwen2_5_omni.modeling_qwen2_5_omni.Qwen2_5OmniThinkerForConditionalGeneration.forward",
+        "transformers.WhisperFeatureExtractor.pad",
+    ],
+)
+def test_a_failure_inside_transformers_lets_the_extraction_go_on(manifest, monkeypatch, caplog, inside):
+    monkeypatch.setattr(inside, bug)
     assert summary(manifest, "cache", AUDITED).extracted == 55
-    assert "the weights were NOT audited" in caplog.text
+    assert "NOT audited in full: transformers" in caplog.text
+    assert "NOT AUDITED in 1 of 1 recordings, because transformers failed" in run("egocache", "info", "cache").out
+    assert "so nothing is proved" in run("egocache", "audit", "cache", "--manifest", manifest).err
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [
+        "egocache.backbones.qwen.thinker.lay_out",
+        "egocache.backbones.qwen.stock.StockThinker.inputs",
+        "egocache.backbones.checkpoint.Checkpoint.merged",  # transformers calls it, through a hook
+        "egocache.auditing.model.relative_error",
+    ],
+)
+def test_a_failure_of_ours_stops_it(manifest, monkeypatch, caplog, ours):
+    monkeypatch.setattr(ours, bug)
+    adapter = Path(__file__).parent / "released/format-2/adapter"
+    with pytest.raises(AttributeError, match="a bug in egocache"):
+        summary(manifest, "cache", AUDITED, adapter=adapter)
+    assert ("NOT audited" in caplog.text, open_cache("cache").unfinished()) == (False, ("v",))
+
+
+def test_a_failure_inside_transformers_does_not_hide_a_disagreement(manifest, monkeypatch):
+    monkeypatch.setattr(vision, "ROPE_THETA", 9000.0)
+    monkeypatch.setattr("transformers.models.qwen2_vl.video_processing_qwen2_vl.math", None)
+    with pytest.raises(EgocacheError, match="FAILED  vision tower"):
+        summary(manifest, "cache", AUDITED)
+
+
+def test_a_cache_says_whether_it_was_audited(manifest):
+    extract(manifest, "cache", AUDITED, streams=["audio"])
+    assert "audit     passed" in run("egocache", "info", "cache").out
+    extract(manifest, "cache", streams=["visual"])
+    assert "audit     NOT AUDITED in 1 of 1 recordings" in run("egocache", "info", "cache").out
+    assert egocache.copy("cache", "part", streams=["audio"]).recordings["v"].audits == {"passed"}
+
+
+@pytest.mark.parametrize("files", [False, True], ids=["alone", "with its processor"])
+def test_a_wrong_prompt_is_caught(manifest, weights, request, monkeypatch, files):
+    options = {"weights": request.getfixturevalue("with_tokenizer"), "query": "Who? 谁"} if files else {}
+    extract(manifest, "sound", AUDITED, **options)
+    extract(write_text("a.csv", "audio", "a.wav"), "heard", AUDITED, **options)
+    assert open_cache("sound").recordings["v"].audits == open_cache("heard").recordings["a"].audits == {"passed"}
+    monkeypatch.setattr(thinker, "AFTER_QUERY", (151645, 198, 151644, 872, 198))
+    if files:  # then the processor alone must be enough
+        monkeypatch.setattr(stock, "CLOSING", thinker.AFTER_QUERY)
+    with pytest.raises(EgocacheError, match=r"FAILED +token ids that differ +1 "):
+        summary(manifest, "cache", AUDITED, **options)
+
+
+def test_a_wrong_frame_size_is_caught(manifest, monkeypatch):
+    monkeypatch.setattr("egocache.backbones.qwen.sizes.MIN_FRAME_TOKENS", 64)
+    with pytest.raises(EgocacheError, match=r"frame sizes that differ .* becomes \(168, 308\), and not \(252, 448\)"):
+        summary(manifest, "cache", AUDITED, frame_tokens=144)
+
+
+def test_frame_sizes_equal_the_stock_processor_s(stock):
+    random = np.random.default_rng(0)
+    shapes = [(9, 16), (16, 9), (3, 4), (1, 1), (1, 2), (2, 3)]
+    pictures = [(a * n, b * n) for a, b in shapes for n in range(1, 500)] + random.integers(1, 4000, (3000, 2)).tolist()
+    for picture, tokens in itertools.product(pictures, (1, 8, 40, 128, 144, 200, 768)):
+        assert stock.frame_size(picture, tokens) in (None, frame_size(picture, tokens)), (picture, tokens)
+    assert stock.frame_size((1080, 1920), 144) == (252, 448)
+
+
+def test_a_cache_of_one_channel_and_no_sound_is_audited(sample):
+    extract(Inputs(dataset="easycom", root=sample, channel=1), "cache", streams=["visual"])
+    assert run("egocache", "audit", "cache", "--root", sample, "--samples", 1).status == 0
+
+
+def test_the_measures_of_contrast_by_hand():
+    true = np.array([[100, 0], [100, 3], [100, 0], [100, 3.0]])
+    assert missed_change(true + np.array([1, 1]), true, 0) == 0
+    assert missed_change(np.full((4, 2), 100), true, 0) == 1
+    assert missed_change(true[[1, 0, 2, 3]], true, 0) == 2
+    assert over_spread(true + np.array([3, 0]), true, 0) == pytest.approx(3 / 4.5**0.5)
+    assert missed_change(true * np.nan, true, 0) > 1e9 < over_spread(true * np.nan, true, 0)
 
 
 def test_streams_made_with_different_settings_are_each_audited_with_their_own(manifest):

@@ -2,10 +2,7 @@
 
 import csv
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,19 +19,15 @@ import egocache
 from egocache import EgocacheError, Inputs, Settings
 from egocache.backbones import RELEASES, hub
 from egocache.backbones.encoders import FILES
+from egocache.backbones.ops import Ops
 
 AUDIO = ("wav2vec2", "wav2vec2-mean", "whisper")
 ALL = (*AUDIO, "resnet50")
 
 
 @pytest.fixture(scope="module")
-def real():
-    """In another process, since this one is kept off the network."""
-    names = [[RELEASES[name].repository, RELEASES[name].revision] for name in ALL]
-    code = f"import huggingface_hub as h\nfor r, v in {names}:\n for f in {FILES}: h.hf_hub_download(r, f, revision=v)"
-    if subprocess.run([sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "0"}).returncode:
-        pytest.skip("the encoders' weights can't be downloaded here")
-    return {name: hub.fetch(RELEASES[name], FILES[0]).parent for name in ALL}
+def real(download):
+    return {name: download(RELEASES[name].repository, RELEASES[name].revision, FILES) for name in ALL}
 
 
 def only(name, weights=None):
@@ -92,6 +85,21 @@ def test_resnet_s_grid_averages_to_its_pooled_output(request, size):
     assert (tokens.mean((0, 1)) - expected).norm() < 2e-3 * expected.norm()
 
 
+@pytest.mark.parametrize("size", ["small_encoders", "real"])
+@pytest.mark.parametrize("name", ALL)
+def test_the_audit_passes_an_encoder_and_catches_a_fault_in_its_preprocessing(request, monkeypatch, name, size):
+    settings = only(name, request.getfixturevalue(size)[name])
+    write_media("v.mkv", noise_frames(1.2))
+    manifest = write_text("m.csv", "video,audio", f"v.mkv,{noise_wav('a.wav', 1.2)}")
+    assert extract(manifest, "sound", {"audit": True}, **settings).recordings["v"].audits == {"passed"}
+    monkeypatch.setattr(Ops, "upload", lambda _, array: torch.from_numpy(array).flip(-1))
+    with pytest.raises(EgocacheError, match=r"FAILED +(audio|visual), the output in float32"):
+        extract(manifest, "faulty", {"audit": True}, **settings)
+    extract(manifest, "faulty", **settings)
+    checks = egocache.audit("faulty", Inputs(manifest=manifest), weights=settings["weights"], samples=1)
+    assert any(check.name.startswith("stored") and not check.passed for check in checks)
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_causality(small_encoders, tmp_path, name):
     kinds = (), ("sound", "picture", "boxes")
@@ -109,7 +117,7 @@ def test_joining_auditing_and_mixing_with_a_backbone(small_encoders, sample, sam
     flags = "--dataset", "easycom", "--root", sample, "--frame-tokens", 8
     assert run("egocache", "extract", *flags, "--audio-encoder", "whisper", "--visual-encoder", "resnet50").status == 0
     local, inputs = egocache.open_cache("caches/easycom-whisper-resnet50"), Inputs(dataset="easycom", root=sample)
-    assert "passed all 6 checks" in run("egocache", "audit", local.path, "--root", sample, "--samples", 2).out
+    assert "passed all 11 checks" in run("egocache", "audit", local.path, "--root", sample, "--samples", 2).out
     joined = fit(sample_cache, fusion="person-set", history=1, audio_from=local.path, visual_from=local.path, epochs=1)
     assert joined.streams == {"global": sample_cache.streams["global"].id} | {
         name: local.streams[name].id for name in ("audio", "people")

@@ -1,7 +1,6 @@
 """Every stream against stock transformers run once a cutoff, in float32, before storage."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -97,15 +96,6 @@ def test_bfloat16_is_much_nearer_to_float32_than_to_the_next_cutoff(weights):
     assert 0 < (rounded - exact).norm() < 0.2 * exact.diff(dim=0).norm()
 
 
-@pytest.fixture(scope="module")
-def with_tokenizer(weights, data, tmp_path_factory):
-    folder = shutil.copytree(weights, tmp_path_factory.mktemp("hub") / "checkpoint")
-    for path in (data / "qwen").iterdir():
-        if not path.name.startswith(("config", "model", "thinker")):
-            shutil.copy(path, folder)
-    return folder
-
-
 @pytest.mark.parametrize("video", [True, False])
 def test_a_query_through_the_real_processor_and_chat_template(with_tokenizer, stock, video):
     """The reference builds its own inputs for speed. Here nothing is ours but the media."""
@@ -127,7 +117,7 @@ def test_a_query_through_the_real_processor_and_chat_template(with_tokenizer, st
     for cutoff, slots in ((1, 1), (7, 3), (14, 6)):
         media = {"audio": [samples[: cutoff * 3200]]}
         if video:
-            newer = tuple(map(int, transformers.__version__.split(".")[:2])) > (5, 17)
+            newer = hasattr(processor, "load_audio_from_video")
             flags = (
                 {"load_audio_from_video": True, "audio_from_video_indices": [0]}
                 if newer

@@ -31,6 +31,16 @@ def long(tmp_path_factory):
     return manifest, extract(manifest, folder / "cache")
 
 
+def forbid_loading(monkeypatch):
+    monkeypatch.setattr(worker, "load_model", lambda *_: pytest.fail("the model was loaded"))
+
+
+def test_forbidding_the_model_stops_an_extraction_that_needs_it(short, monkeypatch):
+    forbid_loading(monkeypatch)
+    with pytest.raises(pytest.fail.Exception, match="the model was loaded"):
+        extract(short, "cache")
+
+
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "Ctrl-C"])
 def test_an_interruption_loses_only_unstored_minutes(long, how):
     manifest, whole = long
@@ -97,7 +107,7 @@ def test_a_finished_cache_loads_no_model_and_writes_nothing(short, monkeypatch):
 
     extract(short, "cache")
     before = times()
-    monkeypatch.setattr(worker, "Model", None)
+    forbid_loading(monkeypatch)
     assert summary(short, "cache").extracted == 0
     assert times() == before
 
@@ -129,7 +139,7 @@ def test_changed_labels_and_boxes_need_no_model(short, monkeypatch):
     write_text("b.csv", "time,person,x1,y1,x2,y2", "2,bo,9,9,50,30", "2,ann,0,0,20,20")
     short.write_text(short.read_text().replace("me,train", "ann,test"))
     fresh = extract(short, "fresh")
-    monkeypatch.setattr(worker, "Model", None)
+    forbid_loading(monkeypatch)
     updated = extract(short, "cache")
     assert_same_arrays(updated, fresh)
     recording = updated.recordings["v"]
@@ -212,7 +222,7 @@ def test_people_are_pooled_from_stored_tokens_only_if_those_are_theirs(short, mo
     for name, tokens in (("same", 8), ("other", 2)):
         extract(short, name, streams=["visual"], frame_tokens=tokens)
     assert summary(short, "other", streams=["people"]).extracted == 25
-    monkeypatch.setattr(worker, "Model", None)
+    forbid_loading(monkeypatch)
     pooled = (extract(short, name, streams=["people"]).recordings["v"].read("pooled") for name in ("same", "other"))
     assert np.array_equal(*pooled)
 

@@ -27,12 +27,7 @@ from heads import Tuning
 from heads.runs import record_of
 from heads.tuning import descent
 
-QUIET = heads.Execution(progress=False)
-
-
-@pytest.fixture(autouse=True)
-def no_audit(monkeypatch):
-    monkeypatch.setattr("egocache.worker.audit_before_extracting", lambda *_: None)
+QUIET = heads.Execution(progress=False, audit=False)
 
 
 @pytest.fixture
@@ -94,6 +89,7 @@ def test_states_and_gradients_equal_peft_s_on_a_stock_pass_a_cutoff(clip, weight
 def test_minicpm_tunes_too_and_its_adapted_cache_passes_the_audit(clip, monkeypatch):
     monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
     RandomCheckpoint(SMALL).save(Path("weights"))
+    Path("weights/preprocessor_config.json").write_text('{"scale_resolution": 56}')
     settings = {"backbone": "minicpmo", "weights": "weights", "frame_tokens": 144, "context": 2}
     got = states(model := tunable(clip, settings=settings))
     got.square().sum().backward()
@@ -138,7 +134,7 @@ def test_bad_adapters_are_named(clip):
             (edit(CONFIG, {"use_dora": True}), "use_dora is True"),
             (edit(CONFIG, {"init_lora_weights": "pissa"}), "only plain LoRA"),
             (edit(HISTORY, {"weights": "0"}), "on top of other weights"),
-            (edit(TENSORS, lambda x: dict(list(x.items())[1:])), "lora_A.weight is missing or unknown"),
+            (edit(TENSORS, lambda x: dict(list(x.items())[1:])), "lora_A.weight is missing"),
             (edit(TENSORS, lambda x: {k.replace("self_attn.o", "mlp.up"): v for k, v in x.items()}), "only LoRA on"),
             (edit(TENSORS, lambda x: {k: v * torch.inf for k, v in x.items()}), "NaN or infinite"),
             (edit(TENSORS, lambda x: {k: v.repeat(1, 2) for k, v in x.items()}), "is for another model"),
@@ -185,6 +181,7 @@ def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, samp
     result = run("heads", "tune", *flags)
     assert result.status == 0, result.err
     adapted, tuned = egocache.open_cache(result.out.split()[-1]), heads.open_run("runs/frozen-lora")
+    assert {each.audits for each in adapted.recordings.values()} == {frozenset(["passed"])}
     assert tuned.thresholds and tuned.thresholds != frozen.thresholds
     assert {r.split for r in adapted.recordings.values() if adapted.streams["global"].adapter_saw(r.media_id)} == {
         "train"
@@ -196,6 +193,17 @@ def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, samp
     assert "tuning:" not in run("heads", "tune", *flags).err
     media = next(sample.glob("Main/Video*/Session_1/*")), "--out", "f.csv"
     assert run("heads", "predict", tuned.path, *media).status == 0
+
+
+def test_a_cache_with_head_boxes_and_no_people_is_audited_and_tuned_by_the_audit_s_advice(sample, monkeypatch):
+    cache = extract(Inputs(dataset="easycom", root=sample, boxes="head"), "cache", streams=["global", "audio"])
+    assert run("egocache", "audit", "cache", "--root", sample, "--samples", 1).status == 0
+    fit(cache, "frozen", epochs=1)
+    monkeypatch.setattr("egocache.backbones.qwen.vision.ROPE_THETA", 9000.0)
+    command = "heads", "tune", "frozen", "--features", "cache", "--root", sample, "--upper", 1
+    assert "With --no-audit" in run(*command).err
+    adapted = egocache.open_cache(run(*command, "--no-audit", "--plain").out.split()[-1])
+    assert [each.boxes_id for each in adapted.recordings.values()] == [e.boxes_id for e in cache.recordings.values()]
 
 
 def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, sample, monkeypatch):

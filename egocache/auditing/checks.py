@@ -22,7 +22,7 @@ class Check:
 
     def __str__(self) -> str:
         verdict = "ok" if self.passed else "FAILED"
-        return f"{verdict:8}{self.name:42}{self.error:<10.2g}limit {self.limit:<8g}{self.where}".rstrip()
+        return f"{verdict:8}{self.name:44}{self.error:<10.2g}limit {self.limit:<8g}{self.where}".rstrip()
 
 
 def worst_of_each(checks: Iterable[Check]) -> list[Check]:

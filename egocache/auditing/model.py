@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from egocache import plan
+from egocache.auditing.blame import describe_failure, raised_by_transformers
 from egocache.auditing.checks import Check, relative_error, worst_of_each
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.interface import Weights
+from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
 from egocache.backbones.layers import Layer, Stream
 from egocache.backbones.loader import Loader
 from egocache.backbones.ops import Ops
@@ -22,8 +23,9 @@ from egocache.backbones.qwen.audio import STEP_TOKENS
 from egocache.backbones.qwen.sizes import TOKEN_PIXELS
 from egocache.errors import EgocacheError
 from egocache.plan import FramePair, Segment, Sound
-from egocache.recordings import Recording, log
-from egocache.settings import Settings, frame_size_of, release_of
+from egocache.recordings import log
+from egocache.settings import Settings, earshot_of, frame_size_of, release_of
+from egocache.store.format import Audit
 
 if TYPE_CHECKING:
     from egocache.backbones.qwen.stock import StockThinker
@@ -35,45 +37,70 @@ PART_NAMES = {
     **dict.fromkeys(("visual", "vpm"), "vision tower"),
     **dict.fromkeys(("model", "llm.model"), "language model"),
 }
-Size = tuple[int, int] | None  # of the frames
+LAYER_PAST_BLOCKS = 3  # of sound before that, which is enough for MiniCPM-o's floor to follow it
+Size = Picture | None  # of the frames
 
 
-def audit_before_extracting(checkpoint: Weights, ops: Ops, settings: Settings, recordings: Sequence[Recording]) -> None:
+def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Size]) -> Audit:
+    """Stops on any disagreement, and on any exception but one from inside transformers."""
+    untried, checks, failure = ops.device.type == "mps", list[Check](), None
+    advice = (
+        "Give --device cpu." if untried else "Try --plain. With --no-audit, the command goes on without this check."
+    )
     try:
-        checks = check_model(checkpoint, ops, settings, recordings)
+        for check in check_model(checkpoint, ops, settings, pictures):
+            checks.append(check)
     except (EgocacheError, torch.OutOfMemoryError):
         raise
-    # A release of transformers that we can't drive is no fault in the features.
     except Exception as error:
-        log.warning(f"the weights were NOT audited: this transformers can't serve as the reference ({error!r})")
-        return
-    if failed := [str(check) for check in checks if not check.passed]:
-        heading = "the model disagrees with stock transformers on these weights, so nothing was extracted:"
-        raise EgocacheError("\n".join([heading, *failed, "Try --plain. --no-audit extracts all the same."]))
+        if not raised_by_transformers(error):
+            error.add_note(f"This is a bug in egocache, met while it audited the model. {advice}")
+            raise
+        failure = describe_failure(error)
+    if failed := [str(check) for check in worst_of_each(checks) if not check.passed]:
+        heading = "the model disagrees with stock transformers on these weights, so it was not used:"
+        raise EgocacheError("\n".join([heading, *failed, advice]))
+    if failure and untried:
+        raise EgocacheError(f"mps is used only after an audit, and {failure}. {advice}")
+    if failure:
+        log.warning(f"the weights were NOT audited in full: {failure}")
+    return "incomplete" if failure else "passed"
 
 
-@torch.inference_mode()
-def check_model(checkpoint: Weights, ops: Ops, settings: Settings, recordings: Sequence[Recording]) -> list[Check]:
-    """The local encoders are stock transformers themselves, so they get no check here."""
-    if not isinstance(checkpoint, Checkpoint):
-        return []
-    sizes = dict.fromkeys(frame_size_of(settings, each.picture) for each in recordings)
-    size = next(filter(None, sizes), None)
-    checks: list[Check] = []
+def check_model(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Size]) -> Iterator[Check]:
+    """The arithmetic comes first, so that it is checked even where the stock processor then fails."""
+    sizes = {picture: frame_size_of(settings, picture) for picture in pictures}
+    size = next(filter(None, sizes.values()), None)
+    exact = checkpoint.choose_ops(ops.device, torch.float32, plain=ops.name == Ops.name)
     stock: Any
     with checkpoint.reference(ops.device) as stock:
-        if "global" in settings.streams and checkpoint.sizes.package == "qwen":
-            for each in {size, None} & sizes.keys():
-                checks += _check_prompts(stock, settings, each, checkpoint.tokenize(settings.query))
-        exact = checkpoint.choose_ops(ops.device, torch.float32, plain=ops.name == Ops.name)
-        checks += _check_layers(stock, checkpoint, exact, settings, size)
-    return worst_of_each(checks)
+        checks: list[Check] = []
+        if isinstance(checkpoint, Checkpoint):
+            model = _load_comparing(stock, checkpoint, exact, settings, size, checks)
+        else:
+            model = checkpoint.load(exact, settings.streams, size is not None)
+        outputs = _check_outputs(stock, model, settings, size, checkpoint.tokenize(settings.query))
+        yield from (*checks, *outputs)
+        if "global" in settings.streams and hasattr(stock, "processed_ids"):
+            for each in {size, None} & set(sizes.values()):
+                yield from _check_prompts(stock, settings, each, checkpoint.tokenize(settings.query))
+        if set(settings.streams) != {"audio"}:
+            yield from _check_frame_sizes(stock, settings, sizes)
 
 
 def _noise(blocks: int, size: Size) -> tuple[np.ndarray, np.ndarray | None]:
-    random = np.random.default_rng(0)
-    samples = random.uniform(-0.1, 0.1, blocks * plan.BLOCK_SAMPLES).astype(np.float32)
-    return samples, size and random.integers(0, 256, (blocks * plan.BLOCK_SLOTS, *size, 3), np.uint8)
+    """Its loudness jumps by up to 80 dB from step to step, so that a wrong floor under the mels shows."""
+    random, steps = np.random.default_rng(0), blocks * plan.BLOCK_STEPS
+    samples = random.uniform(-1, 1, (steps, plan.STEP_SAMPLES)) * 10 ** random.uniform(-4.5, -0.5, (steps, 1))
+    frames = size and random.integers(0, 256, (blocks * plan.BLOCK_SLOTS, *size, 3), np.uint8)
+    return samples.astype(np.float32).ravel(), frames
+
+
+def _check_frame_sizes(stock: Reference, settings: Settings, sizes: dict[Size, Size]) -> Iterator[Check]:
+    for picture, ours in sizes.items():
+        if picture and (theirs := stock.frame_size(picture, settings.frame_tokens)):
+            where = f"{picture} becomes {ours}, and not {theirs}" if ours != theirs else ""
+            yield Check("frame sizes that differ", int(ours != theirs), 0, where)
 
 
 def _check_prompts(stock: "StockThinker", settings: Settings, size: Size, query: Sequence[int]) -> Iterator[Check]:
@@ -93,9 +120,14 @@ def _check_prompts(stock: "StockThinker", settings: Settings, size: Size, query:
     media = _noise(moved + 1, size)
     for cutoff, last in zip(cutoffs, tree.last_tokens, strict=True):
         inputs = stock.cutoff_inputs(*media, cutoff, settings.context, settings.refresh, query)
+        processed = stock.processed_ids(*media, cutoff, settings.context, settings.query)
         seen = (tree.visibility.start <= last) & (last < tree.visibility.end)
         for name, got, expected in (
-            ("token ids that differ", tokens[seen, None], inputs["input_ids"].T.numpy()),
+            (
+                "token ids that differ",
+                tokens[seen, None],
+                (inputs["input_ids"] if processed is None else processed).T.numpy(),
+            ),
             ("positions that differ", positions[seen], stock.positions(inputs)[:, 0].T.numpy()),
         ):
             wrong = int((got != expected).any(1).sum()) if got.shape == expected.shape else math.inf
@@ -122,7 +154,11 @@ class _Comparing(Loader):
         return [partial(run, f"{name}.{number}") for number in range(count)]
 
 
-def _check_layers(stock: Any, checkpoint: Checkpoint, ops: Ops, settings: Settings, size: Size) -> list[Check]:
+@torch.inference_mode()
+def _load_comparing(
+    stock: Any, checkpoint: Checkpoint, ops: Ops, settings: Settings, size: Size, checks: list[Check]
+) -> Model:
+    """A model whose layers each add to `checks`. Stock must be run on the same input just before it."""
     outputs: dict[str, Tensor] = {}
 
     def record(key: str, _module: object, _inputs: object, output: Any) -> None:
@@ -130,12 +166,21 @@ def _check_layers(stock: Any, checkpoint: Checkpoint, ops: Ops, settings: Settin
 
     for name, module in stock.model.named_modules():
         if re.search(r"\.(layers|blocks)\.\d+$", name):
-            module.register_forward_hook(partial(record, checkpoint.module("stock").checkpoint_key(name)))
-    checks: list[Check] = []
-    model = checkpoint.load(
-        ops, settings.streams, size is not None, settings.query, partial(_Comparing, outputs, checks)
-    )
+            module.register_forward_hook(partial(record, checkpoint.sizes.hub_key(name)))
+    loader = partial(_Comparing, outputs, checks)
+    return checkpoint.load(ops, settings.streams, size is not None, settings.query, loader)
+
+
+@torch.inference_mode()
+def _check_outputs(stock: Reference, model: Model, settings: Settings, size: Size, query: Sequence[int]) -> list[Check]:
     samples, frames = _noise(plan.count_blocks(LAYER_CUTOFF), size)
+    before = min(LAYER_PAST_BLOCKS, earshot_of(settings))
+    past = Past(before * plan.BLOCK_STEPS, 3 * _noise(before, None)[0])
+    checks = []
+
+    def hear(sounds: Sequence[Sound]) -> Sequence[Tensor]:
+        later = [Sound(sound.start + past.steps, sound.stop + past.steps) for sound in sounds]
+        return model.hear(np.concatenate([past.sound, samples]), 0, later)
 
     def compare(stream: str, expected: Tensor, got: Tensor) -> None:
         checks.append(Check(f"{stream}, the output in float32", relative_error(got, expected), LAYER_LIMIT, ""))
@@ -143,16 +188,16 @@ def _check_layers(stock: Any, checkpoint: Checkpoint, ops: Ops, settings: Settin
     if "global" in settings.streams:
         shown, unit = (LAYER_CUTOFF, settings.context, settings.refresh), release_of(settings).architecture.unit
         window = plan.window(*shown, size is not None, unit)
-        expected = stock.at_cutoff(samples, frames, *shown, settings.layers, checkpoint.tokenize(settings.query))
+        expected = stock.at_cutoff(samples, frames, *shown, settings.layers, query, past)
         sounds, pairs = [s for s in window if isinstance(s, Sound)], [s for s in window if isinstance(s, FramePair)]
-        tokens: dict[Segment, Tensor] = dict(zip(sounds, model.hear(samples, 0, sounds), strict=True))
+        tokens: dict[Segment, Tensor] = dict(zip(sounds, hear(sounds), strict=True))
         if frames is not None:
             tokens.update(zip(pairs, model.see(frames, 0, pairs), strict=True))
         compare("global", expected, model.think([window], tokens, settings.layers)[0])
         return checks
     if "audio" in settings.streams:
-        second = Sound(0, plan.STEPS_PER_SECOND)
-        compare("audio", stock.audio(samples[: plan.SAMPLE_RATE]), model.summarise(model.hear(samples, 0, [second]))[0])
+        expected = stock.audio(samples[: plan.SAMPLE_RATE], past)
+        compare("audio", expected, model.summarise(hear([Sound(0, plan.STEPS_PER_SECOND)]))[0])
     if {"visual", "people"} & set(settings.streams) and frames is not None:
         compare("visual", stock.visual(frames[0]), model.see(frames, 0, [FramePair(0, 0)])[0])
     return checks

@@ -22,6 +22,8 @@ class Architecture:
     frame_size: Callable[[tuple[int, int], int], tuple[int, int]] = qwen_sizes.frame_size
     unit: int = plan.BLOCK_STEPS  # the steps of media that it takes in together
     fixed: tuple[str, ...] = ()  # the settings that it has no use for
+    earshot: int = 0  # how many blocks of earlier sound affect the way that it hears a sound
+    recipe: int = 1  # raise it whenever the values of its streams change meaning
 
 
 class EncoderSizes(NamedTuple):
@@ -52,6 +54,8 @@ MINICPM = Architecture(
     minicpm_sizes.frame_size,
     plan.STEPS_PER_SECOND,
     ("refresh", "query", "frame_tokens"),
+    earshot=minicpm_sizes.BUFFER_SECONDS // plan.BLOCK_SECONDS + 1,  # a sound may begin in the block before
+    recipe=2,
 )
 BACKBONES = {
     "qwen3b": Release(

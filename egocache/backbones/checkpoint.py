@@ -8,7 +8,7 @@ import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -33,12 +33,17 @@ from egocache.validation import entry, parse_json, refusing, typed
 
 INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "vocab.json", "merges.txt")
+# What the audit's reference reads, where the checkpoint has them.
+PROCESSOR_FILES = (*TOKENIZER_FILES, "chat_template.json", "preprocessor_config.json")
 RANDOM_MARK = "egocache_random_weights"
 FIRST_CONTROL_TOKEN = 151643
 THREADS = 8
 
 
 class Checkpoint(Weights):
+    folder: Path | None = None
+    stored_bytes = 2  # of one weight
+
     def __init__(self, sizes: Layout, config: dict[str, Any]) -> None:
         self.sizes, self.config, self.shapes = sizes, config, sizes.shapes()
         self.width, self.depth, self.random = sizes.width, sizes.depth, bool(config.get(RANDOM_MARK))
@@ -53,6 +58,9 @@ class Checkpoint(Weights):
         if self.adapter and found and (pair := self.adapter.low_rank.pairs.get((int(found[1]), found[2]))):
             return weight + self.adapter.low_rank.scale * pair[1] @ pair[0]
         return weight
+
+    def has_files(self, *patterns: str) -> bool:
+        return self.folder is not None and all(any(self.folder.glob(pattern)) for pattern in patterns)
 
     def module(self, name: str) -> ModuleType:
         return import_module(f"egocache.backbones.{self.sizes.package}.{name}")
@@ -132,6 +140,8 @@ class RandomCheckpoint(Checkpoint):
 class FolderCheckpoint(Checkpoint):
     """A folder in the hub's layout. Opening it checks every key and shape from the headers alone."""
 
+    folder: Path
+
     def __init__(self, folder: Path, kind: type[Layout]) -> None:
         self.folder = folder
         path = folder / "config.json"
@@ -158,6 +168,7 @@ class FolderCheckpoint(Checkpoint):
                 self._places[key] = folder / name, saved
         if missing := [key for key in self.sizes.needed_shapes() if key not in self._places]:
             raise EgocacheError(f"{folder}: lacks {len(missing)} of the model's weights, first {missing[0]}")
+        self.stored_bytes = self.tensor(next(key for key in self._places if "q_proj" in key)).itemsize
 
     def tensor(self, key: str) -> torch.Tensor:
         return hub.read_tensor(*self._places[key])
@@ -199,6 +210,9 @@ def open_weights(settings: Settings) -> Checkpoint:
         hub.fetch(release, INDEX)
         for name in (*TOKENIZER_FILES * bool(settings.query), *needed_shards(folder, release.sizes)):
             hub.fetch(release, name)
+        for name in PROCESSOR_FILES:
+            with suppress(EgocacheError):
+                hub.fetch(release, name)
     checkpoint = FolderCheckpoint(Path(folder), type(release.sizes)) if folder else RandomCheckpoint(release.sizes)
     if settings.adapter is not None:
         checkpoint.adapter = Adapter(Path(settings.adapter))

@@ -16,6 +16,8 @@ from egocache import plan
 from egocache.backbones import hub
 from egocache.backbones.interface import Model, Reference, Weights
 from egocache.backbones.ops import Ops
+from egocache.backbones.quiet import quiet_transformers
+from egocache.backbones.stock_encoders import StockEncoder
 from egocache.devices import exact_convolutions
 from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
@@ -33,8 +35,8 @@ class Encoder(Weights):
     part: ClassVar[str]  # what the keys of the weights that are used have in them
     arithmetic: ClassVar[tuple[str, ...]]  # the settings, of model or processor, that the weights' shapes don't show
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.settings = folder, dict[str, Any]()
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder, self.settings = name, folder, dict[str, Any]()
         for path in (folder / PROCESSOR, folder / CONFIG):
             with refusing(f"{path}: is missing or damaged"):
                 if not path.is_file():
@@ -54,29 +56,25 @@ class Encoder(Weights):
         weights = digest([[self.settings.get(name) for name in self.arithmetic], hashes])[:32]
         return {stream: {"weights": weights} for stream in streams}
 
-    def _stock(self, name: str, device: torch.device, **changes: Any) -> Any:
+    def stock(self, name: str, device: torch.device, **changes: Any) -> Any:
         import transformers
 
-        logs = transformers.utils.logging
-        logs.disable_progress_bar()
-        before = logs.get_verbosity()
-        logs.set_verbosity_error()
         try:
-            model, found = getattr(transformers, name).from_pretrained(
-                self.folder, dtype=torch.float32, output_loading_info=True, **changes
-            )
+            with quiet_transformers():
+                model, found = getattr(transformers, name).from_pretrained(
+                    self.folder, dtype=torch.float32, output_loading_info=True, **changes
+                )
         except (RuntimeError, ValueError, TypeError, OSError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise EgocacheError(f"{self.folder}: transformers can't load it: {cause}") from None
-        finally:
-            logs.set_verbosity(before)
         if missing := sorted(key for key in found["missing_keys"] if self.part in key and "num_batches" not in key):
             raise EgocacheError(f"{self.folder / TENSORS}: lacks {len(missing)} weights, first {missing[0]}")
         return model.eval().to(device)
 
     @contextmanager
     def reference(self, device: torch.device) -> Iterator[Reference]:
-        yield Alone(self.load(Ops(device, torch.float32), (), True))
+        with exact_convolutions(), quiet_transformers():
+            yield StockEncoder(self.name, self.folder, self.stock("AutoModel", device))
 
 
 class AudioEncoder(Encoder):
@@ -113,7 +111,7 @@ class Wav2vec2Mean(AudioEncoder):
         return entry(self.settings, "conv_dim", WIDTHS)[-1]
 
     def _build(self, device: torch.device) -> nn.Module:
-        return self._stock("Wav2Vec2Model", device, num_hidden_layers=1).feature_extractor
+        return self.stock("Wav2Vec2Model", device, num_hidden_layers=1).feature_extractor
 
     def _encode(self, module: nn.Module, clips: np.ndarray, ops: Ops) -> Tensor:
         sound = ops.upload(clips)
@@ -145,7 +143,7 @@ class Whisper(AudioEncoder):
     def _build(self, device: torch.device) -> nn.Module:
         from transformers import WhisperFeatureExtractor
 
-        encoder, frames = self._stock("WhisperModel", device).encoder, STEP_FRAMES * plan.STEPS_PER_SECOND
+        encoder, frames = self.stock("WhisperModel", device).encoder, STEP_FRAMES * plan.STEPS_PER_SECOND
         encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[:frames])
         encoder.config.max_source_positions = frames
         encoder.mels = WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
@@ -171,7 +169,7 @@ class Resnet(Encoder):
         return self.settings["hidden_sizes"][-1]
 
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
-        module, (mean, deviation) = self._stock("ResNetModel", ops.device), map(ops.upload, self._scales)
+        module, (mean, deviation) = self.stock("ResNetModel", ops.device), map(ops.upload, self._scales)
 
         def see(frames: np.ndarray, first_slot: int, pairs: Sequence[FramePair]) -> Tensor:
             pixels = (ops.upload(frames[[pair.first - first_slot for pair in pairs]]) - mean) / deviation
@@ -181,24 +179,6 @@ class Resnet(Encoder):
         model = Model()
         model.ops, model.see = ops, see
         return model
-
-
-class Alone:
-    """The same stock module, with nothing else in its batch and no later sample in its reach."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    def at_cutoff(self, *_: Any, **__: Any) -> Tensor:
-        raise EgocacheError("a local encoder has no global stream")
-
-    @torch.inference_mode()
-    def audio(self, samples: np.ndarray) -> Tensor:
-        return self._model.hear(samples, 0, [Sound(0, len(samples) // STEP_SAMPLES)])[0].mean(0).cpu()
-
-    @torch.inference_mode()
-    def visual(self, frame: np.ndarray) -> Tensor:
-        return self._model.see(frame[None], 0, [FramePair(0, 0)])[0].cpu()
 
 
 ENCODERS: dict[str, type[Encoder]] = {
@@ -213,4 +193,4 @@ def open_weights(settings: Settings) -> Encoder:
     release, folder = release_of(settings), settings.weights
     if folder is None:
         (folder,) = {hub.fetch(release, name).parent for name in FILES}
-    return ENCODERS[release.architecture.name](Path(folder))
+    return ENCODERS[release.architecture.name](release.architecture.name, Path(folder))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from egocache.settings import Settings, release_of
 
 if TYPE_CHECKING:
     from egocache.backbones.language import LanguageModel
+
+Picture = tuple[int, int]  # height and width
 
 
 class Model:
@@ -29,10 +31,21 @@ class Model:
     # Windows and their media's tokens, to the last so many states at each readout [windows, layers, width].
     think: Callable[[Sequence[Sequence[Segment]], Mapping[Segment, Tensor], int], Tensor]
     language: "LanguageModel"  # the one that it thinks with
+    hears_by_the_clock = False  # whether `hear` depends on how far into the recording a sound lies
 
     def summarise(self, heard: Sequence[Tensor]) -> Tensor:
         """The rows of `audio`."""
         return torch.stack([tokens.mean(0, dtype=torch.float32) for tokens in heard])
+
+
+class Past(NamedTuple):
+    """What came before the media that a reference is given."""
+
+    steps: int = 0  # since the recording's start
+    sound: np.ndarray = np.zeros(0, np.float32)  # the last of it, as far back as the model hears
+
+
+NO_PAST = Past()
 
 
 class Reference(Protocol):
@@ -47,9 +60,13 @@ class Reference(Protocol):
         refresh: str,
         layers: int,
         query: Sequence[int],
+        past: Past,
     ) -> Tensor: ...
 
-    def audio(self, samples: np.ndarray) -> Tensor: ...
+    def audio(self, samples: np.ndarray, past: Past) -> Tensor: ...
+
+    def frame_size(self, picture: Picture, frame_tokens: int) -> Picture | None:
+        """What the model's own processor resizes a picture to. None where it has no rule for it."""
 
     def visual(self, frame: np.ndarray) -> Tensor: ...
 

@@ -1,5 +1,9 @@
 """Whether the fused kernels can be used here."""
 
+import os
+import shutil
+from importlib.util import find_spec
+
 import numpy as np
 import torch
 
@@ -7,13 +11,25 @@ from egocache.backbones.layers import Layer, Linear, Stream
 from egocache.backbones.layout import Layout, Stack
 from egocache.backbones.ops import Norm, Ops
 from egocache.backbones.tree import separate
+from egocache.devices import is_ampere_or_later
 from egocache.recordings import log
+
+
+def why_not_fused(device: torch.device) -> str | None:
+    """What rules the fused kernels out on a GPU, as far as can be told without building them."""
+    if not is_ampere_or_later(device):
+        return "the fused ones need an NVIDIA card from Ampere on"
+    if not find_spec("triton"):
+        return "the fused ones need Triton"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "the fused ones need a C compiler"
+    return None
 
 
 def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Layout, plain: bool = False) -> Ops:
     """The fused kernels, where this machine can build them and they agree with the plain path."""
     reference = Ops(device, dtype)
-    if plain or device.type != "cuda":
+    if plain or why_not_fused(device):
         return reference
     try:
         from egocache.backbones.kernels import FusedOps
@@ -26,7 +42,7 @@ def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Layout, plain: b
         return fused
     except torch.OutOfMemoryError:
         raise
-    # No Triton, no C compiler, an old card and too little shared memory each raise something else.
+    # Missing Python headers, a broken compiler and too little shared memory each raise something else.
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         log.warning(f"the fused GPU kernels can't be used ({cause}); taking the plain path, which is slower")

@@ -1,6 +1,6 @@
 """Checkpoint keys to layers on a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -32,29 +32,36 @@ class Loader:
     def _tensor(self, key: str, dtype: torch.dtype) -> Tensor:
         return self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True).to(dtype)
 
+    def _matrix(self, key: str) -> Tensor:
+        stored = self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True).flatten(1)
+        return stored if stored.itemsize < self.ops.dtype.itemsize else stored.to(self.ops.dtype)
+
     def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
         return self._tensor(f"{name}.bias", dtype) if self.has(f"{name}.bias") else None
 
     def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Stream]]:
         return [build(f"{name}.{number}") for number in range(count)]
 
-    def rows(self, name: str, indices: Sequence[int]) -> Tensor:
+    def rows(self, name: str, pieces: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+        """Some rows of an embedding table for each piece of text. Only these reach the device."""
         table = self._checkpoint.tensor(f"{self._prefix}{name}.weight")
-        return table[list(indices)].to(self.ops.device, self.ops.dtype)
+        return {piece: table[list(ids)].to(self.ops.device, self.ops.dtype) for piece, ids in pieces.items()}
 
     def norm(self, name: str, epsilon: float) -> Norm:
         return Norm(self._tensor(f"{name}.weight", torch.float32), self._bias(name, torch.float32), epsilon)
 
     def linear(self, *names: str, align_outputs: bool = False, align_inputs: bool = False) -> Linear:
         """The named projections of one input, stacked into one. A convolution's kernel is flattened."""
-        weights = [self._tensor(f"{name}.weight", self.ops.dtype).flatten(1) for name in names]
+        weights = [self._matrix(f"{name}.weight") for name in names]
         biases = [self._bias(name, self.ops.dtype) for name in names]
         rows = -len(weights[0]) % ALIGNMENT if align_outputs else 0
         columns = -weights[0].shape[1] % ALIGNMENT if align_inputs else 0
         weight = torch.cat([functional.pad(weight, (0, columns, 0, rows)) for weight in weights])
         if all(bias is None for bias in biases):
             return Linear(weight, None)
-        filled = (w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, biases, strict=True))
+        filled = (
+            w.new_zeros(len(w), dtype=self.ops.dtype) if b is None else b for w, b in zip(weights, biases, strict=True)
+        )
         return Linear(weight, torch.cat([functional.pad(bias, (0, rows)) for bias in filled]))
 
     def gated_mlp(self, prefix: str) -> tuple[Linear, Linear]:

@@ -39,7 +39,9 @@ class Ops:
         if isinstance(array, Tensor):
             return array
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        if self.device.type != "cuda":
+            return tensor.to(self.device)
+        return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def add_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """The float32 sum, which may overwrite `residual`, and its norm in the arithmetic dtype."""

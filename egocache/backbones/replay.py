@@ -16,7 +16,7 @@ class Replayed(Model):
 
     def __init__(self, model: Model) -> None:
         self.ops, self.recording, self._model = model.ops, True, model
-        self.hear, self.see, self.think = self._hear, self._see, self._think
+        self.hear, self.see, self.think = model.hear if model.hears_by_the_clock else self._hear, self._see, self._think
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Sequence[Tensor], list[Tensor]]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 

@@ -22,7 +22,6 @@ def load_when_called(module: Any, key: str, checkpoint: Checkpoint, device: torc
     # One NaN, shaped like the weight: it takes no memory, and can't be used by mistake without showing.
     nan = torch.full((), torch.nan, device=device)
     absent = {name: nan.expand(each.shape) for name, each in module.named_parameters(recurse=False)}
-    forward = module.forward
 
     def hold(weights: dict[str, Tensor]) -> None:
         for name, weight in weights.items():
@@ -31,15 +30,12 @@ def load_when_called(module: Any, key: str, checkpoint: Checkpoint, device: torc
     def read(key: str) -> Tensor:
         return (checkpoint.merged if checkpoint.adapter else checkpoint.tensor)(key).to(device).float()
 
-    def loaded(*arguments: Any, **options: Any) -> Any:
-        if isinstance(module, nn.Embedding):
-            return checkpoint.tensor(f"{key}.weight")[arguments[0].cpu()].to(device).float()
-        hold({name: read(f"{key}.{name}") for name in absent})
-        try:
-            return forward(*arguments, **options)
-        finally:
-            hold(absent)
-
-    if absent:
-        hold(absent)
-        module.forward = loaded
+    if not absent:
+        return
+    hold(absent)
+    if isinstance(module, nn.Embedding):
+        vars(module)["forward"] = lambda ids: checkpoint.tensor(f"{key}.weight")[ids.cpu()].to(device).float()
+        return
+    # Hooks and not a wrapper, so that no frame of ours is in the traceback of a failure inside transformers.
+    module.register_forward_pre_hook(lambda *_: hold({name: read(f"{key}.{name}") for name in absent}))
+    module.register_forward_hook(lambda *_: hold(absent), always_call=True)

@@ -28,12 +28,22 @@ def mel_filters(count: int) -> np.ndarray:
     return np.array([np.interp(bins, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners], np.float32)
 
 
-class Mels:
-    """`span` is how far below a clip's maximum its floor lies, in powers of ten."""
+class Spectra:
+    """Samples [..., samples] to the log10 of their mel energies [..., mels, frames]."""
 
-    def __init__(self, ops: Ops, count: int, span: float) -> None:
-        self._ops, self._span = ops, span
+    def __init__(self, ops: Ops, count: int) -> None:
         self._filters, self._window = ops.upload(mel_filters(count)), torch.hann_window(FFT_SIZE, device=ops.device)
+
+    def __call__(self, clips: Tensor, centred: bool) -> Tensor:
+        spectrum = torch.stft(clips, FFT_SIZE, HOP, window=self._window, center=centred, return_complex=True)[..., :-1]
+        return (self._filters @ spectrum.abs().square()).clamp(min=1e-10).log10()
+
+
+class Mels:
+    """Whisper's own, whose floor lies eight powers of ten below each clip's maximum."""
+
+    def __init__(self, ops: Ops, count: int) -> None:
+        self._ops, self._spectra = ops, Spectra(ops, count)
 
     def __call__(self, samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Tensor:
         """[sounds, frames of the longest, mels], each as if alone. `samples` start at `first_step`."""
@@ -45,9 +55,8 @@ class Mels:
         size = longest * STEP_SAMPLES + FFT_SIZE
         clips = functional.pad(ops.upload(samples), (0, size)).unfold(0, size, STEP_SAMPLES)[ops.upload(starts)]
         clips = torch.where(torch.arange(size, device=ops.device) < lengths * STEP_SAMPLES, clips, 0.0)
-        spectrum = torch.stft(clips, FFT_SIZE, HOP, window=self._window, return_complex=True)[..., :-1]
-        logs = (self._filters @ spectrum.abs().square()).clamp(min=1e-10).log10()
-        floored = torch.maximum(logs, logs.amax((1, 2), keepdim=True) - self._span)
+        logs = self._spectra(clips, centred=True)
+        floored = torch.maximum(logs, logs.amax((1, 2), keepdim=True) - 8)
         return ((floored + 4) / 4).transpose(1, 2)[:, : longest * STEP_FRAMES]
 
 

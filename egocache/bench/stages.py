@@ -1,7 +1,6 @@
 """The measurements. Each runs in a process of its own, so that none inherits another's memory or warm-up."""
 
 import os
-import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from egocache.extraction import extract
 from egocache.features import Featurizer
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
+from egocache.placement import place
 from egocache.recordings import Recording
 from egocache.settings import Execution, Settings, frame_size_of
 from egocache.store import format
@@ -79,9 +79,10 @@ def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Fig
     (device,), dtype = choose_devices(execution.devices), getattr(torch, str(settings.dtype))
     checkpoint = open_weights(settings)
     decoded = list(_decode(_recordings(inputs)[0], settings, 4))
+    batch = place(settings, device, execution).batch
     with running_on(device, execution.gpu_memory):
         model = checkpoint.load(checkpoint.choose_ops(device, dtype, execution.plain), settings.streams, video=True)
-        featurize, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, device, execution.batch)
+        featurize, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, batch)
         done = 0
 
         def run(count: int) -> None:
@@ -164,12 +165,20 @@ def files_to_cache(inputs: Inputs, settings: Settings, execution: Execution, out
     halfway, *rest = shards[(len(shards) - 1) // 2 :]
     later = sum(blocks for _, blocks in rest)
     (device,) = choose_devices(execution.devices)
-    host_unit = 1 if sys.platform == "darwin" else 1024
     return {
         "minutes": summary.hours * 60,
         "total_s": time.time() - launched,
         "start_up_s": shards[0][0] - launched,
         "files_to_cache_ms": 1000 * (shards[-1][0] - halfway[0]) / later if later else None,
-        "host_memory_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * host_unit / 1e9,
+        "host_memory_gb": _peak_host_memory(),
         "gpu_memory_gb": torch.cuda.max_memory_reserved(device) / 1e9 if device.type == "cuda" else None,
     }
+
+
+def _peak_host_memory() -> float | None:
+    """In GB."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egocache.datasets.easycom import read_easycom
+from egocache.datasets.easycom_inventory import BOXES
 from egocache.datasets.ego4d import read_ego4d
 from egocache.datasets.manifest import read_manifest
 from egocache.errors import EgocacheError
 from egocache.recordings import Dataset
 
 DATASETS = {"easycom": read_easycom, "ego4d": read_ego4d}
+BOX_KINDS: dict[str | None, list[str | None]] = {"easycom": list(BOXES)}  # where a dataset has several
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,15 +8,17 @@ from fractions import Fraction
 import numpy as np
 import torch
 
-from egocache import plan
+from egocache import placement, plan
 from egocache.backbones.interface import Model, open_weights
 from egocache.backbones.replay import Replayed
 from egocache.errors import EgocacheError
 from egocache.features import Featurizer
+from egocache.loading import load_model
 from egocache.media.blocks import Block
 from egocache.media.video import resize
 from egocache.people import under_box
-from egocache.settings import Settings, frame_size_of
+from egocache.recordings import log
+from egocache.settings import Execution, Settings, frame_size_of
 from egocache.store.format import Stream
 from egocache.streams import require_same
 
@@ -60,9 +62,9 @@ class Steps:
 
     def _load(self, settings: Settings, plain: bool) -> tuple[Settings, Model, np.ndarray | None]:
         """With it, a place for one block's frames."""
+        log.info(placement.place(settings, self._device, Execution(batch=1, plain=plain)))
         require_same(self._streams, settings, checkpoint := open_weights(settings), "the run")
-        ops = checkpoint.choose_ops(self._device, getattr(torch, str(settings.dtype)), plain)
-        model = checkpoint.load(ops, settings.streams, self._picture is not None, settings.query)
+        model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
         if self._device.type == "cuda" and settings.backbone and not plain:
             model = Replayed(model)
         if (size := frame_size_of(settings, self._picture)) is None or list(settings.streams) == ["audio"]:

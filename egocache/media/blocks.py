@@ -24,6 +24,7 @@ class Block:
     real_audio: np.ndarray  # [10] bool
     frames: np.ndarray | None  # [4, height, width, 3] uint8, black where invalid; None without video
     frame_valid: np.ndarray  # [4] bool
+    earlier: np.ndarray | None = None  # the sound before it, where that was asked for and no block has given it
 
 
 def read_blocks(
@@ -33,16 +34,23 @@ def read_blocks(
     decoders: Decoders,
     place: int = 0,
     sound: bool = True,
+    earshot: int = 0,
 ) -> Generator[Block, None, None]:
-    """Decode consecutive blocks. The video is left alone without a `frame_size`, and the audio without `sound`."""
-    sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start)
+    """Decode consecutive blocks. The video is left alone without a `frame_size`, and the audio without `sound`.
+
+    The first block also carries the sound of up to `earshot` blocks before it.
+    """
+    earshot = min(earshot, blocks.start)
+    sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start - earshot)
     video = recording.video if frame_size else ()
     first_slot, split = blocks.start * plan.BLOCK_SLOTS, len(blocks) >= SPLIT_BLOCKS
     with closing(sounds), closing(read_slots(video, frame_size or (0, 0), first_slot, decoders, place, split)) as slots:
+        earlier = np.concatenate([each for each, _ in itertools.islice(sounds, earshot)]) if earshot else None
         for index, (samples, real_audio) in zip(blocks, sounds, strict=False):
             shown = list(itertools.islice(slots, plan.BLOCK_SLOTS))
             frames = None
             if frame_size:
                 frames = np.stack([np.zeros((*frame_size, 3), np.uint8) if f is None else f for f in shown])
             stop = min((index + 1) * plan.BLOCK_STEPS, recording.cutoffs)
-            yield Block(index, stop, samples, real_audio, frames, np.array([f is not None for f in shown]))
+            yield Block(index, stop, samples, real_audio, frames, np.array([f is not None for f in shown]), earlier)
+            earlier = None

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +37,8 @@ SHARD_ROWS = {"time": SHARD_BLOCKS * plan.BLOCK_STEPS, "frame_time": SHARD_BLOCK
 # Rows a checksummed chunk, where that is less than a shard: the least that a reader has to fetch.
 CHUNK_ROWS = {"global": 10, "audio": 10, "pooled": 10, "visual": 1, "person": 4}
 PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9]([a-z0-9_.-]{0,98}[a-z0-9_-])?")
+# How the short audit went. It is "incomplete" where transformers itself failed, and so gave no reference.
+Audit = Literal["passed", "skipped", "incomplete"]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Entering an extraction's streams and recordings in cache.json."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from egocache.errors import EgocacheError
@@ -48,11 +48,27 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
         for key, value in settings[name].items()
         if index.streams[name].settings.get(key) != value
     ]
+    recipes = ((own["recipe"], index.streams[name].settings) for name, own in settings.items() if "recipe" in own)
+    if any(stored.get("recipe") != now for now, stored in recipes):
+        raise EgocacheError(
+            f"{root}: was made by a release that computed these features differently, so nothing can be added to it. "
+            "It still opens and trains heads; to extract again, choose another --out"
+        )
     if differences:
         raise EgocacheError(
             "\n".join([f"{root}: was made with other settings; match them or choose another --out", *differences])
         )
     return index
+
+
+def stored_dtype(root: Path, backbone: str, streams: Collection[str]) -> str | None:
+    """The dtype in which a cache there began any of these streams with this backbone."""
+    try:
+        begun = read_index(LocalFolder(root)).streams if (root / format.CACHE_FILE).is_file() else {}
+    except DamageError:
+        return None
+    own = (stream for name, stream in begun.items() if name in streams and stream.backbone == backbone)
+    return next((stream.settings.get("dtype") for stream in own), None)
 
 
 def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) -> None:

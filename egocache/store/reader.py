@@ -31,7 +31,7 @@ class CachedRecording:
     """One recording's arrays and labels. Get one from `Cache.recordings`."""
 
     def __init__(self, folder: Folder, record: Record, streams: Mapping[str, Stream], current: bool = True) -> None:
-        self._folder, self._record, self._current = folder, record, current
+        self._folder, self._record, self._streams, self._current = folder, record, streams, current
         entries = {name: entry for name, entry in record["streams"].items() if name in streams}
         self._stream_of = {array: streams[name] for name, entry in entries.items() for array in entry["arrays"]}
         self._opened: dict[str, ShardedArray] = {}
@@ -53,6 +53,12 @@ class CachedRecording:
     def size(self) -> int:
         """Bytes on disk."""
         return sum(file["size"] for file in self._record["files"].values())
+
+    @property
+    def audits(self) -> frozenset[str]:
+        """How the short audit went in each extraction that wrote here: passed, skipped, incomplete or unrecorded."""
+        entries = (entry for name, entry in self._record["streams"].items() if name in self._streams)
+        return frozenset(str(each.get("audit", "unrecorded")) for entry in entries for each in entry["provenance"])
 
     def is_finished(self, stream: str) -> bool:
         return self._current and records.is_finished(self._record, stream)

@@ -40,6 +40,11 @@ def _hash_file(path: Path) -> str:
         raise MediaError(f"{path}: {error.strerror}") from None
 
 
+def boxes_id(recording: Recording) -> str | None:
+    boxes = recording.annotations.boxes
+    return None if boxes is None else hashlib.sha256(boxes.tobytes()).hexdigest()
+
+
 def glance_at(recording: Recording) -> dict[str, Any]:
     """The part of recording.json that needs no media hashed, with `inputs_id`, a hash of all of it."""
     speech, boxes = recording.annotations.speech, recording.annotations.boxes
@@ -54,7 +59,7 @@ def glance_at(recording: Recording) -> dict[str, Any]:
         "picture": recording.picture and list(recording.picture),
         "wearer": recording.annotations.wearer,
         "speech_id": None if speech is None else format.digest(list(map(astuple, speech))),
-        "boxes_id": None if boxes is None else hashlib.sha256(boxes.tobytes()).hexdigest(),
+        "boxes_id": boxes_id(recording),
         "pooling": None if not recording.video else "whole-frame" if boxes is None else "boxes",
     }
     return facts | {"inputs_id": format.digest(facts)[:32]}

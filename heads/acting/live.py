@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 import egocache
-from egocache import Cutoff
+from egocache import Cutoff, choose_device
 from heads.acting.agent import Agent
 from heads.acting.recent import Recent
 from heads.events import HEADLINE
-from heads.forecasting import choose_device, probabilities_of
+from heads.forecasting import probabilities_of
 from heads.runs import Run
 from heads.targets import WEARER
 

@@ -4,6 +4,7 @@ import csv
 import tempfile
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,7 @@ def predict(
     execution: Execution | None = None,
 ) -> list[Decision]:
     """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it."""
-    agent, execution = Agent(run, seed, recall, adapter), execution or Execution()
+    agent, execution = Agent(run, seed, recall, adapter), forecasting.resolved(execution)
     if missing := [path for path in (media, audio, boxes) if path is not None and not Path(path).is_file()]:
         raise EgocacheError(f"{missing[0]}: there is no such file")
     if out is not None:
@@ -74,9 +75,9 @@ def predict(
 def _forecast(
     agent: Agent, inputs: egocache.Inputs, folder: Path, weights: str | Path | None, execution: Execution
 ) -> np.ndarray:
-    settings, device = agent.run.settings, forecasting.choose_device(execution.device)
+    settings, device = agent.run.settings, egocache.choose_device(execution.device)
     # The run's features came from these very weights, so they were audited then.
-    extracting = egocache.Execution(devices=[str(device)], progress=execution.progress, audit=False)
+    extracting = forecasting.for_the_backbone(replace(execution, audit=False))
     for part in egocache.settings_for(agent.streams, weights=weights, adapter=agent.adapter):
         if faults := egocache.extract(inputs, part, folder, execution=extracting).faults:
             raise EgocacheError(faults["media"])

@@ -11,7 +11,9 @@ from egocache import EgocacheError
 
 AudioFrom = Annotated[Path | None, Option(help="Take audio from another cache of the same media.")]
 VisualFrom = Annotated[Path | None, Option(help="Take visual and people from another cache.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps (untried). Default: a GPU if there is one.")]
+Plain = Annotated[bool, Option("--plain", help="Run the backbone with no fused kernels, and decode video on the CPU.")]
+Audit = Annotated[bool, Option(help="Check the backbone against stock transformers before extracting with it.")]
 Memory = Annotated[float, Option(help="GB of host memory. Larger features are streamed.")]
 Resamples = Annotated[int, Option(help="Of the bootstrap.")]
 Dataset = Annotated[str | None, Option(help="easycom (default) or ego4d.")]

@@ -11,10 +11,12 @@ from egocache import EgocacheError
 from heads import Execution, Settings, Tuning
 from heads.commands.options import (
     AudioFrom,
+    Audit,
     Dataset,
     Device,
     Manifest,
     Memory,
+    Plain,
     Root,
     Seed,
     VisualFrom,
@@ -98,6 +100,8 @@ def tune(
     audio_from: AudioFrom = None,
     visual_from: VisualFrom = None,
     device: Device = None,
+    plain: Plain = False,
+    audit: Audit = True,
 ) -> None:
     """Train a LoRA adapter on the language model, extract with it, and score. Run it again to resume."""
     from heads.runs import ADAPTER_FOLDER, record_of
@@ -117,7 +121,7 @@ def tune(
         weights=weights,
         audio_from=audio_from,
         visual_from=visual_from,
-        execution=Execution(device=device),
+        execution=Execution(device=device, plain=plain, audit=audit),
     )
     print_run(tuned, in_full=False)
     adapted = cache or features.parent / record_of(tuned)["adapted_cache"]
@@ -141,6 +145,8 @@ def study(
     epochs: Annotated[int | None, Option(help="Likewise.")] = None,
     device: Device = None,
     memory: Memory = Execution.memory,
+    plain: Plain = False,
+    audit: Audit = True,
 ) -> None:
     """Extract what a recipe's arms lack, fit each, and write the report. Run it again to resume."""
     from heads.reporting.terminal import describe_runs
@@ -157,7 +163,7 @@ def study(
         overrides={key: value for key, value in given.items() if value is not None},
         weights={model: Path(path).expanduser() for model, path in (each.split("=", 1) for each in weights or ())},
         extract=extract,
-        execution=Execution(device=device, memory=memory),
+        execution=Execution(device=device, memory=memory, plain=plain, audit=audit),
         dry_run=dry_run,
     )
     print(describe_runs(done.runs) if done.report else done.plan)

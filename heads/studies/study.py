@@ -15,7 +15,7 @@ from heads import runs
 from heads.corpus import Features
 from heads.evaluation import Evaluation
 from heads.fitting import Fit
-from heads.forecasting import choose_device
+from heads.forecasting import for_the_backbone, resolved
 from heads.reporting.contents import Outline
 from heads.reporting.report import write_named
 from heads.reporting.table import Cell, Number, Table, as_text, printable
@@ -51,7 +51,7 @@ def run_study(
     dry_run: bool = False,
 ) -> Study:
     """Run a recipe, or go on with it. `overrides` replace keys in every arm; `weights` are folders by model."""
-    overrides, weights, execution = overrides or {}, weights or {}, execution or Execution()
+    overrides, weights, execution = overrides or {}, weights or {}, resolved(execution)
     written = read_recipe(recipe, overrides)
     figures = published.read_figures(written)
     folder = Path(out or Path("studies", f"{name_of(inputs)}-{written.path.stem}"))
@@ -85,8 +85,7 @@ class Work:
         if any(arm.tuning for arm in recipe.arms) and not find_spec("peft"):
             raise EgocacheError(f"{recipe.path}: its LoRA arms need peft: pip install 'egocache[lora]'")
         self.extractions, self._extract = list(caches.extractions.values()), extract
-        devices = [str(choose_device(execution.device))]
-        self._extracting = egocache.Execution(devices=devices, progress=execution.progress)
+        self._extracting = for_the_backbone(execution)
 
     def say(self, text: str) -> None:
         if self._execution.progress:
@@ -128,7 +127,9 @@ class Work:
             rows.append([arm.name, "is fitted" if done else task, Number(sizes[-1] / 1e9, 2)])
         free = min(_free_space(path) for path in (self._folder, self.extractions[0].path))
         note = f"It needs about {sum(sizes) / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
-        return as_text(Table("plan", self._recipe.title, ["Cache or arm", "Task", "GB"], rows, note)), sum(sizes)
+        table = as_text(Table("plan", self._recipe.title, ["Cache or arm", "Task", "GB"], rows, note))
+        setups = dict.fromkeys(each for path in summaries if path in unfinished for each in summaries[path].setups)
+        return "\n".join([table, *setups]), sum(sizes)
 
     def run(self) -> dict[str, Run]:
         # A finished cache is passed to `extract` too, which brings its labels up to date.

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import egocache
-from egocache import EgocacheError, Inputs, Tunable
+from egocache import EgocacheError, Inputs, Tunable, choose_device
 from heads import runs
 from heads.batches import Feed
 from heads.corpus import Features, open_corpus, verify
 from heads.evaluation import count_seen, require_same_streams
 from heads.fitting import Fit
-from heads.forecasting import choose_device, within_memory
+from heads.forecasting import for_the_backbone, resolved, within_memory
 from heads.fusions import STREAM_OF
 from heads.judging import require_onsets
 from heads.results import describe, truth_of
@@ -41,9 +41,7 @@ def tune(
     run = runs.as_run(run)
     planned = Tune(run, Features(features, audio_from, visual_from), inputs, tuning or Tuning(), weights, cache)
     folder = runs.choose_folder(out, Path("runs", f"{run.path.resolve().name}-lora"), planned.record)
-    return (
-        runs.open_run(folder) if runs.holds(folder, planned.record) else planned.run(folder, execution or Execution())
-    )
+    return runs.open_run(folder) if runs.holds(folder, planned.record) else planned.run(folder, resolved(execution))
 
 
 def require_tunable(settings: Settings) -> None:
@@ -95,7 +93,7 @@ class Tune:
                 alpha=tuning.alpha,
                 upper=tuning.upper,
                 weights=self._weights,
-                execution=egocache.Execution(devices=[str(device)]),
+                execution=for_the_backbone(execution),
             )
         feed = Feed(corpus.training, corpus.shapes, settings, device, execution.memory)
         return model, Descent(model, self._head, feed, settings, tuning)
@@ -125,7 +123,7 @@ class Tune:
         names = {STREAM_OF[array] for array in arrays_of(self._settings) if features.holding(array) == features.main}
         names |= {"visual"} if "people" in names else set()  # jitter pools people again
         streams = {name: stream for name, stream in frozen.streams.items() if name in names}
-        extracting = egocache.Execution(devices=[str(choose_device(execution.device))], progress=execution.progress)
+        extracting = for_the_backbone(execution)
         for part in egocache.settings_for(streams, weights=self._weights, adapter=adapter):
             try:
                 if faults := egocache.extract(inputs, part, self.cache, execution=extracting).faults:

@@ -1,6 +1,5 @@
 """The parts on one device, and the prompt: a unit a second, read at the last audio vector."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
@@ -11,11 +10,11 @@ from egocache.backbones.interface import Model
 from egocache.backbones.language import LanguageModel
 from egocache.backbones.loader import Loader
 from egocache.backbones.minicpm.audio import AudioTower, Heard, heard_in
+from egocache.backbones.minicpm.mels import StreamingMels
 from egocache.backbones.minicpm.sizes import Sizes
 from egocache.backbones.minicpm.vision import VisionTower
 from egocache.backbones.ops import Ops
 from egocache.backbones.tree import pack
-from egocache.backbones.whisper import STEP_FRAMES, Mels
 from egocache.plan import FramePair, Segment, Sound
 
 TEXT = {
@@ -32,21 +31,18 @@ Content = str | Segment | Heard
 class Backbone(Model):
     """What it hears is mels: a unit's tokens depend on its window, so they are made when it thinks."""
 
+    hears_by_the_clock = True
+
     def __init__(
         self, sizes: Sizes, ops: Ops, parts: Collection[str], query: Sequence[int], load: Callable[[str], Loader]
     ) -> None:
-        self.ops, self._mels = ops, Mels(ops, sizes.mels, span=math.inf)
-        self.hear, self.think = self._hear, self._think
+        self.ops, self.hear, self.think = ops, StreamingMels(ops, sizes.mels), self._think
         self.tower = AudioTower(load("apm"), load("audio_projection_layer"))
         if "vpm" in parts:
             self.see = VisionTower(load("vpm"), load("resampler"), sizes)
         if "llm.model" in parts:
-            self._text = {name: load("llm.model").rows("embed_tokens", ids) for name, ids in TEXT.items()}
+            self._text = load("llm.model").rows("embed_tokens", TEXT)
             self.language = LanguageModel(load("llm.model"), sizes.rope_theta, sizes.epsilon)
-
-    def _hear(self, samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Sequence[Tensor]:
-        mels = self._mels(samples, first_step, sounds)
-        return [own[: (sound.stop - sound.start) * STEP_FRAMES] for own, sound in zip(mels, sounds, strict=True)]
 
     def summarise(self, heard: Sequence[Tensor]) -> Tensor:
         # Each is a window of its own, under a name that only keeps it apart.

@@ -20,6 +20,7 @@ from egocache.validation import Malformed, entry
 
 PATCH, FRAME_SIDE = 14, 448
 POOLED_FRAMES, RESAMPLER_HEAD_WIDTH = 5, 128
+BUFFER_SECONDS = 30  # of sound, at most, behind the floor of its mels
 HIGHEST_TOKEN = 151705
 AUDIO_PARTS, VISION_PARTS = ("apm", "audio_projection_layer"), ("vpm", "resampler")
 

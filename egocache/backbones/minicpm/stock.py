@@ -1,45 +1,62 @@
-"""The reference: stock parts, one pass a cutoff. It shares no arithmetic with the fast path."""
+"""The reference: stock parts, one pass a cutoff. It shares no code or constant with the fast path."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import Idefics2VisionConfig, Qwen3Config, Qwen3ForCausalLM, WhisperConfig, audio_utils
+from transformers import Idefics2VisionConfig, Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM, WhisperConfig, audio_utils
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransformer
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.minicpm.model import TEXT
-from egocache.backbones.minicpm.sizes import AUDIO_NAMES, TEXT_NAMES, VISION_NAMES
-from egocache.backbones.minicpm.vision import table_places
+from egocache.backbones.interface import NO_PAST, Past, Picture
+from egocache.backbones.quiet import quiet_transformers
 from egocache.backbones.streaming import load_when_called, without_weights
 from egocache.devices import exact_convolutions
+from egocache.validation import parse_json, refusing, typed
 
 SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE = {49, 58}
+# Each piece of the duplex prompt, with its ids for a checkpoint that comes without its tokenizer.
+PIECES = {
+    "<|im_start|>system\n": [151644, 8948, 198],
+    "Streaming Omni Conversation.\n": [76509, 85225, 50830, 624],
+    "<|audio_start|><|audio_end|><|im_end|>": [151697, 151699, 151645],
+    "<unit>": [151683],
+    "<image>": [151669],
+    "</image>": [151670],
+    "<|listen|></unit>": [151705, 151684],
+}
 
 
-def checkpoint_key(module_name: str) -> str:
-    return module_name
+@dataclass(frozen=True)
+class Processor:
+    """The checkpoint's preprocessor_config.json. The defaults are the released one's."""
+
+    scale_resolution: int = 448
+    patch_size: int = 14
+    norm_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    norm_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
 
 
 def stock_model(config: dict[str, Any]) -> Any:
     """Its modules have the checkpoint's names."""
 
-    def chosen(section: dict[str, Any], *names: str) -> dict[str, Any]:
-        return {name: section[name] for name in names} | {"attn_implementation": "sdpa"}
+    def chosen(section: dict[str, Any], names: str) -> dict[str, Any]:
+        return {name: section[name] for name in names.split()} | {"attn_implementation": "sdpa"}
 
     model: Any = nn.Module()
     width, audio, vision = config["hidden_size"], config["audio_config"], config["vision_config"]
-    language = chosen(config, *TEXT_NAMES, "vocab_size", "rms_norm_eps", "rope_theta")
+    stack = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
+    language = chosen(config, f"{stack} num_key_value_heads vocab_size rms_norm_eps rope_theta")
     model.llm = Qwen3ForCausalLM(Qwen3Config(**language, head_dim=width // config["num_attention_heads"]))
-    model.apm = WhisperEncoder(WhisperConfig(**chosen(audio, *AUDIO_NAMES, "num_mel_bins", "max_source_positions")))
-    model.vpm = Idefics2VisionTransformer(
-        Idefics2VisionConfig(**chosen(vision, *VISION_NAMES, "image_size", "patch_size"))
-    )
+    encoder = "d_model encoder_ffn_dim encoder_layers encoder_attention_heads num_mel_bins max_source_positions"
+    model.apm = WhisperEncoder(WhisperConfig(**chosen(audio, encoder)))
+    model.vpm = Idefics2VisionTransformer(Idefics2VisionConfig(**chosen(vision, f"{stack} image_size patch_size")))
     model.audio_projection_layer = nn.ModuleDict(
         {"linear1": nn.Linear(audio["d_model"], width), "linear2": nn.Linear(width, width)}
     )
@@ -62,13 +79,20 @@ def streamed_stock(checkpoint: Checkpoint, device: torch.device) -> Iterator["St
     for name, module in model.named_modules():
         if not name.startswith("resampler"):
             load_when_called(module, name, checkpoint, device)
-    with exact_convolutions():
-        yield StockParts(model.to(device), device)
+    processor, ids = Processor(), PIECES
+    with exact_convolutions(), quiet_transformers():
+        if checkpoint.folder and (path := checkpoint.folder / "preprocessor_config.json").is_file():
+            with refusing(f"{path}: is not a MiniCPM-o processor's config"):
+                processor = typed(parse_json(path.read_bytes()), Processor)
+        if checkpoint.has_files("tokenizer_config.json", "vocab.json", "merges.txt"):
+            tokenizer = Qwen2Tokenizer.from_pretrained(checkpoint.folder)
+            ids = {text: tokenizer(text, add_special_tokens=False)["input_ids"] for text in PIECES}
+        yield StockParts(model.to(device), device, processor, ids)
 
 
 class StockParts:
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self.model, self._device = model, device
+    def __init__(self, model: Any, device: torch.device, processor: Processor, ids: dict[str, list[int]]) -> None:
+        self.model, self._device, self._processor, self._ids = model, device, processor, ids
         self._filters = audio_utils.mel_filter_bank(
             201, model.apm.config.num_mel_bins, 0, 8000, 16_000, "slaney", "slaney"
         )
@@ -83,35 +107,54 @@ class StockParts:
         refresh: str = "ptr",
         layers: int = 4,
         query: Sequence[int] = (),
+        past: Past = NO_PAST,
     ) -> Tensor:
-        def text(name: str) -> Tensor:
-            return self.model.llm.model.embed_tokens(torch.tensor(TEXT[name], device=self._device))
+        def text(piece: str) -> Tensor:
+            return self.model.llm.model.embed_tokens(torch.tensor(self._ids[piece], device=self._device))
 
-        end_ms = 200 * cutoff
+        end_ms, seen = 200 * cutoff, None
         starts = [start for start in range(0, end_ms, 1000) if end_ms - start <= 1000 * context]
-        heard = self.hear(torch.cat([self.mels(samples[16 * ms : 16 * min(ms + 1000, end_ms)]) for ms in starts], 1))
-        seen = None if frames is None else self.see(torch.from_numpy(frames[[ms // 500 for ms in starts]]) / 127.5 - 1)
-        pieces = [text("opening")]
+        units = [self.mels(samples[: 16 * min(ms + 1000, end_ms)], 16 * ms, past) for ms in starts]
+        heard = self.hear(torch.cat(units, 1))
+        if frames is not None:
+            mean, deviation = torch.tensor([self._processor.norm_mean, self._processor.norm_std])
+            seen = self.see((torch.from_numpy(frames[[ms // 500 for ms in starts]]) / 255 - mean) / deviation)
+        pieces = list(map(text, list(PIECES)[:3]))
         for number, sound in enumerate(heard.split(10)):
-            picture = [] if seen is None else [text("image"), seen[number], text("image_end")]
-            pieces += [text("unit"), *picture, sound, text("listen")]
+            picture = [] if seen is None else [text("<image>"), seen[number], text("</image>")]
+            pieces += [text("<unit>"), *picture, sound, text("<|listen|></unit>")]
         output = self.model.llm.model(
             inputs_embeds=torch.cat(pieces[:-1])[None], output_hidden_states=True, use_cache=False
         )
         return torch.stack([state[0, -1] for state in output.hidden_states[-layers:]]).cpu()
 
     @torch.inference_mode()
-    def audio(self, samples: np.ndarray) -> Tensor:
-        return self.hear(self.mels(samples)).mean(0).cpu()
+    def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
+        return self.hear(self.mels(samples, 0, past)).mean(0).cpu()
 
     def visual(self, frame: np.ndarray) -> Tensor:
         raise NotImplementedError("its tokens have no grid")
 
-    def mels(self, samples: np.ndarray) -> Tensor:
-        """[mels, frames], with the fixed floor that it uses on short audio."""
-        padded, window = np.pad(samples, (0, 400)), audio_utils.window_function(400, "hann")
-        logs = audio_utils.spectrogram(padded, window, 400, 160, power=2.0, mel_filters=self._filters, log_mel="log10")
-        return torch.from_numpy((logs[:, : len(samples) // 160] + 4) / 4)
+    def frame_size(self, picture: Picture, frame_tokens: int) -> Picture:
+        side, patch, aspect = self._processor.scale_resolution, self._processor.patch_size, picture[1] / picture[0]
+        height = int(side / aspect**0.5)
+        return max(patch, patch * round(height / patch)), max(patch, patch * round(int(height * aspect) / patch))
+
+    def mels(self, samples: np.ndarray, first: int, past: Past) -> Tensor:
+        """[mels, frames] from sample `first` on. Their first frame keeps the floor that held until then."""
+        heard = np.concatenate([np.zeros(200), past.sound, samples, np.zeros(200)])
+        window, filters = audio_utils.window_function(400, "hann"), self._filters
+        logs = audio_utils.spectrogram(heard, window, 400, 160, power=2.0, center=False, mel_filters=filters)
+        logs, start = np.log10(logs[:, :-1]), (len(past.sound) + first) // 160
+
+        def floor(frames: int) -> float:
+            buffered = 20 * past.steps - len(past.sound) // 160 + frames
+            while buffered >= 3000:
+                buffered -= 1000
+            return logs[:, :frames][:, -buffered:].max() - 8 if buffered >= 500 else -10
+
+        floors = np.r_[floor(start), np.full(logs.shape[1] - start - 1, floor(logs.shape[1]))]
+        return torch.from_numpy((np.maximum(logs[:, start:], floors) + 4) / 4).float()
 
     def hear(self, mels: Tensor) -> Tensor:
         tower, projection = self.model.apm, self.model.audio_projection_layer
@@ -130,12 +173,13 @@ class StockParts:
         rows, columns = pixels.shape[1] // 14, pixels.shape[2] // 14
 
         def correct(_module: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
-            places = table_places(rows, columns, tower.embeddings.num_patches_per_side).to(self._device)
-            return (
-                (places.expand_as(arguments[0]),)
-                if {rows, columns} & SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE
-                else arguments
-            )
+            if not {rows, columns} & SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE:
+                return arguments
+            count = tower.embeddings.num_patches_per_side
+            edges = torch.arange(1 / count, 1.0, 1 / count)
+            shares = (torch.arange(0, 1 - 1e-6, float(1 / torch.tensor(side))) for side in (rows, columns))
+            down, across = ((each[:, None] >= edges).sum(1) for each in shares)
+            return ((down[:, None] * count + across).flatten().to(self._device).expand_as(arguments[0]),)
 
         with tower.embeddings.position_embedding.register_forward_pre_hook(correct):
             patches = tower(pixels.permute(0, 3, 1, 2).to(self._device)).last_hidden_state

@@ -21,7 +21,7 @@ STEP_TOKENS = STEP_FRAMES // 4  # halved by the second convolution, and again by
 class AudioTower:
     def __init__(self, load: Loader, sizes: Sizes) -> None:
         self._ops, self._head_width = load.ops, sizes.audio.head_width
-        self._mels, self._convolve = whisper.Mels(load.ops, sizes.mels, span=8), whisper.Convolutions(load)
+        self._mels, self._convolve = whisper.Mels(load.ops, sizes.mels), whisper.Convolutions(load)
         half = sizes.audio.width // 2
         rates = torch.exp(-math.log(10_000) / (half - 1) * torch.arange(half).float())
         angles = torch.arange(BLOCK_STEPS * STEP_FRAMES // 2)[:, None] * rates

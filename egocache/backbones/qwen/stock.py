@@ -1,28 +1,31 @@
-"""The reference: stock transformers, one forward pass a cutoff. It shares no arithmetic with the fast path."""
+"""The reference: stock transformers, one forward pass a cutoff. It shares no code or constant with the fast path."""
 
 import copy
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import Qwen2_5OmniThinkerConfig, WhisperFeatureExtractor
 from transformers import Qwen2_5OmniThinkerForConditionalGeneration as StockModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.qwen.thinker import AFTER_QUERY, BEFORE_MEDIA
+from egocache.backbones.interface import NO_PAST, Past, Picture
+from egocache.backbones.quiet import quiet_transformers
 from egocache.backbones.streaming import load_when_called, without_weights
 from egocache.devices import exact_convolutions
 
-
-def checkpoint_key(module_name: str) -> str:
-    """Where the library nests the three parts changes between its versions. The keys on disk don't."""
-    return "thinker." + re.sub(r"^model\.(?=audio_tower|visual)|(?<=^model\.)language_model\.", "", module_name)
+# The default chat template, for a checkpoint that comes without its processor.
+IM_START, IM_END, NEWLINE, SYSTEM, USER, ASSISTANT = 151644, 151645, 198, 8948, 872, 77091
+HELPFUL_ASSISTANT = (2610, 525, 264, 10950, 17847, 13)
+OPENING = (IM_START, SYSTEM, NEWLINE, *HELPFUL_ASSISTANT, IM_END, NEWLINE, IM_START, USER, NEWLINE)
+CLOSING = (IM_END, NEWLINE, IM_START, ASSISTANT, NEWLINE)
 
 
 def stock_model(config: dict[str, Any]) -> Any:
@@ -37,16 +40,26 @@ def streamed_stock(checkpoint: Checkpoint, device: torch.device) -> Iterator["St
         model = stock_model(checkpoint.config)
     model.lm_head = nn.Identity()
     for name, module in model.named_modules():
-        load_when_called(module, checkpoint_key(name), checkpoint, device)
-    with exact_convolutions():
-        yield StockThinker(model.to(device))
+        load_when_called(module, checkpoint.sizes.hub_key(name), checkpoint, device)
+    whole = checkpoint.has_files("tokenizer_config.json", "chat_template.*", "*processor_config.json")
+    with exact_convolutions(), quiet_transformers():
+        yield StockThinker(model.to(device), checkpoint.folder if whole else None)
+
+
+def _window(
+    samples: np.ndarray, frames: np.ndarray | None, cutoff: int, context: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    end_ms = 200 * cutoff
+    start_ms = next(start for start in range(0, end_ms, 2000) if end_ms - start <= 1000 * context)
+    seen = None if frames is None else frames[[ms // 500 for ms in range(start_ms, end_ms, 500)]]
+    return samples[16 * start_ms : 16 * end_ms], seen
 
 
 class StockThinker:
     """Media are 16-kHz samples and resized frames [slots, height, width, 3], both from the start of a block."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model.eval()
+    def __init__(self, model: Any, processor_folder: Path | None = None) -> None:
+        self.model, self._processor_folder = model.eval(), processor_folder
         self._mels = WhisperFeatureExtractor(feature_size=self.model.config.audio_config.num_mel_bins)
 
     @classmethod
@@ -74,12 +87,49 @@ class StockThinker:
             for block in range(-(-len(sound) // 50)):
                 media += sight[block * a_block : (block + 1) * a_block] + sound[block * 50 : (block + 1) * 50]
             media += [config.audio_end_token_id, config.vision_end_token_id]
-        ids = torch.tensor([[*BEFORE_MEDIA, *media, *query, *AFTER_QUERY]])
+        ids = torch.tensor([[*OPENING, *media, *query, *CLOSING]])
         inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if frames is not None and piece != 32_000:
             # The model would take the first piece for the whole of the video's sound, so ask it for the whole's.
             inputs["position_ids"] = self.positions(inputs)
         return inputs
+
+    @cached_property
+    def _processor(self) -> Any:
+        return transformers.Qwen2_5OmniProcessor.from_pretrained(self._processor_folder)
+
+    def processed_ids(
+        self, samples: np.ndarray, frames: np.ndarray | None, cutoff: int, context: int, query: str
+    ) -> Tensor | None:
+        """A cutoff's prompt by the checkpoint's own processor and chat template. None if it comes without them."""
+        if self._processor_folder is None:
+            return None
+        processor, (samples, frames) = self._processor, _window(samples, frames, cutoff, context)
+        kind = "audio" if frames is None else "video"
+        turn = {"role": "user", "content": [{"type": kind, kind: "-"}, {"type": "text", "text": query}]}
+        text = processor.tokenizer.apply_chat_template(
+            [turn], chat_template=processor.chat_template, add_generation_prompt=True, tokenize=False
+        )
+        media: dict[str, Any] = {"audio": [samples], "audio_kwargs": {"max_length": len(samples) + 480}}
+        if frames is not None:
+            media |= {"videos": [frames], "fps": 2.0, "do_sample_frames": False, "do_resize": False}
+            if hasattr(processor, "load_audio_from_video"):
+                media |= {"load_audio_from_video": True, "audio_from_video_indices": [0]}
+            else:
+                media["use_audio_in_video"] = True
+        return processor(text=text, return_tensors="pt", **media)["input_ids"]
+
+    def frame_size(self, picture: Picture, frame_tokens: int) -> Picture | None:
+        from transformers.models.qwen2_vl.video_processing_qwen2_vl import smart_resize
+
+        if max(picture) > min(frame_tokens, 200) * min(picture):  # it refuses such a strip, or exceeds the cap
+            return None
+        # The margins keep a size that lies exactly on a limit from being rounded across it.
+        least, most = 128 * 28**2 * (1 - 1e-9), frame_tokens * 28**2 * (1 + 1e-9)
+        height, width = smart_resize(*picture, 28, least, most)
+        if height * width > most:  # it enlarges a small picture without regard to the cap
+            height, width = smart_resize(10_000 * picture[0], 10_000 * picture[1], 28, least, most)
+        return height, width
 
     def positions(self, inputs: dict[str, Any]) -> Tensor:
         """[3, 1, tokens]. For sound alone, the model counts straight through."""
@@ -105,10 +155,7 @@ class StockThinker:
         refresh: str = "ptr",
         query: Sequence[int] = (),
     ) -> dict[str, Any]:
-        end_ms = 200 * cutoff
-        start_ms = next(start for start in range(0, end_ms, 2000) if end_ms - start <= 1000 * context)
-        seen = None if frames is None else frames[[ms // 500 for ms in range(start_ms, end_ms, 500)]]
-        return self.inputs(samples[16 * start_ms : 16 * end_ms], seen, query, 3200 if refresh == "commit" else 32_000)
+        return self.inputs(*_window(samples, frames, cutoff, context), query, 3200 if refresh == "commit" else 32_000)
 
     def at_cutoff(
         self,
@@ -119,11 +166,12 @@ class StockThinker:
         refresh: str = "ptr",
         layers: int = 4,
         query: Sequence[int] = (),
+        past: Past = NO_PAST,
     ) -> Tensor:
         return self.states(self.cutoff_inputs(samples, frames, cutoff, context, refresh, query), layers)
 
     @torch.inference_mode()
-    def audio(self, samples: np.ndarray) -> Tensor:
+    def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
         """The mean of a clip's audio tokens."""
         inputs = self._on_device(self._audio_inputs([samples]))
         return self.model.get_audio_features(**inputs, return_dict=True).last_hidden_state.float().mean(0).cpu()

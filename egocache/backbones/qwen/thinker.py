@@ -25,8 +25,7 @@ Piece = tuple[Segment | str, int]  # what it is, and its first position in time
 class Thinker:
     def __init__(self, load: Loader, sizes: Sizes, query: Sequence[int]) -> None:
         self._ops, self.language = load.ops, LanguageModel(load, sizes.rope_theta, sizes.epsilon)
-        # Only the few embeddings that a prompt can hold reach the device.
-        self._text = {name: load.rows("embed_tokens", ids) for name, ids in text_pieces(query).items()}
+        self._text = load.rows("embed_tokens", text_pieces(query))
         self._axes = load.ops.upload(np.repeat(np.arange(len(sizes.rotary_sections)) % 3, sizes.rotary_sections))
 
     def __call__(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:

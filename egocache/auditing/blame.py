@@ -1,0 +1,25 @@
+"""Whether an exception came from transformers itself, or from us."""
+
+import traceback
+from types import FrameType
+
+
+def raised_by_transformers(error: BaseException) -> bool:
+    """By whose code was last in charge. PyTorch and other libraries act for whoever called them."""
+    if isinstance(error, ImportError) and (error.name or "").startswith("transformers"):
+        return True
+    owners = [_owner(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [owner for owner in owners if owner in ("egocache", "transformers")][-1:] == ["transformers"]
+
+
+def _owner(frame: FrameType) -> str:
+    """A method that one of transformers' classes inherits counts as theirs."""
+    of_the_object = type(frame.f_locals.get("self")).__module__.partition(".")[0]
+    return of_the_object if of_the_object == "transformers" else frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def describe_failure(error: BaseException) -> str:
+    from transformers import __version__
+
+    cause = str(error).strip().partition("\n")[0]
+    return f"transformers {__version__} failed as the reference ({type(error).__name__}: {cause})"

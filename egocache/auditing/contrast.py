@@ -1,0 +1,59 @@
+"""Stored rows judged by how much true rows differ from each other.
+
+Trained states share one large component, so an error that is small beside a row's length can still be as large as
+everything that tells one cutoff from the next.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from egocache.auditing.checks import Check
+
+MISSED_LIMIT, SPREAD_LIMIT = 0.5, 0.75  # true bfloat16 rows of trained weights reached 0.3 and 0.5
+# Differences below this share of a row's length can't be told from rounding, in the arithmetic or in storage.
+ROUNDING = {"float32": 1e-3, "bfloat16": 0.03}
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows of one array, each flattened."""
+
+    stored: np.ndarray
+    true: np.ndarray
+    where: str
+
+
+def check_contrast(array: str, stretches: Sequence[Stretch], dtype: str) -> Iterator[Check]:
+    for each in stretches:
+        missed = missed_change(each.stored, each.true, ROUNDING[dtype])
+        yield Check("change from row to row that is missed", missed, MISSED_LIMIT, f"{array} in {each.where}")
+    for width in {each.true.shape[1] for each in stretches}:
+        alike = [each for each in stretches if each.true.shape[1] == width]
+        stored, true = np.concatenate([each.stored for each in alike]), np.concatenate([each.true for each in alike])
+        error = over_spread(stored, true, ROUNDING[dtype])
+        yield Check("error beside the distance between rows", error, SPREAD_LIMIT, array)
+
+
+def missed_change(stored: np.ndarray, true: np.ndarray, rounding: float) -> float:
+    """The largest share of a true change between neighbouring rows that the stored rows don't make.
+
+    It is near 0 for rounding, which neighbours mostly share and which points elsewhere. It is near 1 for constant or
+    late rows, and near 2 for swapped ones.
+    """
+    change, error = np.diff(true, axis=0), np.diff(stored - true, axis=0)
+    return _worst(np.abs((error * change).sum(1)), _squares(change) + rounding**2 * _squares(true[1:]))
+
+
+def over_spread(stored: np.ndarray, true: np.ndarray, rounding: float) -> float:
+    """The typical error over the typical distance between two true rows, both as root mean squares."""
+    distance = 2 * _squares(true - true.mean(0)).mean() + rounding**2 * _squares(true).mean()
+    return _worst(_squares(stored - true).mean(keepdims=True), distance) ** 0.5
+
+
+def _squares(rows: np.ndarray) -> np.ndarray:
+    return np.square(rows, dtype=float).sum(1)
+
+
+def _worst(above: np.ndarray, below: np.ndarray) -> float:
+    return float(np.nan_to_num(above / np.maximum(below, 1e-30), nan=np.inf).max(initial=0))

@@ -1,0 +1,86 @@
+"""The cutoffs that the long audit looks at, and the fast path's rows round each."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from egocache import plan
+from egocache.backbones.interface import Model
+from egocache.features import Featurizer
+from egocache.media.blocks import Block, read_blocks
+from egocache.media.decoders import Decoders, usable_cores
+from egocache.people import pool_people
+from egocache.recordings import Recording
+from egocache.settings import Settings, earshot_of, frame_size_of
+from egocache.store.reader import Cache, CachedRecording
+
+BY_SLOT = ("visual", "person")  # the other arrays have a row a cutoff
+
+
+class Rows(NamedTuple):
+    """Consecutive rows of one array."""
+
+    first: int
+    values: np.ndarray
+
+    def until(self, row: int) -> np.ndarray:
+        """Up to and including it."""
+        return self.values[: row + 1 - self.first]
+
+
+@dataclass(frozen=True)
+class Moment:
+    recording: Recording
+    stored: CachedRecording
+    cutoff: int
+    settings: Settings
+
+    def __str__(self) -> str:
+        return f"{self.recording.id} at {self.cutoff / plan.STEPS_PER_SECOND} s"
+
+    def row(self, array: str) -> int:
+        """The last that the cutoff may see."""
+        return (plan.count_slots(self.cutoff) if array in BY_SLOT else self.cutoff) - 1
+
+    def cut_off(self) -> Recording:
+        return self.recording.until(Fraction(self.cutoff, plan.STEPS_PER_SECOND))
+
+    def decode(self, recording: Recording) -> list[Block]:
+        """From a block before the cutoff's window to the block of the next cutoff."""
+        first = max(0, plan.first_step(self.cutoff, self.settings.context) // plan.BLOCK_STEPS - 1)
+        blocks = range(first, plan.count_blocks(min(self.cutoff + 1, recording.cutoffs)))
+        size, earshot = frame_size_of(self.settings, recording.picture), earshot_of(self.settings)
+        return list(read_blocks(recording, blocks, size, Decoders(usable_cores()), earshot=earshot))
+
+    def extract(self, model: Model, recording: Recording, blocks: list[Block]) -> dict[str, Rows]:
+        """The rows from the start of the cutoff's block on, in float32. `visual` is there if people need it."""
+        featurize = Featurizer(model, self.settings, self.settings.streams)
+        parts = [featurize([block], block.stop < self.cutoff) for block in blocks]
+        joined = {name: torch.cat([p[name] for p in parts if name in p]).float().cpu().numpy() for name in parts[-1]}
+        start = plan.count_blocks(self.cutoff) - 1
+        cutoffs = range(start * plan.BLOCK_STEPS + 1, blocks[-1].stop + 1)
+        slots = plan.count_slots(cutoffs[-1]) - start * plan.BLOCK_SLOTS
+        rows = {name: joined[name][-len(cutoffs) :] for name in joined.keys() & {"global", "audio"}}
+        if (tokens := joined.get("visual")) is not None:
+            rows["visual"] = tokens[-slots:]
+            # Pooling needs the slot before these too. Before the first there is none.
+            recent = np.arange(len(tokens) - slots - 1, len(tokens))
+            valid = (joined["frame_valid"][recent] > 0) & (recent >= 0)
+            pooled = pool_people(recording, cutoffs, tokens[recent], valid, tokens.shape[-1])
+            rows |= {name: pooled[name] for name in ("pooled", "person")}
+        first_slot, first_row = start * plan.BLOCK_SLOTS, cutoffs.start - 1
+        return {name: Rows(first_slot if name in BY_SLOT else first_row, rows[name]) for name in sorted(rows)}
+
+
+def choose_moments(cache: Cache, known: list[Recording], settings: Settings, count: int) -> list[Moment]:
+    """One in warm-up, and the others spread over the recordings and the phases of a block."""
+    random, moments = np.random.default_rng(0), []
+    for number in range(count):
+        recording = known[number % len(known)]
+        block = int(random.integers(plan.count_blocks(recording.cutoffs))) if number else 0
+        cutoff = min(block * plan.BLOCK_STEPS + (7 * number + 2) % plan.BLOCK_STEPS + 1, max(1, recording.cutoffs - 1))
+        moments.append(Moment(recording, cache.recordings[recording.id], cutoff, settings))
+    return moments
