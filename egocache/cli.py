@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from tqdm.contrib.logging import logging_redirect_tqdm
 from typer import Argument, Option
 
 import egocache
@@ -67,7 +68,7 @@ def extract(
     ] = None,
     out: Annotated[Path | None, Option(help="The cache. Default: caches/<dataset or manifest>-<model>.")] = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Check the inputs and print hours, cutoffs and disk needed.")
+        bool, Option("--dry-run", help="Check the inputs, and print their speakers and the disk needed.")
     ] = False,
     weights: Annotated[Path | None, _option(FEATURES, "A local checkpoint in the hub's layout.")] = None,
     adapter: Annotated[Path | None, _option(FEATURES, "A peft LoRA adapter, or a run of `heads tune`.")] = None,
@@ -152,6 +153,8 @@ def extract(
 def _print_summary(summary: "egocache.Summary", dry_run: bool) -> None:
     splits = ", ".join(f"{summary.cutoffs_by_split[s]:,} {s}" for s in SPLITS if s in summary.cutoffs_by_split)
     if summary.recordings:
+        if dry_run:
+            print(summary.overview, end="\n\n")
         print(
             f"{summary.recordings} recording(s), {summary.hours:.2f} hours, {summary.cutoffs:,} cutoffs ({splits}), "
             f"{summary.whole_blocks:,} whole blocks"
@@ -260,6 +263,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        with logging_redirect_tqdm([logging.getLogger("egocache")]):  # a notice gets its own line above the bar
+            app()
     except (EgocacheError, OSError) as error:
         sys.exit(f"error: {error}")

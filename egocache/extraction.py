@@ -12,6 +12,7 @@ from egocache import plan
 from egocache.backbones.adapter import Adapter
 from egocache.backbones.interface import Weights, open_weights
 from egocache.datasets import Inputs, read_dataset
+from egocache.datasets.overview import overview
 from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError
 from egocache.media.decoders import usable_cores
@@ -40,6 +41,7 @@ class Summary:
     faults: Mapping[str, str]  # why each failed recording did, by id
     widths: Mapping[str, int] = field(default_factory=dict)  # of each stream's vectors
     setups: Sequence[str] = ()  # a sentence for each model and device: its dtype, kernels and memory
+    overview: str = ""  # a table of each recording's speakers, minutes of speech and box coverage
 
     @property
     def hours(self) -> float:
@@ -156,7 +158,7 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
     blocks = sum(recording.cutoffs // plan.BLOCK_STEPS for recording in dataset.recordings)
     cutoffs = sum(by_split.values())
     counts = len(dataset.recordings), cutoffs, by_split, blocks
-    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths)
+    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths, overview=overview(dataset.recordings))
 
 
 def _study_name(inputs: Inputs) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from egocache.plan import MAX_BOX_AGE_MICROSECONDS, MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
+from egocache.plan import MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
 from egocache.recordings import MAX_TRACKS, SPLITS, covered
 from egocache.store.reader import Cache, CachedRecording
 
@@ -76,12 +76,10 @@ def _tracks(recordings: list[CachedRecording]) -> str:
     people, boxed = [], 0
     tracks = fragments = spoken = unseen = 0
     for recording in recordings:
-        if (boxes := recording.boxes()) is None:
+        if (seen := recording.sightings()) is None:
             continue
         visible = np.zeros((count_slots(recording.cutoffs), MAX_TRACKS), bool)
-        slot, age = -(-boxes["time_us"] // SLOT_MICROSECONDS), -boxes["time_us"] % SLOT_MICROSECONDS
-        used = (slot >= 0) & (slot < len(visible)) & (age <= MAX_BOX_AGE_MICROSECONDS)
-        visible[slot[used], boxes["person"][used]] = True
+        visible[seen["slot"], seen["person"]] = True
         people.append(visible.sum(1))
         boxed, tracks = boxed + 1, tracks + visible.any(0).sum()
         fragments += visible[0].sum() + (visible[1:] & ~visible[:-1]).sum()

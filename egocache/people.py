@@ -17,6 +17,15 @@ def boxes_in_use(times_us: np.ndarray, people: np.ndarray, slots: range) -> tupl
     return slot[latest_first[first]], latest_first[first]
 
 
+def sightings(boxes: np.ndarray, picture: Sequence[int], cutoffs: int) -> dict[str, np.ndarray]:
+    """The slot, person and corners of each box that a slot uses. Corners are fractions, cut to the picture's edges."""
+    slot, used = boxes_in_use(boxes["time_us"], boxes["person"], range(plan.count_slots(cutoffs)))
+    sides = {"x1": picture[1], "y1": picture[0], "x2": picture[1], "y2": picture[0]}
+    edges = {name: (boxes[name][used].astype(float) / side).clip(0, 1) for name, side in sides.items()}
+    inside = (edges["x1"] < edges["x2"]) & (edges["y1"] < edges["y2"])
+    return {name: values[inside] for name, values in {"slot": slot, "person": boxes["person"][used], **edges}.items()}
+
+
 def pool_people(
     recording: Recording, cutoffs: range, tokens: np.ndarray | None, frame_valid: np.ndarray, width: int
 ) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -34,6 +34,9 @@ class Source:
     start: Fraction  # by the file's own timestamps
     end: Fraction
     offset: Fraction  # added to a timestamp to give recording time
+    _: KW_ONLY
+    container: str = ""
+    cut: bool = False  # it is read only in part, so what it holds past `end` is no fault
 
 
 S = TypeVar("S", bound=Source)
@@ -43,15 +46,32 @@ S = TypeVar("S", bound=Source)
 class AudioSource(Source):
     rate: int
     channels: int
+    track: int = 1  # among the file's audio streams
+    moved: bool = False  # it has no clock of its own, and was moved to the start of its video
+
+
+@dataclass(frozen=True)
+class Look:
+    """What a player does to a stored frame, in this order."""
+
+    hdr: bool = False  # it is converted to standard range
+    stretch: Fraction = Fraction(1)  # of the width
+    turns: int = 0  # quarter turns anticlockwise
+    mirrored: bool = False  # left to right
 
 
 @dataclass(frozen=True)
 class VideoSource(Source):
-    height: int  # upright
-    width: int  # upright, banner included
-    turns: int  # quarter turns anticlockwise that make it upright
+    height: int  # as a player shows it
+    width: int  # likewise, banner included
+    look: Look
     codec: str  # and pixel format
     banner: int = 0  # columns cut from the left
+
+    @property
+    def stretch(self) -> tuple[float, float]:
+        """By how much a player widens the upright frame's stored pixels, and by how much it heightens them."""
+        return (1, float(self.look.stretch)) if self.look.turns % 2 else (float(self.look.stretch), 1)
 
 
 class Utterance(NamedTuple):
@@ -90,6 +110,7 @@ class Annotations:
     wearer: int | None = None
     boxes: np.ndarray | None = None  # BOX_FIELDS by time; None: no box file
     tracks: int = 0
+    names: tuple[str, ...] = field(default=(), compare=False)  # by person, for messages; never stored
 
 
 @dataclass(frozen=True)
@@ -125,12 +146,20 @@ class Recording:
             return None
         return self.video[0].height, self.video[0].width - self.video[0].banner
 
+    @property
+    def treatments(self) -> list[str]:
+        """What is done to these files and not to most. It is part of the media's id, so a cache without it is stale."""
+        done = {f"track {each.track}" for each in self.audio if each.track != 1}
+        done |= {"sound starts with the video" for each in self.audio if each.moved}
+        done |= {"standard range" for each in self.video if each.look.hdr}
+        return sorted(done | {"mirrored" for each in self.video if each.look.mirrored})
+
     def until(self, time: Fraction) -> "Recording":
         """As it would be had its media and boxes stopped just before this time."""
 
         def cut(sources: tuple[S, ...]) -> tuple[S, ...]:
             begun = [each for each in sources if each.offset + each.start < time] or sources[:1]
-            return tuple(replace(each, end=max(each.start, min(each.end, time - each.offset))) for each in begun)
+            return tuple(replace(s, end=max(s.start, min(s.end, time - s.offset)), cut=True) for s in begun)
 
         annotations = self.annotations
         if (boxes := annotations.boxes) is not None:
@@ -208,7 +237,7 @@ def anonymise(
         numbers.update({name: int(rank[old]) for name, old in numbers.items()})
     tracks = len(numbers)
     if utterances is None or wearer is None:
-        return Annotations(boxes=table, tracks=tracks)
+        return Annotations(boxes=table, tracks=tracks, names=tuple(sorted(numbers, key=number)))
     speech = tuple(
         Speech(
             UNKNOWN_PERSON if said.speaker is None else number(said.speaker),
@@ -220,4 +249,4 @@ def anonymise(
         for said in sorted(utterances, key=lambda said: (said.start_us, said.end_us, said.speaker or ""))
         if said.end_us > max(0, said.start_us)
     )
-    return Annotations(speech, number(wearer), table, tracks)
+    return Annotations(speech, number(wearer), table, tracks, tuple(sorted(numbers, key=number)))

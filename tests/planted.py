@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from egocache import plan
-from egocache.recordings import BOX_FIELDS, Annotations, Recording, Speech, VideoSource
+from egocache.recordings import BOX_FIELDS, Annotations, Look, Recording, Speech, VideoSource
 from egocache.sample.conversation import GUESTS, invent_turns
 from egocache.store import format
 from egocache.store.format import STREAMS, Stream
@@ -83,7 +83,7 @@ def write_cache(root, recordings, links=()):
     for name, (split, rows, speech) in recordings.items():
         (media := root.with_suffix(f".{len(inputs)}.media")).write_bytes(name.encode())
         cutoffs = len(rows["audio"])
-        video = VideoSource(media, 0, Fraction(0), Fraction(cutoffs, 5), Fraction(0), 9, 16, 0, "")
+        video = VideoSource(media, 0, Fraction(0), Fraction(cutoffs, 5), Fraction(0), 9, 16, Look(), "")
         annotations = _annotations(rows, speech)
         recording = Recording(name, split, name.partition("/")[0], video.end, (), (video,), None, annotations)
         grid = rows["visual"].shape[1:3] if "visual" in rows else None

@@ -1,14 +1,16 @@
 """TextGrid, ELAN and CSV labels."""
 
+import csv
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from media_files import noise_frames, noise_wav, write_media, write_text
 
 from egocache import EgocacheError, Inputs
 from egocache.datasets import read_dataset
-from egocache.datasets.labels import read_labels
+from egocache.datasets.labels import LabelFiles
 
 ANN, BO = [(0.25, 0.75, 'a "word"'), (0.75, 1, "sil"), (2, 2.5, "again")], [(0, 0.5, " "), (0.5, 1.5, "é")]
 EXPECTED = [("wearer", 250, 750), ("other", 500, 1500), ("wearer", 2000, 2500)]
@@ -186,7 +188,6 @@ def test_a_table_of_labels(lines):
         ("Ann,2,0.5", "line 3: ends before it starts"),
         ("Ann,0:01,0:02", "line 3: start (in seconds) is '0:01'"),
         ("Total,1,2", "line 3: 'Total' is taken for a row of totals"),
-        (",1,2", "line 3: speaker is empty"),
         ('Ann,2,"1,200"', "line 3: the file has both 0.5 and 1,200"),
     ],
 )
@@ -195,9 +196,67 @@ def test_a_bad_table(row, message):
         speech(write_text("a.csv", "speaker,start,end", "Ann,0,0.5", row))
 
 
-def test_labels_that_outlast_the_media_are_pointed_out(caplog):
-    speech(write_text("a.csv", "speaker,start,end", "Ann,0,750"))
-    assert "the labels run to 750.0 s, but the media ends at 4.0 s" in caplog.text
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_quotes_never_cost_a_row_in_silence(delimiter):
+    """Texts are written as a careless script does, with no escaping, and as a spreadsheet does."""
+    random, outcomes = np.random.default_rng(0), set()
+    texts = ["yes"] * 8 + ['"Come here', 'she said"', '"Go"', '"Go" he said', 'a 5" nail', '"']
+    for _ in range(150):
+        order = random.permutation(4)
+        rows = [
+            ["speaker", "start", "end", "text"],
+            *(["Ann", n / 2, n / 2 + 0.25, random.choice(texts)] for n in range(6)),
+        ]
+        write_text("a.csv", *(delimiter.join(str(row[place]) for place in order) for row in rows))
+        try:
+            outcomes.add(len(LabelFiles().speech([Path("a.csv")], ["a"], [])[0][0].speech))
+        except EgocacheError as error:
+            line = int(re.match(r"a\.csv, line (\d): opens a quote", str(error))[1])
+            outcomes.add(rows[line - 1][3][0])
+        for row in rows[1:]:
+            row[3] += random.choice(["", f"{delimiter} well{delimiter}\nno{delimiter} yes{delimiter} so{delimiter} on"])
+        with Path("a.csv").open("w", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows([row[place] for place in order] for row in rows)
+        assert len(LabelFiles().speech([Path("a.csv")], ["a"], [])[0][0].speech) == 6
+    assert outcomes == {6, '"'}
+
+
+@pytest.mark.parametrize(
+    "header",
+    ['speaker,start,end,"text', 'speaker,start,end,text\nAnn,0,1,"' + "long\n" * 40_000],
+    ids=["header", "long"],
+)
+def test_a_quote_that_runs_to_the_end_of_the_file(header):
+    with refusal("opens a quote"):
+        speech(write_text("a.csv", header, "Ann,1,2,hi"))
+
+
+@pytest.mark.parametrize("short", [False, True])
+@pytest.mark.parametrize(
+    "words", ["the next item [laughs]", 'intervals [2]:\nxmin = 3\ntext = "x"', '"IntervalTier"', "! 3"]
+)
+def test_a_textgrid_s_words_are_only_words(short, words):
+    path = textgrid("a.TextGrid", {"Ann": [(0.25, 0.75, "@"), (2, 2.5, "@")], "Bo": BO}, short)
+    path.write_text(path.read_text().replace("@", words.replace('"', '""')))
+    assert speech(path) == EXPECTED
+
+
+def test_a_blank_speaker_is_an_unknown_person(caplog):
+    write_text(
+        "m.csv", "audio,labels,wearer", f"a.wav,{write_text('a.csv', 'speaker,start,end', 'Ann,0,1', ',1,2')},Ann"
+    )
+    assert [said.person for said in read_dataset(Inputs(manifest="m.csv")).recordings[0].annotations.speech] == [0, -1]
+    assert "a.csv: 1 row(s) have no speaker" in caplog.text
+
+
+def test_elan_s_export_is_told_to_give_the_eaf():
+    with refusal("If it is ELAN's tab-delimited export, give the .eaf"):
+        speech(write_text("a.txt", "Ann\tAnn\t00:00:00.250\t0.25\t00:00:00.750\t0.75\thello"))
+
+
+def read_labels(paths, names, media):
+    files, speakers = LabelFiles().speech(paths, names, media)
+    return [said for file in files for said in file.speech], speakers
 
 
 def test_real_elan(data, caplog):

@@ -3,10 +3,12 @@ import re
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import extract
 from media_files import noise_frames, noise_wav, rttm_line, write_media, write_text
 
+import egocache
 from egocache import EgocacheError, Inputs, Speech
 from egocache.datasets import read_dataset, table
 
@@ -149,7 +151,7 @@ def test_rttm_with_other_rows_short_rows_and_other_recordings():
         ([rttm_line("Zoë", "nan", 1)], "not a plain number"),
         ([rttm_line("Zoë", 1, -1)], "the duration is negative"),
         ([rttm_line("Zoë Smith", 1, 1)], "no spaces in names"),
-        ([rttm_line("Zoë", 250, 500)], "are their times in seconds?"),
+        ([rttm_line("Zoë", 250, 500)], "They look like milliseconds, not seconds"),
         (
             [rttm_line("Zoë", 0, 1, "x"), rttm_line("Zoë", 0, 1, "y")],
             "holds several recordings (x, y), and none is 007",
@@ -179,3 +181,38 @@ def test_any_id_gets_a_portable_folder_of_its_own():
     assert set(cache.recordings) == set(ids)
     assert len(folders) == len(ids)
     assert all(re.fullmatch(r"plain_1|[a-z0-9-]+-[0-9a-f]{12}", name) for name in folders)
+
+
+def test_whatever_names_a_manifest_accepts_the_cache_opens():
+    random = np.random.default_rng(0)
+    letters = [
+        *"aZ1 .-=#'é会",
+        "\u00a0",
+        "\u202f",
+        "\u200b",
+        "\u00ad",
+        "\t",
+        "\n",
+        "\x7f",
+        "\u2028",
+        "\ue000",
+        "e\u0301",
+    ]
+    rows = [(f"{n}x" + "".join(random.choice(letters, 6)), "".join(random.choice(letters, 6))) for n in range(12)]
+    manifest = write_text("m.csv", "id,group,audio", *(f'"{name}","{group}",média/a.wav' for name, group in rows))
+    assert len(extract(manifest, "cache", streams=["audio"]).recordings) == 12
+    assert egocache.verify("cache") == []
+    with pytest.raises(EgocacheError, match="line 2: its group has 1,001 characters"):
+        read("audio,group\nmédia/a.wav," + "g" * 1001)
+
+
+def test_a_group_is_the_same_with_a_no_break_space():
+    with pytest.raises(EgocacheError, match="group 'family 1' is in both train and test"):
+        read("id,audio,split,group\na,média/a.wav,test,family 1\nb,média/a.wav,train,family\u00a01")
+
+
+@pytest.mark.parametrize("last", ["c,média/a.wav,late", 'c,média/a.wav,late"', 'c,média/a.wav,"late"'])
+def test_a_stray_quote_in_a_manifest_is_refused_with_its_line(last):
+    with pytest.raises(EgocacheError, match=r"m\.csv, line 3: opens a quote"):
+        read(f'id,audio,notes\na,média/a.wav,\nb,média/a.wav,"noisy\n{last}\n')
+    assert len(read('id,audio,notes\na,média/a.wav,"noisy, then\nquiet, and late"\nb,média/a.wav,5" mic\n')) == 2

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator
+from operator import mul
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,7 @@ def _read_box_file(path: Path, first_frame: int, video: VideoSource) -> list[Box
                     corners = astuple(typed(person, _Corners, strict=False))
                     if not math.isfinite(sum(corners)):
                         raise Malformed(f"frame {number} has a box that is not finite")
-                    boxes.append(Box(offset + time, str(participant), *corners))
+                    boxes.append(Box(offset + time, str(participant), *map(mul, corners, video.stretch * 2)))
     return boxes
 
 

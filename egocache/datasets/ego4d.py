@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from egocache.datasets.agreement import are_astray
 from egocache.datasets.documents import read_listing
 from egocache.datasets.ego4d_labels import WEARER, Clip, read_clips
+from egocache.datasets.labels import CORNERS
 from egocache.errors import EgocacheError
 from egocache.media.probe import probe_audio, probe_video
 from egocache.plan import MICROSECONDS
@@ -125,7 +127,7 @@ def _boxes(clip: Clip, video: VideoSource) -> Iterator[Box]:
     first = math.ceil((video.offset + video.start) * MICROSECONDS)
     frames = round((video.end - video.start) * FRAME_RATE)
     for person, rows in clip.tracks:
-        for frame, x, y, width, height in rows.tolist():
+        for frame, x, y, width, height in (rows * (1, *video.stretch, *video.stretch)).tolist():
             if 0 <= frame < frames and width > 0 and height > 0:
                 yield Box(first + math.ceil(frame * MICROSECONDS / FRAME_RATE), person, x, y, x + width, y + height)
 
@@ -140,8 +142,7 @@ def _report_coverage(recordings: list[Recording], clips: list[Clip]) -> None:
         others += covered((said.start_us, said.end_us) for said in labels.speech if said.person != labels.wearer)
         silent += not labels.speech
         unseen += not labels.tracks
-        height, width = recording.picture
-        astray += int(np.sum((labels.boxes["x1"] >= width) | (labels.boxes["y1"] >= height)))
+        astray += int(are_astray(np.stack([labels.boxes[side] for side in CORNERS], 1), recording.picture).sum())
     total = float(sum(recording.duration for recording in annotated) * MICROSECONDS) or 1
     log.warning(
         f"Ego4D labels: {len(annotated)} of {len(recordings)} clips are annotated; the wearer speaks "

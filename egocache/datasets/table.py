@@ -8,7 +8,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import charset_normalizer
 
@@ -19,6 +21,7 @@ MAX_TEXT_MEGABYTES = 256
 MAX_TITLE_LINES = 20
 NUMBER = re.compile(r"[+-]?(\d{1,9}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 WHOLE_NUMBER = re.compile(r"(\d+)[.,]0+")
+FILE_NAME = re.compile(r".+\.[a-z]\w{1,4}", re.IGNORECASE)
 MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -43,9 +46,14 @@ def as_name(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def as_printable(text: str) -> str:
+    """Nor does an odd space or an invisible character make another name."""
+    return as_name(text if text.isprintable() else "".join(filter(str.isprintable, " ".join(text.split())))).strip()
+
+
 def as_person(text: str) -> str:
-    """Nor do invisible characters make another person, or the ".0" that a column of numbers gains."""
-    name = as_name(text if text.isprintable() else "".join(filter(str.isprintable, " ".join(text.split())))).strip()
+    """Nor does the ".0" that a column of numbers gains make another person."""
+    name = as_printable(text)
     return whole[1] if (whole := WHOLE_NUMBER.fullmatch(name)) else name
 
 
@@ -88,33 +96,89 @@ class Row:
         return number
 
     def microseconds(self, column: str) -> int:
+        """Or millionths of whatever unit the manifest states."""
         return round(self.number(column, " (in seconds)") * MICROSECONDS)
 
 
-def read_table(path: Path, required: Sequence[tuple[str, ...]]) -> Iterator[Row]:
-    """The rows under the first line that names one column from each group in `required`."""
+class _Record(NamedTuple):
+    """What the CSV rules make one row of. A quoted cell can run over several lines."""
+
+    number: int  # of its first line
+    cells: list[str]
+    lines: list[str]
+
+
+def read_table(
+    path: Path, required: Sequence[tuple[str, ...]], values: re.Pattern[str] = NUMBER, hint: str = ""
+) -> Iterator[Row]:
+    """The rows under the first line that names one column from each group in `required`.
+
+    The last group's cells look like `values`. That tells a row from a line of text inside a quoted cell.
+    """
     text = read_text(path)
-    try:
-        for delimiter in ",;\t|":
-            reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-            for cells in itertools.islice(reader, MAX_TITLE_LINES):
-                header = [cell.strip().casefold() for cell in cells]
-                if all(set(group) & set(header) for group in required):
-                    yield from _rows(path, header, ((reader.line_num, cells) for cells in reader))
-                    return
-    except csv.Error as error:
-        raise EgocacheError(f"{path}: is not a CSV file: {error}") from None
+    for delimiter in ",;\t|":
+        records = _records(path, text, delimiter)
+        for record in itertools.islice(records, MAX_TITLE_LINES):
+            header = [cell.strip().casefold() for cell in record.cells]
+            if all(set(group) & set(header) for group in required):
+                telling = [place for place, name in enumerate(header) if name in required[-1]]
+                whole = partial(_refuse_swallowed_rows, path, delimiter, telling, values)
+                whole(record, rows=0)
+                yield from _rows(path, header, map(whole, records))
+                return
     wanted = ", ".join(" or ".join(group) for group in required)
-    raise EgocacheError(f"{path}: found no CSV header line with the columns {wanted}")
+    raise EgocacheError(f"{path}: found no CSV header line with the columns {wanted}{hint}")
 
 
-def _rows(path: Path, header: list[str], lines: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
+def _records(path: Path, text: str, delimiter: str) -> Iterator[_Record]:
+    taken: list[str] = []
+
+    def lines() -> Iterator[str]:
+        # A quote that is never closed takes the added line too, and so spans several.
+        for line in itertools.chain(io.StringIO(text, newline=None), ["\n"]):
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield _Record(reader.line_num - len(taken) + 1, cells, taken.copy())
+            taken.clear()
+    except csv.Error as error:
+        if len(taken) > 1:
+            raise _stray_quote(path, reader.line_num - len(taken) + 1) from None
+        raise EgocacheError(f"{path}: is not a CSV file: {error}") from None
+
+
+def _refuse_swallowed_rows(
+    path: Path, delimiter: str, telling: list[int], values: re.Pattern[str], record: _Record, rows: int = 1
+) -> _Record:
+    def is_a_row(line: str) -> bool:
+        cells = line.split(delimiter)
+        return any(values.fullmatch(cells[place].strip(' "\n')) for place in telling if place < len(cells))
+
+    if len(record.lines) > 1:
+        try:
+            next(csv.reader(record.lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+        except csv.Error:
+            raise _stray_quote(path, record.number) from None
+        holds_cells = any("\n" in cell and delimiter in cell for cell in record.cells)
+        if holds_cells and sum(map(is_a_row, record.lines)) > rows:
+            raise _stray_quote(path, record.number)
+    return record
+
+
+def _stray_quote(path: Path, line: int) -> EgocacheError:
+    return EgocacheError(f'{path}, line {line}: opens a quote (") that swallows what follows it; close it or remove it')
+
+
+def _rows(path: Path, header: list[str], records: Iterator[_Record]) -> Iterator[Row]:
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise EgocacheError(f"{path}: has two columns named {twice[0]}")
     marks: dict[str, str] = {}
-    for number, line in lines:
-        cells = [cell.strip() for cell in line]
-        where = f"{path}, line {number}"
+    for record in records:
+        cells = [cell.strip() for cell in record.cells]
+        where = f"{path}, line {record.number}"
         if any(cells[len(header) :]):
             raise EgocacheError(f"{where}: has more cells than the header; quote any value that holds the delimiter")
         if any(cells) and [cell.casefold() for cell in cells] != header:

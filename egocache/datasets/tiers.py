@@ -21,10 +21,8 @@ NOT_A_SPEAKER = re.compile(
 ALIGNER_WORDS = " - words"  # the Montreal Forced Aligner writes "A - words" and "A - phones" for speaker A
 SAME_SPEECH = 0.8  # the share of their time that two tiers have in common
 
-# A TextGrid's counts, in its long and short forms.
-TIER_COUNT = re.compile(r"<exists>\s+(?:size\s*=\s*)?(\d{1,9})")
-INTERVAL_COUNT = re.compile(r'"IntervalTier"\s*\n.*\n.*\n.*\n\D*(\d{1,9})')
-TIME_LINE = re.compile(r"^([ \t]*(?:xmin|xmax|number)) *= *(\S+) *$", re.MULTILINE)
+# Both forms of a TextGrid are one row of quoted texts and numbers. The long one has labels and [indices] between.
+TEXTGRID_TOKEN = re.compile(r'("[^"]*(?:""[^"]*)*")|\[\d*\]|!.*|([-+.\d][^\s"]*)|[^\s="\[]+')
 
 
 @dataclass(frozen=True)
@@ -36,42 +34,51 @@ class Tier:
     dependent: bool = False  # it subdivides another tier
 
 
-def read_textgrid(path: Path) -> list[Tier]:
+@dataclass(frozen=True)
+class Tiered:
+    """A TextGrid or ELAN file."""
+
+    path: Path
+    tiers: list[Tier]
+    origins: Sequence[tuple[PureWindowsPath, int]] = ()  # each linked file's millisecond at the labels' zero
+
+    def on(self, media: Sequence[Path]) -> list[Tier]:
+        """With times from the start of these files."""
+        shift = 1000 * _time_origin(self.path, self.origins, media)
+        return [replace(tier, spans=tuple((a + shift, b + shift) for a, b in tier.spans)) for tier in self.tiers]
+
+
+def read_textgrid(path: Path) -> Tiered:
     """The interval tiers. An interval is speech unless its text is blank or a mark of silence."""
-    from praatio.utilities import errors, textgrid_io
+    tokens = filter(None, (found[1] or found[2] for found in TEXTGRID_TOKEN.finditer(read_text(path))))
+    malformed = f"{path}: is cut short or malformed; does Praat open it?"
 
-    lines = [line.rstrip() for line in read_text(path).splitlines() if line.strip()]
-    declared = TIER_COUNT.search("\n".join(lines[:8]))
-    if declared is None or "TextGrid" not in lines[1]:
+    def take(quoted: bool) -> str:
+        if (token := next(tokens, None)) is None or token.startswith('"') != quoted:
+            raise EgocacheError(malformed)
+        return token[1:-1].replace('""', '"').strip() if quoted else token
+
+    def time() -> int:
+        return parse_microseconds(take(False), "a time", str(path))
+
+    def count() -> range:
+        """It follows the start and the end of what holds the items."""
+        return range(int([parse_number(take(False), "a time or count", str(path)) for _ in range(3)][-1]))
+
+    if list(itertools.islice(tokens, 2))[1:] != ['"TextGrid"']:
         raise EgocacheError(f"{path}: is not a TextGrid with tiers; in Praat, use Save as text file")
-
-    def plain(line: re.Match[str]) -> str:
-        return f"{line[1]} = {max(parse_number(line[2], line[1].strip(), str(path)), 0):f}"
-
-    # praatio counts the header's lines, drops a minus sign, knows no exponent and needs the last newline.
-    text = TIME_LINE.sub(plain, "\n".join([*lines[:2], "", *lines[2:], ""]))
-    try:
-        tiers = textgrid_io.parseTextgridStr(text, includeEmptyIntervals=True)["tiers"]
-    except (errors.PraatioException, ValueError, IndexError):
-        raise EgocacheError(f"{path}: is cut short or malformed; does Praat open it?") from None
-    intervals = [tier for tier in tiers if tier["class"] == "IntervalTier"]
-    # It also reads a cut file without a word.
-    counts = [int(count) for count in INTERVAL_COUNT.findall(text)]
-    if len(tiers) != int(declared[1]) or [len(tier["entries"]) for tier in intervals] != counts:
-        raise EgocacheError(f"{path}: is cut short or malformed: it holds other tiers or intervals than it declares")
-    found = []
-    for tier in intervals:
-        where = f"{path}, tier {tier['name']!r}"
-        spans = tuple(
-            (parse_microseconds(start, "xmin", where), parse_microseconds(end, "xmax", where))
-            for start, end, words in tier["entries"]
-            if words.casefold() not in SILENCE
-        )
-        found.append(Tier(path, as_name(tier["name"].strip()), spans))
-    return found
+    tiers = []
+    for _ in count():
+        kind, name = take(True), as_name(take(True))
+        items = [([time() for _ in range(1 + (kind == "IntervalTier"))], take(True)) for _ in count()]
+        if kind == "IntervalTier":
+            tiers.append(Tier(path, name, tuple((a, b) for (a, b), words in items if words.casefold() not in SILENCE)))
+    if next(tokens, None) is not None:
+        raise EgocacheError(malformed)
+    return Tiered(path, tiers)
 
 
-def read_elan(path: Path, media: Sequence[Path]) -> list[Tier]:
+def read_elan(path: Path) -> Tiered:
     """The tiers that have times of their own. An annotation is speech even before it is transcribed."""
     from pympi import Eaf
 
@@ -79,7 +86,7 @@ def read_elan(path: Path, media: Sequence[Path]) -> list[Tier]:
     try:
         document = Eaf(str(path.absolute()), suppress_version_warning=True)
         origins = [
-            (unquote(linked.get(key, "")), int(linked.get("TIME_ORIGIN") or 0))
+            (PureWindowsPath(as_name(unquote(linked.get(key, "")))), int(linked.get("TIME_ORIGIN") or 0))
             for linked in document.media_descriptors
             for key in ("MEDIA_URL", "RELATIVE_MEDIA_URL")
         ]
@@ -89,7 +96,6 @@ def read_elan(path: Path, media: Sequence[Path]) -> list[Tier]:
         raise EgocacheError(f"{path}: is cut short or malformed: {error}") from None
     if (units := document.header.get("TIME_UNITS", "milliseconds")) != "milliseconds":
         raise EgocacheError(f"{path}: counts time in {units}; only milliseconds are read")
-    origin = _time_origin(path, origins, media)
     tiers = []
     for name, (aligned, referring, fields, _) in document.tiers.items():
         times = [(document.timeslots.get(start), document.timeslots.get(end)) for start, end, *_ in aligned.values()]
@@ -97,14 +103,14 @@ def read_elan(path: Path, media: Sequence[Path]) -> list[Tier]:
         if timeless and not dependent:
             raise EgocacheError(f"{path}: tier {name!r} has an annotation without a time; align it in ELAN")
         if not (referring or timeless):
-            spans = tuple(((origin + start) * 1000, (origin + end) * 1000) for start, end in times)
+            spans = tuple((start * 1000, end * 1000) for start, end in times)
             tiers.append(Tier(path, as_name(name.strip()), spans, bool(fields.get("PARTICIPANT")), dependent))
-    return tiers
+    return Tiered(path, tiers, origins)
 
 
-def _time_origin(path: Path, origins: list[tuple[str, int]], media: Sequence[Path]) -> int:
+def _time_origin(path: Path, origins: Sequence[tuple[PureWindowsPath, int]], media: Sequence[Path]) -> int:
     """The millisecond of the row's media at which ELAN's clock reads zero."""
-    linked = [(PureWindowsPath(as_name(url)), origin) for url, origin in origins if url]
+    linked = [(url, origin) for url, origin in origins if url.name]
     matched: set[int] = set()
     for file in (PureWindowsPath(as_name(file.name)) for file in media):
         # A file that was converted keeps its stem.

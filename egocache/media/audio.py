@@ -11,7 +11,8 @@ import numpy as np
 
 from egocache import plan
 from egocache.background import Background
-from egocache.media.probe import MAX_SHORTFALL, demux, open_media, seconds
+from egocache.media.losses import Losses
+from egocache.media.probe import MAX_DAMAGE, clock_restarts, demux, open_media, seconds
 from egocache.media.resample import CausalResampler
 from egocache.recordings import AudioSource, MediaError
 
@@ -60,16 +61,46 @@ def _place(source: AudioSource, channel: int | None) -> Iterator[tuple[int, np.n
     """Yield (index of the first sample in the recording, mono samples), in order and without overlap."""
     position = math.ceil((source.offset + source.start) * source.rate)
     end = math.ceil((source.offset + source.end) * source.rate)
-    for begin, late, frame in _runs(source, position):
-        samples = mono(frame, source.path, source.rate, channel)[late:]
-        yield begin, samples[: max(0, end - begin)]
-        position = begin + len(samples)
-    if end - position > MAX_SHORTFALL * source.rate:
-        missing = (end - position) / source.rate
-        raise MediaError(f"{source.path}: is truncated: its sound ends {missing:.1f} s before its header says")
+    losses, last = Losses(source, channel), []
+    for begin, late, frame in _runs(source, position, losses):
+        planes = _channels(frame, source.path, source.rate, channel)
+        mixed = _mix(planes, source.path)
+        losses.hear(as_float(planes, planes.dtype), mixed)
+        position, piece = begin + len(mixed) - late, (begin, mixed[late:][: max(0, end - begin)])
+        if source.cut:
+            yield piece
+            if position >= end:
+                return
+        elif position < end - source.rate // plan.STEPS_PER_SECOND:
+            yield piece
+        elif position - end <= MAX_DAMAGE * source.rate:
+            last.append(piece)  # Nobody need ask for more after these, so the file is judged first.
+        else:
+            raise MediaError(
+                f"{source.path}: its sound goes on past the {float(source.end - source.start):.1f} s that its header "
+                "declares; re-encode it"
+            )
+    if not source.cut:
+        losses.hole(position, end, damaged=end - position > MAX_DAMAGE * source.rate)
+        losses.announce()
+    yield from last
 
 
-def _runs(source: AudioSource, position: int) -> Iterator[tuple[int, int, av.AudioFrame]]:
+def decode_packet(packet: av.Packet) -> list[av.AudioFrame | av.VideoFrame]:
+    """An Ogg file may end on an empty packet, which a decoder refuses. PyAV's own mark of the end has no time."""
+    return packet.decode() if packet.size or packet.dts is None else []
+
+
+def _frames(media: av.container.InputContainer, index: int) -> Iterator[av.AudioFrame | None]:
+    """None stands for a packet that can't be decoded."""
+    for packet in demux(media, index):
+        try:
+            yield from (frame for frame in decode_packet(packet) if isinstance(frame, av.AudioFrame))
+        except av.FFmpegError:
+            yield None
+
+
+def _runs(source: AudioSource, position: int, losses: Losses) -> Iterator[tuple[int, int, av.AudioFrame]]:
     """Frames that follow on, joined up to a second: where each run goes, and how many samples to drop from its start.
 
     Work done for each of a codec's short frames would keep the interpreter from the model.
@@ -81,12 +112,19 @@ def _runs(source: AudioSource, position: int) -> Iterator[tuple[int, int, av.Aud
         scale = origin.denominator * tick.denominator
         base, step = int(origin * scale), int(tick * scale)
         rounding, lateness = math.floor(tick) if tick > 1 else 0, math.floor(MAX_LATENESS * source.rate)
-        for frame in (frame for packet in demux(media, source.index) for frame in packet.decode()):
-            assert isinstance(frame, av.AudioFrame)
+        damaged, restart = False, math.floor(MAX_DAMAGE * source.rate)
+        for frame in _frames(media, source.index):
+            if frame is None:
+                damaged = True
+                continue
             stamp = position if frame.pts is None else -(-(base + frame.pts * step) // scale)
+            if position - stamp > restart:
+                raise clock_restarts(source.path, Fraction(position, source.rate) - source.offset - source.start)
             early = stamp > position + rounding
             late = min(position - stamp, frame.samples) if position - stamp > lateness else 0
-            position = stamp if early else position
+            if early:
+                losses.hole(position, stamp, damaged)
+            position, damaged = stamp if early else position, False
             before, kind = kind, (frame.format.name, frame.layout.name, frame.sample_rate)
             if early or late or kind != before or run.samples >= source.rate:
                 if (joined := run.read()) is not None:
@@ -100,13 +138,22 @@ def _runs(source: AudioSource, position: int) -> Iterator[tuple[int, int, av.Aud
 
 
 def mono(frame: av.AudioFrame, where: object, rate: int, channel: int | None) -> np.ndarray:
+    return _mix(_channels(frame, where, rate, channel), where)
+
+
+def _channels(frame: av.AudioFrame, where: object, rate: int, channel: int | None) -> np.ndarray:
+    """[channels, samples] of those that are used, as stored."""
     channels = frame.layout.nb_channels
     if frame.sample_rate != rate or (channel or 1) > channels:
         raise MediaError(f"{where}: the sample rate or channel count changes part-way")
     raw = frame.to_ndarray()
     planes = raw if frame.format.is_planar else raw.reshape(-1, channels).T
-    samples = as_float(planes[channel - 1] if channel else planes.mean(axis=0, dtype=np.float32), raw.dtype)
-    if raw.dtype.kind == "f" and not (np.abs(samples) < MAX_AMPLITUDE).all():
+    return planes[channel - 1 : channel] if channel else planes
+
+
+def _mix(planes: np.ndarray, where: object) -> np.ndarray:
+    samples = as_float(planes[0] if len(planes) == 1 else planes.mean(axis=0, dtype=np.float32), planes.dtype)
+    if planes.dtype.kind == "f" and not (np.abs(samples) < MAX_AMPLITUDE).all():
         raise MediaError(f"{where}: has samples that are NaN, infinite or absurdly large")
     return samples
 

@@ -11,7 +11,7 @@ import av
 from av.codec.hwaccel import HWAccel
 
 from egocache import plan
-from egocache.media.probe import MAX_SHORTFALL, demux, naming_errors, open_media, seconds
+from egocache.media.probe import MAX_DAMAGE, demux, naming_errors, open_media, seconds
 from egocache.recordings import MediaError, VideoSource
 
 REORDER_PACKETS = 32
@@ -99,7 +99,7 @@ class Decoder:
 
 def _refuse_lost(times: list[Fraction], source: VideoSource) -> None:
     """A decoder can swallow bad packets without an error. Those that we skip on purpose never span a slot."""
-    if times and max(times) - min(times) >= MAX_SHORTFALL:
+    if times and max(times) - min(times) >= MAX_DAMAGE:
         first, last = (float(time - source.offset) for time in (min(times), max(times)))
         raise MediaError(f"{source.path}: is corrupt: its picture from {first:.1f} to {last:.1f} s can't be decoded")
 
@@ -122,7 +122,7 @@ def _checked(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[av.P
             reached = max(reached, seconds(ticks + (packet.duration or 0), packet.stream))
         if packet.size or packet.dts is not None:  # not PyAV's mark of the end
             yield packet
-    if reached < source.end - MAX_SHORTFALL:
+    if reached < source.end - MAX_DAMAGE:
         raise MediaError(f"{source.path}: is truncated: it ends at {float(reached):.1f} of {float(source.end):.1f} s")
 
 

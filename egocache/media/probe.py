@@ -1,7 +1,6 @@
 """What a media file holds, from its headers."""
 
 import itertools
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -13,13 +12,16 @@ from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
-from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
+from egocache.errors import EgocacheError
+from egocache.media import chunks
+from egocache.media.display import look_of, shown_size
+from egocache.recordings import AudioSource, MediaError, VideoSource, check_length, log
 
 MAX_SIDE = 8192
 MIN_RATE, MAX_RATE = 1000, 384_000
 # FFmpeg would draw text as a picture, and read a playlist's files, which no hash of ours covers.
 NOT_MEDIA = ("tty", "bin", "xbin", "adf", "idf", "hls", "dash", "concat")
-MAX_SHORTFALL = Fraction(1, 2)  # how much less than it declares a whole file may hold
+MAX_DAMAGE = Fraction(1, 2)  # seconds of a stream that may be lost in one place before the file counts as bad
 LFS_CAUSE = "a Git LFS pointer, not the file itself (run `git lfs pull` in the clone)"
 # Other containers estimate a stream's length from the bit rate, or leave it out.
 EXACT_HEADERS = ("mov", "wav", "flac", "aiff")
@@ -68,20 +70,40 @@ def seconds(ticks: int, stream: Stream | None) -> Fraction:
     return Fraction(ticks * stream.time_base.numerator, stream.time_base.denominator)
 
 
-def probe_audio(path: Path) -> AudioSource | None:
-    """The file's first audio stream."""
+def container_of(media: InputContainer) -> str:
+    return media.format.name.split(",")[0]
+
+
+def probe_audio(path: Path, track: int | None = None) -> AudioSource | None:
+    """The file's audio stream of that number, from 1. The default is the first."""
     _refuse_stand_ins(path)
     with open_media(path) as media:
-        if not media.streams.audio:
+        if not (count := len(media.streams.audio)):
             return None
-        stream = media.streams.audio[0]
+        if track is None and count > 1:
+            log.warning(f"{path}: only the first of its {count} audio tracks is used; a manifest's `track` chooses one")
+        if (track := track or 1) > count:
+            raise EgocacheError(f"{path}: has {count} audio track(s), so no track {track}")
+        stream, container = media.streams.audio[track - 1], container_of(media)
         if stream.codec_context is None or not MIN_RATE <= stream.codec_context.rate <= MAX_RATE:
             raise MediaError(f"{path}: the audio has an unknown codec, or a rate outside {MIN_RATE} to {MAX_RATE} Hz")
         rate, channels = stream.codec_context.rate, stream.codec_context.channels
         start, end = _extent(path, stream.index)
         # An MP3 file has no clock. What FFmpeg gives as its start is the encoder's delay.
-        offset = -start if media.format.name == "mp3" else Fraction(0)
-        return AudioSource(path, stream.index, start, end, offset, rate, channels)
+        offset = -start if container == "mp3" else Fraction(0)
+        if container in chunks.BYTE_ORDERS and stream.codec_context.name.startswith("pcm_"):
+            _refuse_undeclared_sound(path, media, end - start)
+        return AudioSource(path, stream.index, start, end, offset, rate, channels, track, container=container)
+
+
+def _refuse_undeclared_sound(path: Path, media: InputContainer, declared: Fraction) -> None:
+    a_second, first = (media.streams.audio[0].bit_rate or 0) // 8, next(media.demux(audio=0)).pos or 0
+    more = chunks.bytes_unaccounted_for(path, container_of(media), first + int(declared * a_second))
+    if more > MAX_DAMAGE * a_second > 0:
+        raise MediaError(
+            f"{path}: its header declares {float(declared):.1f} s, but about {more / a_second:.1f} s more follow. "
+            "To mend a WAV, run `ffmpeg -ignore_length 1 -i OLD.wav -c copy NEW.wav`"
+        )
 
 
 def first_video(media: InputContainer) -> av.VideoStream | None:
@@ -96,7 +118,6 @@ def probe_video(path: Path) -> VideoSource | None:
             return None
         if stream.codec_context is None or max(stream.codec_context.width, stream.codec_context.height) > MAX_SIDE:
             raise MediaError(f"{path}: the video has an unknown codec, or a side over {MAX_SIDE} pixels")
-        # PyAV shows the header's rotation only on a decoded frame.
         frames = media.decode(stream)
         frame = next(frames, None)
         if frame is None:
@@ -106,16 +127,23 @@ def probe_video(path: Path) -> VideoSource | None:
             stamps = [later.pts or 0 for later in itertools.islice(frames, AVI_FRAMES_CHECKED)]
             if stamps != sorted(stamps):
                 raise MediaError(f"{path}: AVI doesn't record when its reordered frames show; re-encode it as MP4")
-        turns = round(frame.rotation / 90) % 4
-        height, width = (frame.width, frame.height) if turns % 2 else (frame.height, frame.width)
-        codec = f"{stream.codec_context.name} {frame.format.name}"
-        return VideoSource(path, stream.index, *_extent(path, stream.index), Fraction(0), height, width, turns, codec)
+        look, codec = look_of(stream, frame, path), f"{stream.codec_context.name} {frame.format.name}"
+        placed, size = (*_extent(path, stream.index), Fraction(0)), shown_size(frame, look)
+        return VideoSource(path, stream.index, *placed, *size, look, codec, container=container_of(media))
+
+
+def frame_times(source: VideoSource) -> list[Fraction]:
+    """When each frame is shown in the recording, in order."""
+    with open_media(source.path) as media:
+        stamps = (packet.pts for packet in demux(media, source.index) if packet.size and not packet.is_discard)
+        stream = media.streams[source.index]
+        return sorted(source.offset + seconds(stamp, stream) for stamp in stamps if stamp is not None)
 
 
 def _extent(path: Path, index: int) -> tuple[Fraction, Fraction]:
     with open_media(path) as media:
         stream = media.streams[index]
-        start, kind = seconds(stream.start_time or 0, stream), media.format.name.split(",")[0]
+        start, kind = seconds(stream.start_time or 0, stream), container_of(media)
         if stream.duration and kind in EXACT_HEADERS:
             return start, start + seconds(stream.duration, stream)
         declared = Fraction(0)
@@ -126,16 +154,27 @@ def _extent(path: Path, index: int) -> tuple[Fraction, Fraction]:
         elif kind == "mp3" and _mp3_declares_length(path):
             declared = seconds(stream.duration or 0, stream)
         ticks: dict[int, int] = {}
+        slack = int(MAX_DAMAGE / seconds(1, stream))
         for packet in media.demux():
             if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 stamp += packet.duration or 0
+                # Other frames may be stored long after a later one. A keyframe never is.
+                if packet.stream_index == index and packet.is_keyframe and ticks.get(index, stamp) - stamp > slack:
+                    raise clock_restarts(path, seconds(ticks[index], stream) - start)
                 ticks[packet.stream_index] = max(stamp, ticks.get(packet.stream_index, stamp))
         if index not in ticks:
             raise MediaError(f"{path}: the {stream.type} stream is empty or has no timestamps")
         ends = {each: seconds(stamp, media.streams[each]) for each, stamp in ticks.items()}
-        if declared and (reached := max(ends.values())) < declared - MAX_SHORTFALL:
+        if declared and (reached := max(ends.values())) < declared - MAX_DAMAGE:
             raise MediaError(f"{path}: is truncated: it ends at {float(reached):.1f} of {float(declared):.1f} s")
         return start, ends[index]
+
+
+def clock_restarts(path: Path, after: Fraction) -> MediaError:
+    return MediaError(
+        f"{path}: its clock restarts after {float(after):.1f} s, as when two files are joined byte by byte. "
+        "List the parts in the manifest as a|b, or re-encode the file"
+    )
 
 
 def _mp3_declares_length(path: Path) -> bool:
@@ -153,19 +192,4 @@ def _refuse_stand_ins(path: Path) -> None:
         raise MediaError(f"{path}: {error.strerror}") from None
     if cause:
         raise MediaError(f"{path}: is {cause}")
-    _refuse_cut_riff(path)
-
-
-def _refuse_cut_riff(path: Path) -> None:
-    """FFmpeg shortens a cut WAV or AVI in silence, which would shift every file placed after it."""
-    size, position = path.stat().st_size, 0
-    with path.open("rb") as file:
-        # A large AVI is a row of RIFF chunks. A large WAV is an RF64, whose length comes later in the header.
-        while len(header := file.read(28)) == 28 and header.startswith((b"RIFF", b"RF64")):
-            kind, short, long = struct.unpack("<4sI12xQ", header)
-            declared = long if kind == b"RF64" else short
-            if not declared or (kind == b"RIFF" and declared >= 0x7FFF0000):  # written to a pipe
-                return
-            if position + declared > size:
-                raise MediaError(f"{path}: is truncated: {size} of {position + declared + 8} bytes")
-            position = file.seek(position + 8 + declared + declared % 2)
+    chunks.refuse_cut_riff(path)

@@ -15,6 +15,7 @@ from av.video.reformatter import VideoReformatter
 from egocache import plan
 from egocache.background import Background, started_ahead
 from egocache.media.decoders import GPU_CODECS, GPU_MIN_PIXELS, Decoders
+from egocache.media.display import Display
 from egocache.media.packets import Decoded, Decoder, decode_wanted
 from egocache.media.pieces import SPLIT_CODECS, Piece, cut, decode_piece
 from egocache.recordings import MediaError, VideoSource
@@ -206,14 +207,13 @@ def _winners(frames: Iterable[Decoded], since: Fraction) -> Iterator[Decoded]:
 
 
 def _shrinker(source: VideoSource, size: tuple[int, int], from_gpu: bool) -> Callable[[Decoded], Shown]:
-    to_planes, to_rgb = VideoReformatter(), VideoReformatter()
+    to_planes, display = VideoReformatter(), Display(source.look, source.path)
 
     def shrink(decoded: Decoded) -> Shown:
         time, frame = decoded
         # The GPU interleaves the colour planes, and FFmpeg converts that layout with other rounding.
         frame = to_planes.reformat(frame, format="yuv420p", threads=1) if from_gpu else frame
-        rgb = to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        return time, resize(np.rot90(rgb, source.turns)[:, source.banner :], size)
+        return time, resize(display(frame)[:, source.banner :], size)
 
     return shrink
 

@@ -62,6 +62,8 @@ def glance_at(recording: Recording) -> dict[str, Any]:
         "boxes_id": boxes_id(recording),
         "pooling": None if not recording.video else "whole-frame" if boxes is None else "boxes",
     }
+    if recording.treatments:
+        facts["treatments"] = recording.treatments
     return facts | {"inputs_id": format.digest(facts)[:32]}
 
 
@@ -75,7 +77,7 @@ def describe_recording(recording: Recording, known_sources: list[Source]) -> dic
         hashes |= zip(unknown, pool.map(_hash_file, unknown), strict=True)
     sources = [source | {"sha256": hashes[path]} for source, path in placed]
     media = [recording.cutoffs, recording.picture, [(source["kind"], source["sha256"]) for source in sources]]
-    return facts | {"sources": sources, "media_id": format.digest(media)}
+    return facts | {"sources": sources, "media_id": format.digest([*media, *recording.treatments])}
 
 
 def check_unchanged(recording: Recording, sources: list[Source]) -> None:

@@ -1,0 +1,91 @@
+"""A decoded frame as a player shows it. Extraction and live use both see frames through here."""
+
+import threading
+from fractions import Fraction
+from functools import lru_cache
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from egocache.recordings import Look, MediaError, log
+
+HDR_TRANSFERS = (16, 18)  # PQ and HLG
+MAX_STRETCH, MIN_STRETCH_CHANGE = 4, 0.01
+CONVERTS_HDR = av.library_versions["libswscale"] >= (9,)  # from FFmpeg 8
+
+
+def look_of(stream: av.VideoStream, frame: av.VideoFrame, where: object) -> Look:
+    """PyAV shows a header's display matrix only on a decoded frame."""
+    hdr = frame.color_trc in HDR_TRANSFERS
+    if hdr and not CONVERTS_HDR:
+        log.warning(f"{where}: is HDR, which this FFmpeg can't convert, so the model sees pale colours; use FFmpeg 8")
+    stretch = stream.sample_aspect_ratio or Fraction(1)
+    if not 1 / MAX_STRETCH <= stretch <= MAX_STRETCH:
+        raise MediaError(
+            f"{where}: its sample aspect ratio is {stretch}; the limits are 1/{MAX_STRETCH} and {MAX_STRETCH}"
+        )
+    turns, mirrored = 0, False
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        # It sends (x, y) to (ax + cy, bx + dy), with y pointing down.
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        mirrored = a * d < b * c
+        turns = round(np.arctan2(-b, -a if mirrored else a) / (np.pi / 2)) % 4
+    return Look(
+        hdr and CONVERTS_HDR, stretch if abs(stretch - 1) > MIN_STRETCH_CHANGE else Fraction(1), turns, mirrored
+    )
+
+
+def shown_size(frame: av.VideoFrame, look: Look) -> tuple[int, int]:
+    """Height and width."""
+    size = frame.height, _stretched_width(frame, look)
+    return size[::-1] if look.turns % 2 else size
+
+
+def _stretched_width(frame: av.VideoFrame, look: Look) -> int:
+    return max(1, round(frame.width * look.stretch))
+
+
+class Display:
+    """Frames to [height, width, 3] in RGB. One thread uses it at a time."""
+
+    def __init__(self, look: Look, where: object) -> None:
+        self._look, self._where, self._to_rgb = look, where, VideoReformatter()
+
+    def __call__(self, frame: av.VideoFrame) -> np.ndarray:
+        look, width = self._look, _stretched_width(frame, self._look)
+        try:
+            if look.hdr:
+                frame = _standard_range(frame.width, frame.height, frame.format.name, frame.color_trc)(frame)
+            rgb = self._to_rgb.reformat(frame, width, format="rgb24", threads=1).to_ndarray()
+        except av.FFmpegError as error:
+            raise MediaError(
+                f"{self._where}: FFmpeg can't convert its colours ({frame.format.name}, matrix {frame.colorspace}) to "
+                f"RGB: {error.strerror}; re-encode it with the BT.709 matrix"
+            ) from None
+        upright = np.rot90(rgb, look.turns)
+        return upright[:, ::-1] if look.mirrored else upright
+
+
+class _StandardRange:
+    """HDR's reference white becomes white, and what is brighter is clipped."""
+
+    def __init__(self, width: int, height: int, format: str) -> None:
+        self._graph, self._turn = av.filter.Graph(), threading.Lock()
+        self._graph.link_nodes(
+            self._graph.add_buffer(width=width, height=height, format=av.VideoFormat(format), time_base=Fraction(1)),
+            self._graph.add("scale", "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"),
+            self._graph.add("format", "rgb24"),
+            self._graph.add("buffersink"),
+        ).configure()
+
+    def __call__(self, frame: av.VideoFrame) -> av.VideoFrame:
+        with self._turn:
+            self._graph.vpush(frame)
+            return self._graph.vpull()
+
+
+@lru_cache(maxsize=4)
+def _standard_range(width: int, height: int, format: str, _transfer: int) -> _StandardRange:
+    """All decoders share one, since its colour table takes seconds to build."""
+    return _StandardRange(width, height, format)
