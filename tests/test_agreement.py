@@ -80,6 +80,7 @@ def test_stating_seconds_keeps_a_whole_meeting_s_labels(caplog):
     [
         (float, [*TURNS, ("Bo", 19, 195)], "run from 0.0 to 195.0 s, but the media lasts 20.1 s"),
         (lambda time: time / 60, TURNS, "l.csv: ends at 0.3 s, and the media goes on to 20.1 s"),
+        (float, [*TURNS, ("bo.", 19, 20)], "'Bo' and 'bo.' count as two people"),
         (float, [*TURNS, ("task", 0, 20)], "the speaker 'task' spans 100% of the recording"),
         (float, [*TURNS, *(("SPEECH", a, b + 0.1) for _, a, b in TURNS)], "'SPEECH' covers nearly all that the others"),
     ],

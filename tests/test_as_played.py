@@ -10,7 +10,7 @@ import pytest
 from commands import assert_same_arrays, extract, summary
 from media_files import grey, noise_frames, noise_wav, write_media, write_text, write_wav
 from PIL import Image, ImageOps
-from test_timing import FLASH_SLOT, assert_click, click, decode, flash, flashes, noise, write
+from test_timing import CLICK_MS, FLASH_SLOT, assert_click, click, decode, flash, flashes, noise, write
 
 import egocache
 from egocache import EgocacheError, Inputs
@@ -109,7 +109,7 @@ def test_half_a_second_of_damaged_sound_is_marked_and_more_is_a_fault(name, code
         return decode(audio=path)[1]
 
     blocks = damaged(0.94, 1.3)
-    assert_click(blocks, late_ms=2)
+    assert_click(blocks, CLICK_MS - 0.5, late_ms=2)  # Matroska rounds its times to milliseconds
     assert np.flatnonzero(~blocks[0].real_audio).tolist() == [5]
     assert "s of its sound are missing or damaged, in 1 place(s) from " in caplog.text
     with pytest.raises(MediaError, match=r"its sound from 1\.[01] to 2\.0 s can't be decoded"):

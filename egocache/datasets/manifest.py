@@ -4,6 +4,7 @@ import difflib
 import itertools
 import os
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -127,7 +128,16 @@ def _read_row(row: Row, folder: Path, name: str, channel: int | None, label_file
     media = Recording(name, split, group, *timeline, channel, Annotations())
     speech = place_speech(row, said, names, media) if said else None
     boxes = place_boxes(row, sighted, names, media) if sighted else None
-    return replace(media, annotations=anonymise(speech, wearer, boxes, sighted.path if sighted else folder))
+    annotations = anonymise(speech, wearer, boxes, sighted.path if sighted else folder)
+    _note_twins(row, annotations.names)
+    return replace(media, annotations=annotations)
+
+
+def _note_twins(row: Row, people: Sequence[str]) -> None:
+    plain: dict[str, str] = {}
+    for name in people:
+        if (twin := plain.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(".,:;"), name)) != name:
+            log.warning(f"{row.where}: {twin!r} and {name!r} count as two people; spell them alike if they are one")
 
 
 def _read_speech(row: Row, files: LabelFiles, paths: list[Path], names: list[str], media: list[Path]) -> list[Said]:
@@ -140,6 +150,4 @@ def _read_speech(row: Row, files: LabelFiles, paths: list[Path], names: list[str
             f"{row.where}: the wearer is {repr(wearer) if wearer else 'not given'}, "
             f"but the speakers in {', '.join(map(str, paths))} are: {', '.join(speakers)}"
         )
-    if twins := [speaker for speaker in speakers if speaker != wearer and speaker.casefold() == wearer.casefold()]:
-        log.warning(f"{row.where}: the speaker {twins[0]!r} counts as someone other than the wearer, {wearer!r}")
     return said
