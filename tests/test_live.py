@@ -4,8 +4,10 @@ import csv
 import gc
 import itertools
 import json
+import os
 import socket
 import threading
+import time
 import tracemalloc
 from fractions import Fraction
 from pathlib import Path
@@ -15,11 +17,11 @@ import numpy as np
 import pytest
 import torch
 from commands import extract, fit, run
-from media_files import noise_frames, noise_wav, rttm_line, write_media, write_text
+from media_files import noise_frames, noise_wav, rttm_line, write_media, write_text, write_wav
 from test_minicpm import SMALL
 
 import heads
-from egocache import EgocacheError, LiveSource
+from egocache import EgocacheError, LiveFeatures, LiveSource
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.live.ordering import Piece, in_order
 from heads.acting import following
@@ -190,10 +192,19 @@ def compressed(_):
     return write_media("v.mp4", FRAMES[:90], [(0, SOUND[:200_000])], 44_100, "libx264", "aac")
 
 
+def at_an_odd_rate(_):
+    """A cutoff falls between two samples. The picture ends on one, after the sound."""
+    return write_media("odd.mkv", FRAMES[:92], [(0, SOUND[:150_000])], 44_056)
+
+
+def ending_just_short_of_a_cutoff(_):
+    return noise_wav("odd.wav", 17_622 / 11_014, 11_014)
+
+
 REAL = ["rotated_phone.mov", "vfr_no_audio.mp4", "multistream_nasa.mp4", "mono_8k.wav", "no_duration_silent.webm"]
 
 
-@pytest.mark.parametrize("media", [with_holes, compressed, *REAL])
+@pytest.mark.parametrize("media", [with_holes, compressed, at_an_odd_rate, ending_just_short_of_a_cutoff, *REAL])
 def test_a_file_played_live_equals_its_prediction(request, sva, media):
     path = media(None) if callable(media) else request.getfixturevalue("data") / "media" / media
     expected = heads.predict(sva, path, execution=heads.Execution(progress=False))
@@ -212,6 +223,47 @@ def test_a_network_stream_and_a_device(sva, study):
         lines = lines_of(run("heads", "live", sva.path, f"tcp://127.0.0.1:{server.getsockname()[1]}", "--speed", 0))
     np.testing.assert_allclose([line["forecast"] for line in lines[:55]], offline(sva), atol=2e-4)
     assert len(lines_of(run("heads", "live", sva.path, "sine=duration=1", "--format", "lavfi", "--speed", 0))) == 5
+
+
+def test_an_odd_rate_gives_the_cache_s_rows_as_soon_as_the_sound_reaches_each_cutoff():
+    rate = 44_056
+    cache = extract(write_text("m.csv", "audio", write_wav("a.wav", SOUND[: 3 * rate], rate)), "odd", streams=["audio"])
+    live, ends = LiveFeatures(cache.streams, rate=rate), [-(-number * rate // 5) for number in range(16)]
+    for row, (start, end) in zip(cache.recordings["a"].read("audio"), itertools.pairwise(ends), strict=True):
+        assert live.add_sound(SOUND[start : end - 1]) == []
+        (cutoff,) = live.add_sound(SOUND[end - 1 : end])
+        np.testing.assert_allclose(cutoff.rows["audio"], row, 2e-3, 1e-4)
+    assert [cutoff.time for cutoff in live.wait_until(3.2)] == [3.2]
+
+
+@pytest.mark.parametrize("size", [0, 8_000, 300_000], ids=["never starts", "stops at once", "stops later"])
+@pytest.mark.parametrize("kind", ["tcp", "pipe"])
+def test_a_silent_stream_is_an_error_after_one_timeout(monkeypatch, kind, size):
+    monkeypatch.setattr("egocache.live.source.TIMEOUT", 1)
+    data, over = noise_wav("a.wav", 13).read_bytes()[:size], threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        source = f"tcp://127.0.0.1:{server.getsockname()[1]}" if kind == "tcp" else os.mkfifo("pipe") or "pipe"
+
+        def send():
+            with server.accept()[0].makefile("wb") if kind == "tcp" else Path("pipe").open("wb") as sink:
+                sink.write(data)
+                sink.flush()
+                over.wait(4)
+
+        threading.Thread(target=send, daemon=True).start()
+        last = time.monotonic()
+        with pytest.raises(EgocacheError, match=f"{source}: sent no sound or picture for 1 s"):
+            for _ in LiveSource(source):
+                last = time.monotonic()
+        over.set()
+    assert 1 <= time.monotonic() - last < 1.8
+
+
+def test_a_slow_reader_is_not_taken_for_a_silent_stream(monkeypatch):
+    monkeypatch.setattr("egocache.live.source.TIMEOUT", 0.5)
+    source = LiveSource("sine=duration=1", format="lavfi")
+    time.sleep(1)
+    assert max(piece.end for piece in source) == 1
 
 
 def test_sound_waits_for_its_frames_unless_they_have_stalled():
@@ -298,7 +350,7 @@ def test_bad_input_to_the_class(sva):
         (lambda: live.add_sound(SOUND[:9], np.inf), "not a time"),
         (lambda: live.add_frame(np.zeros((9, 9, 3), np.uint8), 0), r"not uint8 \(36, 64, 3\)"),
         (lambda: live.add_boxes({1: (0, 0, 1, 1)}, 0), "boxes=True"),
-        (lambda: heads.Live(sva, rate=44_101), "multiple of 5"),
+        (lambda: heads.Live(sva, rate=44_100.5), "a whole number"),
     ]:
         with pytest.raises(EgocacheError, match=message):
             call()

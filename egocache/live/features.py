@@ -1,5 +1,6 @@
 """Media in pieces of any size to the rows that a cache would hold. The sound is the clock."""
 
+import copy
 import math
 from bisect import bisect
 from collections import deque
@@ -47,8 +48,8 @@ class LiveFeatures:
         execution: Execution | None = None,
     ) -> None:
         """`picture` is the frames' height and width. Without `boxes`, people are pooled from whole frames."""
-        if not MIN_RATE <= rate <= MAX_RATE or rate % plan.STEPS_PER_SECOND:
-            raise EgocacheError(f"a rate of {rate} Hz: give a multiple of 5, from {MIN_RATE} to {MAX_RATE}")
+        if not MIN_RATE <= rate <= MAX_RATE or rate % 1:
+            raise EgocacheError(f"a rate of {rate} Hz: give a whole number from {MIN_RATE} to {MAX_RATE}")
         if picture is not None and (len(picture) != 2 or not all(1 <= side <= MAX_SIDE for side in picture)):
             raise EgocacheError(f"a picture of {picture}: give a height and a width, up to {MAX_SIDE}")
         execution = execution or Execution()
@@ -68,7 +69,9 @@ class LiveFeatures:
     def _restart(self, zero: Fraction) -> None:
         self._zero = self._last_stamp = zero
         self._position, self._resample = 0, CausalResampler(self._rate)  # in samples from zero
-        self._step, self._real = np.zeros(self._rate // plan.STEPS_PER_SECOND, np.float32), False
+        # The resampler takes whole samples in and out. At a rate such as 44,056 Hz that is a second, and not a step.
+        self._span_steps = plan.STEPS_PER_SECOND // math.gcd(self._rate, plan.STEPS_PER_SECOND)
+        self._span, self._real = np.zeros(self._samples_before(self._span_steps), np.float32), False
         self._latest: tuple[Fraction, Picture] | None = None
         self._steps.restart(zero)
 
@@ -111,7 +114,14 @@ class LiveFeatures:
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Cutoff]:
         """Move the clock on where there is no sound."""
-        return self._write(np.zeros(max(0, math.floor(self._samples_until(time))), np.float32), False, skip)
+        missing = math.floor(self._samples_until(time))
+        # A cutoff that falls between two samples is reached all the same.
+        cutoff = math.floor((_exact(time) - self._zero) * plan.STEPS_PER_SECOND)
+        missing = max(0, missing, self._samples_before(cutoff) - self._position)
+        return self._write(np.zeros(missing, np.float32), False, skip)
+
+    def _samples_before(self, cutoff: int) -> int:
+        return -(-cutoff * self._rate // plan.STEPS_PER_SECOND)
 
     def _samples_until(self, time: Time) -> Fraction:
         """After a gap, or a clock that went back, a new recording starts at this time."""
@@ -122,18 +132,24 @@ class LiveFeatures:
         return (time - self._zero) * self._rate - self._position
 
     def _write(self, samples: np.ndarray, real: bool, skip: bool) -> list[Cutoff]:
-        cutoffs, size = [], len(self._step)
+        cutoffs = []
         while len(samples):
-            at = self._position % size
-            part, samples = samples[: size - at], samples[size - at :]
-            self._step[at : at + len(part)] = part
+            cutoff = self._position * plan.STEPS_PER_SECOND // self._rate + 1
+            at, room = self._position % len(self._span), self._samples_before(cutoff) - self._position
+            part, samples = samples[:room], samples[room:]
+            self._span[at : at + len(part)] = part
             self._position, self._real = self._position + len(part), self._real or real
-            if self._position % size == 0:
-                if (slot := plan.new_slot(self._position // size)) is not None:
+            if len(part) == room:
+                if (slot := plan.new_slot(cutoff)) is not None:
                     self._steps.show(slot, self._frame_at(slot), self._boxes_at(slot))
-                cutoffs += self._steps.take(self._resample(self._step), self._real, skip)
+                cutoffs += self._steps.take(self._resampled_step(cutoff), self._real, skip)
                 self._real = False
         return cutoffs
+
+    def _resampled_step(self, cutoff: int) -> np.ndarray:
+        """The filter is causal, so the part of the span that is yet to come changes nothing in this step."""
+        resample = copy.copy(self._resample) if cutoff % self._span_steps else self._resample
+        return resample(self._span).reshape(self._span_steps, -1)[(cutoff - 1) % self._span_steps]
 
     def _frame_at(self, slot: int) -> np.ndarray | None:
         while self._frames and plan.first_slot_showing(self._frames[0][0] - self._zero) <= slot:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,12 @@ from egocache import plan
 from egocache.errors import EgocacheError
 from egocache.live.features import GAP
 from egocache.live.ordering import Piece, in_order
+from egocache.live.silence import until_silent
 from egocache.media.audio import MAX_LATENESS, mono
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, probe_audio, probe_video, seconds
 from egocache.recordings import MediaError, Source, align, log
 
-TIMEOUT = 15  # seconds without a byte
+TIMEOUT = 15  # seconds without sound or picture
 # How far one stream may run ahead before the other counts as stalled. A file loses no time by waiting.
 PATIENCE = {"file": 5, "stream": 2}
 
@@ -41,39 +42,48 @@ class LiveSource:
         placed = _placed(path) if self.is_file else {}
         if format is not None and format not in av.formats_available:
             raise EgocacheError(f"--format {format}: this PyAV has no such format or device")
-        with ExitStack() as closing:
-            try:
-                timeout = None if self.is_file or source == "-" else TIMEOUT
-                media = av.open(address, "r", format, dict(options or {}), timeout=timeout, **LENIENT_TAGS)
-            except av.FFmpegError as error:
-                raise MediaError(f"{source}: can't be opened: {error.strerror}") from None
-            self._media = closing.enter_context(media)
+        self.picture: tuple[int, int] | None = None  # upright
+        pieces = self._read(address, format, dict(options or {}), placed)
+        self._pieces = pieces if self.is_file else until_silent(pieces, TIMEOUT, self._name)
+        next(self._pieces)  # opens it
+        self._early: list[Piece] = []
+        for piece in filter(None, self._pieces) if self._video else ():
+            self._early.append(piece)
+            if self.picture or (piece.end - self._early[0].time > TIMEOUT and not self.is_file):
+                break
+        if self._video and not self.picture:
+            self._pieces.close()
+            raise MediaError(f"{source}: its video stream gives no frame")
+
+    def __iter__(self) -> Generator[Piece, None, None]:
+        with closing(self._pieces):
+            patience = PATIENCE["file" if self.is_file else "stream"]
+            pieces, self._early = itertools.chain(self._early, filter(None, self._pieces)), []
+            yield from in_order(pieces, bool(self._audio), bool(self._video), patience)
+
+    def _read(
+        self, address: str, format: str | None, options: dict[str, str], placed: Mapping[int, Source]
+    ) -> Generator[Piece | None, None, None]:
+        """None once the source is open, and then its pieces."""
+        timeout = None if self.is_file else TIMEOUT + 1  # frees the socket of a stream that we have given up on
+        try:
+            self._media = media = av.open(address, "r", format, options, timeout=timeout, **LENIENT_TAGS)
+        except av.FFmpegError as error:
+            raise MediaError(f"{self._name}: can't be opened: {error.strerror}") from None
+        with media:
             self._audio, self._video = next(iter(media.streams.audio), None), first_video(media)
             streams = [stream for stream in (self._audio, self._video) if stream is not None]
             if not streams or any(stream.codec_context is None for stream in streams):
-                raise MediaError(f"{source}: has no sound or picture that can be decoded")
-            self.rate = self._audio.codec_context.rate if self._audio else plan.SAMPLE_RATE
-            self.channels = self._audio.codec_context.channels if self._audio else 0
-            if channel is not None and not 1 <= channel <= self.channels:
-                raise EgocacheError(f"{source}: has no channel {channel}; channels count from 1")
+                raise MediaError(f"{self._name}: has no sound or picture that can be decoded")
+            self.rate: int = self._audio.codec_context.rate if self._audio else plan.SAMPLE_RATE
+            self.channels: int = self._audio.codec_context.channels if self._audio else 0
+            if self._channel is not None and not 1 <= self._channel <= self.channels:
+                raise EgocacheError(f"{self._name}: has no channel {self._channel}; channels count from 1")
             zero = min(seconds(stream.start_time or 0, stream) for stream in streams)
             self._offsets = {s.index: placed[s.index].offset if self.is_file else -zero for s in streams}
             self._ends = {index: each.offset + each.end for index, each in placed.items()}
-            self.picture: tuple[int, int] | None = None  # upright
-            self._pieces, self._early = self._decode(), list[Piece]()
-            for piece in self._pieces if self._video else ():
-                self._early.append(piece)
-                if self.picture or (piece.end - self._early[0].time > TIMEOUT and not self.is_file):
-                    break
-            if self._video and not self.picture:
-                raise MediaError(f"{source}: its video stream gives no frame")
-            closing.pop_all()
-
-    def __iter__(self) -> Generator[Piece, None, None]:
-        with self._media:
-            patience = PATIENCE["file" if self.is_file else "stream"]
-            early, self._early = self._early, []
-            yield from in_order(itertools.chain(early, self._pieces), bool(self._audio), bool(self._video), patience)
+            yield None
+            yield from self._decode()
 
     def _decode(self) -> Iterator[Piece]:
         position, warned = None, False  # in samples
