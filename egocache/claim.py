@@ -2,13 +2,11 @@
 
 import itertools
 import os
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-
-from filelock import BaseFileLock, Timeout
 
 from egocache import plan
 from egocache.background import Background
@@ -16,6 +14,7 @@ from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
 from egocache.settings import Settings, earshot_of, frame_size_of
+from egocache.store.files import Lock
 from egocache.store.folders import LocalFolder
 from egocache.store.format import CACHE_FILE, SHARD_BLOCKS, Stream
 from egocache.store.records import read_index
@@ -62,14 +61,15 @@ class Claim:
         self,
         root: Path,
         recording: Recording,
-        lock: BaseFileLock,
+        lock: Lock,
         settings: Settings,
+        all_streams: Collection[str],
         lead_in: Callable[[int], int],
         decoders: Decoders,
     ) -> None:
         self.recording, self.lock = recording, lock
         self.todo: Future[Todo | None] = Future()  # None where another process holds the recording
-        self._root, self._settings, self._lead_in = root, settings, lead_in
+        self._root, self._settings, self._all_streams, self._lead_in = root, settings, all_streams, lead_in
         self.blocks = Background(self._decode(decoders, decoders.next_in_line()), SHARD_BLOCKS)
 
     def close(self) -> None:
@@ -90,15 +90,13 @@ class Claim:
             yield from read_blocks(self.recording, blocks, size, decoders, place, sound, earshot_of(self._settings))
 
     def _take(self) -> Todo | None:
-        try:
-            self.lock.acquire(blocking=False)
-        except Timeout:
+        if not self.lock.take():
             return None
         streams = _current_streams(self._root)
         arrays = {
             name: layouts(name, stream.settings, stream.width, self.recording) for name, stream in streams.items()
         }
-        writer = RecordingWriter(self._root, self.recording, streams, arrays, self._settings.streams)
+        writer = RecordingWriter(self._root, self.recording, streams, arrays, self._settings.streams, self._all_streams)
         missing = {name: writer.missing_shards(name) for name in self._settings.streams}
         from_tokens = writer.stored().is_finished("visual") and can_pool(streams)
         pool_again = missing.pop("people", []) if from_tokens else []

@@ -45,6 +45,7 @@ class Assignment:
     device: torch.device
     batch: int
     cores: int
+    all_streams: Sequence[str] = ()  # that the command makes, in this model's pass or another's
 
 
 class Worker:
@@ -62,7 +63,8 @@ class Worker:
         decoders = Decoders(job.cores, None if job.execution.plain else job.device.index)
 
         def claim(recording: Recording) -> Claim:
-            return Claim(job.root, recording, locks[recording.id], job.settings, self._batcher.lead_in, decoders)
+            own = locks[recording.id]
+            return Claim(job.root, recording, own, job.settings, job.all_streams, self._batcher.lead_in, decoders)
 
         def extract_all(recordings: Sequence[Recording]) -> list[Recording]:
             with closing(started_ahead(claim, recordings, CLAIMS_AT_ONCE)) as claims:

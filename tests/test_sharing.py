@@ -117,7 +117,7 @@ def test_copy_refuses_damage_then_resumes_and_mends(sample_cache, cache_copy):
         (["new", "--streams", "smell"], "choose from global, audio, visual, people"),
         (["new", "--split", "val"], "choose from train, dev, test"),
         (["cache", "--streams", "audio"], "holds other files or another cache"),
-        (["."], "holds other files or another cache"),
+        (["."], "holds other files and no cache"),
         (["nothing://a/b"], "Protocol not known"),
     ],
 )

@@ -1,16 +1,21 @@
 """A cache's folder, on disk or at an fsspec URL. Nothing read through one lies outside it."""
 
 import os
+import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import unquote
 
 from egocache.errors import EgocacheError
 from egocache.store.files import LOCKS, lock, write_atomically
 
 PIECE_BYTES = 2**22
+SILENCE = 60  # seconds without a byte, after which an HTTP server is given up on
+HUB_REPOSITORY = re.compile(r"hf://(?!buckets/)(?:(dataset|space|model)s/)?([^/@]*/?[^/@]*)(?:@([^/]+))?/?(.*)")
 
 
 class DamageError(EgocacheError):
@@ -40,6 +45,9 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self) -> set[str]: ...
+
+    @abstractmethod
+    def is_folder(self) -> bool: ...
 
     def locked(self, name: str) -> AbstractContextManager[object]:
         """Keeps writers apart, where the file system can."""
@@ -94,6 +102,9 @@ class LocalFolder(Folder):
             raise EgocacheError(f"{self}: is a file, not a folder")
         return {path.name for path in self.location.iterdir()} if self.location.exists() else set()
 
+    def is_folder(self) -> bool:
+        return self.location.is_dir()
+
 
 class RemoteFolder(Folder):
     def __init__(self, url: str) -> None:
@@ -101,7 +112,7 @@ class RemoteFolder(Folder):
 
         self.location = url.rstrip("/")
         with self._errors(""):
-            self._files, self._path = url_to_fs(self.location)
+            self._files, self._path = url_to_fs(self.location, **_options(self.location))
 
     def __truediv__(self, name: str) -> "RemoteFolder":
         return RemoteFolder(f"{self}/{name}")
@@ -112,6 +123,8 @@ class RemoteFolder(Folder):
             yield
         except (FileNotFoundError, EgocacheError):
             raise
+        except TimeoutError:
+            raise EgocacheError(f"{self}/{name}: the server fell silent; run the same command again") from None
         # Each protocol's library has its own errors.
         except Exception as error:
             raise EgocacheError(f"{self}/{name}: {str(error).strip() or type(error).__name__}") from None
@@ -125,8 +138,6 @@ class RemoteFolder(Folder):
 
     def write(self, name: str, data: bytes) -> None:
         with self._errors(name):
-            if "http" in self._files.protocol:
-                raise PermissionError("HTTP can only be read")
             if not getattr(self._files, "async_impl", False):  # object stores have no folders
                 self._files.makedirs(f"{self._path}/{name}".rpartition("/")[0], exist_ok=True)
             self._files.pipe_file(f"{self._path}/{name}", data)
@@ -136,7 +147,36 @@ class RemoteFolder(Folder):
             listed = self._files.ls(self._path, detail=False, refresh=True) if self._files.exists(self._path) else []
             return {name.rstrip("/").rpartition("/")[2] for name in listed}
 
+    def is_folder(self) -> bool:
+        with self._errors(""):
+            return self._files.isdir(self._path)
+
+
+def _options(url: str) -> dict[str, object]:
+    """Left alone, aiohttp ignores the proxy variables and ends any download after five minutes."""
+    if not url.startswith(("http://", "https://")):
+        return {}
+    from aiohttp import ClientTimeout
+
+    return {"client_kwargs": {"trust_env": True, "timeout": ClientTimeout(connect=SILENCE, sock_read=SILENCE)}}
+
 
 def open_folder(location: str | Path) -> Folder:
     text = str(location).removeprefix("file://")
     return RemoteFolder(text) if "://" in text else LocalFolder(Path(text))
+
+
+def open_destination(location: str | Path) -> Folder:
+    """Refuses, before any request, a place that a cache can't be written to file by file."""
+    if str(location).startswith(("http://", "https://")):
+        raise EgocacheError(f"{location}: HTTP can only be read")
+    if hub := HUB_REPOSITORY.fullmatch(str(location)):
+        kind, repository, revision, inside = hub.groups()
+        command = ["hf", "upload", repository, "FOLDER", inside.rstrip("/") or ".", "--repo-type", kind or "model"]
+        command += ["--revision", unquote(revision)] if revision else []
+        command += ["--private", "--exclude", f"{LOCKS}/*"]
+        raise EgocacheError(
+            f"{location}: each file would be a commit, and the hub allows too few of those. Write the cache to a "
+            f"folder, and then upload that FOLDER in a few commits:\n  {shlex.join(command)}"
+        )
+    return open_folder(location)

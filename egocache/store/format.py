@@ -100,6 +100,20 @@ def array_layouts(
     return layouts
 
 
+def fullest_layouts(stream: str) -> dict[str, ArrayLayout]:
+    """Every array that the stream can have, each at its smallest."""
+    return array_layouts(stream, 1, 1, 1, (1, 1), 1)
+
+
+def known_arrays() -> set[str]:
+    return {array for stream in STREAMS for array in fullest_layouts(stream)}
+
+
+def own_arrays(stream: str) -> set[str]:
+    """Those that it shares with no other stream."""
+    return set(fullest_layouts(stream)).difference(*(fullest_layouts(other) for other in STREAMS if other != stream))
+
+
 def count_shards(cutoffs: int) -> int:
     return -(-cutoffs // SHARD_ROWS["time"])
 

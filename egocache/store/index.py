@@ -7,28 +7,20 @@ from pathlib import Path
 from egocache.errors import EgocacheError
 from egocache.recordings import Dataset, log
 from egocache.store import format
-from egocache.store.files import INDEX_LOCK, NOT_CONTENT, lock
+from egocache.store.files import INDEX_LOCK, lock
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import Stream
-from egocache.store.records import Index, read_index, read_record
+from egocache.store.ownership import existing_index, stored_streams
+from egocache.store.records import Index, read_index, read_record, recording_folder
 from egocache.store.sources import glance_at
 
 
 def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mapping[str, object]]) -> Index | None:
     """The cache already there, if any. Refuses one that differs in its origin, or in any of the given settings."""
-    folder = LocalFolder(root)
-    names = folder.names()
-    if format.CACHE_FILE not in names and names - NOT_CONTENT - {"recordings"}:
-        raise EgocacheError(f"{root}: holds other files and no cache; choose another --out")
+    index = existing_index(LocalFolder(root))
     for parent, folders, files in os.walk(root):
         if link := next((path for name in (*folders, *files) if (path := Path(parent, name)).is_symlink()), None):
             raise EgocacheError(f"{link}: is a link, and nothing is written through one; copy the cache with `cp -rL`")
-    try:
-        index = read_index(folder) if format.CACHE_FILE in names else None
-    except DamageError:
-        if "recordings" not in names:
-            raise
-        index = None
     if index is None:
         return None
     if (index.dataset, index.synthetic) != (dataset.name, dataset.synthetic):
@@ -86,6 +78,7 @@ def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) ->
             dataset.licence,
             {**streams, **(old.streams if old else {})},
             {name: inputs[name] for name in expected},
+            old.unknown if old else {},
         )
         if new != old:
             LocalFolder(root).write(format.CACHE_FILE, new.encode())
@@ -97,8 +90,12 @@ def _check_orphans(root: LocalFolder, expected: tuple[str, ...], streams: Mappin
         try:
             record = read_record(root, name, streams)
         except DamageError:
-            continue
-        if record and record["streams"].keys() - streams.keys():
+            record = None
+        held = set(record["streams"]) if record else stored_streams(recording_folder(root, name), None)
+        if unknown := sorted(held - set(format.STREAMS)):
             raise EgocacheError(
-                f"{root}: lost its cache.json; give --streams {','.join(record['streams'])} to restore it"
+                f"{root}: lost its cache.json, and holds {unknown[0]} from a later egocache; upgrade to restore it"
             )
+        if held - streams.keys():
+            needed = ",".join(stream for stream in format.STREAMS if stream in held or stream in streams)
+            raise EgocacheError(f"{root}: lost its cache.json; give --streams {needed} to restore it")

@@ -1,6 +1,7 @@
 """Reading a cache. Nothing missing or damaged is ever returned as data."""
 
 import io
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from egocache import plan
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError
 from egocache.people import boxes_in_use
-from egocache.recordings import MAX_TRACKS, Speech
+from egocache.recordings import MAX_TRACKS, Speech, log
 from egocache.store import format, records
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.format import Stream
@@ -202,6 +203,17 @@ class Cache:
         return tuple(name for name in self.expected if name not in finished)
 
 
+def array_metadata(folder: Folder, record: Record, streams: Iterable[str]) -> dict[str, Record]:
+    """What goes into the group's zarr.json for these streams. zarr would act on it, so it must pass our own check."""
+    metadata = {}
+    for array in dict.fromkeys(array for stream in streams for array in record["streams"][stream]["arrays"]):
+        if (name := format.metadata_file(array)) in record["files"]:
+            with well_formed(folder / name):
+                ShardedArray.parse(array, data := records.read_listed(folder, record, name))
+            metadata[array] = json.loads(data)
+    return metadata
+
+
 def read_records(root: Folder, index: records.Index) -> dict[str, Record]:
     """Of the recordings that have been started."""
     with ThreadPoolExecutor(8) as pool:
@@ -212,6 +224,8 @@ def read_records(root: Folder, index: records.Index) -> dict[str, Record]:
 def open_cache(path: str | Path) -> Cache:
     """Open a folder or an fsspec URL for reading. It needs no media or weights, and may be read-only."""
     index = records.read_index(root := open_folder(path))
+    if index.unknown:
+        log.warning(f"{root}: also holds {', '.join(index.unknown)}, which only a later egocache can read")
     recordings = {
         name: CachedRecording(records.recording_folder(root, name), record, index.streams, index.is_current(record))
         for name, record in read_records(root, index).items()

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypedDict
 
 from egocache import plan
@@ -18,7 +18,11 @@ from egocache.validation import Malformed, entry, parse_json, typed
 MAX_JSON_BYTES, MAX_FILE_BYTES = 64 * 10**6, 2 * 10**9
 MAX_RECORDINGS, MAX_WIDTH, MAX_LAYERS, MAX_NAME = 100_000, 16_384, 256, 1000
 MAX_CUTOFFS = MAX_HOURS * 3600 * plan.STEPS_PER_SECOND
-FILE_NAME = re.compile(r"(speech|boxes)\.parquet|features\.zarr/(zarr\.json|[a-z_]+/(zarr\.json|c/[0-9]+(/0){0,3}))")
+MAX_RANK, MAX_DEPTH = 8, 4  # of a later release's arrays, and of the paths of its other files
+NAME = re.compile(r"[a-z][a-z0-9_-]{0,99}")  # of a stream or an array
+FILE_NAME = re.compile(
+    rf"(speech|boxes)\.parquet|features\.zarr/(zarr\.json|{NAME.pattern}/(zarr\.json|c(/[0-9]{{1,9}}){{1,{MAX_RANK}}}))"
+)
 DESCRIPTION = {  # what the fields that tie a recording to its inputs are called in a message
     "media_id": "media",
     "cutoffs": "length",
@@ -85,6 +89,7 @@ class Index:
     licence: str | None
     streams: Mapping[str, Stream]
     inputs: Mapping[str, str | None]  # each recording's `inputs_id` when it was last surveyed; None if that failed
+    unknown: Mapping[str, Record] = field(default_factory=dict)  # a later release's streams, as it wrote them
 
     @property
     def expected(self) -> tuple[str, ...]:
@@ -96,10 +101,11 @@ class Index:
 
     def encode(self) -> bytes:
         streams = {name: asdict(self.streams[name]) for name in format.STREAMS if name in self.streams}
+        streams = {name: {k: v for k, v in own.items() if k != "name"} for name, own in streams.items()}
         return format.encode_json(
             {
                 "origin": {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence},
-                "streams": {name: {k: v for k, v in own.items() if k != "name"} for name, own in streams.items()},
+                "streams": {**streams, **self.unknown},
                 "recordings": [
                     {"id": name, "folder": format.folder_name(name), "inputs_id": id}
                     for name, id in self.inputs.items()
@@ -151,7 +157,7 @@ def read_index(root: Folder) -> Index:
     with well_formed(root / format.CACHE_FILE):
         listed = entry(content, "streams", dict[str, dict])
         streams = {name: typed(fields | {"name": name}, Stream) for name, fields in listed.items()}
-        if not streams or streams.keys() - set(format.STREAMS):
+        if not streams or not all(map(NAME.fullmatch, streams)):
             raise Malformed(f"its streams are {list(streams)}")
         for stream in streams.values():
             within("a stream's width", stream.width, 1, MAX_WIDTH)
@@ -165,7 +171,9 @@ def read_index(root: Folder) -> Index:
         _names(origin["dataset"], origin["licence"] or "", *inputs)
         if [each["folder"] for each in recordings] != list(map(format.folder_name, inputs)):
             raise Malformed("a recording is listed twice, or under a folder that is not its own")
-        return Index(origin["dataset"], origin["synthetic"], origin["licence"], streams, inputs)
+        known = {name: stream for name, stream in streams.items() if name in format.STREAMS}
+        unknown = {name: fields for name, fields in listed.items() if name not in known}
+        return Index(origin["dataset"], origin["synthetic"], origin["licence"], known, inputs, unknown)
 
 
 def recording_folder(root: Folder, recording_id: str) -> Folder:
@@ -191,14 +199,19 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
         )
         within("the number of cutoffs", record["cutoffs"], 1, MAX_CUTOFFS)
         within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
+        unknown = record["streams"].keys() - set(format.STREAMS)
         for name, file in record["files"].items():
-            if not FILE_NAME.fullmatch(name):
+            if not FILE_NAME.fullmatch(name) and not (unknown and _is_extra_file(name)):
                 raise Malformed(f"it lists {name!r}, which is no file of a cache")
             within(f"the size of {name}", file["size"], 1, MAX_FILE_BYTES)
             _names(file["sha256"])
         for name, own in record["streams"].items():
-            if name not in format.STREAMS:
-                raise Malformed(f"it has a stream named {name!r}")
+            if name in unknown:
+                if not all(map(NAME.fullmatch, (name, *own["arrays"]))):
+                    raise Malformed(f"it has a stream named {name!r}, with the arrays {list(own['arrays'])}")
+                for rank in own["arrays"].values():
+                    within("an array's number of dimensions", rank, 1, MAX_RANK)
+                continue
             least, most = (ranks(format.array_layouts(name, 1, 1, 1, *rest)) for rest in ((None, 0), ((1, 1), 1)))
             if not least.items() <= own["arrays"].items() <= most.items():
                 raise Malformed(f"the {name} stream has other arrays than it should")
@@ -207,12 +220,24 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
     return record
 
 
+def _is_extra_file(name: str) -> bool:
+    """Whether a later release may keep a file of its own by this name, beside the arrays."""
+    taken = format.RECORDING_FILE, format.FEATURES, format.SPEECH_FILE, format.BOXES_FILE
+    parts = name.split("/")
+    return parts[0] not in taken and len(parts) <= MAX_DEPTH and all(map(format.PLAIN_ID.fullmatch, parts))
+
+
 def ranks(layouts: Mapping[str, format.ArrayLayout]) -> dict[str, int]:
     return {array: len(layout.shape) for array, layout in layouts.items()}
 
 
 def stream_files(record: Record, stream: str) -> list[str]:
-    """All that the stream has when it is finished."""
+    """All that the stream has when it is finished. A later release's is given every file that is no other's."""
+    if stream not in format.STREAMS:
+        arrays = {name: own["arrays"].keys() for name, own in record["streams"].items()}
+        others = tuple(f"{format.FEATURES}/{array}/" for array in set().union(*arrays.values()) - arrays[stream])
+        common = format.GROUP_FILE, format.SPEECH_FILE, format.BOXES_FILE
+        return [name for name in record["files"] if name not in common and not name.startswith(others)]
     shards = range(format.count_shards(record["cutoffs"]))
     return [
         name

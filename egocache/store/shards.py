@@ -16,7 +16,8 @@ import numpy as np
 from egocache.store.format import shard_file
 from egocache.validation import Malformed, entry, parse_json
 
-DTYPES = ("bool", "int32", "float16", "float32", "float64")
+INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
+DTYPES = ("bool", *INTEGERS, "float16", "float32", "float64")
 CHECKSUM_BYTES = 4
 
 

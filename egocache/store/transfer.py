@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from tqdm import tqdm
 
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS, log
-from egocache.store import format, records
-from egocache.store.files import INDEX_LOCK, NOT_CONTENT
-from egocache.store.folders import DamageError, Folder, open_folder
-from egocache.store.reader import Cache, CachedRecording, open_cache, read_records
+from egocache.store import format, ownership, records
+from egocache.store.files import INDEX_LOCK
+from egocache.store.folders import DamageError, Folder, open_destination, open_folder
+from egocache.store.reader import Cache, CachedRecording, array_metadata, open_cache, read_records
 from egocache.store.records import Index, Record
 
 
@@ -41,12 +42,14 @@ def copy(
     """Copy a cache, or some streams and splits of it, as a cache in its own right. Run it again to resume or mend."""
     origin = Origin.open(source)
     index = origin.index
-    for flag, given, known in (("streams", streams, list(index.streams)), ("split", splits, SPLITS)):
+    for flag, given, known in (("streams", streams, [*index.streams, *index.unknown]), ("split", splits, SPLITS)):
         if given is not None and (not given or set(given) - set(known)):
             raise EgocacheError(f"--{flag} {','.join(given)}: choose from {', '.join(known)}")
     kept = {name: stream for name, stream in index.streams.items() if streams is None or name in streams}
     left_out = {name for name, record in origin.records.items() if record["split"] not in (splits or SPLITS)}
-    index = replace(index, streams=kept, inputs={name: id for name, id in index.inputs.items() if name not in left_out})
+    unknown = {name: fields for name, fields in index.unknown.items() if streams is None or name in streams}
+    inputs = {name: id for name, id in index.inputs.items() if name not in left_out}
+    index = replace(index, streams=kept, inputs=inputs, unknown=unknown)
     if not index.expected:
         raise EgocacheError(f"{origin.root}: has no recording in {' or '.join(splits or ())}")
     for name in index.expected:
@@ -73,6 +76,7 @@ def merge(caches: Sequence[str | Path], out: str | Path, *, progress: bool = Tru
         {name: stream for index in reversed(indices) for name, stream in index.streams.items()},
         dict.fromkeys(sorted({name for index in indices for name in index.expected}))
         | {name: record["inputs_id"] for origin in reversed(origins) for name, record in origin.records.items()},
+        {name: fields for index in reversed(indices) for name, fields in index.unknown.items()},
     )
     merged = _assemble(origins, index, out, progress)
     if unfinished := merged.unfinished():
@@ -92,6 +96,9 @@ def _conflicts(first: Origin, second: Origin) -> list[str]:
             ]
             shown = (f"{key}: {ours.settings.get(key)!r} against {theirs.settings.get(key)!r}" for key in keys)
             conflicts.append(f"the ids of {name} differ ({', '.join(shown)})")
+    for name in sorted(first.index.unknown.keys() & second.index.unknown.keys()):
+        if first.index.unknown[name]["id"] != second.index.unknown[name]["id"]:
+            conflicts.append(f"the ids of {name} differ")
     for name in sorted(first.records.keys() & second.records.keys()):
         if differing := records.differences(first.records[name], second.records[name]):
             conflicts.append(f"{name} differs in its {differing}")
@@ -108,7 +115,7 @@ def _conflicts(first: Origin, second: Origin) -> list[str]:
 
 
 def _assemble(origins: Sequence[Origin], index: Index, destination: str | Path, progress: bool) -> Cache:
-    target = open_folder(destination)
+    target = open_destination(destination)
 
     def assemble(name: str) -> None:
         with target.locked(format.folder_name(name)):
@@ -129,56 +136,59 @@ def _assemble(origins: Sequence[Origin], index: Index, destination: str | Path, 
 
 def _check_target(target: Folder, index: Index) -> None:
     """It must be empty or an earlier copy, whose cache.json may be damaged: that is what a second copy is for."""
-    names = target.names() - NOT_CONTENT
-    try:
-        same = not names or (records.read_index(target) == index if format.CACHE_FILE in names else None)
-    except DamageError:
-        same = None
-    if same is None and names - {format.CACHE_FILE} == {"recordings"}:
-        same = (target / "recordings").names() <= set(map(format.folder_name, index.expected))
+    if (there := ownership.existing_index(target)) is not None:
+        same = there == index
+    else:
+        ours = {str(each) for each in ownership.recording_folders(target) if ownership.is_our_recording(each)}
+        begun = [name for name in index.expected if str(records.recording_folder(target, name)) in ours]
+        streams = {*index.streams, *index.unknown}
+        same = len(begun) == len(ours) and all(_found(target, name, index)[1] <= streams for name in begun)
     if not same:
         raise EgocacheError(f"{target}: holds other files or another cache; choose a new folder")
 
 
+def _found(target: Folder, name: str, index: Index) -> tuple[Record | None, set[str]]:
+    """A recording at the destination: its record unless that is lost or damaged, and its streams."""
+    with suppress(DamageError):
+        if record := records.read_record(target, name, index.streams):
+            return record, set(record["streams"])
+    return None, ownership.stored_streams(records.recording_folder(target, name), None, index.unknown)
+
+
 def _assemble_recording(origins: Sequence[Origin], index: Index, name: str, target: Folder) -> None:
-    giver = {
-        stream: origin
-        for stream in index.streams
-        for origin in reversed(origins)
-        if stream in origin.index.streams and records.is_finished(origin.records.get(name), stream)
-    }
+    giver = {}
+    for stream in (*(known for known in format.STREAMS if known in index.streams), *index.unknown):
+        holders = [origin for origin in origins if stream in origin.index.streams or stream in origin.index.unknown]
+        if finished := [origin for origin in holders if records.is_finished(origin.records.get(name), stream)]:
+            # We can't tell when a later release's stream is finished, so the fullest one is taken.
+            giver[stream] = max(finished, key=lambda origin: len(records.stream_files(origin.records[name], stream)))
     if not giver:
         return
     first = next(iter(giver.values()))
     source_of = dict.fromkeys(records.label_files(first.records[name]), first)
-    for stream, origin in giver.items():
+    for stream, origin in reversed(giver.items()):
         source_of |= dict.fromkeys(records.stream_files(origin.records[name], stream), origin)
     record: Record = first.records[name] | {
         "inputs_id": index.inputs[name],
-        "streams": {
-            stream: giver[stream].records[name]["streams"][stream] for stream in format.STREAMS if stream in giver
-        },
+        "streams": {stream: origin.records[name]["streams"][stream] for stream, origin in giver.items()},
         "files": {file: origin.records[name]["files"][file] for file, origin in source_of.items()},
     }
     folder = records.recording_folder(target, name)
-    try:
-        there = records.read_record(target, name, index.streams)
-    except DamageError:
-        there = None
-    if there and (differing := records.differences(there, record) or "streams" * bool(there["streams"].keys() - giver)):
+    there, streams = _found(target, name, index)
+    if differing := (there and records.differences(there, record)) or "streams" * bool(streams - giver.keys()):
         raise EgocacheError(f"{folder}: is there already, and differs in its {differing}; choose a new folder")
+    ownership.check_replaceable(folder, there, record)
 
-    metadata = {}
-    for file, origin in source_of.items():
+    for file in sorted(source_of, key=lambda file: file != ownership.FIRST_FILE):
         try:
-            data = records.read_listed(folder, record, file)
+            records.check_listed(folder, record, file)
         except DamageError:
-            folder.write(file, data := records.read_listed(records.recording_folder(origin.root, name), record, file))
-        if file.endswith("/zarr.json"):
-            # zarr would act on whatever is copied into the group's metadata, so it must pass our reader first.
-            CachedRecording(folder, record, index.streams).shape(array := file.split("/")[1])
-            metadata[array] = json.loads(data)
-    group = json.dumps(records.group_metadata(metadata)).encode()
+            source = records.recording_folder(source_of[file].root, name)
+            folder.write(file, records.read_listed(source, record, file))
+    copied = CachedRecording(folder, record, index.streams)
+    for array in copied.arrays:
+        copied.shape(array)
+    group = json.dumps(records.group_metadata(array_metadata(folder, record, giver))).encode()
     folder.write(format.GROUP_FILE, group)
     record["files"][format.GROUP_FILE] = records.file_entry(group)
     folder.write(format.RECORDING_FILE, format.encode_json(record))

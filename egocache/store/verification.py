@@ -1,6 +1,5 @@
 """Every file of a cache against its recorded hash."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from tqdm import tqdm
 
 from egocache.store import format, records
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
-from egocache.store.reader import CachedRecording
+from egocache.store.reader import CachedRecording, array_metadata
 from egocache.store.records import Index
 from egocache.validation import Malformed, parse_json
 
@@ -59,8 +58,7 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
     try:
         for array in recording.arrays:
             recording.shape(array)
-        own = {array: format.metadata_file(array) for array in recording.arrays}
-        expected = {array: json.loads(records.read_listed(folder, record, file)) for array, file in own.items()}
+        expected = array_metadata(folder, record, record["streams"])
         with records.well_formed(folder / format.GROUP_FILE):
             if parse_json(records.read_listed(folder, record, format.GROUP_FILE)) != records.group_metadata(expected):
                 raise Malformed("it disagrees with the arrays' own metadata")

@@ -1,9 +1,9 @@
 """One recording's folder. A file is renamed into place first, and counts only once recording.json lists it."""
 
 import copy
-import shutil
-import warnings
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,12 @@ from zarr.storage import MemoryStore
 from egocache import plan
 from egocache.errors import EgocacheError
 from egocache.recordings import MediaError, Recording, log
-from egocache.store import format, records
+from egocache.store import format, ownership, records
 from egocache.store.files import write_atomically
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import ArrayLayout, Stream
-from egocache.store.reader import CachedRecording
+from egocache.store.reader import CachedRecording, array_metadata
 from egocache.store.sources import check_unchanged, describe_recording
-
-# zarr says that consolidated metadata is not yet in its specification. It lets xarray open a cache without listing.
-warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
 
 
 class RecordingWriter:
@@ -39,59 +36,107 @@ class RecordingWriter:
         streams: Mapping[str, Stream],
         layouts: Mapping[str, Mapping[str, ArrayLayout]],
         wanted: Collection[str],
+        remade: Collection[str] = (),
     ) -> None:
-        """`streams` and `layouts` cover every stream of the cache; `wanted` are those to begin if absent."""
+        """`streams` and `layouts` cover every stream of the cache that this release knows.
+
+        `wanted` are those to begin if absent, and `remade` any others that the same command makes in another pass.
+        """
         self.recording, self._streams = recording, streams
         self._folder = root / "recordings" / format.folder_name(recording.id)
         self._folder.mkdir(parents=True, exist_ok=True)
+        folder, damage = LocalFolder(self._folder), None
         try:
             self._committed = records.read_record(LocalFolder(root), recording.id, streams)
         except DamageError as error:
-            log.warning(f"{error.problem}, so {recording.id} is extracted again")
-            self._committed = None
+            self._committed, damage = None, error.problem
         self._suspect = (self._folder / format.SUSPECT_MARK).exists()
         old = self._committed or {"sources": [], "streams": {}, "files": {}}
         self._record = record = describe_recording(recording, old["sources"])
 
-        kept = {name: entry for name, entry in old["streams"].items() if name in streams}
-        if kept and old["pooling"] and not record["pooling"]:
-            raise MediaError(
-                f"{self._folder}: was extracted with video, and has none now; restore that, or delete this"
-            )
-        if self._committed and old["media_id"] != record["media_id"]:
-            log.warning(f"{recording.id}: its media changed, so it is extracted again")
-            kept = {}
-        elif self._committed:
-            stale = {"global", "audio"} if old["channel"] != record["channel"] else set()
-            stale |= {"people"} if old["boxes_id"] != record["boxes_id"] else set()
-            kept = {name: entry for name, entry in kept.items() if name not in stale}
+        stale, cause = _stale_streams(self._committed, record, damage)
+        kept = {name: entry for name, entry in old["streams"].items() if name not in stale}
+        # What this release doesn't know, or cache.json doesn't list, is passed on untouched.
+        foreign = {name: entry for name, entry in kept.items() if name not in streams}
         record["streams"] = {
             name: kept.get(name) or {"id": streams[name].id, "arrays": records.ranks(layouts[name]), "provenance": []}
             for name in streams
             if name in kept or name in wanted
         }
         self._layouts = {array: layout for name in record["streams"] for array, layout in layouts[name].items()}
+        record["streams"] |= foreign
         valid = {array for entry in kept.values() for array in entry["arrays"]}
-        still_true = {
-            format.SPEECH_FILE: old.get("speech_id") == record["speech_id"],
-            format.BOXES_FILE: old.get("boxes_id") == record["boxes_id"],
-            format.GROUP_FILE: valid == set(self._layouts) and kept.keys() == old["streams"].keys(),
-        }
-        record["files"] = {
-            name: file
-            for name, file in old["files"].items()
-            if (still_true[name] if name in still_true else name.split("/")[1] in valid) and self._is_whole(old, name)
-        }
-        # Forget what is stale before touching it, so that no kill leaves a listed file altered.
+        record["files"] = self._sound_files(old, kept, foreign)
+
+        ownership.check_replaceable(folder, self._committed, record)
+        if stale and (self._committed or ownership.is_our_recording(folder)):
+            self._check_loss(root, stale, cause, {*wanted, *remade})
+        foreign_metadata = array_metadata(folder, old, foreign)
+
+        # Delete a file while a record still claims it, and forget it before altering it. Then no kill does harm.
+        ours = ownership.claimed_files(self._committed) if self._committed else self._unrecorded_files()
+        self._delete(ours - ownership.claimed_files(record))
         self._commit()
         (self._folder / format.SUSPECT_MARK).unlink(missing_ok=True)
-        for folder in (self._folder / format.FEATURES).glob("*/"):
-            if folder.name not in valid:
-                shutil.rmtree(folder)
+        self._delete(name for name in ours if _array_of(name) not in (None, *valid) and name not in record["files"])
         self._write_annotations()
         self._encoded: dict[str, Any] = {}
-        self._arrays = self._write_metadata()
+        self._arrays = self._write_metadata(foreign_metadata)
         self._commit()
+
+    def _sound_files(self, old: records.Record, kept: records.Record, foreign: Collection[str]) -> records.Record:
+        """The listed files that still hold. `kept` are the entries of the streams that do."""
+        valid = {array for entry in kept.values() for array in entry["arrays"]}
+        still_true = {
+            format.SPEECH_FILE: old.get("speech_id") == self._record["speech_id"],
+            format.BOXES_FILE: old.get("boxes_id") == self._record["boxes_id"],
+            format.GROUP_FILE: kept.keys() == old["streams"].keys() == self._record["streams"].keys(),
+        }
+        theirs = {name for stream in foreign for name in records.stream_files(old, stream)}
+        return {
+            name: file
+            for name, file in old["files"].items()
+            if (name in theirs and _array_of(name) not in self._layouts)
+            or (still_true.get(name, _array_of(name) in valid) and self._is_whole(old, name))
+        }
+
+    def _check_loss(self, root: Path, stale: set[str], cause: str, remade: set[str]) -> None:
+        """Refuse to give up features that this command won't make again."""
+        old, folder = self._committed, LocalFolder(self._folder)
+        if old is None:
+            doomed = ownership.stored_streams(folder, None, records.read_index(LocalFolder(root)).unknown)
+        else:
+            doomed = ownership.stored_streams(folder, old) & stale
+        had = {source.get("kind") for source in old["sources"]} if old else {"video"} if "visual" in doomed else set()
+        if gone := sorted({"audio", "video"} & had - {source["kind"] for source in self._record["sources"]}):
+            raise MediaError(f"{folder}: was extracted with {gone[0]}, and has none now; restore that, or delete this")
+        if lost := doomed - remade:
+            needed = ",".join(name for name in format.STREAMS if name in doomed | remade)
+            cure = f"give --streams {needed}" if lost <= set(format.STREAMS) else "upgrade egocache"
+            raise MediaError(
+                f"{cause}, and this command would not make {', '.join(sorted(lost))} again, so nothing was deleted. "
+                f"To go on, {cure}, or delete {folder}"
+            )
+        if doomed - {"people"}:
+            log.warning(f"{cause}, so {self.recording.id} is extracted again")
+
+    def _unrecorded_files(self) -> set[str]:
+        """Where the record is lost: the files of our own arrays, if the folder is ours."""
+        if not ownership.is_our_recording(LocalFolder(self._folder)):
+            return set()
+        paths = (
+            path for array in format.known_arrays() for path in (self._folder / format.FEATURES / array).rglob("*")
+        )
+        names = (path.relative_to(self._folder).as_posix() for path in paths if path.is_file())
+        return set(filter(records.FILE_NAME.fullmatch, names))
+
+    def _delete(self, names: Iterable[str]) -> None:
+        """With the folders that they leave empty."""
+        for path in (self._folder / name for name in names):
+            path.unlink(missing_ok=True)
+            for parent in path.relative_to(self._folder).parents[:-1]:
+                with suppress(OSError):
+                    (self._folder / parent).rmdir()
 
     def missing_shards(self, stream: str) -> list[int]:
         arrays = self._record["streams"][stream]["arrays"]
@@ -139,7 +184,7 @@ class RecordingWriter:
         self._arrays[array][shard * size : (shard + 1) * size] = rows
         return self._encoded.pop(name.removeprefix(f"{format.FEATURES}/")).as_numpy_array().data
 
-    def _write_metadata(self) -> dict[str, zarr.Array]:
+    def _write_metadata(self, foreign: Mapping[str, records.Record]) -> dict[str, zarr.Array]:
         """zarr encodes into memory, and we place the files: it would neither sync nor hash them."""
         store = MemoryStore(self._encoded)
         group = zarr.create_group(store, zarr_format=3)
@@ -158,17 +203,17 @@ class RecordingWriter:
                 dimension_names=layout.dimensions,
                 config={"write_empty_chunks": True},
             )
-        zarr.consolidate_metadata(store)
-        for key, data in self._encoded.items():
-            if (name := f"{format.FEATURES}/{key}") not in self._record["files"]:
-                self._write(name, data.to_bytes())
+        own = {array: self._encoded[f"{array}/zarr.json"].to_bytes() for array in arrays}
+        # The group repeats each array's metadata, which lets xarray open a cache without listing it.
+        repeated = records.group_metadata({**foreign, **{array: json.loads(data) for array, data in own.items()}})
+        files = {format.metadata_file(array): data for array, data in own.items()}
+        for name, data in (files | {format.GROUP_FILE: json.dumps(repeated).encode()}).items():
+            if name not in self._record["files"]:
+                self._write(name, data)
         return arrays
 
     def _write_annotations(self) -> None:
         speech, boxes = self.recording.annotations.speech, self.recording.annotations.boxes
-        for name, content in ((format.SPEECH_FILE, speech), (format.BOXES_FILE, boxes)):
-            if content is None:
-                (self._folder / name).unlink(missing_ok=True)
         if speech is not None and format.SPEECH_FILE not in self._record["files"]:
             self._write_table(format.SPEECH_FILE, pa.Table.from_pylist(list(map(asdict, speech)), format.SPEECH_SCHEMA))
         if boxes is not None and format.BOXES_FILE not in self._record["files"]:
@@ -199,6 +244,23 @@ class RecordingWriter:
         if self._record != self._committed:
             write_atomically(self._folder / format.RECORDING_FILE, format.encode_json(self._record), self._folder)
             self._committed = copy.deepcopy(self._record)
+
+
+def _stale_streams(old: records.Record | None, new: records.Record, damage: str | None) -> tuple[set[str], str]:
+    """The streams whose stored features can't be trusted any more, and why."""
+    if old is None:
+        return set(format.STREAMS), damage or f"its {format.RECORDING_FILE} is missing"
+    readers = {"media_id": format.STREAMS, "channel": ("global", "audio"), "boxes_id": ("people",)}
+    changed = [field for field in readers if old[field] != new[field]]
+    # A later release's stream may depend on any of them.
+    unknown = old["streams"].keys() - set(format.STREAMS)
+    stale = {stream for field in changed for stream in (*readers[field], *unknown)}
+    return stale, f"its {records.differences(old, new, changed)} changed"
+
+
+def _array_of(file: str) -> str | None:
+    parts = file.split("/")
+    return parts[1] if len(parts) > 2 and parts[0] == format.FEATURES else None
 
 
 def _all_finite(rows: np.ndarray) -> bool:

@@ -1,0 +1,95 @@
+"""Which files egocache wrote. Nothing else is ever replaced or deleted, whatever its name."""
+
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from egocache.errors import EgocacheError
+from egocache.recordings import MediaError
+from egocache.store import format, records
+from egocache.store.files import NOT_CONTENT
+from egocache.store.folders import DamageError, Folder
+from egocache.store.records import Index, Record
+from egocache.validation import Malformed, parse_json
+
+# Any of these marks a file as ours even when it is cut short or edited: the opening of our two JSON files, a key
+# that both have, and the dimensions of `slots` in the Zarr metadata.
+SIGNATURE = re.compile(rb'^\{\n "format_version": 1,\n "(origin|id)"|"inputs_id": ?"[0-9a-f]{32}"|"time",\s*"recent"')
+FIRST_FILE = format.metadata_file("slots")  # `copy` begins a recording with it, and writes the record last
+
+
+def existing_index(root: Folder) -> Index | None:
+    """The cache there. None where the folder is empty, or is a cache of ours whose cache.json is lost or damaged."""
+    names = root.names() - NOT_CONTENT
+    if format.CACHE_FILE in names:
+        with suppress(DamageError):
+            return records.read_index(root)
+    folders = recording_folders(root)
+    if names <= {"recordings"} and all(each.is_folder() and not each.names() - NOT_CONTENT for each in folders):
+        return None
+    if not _may_replace(root, format.CACHE_FILE, any(map(is_our_recording, folders))):
+        raise EgocacheError(f"{root}: holds other files and no cache of egocache's; choose a new or empty folder")
+    return None
+
+
+def recording_folders(root: Folder) -> list[Folder]:
+    parent = root / "recordings"
+    return [parent / name for name in sorted(parent.names())] if "recordings" in root.names() else []
+
+
+def is_our_recording(folder: Folder) -> bool:
+    witnesses = (format.RECORDING_FILE, FIRST_FILE, format.GROUP_FILE)
+    return any(SIGNATURE.search(folder.read(name, records.MAX_JSON_BYTES) or b"") for name in witnesses)
+
+
+def _may_replace(folder: Folder, name: str, among_ours: bool) -> bool:
+    """Of cache.json or recording.json. Well-formed JSON without our signature is someone else's, wherever it lies."""
+    if SIGNATURE.search(data := folder.read(name, records.MAX_JSON_BYTES) or b""):
+        return True
+    with suppress(Malformed):
+        return among_ours and not parse_json(data)
+    return among_ours
+
+
+def claimed_files(record: Record) -> set[str]:
+    """What a record lists, and what it says is to come: a kill can leave a file in place that isn't listed yet."""
+    due = (name for stream in record["streams"] for name in records.stream_files(record, stream))
+    return {format.RECORDING_FILE, format.GROUP_FILE, *record["files"], *records.label_files(record), *due}
+
+
+def check_replaceable(folder: Folder, old: Record | None, new: Record) -> None:
+    """Refuse a new record that claims a file of someone else's. `old` is None where it is lost or damaged."""
+    if old is not None:
+        doubtful: Iterable[str] = sorted(claimed_files(new) - claimed_files(old))
+    elif not is_our_recording(folder):
+        doubtful = sorted(claimed_files(new)) if folder.names() - NOT_CONTENT else []
+    else:
+        doubtful = [] if _may_replace(folder, format.RECORDING_FILE, True) else [format.RECORDING_FILE]
+    for name in doubtful:
+        if folder.read(name, 0) is not None and not _is_as_listed(folder, new, name):
+            raise MediaError(f"{folder / name}: is in the way, and nothing shows that egocache wrote it; move it away")
+
+
+def _is_as_listed(folder: Folder, record: Record, name: str) -> bool:
+    """An interrupted `copy` leaves such files."""
+    with suppress(DamageError):
+        if name in record["files"]:
+            records.check_listed(folder, record, name)
+            return True
+    return False
+
+
+def stored_streams(folder: Folder, record: Record | None, unknown: Collection[str] = ()) -> set[str]:
+    """Those with features in a recording's folder. `unknown` are the cache's streams from a later release."""
+    features = folder / format.FEATURES
+    if record is None and not is_our_recording(folder):
+        return set()
+    arrays = {name for name in features.names() if (features / name / "c").is_folder()}
+    stored = {stream for stream in format.STREAMS if arrays & format.own_arrays(stream)}
+    if record is not None:
+        return {
+            stream
+            for stream in record["streams"]
+            if stream in stored or records.is_finished(record, stream) or stream not in format.STREAMS
+        }
+    return stored | set(unknown if arrays - format.known_arrays() else ())

@@ -1,0 +1,57 @@
+"""File systems whose `flock` fails, as Lustre's does without its mount option."""
+
+import errno
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from commands import SMALL_FLAGS, run
+from media_files import noise_wav, write_text
+
+from egocache.store import files
+
+fcntl = pytest.importorskip("fcntl")
+pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
+
+
+def break_flock(monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+
+
+def run_extract():
+    manifest = write_text("m.csv", "audio", noise_wav("a.wav", 1))
+    return run("egocache", "extract", "--manifest", manifest, "--out", "cache", "--streams", "audio", *SMALL_FLAGS)
+
+
+@pytest.mark.parametrize("name", ["_index", "a"])
+def test_a_killed_job_s_marker_is_an_error_whose_cure_works(monkeypatch, name):
+    monkeypatch.setattr(files, "MARKER_PATIENCE", 0.2)
+    break_flock(monkeypatch, errno.ENOSYS)
+    marker = Path("cache/.locks", name)
+    with files.lock(Path("cache"), name):
+        held = marker.read_bytes()
+    marker.write_bytes(held)
+    result = run_extract()
+    assert result.status == 1
+    assert f"{marker}: is another job's lock" in result.err and "delete cache/.locks" in result.err
+    shutil.rmtree("cache/.locks")
+    assert run_extract().status == 0
+
+
+def test_a_lock_that_the_system_keeps_is_awaited_however_long(monkeypatch):
+    monkeypatch.setattr(files, "MARKER_PATIENCE", 0)
+    held = files.lock(Path(), "a")
+    assert held.take()
+    threading.Timer(0.3, held.release).start()
+    with files.lock(Path(), "a"):
+        assert not held.take()
+
+
+def test_no_locks_at_all_is_an_error_with_the_cure(monkeypatch):
+    break_flock(monkeypatch, errno.ENOLCK)
+    assert "can't be locked; put the cache on a file system with working locks" in run_extract().err
