@@ -1,5 +1,6 @@
 """Paired differences between two runs, with intervals from a bootstrap over clusters."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +8,18 @@ from pathlib import Path
 from egocache import EgocacheError
 from heads.corpus import log
 from heads.detection import Measures
+from heads.events import PROTOCOL
 from heads.judging import plain
 from heads.resampling import BLOCK_MINUTES, FEW, Resamples, choose_clusters, interval
 from heads.runs import Run, as_run, record_of
 from heads.saved import common_recordings, load
 from heads.settings import RESAMPLES
+from heads.targets import ROWS_PER_MINUTE
 from heads.truth import Truth
 
 MIN_RESAMPLES, MAX_RESAMPLES = 100, 100_000
+# The width of a measure's range, by a part of its name. Every other measure is a percentage.
+WIDTHS = {"latency": PROTOCOL.lead / 1000, "false_entries": ROWS_PER_MINUTE, "false_entry_count": math.inf}
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,10 @@ class Comparison:
         return self.clusters < FEW
 
 
+def width_of(measure: str) -> float:
+    return next((width for part, width in WIDTHS.items() if part in measure), 100)
+
+
 class Bootstrap:
     """One set of resamples, for any number of runs on the same recordings."""
 
@@ -71,7 +80,7 @@ class Bootstrap:
         measures = {}
         for name in (name for name in a if name in b):
             change = b[name] - a[name]
-            low, high = interval(change[0], change[1:], self.clusters) or (None, None)
+            low, high = interval(change[0], change[1:], self.clusters, width_of(name)) or (None, None)
             measures[name] = Difference(plain(a[name][0]), plain(b[name][0]), plain(change[0]), low, high)
         counts, drawn = (self._truth.counts(), self._truth.excluded()), len(self.resamples) - 1
         return Comparison(measures, *counts, self.clusters, self.kind, drawn, (*self.warnings, *warnings))

@@ -55,18 +55,20 @@ def choose_clusters(truth: Truth) -> tuple[np.ndarray, str]:
     return blocks, "blocks"
 
 
-def interval(whole: float, drawn: np.ndarray, clusters: int) -> tuple[float, float] | None:
+def interval(whole: float, drawn: np.ndarray, clusters: int, limit: float = np.inf) -> tuple[float, float] | None:
     """Hesterberg's (2015) expanded percentile interval: the plain one is too narrow.
 
-    With few clusters, no resample lies far enough out, so Student's t scales their spread instead.
+    With few clusters, no resample lies far enough out, so Student's t scales their spread instead. That can reach
+    past what a difference can be, so it is cut at plus and minus `limit`.
     """
     defined = drawn[~np.isnan(drawn)]
     if clusters < 2 or np.isnan(whole) or len(defined) < MIN_DEFINED * len(drawn):
         return None
     reach = np.sqrt(clusters / (clusters - 1)) * stats.t.isf((1 - CONFIDENCE) / 2, clusters - 1)
     if clusters < FEW:
-        return float(whole - reach * defined.std()), float(whole + reach * defined.std())
-    low, high = np.quantile(defined, stats.norm.cdf([-reach, reach]))
+        low, high = np.clip([whole - reach * defined.std(), whole + reach * defined.std()], -limit, limit)
+    else:
+        low, high = np.quantile(defined, stats.norm.cdf([-reach, reach]))
     return float(low), float(high)
 
 

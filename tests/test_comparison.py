@@ -11,10 +11,12 @@ from sklearn.metrics import average_precision_score
 
 import heads
 from egocache import EgocacheError
+from heads.comparison import Bootstrap
 from heads.detection import at_entry_threshold
 from heads.judging import event_measures
 from heads.precision import average_precision, dense_measures
 from heads.resampling import Resamples, choose_clusters, interval
+from heads.saved import load
 from heads.timelines import Timeline
 from heads.truth import Truth
 
@@ -107,6 +109,18 @@ def test_a_keener_head_interrupts_less(deaf_and_keen, caplog):
     assert (back.low, back.high) == pytest.approx((-found["mean_map"].high, -found["mean_map"].low))
 
 
+def test_an_interval_ends_where_its_measure_does(deaf_and_keen):
+    bootstrap = Bootstrap(load(deaf_and_keen[0]).truth, 100, 0)
+    ends = {"onset_recall_80": 100, "mean_map": 100, "descriptive_yield_latency": 1, "false_entries_80": 300}
+    a = dict.fromkeys(ends, np.zeros(101))
+    b = {name: end * np.array([0.9, *[0.8, 1.0] * 50]) for name, end in ends.items()}
+    forth, back = bootstrap.compare(a, b).measures, bootstrap.compare(b, a).measures
+    for name, end in ends.items():
+        assert (forth[name].high, back[name].low) == (end, -end)
+        # With two clusters, the spread of 0.1 is scaled by sqrt(2) times Student's 12.706.
+        assert (forth[name].difference, forth[name].low) == pytest.approx((0.9 * end, -0.8969 * end), rel=1e-3)
+
+
 def test_a_run_equals_itself_in_every_resample(deaf_and_keen):
     found = heads.compare(deaf_and_keen[1], deaf_and_keen[1]).measures.values()
     assert {(each.difference, each.low, each.high) for each in found} == {(0, 0, 0)}
@@ -167,4 +181,5 @@ def test_runs_on_other_labels_or_data_are_refused(deaf_and_keen):
 def test_a_damaged_run_is_named(deaf_and_keen, command, name):
     path = shutil.copytree(deaf_and_keen[1].path, Path("copy")) / name
     path.write_bytes(path.read_bytes()[:-20])
-    assert f"{path}: is missing or damaged" in run("heads", command, deaf_and_keen[0].path, "copy").err
+    error = run("heads", command, deaf_and_keen[0].path, "copy").err
+    assert error.startswith(f"error: {path}: ") and error.count("damaged") == 1

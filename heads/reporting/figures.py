@@ -15,6 +15,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
+from heads.comparison import width_of
 from heads.detection import entries
 from heads.events import HEADLINE, PROTOCOL, STEP, Span, bridge
 from heads.reporting.attention import Attention
@@ -80,8 +81,8 @@ def _styles(group: Sequence[str], first: str) -> dict[str, dict[str, Any]]:
     return own if first in own else own | {first: {"color": "0.75", "linewidth": 3, "zorder": 1}}
 
 
-def _band(axes: Axes, x: Sequence[float], mean: np.ndarray, sd: np.ndarray, colour: str) -> None:
-    axes.fill_between(x, mean - sd, mean + sd, alpha=0.15, linewidth=0, color=colour)
+def _band(axes: Axes, x: Sequence[float], mean: np.ndarray, sd: np.ndarray, colour: str, top: float = 100) -> None:
+    axes.fill_between(x, (mean - sd).clip(0), (mean + sd).clip(max=top), alpha=0.15, linewidth=0, color=colour)
 
 
 def share_scales(alike: Sequence[Figure]) -> None:
@@ -153,7 +154,7 @@ def by_amount(points: Mapping[float, Run], unit: str, prefix: str) -> Figure:
     for axes, (measure, title) in zip(figure.subplots(1, 4), measures.items(), strict=True):
         mean, sd = (np.array([each[kind][measure] for each in summaries], float) for kind in ("mean", "std"))
         axes.plot(amounts, mean, marker=".", color=COLOURS[0])
-        _band(axes, amounts, mean, sd, COLOURS[0])
+        _band(axes, amounts, mean, sd, COLOURS[0], width_of(measure))
         axes.set(title=title, xlabel=unit)
     return figure
 
