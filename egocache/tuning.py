@@ -1,6 +1,5 @@
 """The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a block's cutoffs a pass."""
 
-import json
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from egocache import plan
@@ -33,7 +32,7 @@ from egocache.origin import find_origin, require_same_media
 from egocache.placement import place
 from egocache.plan import Segment
 from egocache.recordings import log
-from egocache.settings import Execution, earshot_of, frame_size_of, release_of
+from egocache.settings import Execution, Settings, earshot_of, frame_size_of, release_of
 from egocache.store.reader import Cache
 from egocache.streams import require_same, settings_for
 
@@ -73,17 +72,12 @@ class Tunable:
         execution = execution or Execution()
         if "global" not in cache.streams or "adapter" in cache.streams["global"].settings:
             raise EgocacheError(f"{cache.path}: tuning starts from a global stream that was made with no adapter")
-        if not 1 <= rank <= MAX_RANK or not 0 < alpha < math.inf:
-            raise EgocacheError(
-                f"--rank {rank} --alpha {alpha:g}: give a rank from 1 to {MAX_RANK}, and a positive alpha"
-            )
         self._find(cache, inputs, recordings)
         (self._settings,) = settings_for({"global": cache.streams["global"]}, weights=weights)
+        self.check(self._settings, rank=rank, alpha=alpha, upper=upper)
         self.device = choose_device(*execution.devices[:1])
         log.info(place(self._settings, self.device, replace(execution, batch=1), training=True))
         checkpoint = open_weights(self._settings)
-        if upper is not None and not 1 <= upper <= checkpoint.depth:
-            raise EgocacheError(f"--upper {upper}: give a number from 1 to the model's {checkpoint.depth} layers")
         require_same(cache.streams, self._settings, checkpoint, cache.path)
 
         layers = "|".join(map(str, range(checkpoint.depth)[-(upper or checkpoint.depth) :]))
@@ -100,6 +94,17 @@ class Tunable:
         self._model.language.ops = Ops(self.device, self._model.ops.dtype)
         self._model.language.ops.queries_at_once = ATTENDING_AT_ONCE
         self._decoders = Decoders(usable_cores(), None if execution.plain else self.device.index)
+
+    @staticmethod
+    def check(settings: Settings, *, rank: int = 16, alpha: float = 32, upper: int | None = None) -> None:
+        """Refuse an adapter that the backbone of these settings can't have. Nothing is downloaded."""
+        if not 1 <= rank <= MAX_RANK or not 0 < alpha < math.inf:
+            raise EgocacheError(
+                f"--rank {rank} --alpha {alpha:g}: give a rank from 1 to {MAX_RANK}, and a positive alpha"
+            )
+        depth = release_of(settings).sizes.depth if settings.weights is None else open_weights(settings).depth
+        if upper is not None and not 1 <= upper <= depth:
+            raise EgocacheError(f"--upper {upper}: give a number from 1 to the model's {depth} layers")
 
     def _find(self, cache: Cache, inputs: Inputs, names: Sequence[str]) -> None:
         self.inputs, dataset = find_origin(inputs, cache)
@@ -157,11 +162,11 @@ class Tunable:
         return self._model.think(windows, media, self._settings.layers)
 
     def save(self, folder: str | Path) -> str:
-        """As a peft adapter, with a record of the weights under it and its recordings. Gives its short name."""
+        """As a peft adapter, with its hashes, the weights under it and its recordings. Gives its short name."""
         self._config.save_pretrained(str(folder))
         tensors = {key: each.detach().cpu() for key, each in self.parameters.items()}
-        save_file(tensors, Path(folder, adapter.TENSORS), {"format": "pt"})
-        Path(folder, adapter.HISTORY).write_text(json.dumps(self._history, indent=1))
+        Path(folder, adapter.TENSORS).write_bytes(save(tensors, {"format": "pt"}))
+        adapter.write_history(Path(folder), self._history)
         return adapter.Adapter(Path(folder)).name
 
 

@@ -10,7 +10,9 @@ from heads import runs
 from heads.batches import Feed
 from heads.corpus import Features, log, open_corpus, verify
 from heads.counterfactuals import arrays_for, choose_counterfactual
+from heads.destination import commit_run, reserve_run
 from heads.forecasting import predict, within_memory
+from heads.outputs import Reservation
 from heads.results import describe, provenance, truth_of, write_results
 from heads.runs import Run, record_of
 from heads.settings import Execution, Splits
@@ -39,7 +41,8 @@ def evaluate(
     planned = Evaluation(run, Features(features, audio_from, visual_from), split, counterfactual, amount)
     suffix = planned.counterfactual or f"on {Path(features).resolve().name}"
     default = Path("runs", f"{run.path.resolve().name}-{str(suffix).replace(' ', '-', 1)}")
-    return planned.run(runs.choose_folder(out, default, planned.record), execution or Execution())
+    with reserve_run(out, default, planned.record) as reservation:
+        return planned.run(reservation, execution or Execution())
 
 
 class Evaluation:
@@ -76,17 +79,17 @@ class Evaluation:
             },
         }
 
-    def run(self, folder: Path, execution: Execution) -> Run:
+    def run(self, reservation: Reservation, execution: Execution) -> Run:
         corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)
         truth = truth_of(corpus.scored, settings)
-        with runs.staged(folder) as scratch, within_memory():
+        with within_memory():
             verify(corpus)
             feed = Feed(corpus.scored, corpus.shapes, settings, device, execution.memory, self.counterfactual)
             heads = [head.to(device) for head in self._heads]
             forecasts = predict(heads, feed, settings, device)
             record = self.record | {"provenance": provenance(device, execution.memory if feed.streamed else None)}
-            write_results(scratch, record, corpus.scored, truth, forecasts)
-        return runs.open_run(folder)
+            write_results(reservation.draft, record, corpus.scored, truth, forecasts)
+        return commit_run(reservation)
 
 
 def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object, quietly: bool = False) -> None:

@@ -1,6 +1,5 @@
 """A fit from start to end: check the caches, train, calibrate, score, and write the run."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,9 +13,11 @@ from egocache import EgocacheError, choose_device
 from heads import runs
 from heads.batches import Feed
 from heads.corpus import Corpus, Example, Features, log, open_corpus, verify
+from heads.destination import commit_run, reserve_run
 from heads.forecasting import Forecast, predict, within_memory
 from heads.judging import calibrate, require_onsets
 from heads.models.parts import Head
+from heads.outputs import Reservation
 from heads.results import describe, joined, provenance, truth_of, write_results
 from heads.runs import Run
 from heads.settings import Execution, Settings, splits_of
@@ -35,7 +36,8 @@ def fit(
     """Train a head for each seed and score it. Labels come from `features`; the other caches lend it streams."""
     planned = Fit(Features(features, audio_from, visual_from), settings)
     default = Path("runs", f"{Path(features).resolve().name}-{settings.fusion}")
-    return planned.run(runs.choose_folder(out, default, planned.record), execution or Execution())
+    with reserve_run(out, default, planned.record) as reservation:
+        return planned.run(reservation, execution or Execution())
 
 
 class Fit:
@@ -50,15 +52,15 @@ class Fit:
         self._folds = make_folds(corpus.training, settings.folds, features.main) if settings.folds else []
         self.record = describe(corpus, settings) | {"folds": [[each.id for each in fold] for fold in self._folds]}
 
-    def run(self, folder: Path, execution: Execution) -> Run:
-        with runs.staged(folder) as scratch, within_memory():
-            self.write(scratch, execution)
-        return runs.open_run(folder)
+    def run(self, reservation: Reservation, execution: Execution) -> Run:
+        with within_memory():
+            self.write(reservation.draft, execution)
+        return commit_run(reservation)
 
     def write(self, scratch: Path, execution: Execution, trained: list[Head] | None = None) -> None:
         """With `trained`, those heads are calibrated and scored as they are."""
         corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)
-        record: dict[str, Any] = {**self.record, "heads": {}}
+        record: dict[str, Any] = dict(self.record)
         if dev := truth_of(corpus.calibration, settings) if corpus.calibration else None:
             require_onsets(dev, self._cache)
         truth = truth_of(corpus.scored, settings)
@@ -76,8 +78,7 @@ class Fit:
                 raise EgocacheError(f"the training diverged; give a lower --lr than {settings.lr:g}")
             for seed, head in zip(settings.seeds, heads, strict=True):
                 (own := runs.seed_folder(scratch, seed) / subfolder).mkdir(parents=True)
-                (own / runs.HEAD_FILE).write_bytes(weights := save(head.cpu().state_dict()))
-                record["heads"][Path(str(seed), subfolder).as_posix()] = hashlib.sha256(weights).hexdigest()
+                (own / runs.HEAD_FILE).write_bytes(save(head.cpu().state_dict()))
         if dev:
             record["calibration"] = calibrate(dev, settings.seeds, joined(forecasts, dev))
         record.setdefault("parameters", sum(parameter.numel() for parameter in heads[0].parameters()))

@@ -22,6 +22,7 @@ AT_A_THRESHOLD = [
 Figures = dict[str, float | None]
 Curve = Annotated[list[float | None], Meta(min_length=HORIZONS, max_length=HORIZONS)]
 Size = Annotated[int, Meta(ge=1, le=2**20)]
+InnerPath = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}$")]  # it can't lead out of the run
 
 
 class Model(TypedDict):
@@ -68,7 +69,8 @@ class RecordOfFormat1(TypedDict):
     synthetic: bool
     stream_settings: NotRequired[dict[str, dict[str, Any]]]
     models: NotRequired[dict[str, Model]]
-    heads: NotRequired[dict[str, str]]
+    heads: NotRequired[dict[InnerPath, str]]
+    files: NotRequired[dict[InnerPath, str]]
     calibration: NotRequired[Calibration | None]
     evaluation: NotRequired[Evaluation | None]
     tuning: NotRequired[dict[str, Any] | None]
@@ -152,6 +154,8 @@ def _require(path: Path, where: str, found: Iterable[str], needed: Iterable[obje
 def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
     """Check run.json, and give the settings in it."""
     typed(path, record, RecordOfFormat1 if record["format_version"] == 1 else Record)
+    if record["format_version"] >= 3:
+        _require(path, "files", record.get("files", ()), ["metrics.json"])
     if unknown := record["settings"].keys() - {field.name for field in fields(Settings)}:
         raise damaged(path, f"this egocache has no setting {min(unknown)!r}; it may need an upgrade")
     settings: Settings = typed(path, record["settings"], Settings, strict=False)

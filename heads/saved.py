@@ -21,6 +21,7 @@ from heads.truth import Truth
 
 DIFFERENT = {"media": "other media", "labels": "other speech labels or another wearer"}
 DIFFERENT |= {"split": "another split", "group": "another group"}
+ROUNDING = 1e-3  # of mAP in percent, between two ways of computing it
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +66,18 @@ def load(run: Run) -> Saved:
         if not np.array_equal(labels, truth.targets[counted]):
             raise EgocacheError(f"{path}: is not of the recordings in {runs.TIMELINES_FILE}")
         own[counted] = scores
+    if not runs.has_hashes(run):
+        whole = Resamples.plain(len(truth.targets))
+        found = np.mean([dense_measures(own, truth.targets, whole)["mean_map"] for own in probabilities])
+        if abs(found - run.metrics["mean_map"]) > ROUNDING:
+            raise damaged(run.path, f"its predictions don't give the scores in its {runs.METRICS_FILE}")
     return Saved(run, truth, probabilities)
 
 
 def _read_timelines(run: Run) -> list[Timeline]:
     path, record = run.path / runs.TIMELINES_FILE, record_of(run)
     try:
-        timelines = parse_timelines(runs.read_table(path, {field.name: field.type for field in SCHEMA}))
+        timelines = parse_timelines(runs.read_table(run, path, {field.name: field.type for field in SCHEMA}))
     except msgspec.ValidationError as error:
         raise damaged(path, error) from None
     if [each.id for each in timelines] != record["scored_on"]:

@@ -1,6 +1,5 @@
 """A run's stored heads."""
 
-import hashlib
 from collections.abc import Mapping
 
 import torch
@@ -29,15 +28,7 @@ def choose_seed(run: Run, seed: int | None) -> int:
 
 
 def head_bytes(run: Run, seed: int) -> bytes:
-    path = runs.seed_folder(run.path, seed) / runs.HEAD_FILE
-    try:
-        data = path.read_bytes()
-    except OSError:
-        raise EgocacheError(f"{path}: is missing or damaged") from None
-    # The format has no checksum of its own.
-    if (recorded := record_of(run).get("heads")) and recorded[str(seed)] != hashlib.sha256(data).hexdigest():
-        raise EgocacheError(f"{path}: doesn't match its recorded hash, so it is damaged")
-    return data
+    return runs.read_file(run, runs.seed_folder(run.path, seed) / runs.HEAD_FILE)
 
 
 def load_head(run: Run, seed: int, shapes: Mapping[str, tuple[int, ...]], data: bytes | None = None) -> Head:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from commands import run
 from planted import forged
+from test_shared_runs import reseal
 
 import egocache
 import heads
@@ -78,10 +79,11 @@ def refusals(path, use, count, checksum=False):
 @pytest.mark.parametrize("name", ["run.json", "metrics.json"])
 def test_no_wrong_entry_in_a_run_ends_in_a_traceback(deaf_and_keen, name):
     def use():
+        reseal(Path("run"))
         describe_run(opened := heads.open_run("run"), in_full=True)
         describe_runs({"run": opened})
 
-    assert refusals(shutil.copytree(deaf_and_keen[1].path, Path("run")) / name, use, 400) > 100
+    assert refusals(shutil.copytree(deaf_and_keen[1].path, Path("run")) / name, use, 400) in range(100, 390)
 
 
 @pytest.mark.parametrize("name", ["cache.json", "recordings/*/recording.json"])

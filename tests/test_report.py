@@ -1,7 +1,9 @@
 import csv
+import json
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,12 @@ from pympi import Eaf
 import heads
 from egocache import Speech
 from heads.events import find_events
-from heads.reporting import listening, strata
+from heads.reporting import figures, listening, strata
 from heads.reporting.attention import read_attention
 from heads.reporting.moments import choose_moments
 from heads.reporting.operating import Operating
 from heads.reporting.table import Number, Table, as_csv, as_latex, as_markdown
+from heads.runs import record_hashes
 from heads.saved import load
 from heads.timelines import SIGHTING, Timeline
 from heads.truth import Truth
@@ -182,8 +185,15 @@ def test_attention_is_credited_to_whoever_is_under_it():
     np.testing.assert_allclose(table["null"].to_numpy() + np.sum(table["tokens"].to_pylist(), 1), 1, atol=2e-3)
     planted = {"null": [0.1] * 50, "tokens": [[0.2, 0.7]] * 50}
     pq.write_table(pa.table(table.to_pydict() | planted).cast(table.schema), path)
-    (row,) = read_attention(load(fitted)).rows
+    record_hashes(fitted.path)
+    (row,) = read_attention(load(heads.open_run("run"))).rows
     assert [cell.value for cell in row[1:]] == pytest.approx([50, 10, 70, 50, 20, 50], abs=0.05)
+
+
+def test_a_band_of_the_seeds_spread_stays_between_0_and_100(deaf_and_keen):
+    wide = replace(deaf_and_keen[0], metrics={**deaf_and_keen[0].metrics, "map": [50] * 10, "map_std": [70] * 10})
+    (band,) = figures.ap_by_horizon({"run": wide}, ["run"]).axes[0].collections
+    assert set(band.get_paths()[0].vertices[:, 1]) == {0, 100}
 
 
 def test_a_run_with_no_events_still_gets_a_page():
@@ -204,3 +214,12 @@ def test_nothing_of_the_user_s_is_overwritten(deaf_and_keen):
     (marked := next(Path("report-files/events").glob("*.TextGrid"))).write_text("checked by ear")
     assert f"{marked}: has changes" in run(*command).err
     assert (marked.read_text(), Path("mine.html").read_text()) == ("checked by ear", "mine")
+    marked.unlink()
+    Path("report.html").write_text(edited := Path("report.html").read_text() + "<p>My own remark</p>")
+    assert "report.html: has changes" in run(*command).err
+    assert Path("report.html").read_text() == edited
+
+    # The first releases listed every file but the page.
+    listing = Path("report-files/.written.json")
+    listing.write_text(json.dumps([entry for entry in json.loads(listing.read_text()) if "report.html" not in entry]))
+    assert (run(*command).status, Path("report.html.old").read_text()) == (0, edited)

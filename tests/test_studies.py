@@ -4,7 +4,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from commands import run
+from commands import extract, run
+from media_files import noise_wav, rttm_line, write_text
 
 import egocache
 import heads
@@ -63,10 +64,10 @@ def test_only_what_differs_and_is_missing_is_extracted(sample):
 def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches, monkeypatch):
     fitting = Fit.run
 
-    def stop_at_audio(self, folder, execution):
+    def stop_at_audio(self, reservation, execution):
         if "audio" in self.record["streams"]:
             raise KeyboardInterrupt
-        return fitting(self, folder, execution)
+        return fitting(self, reservation, execution)
 
     with monkeypatch.context() as patch:
         patch.setattr(Fit, "run", stop_at_audio)
@@ -154,6 +155,60 @@ def test_a_bad_recipe_is_refused_before_any_work(sample, old, new, message):
     result = study(sample, text=RECIPE.replace(old, new))
     assert (result.status, "mine.toml: " in result.err, message in result.err) == (1, True, True), result.err
     assert [path.name for path in Path().iterdir()] == ["mine.toml"]
+
+
+LORA = '[arms.G]\nfusion = "global"\n[arms.L]\nof = "G"\nlora = true\n'
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("rank = 0", "a rank from 1 to 512"),
+        ("alpha = nan", "a positive alpha"),
+        ("upper = 999", "the model's 5 layers"),
+    ],
+)
+def test_a_dry_run_refuses_an_adapter_that_cannot_be_tuned(sample, line, message):
+    result = study(sample, "--dry-run", text=LORA + line)
+    assert (result.status, "arm L: " in result.err, message in result.err) == (1, True, True), result.err
+
+
+@pytest.mark.parametrize(
+    ("mine", "flags", "message"),
+    [
+        ("out", (), "out: is not a folder"),
+        ("out/runs", (), "runs: is not a folder"),
+        ("out/report-files", (), "report-files: is not a folder"),
+        ("out/report.html", (), "report.html: is not a report"),
+        ("out/report.html/a", (), "give a file name"),
+        ("out/report-files/main.csv", (), "main.csv: is not a file that this command wrote"),
+        ("notes", ("--caches", "notes/caches"), "notes: is not a folder"),
+        ("notes", ("--out", "caches/easycom-tiny/study"), "lies in the cache"),
+    ],
+)
+def test_a_dry_run_refuses_a_folder_that_the_study_could_not_write(sample, mine, flags, message):
+    Path(mine).parent.mkdir(parents=True, exist_ok=True)
+    Path(mine).write_text("mine")
+    result = study(sample, "--dry-run", "--out", "out", *flags, text='[arms.A]\nfusion = "audio"')
+    assert (result.status, message in result.err) == (1, True), result.err
+
+
+@pytest.mark.parametrize("extracted", [True])
+def test_a_dry_run_refuses_labels_that_an_arm_cannot_use(extracted):
+    write_text("a.rttm", rttm_line("me", 0, 0.5))
+    rows = (f"{split},{noise_wav('a.wav', 1)},a.rttm,me,{split}" for split in ("train", "dev"))
+    inputs = Inputs(manifest=write_text("m.csv", "id,audio,labels,wearer,split", *rows, "test,a.wav,,,test"))
+    if extracted:
+        extract(inputs, "caches/m-tiny", frame_tokens=144)
+    for keys, message in [
+        ('fusion = "audio"', "test recordings? (with|has) speech labels"),
+        ('fusion = "audio"\nfolds = 3', "folds = 3: give at most 2"),
+        ('fusion = "audio"\neval = "dev"\ncalibrate = true', "needs a wearer onset in dev"),
+        ('fusion = "person-audio"\neval = "dev"', "it needs boxes"),
+    ]:
+        Path("r.toml").write_text(f'[arms.A]\nbackbone = "tiny"\n{keys}')
+        with pytest.raises(EgocacheError, match=message):
+            heads.run_study("r.toml", inputs, extract=not extracted, dry_run=True)
 
 
 def test_what_would_stop_a_study_later_stops_it_first(sample_copy):

@@ -1,6 +1,7 @@
 """LoRA through the packed tree, held to peft round stock transformers."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from commands import SMALL_FLAGS, arrays, assert_same_arrays, extract, fit, run
 from media_files import noise_frames, noise_wav, write_media, write_text
 from safetensors.torch import load_file, save_file
 from test_minicpm import SMALL
+from test_shared_runs import flip
 
 import egocache
 import heads
@@ -127,6 +129,8 @@ def edit(name, change):
 
 def test_bad_adapters_are_named(clip):
     tunable(clip)
+    history = json.loads(Path("adapter", HISTORY).read_text())
+    Path("adapter", HISTORY).write_text(json.dumps({key: history[key] for key in ("weights", "saw")}))  # no hashes
     for number, (spoil, message) in enumerate(
         [
             (lambda folder: (folder / CONFIG).unlink(), "is not a peft adapter's config"),
@@ -152,6 +156,24 @@ def frozen(cache_copy):
 
 def tune(frozen, sample, out="tuned", **options):
     return heads.tune(frozen, "cache", Inputs(dataset="easycom", root=sample), Tuning(**options), out, execution=QUIET)
+
+
+def test_a_flipped_bit_in_a_run_s_adapter_stops_the_extraction(frozen, sample):
+    def refusal(adapter):
+        flags = "--dataset", "easycom", "--root", sample, *SMALL_FLAGS, "--dry-run"
+        return run("egocache", "extract", *flags, "--adapter", adapter).err
+
+    tune(frozen, sample, upper=1)
+    assert "error" not in refusal("tuned")
+    for name, place in ((TENSORS, -4), (CONFIG, 20), (HISTORY, 20)):
+        flip(Path("tuned/adapter", name), place)
+        shutil.copytree("tuned/adapter", "copy", dirs_exist_ok=True)
+        for given in ("tuned", "tuned/adapter", "copy"):
+            assert re.search(f"{given}.*{name}: .*doesn't match", refusal(given))
+        flip(Path("tuned/adapter", name), place)
+    Path("tuned/adapter", HISTORY).unlink()
+    flip(Path("tuned/adapter", TENSORS), -4)
+    assert "is not the adapter that its run was tuned to" in refusal("tuned")
 
 
 def test_the_adapter_alone_learns_and_its_run_is_valid_for_the_adapted_cache(cache_copy, sample):
@@ -221,6 +243,13 @@ def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, sample, monkeypatch):
         tune(frozen, sample, epochs=2)
     with pytest.raises(EgocacheError, match="is of a tuning with other settings"):
         tune(frozen, sample, epochs=3)
+    shutil.copy("tuned.checkpoint", "whole.checkpoint")  # as a kill just after the commit leaves it
+    assert (tune(frozen, sample, "whole", epochs=2), Path("whole.checkpoint").exists()) == (whole, False)
+    Path("runs").mkdir()
+    shutil.copy("tuned.checkpoint", "runs/frozen-lora.checkpoint")
+    with monkeypatch.context() as patch:
+        patch.setattr(descent.Descent, "_learn", learn)
+        assert tune(frozen, sample, None, upper=1).path.name == "frozen-lora-2"
     resumed = tune(frozen, sample, epochs=2)
     assert (calls, Path("tuned.checkpoint").exists()) == ([0, 1, 2, 3, 3], False)
     assert resumed.streams == whole.streams

@@ -4,6 +4,7 @@ import csv
 import tempfile
 import textwrap
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,13 +13,14 @@ from matplotlib.figure import Figure
 
 import egocache
 from egocache import EgocacheError
-from heads import forecasting
+from heads import forecasting, outputs
 from heads.acting.agent import Agent, note_channel
 from heads.acting.live import Decision
 from heads.batches import Feed
 from heads.corpus import Example
 from heads.evaluation import require_same_streams
 from heads.events import HEADLINE
+from heads.outputs import Reservation
 from heads.reporting.figures import COLOURS, WIDTH, styled
 from heads.reporting.table import printable
 from heads.runs import Run
@@ -46,29 +48,32 @@ def predict(
     agent, execution = Agent(run, seed, recall, adapter), forecasting.resolved(execution)
     if missing := [path for path in (media, audio, boxes) if path is not None and not Path(path).is_file()]:
         raise EgocacheError(f"{missing[0]}: there is no such file")
-    if out is not None:
-        _require_ours(Path(out))
+    if out is not None and Path(out).suffix.lower() != ".csv":
+        raise EgocacheError(f"--out {out}: give a name that ends in .csv")
     video = (source := egocache.LiveSource(Path(media))).picture is not None
     if not video and (audio or boxes):
         raise EgocacheError(f"{media}: has no video for --audio or --boxes to go with")
     note_channel(agent.run, egocache.LiveSource(Path(audio)) if audio else source, channel)
     agent.note_missing(video, boxes is not None)
     files = {"video": media, "audio": audio, "boxes": boxes} if video else {"audio": media}
-    with tempfile.TemporaryDirectory(prefix="heads-predict-") as scratch:
+    with (
+        nullcontext() if out is None else outputs.reserve(Path(out)) as reservation,
+        tempfile.TemporaryDirectory(prefix="heads-predict-") as scratch,
+    ):
+        if reservation:
+            outputs.require_ours(_files_of_forecast(reservation.output).values(), _files_as_written(reservation.output))
         manifest = Path(scratch, "manifest.csv")
         with manifest.open("w", encoding="utf-8", newline="") as file:
             paths = (path and Path(path).absolute() for path in files.values())
             csv.writer(file, quoting=csv.QUOTE_ALL).writerows([["id", *files], ["media", *paths]])
         inputs = egocache.Inputs(manifest=manifest, channel=channel)
         forecasts = _forecast(agent, inputs, Path(scratch, "cache"), weights, execution)
-    decisions = [
-        Decision(number / BINS_PER_SECOND, forecast, agent.controller.act(number, float(forecast[0, WEARER])))
-        for number, forecast in enumerate(forecasts, 1)
-    ]
-    if out is not None:
-        _write_table(Path(out), decisions, " ".join(agent.caveats))
-        with styled():
-            _timeline(agent, Path(media).name, decisions).savefig(Path(out).with_suffix(".png"), dpi=150)
+        decisions = [
+            Decision(number / BINS_PER_SECOND, forecast, agent.controller.act(number, float(forecast[0, WEARER])))
+            for number, forecast in enumerate(forecasts, 1)
+        ]
+        if reservation:
+            _write(reservation, agent, Path(media).name, decisions)
     return decisions
 
 
@@ -91,17 +96,30 @@ def _forecast(
         return forecasting.predict([agent.head.to(device)], feed, settings, device)["media"].probabilities[0]
 
 
-def _require_ours(table: Path) -> None:
-    if table.suffix.lower() != ".csv":
-        raise EgocacheError(f"--out {table}: give a name that ends in .csv")
-    if table.exists():
+def _files_of_forecast(table: Path) -> dict[str, Path]:
+    return {path.name: path for path in (table, table.with_suffix(".png"))}
+
+
+def _listing_of(table: Path) -> Path:
+    return table.with_name(f".{table.name}.written.json")
+
+
+def _files_as_written(table: Path) -> dict[Path, str | None]:
+    """Without a listing, a table is taken for an earlier forecast only if it has exactly our columns."""
+    ours = outputs.read_listing(_listing_of(table), files := _files_of_forecast(table))
+    if table not in ours and table.is_file():
         with table.open("rb") as file:
-            ours = file.readline(1000).startswith(",".join(COLUMNS).encode())
-    else:
-        ours = not table.with_suffix(".png").exists()
-    if not ours:
-        raise EgocacheError(f"{table}: it or its .png is not a forecast, so both are left alone; choose another --out")
-    table.parent.mkdir(parents=True, exist_ok=True)
+            if file.readline(1000).strip().removesuffix(b",caveat") == ",".join(COLUMNS).encode():
+                ours |= dict.fromkeys(files.values())
+    return ours
+
+
+def _write(reservation: Reservation, agent: Agent, name: str, decisions: Sequence[Decision]) -> None:
+    _write_table(table := reservation.draft, decisions, " ".join(agent.caveats))
+    with styled():
+        _timeline(agent, name, decisions).savefig(table.with_suffix(".png"), dpi=150)
+    outputs.write_listing(_listing_of(table), _files_of_forecast(table))
+    reservation.commit(_files_as_written(reservation.output))
 
 
 def _write_table(path: Path, decisions: Sequence[Decision], caveats: str) -> None:

@@ -60,7 +60,7 @@ def read_attention(saved: Saved) -> Attention | None:
 def _by_recording(saved: Saved) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Its number, the null token's weights [cutoffs], and the tokens' [cutoffs, rows, columns]."""
     paths = [runs.seed_folder(saved.run.path, seed) / runs.ATTENTION_FILE for seed in saved.run.settings.seeds]
-    tables = {path: runs.read_table(path, COLUMNS) for path in paths}
+    tables = {path: runs.read_table(saved.run, path, COLUMNS) for path in paths}
     for index, timeline in enumerate(saved.truth.timelines):
         nulls, grids = zip(*(_weights(path, table, timeline) for path, table in tables.items()), strict=True)
         if len({grid.shape for grid in grids}) > 1:

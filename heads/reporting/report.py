@@ -1,14 +1,13 @@
 """A report from start to end: check the runs, then write the page and the files beside it."""
 
-import hashlib
-import json
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from egocache import EgocacheError
+from heads import outputs
 from heads.comparison import Bootstrap
+from heads.outputs import Reservation
 from heads.reporting.caveats import marked, names_of
 from heads.reporting.contents import Contents, Outline
 from heads.reporting.listening import write_events
@@ -19,6 +18,7 @@ from heads.settings import RESAMPLES
 
 MAX_RUNS = 64
 LISTING = ".written.json"  # the hash of each file as we wrote it
+SUFFIXES = (".csv", ".md", ".tex", ".pdf", ".TextGrid", ".eaf")  # of the files beside the page
 
 
 def write_report(
@@ -26,40 +26,47 @@ def write_report(
 ) -> Path:
     """One HTML page, with its tables, figures and events in a folder beside it. The first run is the baseline."""
     opened = [as_run(run) for run in ([runs] if isinstance(runs, str | Path | Run) else runs)]
-    return write_named(dict(zip(names_of(opened), opened, strict=True)), Path(out), Outline(), resamples, seed)
+    check_page(out := Path(out))
+    with outputs.reserve(out) as reservation:
+        return write_named(dict(zip(names_of(opened), opened, strict=True)), reservation, Outline(), resamples, seed)
 
 
 def files_folder(page: Path) -> Path:
     return page.with_name(f"{page.stem}-files")
 
 
-def write_named(runs: Mapping[str, Run], out: Path, outline: Outline, resamples: int, seed: int) -> Path:
+def check_page(page: Path) -> None:
+    """Find before any work whether a report can go there. It writes nothing."""
+    if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
+        raise EgocacheError(f"--out {page}: give a file name that ends in .html")
+    outputs.require_writable(page.parent)
+    outputs.require_writable(folder := files_folder(page))
+    if outputs.is_being_placed(page):
+        return
+    if page not in (ours := _files_as_written(page)) and page.exists() and page.stat().st_size:
+        raise EgocacheError(f"{page}: is not a report, so it is left alone; choose another --out")
+    # Without a listing, nothing shows that a table or figure in the folder is ours.
+    unlisted = [] if (folder / LISTING).exists() else outputs.files_in(folder).values()
+    outputs.require_ours([*ours, *(path for path in unlisted if path.suffix in SUFFIXES)], ours)
+
+
+def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outline, resamples: int, seed: int) -> Path:
     if not 1 <= len(runs) <= MAX_RUNS:
         raise EgocacheError(f"a report takes 1 to {MAX_RUNS} runs, not {len(runs)}")
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise EgocacheError(f"--out {out}: give a file name that ends in .html")
-    if out.exists() and out.stat().st_size and MARK.encode() not in out.read_bytes():
-        raise EgocacheError(f"{out}: is not a report, so it is left alone; choose another --out")
-    ours = _files_we_wrote(folder := files_folder(out))
     order = _require_same_recordings(list(runs.values()))
     saved = {marked(name, run): load(run).only(order) for name, run in runs.items()}
     outline = replace(outline, pairs=[(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs])
     truth = next(iter(saved.values())).truth
     page = Contents(saved, outline, Bootstrap(truth, resamples, seed)).page()
-    files = {
-        name: content
-        for parts in page.sections.values()
-        for part in parts
-        for name, content in files_of(part, page.caveats).items()
-    }
-    with tempfile.TemporaryDirectory() as scratch:
-        write_events(Path(scratch), truth, seed)
-        files |= {path.relative_to(scratch).as_posix(): path.read_bytes() for path in Path(scratch).glob("*/*")}
-    if taken := next((folder / name for name in files if name not in ours and (folder / name).exists()), None):
-        raise EgocacheError(f"{taken}: has changes that a new report would overwrite; move it, or choose another --out")
-    _replace(folder, ours, files)
-    out.write_text(render(page), "utf-8")
-    return out
+    (folder := files_folder(reservation.draft)).mkdir()
+    for part in (part for parts in page.sections.values() for part in parts):
+        for name, content in files_of(part, page.caveats).items():
+            (folder / name).write_bytes(content)
+    write_events(folder, truth, seed)
+    reservation.draft.write_text(render(page), "utf-8")
+    outputs.write_listing(folder / LISTING, _files_of_report(reservation.draft))
+    reservation.commit(_files_as_written(reservation.output))
+    return reservation.output
 
 
 def _require_same_recordings(runs: list[Run]) -> list[str]:
@@ -74,25 +81,13 @@ def _require_same_recordings(runs: list[Run]) -> list[str]:
     return list(record_of(runs[0])["scored_on"])
 
 
-def _files_we_wrote(folder: Path) -> set[str]:
-    """Those that nobody has changed since. People mark up the events while they listen."""
-    try:
-        listed = set(json.loads((folder / LISTING).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return set()
-    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return {name for name, path in found.items() if _entry(name, path.read_bytes()) in listed}
+def _files_of_report(page: Path) -> dict[str, Path]:
+    return outputs.files_in(files_folder(page)) | {f"../{page.name}": page}
 
 
-def _entry(name: str, content: bytes) -> str:
-    return f"{hashlib.sha256(content).hexdigest()} {name}"
-
-
-def _replace(folder: Path, old: set[str], files: Mapping[str, bytes]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in old:
-        (folder / name).unlink()
-    (folder / LISTING).write_text(json.dumps([_entry(*file) for file in files.items()], indent=0), "utf-8")
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
+def _files_as_written(page: Path) -> dict[Path, str | None]:
+    """People mark up the events while they listen, so a file's name doesn't show that it may be replaced."""
+    ours = outputs.read_listing(files_folder(page) / LISTING, _files_of_report(page))
+    if page not in ours and page.is_file() and MARK.encode() in page.read_bytes():
+        ours[page] = None
+    return ours

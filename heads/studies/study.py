@@ -11,21 +11,25 @@ from typing import Any
 
 import egocache
 from egocache import EgocacheError, Inputs, Summary
-from heads import runs
+from heads import outputs, runs
 from heads.corpus import Features
+from heads.destination import find_folder, is_finished, reserve_run
 from heads.evaluation import Evaluation
 from heads.fitting import Fit
 from heads.forecasting import for_the_backbone, resolved
 from heads.reporting.contents import Outline
-from heads.reporting.report import write_named
+from heads.reporting.report import check_page, write_named
 from heads.reporting.table import Cell, Number, Table, as_text, printable
 from heads.runs import Run
 from heads.settings import RESAMPLES, Execution, splits_of
 from heads.studies import published
 from heads.studies.caches import Caches, name_of, short_hash
 from heads.studies.disk import run_size
+from heads.studies.labels import check_labels, labels_in
 from heads.studies.recipe import Arm, Recipe, blaming, read_recipe
 from heads.tuning.tune import Tune
+
+REPORT_FILE, RUNS_FOLDER = "report.html", "runs"
 
 
 @dataclass(frozen=True)
@@ -61,16 +65,18 @@ def run_study(
     plan, size = work.plan()
     if dry_run:
         return Study(plan, size, {}, None)
-    work.say(plan + "\n")
-    fitted = work.run()
+    # Holding the report from the start keeps a second study out of this folder.
+    with outputs.reserve(folder / REPORT_FILE) as reservation:
+        work.say(plan + "\n")
+        fitted = work.run()
 
-    used = [egocache.open_cache(each.path) for each in work.extractions]
-    extras = published.beside_ours(figures, written.source, used, fitted, bool(overrides))
-    changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
-    caveats = [f"Not the recipe as written: in every arm, {changes}."] * bool(changes)
-    work.say("writing the report")
-    outline = Outline(written.title, written.pairs, extras, caveats)
-    return Study(plan, size, fitted, write_named(fitted, folder / "report.html", outline, RESAMPLES, 0))
+        used = [egocache.open_cache(each.path) for each in work.extractions]
+        extras = published.beside_ours(figures, written.source, used, fitted, bool(overrides))
+        changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
+        caveats = [f"Not the recipe as written: in every arm, {changes}."] * bool(changes)
+        work.say("writing the report")
+        outline = Outline(written.title, written.pairs, extras, caveats)
+        return Study(plan, size, fitted, write_named(fitted, reservation, outline, RESAMPLES, 0))
 
 
 class Work:
@@ -93,6 +99,7 @@ class Work:
 
     def plan(self) -> tuple[str, int]:
         """It writes nothing, and finds what would stop the study hours later."""
+        self._check_folders()
         rows: list[list[Cell]] = []
         summaries: dict[Path, Summary] = {}
         unfinished, sizes = set(), []
@@ -112,9 +119,15 @@ class Work:
             with blaming(f"arm {arm.name}"):
                 if summaries:
                     _require_splits(arm, summaries[Path(features.main)])
+                else:
+                    check_labels(arm, labels_in(egocache.open_cache(features.main)))
+                if tuning := arm.tuning:
+                    settings = self._settings_of(features)
+                    egocache.Tunable.check(settings, rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
                 if not unfinished & set(features) and (arm.of is None or arm.of in fitted):
-                    _, folder, done = self._place(arm, fitted)
-                    fitted |= {arm.name: runs.open_run(folder)} if done else {}
+                    record = self._prepare(arm, fitted).record
+                    if is_finished(folder := find_folder(self._default_folder(arm), record), record):
+                        fitted[arm.name] = runs.open_run(folder)
             done = arm.name in fitted
             sizes.append(0 if done else run_size(arm, features, summaries))
             task = f"fit {arm.settings.fusion}, {len(arm.settings.seeds)} seed(s)"
@@ -139,24 +152,39 @@ class Work:
         fitted: dict[str, Run] = {}
         for number, arm in enumerate(self._recipe.arms, 1):
             with blaming(f"arm {arm.name}"):
-                planned, folder, done = self._place(arm, fitted)
-                self.say(f"arm {number} of {len(self._recipe.arms)}: {printable(arm.name)}{', done' * done}")
-                fitted[arm.name] = runs.open_run(folder) if done else planned.run(folder, self._execution)
+                planned = self._prepare(arm, fitted)
+                with reserve_run(None, self._default_folder(arm), planned.record) as reservation:
+                    done = is_finished(reservation.output, planned.record)
+                    self.say(f"arm {number} of {len(self._recipe.arms)}: {printable(arm.name)}{', done' * done}")
+                    # A finished tuning trains nothing, but may have a checkpoint to clear away.
+                    if done and not arm.tuning:
+                        fitted[arm.name] = runs.open_run(reservation.output)
+                    else:
+                        fitted[arm.name] = planned.run(reservation, self._execution)
         return fitted
 
-    def _place(self, arm: Arm, fitted: Mapping[str, Run]) -> tuple[Fit | Evaluation | Tune, Path, bool]:
-        """Its work, its folder, and whether that holds the result already."""
+    def _check_folders(self) -> None:
+        outputs.require_writable(self._folder / RUNS_FOLDER)
+        check_page(self._folder / REPORT_FILE)
+        for each in self.extractions:
+            if self._folder.resolve().is_relative_to(each.path.resolve()):
+                raise EgocacheError(f"--out {self._folder}: lies in the cache {each.path}; choose another --out")
+            if self._extract:
+                outputs.require_writable(each.path)
+
+    def _prepare(self, arm: Arm, fitted: Mapping[str, Run]) -> Fit | Evaluation | Tune:
         features, change = self._features[arm.name], arm.counterfactual
-        planned: Fit | Evaluation | Tune
         if arm.of and arm.tuning:
-            weights = next(each.settings.weights for each in self.extractions if each.path == features.main)
-            planned = Tune(fitted[arm.of], features, self._inputs, arm.tuning, weights)
-        elif arm.of and change:
-            planned = Evaluation(fitted[arm.of], features, None, *change)
-        else:
-            planned = Fit(features, arm.settings)
-        folder = runs.choose_folder(None, self._folder / "runs" / _slug(arm.name), planned.record)
-        return planned, folder, runs.holds(folder, planned.record)
+            return Tune(fitted[arm.of], features, self._inputs, arm.tuning, self._settings_of(features).weights)
+        if arm.of and change:
+            return Evaluation(fitted[arm.of], features, None, *change)
+        return Fit(features, arm.settings)
+
+    def _settings_of(self, features: Features) -> egocache.Settings:
+        return next(each.settings for each in self.extractions if each.path == features.main)
+
+    def _default_folder(self, arm: Arm) -> Path:
+        return self._folder / RUNS_FOLDER / _slug(arm.name)
 
 
 def _require_splits(arm: Arm, summary: Summary) -> None:

@@ -11,12 +11,13 @@ import msgspec
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 from tqdm import tqdm
 
 from egocache import EgocacheError, Tunable
 from heads.batches import Feed, Window
+from heads.destination import is_checkpoint_of
 from heads.inputs.features import BLOCK_ROWS
 from heads.losses import class_shares, objective
 from heads.models.parts import Head
@@ -104,17 +105,18 @@ class Descent:
 
     def _save(self, path: Path, identity: Mapping[str, Any]) -> None:
         partial = path.with_name(f".{path.name}.partial")
+        notes = {"identity": json.dumps(identity), "losses": json.dumps(self.losses)}
         try:
-            save_file(self._state(), partial, {"identity": json.dumps(identity), "losses": json.dumps(self.losses)})
-        except SafetensorError as error:
-            raise EgocacheError(f"{path}: can't be written: {error}") from None
-        partial.replace(path)
+            partial.write_bytes(save(self._state(), notes))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _restore(self, path: Path, identity: Mapping[str, Any]) -> None:
         try:
             with safe_open(path, "pt") as file:
                 notes, state = file.metadata() or {}, self._state()
-                if notes.get("identity") != json.dumps(identity):
+                if not is_checkpoint_of(path, identity):
                     raise EgocacheError(
                         f"{path}: is of a tuning with other settings; delete it or choose another --out"
                     )

@@ -11,11 +11,13 @@ from egocache import EgocacheError, Inputs, Tunable, choose_device
 from heads import runs
 from heads.batches import Feed
 from heads.corpus import Features, open_corpus, verify
+from heads.destination import checkpoint_of, commit_run, is_checkpoint_of, is_finished, reserve_run
 from heads.evaluation import count_seen, require_same_streams
 from heads.fitting import Fit
 from heads.forecasting import for_the_backbone, resolved, within_memory
 from heads.fusions import STREAM_OF
 from heads.judging import require_onsets
+from heads.outputs import Reservation, require_writable
 from heads.results import describe, truth_of
 from heads.runs import Run, record_of
 from heads.settings import Execution, Settings, Tuning, arrays_of, splits_of
@@ -40,8 +42,8 @@ def tune(
     """Train an adapter, from a run on the frozen `features` of `inputs`. The adapted features go to `cache`."""
     run = runs.as_run(run)
     planned = Tune(run, Features(features, audio_from, visual_from), inputs, tuning or Tuning(), weights, cache)
-    folder = runs.choose_folder(out, Path("runs", f"{run.path.resolve().name}-lora"), planned.record)
-    return runs.open_run(folder) if runs.holds(folder, planned.record) else planned.run(folder, resolved(execution))
+    with reserve_run(out, Path("runs", f"{run.path.resolve().name}-lora"), planned.record) as reservation:
+        return planned.run(reservation, resolved(execution))
 
 
 def require_tunable(settings: Settings) -> None:
@@ -98,11 +100,23 @@ class Tune:
         feed = Feed(corpus.training, corpus.shapes, settings, device, execution.memory)
         return model, Descent(model, self._head, feed, settings, tuning)
 
-    def run(self, folder: Path, execution: Execution) -> Run:
-        checkpoint = folder.resolve().with_name(f"{folder.resolve().name}.checkpoint")
+    def run(self, reservation: Reservation, execution: Execution) -> Run:
+        """A tuning that is finished is not done again."""
+        folder, checkpoint = reservation.output, checkpoint_of(reservation.output)
+        if is_finished(folder, self.record):
+            tuned = runs.open_run(folder)
+        else:
+            self._write(reservation.draft, checkpoint, execution)
+            tuned = commit_run(reservation)
+        if is_checkpoint_of(checkpoint, self.record["tuning"]):
+            checkpoint.unlink()
+        return tuned
+
+    def _write(self, scratch: Path, checkpoint: Path, execution: Execution) -> None:
         if self._cache and not checkpoint.exists():
             _require_free(self._cache)
-        with runs.staged(folder) as scratch, within_memory():
+        require_writable(Path(self._cache or Path(self._features.main).resolve().parent))
+        with within_memory():
             model, descent = self.prepare(execution)
             descent.run(checkpoint, self.record["tuning"], execution.progress)
             name, inputs = model.save(scratch / runs.ADAPTER_FOLDER), model.inputs
@@ -114,8 +128,6 @@ class Tune:
             scoring = Fit(self._features._replace(main=self.cache), self._settings)
             scoring.record |= added | {"tuning": self.record["tuning"], "adapted_cache": self.cache.name}
             scoring.write(scratch, execution, [self._head])
-        checkpoint.unlink(missing_ok=True)
-        return runs.open_run(folder)
 
     def _extract(self, inputs: Inputs, adapter: Path, execution: Execution) -> None:
         """All that the run read from the frozen cache, so that the new one can take its place."""
