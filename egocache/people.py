@@ -17,7 +17,7 @@ def boxes_in_use(times_us: np.ndarray, people: np.ndarray, slots: range) -> tupl
     return slot[latest_first[first]], latest_first[first]
 
 
-def sightings(boxes: np.ndarray, picture: Sequence[int], cutoffs: int) -> dict[str, np.ndarray]:
+def sightings(boxes: np.ndarray | dict[str, np.ndarray], picture: Sequence[int], cutoffs: int) -> dict[str, np.ndarray]:
     """The slot, person and corners of each box that a slot uses. Corners are fractions, cut to the picture's edges."""
     slot, used = boxes_in_use(boxes["time_us"], boxes["person"], range(plan.count_slots(cutoffs)))
     sides = {"x1": picture[1], "y1": picture[0], "x2": picture[1], "y2": picture[0]}

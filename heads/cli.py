@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 
 import typer
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from egocache import EgocacheError
 from heads.commands import acting, judging, training
@@ -38,6 +39,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        with logging_redirect_tqdm():  # a notice gets its own line above the bar
+            app()
     except (EgocacheError, OSError) as error:
         sys.exit(f"error: {error}")

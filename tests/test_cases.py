@@ -59,3 +59,8 @@ def test_anamorphic_and_mirrored_pictures(data):
     assert decode(data / "cases/anamorphic/sar.mp4")[0].picture == (128, 341)
     frame = decode(data / "cases/mirrored/hflip.mp4")[1][0].frames[0]
     assert (frame[32::64, 64::128].mean(2) > 128).tolist() == [[False, True], [False, False]]
+
+
+def test_live_use_reads_an_ogg_with_an_empty_last_page(data):
+    pieces = list(egocache.LiveSource(data / "cases/ogg-empty-last-page/vorbis-eos.ogg"))
+    assert int(5 * pieces[-1].end) == 26

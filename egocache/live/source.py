@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 
 import av
-import numpy as np
 
 from egocache import plan
 from egocache.errors import EgocacheError
 from egocache.live.features import GAP
 from egocache.live.ordering import Piece, in_order
 from egocache.live.silence import until_silent
-from egocache.media.audio import MAX_LATENESS, mono
+from egocache.media.audio import MAX_LATENESS, decode_packet, mono
+from egocache.media.display import Display, look_of, shown_size
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, probe_audio, probe_video, seconds
 from egocache.recordings import MediaError, Source, align, log
 
@@ -92,9 +92,9 @@ class LiveSource:
         with naming_errors(self._name):
             for packet in self._media.demux([stream for stream in (self._audio, self._video) if stream]):
                 try:
-                    frames = packet.decode()
-                except av.InvalidDataError:
-                    if self.is_file:
+                    frames = decode_packet(packet)
+                except av.FFmpegError:
+                    if self.is_file and packet.stream.type == "video":
                         raise
                     if not warned:
                         log.warning(f"{self._name}: damaged packets are being left out")
@@ -131,9 +131,11 @@ class LiveSource:
 
     def _frame(self, frame: av.VideoFrame, time: Fraction, end: float | Fraction) -> Piece:
         if self.picture is None:
-            self._turns = round(frame.rotation / 90) % 4
-            self.picture = (frame.width, frame.height) if self._turns % 2 else (frame.height, frame.width)
-        return Piece(time, end if isinstance(end, Fraction) else time, picture=partial(_upright, frame, self._turns))
+            assert self._video is not None
+            self._look = look_of(self._video, frame, self._name)
+            self.picture = shown_size(frame, self._look)
+        show = partial(Display(self._look, self._name), frame)
+        return Piece(time, end if isinstance(end, Fraction) else time, picture=show)
 
 
 def _placed(path: Path) -> dict[int, Source]:
@@ -142,7 +144,3 @@ def _placed(path: Path) -> dict[int, Source]:
         return {}
     _, sounds, pictures = align(audio, video)
     return {source.index: source for source in (*sounds, *pictures)}
-
-
-def _upright(frame: av.VideoFrame, turns: int) -> np.ndarray:
-    return np.rot90(frame.to_ndarray(format="rgb24"), turns)

@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from egocache import plan
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError
-from egocache.people import boxes_in_use
+from egocache.people import sightings
 from egocache.recordings import MAX_TRACKS, Speech, log
 from egocache.store import format, records
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
@@ -117,14 +116,7 @@ class CachedRecording:
         """
         if (boxes := self.boxes()) is None:
             return None
-        height, width = self._record["picture"]
-        slot, used = boxes_in_use(boxes["time_us"], boxes["person"], range(plan.count_slots(self.cutoffs)))
-        sides = {"x1": width, "y1": height, "x2": width, "y2": height}
-        edges = {name: (boxes[name][used].astype(float) / side).clip(0, 1) for name, side in sides.items()}
-        inside = (edges["x1"] < edges["x2"]) & (edges["y1"] < edges["y2"])
-        return {
-            name: values[inside] for name, values in {"slot": slot, "person": boxes["person"][used], **edges}.items()
-        }
+        return sightings(boxes, self._record["picture"], self.cutoffs)
 
     def _table(self, name: str, schema: pa.Schema, limit: int) -> pa.Table:
         data = records.read_listed(self._folder, self._record, name)
