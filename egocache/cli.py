@@ -1,30 +1,24 @@
 """The `egocache` command. It parses and prints; the work is elsewhere."""
 
-import io
 import json
-import logging
 import re
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from tqdm.contrib.logging import logging_redirect_tqdm
 from typer import Argument, Option
 
 import egocache
 from egocache import EgocacheError, Execution, Settings
-from egocache.info import describe, format_size
+from egocache.command_line import CommandLine
 from egocache.recordings import SPLITS
 from egocache.store.format import STREAMS
+from egocache.store.info import describe, format_size
 
-app = typer.Typer(
-    help="Strictly causal omni-model features of first-person recordings, in caches that can be shared.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+program = CommandLine(
+    "egocache", "Extract strictly causal omni-model features of first-person recordings into caches that can be shared."
 )
+app, main = program.app, program.main
 Location = Annotated[str, Argument(help="A cache's folder, or an fsspec URL such as https://... or s3://...")]
 INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
 
@@ -38,7 +32,7 @@ def _split(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-@app.command()
+@program.command()
 def sample(
     folder: Annotated[Path, Argument(help="Where to write it.")],
     minutes: Annotated[float, Option(help="Its length in all.")] = 3,
@@ -50,7 +44,7 @@ def sample(
     )
 
 
-@app.command()
+@program.command()
 def extract(
     backbone: Annotated[str | None, _option(FEATURES, "qwen3b, qwen7b, minicpmo, or tiny (random weights).")] = None,
     audio_encoder: Annotated[
@@ -140,7 +134,7 @@ def extract(
     if not slurm:
         _print_summary(egocache.extract(inputs, settings, out, execution=execution, dry_run=dry_run), dry_run)
         return
-    from egocache.slurm import Slurm, submit, survey_for_jobs
+    from egocache.extraction.slurm import Slurm, submit, survey_for_jobs
 
     if dry_run:
         _print_summary(survey_for_jobs(inputs, settings, out, execution)[2], dry_run)
@@ -171,13 +165,13 @@ def _print_summary(summary: "egocache.Summary", dry_run: bool) -> None:
         raise EgocacheError("\n".join([f"{len(summary.faults)} recording(s) can't be used:", *listed]))
 
 
-@app.command()
+@program.command()
 def info(cache: Location) -> None:
     """Show a cache's origin, licences, streams, splits and state."""
     print(describe(egocache.open_cache(cache)))
 
 
-@app.command()
+@program.command()
 def verify(cache: Location) -> None:
     """Check every file against its hash, and name those that are missing, truncated or altered."""
     if problems := egocache.verify(cache):
@@ -186,7 +180,7 @@ def verify(cache: Location) -> None:
     print(f"{cache}: finished, and every file matches its hash")
 
 
-@app.command()
+@program.command()
 def copy(
     source: Location,
     destination: Location,
@@ -198,7 +192,7 @@ def copy(
     _print_written(egocache.copy(source, destination, streams=kept, splits=splits))
 
 
-@app.command()
+@program.command()
 def merge(
     caches: Annotated[list[str], Argument(help="Two or more folders or URLs.")],
     out: Annotated[str, Option(help="The new cache.")],
@@ -212,7 +206,7 @@ def _print_written(cache: egocache.Cache) -> None:
     print(f"Wrote {cache.path}: {len(cache.recordings)} recording(s) of {', '.join(cache.streams)}, {size}")
 
 
-@app.command()
+@program.command()
 def audit(
     cache: Location,
     dataset: Annotated[str | None, Option(help="Default: the cache's.")] = None,
@@ -235,7 +229,7 @@ def audit(
     print(f"{cache}: passed all {len(checks)} checks")
 
 
-@app.command()
+@program.command()
 def bench(
     backbone: Annotated[str, Option(help="Whose sizes the random weights take.")] = "qwen3b",
     minutes: Annotated[float, Option(help="Length of the generated files in all.")] = 120,
@@ -253,17 +247,3 @@ def bench(
     execution = Execution(devices=[device] if device else [], gpu_memory=gpu_memory, plain=plain, progress=False)
     figures = run_benchmark(Settings(backbone=backbone), execution, minutes, video, stock, scratch)
     print(json.dumps(figures, indent=1) if as_json else tabulate(figures))
-
-
-def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("note: %(message)s"))
-    logging.getLogger("egocache").addHandler(handler)
-    logging.getLogger("egocache").setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with logging_redirect_tqdm([logging.getLogger("egocache")]):  # a notice gets its own line above the bar
-            app()
-    except (EgocacheError, OSError) as error:
-        sys.exit(f"error: {error}")

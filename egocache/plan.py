@@ -6,6 +6,7 @@ Time is counted in 200-ms steps: cutoff n is the instant n steps after zero, and
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 SAMPLE_RATE = 16_000
 STEPS_PER_SECOND = 5
@@ -69,6 +70,12 @@ def first_slot_showing(time: Fraction) -> int:
 
 def is_fresh(time: Fraction, slot: int) -> bool:
     return Fraction(slot, SLOTS_PER_SECOND) - time <= MAX_FRAME_AGE
+
+
+def slot_of_box(time_us: Any) -> tuple[Any, Any]:
+    """The only slot that may use a box, and whether the box is still fresh then. It also takes an array of times."""
+    slot = -(-time_us // SLOT_MICROSECONDS)
+    return slot, slot * SLOT_MICROSECONDS - time_us <= MAX_BOX_AGE_MICROSECONDS
 
 
 def recent_slots(cutoff: int) -> tuple[int, int]:

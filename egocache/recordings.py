@@ -1,6 +1,5 @@
 """The one description that every dataset becomes. Nothing downstream knows which dataset it reads."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from fractions import Fraction
@@ -14,11 +13,10 @@ from egocache.errors import EgocacheError
 
 SPLITS = ("train", "dev", "test")
 MAX_HOURS = 24
+MAX_CUTOFFS = MAX_HOURS * 3600 * plan.STEPS_PER_SECOND
 MAX_TRACKS = 256
 UNKNOWN_PERSON = -1  # someone other than the wearer, and perhaps another someone each time
 BOX_FIELDS = np.dtype([("time_us", "i8"), ("person", "i4"), ("x1", "f4"), ("y1", "f4"), ("x2", "f4"), ("y2", "f4")])
-
-log = logging.getLogger("egocache")
 
 
 class MediaError(EgocacheError):

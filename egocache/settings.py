@@ -10,6 +10,7 @@ from egocache.errors import EgocacheError
 from egocache.store.format import SHARD_BLOCKS, STREAMS
 
 MAX_QUERY_LENGTH = 2000
+DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
 OF_GLOBAL = ("refresh", "context", "layers", "query", "adapter")
 
 

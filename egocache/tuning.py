@@ -15,26 +15,25 @@ from safetensors.torch import save
 from torch import Tensor
 
 from egocache import plan
-from egocache.backbones import adapter
 from egocache.backbones.checkpoint import Checkpoint, open_weights
-from egocache.backbones.ops import Ops
-from egocache.background import Background, started_ahead
-from egocache.batching import Batcher
-from egocache.claim import shard_blocks
+from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.weights import lora
 from egocache.datasets import Inputs
 from egocache.devices import choose_device
-from egocache.errors import EgocacheError
-from egocache.features import Featurizer
-from egocache.loading import load_model
+from egocache.errors import EgocacheError, log
+from egocache.extraction.batching import Batcher
+from egocache.extraction.resume import shard_blocks
+from egocache.features.featurizer import Featurizer
+from egocache.features.identity import require_same, settings_for
+from egocache.features.loading import load_model
+from egocache.features.origin import find_origin, require_same_media
+from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
-from egocache.origin import find_origin, require_same_media
-from egocache.placement import place
+from egocache.media.prefetch import Background, started_ahead
 from egocache.plan import Segment
-from egocache.recordings import log
 from egocache.settings import Execution, Settings, earshot_of, frame_size_of, release_of
 from egocache.store.reader import Cache
-from egocache.streams import require_same, settings_for
 
 MAX_RANK = 512
 TOWER_BLOCKS = 5  # a batch
@@ -43,7 +42,7 @@ Minute = tuple[str, int]  # a recording's id, and which 300 of its cutoffs
 
 
 @dataclass(frozen=True)
-class Pass:
+class TuningPass:
     recording: str
     rows: range
     states: Callable[[], Tensor]  # [rows, layers, width], with the adapter as it is at the call
@@ -81,12 +80,10 @@ class Tunable:
         require_same(cache.streams, self._settings, checkpoint, cache.path)
 
         layers = "|".join(map(str, range(checkpoint.depth)[-(upper or checkpoint.depth) :]))
-        self._config = peft.LoraConfig(
-            r=rank, lora_alpha=alpha, target_modules=adapter.PROJECTION.format(layers=layers)
-        )
+        self._config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=lora.PROJECTION.format(layers=layers))
         self.parameters = _fresh_parameters(checkpoint, self._config, self.device)
         self._config.base_model_name_or_path = release_of(self._settings).repository
-        self._low_rank = adapter.LowRank.by_key(self.parameters, alpha / rank)
+        self._low_rank = lora.LowRank.by_key(self.parameters, alpha / rank)
 
         pictures = {recording.picture for recording in self._recordings.values()}
         self._model, _ = load_model(checkpoint, self._settings, self.device, pictures, execution.plain, audit=False)
@@ -114,7 +111,7 @@ class Tunable:
                 raise EgocacheError(dataset.faults.get(name) or f"{cache.path}: {name} is not among the given inputs")
             require_same_media(cache, found[name], trust_times=True)
         self._recordings = {name: found[name] for name in names}
-        saw = sorted({cache.recordings[name].media_id[: adapter.SEEN_DIGITS] for name in names})
+        saw = sorted({cache.recordings[name].media_id[: lora.SEEN_DIGITS] for name in names})
         self._history = {"weights": cache.streams["global"].settings["weights"], "saw": saw}
 
     def save_memory(self) -> bool:
@@ -124,7 +121,7 @@ class Tunable:
             log.warning("out of GPU memory; from now on each layer is computed twice, which takes less of it")
         return not before
 
-    def passes(self, groups: Sequence[Sequence[Minute]]) -> Generator[list[Pass], None, None]:
+    def passes(self, groups: Sequence[Sequence[Minute]]) -> Generator[list[TuningPass], None, None]:
         """Each group's blocks, through the frozen towers. The next group decodes meanwhile."""
         minutes, ahead = [minute for group in groups for minute in group], max(map(len, groups), default=0) + 1
         with closing(started_ahead(self._decode, minutes, ahead)) as decoding:
@@ -144,7 +141,7 @@ class Tunable:
         blocks = read_blocks(recording, range(first, own.stop), size, self._decoders, turn, earshot=earshot)
         return Background(blocks, own.stop - first + 1)
 
-    def _encode(self, minute: Minute, decoded: Background[Block]) -> Generator[Pass, None, None]:
+    def _encode(self, minute: Minute, decoded: Background[Block]) -> Generator[TuningPass, None, None]:
         (first, own), featurizer = self._blocks(minute), Featurizer(self._model, self._settings, ["global"])
         if first < own.start:
             featurizer.encode(list(islice(decoded, own.start - first)))
@@ -153,7 +150,7 @@ class Tunable:
             for number, block in enumerate(blocks):
                 shown = windows[number * plan.BLOCK_STEPS :][: plan.BLOCK_STEPS]
                 media = {segment: tokens[segment] for window in shown for segment in window}
-                yield Pass(
+                yield TuningPass(
                     minute[0], range(block.index * plan.BLOCK_STEPS, block.stop), partial(self._states, shown, media)
                 )
 
@@ -165,9 +162,9 @@ class Tunable:
         """As a peft adapter, with its hashes, the weights under it and its recordings. Gives its short name."""
         self._config.save_pretrained(str(folder))
         tensors = {key: each.detach().cpu() for key, each in self.parameters.items()}
-        Path(folder, adapter.TENSORS).write_bytes(save(tensors, {"format": "pt"}))
-        adapter.write_history(Path(folder), self._history)
-        return adapter.Adapter(Path(folder)).name
+        Path(folder, lora.TENSORS).write_bytes(save(tensors, {"format": "pt"}))
+        lora.write_history(Path(folder), self._history)
+        return lora.Adapter(Path(folder)).name
 
 
 def _fresh_parameters(checkpoint: Checkpoint, config: Any, device: torch.device) -> dict[str, Tensor]:

@@ -11,15 +11,15 @@ import torch
 
 import egocache
 from egocache import EgocacheError, Inputs, choose_device
-from heads.acting.live import Live
-from heads.corpus import Features
+from heads.batches.corpus import Features
+from heads.batches.vectors import BLOCK_ROWS
 from heads.fitting import fit
-from heads.forecasting import within_memory
-from heads.inputs.features import BLOCK_ROWS
-from heads.runs import Run
+from heads.labels.targets import BINS_PER_SECOND
+from heads.live.session import Live
+from heads.runs.folder import Run
 from heads.settings import Execution, Settings, Tuning
-from heads.targets import BINS_PER_SECOND
-from heads.tuning.tune import Tune
+from heads.training.inference import within_memory
+from heads.tuning import Tune
 
 Figures = dict[str, Any]
 RATE, FRAMES_A_STEP = 48_000, 4

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egocache import EgocacheError
-from heads.corpus import log
-from heads.detection import Measures
-from heads.events import PROTOCOL
-from heads.judging import plain
-from heads.resampling import BLOCK_MINUTES, FEW, Resamples, choose_clusters, interval
-from heads.runs import Run, as_run, record_of
-from heads.saved import common_recordings, load
+from heads.batches.corpus import log
+from heads.labels.events import PROTOCOL
+from heads.labels.targets import ROWS_PER_MINUTE
+from heads.labels.truth import Truth
+from heads.runs.folder import Run, as_run, record_of
+from heads.runs.reader import common_recordings, load
+from heads.scores.bootstrap import BLOCK_MINUTES, FEW, Resamples, choose_clusters, interval
+from heads.scores.metrics import plain
+from heads.scores.thresholds import Measures
 from heads.settings import RESAMPLES
-from heads.targets import ROWS_PER_MINUTE
-from heads.truth import Truth
 
 MIN_RESAMPLES, MAX_RESAMPLES = 100, 100_000
 # The width of a measure's range, by a part of its name. Every other measure is a percentage.

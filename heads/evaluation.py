@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from egocache import EgocacheError, Stream, choose_device
-from heads import runs
-from heads.batches import Feed
-from heads.corpus import Features, log, open_corpus, verify
-from heads.counterfactuals import arrays_for, choose_counterfactual
-from heads.destination import commit_run, reserve_run
-from heads.forecasting import predict, within_memory
-from heads.outputs import Reservation
-from heads.results import describe, provenance, truth_of, write_results
-from heads.runs import Run, record_of
+from heads.batches.corpus import Features, log, open_corpus, verify
+from heads.batches.counterfactuals import arrays_for, choose_counterfactual
+from heads.batches.feed import Feed
+from heads.runs import folder
+from heads.runs.destination import commit_run, reserve_run
+from heads.runs.folder import Run, record_of
+from heads.runs.outputs import Reservation
+from heads.runs.weights import head_bytes, load_head, require_heads
+from heads.runs.writer import describe, provenance, truth_of, write_results
 from heads.settings import Execution, Splits
-from heads.weights import head_bytes, load_head, require_heads
+from heads.training.inference import predict, within_memory
 
 SPLITS = {"test": ("test",), "dev": ("dev",), "train": ("train",), "all": ("train", "dev", "test")}
 # These settings of a stream describe the recordings and not the encoder, so datasets differ in them.
@@ -37,7 +37,7 @@ def evaluate(
     execution: Execution | None = None,
 ) -> Run:
     """Score a fitted run on a split of a cache (default: the one it was scored on), and write that as a new run."""
-    run = runs.as_run(run)
+    run = folder.as_run(run)
     planned = Evaluation(run, Features(features, audio_from, visual_from), split, counterfactual, amount)
     suffix = planned.counterfactual or f"on {Path(features).resolve().name}"
     default = Path("runs", f"{run.path.resolve().name}-{str(suffix).replace(' ', '-', 1)}")

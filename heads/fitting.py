@@ -10,18 +10,18 @@ import numpy as np
 from safetensors.torch import save
 
 from egocache import EgocacheError, choose_device
-from heads import runs
-from heads.batches import Feed
-from heads.corpus import Corpus, Example, Features, log, open_corpus, verify
-from heads.destination import commit_run, reserve_run
-from heads.forecasting import Forecast, predict, within_memory
-from heads.judging import calibrate, require_onsets
+from heads.batches.corpus import Corpus, Example, Features, log, open_corpus, verify
+from heads.batches.feed import Feed
 from heads.models.parts import Head
-from heads.outputs import Reservation
-from heads.results import describe, joined, provenance, truth_of, write_results
-from heads.runs import Run
+from heads.runs import folder
+from heads.runs.destination import commit_run, reserve_run
+from heads.runs.folder import Run
+from heads.runs.outputs import Reservation
+from heads.runs.writer import describe, joined, provenance, truth_of, write_results
+from heads.scores.metrics import calibrate, require_onsets
 from heads.settings import Execution, Settings, splits_of
-from heads.training import train
+from heads.training.inference import Forecast, predict, within_memory
+from heads.training.loop import train
 
 
 def fit(
@@ -77,8 +77,8 @@ class Fit:
             if not all(np.isfinite(each.probabilities).all() for each in forecasts.values()):
                 raise EgocacheError(f"the training diverged; give a lower --lr than {settings.lr:g}")
             for seed, head in zip(settings.seeds, heads, strict=True):
-                (own := runs.seed_folder(scratch, seed) / subfolder).mkdir(parents=True)
-                (own / runs.HEAD_FILE).write_bytes(save(head.cpu().state_dict()))
+                (own := folder.seed_folder(scratch, seed) / subfolder).mkdir(parents=True)
+                (own / folder.HEAD_FILE).write_bytes(save(head.cpu().state_dict()))
         if dev:
             record["calibration"] = calibrate(dev, settings.seeds, joined(forecasts, dev))
         record.setdefault("parameters", sum(parameter.numel() for parameter in heads[0].parameters()))

@@ -13,7 +13,7 @@ from egocache.recordings import BOX_FIELDS, Annotations, Look, Recording, Speech
 from egocache.sample.conversation import GUESTS, invent_turns
 from egocache.store import format
 from egocache.store.format import STREAMS, Stream
-from egocache.store.records import Index
+from egocache.store.metadata import Index
 from egocache.store.sources import glance_at
 from egocache.store.writer import RecordingWriter
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from commands import run
 from planted import forged
-from test_shared_runs import reseal
+from test_runs.test_shared_runs import reseal
 
 import egocache
 import heads
@@ -16,7 +16,7 @@ from egocache import EgocacheError, Inputs
 from egocache.backbones.checkpoint import FolderCheckpoint
 from egocache.backbones.qwen.sizes import Sizes
 from egocache.datasets import read_dataset
-from egocache.info import describe
+from egocache.store.info import describe
 from heads.reporting.terminal import describe_run, describe_runs
 
 WRONG = [None, "0.5", [], {}, -1, 0.5, True, [None], ...]  # ... takes the entry out
@@ -27,12 +27,12 @@ WRONG = [None, "0.5", [], {}, -1, 0.5, True, [None], ...]  # ... takes the entry
     ("broken", "command"),
     [
         ("heads.reporting.figures.ap_by_horizon", "heads report {run} --resamples 100"),
-        ("heads.saved.Truth", "heads compare {run} {run}"),
+        ("heads.runs.reader.Truth", "heads compare {run} {run}"),
         ("heads.reporting.scores.count_table", "heads eval {run}"),
         ("heads.evaluation.describe", "heads eval {run} --features {talks}"),
         ("egocache.store.format.array_layouts", "egocache info {talks}"),
         ("egocache.store.format.folder_name", "egocache verify {talks}"),
-        ("egocache.datasets.easycom_labels.Utterance", "egocache extract --dataset easycom --root {sample} {tiny}"),
+        ("egocache.datasets.easycom.labels.Utterance", "egocache extract --dataset easycom --root {sample} {tiny}"),
         ("egocache.backbones.qwen.sizes.language_shapes", "egocache extract --dataset easycom --root {sample} {tiny}"),
     ],
 )

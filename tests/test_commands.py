@@ -9,7 +9,7 @@ from commands import run
 
 import egocache
 import heads
-from egocache import extraction
+from egocache.extraction import job
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -35,7 +35,7 @@ CHECKOUT = Path(__file__).parents[1]
     ],
 )
 def test_extract_checks_everything_before_the_weights(sample, monkeypatch, flags, message):
-    monkeypatch.setattr(extraction, "begin_cache", None)
+    monkeypatch.setattr(job, "begin_cache", None)
     result = run(
         "egocache", "extract", "--dataset", "easycom", "--root", sample, "--backbone", "qwen3b", *flags.split()
     )

@@ -40,7 +40,7 @@ def test_every_public_name_exists_and_is_documented():
     page = (CHECKOUT / "docs" / "python.md").read_text()
     for package in (egocache, heads):
         for name in package.__all__:
-            assert getattr(package, name).__name__ == name
+            assert getattr(package, name).__name__.rpartition(".")[2] == name
             assert re.search(rf"[`.]{name}[`(]", page), name
 
 

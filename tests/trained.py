@@ -7,8 +7,8 @@ outliers, and states that all lie near one mean.
 from safetensors.torch import load_file
 
 from egocache.backbones.checkpoint import RandomCheckpoint
-from egocache.backbones.layout import Stack
 from egocache.backbones.qwen.sizes import TINY, Sizes
+from egocache.backbones.weights.layout import Stack
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = Sizes(

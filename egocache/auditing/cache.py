@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from egocache import plan
 from egocache.auditing.blame import describe_failure, raised_by_transformers
@@ -19,13 +18,14 @@ from egocache.auditing.moments import Moment, choose_moments
 from egocache.backbones.interface import Model, Past, Reference, Weights, open_weights
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, running_on
-from egocache.errors import EgocacheError
-from egocache.origin import find_origin, require_same_media
-from egocache.people import pool_people
-from egocache.recordings import Dataset, Recording, log
+from egocache.errors import EgocacheError, log
+from egocache.features.identity import require_same, settings_for
+from egocache.features.origin import find_origin, require_same_media
+from egocache.progress import progress_bar
+from egocache.recordings import Dataset, Recording
 from egocache.settings import Execution
+from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, open_cache
-from egocache.streams import require_same, settings_for
 
 # float32's allows for float16 storage. bfloat16's is wide, so `contrast` judges the rows too.
 ROW_LIMITS = {"float32": 2e-3, "bfloat16": 0.15}
@@ -74,15 +74,18 @@ def _check_moments(
     checks = list(check_model(checkpoint, ops, settings, [moment.recording.picture for moment in moments]))
     with checkpoint.reference(device) as stock:
         query = checkpoint.tokenize(settings.query)
-        expected = [_stock_rows(moment, stock, query) for moment in tqdm(moments, "running stock", disable=quiet)]
+        expected = [
+            _stock_rows(moment, stock, query)
+            for moment in progress_bar("running stock", "cutoffs", moments, shown=not quiet)
+        ]
     model = checkpoint.load(ops, settings.streams, True, settings.query)
-    for moment in tqdm(moments, "changing the future", disable=quiet):
+    for moment in progress_bar("changing the future", "cutoffs", moments, shown=not quiet):
         checks += check_future(moment, model)
     if ops.dtype != torch.float32:
         del model  # both need not fit at once
         exact = checkpoint.choose_ops(device, torch.float32, execution.plain)
         model = checkpoint.load(exact, settings.streams, True, settings.query)
-    return [*checks, *_check_rows(tqdm(moments, "comparing rows", disable=quiet), expected, model)]
+    return [*checks, *_check_rows(progress_bar("comparing rows", "cutoffs", moments, shown=not quiet), expected, model)]
 
 
 def _choose_recordings(cache: Cache, dataset: Dataset, count: int) -> list[Recording]:

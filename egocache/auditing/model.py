@@ -15,15 +15,14 @@ from egocache.auditing.blame import describe_failure, raised_by_transformers
 from egocache.auditing.checks import Check, relative_error, worst_of_each
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
-from egocache.backbones.layers import Layer, Stream
-from egocache.backbones.loader import Loader
-from egocache.backbones.ops import Ops
 from egocache.backbones.qwen import thinker
 from egocache.backbones.qwen.audio import STEP_TOKENS
 from egocache.backbones.qwen.sizes import TOKEN_PIXELS
-from egocache.errors import EgocacheError
+from egocache.backbones.transformer.layers import Layer, Stream
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.ops import Ops
+from egocache.errors import EgocacheError, log
 from egocache.plan import FramePair, Segment, Sound
-from egocache.recordings import log
 from egocache.settings import Settings, earshot_of, frame_size_of, release_of
 from egocache.store.format import Audit
 

@@ -9,12 +9,12 @@ import torch
 
 from egocache import plan
 from egocache.backbones.interface import Model
-from egocache.features import Featurizer
+from egocache.features.featurizer import Featurizer
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
-from egocache.people import pool_people
 from egocache.recordings import Recording
 from egocache.settings import Settings, earshot_of, frame_size_of
+from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, CachedRecording
 
 BY_SLOT = ("visual", "person")  # the other arrays have a row a cutoff

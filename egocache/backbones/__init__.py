@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from egocache import plan
-from egocache.backbones.layout import Layout
 from egocache.backbones.minicpm import sizes as minicpm_sizes
 from egocache.backbones.qwen import sizes as qwen_sizes
+from egocache.backbones.weights.layout import Layout
 from egocache.store.format import STREAMS
 
 RESNET_STRIDE = 32

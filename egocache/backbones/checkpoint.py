@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from egocache.backbones import hub
-from egocache.backbones.adapter import PROJECTION, Adapter
 from egocache.backbones.interface import Model, Reference, Weights
-from egocache.backbones.kernel_choice import choose_ops
-from egocache.backbones.layout import Layout
-from egocache.backbones.loader import Loader
-from egocache.backbones.ops import Ops
+from egocache.backbones.transformer.kernel_choice import choose_ops
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.weights import hub
+from egocache.backbones.weights.layout import Layout
+from egocache.backbones.weights.lora import PROJECTION, Adapter
 from egocache.errors import EgocacheError
 from egocache.settings import Settings, release_of
 from egocache.store import format

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from egocache import plan
-from egocache.backbones import hub
 from egocache.backbones.interface import Model, Reference, Weights
-from egocache.backbones.ops import Ops
-from egocache.backbones.quiet import quiet_transformers
 from egocache.backbones.stock_encoders import StockEncoder
+from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.weights import hub
+from egocache.backbones.weights.quiet import quiet_transformers
 from egocache.devices import exact_convolutions
 from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.backbones.ops import Ops
+from egocache.backbones.transformer.ops import Ops
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, release_of
 
 if TYPE_CHECKING:
-    from egocache.backbones.language import LanguageModel
+    from egocache.backbones.transformer.language import LanguageModel
 
 Picture = tuple[int, int]  # height and width
 

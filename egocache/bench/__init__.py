@@ -22,9 +22,8 @@ from egocache.bench.files import write_easycom_like
 from egocache.bench.stages import Figures
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, default_dtype
-from egocache.errors import EgocacheError
+from egocache.errors import EgocacheError, log
 from egocache.media.probe import probe_video
-from egocache.recordings import log
 from egocache.settings import Execution, Settings, release_of
 
 MAX_MINUTES = 323  # all of EasyCom's files

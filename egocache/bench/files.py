@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from egocache.datasets.easycom_inventory import (
+from egocache.datasets.easycom.inventory import (
     AUDIO,
     BOXES,
     FRAME_RATE,

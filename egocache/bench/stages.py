@@ -15,15 +15,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from egocache import plan
 from egocache.backbones.interface import open_weights
-from egocache.batching import Batcher
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, device_name, running_on
 from egocache.errors import EgocacheError
-from egocache.extraction import extract
-from egocache.features import Featurizer
+from egocache.extraction.batching import Batcher
+from egocache.extraction.job import extract
+from egocache.features.featurizer import Featurizer
+from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
-from egocache.placement import place
 from egocache.recordings import Recording
 from egocache.settings import Execution, Settings, frame_size_of
 from egocache.store import format

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from egocache.datasets.easycom import read_easycom
-from egocache.datasets.easycom_inventory import BOXES
-from egocache.datasets.ego4d import read_ego4d
-from egocache.datasets.manifest import read_manifest
+from egocache.datasets.easycom.inventory import BOXES
+from egocache.datasets.easycom.reader import read_easycom
+from egocache.datasets.ego4d.reader import read_ego4d
+from egocache.datasets.manifest.reader import read_manifest
 from egocache.errors import EgocacheError
 from egocache.recordings import Dataset
 
@@ -34,6 +34,12 @@ class Inputs:
             raise EgocacheError("--root and --boxes go with --dataset; a manifest names its own files")
         if self.channel is not None and self.channel < 1:
             raise EgocacheError(f"--channel {self.channel}: channels count from 1")
+
+    @property
+    def name(self) -> str:
+        """What a cache of these recordings is called by default. A `manifest.csv` takes the name of its folder."""
+        path = Path(str(self.manifest)).resolve()
+        return self.dataset or (path.parent.name if path.stem.casefold() == "manifest" else path.stem)
 
 
 def read_dataset(inputs: Inputs) -> Dataset:

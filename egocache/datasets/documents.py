@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from egocache.datasets.table import MAX_TEXT_MEGABYTES, check_size
+from egocache.datasets.text import MAX_TEXT_MEGABYTES, check_size
 from egocache.errors import EgocacheError
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 from egocache.validation import parse_json, refusing

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from egocache import plan
-from egocache.datasets.table import as_printable
-from egocache.people import sightings
+from egocache.datasets.text import as_printable
 from egocache.recordings import UNKNOWN_PERSON, Recording, covered
+from egocache.store.pooling import sightings
 
 MAX_ROWS, MAX_PEOPLE = 500, 8
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from egocache.live.features import GAP
+from egocache.live.clock import GAP
 
 FRAME_LEAD = Fraction(1, 10)  # a cutoff's latest slot is at least this much before it
 
 
-class Piece(NamedTuple):
+class MediaPiece(NamedTuple):
     """Sound, a frame, or with neither, word that no sound comes before this time."""
 
     time: Fraction
@@ -23,12 +23,12 @@ class Piece(NamedTuple):
     picture: Callable[[], np.ndarray] | None = None
 
 
-def in_order(pieces: Iterator[Piece], audio: bool, video: bool, patience: float) -> Iterator[Piece]:
+def in_order(pieces: Iterator[MediaPiece], audio: bool, video: bool, patience: float) -> Iterator[MediaPiece]:
     for _, stretch in itertools.groupby(_by_clock(pieces, patience), lambda numbered: numbered[0]):
         yield from _merged((piece for _, piece in stretch), audio, video, patience)
 
 
-def _by_clock(pieces: Iterator[Piece], patience: float) -> Iterator[tuple[int, Piece]]:
+def _by_clock(pieces: Iterator[MediaPiece], patience: float) -> Iterator[tuple[int, MediaPiece]]:
     """Each with how often the clock has gone back. What a stream still brings from the old clock is left out."""
     jumps, last = [0, 0], [-math.inf, -math.inf]
     for piece in pieces:
@@ -40,9 +40,9 @@ def _by_clock(pieces: Iterator[Piece], patience: float) -> Iterator[tuple[int, P
             yield jumps[own], piece
 
 
-def _merged(pieces: Iterator[Piece], audio: bool, video: bool, patience: float) -> Iterator[Piece]:
+def _merged(pieces: Iterator[MediaPiece], audio: bool, video: bool, patience: float) -> Iterator[MediaPiece]:
     """Sound waits for the frames before it, unless those have stalled. Frames move the clock where sound is missing."""
-    sounds, frames = deque[Piece](), deque[Piece]()
+    sounds, frames = deque[MediaPiece](), deque[MediaPiece]()
     last_end = heard = Fraction(-(2**63))
     for piece in itertools.chain(pieces, [None]):
         if piece is not None:
@@ -57,8 +57,8 @@ def _merged(pieces: Iterator[Piece], audio: bool, video: bool, patience: float) 
             frame = frames.popleft()
             yield frame._replace(end=frame.time)
             if heard < frame.time < (sounds[0].time if sounds else math.inf):
-                yield Piece(frame.time, frame.time)
+                yield MediaPiece(frame.time, frame.time)
             last_end = frame.end
     # In a file the picture may outlast the sound.
     if last_end > heard:
-        yield Piece(last_end, last_end)
+        yield MediaPiece(last_end, last_end)

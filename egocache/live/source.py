@@ -11,14 +11,14 @@ from pathlib import Path
 import av
 
 from egocache import plan
-from egocache.errors import EgocacheError
-from egocache.live.features import GAP
-from egocache.live.ordering import Piece, in_order
+from egocache.errors import EgocacheError, log
+from egocache.live.clock import GAP
+from egocache.live.ordering import MediaPiece, in_order
 from egocache.live.silence import until_silent
 from egocache.media.audio import MAX_LATENESS, decode_packet, mono
 from egocache.media.display import Display, look_of, shown_size
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, probe_audio, probe_video, seconds
-from egocache.recordings import MediaError, Source, align, log
+from egocache.recordings import MediaError, Source, align
 
 TIMEOUT = 15  # seconds without sound or picture
 # How far one stream may run ahead before the other counts as stalled. A file loses no time by waiting.
@@ -46,7 +46,7 @@ class LiveSource:
         pieces = self._read(address, format, dict(options or {}), placed)
         self._pieces = pieces if self.is_file else until_silent(pieces, TIMEOUT, self._name)
         next(self._pieces)  # opens it
-        self._early: list[Piece] = []
+        self._early: list[MediaPiece] = []
         for piece in filter(None, self._pieces) if self._video else ():
             self._early.append(piece)
             if self.picture or (piece.end - self._early[0].time > TIMEOUT and not self.is_file):
@@ -55,7 +55,7 @@ class LiveSource:
             self._pieces.close()
             raise MediaError(f"{source}: its video stream gives no frame")
 
-    def __iter__(self) -> Generator[Piece, None, None]:
+    def __iter__(self) -> Generator[MediaPiece, None, None]:
         with closing(self._pieces):
             patience = PATIENCE["file" if self.is_file else "stream"]
             pieces, self._early = itertools.chain(self._early, filter(None, self._pieces)), []
@@ -63,7 +63,7 @@ class LiveSource:
 
     def _read(
         self, address: str, format: str | None, options: dict[str, str], placed: Mapping[int, Source]
-    ) -> Generator[Piece | None, None, None]:
+    ) -> Generator[MediaPiece | None, None, None]:
         """None once the source is open, and then its pieces."""
         timeout = None if self.is_file else TIMEOUT + 1  # frees the socket of a stream that we have given up on
         try:
@@ -85,7 +85,7 @@ class LiveSource:
             yield None
             yield from self._decode()
 
-    def _decode(self) -> Iterator[Piece]:
+    def _decode(self) -> Iterator[MediaPiece]:
         position, warned = None, False  # in samples
         if self._video and self.is_file:
             self._video.codec_context.thread_type = "AUTO"  # on a stream it would add latency
@@ -116,7 +116,9 @@ class LiveSource:
                         if time < end:
                             yield self._frame(frame, time, end)
 
-    def _sound(self, frame: av.AudioFrame, time: Fraction | None, position: int | None, end: float | Fraction) -> Piece:
+    def _sound(
+        self, frame: av.AudioFrame, time: Fraction | None, position: int | None, end: float | Fraction
+    ) -> MediaPiece:
         """Placed as in an extraction."""
         samples = mono(frame, self._name, self.rate, self._channel)
         stamp = (position or 0) if time is None else math.ceil(time * self.rate)
@@ -127,15 +129,15 @@ class LiveSource:
             samples = samples[position - stamp :]
         if self.is_file:
             samples = samples[: max(0, math.ceil(end * self.rate) - position)]
-        return Piece(Fraction(position, self.rate), Fraction(position + len(samples), self.rate), samples)
+        return MediaPiece(Fraction(position, self.rate), Fraction(position + len(samples), self.rate), samples)
 
-    def _frame(self, frame: av.VideoFrame, time: Fraction, end: float | Fraction) -> Piece:
+    def _frame(self, frame: av.VideoFrame, time: Fraction, end: float | Fraction) -> MediaPiece:
         if self.picture is None:
             assert self._video is not None
             self._look = look_of(self._video, frame, self._name)
             self.picture = shown_size(frame, self._look)
         show = partial(Display(self._look, self._name), frame)
-        return Piece(time, end if isinstance(end, Fraction) else time, picture=show)
+        return MediaPiece(time, end if isinstance(end, Fraction) else time, picture=show)
 
 
 def _placed(path: Path) -> dict[int, Source]:

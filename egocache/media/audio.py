@@ -10,8 +10,8 @@ import av
 import numpy as np
 
 from egocache import plan
-from egocache.background import Background
 from egocache.media.losses import Losses
+from egocache.media.prefetch import Background
 from egocache.media.probe import MAX_DAMAGE, clock_restarts, demux, open_media, seconds
 from egocache.media.resample import CausalResampler
 from egocache.recordings import AudioSource, MediaError

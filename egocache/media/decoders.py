@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from av.codec.hwaccel import HWAccel
 
-from egocache.recordings import log
+from egocache.errors import log
 
 # These standards fix every decoded bit, so it doesn't matter what decodes them.
 GPU_CODECS = ("h264 yuv420p", "hevc yuv420p", "vp9 yuv420p")

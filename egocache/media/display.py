@@ -8,7 +8,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from egocache.recordings import Look, MediaError, log
+from egocache.errors import log
+from egocache.recordings import Look, MediaError
 
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
 MAX_STRETCH, MIN_STRETCH_CHANGE = 4, 0.01

@@ -4,8 +4,9 @@ from fractions import Fraction
 
 import numpy as np
 
+from egocache.errors import log
 from egocache.media.probe import MAX_DAMAGE
-from egocache.recordings import AudioSource, MediaError, log
+from egocache.recordings import AudioSource, MediaError
 
 MIN_HOLE = Fraction(1, 10)  # a shorter one, in a sound file, is only the jitter of its timestamps
 GAPLESS = ("wav", "aiff", "flac", "mp3", "aac", "ogg")  # these can't record a pause, so a hole in them is damage

@@ -12,10 +12,10 @@ from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
-from egocache.errors import EgocacheError
+from egocache.errors import EgocacheError, log
 from egocache.media import chunks
 from egocache.media.display import look_of, shown_size
-from egocache.recordings import AudioSource, MediaError, VideoSource, check_length, log
+from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
 
 MAX_SIDE = 8192
 MIN_RATE, MAX_RATE = 1000, 384_000

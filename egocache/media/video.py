@@ -13,11 +13,11 @@ from av.codec.hwaccel import HWAccel
 from av.video.reformatter import VideoReformatter
 
 from egocache import plan
-from egocache.background import Background, started_ahead
 from egocache.media.decoders import GPU_CODECS, GPU_MIN_PIXELS, Decoders
 from egocache.media.display import Display
 from egocache.media.packets import Decoded, Decoder, decode_wanted
 from egocache.media.pieces import SPLIT_CODECS, Piece, cut, decode_piece
+from egocache.media.prefetch import Background, started_ahead
 from egocache.recordings import MediaError, VideoSource
 
 FRAMES_AHEAD = 128  # a little over a one-minute file, so that several can decode at once

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from egocache.datasets.easycom_inventory import (
+from egocache.datasets.easycom.inventory import (
     AUDIO,
     BOXES,
     FRAME_RATE,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from egocache.datasets.easycom_inventory import FRAME_RATE, WEARER
+from egocache.datasets.easycom.inventory import FRAME_RATE, WEARER
 
 RATE = 48_000
 GUESTS = (3, 4, 6)

@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from egocache.datasets.easycom_inventory import FRAME_RATE
+from egocache.datasets.easycom.inventory import FRAME_RATE
 from egocache.sample.conversation import GUESTS, Turn
 
 FULL_HEIGHT = 1080

@@ -37,6 +37,14 @@ SHARD_ROWS = {"time": SHARD_BLOCKS * plan.BLOCK_STEPS, "frame_time": SHARD_BLOCK
 # Rows a checksummed chunk, where that is less than a shard: the least that a reader has to fetch.
 CHUNK_ROWS = {"global": 10, "audio": 10, "pooled": 10, "visual": 1, "person": 4}
 PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9]([a-z0-9_.-]{0,98}[a-z0-9_-])?")
+LOCAL_WEIGHTS = "a local folder"  # a stream's `source` where the weights came from `--weights`
+# The fields of `Settings` that decide each stream, besides its model and its dtype.
+STREAM_SETTINGS = {
+    "global": ("refresh", "context", "layers", "query", "frame_tokens"),
+    "audio": (),
+    "visual": ("frame_tokens",),
+    "people": ("frame_tokens",),
+}
 # How the short audit went. It is "incomplete" where transformers itself failed, and so gave no reference.
 Audit = Literal["passed", "skipped", "incomplete"]
 
@@ -112,6 +120,10 @@ def known_arrays() -> set[str]:
 def own_arrays(stream: str) -> set[str]:
     """Those that it shares with no other stream."""
     return set(fullest_layouts(stream)).difference(*(fullest_layouts(other) for other in STREAMS if other != stream))
+
+
+# Which stream holds each array of features. The axes and `frame_valid` are shared, so they have none.
+STREAM_OF = {array: stream for stream in STREAMS for array in sorted(own_arrays(stream))}
 
 
 def count_shards(cutoffs: int) -> int:

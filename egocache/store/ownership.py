@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from egocache.errors import EgocacheError
 from egocache.recordings import MediaError
-from egocache.store import format, records
+from egocache.store import format, metadata
 from egocache.store.files import NOT_CONTENT
 from egocache.store.folders import DamageError, Folder
-from egocache.store.records import Index, Record
+from egocache.store.metadata import Index, Record
 from egocache.validation import Malformed, parse_json
 
 # Any of these marks a file as ours even when it is cut short or edited: the opening of our two JSON files, a key
@@ -23,7 +23,7 @@ def existing_index(root: Folder) -> Index | None:
     names = root.names() - NOT_CONTENT
     if format.CACHE_FILE in names:
         with suppress(DamageError):
-            return records.read_index(root)
+            return metadata.read_index(root)
     folders = recording_folders(root)
     if names <= {"recordings"} and all(each.is_folder() and not each.names() - NOT_CONTENT for each in folders):
         return None
@@ -39,12 +39,12 @@ def recording_folders(root: Folder) -> list[Folder]:
 
 def is_our_recording(folder: Folder) -> bool:
     witnesses = (format.RECORDING_FILE, FIRST_FILE, format.GROUP_FILE)
-    return any(SIGNATURE.search(folder.read(name, records.MAX_JSON_BYTES) or b"") for name in witnesses)
+    return any(SIGNATURE.search(folder.read(name, metadata.MAX_JSON_BYTES) or b"") for name in witnesses)
 
 
 def _may_replace(folder: Folder, name: str, among_ours: bool) -> bool:
     """Of cache.json or recording.json. Well-formed JSON without our signature is someone else's, wherever it lies."""
-    if SIGNATURE.search(data := folder.read(name, records.MAX_JSON_BYTES) or b""):
+    if SIGNATURE.search(data := folder.read(name, metadata.MAX_JSON_BYTES) or b""):
         return True
     with suppress(Malformed):
         return among_ours and not parse_json(data)
@@ -53,8 +53,8 @@ def _may_replace(folder: Folder, name: str, among_ours: bool) -> bool:
 
 def claimed_files(record: Record) -> set[str]:
     """What a record lists, and what it says is to come: a kill can leave a file in place that isn't listed yet."""
-    due = (name for stream in record["streams"] for name in records.stream_files(record, stream))
-    return {format.RECORDING_FILE, format.GROUP_FILE, *record["files"], *records.label_files(record), *due}
+    due = (name for stream in record["streams"] for name in metadata.stream_files(record, stream))
+    return {format.RECORDING_FILE, format.GROUP_FILE, *record["files"], *metadata.label_files(record), *due}
 
 
 def check_replaceable(folder: Folder, old: Record | None, new: Record) -> None:
@@ -74,7 +74,7 @@ def _is_as_listed(folder: Folder, record: Record, name: str) -> bool:
     """An interrupted `copy` leaves such files."""
     with suppress(DamageError):
         if name in record["files"]:
-            records.check_listed(folder, record, name)
+            metadata.check_listed(folder, record, name)
             return True
     return False
 
@@ -90,6 +90,6 @@ def stored_streams(folder: Folder, record: Record | None, unknown: Collection[st
         return {
             stream
             for stream in record["streams"]
-            if stream in stored or records.is_finished(record, stream) or stream not in format.STREAMS
+            if stream in stored or metadata.is_finished(record, stream) or stream not in format.STREAMS
         }
     return stored | set(unknown if arrays - format.known_arrays() else ())

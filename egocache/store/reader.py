@@ -14,13 +14,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
-from egocache.errors import EgocacheError
-from egocache.people import sightings
-from egocache.recordings import MAX_TRACKS, Speech, log
-from egocache.store import format, records
+from egocache.errors import EgocacheError, log
+from egocache.recordings import MAX_TRACKS, Speech
+from egocache.store import format
+from egocache.store import metadata as records
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.format import Stream
-from egocache.store.records import Record, well_formed, within
+from egocache.store.metadata import Record, well_formed, within
+from egocache.store.pooling import sightings
 from egocache.store.shards import ShardedArray
 from egocache.validation import Malformed
 

@@ -7,15 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tqdm import tqdm
-
-from egocache.errors import EgocacheError
-from egocache.recordings import SPLITS, log
-from egocache.store import format, ownership, records
+from egocache.errors import EgocacheError, log
+from egocache.progress import progress_bar
+from egocache.recordings import SPLITS
+from egocache.store import format, metadata, ownership
 from egocache.store.files import INDEX_LOCK
 from egocache.store.folders import DamageError, Folder, open_destination, open_folder
+from egocache.store.metadata import Index, Record
 from egocache.store.reader import Cache, CachedRecording, array_metadata, open_cache, read_records
-from egocache.store.records import Index, Record
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Origin:
 
     @classmethod
     def open(cls, location: str | Path) -> "Origin":
-        index = records.read_index(root := open_folder(location))
+        index = metadata.read_index(root := open_folder(location))
         found = read_records(root, index)
         return cls(root, index, {name: record for name, record in found.items() if index.is_current(record)})
 
@@ -53,7 +52,7 @@ def copy(
     if not index.expected:
         raise EgocacheError(f"{origin.root}: has no recording in {' or '.join(splits or ())}")
     for name in index.expected:
-        if not all(records.is_finished(origin.records.get(name), stream) for stream in kept):
+        if not all(metadata.is_finished(origin.records.get(name), stream) for stream in kept):
             raise EgocacheError(f"{origin.root}: is unfinished or damaged in {name}; `egocache verify` says more")
     return _assemble([origin], index, destination, progress)
 
@@ -100,7 +99,7 @@ def _conflicts(first: Origin, second: Origin) -> list[str]:
         if first.index.unknown[name]["id"] != second.index.unknown[name]["id"]:
             conflicts.append(f"the ids of {name} differ")
     for name in sorted(first.records.keys() & second.records.keys()):
-        if differing := records.differences(first.records[name], second.records[name]):
+        if differing := metadata.differences(first.records[name], second.records[name]):
             conflicts.append(f"{name} differs in its {differing}")
 
     def groups(origin: Origin, other: Origin, tested: bool) -> set[str]:
@@ -128,7 +127,7 @@ def _assemble(origins: Sequence[Origin], index: Index, destination: str | Path, 
     pool = ThreadPoolExecutor(4)
     try:
         done = pool.map(assemble, index.expected)
-        list(tqdm(done, "copying", len(index.expected), unit=" recordings", disable=not progress))
+        list(progress_bar("copying", "recordings", done, total=len(index.expected), shown=progress))
     finally:
         pool.shutdown(cancel_futures=True)
     return open_cache(destination)
@@ -140,7 +139,7 @@ def _check_target(target: Folder, index: Index) -> None:
         same = there == index
     else:
         ours = {str(each) for each in ownership.recording_folders(target) if ownership.is_our_recording(each)}
-        begun = [name for name in index.expected if str(records.recording_folder(target, name)) in ours]
+        begun = [name for name in index.expected if str(metadata.recording_folder(target, name)) in ours]
         streams = {*index.streams, *index.unknown}
         same = len(begun) == len(ours) and all(_found(target, name, index)[1] <= streams for name in begun)
     if not same:
@@ -150,45 +149,45 @@ def _check_target(target: Folder, index: Index) -> None:
 def _found(target: Folder, name: str, index: Index) -> tuple[Record | None, set[str]]:
     """A recording at the destination: its record unless that is lost or damaged, and its streams."""
     with suppress(DamageError):
-        if record := records.read_record(target, name, index.streams):
+        if record := metadata.read_record(target, name, index.streams):
             return record, set(record["streams"])
-    return None, ownership.stored_streams(records.recording_folder(target, name), None, index.unknown)
+    return None, ownership.stored_streams(metadata.recording_folder(target, name), None, index.unknown)
 
 
 def _assemble_recording(origins: Sequence[Origin], index: Index, name: str, target: Folder) -> None:
     giver = {}
     for stream in (*(known for known in format.STREAMS if known in index.streams), *index.unknown):
         holders = [origin for origin in origins if stream in origin.index.streams or stream in origin.index.unknown]
-        if finished := [origin for origin in holders if records.is_finished(origin.records.get(name), stream)]:
+        if finished := [origin for origin in holders if metadata.is_finished(origin.records.get(name), stream)]:
             # We can't tell when a later release's stream is finished, so the fullest one is taken.
-            giver[stream] = max(finished, key=lambda origin: len(records.stream_files(origin.records[name], stream)))
+            giver[stream] = max(finished, key=lambda origin: len(metadata.stream_files(origin.records[name], stream)))
     if not giver:
         return
     first = next(iter(giver.values()))
-    source_of = dict.fromkeys(records.label_files(first.records[name]), first)
+    source_of = dict.fromkeys(metadata.label_files(first.records[name]), first)
     for stream, origin in reversed(giver.items()):
-        source_of |= dict.fromkeys(records.stream_files(origin.records[name], stream), origin)
+        source_of |= dict.fromkeys(metadata.stream_files(origin.records[name], stream), origin)
     record: Record = first.records[name] | {
         "inputs_id": index.inputs[name],
         "streams": {stream: origin.records[name]["streams"][stream] for stream, origin in giver.items()},
         "files": {file: origin.records[name]["files"][file] for file, origin in source_of.items()},
     }
-    folder = records.recording_folder(target, name)
+    folder = metadata.recording_folder(target, name)
     there, streams = _found(target, name, index)
-    if differing := (there and records.differences(there, record)) or "streams" * bool(streams - giver.keys()):
+    if differing := (there and metadata.differences(there, record)) or "streams" * bool(streams - giver.keys()):
         raise EgocacheError(f"{folder}: is there already, and differs in its {differing}; choose a new folder")
     ownership.check_replaceable(folder, there, record)
 
     for file in sorted(source_of, key=lambda file: file != ownership.FIRST_FILE):
         try:
-            records.check_listed(folder, record, file)
+            metadata.check_listed(folder, record, file)
         except DamageError:
-            source = records.recording_folder(source_of[file].root, name)
-            folder.write(file, records.read_listed(source, record, file))
+            source = metadata.recording_folder(source_of[file].root, name)
+            folder.write(file, metadata.read_listed(source, record, file))
     copied = CachedRecording(folder, record, index.streams)
     for array in copied.arrays:
         copied.shape(array)
-    group = json.dumps(records.group_metadata(array_metadata(folder, record, giver))).encode()
+    group = json.dumps(metadata.group_metadata(array_metadata(folder, record, giver))).encode()
     folder.write(format.GROUP_FILE, group)
-    record["files"][format.GROUP_FILE] = records.file_entry(group)
+    record["files"][format.GROUP_FILE] = metadata.file_entry(group)
     folder.write(format.RECORDING_FILE, format.encode_json(record))

@@ -4,12 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from tqdm import tqdm
-
-from egocache.store import format, records
+from egocache.progress import progress_bar
+from egocache.store import format, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
+from egocache.store.metadata import Index
 from egocache.store.reader import CachedRecording, array_metadata
-from egocache.store.records import Index
 from egocache.validation import Malformed, parse_json
 
 
@@ -19,35 +18,35 @@ def verify(cache: str | Path, *, progress: bool = True) -> list[str]:
     Where it can, it marks a damaged recording, so that the next `extract` hashes its files and redoes the bad ones.
     """
     try:
-        index = records.read_index(root := open_folder(cache))
+        index = metadata.read_index(root := open_folder(cache))
     except DamageError as error:
         return [error.problem]
     pool = ThreadPoolExecutor(8)
     try:
         found = pool.map(lambda name: _problems(root, index, name), index.expected)
-        bar = tqdm(found, "verifying", len(index.expected), unit=" recordings", disable=not progress)
+        bar = progress_bar("verifying", "recordings", found, total=len(index.expected), shown=progress)
         return [problem for problems in bar for problem in problems]
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def _problems(root: Folder, index: Index, name: str) -> list[str]:
-    folder, problems = records.recording_folder(root, name), []
+    folder, problems = metadata.recording_folder(root, name), []
     try:
-        record = records.read_record(root, name, index.streams)
+        record = metadata.read_record(root, name, index.streams)
     except DamageError as error:
         return [error.problem]
     if record is None:
         return [f"{folder / format.RECORDING_FILE}: is missing, or {name} was never started"]
     for file in record["files"]:
         try:
-            records.check_listed(folder, record, file)
+            metadata.check_listed(folder, record, file)
         except DamageError as error:
             problems.append(error.problem)
     if problems and isinstance(folder, LocalFolder):
         with suppress(OSError):
             folder.write(format.SUSPECT_MARK, b"")
-    if unfinished := [stream for stream in index.streams if not records.is_finished(record, stream)]:
+    if unfinished := [stream for stream in index.streams if not metadata.is_finished(record, stream)]:
         problems.append(f"{folder}: is unfinished in {', '.join(unfinished)}")
     elif not index.is_current(record):
         problems.append(f"{folder}: is out of date: its inputs changed, or could not be read, at the last extraction")
@@ -59,8 +58,8 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
         for array in recording.arrays:
             recording.shape(array)
         expected = array_metadata(folder, record, record["streams"])
-        with records.well_formed(folder / format.GROUP_FILE):
-            if parse_json(records.read_listed(folder, record, format.GROUP_FILE)) != records.group_metadata(expected):
+        with metadata.well_formed(folder / format.GROUP_FILE):
+            if parse_json(metadata.read_listed(folder, record, format.GROUP_FILE)) != metadata.group_metadata(expected):
                 raise Malformed("it disagrees with the arrays' own metadata")
         recording.speech()
         recording.boxes()

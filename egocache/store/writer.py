@@ -16,9 +16,9 @@ from zarr.codecs import Crc32cCodec
 from zarr.storage import MemoryStore
 
 from egocache import plan
-from egocache.errors import EgocacheError
-from egocache.recordings import MediaError, Recording, log
-from egocache.store import format, ownership, records
+from egocache.errors import EgocacheError, log
+from egocache.recordings import MediaError, Recording
+from egocache.store import format, metadata, ownership
 from egocache.store.files import write_atomically
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import ArrayLayout, Stream
@@ -47,7 +47,7 @@ class RecordingWriter:
         self._folder.mkdir(parents=True, exist_ok=True)
         folder, damage = LocalFolder(self._folder), None
         try:
-            self._committed = records.read_record(LocalFolder(root), recording.id, streams)
+            self._committed = metadata.read_record(LocalFolder(root), recording.id, streams)
         except DamageError as error:
             self._committed, damage = None, error.problem
         self._suspect = (self._folder / format.SUSPECT_MARK).exists()
@@ -59,7 +59,7 @@ class RecordingWriter:
         # What this release doesn't know, or cache.json doesn't list, is passed on untouched.
         foreign = {name: entry for name, entry in kept.items() if name not in streams}
         record["streams"] = {
-            name: kept.get(name) or {"id": streams[name].id, "arrays": records.ranks(layouts[name]), "provenance": []}
+            name: kept.get(name) or {"id": streams[name].id, "arrays": metadata.ranks(layouts[name]), "provenance": []}
             for name in streams
             if name in kept or name in wanted
         }
@@ -84,7 +84,7 @@ class RecordingWriter:
         self._arrays = self._write_metadata(foreign_metadata)
         self._commit()
 
-    def _sound_files(self, old: records.Record, kept: records.Record, foreign: Collection[str]) -> records.Record:
+    def _sound_files(self, old: metadata.Record, kept: metadata.Record, foreign: Collection[str]) -> metadata.Record:
         """The listed files that still hold. `kept` are the entries of the streams that do."""
         valid = {array for entry in kept.values() for array in entry["arrays"]}
         still_true = {
@@ -92,7 +92,7 @@ class RecordingWriter:
             format.BOXES_FILE: old.get("boxes_id") == self._record["boxes_id"],
             format.GROUP_FILE: kept.keys() == old["streams"].keys() == self._record["streams"].keys(),
         }
-        theirs = {name for stream in foreign for name in records.stream_files(old, stream)}
+        theirs = {name for stream in foreign for name in metadata.stream_files(old, stream)}
         return {
             name: file
             for name, file in old["files"].items()
@@ -104,7 +104,7 @@ class RecordingWriter:
         """Refuse to give up features that this command won't make again."""
         old, folder = self._committed, LocalFolder(self._folder)
         if old is None:
-            doomed = ownership.stored_streams(folder, None, records.read_index(LocalFolder(root)).unknown)
+            doomed = ownership.stored_streams(folder, None, metadata.read_index(LocalFolder(root)).unknown)
         else:
             doomed = ownership.stored_streams(folder, old) & stale
         had = {source.get("kind") for source in old["sources"]} if old else {"video"} if "visual" in doomed else set()
@@ -128,7 +128,7 @@ class RecordingWriter:
             path for array in format.known_arrays() for path in (self._folder / format.FEATURES / array).rglob("*")
         )
         names = (path.relative_to(self._folder).as_posix() for path in paths if path.is_file())
-        return set(filter(records.FILE_NAME.fullmatch, names))
+        return set(filter(metadata.FILE_NAME.fullmatch, names))
 
     def _delete(self, names: Iterable[str]) -> None:
         """With the folders that they leave empty."""
@@ -184,7 +184,7 @@ class RecordingWriter:
         self._arrays[array][shard * size : (shard + 1) * size] = rows
         return self._encoded.pop(name.removeprefix(f"{format.FEATURES}/")).as_numpy_array().data
 
-    def _write_metadata(self, foreign: Mapping[str, records.Record]) -> dict[str, zarr.Array]:
+    def _write_metadata(self, foreign: Mapping[str, metadata.Record]) -> dict[str, zarr.Array]:
         """zarr encodes into memory, and we place the files: it would neither sync nor hash them."""
         store = MemoryStore(self._encoded)
         group = zarr.create_group(store, zarr_format=3)
@@ -205,7 +205,7 @@ class RecordingWriter:
             )
         own = {array: self._encoded[f"{array}/zarr.json"].to_bytes() for array in arrays}
         # The group repeats each array's metadata, which lets xarray open a cache without listing it.
-        repeated = records.group_metadata({**foreign, **{array: json.loads(data) for array, data in own.items()}})
+        repeated = metadata.group_metadata({**foreign, **{array: json.loads(data) for array, data in own.items()}})
         files = {format.metadata_file(array): data for array, data in own.items()}
         for name, data in (files | {format.GROUP_FILE: json.dumps(repeated).encode()}).items():
             if name not in self._record["files"]:
@@ -225,14 +225,14 @@ class RecordingWriter:
 
     def _write(self, name: str, data: bytes | memoryview) -> None:
         write_atomically(self._folder / name, data, self._folder)
-        self._record["files"][name] = records.file_entry(data)
+        self._record["files"][name] = metadata.file_entry(data)
 
-    def _is_whole(self, record: records.Record, name: str) -> bool:
+    def _is_whole(self, record: metadata.Record, name: str) -> bool:
         """By its size, which keeps a finished cache a quick no-op, or by its hash where `verify` found damage."""
         path = self._folder / name
         try:
             if self._suspect:
-                records.check_listed(LocalFolder(self._folder), record, name)
+                metadata.check_listed(LocalFolder(self._folder), record, name)
         except DamageError:
             return False
         return path.is_file() and path.stat().st_size == record["files"][name]["size"]
@@ -246,7 +246,7 @@ class RecordingWriter:
             self._committed = copy.deepcopy(self._record)
 
 
-def _stale_streams(old: records.Record | None, new: records.Record, damage: str | None) -> tuple[set[str], str]:
+def _stale_streams(old: metadata.Record | None, new: metadata.Record, damage: str | None) -> tuple[set[str], str]:
     """The streams whose stored features can't be trusted any more, and why."""
     if old is None:
         return set(format.STREAMS), damage or f"its {format.RECORDING_FILE} is missing"
@@ -255,7 +255,7 @@ def _stale_streams(old: records.Record | None, new: records.Record, damage: str 
     # A later release's stream may depend on any of them.
     unknown = old["streams"].keys() - set(format.STREAMS)
     stale = {stream for field in changed for stream in (*readers[field], *unknown)}
-    return stale, f"its {records.differences(old, new, changed)} changed"
+    return stale, f"its {metadata.differences(old, new, changed)} changed"
 
 
 def _array_of(file: str) -> str | None:

@@ -12,7 +12,7 @@ import egocache
 import heads
 from egocache import EgocacheError
 from heads.commands.options import Device, Seed, Weights
-from heads.events import HEADLINE
+from heads.labels.events import HEADLINE
 
 MAX_SPEED = 1000
 
@@ -67,8 +67,8 @@ def live(
     device: Device = None,
 ) -> None:
     """Print a JSON line every 200 ms, with the forecast and listen, enter or yield."""
-    from heads.acting.agent import note_channel
-    from heads.acting.following import Arrivals, follow
+    from heads.live.agent import note_channel
+    from heads.live.pacing import Arrivals, follow
 
     if bad := [each for each in option or () if "=" not in each]:
         raise EgocacheError(f"--option {bad[0]}: give KEY=VALUE")

@@ -11,15 +11,7 @@ from typer import Argument, Option
 import heads
 from egocache import EgocacheError
 from heads import Execution
-from heads.commands.options import (
-    AudioFrom,
-    Device,
-    Memory,
-    Resamples,
-    VisualFrom,
-    print_report,
-    print_run,
-)
+from heads.commands.options import AudioFrom, Device, Memory, Resamples, VisualFrom, print_report, print_run
 from heads.settings import RESAMPLES
 
 MAX_AMOUNTS = 32
@@ -55,9 +47,9 @@ def evaluate(
             raise EgocacheError("give --features: scoring a run again needs the cache")
         print_run(heads.open_run(run), in_full=True)
         return
-    from heads.counterfactuals import choose_counterfactual
-    from heads.reporting.caveats import names_of
+    from heads.batches.counterfactuals import choose_counterfactual
     from heads.reporting.terminal import describe_runs
+    from heads.runs.caveats import names_of
 
     fitted, execution = heads.open_run(run), Execution(device=device, memory=memory)
     amounts: Sequence[float | None] = [None] if amount is None else _amounts(amount)
@@ -92,8 +84,8 @@ def compare(
     as_json: Annotated[bool, Option("--json", help="Print every measure as JSON.")] = False,
 ) -> None:
     """Print B minus A, with 95% intervals from a paired bootstrap over conversations."""
-    from heads.reporting.caveats import caveats
     from heads.reporting.terminal import describe_comparison
+    from heads.runs.caveats import caveats
 
     first, second = heads.open_run(a), heads.open_run(b)
     comparison = heads.compare(first, second, resamples=resamples, seed=seed)

@@ -104,7 +104,7 @@ def tune(
     audit: Audit = True,
 ) -> None:
     """Train a LoRA adapter on the language model, extract with it, and score. Run it again to resume."""
-    from heads.runs import ADAPTER_FOLDER, record_of
+    from heads.runs.folder import ADAPTER_FOLDER, record_of
 
     if manifest is None and dataset is None and "manifest" in (dataset := egocache.open_cache(features).dataset):
         raise EgocacheError(f"{features}: was made from a manifest, so give --manifest")

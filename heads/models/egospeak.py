@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from heads.inputs.features import WORKING_STEPS
+from heads.batches.vectors import WORKING_STEPS
+from heads.labels.targets import CLASSES, HORIZONS
 from heads.models.parts import Batch, Head, Output, Shapes, normalised, time_code
 from heads.settings import Settings, arrays_of
-from heads.targets import CLASSES, HORIZONS
 
 WIDE, NARROW, ATTENTION_HEADS = 2048, 1024, 16
 COMPRESSION = ((16, 1), (32, 2))  # queries and layers of each stage of the long memory

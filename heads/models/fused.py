@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from heads.labels.targets import CLASSES, HORIZONS
 from heads.models.parts import LOCAL_WIDTH, Batch, Head, Output, Shapes, VectorBranch, VisualBranch
 from heads.models.people import ActivityBranch, PeopleBranch
 from heads.settings import Settings, fusion_of
-from heads.targets import CLASSES, HORIZONS
 
 GLOBAL_WIDTH, HIDDEN_WIDTH = 2048, 512
 DROPOUT = 0.1

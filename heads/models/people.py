@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from heads.inputs.labels import ACTIVITY_BINS
+from heads.batches.privileged import ACTIVITY_BINS
+from heads.labels.targets import BINS_PER_SECOND
 from heads.models.parts import (
     ATTENTION_HEADS,
     LOCAL_WIDTH,
@@ -16,7 +17,6 @@ from heads.models.parts import (
     time_code,
 )
 from heads.settings import Settings, fusion_of
-from heads.targets import BINS_PER_SECOND
 
 
 class PeopleBranch(nn.Module):

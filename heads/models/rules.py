@@ -2,8 +2,8 @@
 
 import torch
 
+from heads.labels.targets import CLASSES, HORIZONS
 from heads.models.parts import Batch, Head, Output
-from heads.targets import CLASSES, HORIZONS
 
 
 class Rule(Head):

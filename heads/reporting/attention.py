@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heads import runs
-from heads.events import Events
+from heads.labels.events import Events
+from heads.labels.timelines import Timeline, coverage
 from heads.reporting.strata import is_speaking
 from heads.reporting.table import Cell, Number, Table, number
-from heads.run_schema import damaged
-from heads.saved import Saved
-from heads.timelines import Timeline, coverage
+from heads.runs import folder
+from heads.runs.checks import damaged
+from heads.runs.reader import Saved
 
 COLUMNS = {"recording": pa.string(), "columns": pa.int64(), "null": pa.float16(), "tokens": pa.large_list(pa.float16())}
 WHEN = ("All cutoffs", "The second before an onset", "Exchanges")
@@ -29,7 +29,7 @@ class Attention:
 
 def read_attention(saved: Saved) -> Attention | None:
     """The mean over seeds and the attention's heads. None for a fusion without one."""
-    if not runs.record_of(saved.run).get("attention"):
+    if not folder.record_of(saved.run).get("attention"):
         return None
     truth = saved.truth
     masks = np.zeros((len(WHEN), len(truth.targets)), bool)
@@ -59,8 +59,8 @@ def read_attention(saved: Saved) -> Attention | None:
 
 def _by_recording(saved: Saved) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Its number, the null token's weights [cutoffs], and the tokens' [cutoffs, rows, columns]."""
-    paths = [runs.seed_folder(saved.run.path, seed) / runs.ATTENTION_FILE for seed in saved.run.settings.seeds]
-    tables = {path: runs.read_table(saved.run, path, COLUMNS) for path in paths}
+    paths = [folder.seed_folder(saved.run.path, seed) / folder.ATTENTION_FILE for seed in saved.run.settings.seeds]
+    tables = {path: folder.read_table(saved.run, path, COLUMNS) for path in paths}
     for index, timeline in enumerate(saved.truth.timelines):
         nulls, grids = zip(*(_weights(path, table, timeline) for path, table in tables.items()), strict=True)
         if len({grid.shape for grid in grids}) > 1:

@@ -6,21 +6,21 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
+from heads.batches.counterfactuals import KINDS
 from heads.comparison import Bootstrap, mismatches
-from heads.controls import CONTROLS
-from heads.counterfactuals import KINDS
-from heads.events import HEADLINE
-from heads.judging import DESCRIPTIVE
+from heads.labels.controls import CONTROLS
+from heads.labels.events import HEADLINE
 from heads.reporting import differences, figures, operating, scores
 from heads.reporting.attention import attention_table, read_attention
-from heads.reporting.caveats import caveats, counterfactual_of, scored_part
 from heads.reporting.grouping import in_groups
 from heads.reporting.moments import choose_moments
 from heads.reporting.page import Page, Part
 from heads.reporting.strata import error_tables
 from heads.reporting.table import Cell, Table
-from heads.runs import Run, record_of
-from heads.saved import Saved
+from heads.runs.caveats import caveats, counterfactual_of, scored_part
+from heads.runs.folder import Run, record_of
+from heads.runs.reader import Saved
+from heads.scores.metrics import DESCRIPTIVE
 from heads.settings import Settings
 
 TERMS = (

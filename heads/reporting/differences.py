@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from heads.comparison import Comparison, Difference
-from heads.events import HEADLINE, PROTOCOL
-from heads.judging import DESCRIPTIVE
+from heads.labels.events import HEADLINE, PROTOCOL
 from heads.reporting.scores import DENSE, describe_counts
 from heads.reporting.table import Cell, Number, Table, number
+from heads.scores.metrics import DESCRIPTIVE
 
 Comparisons = Mapping[tuple[str, str], Comparison]  # by the names of A and B
 

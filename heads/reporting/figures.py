@@ -16,16 +16,16 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 from heads.comparison import width_of
-from heads.detection import entries
-from heads.events import HEADLINE, PROTOCOL, STEP, Span, bridge
+from heads.labels.events import HEADLINE, PROTOCOL, STEP, Span, bridge
+from heads.labels.targets import CLASSES
+from heads.labels.truth import Truth
 from heads.reporting.attention import Attention
 from heads.reporting.moments import Moment
 from heads.reporting.operating import Operating
 from heads.reporting.scores import Runs, summary_of
 from heads.reporting.table import printable
-from heads.runs import Run
-from heads.targets import CLASSES
-from heads.truth import Truth
+from heads.runs.folder import Run
+from heads.scores.thresholds import entries
 
 WIDTH = 10.5  # inches
 MARGIN = 4000  # ms of context round a moment

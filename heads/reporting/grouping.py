@@ -3,9 +3,9 @@
 import itertools
 import math
 
-from heads.reporting.caveats import counterfactual_of
 from heads.reporting.scores import Runs
-from heads.runs import Run
+from heads.runs.caveats import counterfactual_of
+from heads.runs.folder import Run
 
 MOST_IN_A_GROUP = 7  # one for each colour
 

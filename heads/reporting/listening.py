@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from heads.events import STEP, Span
+from heads.labels.events import STEP, Span
+from heads.labels.truth import Truth
 from heads.reporting.table import Cell, Number, Table, as_csv
-from heads.truth import Truth
 
 SAMPLE = 100
 KINDS = ("onset", "yield", "exchange")

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from heads.detection import entries
-from heads.events import Span
+from heads.labels.events import Span
+from heads.labels.truth import Truth
 from heads.reporting.operating import Operating
-from heads.truth import Truth
+from heads.scores.thresholds import entries
 
 
 @dataclass(frozen=True)

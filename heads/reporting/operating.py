@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from heads.controls import control_scores
-from heads.detection import at_entry_threshold, entry_threshold
-from heads.events import HEADLINE
-from heads.judging import own_thresholds, thawed
-from heads.resampling import Resamples
-from heads.runs import Run
-from heads.saved import Saved
-from heads.truth import Truth
+from heads.labels.controls import control_scores
+from heads.labels.events import HEADLINE
+from heads.labels.truth import Truth
+from heads.runs.folder import Run
+from heads.runs.reader import Saved
+from heads.scores.bootstrap import Resamples
+from heads.scores.metrics import own_thresholds, thawed
+from heads.scores.thresholds import at_entry_threshold, entry_threshold
 
 RECALLS = range(5, 101, 5)
 

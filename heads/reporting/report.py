@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from egocache import EgocacheError
-from heads import outputs
 from heads.comparison import Bootstrap
-from heads.outputs import Reservation
-from heads.reporting.caveats import marked, names_of
 from heads.reporting.contents import Contents, Outline
 from heads.reporting.listening import write_events
 from heads.reporting.page import MARK, files_of, render
-from heads.runs import Run, as_run, record_of
-from heads.saved import common_recordings, load
+from heads.runs import outputs
+from heads.runs.caveats import marked, names_of
+from heads.runs.folder import Run, as_run, record_of
+from heads.runs.outputs import Reservation
+from heads.runs.reader import common_recordings, load
 from heads.settings import RESAMPLES
 
 MAX_RUNS = 64

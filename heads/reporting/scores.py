@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from heads.controls import READ_LABELS
-from heads.events import HEADLINE, PROTOCOL
-from heads.judging import DESCRIPTIVE
+from heads.labels.controls import READ_LABELS
+from heads.labels.events import HEADLINE, PROTOCOL
+from heads.labels.targets import CLASSES
 from heads.reporting.table import Cell, Number, Table, number
-from heads.runs import Run
-from heads.targets import CLASSES
+from heads.runs.folder import Run
+from heads.scores.metrics import DESCRIPTIVE
 
 Runs = Mapping[str, Run]
 Summary = Mapping[str, Any]  # "mean" and "std", each by measure

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from egocache import Speech
-from heads.detection import entries
-from heads.events import STEP, Events
+from heads.labels.events import STEP, Events
+from heads.labels.targets import ROWS_PER_MINUTE
+from heads.labels.timelines import Timeline
+from heads.labels.truth import Truth
 from heads.reporting.operating import Operating
 from heads.reporting.table import Cell, Number, Table, number
-from heads.targets import ROWS_PER_MINUTE
-from heads.timelines import Timeline
-from heads.truth import Truth
+from heads.scores.thresholds import entries
 
 SPEAKER_MEMORY_US = 2_000_000  # how long another stays "the speaker" after they stop
 BACKCHANNEL_MS = 1000

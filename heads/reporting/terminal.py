@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from heads.comparison import Comparison
-from heads.judging import DESCRIPTIVE
+from heads.labels.targets import CLASSES
 from heads.reporting import differences, scores
-from heads.reporting.caveats import caveats, counterfactual_of, marked, names_of, scored_part
 from heads.reporting.table import Table, as_text
-from heads.runs import Run
-from heads.targets import CLASSES
+from heads.runs.caveats import caveats, counterfactual_of, marked, names_of, scored_part
+from heads.runs.folder import Run
+from heads.scores.metrics import DESCRIPTIVE
 
 
 def describe_run(run: Run, in_full: bool = False) -> str:

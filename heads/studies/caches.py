@@ -8,8 +8,8 @@ from typing import Any
 
 import egocache
 from egocache import EgocacheError, Inputs
-from heads.corpus import Features
-from heads.counterfactuals import arrays_for
+from heads.batches.corpus import Features
+from heads.batches.counterfactuals import arrays_for
 from heads.fusions import STREAM_OF
 from heads.settings import arrays_of
 from heads.studies.recipe import Arm

@@ -8,12 +8,12 @@ import torch
 
 import egocache
 from egocache import Summary
-from heads.corpus import Features
+from heads.batches.corpus import Features
 from heads.fusions import STREAM_OF
+from heads.labels.targets import HORIZONS
 from heads.models import build_head
 from heads.settings import arrays_of, fusion_of, splits_of
 from heads.studies.recipe import Arm
-from heads.targets import HORIZONS
 
 BYTES_A_PAIR, BYTES_A_WEIGHT = 16, 2  # of predictions, and of attention
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from egocache import Cache, CachedRecording, EgocacheError, Speech
-from heads.counterfactuals import arrays_for
-from heads.events import find_events
+from heads.batches.counterfactuals import arrays_for
+from heads.labels.events import find_events
+from heads.labels.timelines import Timeline
 from heads.settings import arrays_of, splits_of
 from heads.studies.recipe import Arm
-from heads.timelines import Timeline
 
 
 class Labels(NamedTuple):

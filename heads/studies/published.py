@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from egocache import Cache, EgocacheError
-from heads.reporting.caveats import marked
 from heads.reporting.scores import DENSE, cell, summary_of
 from heads.reporting.table import Cell, Number, Table
-from heads.runs import Run
+from heads.runs.caveats import marked
+from heads.runs.folder import Run
 from heads.studies.recipe import Recipe, blaming
 
 # The fewest recordings and cutoffs of a whole dataset.

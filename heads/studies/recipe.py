@@ -13,9 +13,9 @@ import charset_normalizer
 
 import egocache
 from egocache import EgocacheError
-from heads.counterfactuals import Counterfactual, choose_counterfactual
+from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
 from heads.settings import Settings, Tuning
-from heads.tuning.tune import require_tunable
+from heads.tuning import require_tunable
 
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
 NUMBER = (int, float)

@@ -11,23 +11,24 @@ from typing import Any
 
 import egocache
 from egocache import EgocacheError, Inputs, Summary
-from heads import outputs, runs
-from heads.corpus import Features
-from heads.destination import find_folder, is_finished, reserve_run
+from heads.batches.corpus import Features
 from heads.evaluation import Evaluation
 from heads.fitting import Fit
-from heads.forecasting import for_the_backbone, resolved
 from heads.reporting.contents import Outline
 from heads.reporting.report import check_page, write_named
 from heads.reporting.table import Cell, Number, Table, as_text, printable
-from heads.runs import Run
+from heads.runs import folder as runs
+from heads.runs import outputs
+from heads.runs.destination import find_folder, is_finished, reserve_run
+from heads.runs.folder import Run
 from heads.settings import RESAMPLES, Execution, splits_of
 from heads.studies import published
 from heads.studies.caches import Caches, name_of, short_hash
 from heads.studies.disk import run_size
 from heads.studies.labels import check_labels, labels_in
 from heads.studies.recipe import Arm, Recipe, blaming, read_recipe
-from heads.tuning.tune import Tune
+from heads.training.inference import for_the_backbone, resolved
+from heads.tuning import Tune
 
 REPORT_FILE, RUNS_FOLDER = "report.html", "runs"
 

@@ -8,11 +8,11 @@ from torch import Tensor, cat
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from egocache.backbones import whisper
-from egocache.backbones.layers import Stream
-from egocache.backbones.loader import Loader
 from egocache.backbones.minicpm.sizes import POOLED_FRAMES
-from egocache.backbones.tree import Visibility, pack
+from egocache.backbones.transformer import whisper
+from egocache.backbones.transformer.layers import Stream
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.tree import Visibility, pack
 from egocache.plan import Segment, Sound
 
 

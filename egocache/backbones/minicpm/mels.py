@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.minicpm.sizes import BUFFER_SECONDS
-from egocache.backbones.ops import Ops
-from egocache.backbones.whisper import FFT_SIZE, STEP_FRAMES, Spectra
+from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.transformer.whisper import FFT_SIZE, STEP_FRAMES, Spectra
 from egocache.plan import STEP_SAMPLES, STEPS_PER_SECOND, Sound
 
 FULL_STEPS, DROPPED_STEPS = BUFFER_SECONDS * STEPS_PER_SECOND, 10 * STEPS_PER_SECOND

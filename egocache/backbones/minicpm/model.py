@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from egocache.backbones.interface import Model
-from egocache.backbones.language import LanguageModel
-from egocache.backbones.loader import Loader
 from egocache.backbones.minicpm.audio import AudioTower, Heard, heard_in
 from egocache.backbones.minicpm.mels import StreamingMels
 from egocache.backbones.minicpm.sizes import Sizes
 from egocache.backbones.minicpm.vision import VisionTower
-from egocache.backbones.ops import Ops
-from egocache.backbones.tree import pack
+from egocache.backbones.transformer.language import LanguageModel
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.transformer.tree import pack
 from egocache.plan import FramePair, Segment, Sound
 
 TEXT = {

@@ -15,8 +15,8 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import NO_PAST, Past, Picture
-from egocache.backbones.quiet import quiet_transformers
-from egocache.backbones.streaming import load_when_called, without_weights
+from egocache.backbones.weights.lazy_stock import load_when_called, without_weights
+from egocache.backbones.weights.quiet import quiet_transformers
 from egocache.devices import exact_convolutions
 from egocache.validation import parse_json, refusing, typed
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.layers import Layer, Linear, Stream
-from egocache.backbones.loader import Loader
 from egocache.backbones.minicpm.sizes import PATCH, RESAMPLER_HEAD_WIDTH, Sizes
-from egocache.backbones.tree import separate
+from egocache.backbones.transformer.layers import Layer, Linear, Stream
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
 
 EPSILON = 1e-6

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.backbones import whisper
-from egocache.backbones.layers import Stream
-from egocache.backbones.loader import Loader
 from egocache.backbones.qwen.sizes import Sizes
-from egocache.backbones.tree import separate
-from egocache.backbones.whisper import STEP_FRAMES
+from egocache.backbones.transformer import whisper
+from egocache.backbones.transformer.layers import Stream
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.tree import separate
+from egocache.backbones.transformer.whisper import STEP_FRAMES
 from egocache.plan import BLOCK_STEPS, Sound
 
 STEP_TOKENS = STEP_FRAMES // 4  # halved by the second convolution, and again by pooling

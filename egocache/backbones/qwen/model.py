@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection, Sequence
 
 from egocache.backbones.interface import Model
-from egocache.backbones.loader import Loader
-from egocache.backbones.ops import Ops
 from egocache.backbones.qwen.audio import AudioTower
 from egocache.backbones.qwen.sizes import Sizes
 from egocache.backbones.qwen.thinker import Thinker
 from egocache.backbones.qwen.vision import VisionTower
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.ops import Ops
 
 
 class Backbone(Model):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
-from egocache.backbones.layout import (
+from egocache.backbones.weights.layout import (
     AUDIO_NAMES,
     TEXT_NAMES,
     Layout,

@@ -17,8 +17,8 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import NO_PAST, Past, Picture
-from egocache.backbones.quiet import quiet_transformers
-from egocache.backbones.streaming import load_when_called, without_weights
+from egocache.backbones.weights.lazy_stock import load_when_called, without_weights
+from egocache.backbones.weights.quiet import quiet_transformers
 from egocache.devices import exact_convolutions
 
 # The default chat template, for a checkpoint that comes without its processor.

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.backbones.language import LanguageModel
-from egocache.backbones.loader import Loader
 from egocache.backbones.qwen.sizes import POSITIONS_PER_SECOND, Sizes
-from egocache.backbones.tree import Tree, pack
+from egocache.backbones.transformer.language import LanguageModel
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.tree import Tree, pack
 from egocache.plan import FramePair, Segment
 
 # The default chat template: "You are a helpful assistant." and the start of the user's turn; the generation prompt.

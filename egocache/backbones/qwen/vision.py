@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.layers import Layer, Stream
-from egocache.backbones.loader import Loader
 from egocache.backbones.qwen.sizes import MERGE, PATCH, TOKEN_PIXELS, Sizes
-from egocache.backbones.tree import separate
+from egocache.backbones.transformer.layers import Layer, Stream
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
 
 PIXEL_MEAN = (0.48145466, 0.4578275, 0.40821073)

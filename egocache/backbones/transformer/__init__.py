@@ -1,0 +1,1 @@
+"""The layers that every tower and language model is built from."""

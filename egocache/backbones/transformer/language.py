@@ -1,0 +1,83 @@
+"""A language model over a packed tree of prompts: one pass gives the last token's states at every cutoff."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from egocache.backbones.transformer.layers import Layer, Stream
+from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.ops import Norm
+from egocache.backbones.transformer.tree import Tree
+from egocache.backbones.weights.layout import attention_shapes
+from egocache.backbones.weights.lora import LowRank
+
+
+class LanguageModel:
+    def __init__(self, load: Loader, rope_theta: float, epsilon: float) -> None:
+        self.ops, self._stack = load.ops, (stack := load.sizes.text)
+        self.recompute = False  # keep only each layer's input for the backward pass
+        exponents = torch.arange(0, stack.head_width, 2).float() / stack.head_width
+        self._rates = (1 / rope_theta**exponents).to(load.ops.device)
+
+        def head_norm(layer: str) -> Norm | None:
+            if not load.has(f"{layer}.self_attn.q_norm.weight"):
+                return None
+            query, key = (load.norm(f"{layer}.self_attn.{name}_norm", epsilon).weight for name in "qk")
+            return Norm(torch.cat([query.expand(stack.heads, -1), key.expand(stack.kv_heads, -1)]), None, epsilon)
+
+        def build(layer: str) -> Layer:
+            frozen = Layer(
+                stack.heads,
+                stack.kv_heads,
+                load.norm(f"{layer}.input_layernorm", epsilon),
+                load.linear(*(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
+                load.linear(f"{layer}.self_attn.o_proj"),
+                load.norm(f"{layer}.post_attention_layernorm", epsilon),
+                *load.gated_mlp(f"{layer}.mlp"),
+                head_norm(layer),
+            )
+            return self._adapted(frozen, int(layer.rpartition(".")[2]), load.low_rank) if load.low_rank else frozen
+
+        self._layers, self._norm = load.layers("layers", stack.layers, build), load.norm("norm", epsilon)
+
+    def adapt(self, low_rank: LowRank) -> None:
+        """Gradients of later passes reach these tensors."""
+        layers = (layer for layer in self._layers if isinstance(layer, Layer))
+        self._layers = [self._adapted(layer, number, low_rank) for number, layer in enumerate(layers)]
+
+    def _adapted(self, layer: Layer, number: int, low_rank: LowRank) -> Layer:
+        """Not merged into the weights: in bfloat16 that would round small changes away."""
+        changes: dict[str, Any] = {}
+        for field, names in (("query_key_value", "qkv"), ("attention_out", "o")):
+            if not (present := [low_rank.pairs[number, name] for name in names if (number, name) in low_rank.pairs]):
+                continue
+            (down, up), *others = present
+            if names[1:]:
+                shapes, pairs = attention_shapes(self._stack), [low_rank.pairs.get((number, x)) for x in names]
+                ups = [pair[1] if pair else up.new_empty(shapes[x][0], 0) for x, pair in zip(names, pairs, strict=True)]
+                down, up = torch.cat([down, *(pair[0] for pair in others)]), torch.block_diag(*ups)
+            placed = tuple(each.to(self.ops.device, self.ops.dtype) for each in (down, low_rank.scale * up))
+            changes[field] = replace(getattr(layer, field), low_rank=placed)
+        return replace(layer, **changes)
+
+    def __call__(self, embeddings: Tensor, tree: Tree[Any], positions: Tensor, layers: int) -> Tensor:
+        """The last `layers` of `hidden_states`, [prompts, layers, width] in float32.
+
+        `positions` are [tokens, 1], or [tokens, frequencies].
+        """
+        ops, angles = self.ops, positions * self._rates
+        rotation = angles.cos(), angles.sin()
+        attend, last = ops.attention(tree.visibility, self._stack.head_width), ops.upload(tree.last_tokens)
+        stream, states = Stream.of(embeddings), []
+        for number, layer in enumerate(self._layers[:-1], 1):
+            run: Callable[..., Stream] = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
+            stream = run(ops, stream, attend, rotation)
+            if number > len(self._layers) - layers:
+                states.append(stream.total(last))
+        states.append(self._norm(self._layers[-1](ops, stream, attend, rotation, keep=last).total()))
+        return torch.stack(states, dim=1)

@@ -1,0 +1,71 @@
+"""Checkpoint keys to layers on a device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from egocache.backbones.transformer.layers import Layer, Linear, Stream
+from egocache.backbones.transformer.ops import Norm, Ops
+
+if TYPE_CHECKING:
+    from egocache.backbones.checkpoint import Checkpoint
+
+# The vision MLP is 3,420 wide, which misses the GPU's fast matrix kernels. Zeros pad it and change nothing.
+ALIGNMENT = 64
+
+
+class Loader:
+    def __init__(self, checkpoint: "Checkpoint", ops: Ops, part: str) -> None:
+        self.ops, self.sizes = ops, checkpoint.sizes
+        self._checkpoint, self._prefix = checkpoint, f"{checkpoint.sizes.prefix}{part}."
+        self.low_rank = checkpoint.adapter.low_rank if checkpoint.adapter else None
+
+    def has(self, key: str) -> bool:
+        return self._prefix + key in self._checkpoint.shapes
+
+    def exact(self, key: str) -> Tensor:
+        return self._tensor(key, torch.float32)
+
+    def _tensor(self, key: str, dtype: torch.dtype) -> Tensor:
+        return self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True).to(dtype)
+
+    def _matrix(self, key: str) -> Tensor:
+        stored = self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True).flatten(1)
+        return stored if stored.itemsize < self.ops.dtype.itemsize else stored.to(self.ops.dtype)
+
+    def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
+        return self._tensor(f"{name}.bias", dtype) if self.has(f"{name}.bias") else None
+
+    def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Stream]]:
+        return [build(f"{name}.{number}") for number in range(count)]
+
+    def rows(self, name: str, pieces: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+        """Some rows of an embedding table for each piece of text. Only these reach the device."""
+        table = self._checkpoint.tensor(f"{self._prefix}{name}.weight")
+        return {piece: table[list(ids)].to(self.ops.device, self.ops.dtype) for piece, ids in pieces.items()}
+
+    def norm(self, name: str, epsilon: float) -> Norm:
+        return Norm(self._tensor(f"{name}.weight", torch.float32), self._bias(name, torch.float32), epsilon)
+
+    def linear(self, *names: str, align_outputs: bool = False, align_inputs: bool = False) -> Linear:
+        """The named projections of one input, stacked into one. A convolution's kernel is flattened."""
+        weights = [self._matrix(f"{name}.weight") for name in names]
+        biases = [self._bias(name, self.ops.dtype) for name in names]
+        rows = -len(weights[0]) % ALIGNMENT if align_outputs else 0
+        columns = -weights[0].shape[1] % ALIGNMENT if align_inputs else 0
+        weight = torch.cat([functional.pad(weight, (0, columns, 0, rows)) for weight in weights])
+        if all(bias is None for bias in biases):
+            return Linear(weight, None)
+        filled = (
+            w.new_zeros(len(w), dtype=self.ops.dtype) if b is None else b for w, b in zip(weights, biases, strict=True)
+        )
+        return Linear(weight, torch.cat([functional.pad(bias, (0, rows)) for bias in filled]))
+
+    def gated_mlp(self, prefix: str) -> tuple[Linear, Linear]:
+        return (
+            self.linear(f"{prefix}.gate_proj", f"{prefix}.up_proj", align_outputs=True),
+            self.linear(f"{prefix}.down_proj", align_inputs=True),
+        )

@@ -1,0 +1,88 @@
+"""What a transformer layer does between its matrix products, in plain PyTorch. `kernels` does the same, fused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from egocache.backbones.transformer.tree import Visibility
+
+# Takes queries [tokens, heads, width], keys and values [tokens, kv_heads, width]; gives [tokens, heads * width].
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, [tokens, head_width / 2] in float32
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None  # with one it is LayerNorm, without one RMSNorm
+    epsilon: float
+
+    def __call__(self, states: Tensor) -> Tensor:
+        if self.bias is None:
+            return functional.rms_norm(states, self.weight.shape, self.weight, self.epsilon)
+        return functional.layer_norm(states, self.weight.shape, self.weight, self.bias, self.epsilon)
+
+
+class Ops:
+    name = "plain"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.queries_at_once = 512 if device.type == "cuda" else 192
+
+    def upload(self, array: np.ndarray | Tensor) -> Tensor:
+        """Copy to the device without waiting for the work queued there."""
+        if isinstance(array, Tensor):
+            return array
+        tensor = torch.from_numpy(array)
+        if self.device.type != "cuda":
+            return tensor.to(self.device)
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def add_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The float32 sum, which may overwrite `residual`, and its norm in the arithmetic dtype."""
+        residual = residual + update
+        return residual, norm(residual).to(self.dtype)
+
+    def norm_heads(self, heads: Tensor, norm: Norm) -> Tensor:
+        """RMSNorm on [tokens, heads, width], which may be overwritten."""
+        return (functional.rms_norm(heads.float(), heads.shape[2:], eps=norm.epsilon) * norm.weight).to(self.dtype)
+
+    def rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
+        """Rotary positions on [tokens, heads, width], which may be overwritten."""
+        cos, sin = (part[:, None] for part in rotation)
+        first, second = heads.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(self.dtype)
+
+    def swiglu(self, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def attention(self, visibility: Visibility, head_width: int) -> Attend:
+        """Each run of queries attends, under a mask, to only the keys that one of them can see."""
+        step = self.queries_at_once
+        start, end = self.upload(visibility.start), self.upload(visibility.end)
+        runs = []
+        for first in range(0, len(end), step):
+            stop = min(first + step, len(end))
+            seen = np.flatnonzero((visibility.start < stop) & (visibility.end > first))
+            # A slice needs no copy, and its backward pass no sort.
+            keys = slice(seen[0], seen[-1] + 1) if seen[-1] - seen[0] < len(seen) else self.upload(seen)
+            queries = torch.arange(first, stop, device=self.device)[:, None]
+            visible = (start[keys] <= queries) & (queries < end[keys])
+            runs.append((slice(first, stop), keys, torch.where(visible, 0.0, -torch.inf).to(self.dtype)))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            groups = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+            outputs = []
+            for rows, keys, mask in runs:
+                q, k, v = (part.transpose(0, 1)[None] for part in (query[rows], key[keys], value[keys]))
+                outputs.append(functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1))
+            return (torch.cat(outputs) if outputs[1:] else outputs[0]).flatten(1)
+
+        return attend

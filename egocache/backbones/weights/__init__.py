@@ -1,0 +1,1 @@
+"""A checkpoint's files, keys and adapters."""

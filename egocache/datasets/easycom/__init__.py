@@ -1,0 +1,1 @@
+"""The EasyCom dataset."""

@@ -1,0 +1,140 @@
+"""EasyCom's one-minute files, joined into unbroken recordings."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+
+from egocache.datasets.easycom import labels
+from egocache.datasets.easycom.inventory import (
+    AUDIO,
+    BOXES,
+    SPEECH,
+    SYNTHETIC_MARK,
+    VIDEO,
+    WEARER,
+    file_path,
+    sessions,
+    unbroken_runs,
+)
+from egocache.errors import EgocacheError, log
+from egocache.media.probe import LFS_CAUSE, is_lfs_pointer, probe_audio, probe_video
+from egocache.recordings import AudioSource, Dataset, MediaError, Recording, VideoSource, anonymise
+
+FRONT_MICROPHONE = 2
+Minutes = set[tuple[int, str]]  # session and file stem
+
+
+def read_easycom(root: Path, channel: int | None, boxes: str | None) -> Dataset:
+    boxes = boxes or "face"
+    if boxes not in BOXES:
+        raise EgocacheError(f"--boxes {boxes}: choose from {', '.join(BOXES)}")
+    root = root.parent if root.name == "Main" else root
+    if not (root / "Main").is_dir():
+        raise EgocacheError(
+            f"{root}: no EasyCom here (no Main folder). Give --root or set EASYCOM_ROOT; "
+            "`egocache sample DIR` writes a small stand-in"
+        )
+    synthetic = (root / SYNTHETIC_MARK).exists()
+    present = {kind: _present(root, kind, synthetic) for kind in (AUDIO, VIDEO, SPEECH, BOXES[boxes])}
+    usable = _usable(root, present, BOXES[boxes])
+    dataset = Dataset("easycom", None if synthetic else "CC BY-NC 4.0", synthetic, channel or FRONT_MICROPHONE, boxes)
+    for session in sessions():
+        for stems in unbroken_runs(stem for number, stem in usable if number == session):
+            name = f"session-{session:02d}_{stems[0]}"
+            dataset.add(name, partial(_read_run, dataset, root, present, name, session, stems))
+    return dataset
+
+
+def _present(root: Path, kind: str, synthetic: bool) -> Minutes:
+    """The minutes for which a kind of file was downloaded. A session of nothing but LFS pointers was not."""
+    found: Minutes = set()
+    absent: dict[int, list[str]] = {}
+    pointers = 0
+    for number, session in sessions().items():
+        pattern = file_path(root, kind, number, "[0-9][0-9]-[0-9][0-9]-[0-9][0-9][0-9]")
+        paths = list(pattern.parent.glob(pattern.name))
+        if all(is_lfs_pointer(path) for path in paths):
+            pointers += len(paths)
+            paths = []
+        found |= {(number, path.stem) for path in paths}
+        if stems := [stem for stem in session.seconds if (number, stem) not in found]:
+            absent[number] = stems
+    why = f"; {pointers} of them are each {LFS_CAUSE}" if pointers else ""
+    if kind == AUDIO and not found:
+        raise EgocacheError(f"{root / 'Main' / kind}: holds no usable WAV, and those set every file's place{why}")
+    if absent and (pointers or not synthetic):
+        total = sum(len(session.seconds) for session in sessions().values())
+        log.warning(f"{kind}: {sum(map(len, absent.values()))} of {total} files are absent ({_list(absent)}){why}")
+    return found
+
+
+def _list(absent: dict[int, list[str]]) -> str:
+    whole = [number for number, stems in absent.items() if len(stems) == len(sessions()[number].seconds)]
+    parts = [f"all of session {', '.join(map(str, whole))}"] if whole else []
+    for number, stems in absent.items():
+        if number not in whole:
+            spans = (run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in unbroken_runs(stems))
+            parts.append(f"session {number}: {', '.join(spans)}")
+    return "; ".join(parts)
+
+
+def _usable(root: Path, present: dict[str, Minutes], box_kind: str) -> Minutes:
+    """A missing transcript must not pass for silence, nor a missing video for darkness."""
+    usable = set(present[AUDIO])
+    for kind, without in ((VIDEO, "audio-only"), (SPEECH, "unlabelled")):
+        if not present[kind]:
+            log.warning(f"no {kind} at all: the recordings are {without}")
+        elif lacking := sorted(usable - present[kind]):
+            log.warning(
+                f"{len(lacking)} minute(s) are left out for want of {file_path(root, kind, *lacking[0])} or its like"
+            )
+            usable &= present[kind]
+    if not usable:
+        raise EgocacheError(f"{root}: no minute has its WAV, its video and its transcript together")
+    if present[VIDEO] and usable - present[box_kind]:
+        log.warning(f"nobody is visible in a minute without {box_kind}; a recording with none pools whole frames")
+    return usable
+
+
+def _read_run(
+    dataset: Dataset, root: Path, present: dict[str, Minutes], name: str, session: int, stems: list[str]
+) -> Recording:
+    def paths(kind: str) -> list[Path]:
+        return [file_path(root, kind, session, stem) for stem in stems if (session, stem) in present[kind]]
+
+    with ThreadPoolExecutor(8) as pool:
+        sounds = list(pool.map(_probe_sound, paths(AUDIO)))
+        pictures = list(pool.map(_probe_picture, paths(VIDEO)))
+    *offsets, duration = itertools.accumulate((sound.end for sound in sounds), initial=Fraction(0))
+    audio = tuple(replace(sound, offset=offset) for sound, offset in zip(sounds, offsets, strict=True))
+    video = tuple(
+        replace(picture, offset=sound.offset, end=min(picture.end, sound.end))
+        for picture, sound in zip(pictures, audio, strict=False)
+    )
+    speech = [
+        said for path, sound in zip(paths(SPEECH), audio, strict=False) for said in labels.read_speech(path, sound)
+    ]
+    assert dataset.boxes is not None
+    boxed = [source for source in video if (session, source.path.stem) in present[BOXES[dataset.boxes]]]
+    boxes = (box for source in boxed for box in labels.read_boxes(root, dataset.boxes or "", session, source))
+    annotations = anonymise(speech if present[SPEECH] else None, str(WEARER), boxes if boxed else None, root)
+    split = sessions()[session].split
+    return Recording(name, split, f"session-{session:02d}", duration, audio, video, dataset.channel, annotations)
+
+
+def _probe_sound(path: Path) -> AudioSource:
+    source = probe_audio(path)
+    if source is None:
+        raise MediaError(f"{path}: has no audio stream")
+    return source
+
+
+def _probe_picture(path: Path) -> VideoSource:
+    source = probe_video(path)
+    if source is None:
+        raise MediaError(f"{path}: has no video stream")
+    # The picture is 16:9. What lies to its left is a banner of the participants' photos and ids.
+    return replace(source, banner=max(0, source.width - source.height * 16 // 9))

@@ -1,0 +1,158 @@
+"""The clips of Ego4D's audio-visual diarization benchmark, in EgoSpeak's split."""
+
+import hashlib
+import math
+from collections.abc import Collection, Iterator
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from egocache.datasets.documents import read_listing
+from egocache.datasets.ego4d.labels import WEARER, Clip, read_clips
+from egocache.datasets.manifest.agreement import are_astray
+from egocache.datasets.manifest.labels import CORNERS
+from egocache.errors import EgocacheError, log
+from egocache.media.probe import probe_audio, probe_video
+from egocache.plan import MICROSECONDS
+from egocache.recordings import Box, Dataset, MediaError, Recording, VideoSource, align, anonymise, covered
+
+LICENCE = "Ego4D licence agreement: this cache may go to Ego4D licence holders only"
+# Boxes are in the pixels of their own clips, so these pairs never mix.
+FOLDERS = {"clips": "annotations", "clips_540ss": "annotations_540ss"}
+LABEL_FILES = ("av_train.json", "av_val.json")
+VERSIONS = ("v2", "v2_1", "v1")  # the downloader's folders, in order of preference
+FRAME_RATE = 30
+DEV_ONE_IN = 8
+NAMES_SHOWN = 5
+
+
+@cache
+def egospeak_split() -> dict[str, str]:
+    """Train or test, by clip."""
+    return {uid: split for split, uids in read_listing("ego4d").items() for uid in uids}
+
+
+def is_dev_video(video_uid: str) -> bool:
+    return int(hashlib.sha256(video_uid.encode()).hexdigest(), 16) % DEV_ONE_IN == 0
+
+
+def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
+    if boxes is not None:
+        raise EgocacheError(f"--boxes {boxes}: Ego4D has only one kind of box; leave the option out")
+    sides = egospeak_split()
+    media, labels = _choose_folders(_choose_version(root))
+    clips: dict[str, Clip] = {}
+    for path in (labels / name for name in LABEL_FILES):
+        if path.is_file():
+            clips |= {clip.uid: clip for clip in read_clips(path, sides)}
+        else:
+            log.warning(f"{path} is absent, and both train and test draw on it")
+    downloaded = _downloaded(media)
+    if absent := sides.keys() - downloaded:
+        log.warning(f"{len(absent)} of the split's {len(sides)} clips are absent from {media}: {_some(absent)}")
+    if unlisted := downloaded - clips.keys():
+        log.warning(f"{len(unlisted)} clip(s) are left out because no file in {labels} lists them: {_some(unlisted)}")
+    if unlisted == downloaded:
+        raise EgocacheError(f"{labels}: lists none of the clips in {media}")
+
+    # From the annotations, not the downloads, so that a clip's split is the same for everyone.
+    tested = {clip.video for clip in clips.values() if sides[clip.uid] == "test"}
+    if shared := tested & {clip.video for clip in clips.values() if sides[clip.uid] == "train"}:
+        log.warning(
+            f"{len(shared)} source video(s) have clips in both train and test, as EgoSpeak's split has it: "
+            + ", ".join(sorted(shared))
+        )
+    dataset = Dataset("ego4d", LICENCE, channel=channel)
+    for uid in sorted(downloaded - unlisted):
+        clip = clips[uid]
+        split = "dev" if clip.video not in tested and is_dev_video(clip.video) else sides[uid]
+        dataset.add(uid, partial(_read_clip, media / f"{uid}.mp4", clip, split, channel))
+    _report_coverage(dataset.recordings, [clips[recording.id] for recording in dataset.recordings])
+    return dataset
+
+
+def _downloaded(folder: Path) -> set[str]:
+    return {path.stem for path in folder.glob("*.mp4")} & egospeak_split().keys()
+
+
+def _choose_version(root: Path) -> Path:
+    present = [root / name for name in VERSIONS if (root / name).is_dir()]
+    with_clips = [folder for folder in present if any(_downloaded(folder / media) for media in FOLDERS)]
+    chosen = [*with_clips, *present, root][0]
+    if chosen.resolve().name == "v1":
+        log.warning(
+            f"{chosen}: is Ego4D's first release, and its labels may differ from those of v2. To get v2, run "
+            "`ego4d --version v2 --datasets annotations clips --benchmarks av`"
+        )
+    return chosen
+
+
+def _choose_folders(root: Path) -> tuple[Path, Path]:
+    """The pair with the most clips; on a tie, the full-size one."""
+    pairs = [(root / media, root / labels) for media, labels in FOLDERS.items() if _downloaded(root / media)]
+    if not pairs:
+        raise EgocacheError(
+            f"{root}: no Ego4D here (no clip of EgoSpeak's split in {' or '.join(FOLDERS)}). "
+            "Give the downloader's folder as --root, or set EGO4D_ROOT"
+        )
+    labelled = [pair for pair in pairs if any((pair[1] / name).is_file() for name in LABEL_FILES)]
+    if not labelled:
+        media, labels = pairs[0]
+        raise EgocacheError(
+            f"{labels}: holds neither {' nor '.join(LABEL_FILES)}; {media.name} needs {labels.name}, "
+            "whose boxes are at its scale"
+        )
+    return max(labelled, key=lambda pair: len(_downloaded(pair[0])))
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(sorted(names)[:NAMES_SHOWN]) + more
+
+
+def _read_clip(path: Path, clip: Clip, split: str, channel: int | None) -> Recording:
+    if (picture := probe_video(path)) is None:
+        raise MediaError(f"{path}: has no video stream")
+    duration, audio, video = align(probe_audio(path), picture)
+    boxes = None if clip.speech is None and not clip.tracks else _boxes(clip, video[0])
+    end = round(duration * MICROSECONDS)
+    speech = None if clip.speech is None else [said._replace(end_us=min(said.end_us, end)) for said in clip.speech]
+    annotations = anonymise(speech, WEARER, boxes, path)
+    return Recording(clip.uid, split, clip.video, duration, audio, video, channel, annotations)
+
+
+def _boxes(clip: Clip, video: VideoSource) -> Iterator[Box]:
+    """Frames count from the picture's first, which may come after the sound's start."""
+    first = math.ceil((video.offset + video.start) * MICROSECONDS)
+    frames = round((video.end - video.start) * FRAME_RATE)
+    for person, rows in clip.tracks:
+        for frame, x, y, width, height in (rows * (1, *video.stretch, *video.stretch)).tolist():
+            if 0 <= frame < frames and width > 0 and height > 0:
+                yield Box(first + math.ceil(frame * MICROSECONDS / FRAME_RATE), person, x, y, x + width, y + height)
+
+
+def _report_coverage(recordings: list[Recording], clips: list[Clip]) -> None:
+    annotated = [recording for recording in recordings if recording.annotations.speech is not None]
+    wearer = others = silent = unseen = astray = 0
+    for recording in annotated:
+        labels = recording.annotations
+        assert labels.speech is not None and labels.boxes is not None and recording.picture is not None
+        wearer += covered((said.start_us, said.end_us) for said in labels.speech if said.person == labels.wearer)
+        others += covered((said.start_us, said.end_us) for said in labels.speech if said.person != labels.wearer)
+        silent += not labels.speech
+        unseen += not labels.tracks
+        astray += int(are_astray(np.stack([labels.boxes[side] for side in CORNERS], 1), recording.picture).sum())
+    total = float(sum(recording.duration for recording in annotated) * MICROSECONDS) or 1
+    log.warning(
+        f"Ego4D labels: {len(annotated)} of {len(recordings)} clips are annotated; the wearer speaks "
+        f"{wearer / total:.1%} of their time and others {others / total:.1%}; "
+        f"{silent} have no speech and {unseen} no boxes"
+    )
+    log.warning(
+        f"Ego4D flags: {sum(not clip.valid for clip in clips)} clip(s) not `valid` and "
+        f"{sum(clip.suspect_tracks for clip in clips)} `suspect` track(s) are used; "
+        f"{sum(clip.missing_voices for clip in clips)} `missing_voice_segments` are not"
+    )
+    if astray:
+        log.warning(f"{astray} box(es) lie outside their picture; are the annotations for clips of this size?")

@@ -1,0 +1,1 @@
+"""The user's own recordings, listed in a CSV file."""

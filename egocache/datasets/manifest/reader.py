@@ -1,0 +1,153 @@
+"""A CSV with a row a recording."""
+
+import difflib
+import itertools
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from egocache.datasets.manifest.agreement import place_boxes, place_speech
+from egocache.datasets.manifest.chapters import place_files
+from egocache.datasets.manifest.labels import LabelFiles, Said
+from egocache.datasets.text import FILE_NAME, Row, as_name, as_person, as_printable, parse_number, read_table
+from egocache.errors import EgocacheError, log
+from egocache.recordings import SPLITS, Annotations, Dataset, MediaError, Recording, anonymise
+from egocache.store.metadata import MAX_NAME
+
+MEDIA = ("video", "audio")
+COLUMNS = (
+    *("id", *MEDIA, "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
+    *("label_unit", "box_time_unit", "box_unit"),
+)
+MAX_ID_LENGTH = 200
+MAX_ROWS, MAX_FILES = 100_000, 1000
+LIST_SEPARATORS = "|\n;,"  # the first that a cell holds is the one
+
+
+def read_manifest(path: Path, channel: int | None) -> Dataset:
+    rows = list(itertools.islice(read_table(path, [MEDIA], FILE_NAME), MAX_ROWS + 1))
+    if len(rows) > MAX_ROWS:
+        raise EgocacheError(f"{path}: lists too many recordings; the limit is {MAX_ROWS:,}")
+    if not rows:
+        raise EgocacheError(f"{path}: lists no recording")
+    for column in sorted({column for row in rows for column in row.cells} - {*COLUMNS, ""}):
+        close = difflib.get_close_matches(column, COLUMNS, 1)
+        log.warning(f"{path}: column {column!r} is not used" + (f"; did you mean {close[0]!r}?" if close else ""))
+    dataset = Dataset("manifest", None, channel=channel)
+    seen, label_files = dict[str, Row](), LabelFiles()
+    for row in rows:
+        name = _recording_id(row, path.parent)
+        if (other := seen.setdefault(name.casefold(), row)) is not row:
+            raise EgocacheError(f"{row.where}: the id {name!r} is taken by {other.where}; give each row its own id")
+        dataset.add(name, partial(_read_row, row, path.parent, name, channel, label_files))
+    tested = {recording.group for recording in dataset.recordings if recording.split == "test"}
+    for recording in dataset.recordings:
+        if recording.split != "test" and recording.group in tested:
+            raise EgocacheError(f"{path}: group {recording.group!r} is in both {recording.split} and test")
+    return dataset
+
+
+def _path(text: str, folder: Path) -> Path:
+    text = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (Path's raises on "~$a.csv")
+    # A Mac stores accents decomposed, and elsewhere that is another name.
+    spellings = [folder / each for each in (text, as_name(text), unicodedata.normalize("NFD", text))]
+    return next(filter(_is_file, spellings), spellings[0])
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (Path's raises on a name that is too long)
+
+
+def _split(cell: str) -> list[str]:
+    separator = next((mark for mark in LIST_SEPARATORS if mark in cell), LIST_SEPARATORS[0])
+    return list(dict.fromkeys(part.strip() for part in cell.split(separator) if part.strip()))
+
+
+def _paths(row: Row, column: str, folder: Path) -> list[Path]:
+    """A file's own name may hold a separator."""
+    parts = _split(cell := row.get(column))
+    if cell and (_is_file(_path(cell, folder)) or not all(Path(part).suffix for part in parts)):
+        parts = [cell]
+    if len(parts) > MAX_FILES:
+        raise EgocacheError(f"{row.where}: {column} lists {len(parts):,} files; the limit is {MAX_FILES:,}")
+    return [_path(part, folder) for part in parts]
+
+
+def _files(row: Row, column: str, folder: Path) -> list[Path]:
+    paths = _paths(row, column, folder)
+    if missing := [path for path in paths if not _is_file(path)]:
+        fault = MediaError if column in MEDIA else EgocacheError
+        raise fault(f"{row.where}: {column} names {missing[0]}, and there is no such file")
+    return paths
+
+
+def _first_media(row: Row, folder: Path) -> list[Path]:
+    """The first file of each column. They name the recording, and labels count from their start."""
+    if not (paths := [path for column in MEDIA for path in _paths(row, column, folder)[:1]]):
+        raise EgocacheError(f"{row.where}: names neither a video nor an audio file")
+    return paths
+
+
+def _recording_id(row: Row, folder: Path) -> str:
+    stem = _first_media(row, folder)[0].stem
+    name = as_name(given) if (given := row.get("id") or stem).isprintable() else as_printable(given)
+    if len(name) > MAX_ID_LENGTH or "/" in name or "\\" in name or not name.strip("."):
+        raise EgocacheError(f"{row.where}: {name[:50]!r} can't be an id: use a short printable name, not a path")
+    return name
+
+
+def _counted_from_one(row: Row, column: str) -> int | None:
+    if not row.get(column):
+        return None
+    number = parse_number(row.get(column), column, row.where)
+    if number < 1 or number % 1:
+        raise EgocacheError(f"{row.where}: {column} is {number}; {column}s count from 1")
+    return int(number)
+
+
+def _read_row(row: Row, folder: Path, name: str, channel: int | None, label_files: LabelFiles) -> Recording:
+    split, group = row.get("split").casefold() or "train", as_printable(row.get("group")) or name
+    if split not in SPLITS:
+        raise EgocacheError(f"{row.where}: split is {row.get('split')!r}; choose from {', '.join(SPLITS)}")
+    if len(group) > MAX_NAME:
+        raise EgocacheError(f"{row.where}: its group has {len(group):,} characters; the limit is {MAX_NAME:,}")
+    channel, track = _counted_from_one(row, "channel") or channel, _counted_from_one(row, "track")
+    first, wearer = _first_media(row, folder), as_person(row.get("wearer"))
+    names = [name, *(path.stem for path in first), *(path.name for path in first)]
+    # These are read before the media, so that a mistake in them stops the run even where the media is bad.
+    said = _read_speech(row, label_files, _files(row, "labels", folder), names, first)
+    box_files = _files(row, "boxes", folder)
+    if box_files and (len(box_files) > 1 or not row.get("video")):
+        raise EgocacheError(f"{row.where}: boxes must be one file, and need a video")
+    sighted = label_files.boxes(box_files[0], names) if box_files else None
+
+    timeline = place_files(_files(row, "video", folder), _files(row, "audio", folder), track)
+    media = Recording(name, split, group, *timeline, channel, Annotations())
+    speech = place_speech(row, said, names, media) if said else None
+    boxes = place_boxes(row, sighted, names, media) if sighted else None
+    annotations = anonymise(speech, wearer, boxes, sighted.path if sighted else folder)
+    _note_twins(row, annotations.names)
+    return replace(media, annotations=annotations)
+
+
+def _note_twins(row: Row, people: Sequence[str]) -> None:
+    plain: dict[str, str] = {}
+    for name in people:
+        if (twin := plain.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(".,:;"), name)) != name:
+            log.warning(f"{row.where}: {twin!r} and {name!r} count as two people; spell them alike if they are one")
+
+
+def _read_speech(row: Row, files: LabelFiles, paths: list[Path], names: list[str], media: list[Path]) -> list[Said]:
+    if not paths:
+        return []
+    said, speakers = files.speech(paths, names, media, _split(as_name(row.get("tiers"))))
+    wearer = as_person(row.get("wearer"))
+    if wearer not in speakers and (any(file.speech for file in said) or speakers or not wearer):
+        raise EgocacheError(
+            f"{row.where}: the wearer is {repr(wearer) if wearer else 'not given'}, "
+            f"but the speakers in {', '.join(map(str, paths))} are: {', '.join(speakers)}"
+        )
+    return said

@@ -1,0 +1,1 @@
+"""A whole extraction: its workers, their batches, and resuming."""

@@ -1,0 +1,80 @@
+"""Blocks through the model in batches that fit the device, and their rows back to the host without a stall."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egocache import plan
+from egocache.errors import EgocacheError, log
+from egocache.features.featurizer import Featurizer
+from egocache.features.placement import BATCH_SIZES
+from egocache.media.blocks import Block
+from egocache.settings import Settings, release_of
+from egocache.store.format import SHARD_BLOCKS
+
+
+class Rows:
+    """A batch's features on their way to the host."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = {
+            name: tensor.to(torch.float16 if name == "visual" else tensor.dtype).to("cpu", non_blocking=tensor.is_cuda)
+            for name, tensor in tensors.items()
+        }
+        self._copied = None
+        if any(tensor.is_cuda for tensor in tensors.values()):
+            self._copied = torch.cuda.Event(blocking=True)
+            self._copied.record()
+
+    def wait(self) -> dict[str, np.ndarray]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return {name: tensor.numpy() for name, tensor in self._tensors.items()}
+
+
+class Batcher:
+    """Batches are aligned within a shard, so a resumed run repeats the shapes, and so the bits, of an unbroken one."""
+
+    def __init__(self, settings: Settings, size: int) -> None:
+        self.size = size
+        self._context, self._unit = settings.context, release_of(settings).architecture.unit
+
+    def lead_in(self, block: int) -> int:
+        """Where to start decoding so that `block` has its context."""
+        start = plan.first_step(block * plan.BLOCK_STEPS + 1, self._context, self._unit)
+        needed = max(0, min(block - 1, start // plan.BLOCK_STEPS))
+        return needed - needed % SHARD_BLOCKS % self.size
+
+    def run(
+        self, featurize: Featurizer, blocks: Iterator[Block], span: range, context_only: bool = False
+    ) -> Iterator[tuple[int, Rows]]:
+        """Take the blocks of `span`, which lies within one shard. Yields each batch's count of cutoffs and its rows."""
+        waiting: list[Block] = []
+        start = span.start
+        while start < span.stop:
+            count = min(self.size, span.stop - start)
+            waiting += itertools.islice(blocks, max(0, count - len(waiting)))
+            rows, history = None, featurize.history
+            # Shrink outside the handler, whose traceback would keep the failed batch in memory.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                rows = Rows(featurize(waiting[:count], context_only))
+            if rows is None:
+                featurize.history = history
+                self._shrink(count)
+                continue
+            yield waiting[count - 1].stop - start * plan.BLOCK_STEPS, rows
+            start, waiting = start + count, waiting[count:]
+
+    def _shrink(self, failed: int) -> None:
+        if failed == 1:
+            raise EgocacheError(
+                "out of GPU memory with one block a batch; free the card, or lower --frame-tokens or --context. "
+                "What was finished is kept"
+            )
+        self.size = next(size for size in BATCH_SIZES if size < failed)
+        log.warning(f"out of GPU memory; going on with {self.size} block(s) a batch")
+        torch.cuda.empty_cache()

@@ -1,0 +1,170 @@
+"""An extraction from start to end: check everything, fix the streams' ids, then run the workers."""
+
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from egocache import plan
+from egocache.backbones.interface import Weights, open_weights
+from egocache.backbones.weights.lora import Adapter
+from egocache.datasets import Inputs, read_dataset
+from egocache.datasets.overview import overview
+from egocache.devices import choose_devices, default_dtype
+from egocache.errors import EgocacheError, log
+from egocache.extraction.parallel import run_workers, share_out
+from egocache.extraction.worker import Assignment
+from egocache.features.identity import identify_streams, layouts, stream_settings
+from egocache.features.placement import Placement, place
+from egocache.media.decoders import usable_cores
+from egocache.progress import progress_bar
+from egocache.recordings import Dataset, Recording
+from egocache.settings import Execution, Settings, by_model, model_of, release_of
+from egocache.store.destination import check_destination, stored_dtype, update_index
+from egocache.store.format import ArrayLayout, Stream
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What an extraction covers, and how it went."""
+
+    cache: Path
+    recordings: int
+    cutoffs: int
+    cutoffs_by_split: Mapping[str, int]
+    whole_blocks: int
+    size: int  # of the streams' arrays, in bytes
+    free_space: int  # where the cache goes, in bytes
+    extracted: int  # cutoffs that went through the model this time
+    faults: Mapping[str, str]  # why each failed recording did, by id
+    widths: Mapping[str, int] = field(default_factory=dict)  # of each stream's vectors
+    setups: Sequence[str] = ()  # a sentence for each model and device: its dtype, kernels and memory
+    overview: str = ""  # a table of each recording's speakers, minutes of speech and box coverage
+
+    @property
+    def hours(self) -> float:
+        return self.cutoffs / plan.STEPS_PER_SECOND / 3600
+
+
+def extract(
+    inputs: Inputs,
+    settings: Settings,
+    out: str | Path | None = None,
+    *,
+    execution: Execution | None = None,
+    dry_run: bool = False,
+) -> Summary:
+    """Write the cache, or go on with it. A dry run checks the inputs and loads, downloads and writes nothing.
+
+    A recording whose media is bad doesn't stop the others: look at `Summary.faults`.
+    """
+    execution = execution or Execution()
+    devices = choose_devices(execution.devices)
+    root = cache_path(inputs, settings, out)
+    settings = with_dtype(settings, root, default_dtype(devices))
+    dataset, summary = survey(inputs, settings, root)
+    placements = {model_of(part): [place(part, each, execution) for each in devices] for part in by_model(settings)}
+    summary = replace(summary, setups=[str(each) for own in placements.values() for each in own])
+    if dry_run or not dataset.recordings:
+        return summary
+    for setup in summary.setups:
+        log.info(setup)
+    index, count = execution.shard
+    mine = share_out(dataset.recordings, count)[index]
+    for part, checkpoint in begin_cache(dataset, settings, summary.cache):
+        extracted, faults = _run_model(summary.cache, mine, part, checkpoint, execution, placements[model_of(part)])
+        summary = replace(summary, extracted=max(summary.extracted, extracted), faults={**summary.faults, **faults})
+        mine = [recording for recording in mine if recording.id not in faults]
+    return summary
+
+
+def cache_path(inputs: Inputs, settings: Settings, out: str | Path | None) -> Path:
+    if re.match(r"\w\w+:/", str(out)):
+        raise EgocacheError(f"{out}: is a URL. Extract to a folder, and then `egocache copy` the folder there")
+    name = "-".join([inputs.name, *map(model_of, by_model(settings))])
+    if settings.adapter is not None:
+        name += f"-{Adapter(Path(settings.adapter)).name}"
+    return Path(out or Path("caches", name))
+
+
+def with_dtype(settings: Settings, root: Path, default: str | None) -> Settings:
+    """Unless a dtype was asked for, a cache goes on in the one that it was begun in."""
+    if not settings.backbone or settings.dtype:
+        return settings
+    return replace(settings, dtype=stored_dtype(root, settings.backbone, settings.streams) or default)
+
+
+def _run_model(
+    root: Path,
+    mine: Sequence[Recording],
+    settings: Settings,
+    checkpoint: Weights,
+    execution: Execution,
+    placements: Sequence[Placement],
+) -> tuple[int, dict[str, str]]:
+    """How many cutoffs went through it, and why each failed recording did."""
+    cores = max(1, usable_cores() // len(placements))
+    assignments = [
+        Assignment(root, share, settings, execution, checkpoint, placement.device, placement.batch, cores)
+        for placement, share in zip(placements, share_out(mine, len(placements)), strict=True)
+        if share
+    ]
+    extracted = 0
+    title = "extracting" if settings.backbone else f"extracting {model_of(settings)}"
+    total = sum(recording.cutoffs for recording in mine)
+    with progress_bar(title, "cutoffs", total=total, shown=execution.progress) as bar:
+
+        def report(done: int, skipped: int) -> None:
+            nonlocal extracted
+            extracted += done
+            bar.total -= skipped
+            bar.update(done)
+
+        faults = run_workers(assignments, report)
+    return extracted, faults
+
+
+def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Summary]:
+    """Check the recordings, local weights and the destination, all without reading a weight."""
+    parts, widths = by_model(settings), dict[str, int]()
+    for part in parts:
+        width, depth = release_of(part).sizes.width, release_of(part).sizes.depth
+        if part.weights is not None:
+            (checkpoint := open_weights(part)).tokenize(part.query)
+            width, depth = checkpoint.width, checkpoint.depth
+        if part.backbone and not 1 <= part.layers <= depth:
+            raise EgocacheError(f"--layers {part.layers}: give a number from 1 to the model's {depth}")
+        widths |= dict.fromkeys(part.streams, width)
+    dataset = read_dataset(inputs)
+    streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
+    existing = check_destination(root, dataset, streams)
+
+    size, by_split = 0, dict[str, int]()
+    for recording in dataset.recordings:
+        arrays: dict[str, ArrayLayout] = {}
+        for name, own in streams.items():
+            arrays |= layouts(name, own, widths[name], recording)
+        size += sum(layout.bytes for layout in arrays.values())
+        by_split[recording.split] = by_split.get(recording.split, 0) + recording.cutoffs
+    free = shutil.disk_usage(next(path for path in (root, *root.absolute().parents) if path.exists())).free
+    if existing is None and size > free:
+        log.warning(f"{root}: the cache needs {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+    blocks = sum(recording.cutoffs // plan.BLOCK_STEPS for recording in dataset.recordings)
+    cutoffs = sum(by_split.values())
+    counts = len(dataset.recordings), cutoffs, by_split, blocks
+    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths, overview=overview(dataset.recordings))
+
+
+def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> list[tuple[Settings, Weights]]:
+    """Fetch and hash each model's weights, and enter the streams and recordings in cache.json."""
+    for name, cause in dataset.faults.items():
+        log.warning(f"{name} is left out: {cause}")
+    models, streams = [(part, open_weights(part)) for part in by_model(settings)], dict[str, Stream]()
+    for part, checkpoint in models:
+        checkpoint.tokenize(part.query)
+        streams |= identify_streams(part, dataset, checkpoint)
+    if any(checkpoint.random for _, checkpoint in models):
+        log.warning("the weights are random: the cache will show that the pipeline works, and nothing about accuracy")
+    update_index(root, dataset, streams)
+    return models

@@ -1,0 +1,111 @@
+"""Taking a recording: its lock, what is left to do in it, and its media decoding ahead of the model."""
+
+import itertools
+import os
+from collections.abc import Callable, Collection, Generator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from egocache import plan
+from egocache.features.identity import can_pool, layouts
+from egocache.media.blocks import Block, read_blocks
+from egocache.media.decoders import Decoders
+from egocache.media.prefetch import Background
+from egocache.recordings import Recording
+from egocache.settings import Settings, earshot_of, frame_size_of
+from egocache.store.files import Lock
+from egocache.store.folders import LocalFolder
+from egocache.store.format import CACHE_FILE, SHARD_BLOCKS, Stream
+from egocache.store.metadata import read_index
+from egocache.store.writer import RecordingWriter
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive missing shards, and the blocks before them that give their context."""
+
+    lead_in: range
+    shards: list[int]
+
+
+@dataclass(frozen=True)
+class Todo:
+    writer: RecordingWriter
+    streams: list[str]  # that need the model
+    stretches: list[Stretch]
+    pool_again: list[int]  # shards of `people` to make from stored tokens
+
+
+def shard_blocks(shard: int, recording: Recording) -> range:
+    return range(shard * SHARD_BLOCKS, min((shard + 1) * SHARD_BLOCKS, plan.count_blocks(recording.cutoffs)))
+
+
+def _current_streams(root: Path) -> Mapping[str, Stream]:
+    """Another command may have added one. cache.json lists every recording, so it is parsed only when it changes."""
+    with (root / CACHE_FILE).open("rb") as file:  # NFS may answer from memory about a file that isn't open
+        stat = os.fstat(file.fileno())
+    return _parsed_streams(root.absolute(), (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+
+
+@lru_cache(maxsize=1)
+def _parsed_streams(root: Path, _version: tuple[int, ...]) -> Mapping[str, Stream]:
+    return read_index(LocalFolder(root)).streams
+
+
+class Claim:
+    """Starts at once, in the background. Releasing the lock is left to whoever does the last write."""
+
+    def __init__(
+        self,
+        root: Path,
+        recording: Recording,
+        lock: Lock,
+        settings: Settings,
+        all_streams: Collection[str],
+        lead_in: Callable[[int], int],
+        decoders: Decoders,
+    ) -> None:
+        self.recording, self.lock = recording, lock
+        self.todo: Future[Todo | None] = Future()  # None where another process holds the recording
+        self._root, self._settings, self._all_streams, self._lead_in = root, settings, all_streams, lead_in
+        self.blocks = Background(self._decode(decoders, decoders.next_in_line()), SHARD_BLOCKS)
+
+    def close(self) -> None:
+        self.blocks.close()
+
+    def _decode(self, decoders: Decoders, place: int) -> Generator[Block, None, None]:
+        try:
+            self.todo.set_result(todo := self._take())
+        except Exception as error:
+            self.todo.set_exception(error)
+            return
+        if todo is None:
+            return
+        size = frame_size_of(self._settings, self.recording.picture) if todo.streams != ["audio"] else None
+        sound = "global" in todo.streams or "audio" in todo.streams
+        for stretch in todo.stretches:
+            blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)
+            yield from read_blocks(self.recording, blocks, size, decoders, place, sound, earshot_of(self._settings))
+
+    def _take(self) -> Todo | None:
+        if not self.lock.take():
+            return None
+        streams = _current_streams(self._root)
+        arrays = {
+            name: layouts(name, stream.settings, stream.width, self.recording) for name, stream in streams.items()
+        }
+        writer = RecordingWriter(self._root, self.recording, streams, arrays, self._settings.streams, self._all_streams)
+        missing = {name: writer.missing_shards(name) for name in self._settings.streams}
+        from_tokens = writer.stored().is_finished("visual") and can_pool(streams)
+        pool_again = missing.pop("people", []) if from_tokens else []
+        stretches = []
+        shards = sorted({shard for shards in missing.values() for shard in shards})
+        for _, run in itertools.groupby(shards, lambda shard: shard - shards.index(shard)):
+            consecutive = list(run)
+            first = consecutive[0] * SHARD_BLOCKS
+            stretches.append(Stretch(range(self._lead_in(first), first), consecutive))
+        # Streams share batches, so mending one to the bit takes the others too. Adding one doesn't.
+        mending = any(shards and writer.is_begun(name) for name, shards in missing.items())
+        return Todo(writer, [name for name in missing if missing[name] or mending], stretches, pool_again)

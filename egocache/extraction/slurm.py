@@ -1,0 +1,114 @@
+"""An extraction as a SLURM job array, a share of the recordings a job."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from egocache.backbones.interface import open_weights
+from egocache.datasets import Inputs
+from egocache.devices import choose_devices, default_dtype
+from egocache.errors import EgocacheError, log
+from egocache.extraction.job import Summary, begin_cache, cache_path, extract, survey, with_dtype
+from egocache.recordings import Dataset
+from egocache.settings import Execution, Settings, by_model
+
+MAX_TIMEOUTS = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slurm:
+    jobs: int = 4
+    partition: str | None = None
+    account: str | None = None
+    minutes: int = 60  # a job that runs out of time is queued again
+    cores: int = 16
+    memory: int = 16  # GB
+
+
+@dataclass(frozen=True)
+class Share:
+    inputs: Inputs
+    settings: Settings
+    out: Path
+    execution: Execution
+
+    def __call__(self) -> Summary:
+        settings = with_dtype(self.settings, self.out, default_dtype(choose_devices(self.execution.devices)))
+        try:
+            summary = extract(self.inputs, settings, self.out, execution=self.execution)
+        except EgocacheError:
+            # A job on another kind of card may have begun the cache while this one was hashing the weights.
+            if (begun := with_dtype(self.settings, self.out, settings.dtype)) == settings:
+                raise
+            summary = extract(self.inputs, begun, self.out, execution=self.execution)
+        if summary.faults:
+            raise EgocacheError("; ".join(f"{name}: {cause}" for name, cause in summary.faults.items()))
+        return summary
+
+    def checkpoint(self) -> Any:
+        """submitit calls this on pre-emption or timeout. The cache is the checkpoint, so the same call resumes."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def survey_for_jobs(
+    inputs: Inputs, settings: Settings, out: Path | None, execution: Execution
+) -> tuple[Settings, Dataset, Summary]:
+    """The login node doesn't know the jobs' cards, so the dtype stays open unless something else decides it."""
+    root, on_cpu = cache_path(inputs, settings, out), list(execution.devices) == ["cpu"]
+    settings = with_dtype(settings, root, "float32" if on_cpu else None)
+    dataset, summary = survey(inputs, with_dtype(settings, root, "float32"), root)
+    dtype = settings.dtype or ("bfloat16 from Ampere on, else float32" if settings.backbone else "float32")
+    setup = f"Each job runs on {'the CPU' if on_cpu else 'one GPU'} in {dtype}. Its log gives its kernels and memory."
+    return settings, dataset, replace(summary, setups=[setup])
+
+
+def submit(
+    inputs: Inputs, settings: Settings, out: Path | None, execution: Execution, slurm: Slurm, cluster: str = "slurm"
+) -> tuple[list[Any], Path]:
+    """Check the inputs and fetch the weights here, since compute nodes may have no network. Gives jobs and logs."""
+    try:
+        import submitit
+    except ImportError:
+        raise EgocacheError("--slurm needs submitit: pip install submitit") from None
+    if execution.shard != (0, 1) or len(execution.devices) > 1:
+        raise EgocacheError("--slurm gives each job one share and one device, so leave out --shard and --devices")
+    if min(slurm.jobs, slurm.minutes, slurm.cores, slurm.memory) < 1:
+        raise EgocacheError("--jobs, --time, --cores and --memory must be at least 1")
+    on_gpu = list(execution.devices) != ["cpu"]
+    settings, dataset, summary = survey_for_jobs(inputs, settings, out, execution)
+    if not dataset.recordings:
+        raise EgocacheError("; ".join(dataset.faults.values()))
+    root = summary.cache.resolve()
+    # Beside the cache, not in it: submitit's files are pickles and hold absolute paths.
+    logs = root.with_name(f"{root.name}-slurm")
+    try:
+        executor = submitit.AutoExecutor(logs, cluster=cluster, slurm_max_num_timeout=MAX_TIMEOUTS)
+    except RuntimeError:
+        raise EgocacheError("--slurm: found no srun on the PATH, so this is not a SLURM login node") from None
+    log.info(*summary.setups)
+    if settings.dtype or not settings.backbone:
+        begin_cache(dataset, settings, root)
+    else:  # the first job begins it, in the dtype that suits its card
+        for part in by_model(settings):
+            open_weights(part).tokenize(part.query)
+    optional = {"slurm_partition": slurm.partition, "slurm_account": slurm.account, "gpus_per_node": int(on_gpu)}
+    executor.update_parameters(
+        name="egocache",
+        timeout_min=slurm.minutes,
+        cpus_per_task=slurm.cores,
+        mem_gb=slurm.memory,
+        slurm_signal_delay_s=min(60, 15 * slurm.minutes),
+        slurm_additional_parameters={"requeue": True},
+        **{name: value for name, value in optional.items() if value},
+    )
+    count = min(slurm.jobs, len(dataset.recordings))
+    devices = ["cuda" if on_gpu else "cpu"]
+    shares = [
+        Share(inputs, settings, root, replace(execution, shard=(i, count), devices=devices)) for i in range(count)
+    ]
+    try:
+        return executor.submit_array(shares), logs
+    except submitit.core.utils.FailedJobError as error:
+        raise EgocacheError(f"--slurm: the jobs were refused: {str(error).strip()}") from None

@@ -1,0 +1,1 @@
+"""From settings to a loaded model, and from decoded blocks to rows."""

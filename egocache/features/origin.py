@@ -1,0 +1,37 @@
+"""Going back from a cache to the recordings that it was made from."""
+
+from dataclasses import replace
+
+from egocache.datasets import BOX_KINDS, Inputs, read_dataset
+from egocache.errors import EgocacheError
+from egocache.recordings import Dataset, Recording
+from egocache.store.folders import open_folder
+from egocache.store.metadata import differences, read_record
+from egocache.store.reader import Cache
+from egocache.store.sources import boxes_id, describe_recording
+
+
+def find_origin(inputs: Inputs, cache: Cache) -> tuple[Inputs, Dataset]:
+    """The inputs with the cache's channel and kind of box, and their recordings."""
+    own = {key: value for stream in cache.streams.values() for key, value in stream.settings.items()}
+    # Only the streams that depend on a choice name it. Otherwise it shows in the recordings.
+    channels = {recording.channel for recording in cache.recordings.values()}
+    channel = own.get("channel", channels.pop() if len(channels) == 1 else inputs.channel)
+    kind = own.get("boxes") or inputs.boxes
+    tried = []
+    for each in [kind] if kind else BOX_KINDS.get(inputs.dataset, [None]):
+        tried.append((guess := replace(inputs, channel=channel, boxes=each), dataset := read_dataset(guess)))
+        known = (recording for recording in dataset.recordings if recording.id in cache.recordings)
+        if all(boxes_id(recording) == cache.recordings[recording.id].boxes_id for recording in known):
+            return guess, dataset
+    return tried[0]
+
+
+def require_same_media(cache: Cache, recording: Recording, trust_times: bool = False) -> None:
+    """As far as the cache's streams depend on them. With `trust_times`, a file that looks unchanged isn't hashed."""
+    record = read_record(open_folder(cache.path), recording.id, cache.streams) or {}
+    now = describe_recording(recording, record.get("sources", []) if trust_times else [])
+    used = {key for stream in cache.streams.values() for key in stream.settings}
+    fields = ["media_id", *["channel"] * ("channel" in used), *["boxes_id"] * ("boxes" in used)]
+    if differing := differences(record, now, fields):
+        raise EgocacheError(f"{cache.path}: {recording.id} was made from other {differing} than these")

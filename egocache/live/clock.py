@@ -1,0 +1,180 @@
+"""Media in pieces of any size to the rows that a cache would hold. The sound is the clock."""
+
+import copy
+import math
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from egocache import plan
+from egocache.devices import choose_devices
+from egocache.errors import EgocacheError
+from egocache.features.identity import settings_for
+from egocache.live.rows import Box, Cutoff, RowMaker
+from egocache.media.audio import MAX_AMPLITUDE, MAX_LATENESS, as_float
+from egocache.media.probe import MAX_RATE, MAX_SIDE, MIN_RATE
+from egocache.media.resample import CausalResampler
+from egocache.settings import Execution
+from egocache.store.format import Stream
+
+GAP = Fraction(1)  # seconds without sound that start a new recording
+MAX_WAITING_BYTES, MAX_WAITING_BOXES = 2e9, 100_000
+Time = float | Fraction
+Picture = np.ndarray | Callable[[], np.ndarray]
+
+
+def _exact(time: Time) -> Fraction:
+    if not math.isfinite(time):
+        raise EgocacheError(f"{time} is not a time in seconds")
+    return time if isinstance(time, Fraction) else Fraction(round(float(time) * plan.MICROSECONDS), plan.MICROSECONDS)
+
+
+class LiveFeatures:
+    """Give a stretch's frames and boxes before its sound. Times are seconds on one clock."""
+
+    def __init__(
+        self,
+        streams: Mapping[str, Stream],
+        *,
+        rate: int = plan.SAMPLE_RATE,
+        picture: tuple[int, int] | None = None,
+        boxes: bool = False,
+        weights: str | Path | None = None,
+        adapter: str | Path | None = None,
+        execution: Execution | None = None,
+    ) -> None:
+        """`picture` is the frames' height and width. Without `boxes`, people are pooled from whole frames."""
+        if not MIN_RATE <= rate <= MAX_RATE or rate % 1:
+            raise EgocacheError(f"a rate of {rate} Hz: give a whole number from {MIN_RATE} to {MAX_RATE}")
+        if picture is not None and (len(picture) != 2 or not all(1 <= side <= MAX_SIDE for side in picture)):
+            raise EgocacheError(f"a picture of {picture}: give a height and a width, up to {MAX_SIDE}")
+        execution = execution or Execution()
+        self._rate, self._picture, self._boxed = int(rate), picture, boxes
+        parts = settings_for(streams, weights=weights, adapter=adapter)
+        self._rows = RowMaker(streams, parts, picture, choose_devices(execution.devices)[0], execution.plain)
+        self._frames: deque[tuple[Fraction, Picture]] = deque()
+        self._boxes: deque[tuple[Fraction, Mapping[Hashable, Box]]] = deque()
+        self._restart(Fraction(0))
+
+    def reset(self, time: Time = 0) -> None:
+        """Start a new recording, whose zero is at this time."""
+        self._frames.clear()
+        self._boxes.clear()
+        self._restart(_exact(time))
+
+    def _restart(self, zero: Fraction) -> None:
+        self._zero = self._last_stamp = zero
+        self._position, self._resample = 0, CausalResampler(self._rate)  # in samples from zero
+        # The resampler takes whole samples in and out. At a rate such as 44,056 Hz that is a second, and not a step.
+        self._span_steps = plan.STEPS_PER_SECOND // math.gcd(self._rate, plan.STEPS_PER_SECOND)
+        self._span, self._real = np.zeros(self._samples_before(self._span_steps), np.float32), False
+        self._latest: tuple[Fraction, Picture] | None = None
+        self._rows.restart(zero)
+
+    def add_frame(self, picture: Picture, time: Time) -> None:
+        """Upright RGB bytes [height, width, 3], or a function that gives them if the frame is ever shown."""
+        if self._picture is None:
+            raise EgocacheError("to take frames, give `picture=(height, width)` at the start")
+        if not callable(picture):
+            picture = np.array(picture)
+            if picture.dtype != np.uint8 or picture.shape != (*self._picture, 3):
+                raise EgocacheError(f"a frame is {picture.dtype} {picture.shape}, and not uint8 {(*self._picture, 3)}")
+        _queue(self._frames, (_exact(time), picture), MAX_WAITING_BYTES / (3 * math.prod(self._picture)))
+
+    def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
+        """By person: x1, y1, x2 and y2 in the picture's pixels."""
+        if not self._boxed or self._picture is None:
+            raise EgocacheError("to take boxes, give `boxes=True` and `picture` at the start")
+        edges = {person: np.array(box, np.float32) for person, box in boxes.items()}
+        if not all(box.shape == (4,) and np.isfinite(box).all() for box in edges.values()):
+            raise EgocacheError("a box is four finite numbers: x1, y1, x2 and y2")
+        _queue(self._boxes, (_exact(time), {person: box.tolist() for person, box in edges.items()}), MAX_WAITING_BOXES)
+
+    def add_sound(self, samples: np.ndarray, time: Time | None = None, *, skip: bool = False) -> list[Cutoff]:
+        """Mono floats or integers, which start at `time` or else follow on. Gives the cutoffs that they complete.
+
+        With `skip`, the language model runs only at block boundaries, and the other cutoffs may come out later.
+        """
+        if (samples := np.asarray(samples)).ndim != 1 or samples.dtype.str[1:] not in ("f4", "f8", "i2", "i4", "u1"):
+            raise EgocacheError(f"the sound is {samples.dtype} {samples.shape}; give one channel of floats or of int16")
+        if not (np.abs(samples := as_float(samples, samples.dtype)) < MAX_AMPLITUDE).all():
+            raise EgocacheError("the sound has samples that are NaN, infinite or absurdly large")
+        hole = 0 if time is None else math.ceil(self._samples_until(time))
+        jitter = math.floor(MAX_LATENESS * self._rate)
+        # A Fraction is a file's own stamp, and there even a short hole is real.
+        if -jitter <= hole <= (0 if isinstance(time, Fraction) else jitter):
+            hole = 0
+        return self._write(np.zeros(max(0, hole), np.float32), False, skip) + self._write(
+            samples[max(0, -hole) :], True, skip
+        )
+
+    def wait_until(self, time: Time, *, skip: bool = False) -> list[Cutoff]:
+        """Move the clock on where there is no sound."""
+        missing = math.floor(self._samples_until(time))
+        # A cutoff that falls between two samples is reached all the same.
+        cutoff = math.floor((_exact(time) - self._zero) * plan.STEPS_PER_SECOND)
+        missing = max(0, missing, self._samples_before(cutoff) - self._position)
+        return self._write(np.zeros(missing, np.float32), False, skip)
+
+    def _samples_before(self, cutoff: int) -> int:
+        return -(-cutoff * self._rate // plan.STEPS_PER_SECOND)
+
+    def _samples_until(self, time: Time) -> Fraction:
+        """After a gap, or a clock that went back, a new recording starts at this time."""
+        time = _exact(time)
+        if (time - self._zero) * self._rate - self._position > GAP * self._rate or time < self._last_stamp - GAP:
+            self._restart(time)
+        self._last_stamp = time
+        return (time - self._zero) * self._rate - self._position
+
+    def _write(self, samples: np.ndarray, real: bool, skip: bool) -> list[Cutoff]:
+        cutoffs = []
+        while len(samples):
+            cutoff = self._position * plan.STEPS_PER_SECOND // self._rate + 1
+            at, room = self._position % len(self._span), self._samples_before(cutoff) - self._position
+            part, samples = samples[:room], samples[room:]
+            self._span[at : at + len(part)] = part
+            self._position, self._real = self._position + len(part), self._real or real
+            if len(part) == room:
+                if (slot := plan.new_slot(cutoff)) is not None:
+                    self._rows.show(slot, self._frame_at(slot), self._boxes_at(slot))
+                cutoffs += self._rows.take(self._resampled_step(cutoff), self._real, skip)
+                self._real = False
+        return cutoffs
+
+    def _resampled_step(self, cutoff: int) -> np.ndarray:
+        """The filter is causal, so the part of the span that is yet to come changes nothing in this step."""
+        resample = copy.copy(self._resample) if cutoff % self._span_steps else self._resample
+        return resample(self._span).reshape(self._span_steps, -1)[(cutoff - 1) % self._span_steps]
+
+    def _frame_at(self, slot: int) -> np.ndarray | None:
+        while self._frames and plan.first_slot_showing(self._frames[0][0] - self._zero) <= slot:
+            self._latest = self._frames.popleft()
+        if self._latest is None or (time := self._latest[0] - self._zero) < 0 or not plan.is_fresh(time, slot):
+            return None
+        return picture() if callable(picture := self._latest[1]) else picture
+
+    def _boxes_at(self, slot: int) -> dict[Hashable, Box] | None:
+        shown = dict[Hashable, Box]()
+        while self._boxes:
+            time, boxes = self._boxes[0]
+            used_by, fresh = plan.slot_of_box((time - self._zero) * plan.MICROSECONDS)
+            if used_by > slot:
+                break
+            self._boxes.popleft()
+            if used_by == slot and fresh and time >= self._zero:
+                shown.update(boxes)
+        return shown if self._boxed else None
+
+
+def _queue(waiting: deque, item: tuple[Fraction, object], limit: float) -> None:
+    """In order of time. One from well before the last means that the clock went back."""
+    if waiting and item[0] < waiting[-1][0] - GAP:
+        waiting.clear()
+    if len(waiting) >= limit:
+        raise EgocacheError(f"{len(waiting):,} frames are waiting for their sound; call `add_sound` or `wait_until`")
+    waiting.insert(bisect(waiting, item[0], key=lambda earlier: earlier[0]), item)

@@ -1,0 +1,151 @@
+"""Each model over the current block as it grows, with the featurizer that extraction uses."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import torch
+
+from egocache import plan
+from egocache.backbones.interface import Model, open_weights
+from egocache.errors import EgocacheError, log
+from egocache.features import placement
+from egocache.features.featurizer import Featurizer
+from egocache.features.identity import require_same
+from egocache.features.loading import load_model
+from egocache.live.cuda_graphs import Replayed
+from egocache.media.blocks import Block
+from egocache.media.video import resize
+from egocache.settings import Execution, Settings, frame_size_of
+from egocache.store.format import Stream
+from egocache.store.pooling import mean_over_people, under_box
+
+Box = Sequence[float]
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """What one cutoff adds to a cache."""
+
+    time: float  # on the caller's clock
+    number: int  # from 1, since the last reset
+    rows: Mapping[str, np.ndarray]  # by array. `frame_valid` and `visual` are there when it is the first to see a slot.
+    people: Mapping[Hashable, tuple[Box, np.ndarray]]  # in that slot: box, in fractions of the picture, and vector
+    skipped: bool  # then `global` is invalid
+
+
+class RowMaker:
+    """Turns each 200 ms of sound, and the frames before it, into the rows of one cutoff."""
+
+    def __init__(
+        self,
+        streams: Mapping[str, Stream],
+        parts: Sequence[Settings],
+        picture: tuple[int, int] | None,
+        device: torch.device,
+        plain: bool,
+    ) -> None:
+        self._streams, self._picture, self._device = streams, picture, device
+        self._models: list[tuple[Settings, Model, np.ndarray | None]] = []
+        try:
+            with self._on_device():
+                self._models += (self._load(settings, plain) for settings in parts)
+            if replayed := [model for _, model, _ in self._models if isinstance(model, Replayed)]:
+                self._rehearse(max(settings.context for settings in parts))
+                for model in replayed:
+                    model.recording = False
+        except torch.OutOfMemoryError:
+            raise EgocacheError(f"{device}: out of GPU memory while loading the weights") from None
+
+    def _on_device(self) -> torch.cuda.device | nullcontext[None]:
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+    def _load(self, settings: Settings, plain: bool) -> tuple[Settings, Model, np.ndarray | None]:
+        """With it, a place for one block's frames."""
+        log.info(placement.place(settings, self._device, Execution(batch=1, plain=plain)))
+        require_same(self._streams, settings, checkpoint := open_weights(settings), "the run")
+        model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
+        if self._device.type == "cuda" and settings.backbone and not plain:
+            model = Replayed(model)
+        if (size := frame_size_of(settings, self._picture)) is None or list(settings.streams) == ["audio"]:
+            return settings, model, None
+        return settings, model, np.zeros((plan.BLOCK_SLOTS, *size, 3), np.uint8)
+
+    def _rehearse(self, context: int) -> None:
+        """Every shape of call comes up before the window has moved on by a block."""
+        self.restart(Fraction(0))
+        for _ in range((context + 2 * plan.BLOCK_SECONDS) * plan.STEPS_PER_SECOND):
+            self.take(np.zeros(plan.STEP_SAMPLES, np.float32), real=True, skip=False)
+
+    def restart(self, zero: Fraction) -> None:
+        self._zero, self._taken, self._done = zero, 0, 0
+        self._featurizers = [Featurizer(model, settings, settings.streams) for settings, model, _ in self._models]
+        self._frame_valid = np.zeros(plan.BLOCK_SLOTS, bool)
+        self._boxes: list[Mapping[Hashable, Box] | None] = [None] * plan.BLOCK_SLOTS
+        self._in_view: list[list[np.ndarray]] = [[], []]  # the vectors in the last two slots
+
+    def show(self, slot: int, picture: np.ndarray | None, boxes: Mapping[Hashable, Box] | None) -> None:
+        place = slot % plan.BLOCK_SLOTS
+        self._frame_valid[place], self._boxes[place] = picture is not None, boxes
+        for frames in (frames for _, _, frames in self._models if frames is not None):
+            frames[place] = 0 if picture is None else resize(picture, frames.shape[1:3])
+
+    def take(self, samples: np.ndarray, real: bool, skip: bool) -> list[Cutoff]:
+        """One step's sound, after any slot that its cutoff sees."""
+        if not (step := self._taken % plan.BLOCK_STEPS):
+            self._sound = np.zeros((plan.BLOCK_STEPS, plan.STEP_SAMPLES), np.float32)
+            self._real = np.zeros(plan.BLOCK_STEPS, bool)
+        self._sound[step], self._real[step], self._taken = samples, real, self._taken + 1
+        # A held run reads `global` at the boundary for the next two seconds.
+        if skip and self._taken % plan.BLOCK_STEPS:
+            return []
+        passed = self._compute(self._taken - 1, skipped=True) if self._done < self._taken - 1 else []
+        return passed + self._compute(self._taken, skipped=False)
+
+    def _compute(self, stop: int, skipped: bool) -> list[Cutoff]:
+        arrays: dict[str, np.ndarray] = {}
+        index, tokens = plan.count_blocks(stop) - 1, None
+        with self._on_device():
+            for (settings, _, frames), featurize in zip(self._models, self._featurizers, strict=True):
+                block = Block(index, stop, self._sound.ravel(), self._real, frames, self._frame_valid)
+                for name, rows in featurize([block], skipped, self._done).items():
+                    rows = (rows.half() if name in ("audio", "visual") else rows).cpu()
+                    tokens = rows.numpy() if name == "visual" and "people" in settings.streams else tokens
+                    if name != "visual" or name in settings.streams:
+                        arrays[name] = rows.numpy()
+        if skipped and (stream := self._streams.get("global")):
+            arrays["global"] = np.zeros((stop - self._done, stream.settings["layers"], stream.width), np.float32)
+            arrays["global_valid"] = np.zeros(stop - self._done, bool)
+        cutoffs = [self._cutoff(number, arrays, tokens, skipped) for number in range(self._done + 1, stop + 1)]
+        self._done = stop
+        return cutoffs
+
+    def _cutoff(
+        self, number: int, arrays: Mapping[str, np.ndarray], tokens: np.ndarray | None, skipped: bool
+    ) -> Cutoff:
+        of_slots, people = arrays.keys() & {"frame_valid", "visual"}, {}
+        rows = {name: arrays[name][number - self._done - 1] for name in arrays.keys() - of_slots}
+        if (slot := plan.new_slot(number)) is not None:
+            place = slot - plan.count_slots(self._done)
+            rows |= {name: arrays[name][place] for name in of_slots}
+            if tokens is not None and rows["frame_valid"]:
+                people = self._people(tokens[place], self._boxes[slot % plan.BLOCK_SLOTS])
+            self._in_view = [self._in_view[1], [vector for _, vector in people.values()]]
+            people = {} if self._boxes[slot % plan.BLOCK_SLOTS] is None else people
+        if stream := self._streams.get("people"):
+            rows["pooled"] = mean_over_people(self._in_view, stream.width).astype(np.float16)
+            rows["pooled_valid"] = np.array(any(self._in_view))
+        return Cutoff(float(self._zero + Fraction(number, plan.STEPS_PER_SECOND)), number, rows, people, skipped)
+
+    def _people(
+        self, tokens: np.ndarray, boxes: Mapping[Hashable, Box] | None
+    ) -> dict[Hashable, tuple[Box, np.ndarray]]:
+        assert self._picture is not None
+        height, width = self._picture
+        return {
+            person: (np.divide(box, (width, height) * 2).clip(0, 1).tolist(), vector)
+            for person, box in ({0: (0, 0, width, height)} if boxes is None else boxes).items()
+            if (vector := under_box(tokens, self._picture, box)) is not None
+        }

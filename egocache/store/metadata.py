@@ -1,0 +1,308 @@
+"""cache.json and recording.json, read as a stranger's: every name, type and size is checked before it is used."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, TypedDict
+
+from egocache.errors import EgocacheError
+from egocache.recordings import MAX_CUTOFFS, SPLITS
+from egocache.store import format
+from egocache.store.folders import DamageError, Folder
+from egocache.store.format import Stream
+from egocache.validation import Malformed, entry, parse_json, typed
+
+MAX_JSON_BYTES, MAX_FILE_BYTES = 64 * 10**6, 2 * 10**9
+MAX_RECORDINGS, MAX_WIDTH, MAX_LAYERS, MAX_NAME = 100_000, 16_384, 256, 1000
+MAX_RANK, MAX_DEPTH = 8, 4  # of a later release's arrays, and of the paths of its other files
+NAME = re.compile(r"[a-z][a-z0-9_-]{0,99}")  # of a stream or an array
+FILE_NAME = re.compile(
+    rf"(speech|boxes)\.parquet|features\.zarr/(zarr\.json|{NAME.pattern}/(zarr\.json|c(/[0-9]{{1,9}}){{1,{MAX_RANK}}}))"
+)
+DESCRIPTION = {  # what the fields that tie a recording to its inputs are called in a message
+    "media_id": "media",
+    "cutoffs": "length",
+    "channel": "channel",
+    "boxes_id": "boxes",
+    "speech_id": "labels",
+    "wearer": "wearer",
+    "split": "split",
+    "group": "group",
+}
+
+Record = dict[str, Any]
+
+
+class _Origin(TypedDict):
+    dataset: str
+    synthetic: bool
+    licence: str | None
+
+
+class _Listed(TypedDict):
+    id: str
+    folder: str
+    inputs_id: str | None
+
+
+class _Source(TypedDict):
+    sha256: str
+
+
+class _File(TypedDict):
+    size: int
+    sha256: str
+
+
+class _StreamEntry(TypedDict):
+    id: str
+    arrays: dict[str, int]
+    provenance: list[dict[str, Any]]
+
+
+class _RecordingFile(TypedDict):
+    id: str
+    split: str
+    group: str
+    cutoffs: int
+    sources: list[_Source]
+    inputs_id: str
+    media_id: str
+    speech_id: str | None
+    boxes_id: str | None
+    channel: int | None
+    picture: tuple[int, int] | None
+    wearer: int | None
+    pooling: Literal["boxes", "whole-frame"] | None
+    streams: dict[str, _StreamEntry]
+    files: dict[str, _File]
+
+
+@dataclass(frozen=True)
+class Index:
+    dataset: str
+    synthetic: bool
+    licence: str | None
+    streams: Mapping[str, Stream]
+    inputs: Mapping[str, str | None]  # each recording's `inputs_id` when it was last surveyed; None if that failed
+    unknown: Mapping[str, Record] = field(default_factory=dict)  # a later release's streams, as it wrote them
+
+    @property
+    def expected(self) -> tuple[str, ...]:
+        return tuple(self.inputs)
+
+    def is_current(self, record: Record) -> bool:
+        """False where an update of labels, split or media was interrupted before it reached this recording."""
+        return record["inputs_id"] == self.inputs[record["id"]]
+
+    def encode(self) -> bytes:
+        streams = {name: asdict(self.streams[name]) for name in format.STREAMS if name in self.streams}
+        streams = {name: {k: v for k, v in own.items() if k != "name"} for name, own in streams.items()}
+        return format.encode_json(
+            {
+                "origin": {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence},
+                "streams": {**streams, **self.unknown},
+                "recordings": [
+                    {"id": name, "folder": format.folder_name(name), "inputs_id": id}
+                    for name, id in self.inputs.items()
+                ],
+            }
+        )
+
+
+@contextmanager
+def well_formed(where: object) -> Iterator[None]:
+    try:
+        yield
+    except Malformed as error:
+        raise DamageError(where, f"is damaged, or was not written by egocache ({str(error)[:200]})") from None
+
+
+def within(what: str, value: Any, lowest: int, highest: int) -> None:
+    if type(value) is not int or not lowest <= value <= highest:
+        raise Malformed(f"{what} is {value!r}, outside the limits of {lowest} to {highest:,}")
+
+
+def _names(*values: Any) -> None:
+    for value in values:
+        if not isinstance(value, str) or not value.isprintable() or len(value) > MAX_NAME:
+            raise Malformed(f"{value!r} is not a short printable name")
+
+
+def _read_json(folder: Folder, name: str) -> Record | None:
+    if (data := folder.read(name, MAX_JSON_BYTES)) is None:
+        return None
+    with well_formed(folder / name):
+        if len(data) > MAX_JSON_BYTES:
+            raise Malformed(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
+        content = parse_json(data)
+        if (version := entry(content, "format_version", int)) != format.FORMAT_VERSION:
+            within("its format", version, 1, 10**6)
+            raise EgocacheError(
+                f"{folder / name}: is in format {version}, and this egocache reads {format.FORMAT_VERSION}; upgrade it"
+            )
+        if content.pop("checksum", None) != format.digest(content):
+            raise DamageError(folder / name, "was altered: its checksum doesn't match")
+    del content["format_version"]
+    return content
+
+
+def read_index(root: Folder) -> Index:
+    if (content := _read_json(root, format.CACHE_FILE)) is None:
+        raise EgocacheError(f"{root}: is not a cache: there is no {format.CACHE_FILE} there")
+    with well_formed(root / format.CACHE_FILE):
+        listed = entry(content, "streams", dict[str, dict])
+        streams = {name: typed(fields | {"name": name}, Stream) for name, fields in listed.items()}
+        if not streams or not all(map(NAME.fullmatch, streams)):
+            raise Malformed(f"its streams are {list(streams)}")
+        for stream in streams.values():
+            within("a stream's width", stream.width, 1, MAX_WIDTH)
+            _names(stream.id, stream.backbone, stream.source, stream.licence or "", *stream.settings.keys())
+            typed(stream.settings.get("adapter_saw"), list[str] | None)
+        if "global" in streams:
+            within("the number of layers", streams["global"].settings.get("layers"), 1, MAX_LAYERS)
+        origin, recordings = entry(content, "origin", _Origin), entry(content, "recordings", list[_Listed])
+        within("the number of recordings", len(recordings), 1, MAX_RECORDINGS)
+        inputs = {each["id"]: each["inputs_id"] for each in recordings}
+        _names(origin["dataset"], origin["licence"] or "", *inputs)
+        if [each["folder"] for each in recordings] != list(map(format.folder_name, inputs)):
+            raise Malformed("a recording is listed twice, or under a folder that is not its own")
+        known = {name: stream for name, stream in streams.items() if name in format.STREAMS}
+        unknown = {name: fields for name, fields in listed.items() if name not in known}
+        return Index(origin["dataset"], origin["synthetic"], origin["licence"], known, inputs, unknown)
+
+
+def recording_folder(root: Folder, recording_id: str) -> Folder:
+    return root / f"recordings/{format.folder_name(recording_id)}"
+
+
+def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) -> Record | None:
+    """None where the recording was never started."""
+    folder = recording_folder(root, recording_id)
+    if (record := _read_json(folder, format.RECORDING_FILE)) is None:
+        return None
+    with well_formed(where := folder / format.RECORDING_FILE):
+        typed(record, _RecordingFile)
+        if record["id"] != recording_id or record["split"] not in SPLITS:
+            raise Malformed("it is another recording's, or its split is unknown")
+        if record["pooling"] == "boxes":
+            within("the picture's shorter side", min(record["picture"] or [0]), 1, 2**31)
+        _names(
+            record["group"],
+            record["media_id"],
+            record["inputs_id"],
+            *(source["sha256"] for source in record["sources"]),
+        )
+        within("the number of cutoffs", record["cutoffs"], 1, MAX_CUTOFFS)
+        within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
+        unknown = record["streams"].keys() - set(format.STREAMS)
+        for name, file in record["files"].items():
+            if not FILE_NAME.fullmatch(name) and not (unknown and _is_extra_file(name)):
+                raise Malformed(f"it lists {name!r}, which is no file of a cache")
+            within(f"the size of {name}", file["size"], 1, MAX_FILE_BYTES)
+            _names(file["sha256"])
+        for name, own in record["streams"].items():
+            if name in unknown:
+                if not all(map(NAME.fullmatch, (name, *own["arrays"]))):
+                    raise Malformed(f"it has a stream named {name!r}, with the arrays {list(own['arrays'])}")
+                for rank in own["arrays"].values():
+                    within("an array's number of dimensions", rank, 1, MAX_RANK)
+                continue
+            least, most = (ranks(format.array_layouts(name, 1, 1, 1, *rest)) for rest in ((None, 0), ((1, 1), 1)))
+            if not least.items() <= own["arrays"].items() <= most.items():
+                raise Malformed(f"the {name} stream has other arrays than it should")
+            if name in streams and own["id"] != streams[name].id:
+                raise EgocacheError(f"{where}: belongs to a cache with other settings: its {name} stream's id differs")
+    return record
+
+
+def _is_extra_file(name: str) -> bool:
+    """Whether a later release may keep a file of its own by this name, beside the arrays."""
+    taken = format.RECORDING_FILE, format.FEATURES, format.SPEECH_FILE, format.BOXES_FILE
+    parts = name.split("/")
+    return parts[0] not in taken and len(parts) <= MAX_DEPTH and all(map(format.PLAIN_ID.fullmatch, parts))
+
+
+def ranks(layouts: Mapping[str, format.ArrayLayout]) -> dict[str, int]:
+    return {array: len(layout.shape) for array, layout in layouts.items()}
+
+
+def stream_files(record: Record, stream: str) -> list[str]:
+    """All that the stream has when it is finished. A later release's is given every file that is no other's."""
+    if stream not in format.STREAMS:
+        arrays = {name: own["arrays"].keys() for name, own in record["streams"].items()}
+        others = tuple(f"{format.FEATURES}/{array}/" for array in set().union(*arrays.values()) - arrays[stream])
+        common = format.GROUP_FILE, format.SPEECH_FILE, format.BOXES_FILE
+        return [name for name in record["files"] if name not in common and not name.startswith(others)]
+    shards = range(format.count_shards(record["cutoffs"]))
+    return [
+        name
+        for array, rank in record["streams"][stream]["arrays"].items()
+        for name in (format.metadata_file(array), *(format.shard_file(array, shard, rank) for shard in shards))
+    ]
+
+
+def label_files(record: Record) -> list[str]:
+    present = {format.SPEECH_FILE: record["wearer"] is not None, format.BOXES_FILE: record["pooling"] == "boxes"}
+    return [name for name in present if present[name]]
+
+
+def is_finished(record: Record | None, stream: str) -> bool:
+    return (
+        record is not None
+        and stream in record["streams"]
+        and record["files"].keys() >= {format.GROUP_FILE, *label_files(record), *stream_files(record, stream)}
+    )
+
+
+def group_metadata(arrays: Mapping[str, Any]) -> Record:
+    """The group's zarr.json, which repeats each array's."""
+    consolidated = {"kind": "inline", "must_understand": False, "metadata": dict(arrays)}
+    return {"zarr_format": 3, "node_type": "group", "attributes": {}, "consolidated_metadata": consolidated}
+
+
+def differences(first: Record, second: Record, fields: Iterable[str] = DESCRIPTION) -> str:
+    return ", ".join(DESCRIPTION[field] for field in fields if first[field] != second[field])
+
+
+def listed_size(folder: Folder, record: Record, name: str) -> int:
+    if name not in record["files"]:
+        raise EgocacheError(f"{folder / name}: was never finished; run the same `egocache extract` again")
+    return record["files"][name]["size"]
+
+
+def check_size(where: Folder, found: int | None, listed: int) -> None:
+    if found is None:
+        raise DamageError(where, "is missing")
+    if found != listed:
+        raise DamageError(where, f"is truncated: {found} of {listed} bytes" if found < listed else "has grown")
+
+
+def file_entry(data: bytes | memoryview) -> Record:
+    return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def read_listed(folder: Folder, record: Record, name: str) -> bytes:
+    """A file's content, once it has matched its recorded size and hash."""
+    pieces: list[bytes] = []
+    check_listed(folder, record, name, pieces.append)
+    return b"".join(pieces)
+
+
+def check_listed(folder: Folder, record: Record, name: str, keep: Callable[[bytes], None] | None = None) -> None:
+    """Hold a file to its recorded size and hash, a piece at a time."""
+    size, found, digest = listed_size(folder, record, name), 0, hashlib.sha256()
+    try:
+        with folder.open(name) as file:
+            while found <= size and (piece := file.read(2**20)):
+                digest.update(piece)
+                found += len(piece)
+                if keep:
+                    keep(piece)
+    except FileNotFoundError:
+        check_size(folder / name, None, size)
+    check_size(folder / name, found, size)
+    if digest.hexdigest() != record["files"][name]["sha256"]:
+        raise DamageError(folder / name, "doesn't match its recorded hash")

@@ -1,0 +1,17 @@
+from .comparison import Comparison as Comparison
+from .comparison import Difference as Difference
+from .comparison import compare as compare
+from .evaluation import evaluate as evaluate
+from .fitting import fit as fit
+from .live.session import Decision as Decision
+from .live.session import Live as Live
+from .prediction import predict as predict
+from .reporting.report import write_report as write_report
+from .runs.folder import Run as Run
+from .runs.folder import open_run as open_run
+from .settings import Execution as Execution
+from .settings import Settings as Settings
+from .settings import Tuning as Tuning
+from .studies.study import Study as Study
+from .studies.study import run_study as run_study
+from .tuning import tune as tune

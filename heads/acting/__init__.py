@@ -1,1 +1,0 @@
-"""A run on unlabelled media: a whole file, or as it arrives."""

@@ -1,0 +1,1 @@
+"""From a cache's arrays to a head's inputs."""

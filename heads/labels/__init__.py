@@ -1,0 +1,1 @@
+"""From speech intervals to targets and events."""

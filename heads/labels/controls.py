@@ -1,0 +1,45 @@
+"""Scores that need no model, for every event table: a head has to beat these."""
+
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+
+from heads.labels.events import STEP, Span, bridge, spans_by_person
+from heads.labels.timelines import Timeline
+from heads.labels.truth import Truth
+
+
+def random_scores(timeline: Timeline) -> np.ndarray:
+    return np.random.default_rng(zlib.crc32(timeline.id.encode())).random(timeline.cutoffs)
+
+
+def recency(timeline: Timeline) -> np.ndarray:
+    """Higher the more recently the wearer spoke."""
+    return 1 / (1 + _seconds_since(spans_by_person(timeline, 0).get(timeline.wearer, []), timeline.cutoffs))
+
+
+def silence_timeout(timeline: Timeline) -> np.ndarray:
+    """s / (1 + s) after s seconds in which no other spoke, so that a threshold on it is a timeout."""
+    spans = spans_by_person(timeline, 0)
+    others = bridge((span for person in spans.keys() - {timeline.wearer} for span in spans[person]), 0)
+    return 1 - 1 / (1 + _seconds_since(others, timeline.cutoffs))
+
+
+def _seconds_since(spans: list[Span], cutoffs: int) -> np.ndarray:
+    """At each cutoff, from speech before it alone. The recording's start counts as speech."""
+    starts, stops = np.array([(0, 0), *spans]).T
+    now = STEP * np.arange(1, cutoffs + 1)
+    return (now - stops[starts.searchsorted(now) - 1]).clip(0) / 1000
+
+
+CONTROLS: dict[str, Callable[[Timeline], np.ndarray]] = {
+    "random": random_scores,
+    "recency": recency,
+    "silence timeout": silence_timeout,
+}
+READ_LABELS = {"recency", "silence timeout"}
+
+
+def control_scores(name: str, truth: Truth) -> np.ndarray:
+    return np.concatenate([CONTROLS[name](timeline) for timeline in truth.timelines])

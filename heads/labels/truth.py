@@ -1,0 +1,78 @@
+"""What forecasts are judged against: the targets and events of several recordings, with their cutoffs in one row."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from heads.labels import targets
+from heads.labels.events import PROTOCOL, STEP, Boundary, Events, Span, find_events
+from heads.labels.targets import ROWS_PER_MINUTE, WEARER
+from heads.labels.timelines import Timeline
+
+
+class Windows(NamedTuple):
+    """The cutoffs that can hit each onset or yield. A short window repeats its first."""
+
+    rows: np.ndarray  # [events, 5]
+    lags: np.ndarray  # [events, 5]: the cutoff minus the event, in seconds
+
+    @property
+    def last(self) -> np.ndarray:
+        return self.rows[:, -1]
+
+
+class Truth:
+    def __init__(self, timelines: Sequence[Timeline], label_rule: str) -> None:
+        self.timelines, self.label_rule = timelines, label_rule
+        self.events = [find_events(each) for each in timelines]
+        lengths = [each.cutoffs for each in timelines]
+        self.first_rows = np.cumsum([0, *lengths])
+        self.recording = np.repeat(np.arange(len(timelines)), lengths)  # of each row
+        self.cutoff = np.arange(len(self.recording)) - self.first_rows[self.recording] + 1
+        active = [targets.activity(each.speech, each.wearer, each.cutoffs, label_rule) for each in timelines]
+        self.targets = np.concatenate([targets.forecasts(each) for each in active])
+        self.was_speaking = np.concatenate(active)[:, WEARER]  # in the bin before each cutoff
+        self.scored = self.targets[:, 0].any(1)  # all but each recording's last cutoff
+        self.onsets = self._windows(lambda events: events.onsets)
+        self.yields = self._windows(lambda events: events.yields)
+        self.exchange_rows = self._rows(lambda events: events.exchanges)
+        self.silence_rows = self._rows(lambda events: events.silences)
+        self.hold_rows = self._rows(lambda events: events.holds)
+
+    def rows_of(self, recording: int) -> slice:
+        return slice(*self.first_rows[recording : recording + 2])
+
+    def part(self, recordings: Iterable[int]) -> tuple["Truth", np.ndarray]:
+        """Some of the recordings alone, and their rows here."""
+        chosen = list(recordings)
+        rows = np.concatenate([np.arange(*self.first_rows[each : each + 2]) for each in chosen])
+        return Truth([self.timelines[each] for each in chosen], self.label_rule), rows
+
+    def counts(self) -> dict[str, float]:
+        return {
+            "minutes": len(self.recording) / ROWS_PER_MINUTE,
+            "onsets": len(self.onsets.rows),
+            "yields": len(self.yields.rows),
+            "exchanges": sum(len(events.exchanges) for events in self.events),
+            "exchange_minutes": len(self.exchange_rows) / ROWS_PER_MINUTE,
+            "silence_minutes": len(self.silence_rows) / ROWS_PER_MINUTE,
+            "hold_minutes": len(self.hold_rows) / ROWS_PER_MINUTE,
+        }
+
+    def excluded(self) -> dict[str, int]:
+        return {rule: sum(events.excluded[rule] for events in self.events) for rule in self.events[0].excluded}
+
+    def _rows(self, spans: Callable[[Events], list[Span]]) -> np.ndarray:
+        pairs = zip(self.first_rows.tolist(), self.events, strict=False)
+        return np.array([first + row for first, events in pairs for span in spans(events) for row in span.rows], int)
+
+    def _windows(self, boundaries: Callable[[Events], list[Boundary]]) -> Windows:
+        found = [
+            (first, each.time, each.window.rows[0], each.window.rows[-1])
+            for first, events in zip(self.first_rows, self.events, strict=False)
+            for each in boundaries(events)
+        ]
+        first, time, opens, closes = np.array(found, int).reshape(-1, 4).T[..., None]
+        rows = np.maximum(opens, closes - np.arange(PROTOCOL.lead // STEP)[::-1])
+        return Windows(first + rows, ((rows + 1) * STEP - time) / 1000)

@@ -1,0 +1,1 @@
+"""A trained head on media as it arrives."""

@@ -1,0 +1,77 @@
+"""Keeping up with a source that doesn't wait."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from queue import Empty, Queue
+from typing import Any
+
+from egocache import LiveSource
+from heads.batches.corpus import log
+from heads.live.session import Decision, Live
+
+BEHIND, HOPELESS = 0.3, 5.0  # seconds of lag past which decisions are skipped, and media is dropped
+NOTICE_EVERY = 10.0
+CLOCK_JUMP = 1.0  # sound and frames overlap by less
+PIECES_AHEAD = {"file": 64, "stream": 1024}
+
+
+class Arrivals:
+    """Each piece with when it came. A thread reads them from now on, so that a device's buffer never overflows."""
+
+    def __init__(self, source: LiveSource, speed: float) -> None:
+        self.is_file, self.speed = source.is_file, speed
+        self._queue: Queue[Any] = Queue(PIECES_AHEAD["file" if source.is_file else "stream"])
+        threading.Thread(target=self._read, args=(source,), daemon=True).start()
+
+    def _read(self, source: LiveSource) -> None:
+        warned = False
+        try:
+            for piece in source:
+                if self.speed and not self.is_file and self._queue.full():
+                    if not warned:
+                        log.warning("more media is waiting than can be kept, so the oldest goes; --speed 0 keeps all")
+                    warned = True
+                    with suppress(Empty):
+                        self._queue.get_nowait()
+                self._queue.put((time.monotonic(), piece))
+            self._queue.put(None)
+        except Exception as error:
+            self._queue.put(error)
+
+    def __iter__(self) -> Iterator[tuple[float, Any]]:
+        while (item := self._queue.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+
+def follow(live: Live, arrivals: Arrivals) -> Iterator[tuple[Decision, float]]:
+    """Each decision with its lag in seconds. A file plays at its speed; at 0 nothing is paced or skipped."""
+    speed, due, reached, noticed, dropping = arrivals.speed, time.monotonic(), 0.0, -math.inf, False
+    for arrived, piece in arrivals:
+        step = float(piece.end) - reached
+        reached += step if not -CLOCK_JUMP < step < 0 else 0
+        due = due + max(0, step) / speed if speed else time.monotonic()
+        if arrivals.is_file:
+            time.sleep(max(0, due - time.monotonic()))
+        elif speed:
+            due = arrived
+        lag = time.monotonic() - due
+        if lag > HOPELESS and not dropping:
+            log.warning(f"{lag:.1f} s behind at {float(piece.time):.1f} s: dropping that media and starting afresh")
+        if dropping := lag > (BEHIND if dropping else HOPELESS):
+            continue
+        if (skip := lag > BEHIND) and due - noticed > NOTICE_EVERY:
+            log.warning(f"{lag:.1f} s behind at {float(piece.time):.1f} s: skipping decisions to catch up")
+            noticed = due
+        decisions = []
+        if piece.picture is not None:
+            live.add_frame(piece.picture, piece.time)
+        elif piece.sound is not None:
+            decisions = live.add_sound(piece.sound, piece.time, skip=skip)
+        else:
+            decisions = live.wait_until(piece.time, skip=skip)
+        yield from ((decision, time.monotonic() - due) for decision in decisions)

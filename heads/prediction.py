@@ -1,0 +1,152 @@
+"""A run on one unlabelled file: a table and a timeline."""
+
+import csv
+import tempfile
+import textwrap
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import egocache
+from egocache import EgocacheError
+from heads.batches.corpus import Example
+from heads.batches.feed import Feed
+from heads.evaluation import require_same_streams
+from heads.labels.events import HEADLINE
+from heads.labels.targets import BINS_PER_SECOND, CLASSES, HORIZONS, WEARER
+from heads.live.agent import Agent, note_channel
+from heads.live.session import Decision
+from heads.reporting.figures import COLOURS, WIDTH, styled
+from heads.reporting.table import printable
+from heads.runs import outputs
+from heads.runs.folder import Run
+from heads.runs.outputs import Reservation
+from heads.settings import Execution, arrays_of
+from heads.training import inference
+
+COLUMNS = ["time", "action", *(f"{name}_{k / BINS_PER_SECOND}" for k in range(1, HORIZONS + 1) for name in CLASSES)]
+
+
+def predict(
+    run: Run | str | Path,
+    media: str | Path,
+    out: str | Path | None = None,
+    *,
+    audio: str | Path | None = None,
+    boxes: str | Path | None = None,
+    channel: int | None = None,
+    seed: int | None = None,
+    recall: int = HEADLINE,
+    weights: str | Path | None = None,
+    adapter: str | Path | None = None,
+    execution: Execution | None = None,
+) -> list[Decision]:
+    """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it."""
+    agent, execution = Agent(run, seed, recall, adapter), inference.resolved(execution)
+    if missing := [path for path in (media, audio, boxes) if path is not None and not Path(path).is_file()]:
+        raise EgocacheError(f"{missing[0]}: there is no such file")
+    if out is not None and Path(out).suffix.lower() != ".csv":
+        raise EgocacheError(f"--out {out}: give a name that ends in .csv")
+    video = (source := egocache.LiveSource(Path(media))).picture is not None
+    if not video and (audio or boxes):
+        raise EgocacheError(f"{media}: has no video for --audio or --boxes to go with")
+    note_channel(agent.run, egocache.LiveSource(Path(audio)) if audio else source, channel)
+    agent.note_missing(video, boxes is not None)
+    files = {"video": media, "audio": audio, "boxes": boxes} if video else {"audio": media}
+    with (
+        nullcontext() if out is None else outputs.reserve(Path(out)) as reservation,
+        tempfile.TemporaryDirectory(prefix="heads-predict-") as scratch,
+    ):
+        if reservation:
+            outputs.require_ours(_files_of_forecast(reservation.output).values(), _files_as_written(reservation.output))
+        manifest = Path(scratch, "manifest.csv")
+        with manifest.open("w", encoding="utf-8", newline="") as file:
+            paths = (path and Path(path).absolute() for path in files.values())
+            csv.writer(file, quoting=csv.QUOTE_ALL).writerows([["id", *files], ["media", *paths]])
+        inputs = egocache.Inputs(manifest=manifest, channel=channel)
+        forecasts = _forecast(agent, inputs, Path(scratch, "cache"), weights, execution)
+        decisions = [
+            Decision(number / BINS_PER_SECOND, forecast, agent.controller.act(number, float(forecast[0, WEARER])))
+            for number, forecast in enumerate(forecasts, 1)
+        ]
+        if reservation:
+            _write(reservation, agent, Path(media).name, decisions)
+    return decisions
+
+
+def _forecast(
+    agent: Agent, inputs: egocache.Inputs, folder: Path, weights: str | Path | None, execution: Execution
+) -> np.ndarray:
+    settings, device = agent.run.settings, egocache.choose_device(execution.device)
+    # The run's features came from these very weights, so they were audited then.
+    extracting = inference.for_the_backbone(replace(execution, audit=False))
+    for part in egocache.settings_for(agent.streams, weights=weights, adapter=agent.adapter):
+        if faults := egocache.extract(inputs, part, folder, execution=extracting).faults:
+            raise EgocacheError(faults["media"])
+    cache = egocache.open_cache(folder)
+    require_same_streams(agent.run, cache.streams, weights or "the model", quietly=True)
+    recording = cache.recordings["media"]
+    sources = {array: recording for array in arrays_of(settings) if array in recording.arrays}
+    example = Example(recording, np.zeros((recording.cutoffs, HORIZONS, len(CLASSES)), bool), sources)
+    with inference.within_memory():
+        feed = Feed([example], agent.shapes, settings, device, execution.memory)
+        return inference.predict([agent.head.to(device)], feed, settings, device)["media"].probabilities[0]
+
+
+def _files_of_forecast(table: Path) -> dict[str, Path]:
+    return {path.name: path for path in (table, table.with_suffix(".png"))}
+
+
+def _listing_of(table: Path) -> Path:
+    return table.with_name(f".{table.name}.written.json")
+
+
+def _files_as_written(table: Path) -> dict[Path, str | None]:
+    """Without a listing, a table is taken for an earlier forecast only if it has exactly our columns."""
+    ours = outputs.read_listing(_listing_of(table), files := _files_of_forecast(table))
+    if table not in ours and table.is_file():
+        with table.open("rb") as file:
+            if file.readline(1000).strip().removesuffix(b",caveat") == ",".join(COLUMNS).encode():
+                ours |= dict.fromkeys(files.values())
+    return ours
+
+
+def _write(reservation: Reservation, agent: Agent, name: str, decisions: Sequence[Decision]) -> None:
+    _write_table(table := reservation.draft, decisions, " ".join(agent.caveats))
+    with styled():
+        _timeline(agent, name, decisions).savefig(table.with_suffix(".png"), dpi=150)
+    outputs.write_listing(_listing_of(table), _files_of_forecast(table))
+    reservation.commit(_files_as_written(reservation.output))
+
+
+def _write_table(path: Path, decisions: Sequence[Decision], caveats: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer, warning = csv.writer(file), [caveats] * bool(caveats)
+        writer.writerow([*COLUMNS, *["caveat"] * len(warning)])
+        writer.writerows([each.time, each.action, *each.forecast.ravel(), *warning] for each in decisions)
+
+
+def _timeline(agent: Agent, name: str, decisions: Sequence[Decision]) -> Figure:
+    figure = Figure((WIDTH, 4), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    times, forecasts = np.array([each.time for each in decisions]), np.stack([each.forecast for each in decisions])
+    for kind, colour in (("others", "0.6"), ("wearer", COLOURS[0])):
+        above.plot(times, forecasts[:, 0, CLASSES.index(kind)], color=colour, drawstyle="steps-post", label=kind)
+    if agent.controller.enter_at is not None:
+        above.axhline(agent.controller.enter_at, color=COLOURS[2], linestyle="--", lw=0.8, label="entry threshold")
+        above.axhline(agent.controller.yield_at, color=COLOURS[1], linestyle=":", lw=0.8, label="yield threshold")
+        holding = np.array([each.action == "enter" for each in decisions])
+        above.fill_between(times, holding, step="post", color=COLOURS[2], alpha=0.15, lw=0, label="has the floor")
+    above.set(title=printable(name), ylabel="score for the next 0.2 s", ylim=(0, 1))
+    step = 1 / BINS_PER_SECOND
+    extent = (step, times[-1] + step, 0, HORIZONS * step)
+    image = below.imshow(forecasts[..., WEARER].T, aspect="auto", origin="lower", extent=extent, vmin=0, vmax=1)
+    below.set(xlabel="time (s)", ylabel="horizon (s)")
+    figure.colorbar(image, ax=below, label="wearer's score", pad=0.01)
+    figure.legend(loc="outside lower center", ncols=5)
+    figure.suptitle(textwrap.fill(" ".join(agent.caveats), 150), fontsize=8, color="#a40000")
+    return figure

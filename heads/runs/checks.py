@@ -1,0 +1,191 @@
+"""What run.json and metrics.json must hold. They are checked once, as they are read, and trusted after that."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, NotRequired, TypedDict
+
+import msgspec
+from msgspec import Meta
+
+from egocache import EgocacheError
+from heads.labels.events import PROTOCOL
+from heads.labels.targets import HORIZONS
+from heads.settings import Settings, arrays_of
+
+AT_AN_ENTRY = ("false_entries", "false_entry_count", "false_entries_in_silence", "onset_recall", "onset_latency")
+AT_A_THRESHOLD = [
+    *(f"{name}_{recall}" for name in AT_AN_ENTRY for recall in PROTOCOL.recalls),
+    *("yield_recall", "yield_latency", "false_yields"),
+]
+
+Figures = dict[str, float | None]
+Curve = Annotated[list[float | None], Meta(min_length=HORIZONS, max_length=HORIZONS)]
+Size = Annotated[int, Meta(ge=1, le=2**20)]
+InnerPath = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}$")]  # it can't lead out of the run
+
+
+class Model(TypedDict):
+    width: Size
+    backbone: str
+    source: str
+    random_weights: bool
+    licence: str | None
+
+
+class Recording(TypedDict):
+    media: str
+    labels: str
+    split: str
+    group: str
+
+
+class Calibration(TypedDict):
+    thresholds: dict[str, Figures]
+
+
+class Change(TypedDict):
+    kind: str
+    amount: float | None
+
+
+class Evaluation(TypedDict):
+    heads: str
+    split: str
+    seen: dict[str, int]
+    counterfactual: NotRequired[Change | None]
+
+
+class RecordOfFormat1(TypedDict):
+    settings: dict[str, Any]
+    streams: dict[str, str]
+    shapes: dict[str, Annotated[list[Size], Meta(min_length=1, max_length=2)]]
+    dataset: str
+    labels_digest: str
+    trained_on: list[str]
+    scored_on: Annotated[list[str], Meta(min_length=1)]
+    parameters: int
+    random_weights: bool
+    synthetic: bool
+    stream_settings: NotRequired[dict[str, dict[str, Any]]]
+    models: NotRequired[dict[str, Model]]
+    heads: NotRequired[dict[InnerPath, str]]
+    files: NotRequired[dict[InnerPath, str]]
+    calibration: NotRequired[Calibration | None]
+    evaluation: NotRequired[Evaluation | None]
+    tuning: NotRequired[dict[str, Any] | None]
+    adapted_cache: NotRequired[str]
+
+
+class Record(RecordOfFormat1):
+    recordings: dict[str, Recording]
+    calibrated_on: list[str]
+
+
+class ByClass(TypedDict):
+    background: Curve
+    wearer: Curve
+    others: Curve
+
+
+class Counts(TypedDict):
+    minutes: float
+    onsets: int
+    yields: int
+    exchanges: int
+    exchange_minutes: float
+    silence_minutes: float
+    hold_minutes: float
+
+
+class Excluded(TypedDict):
+    onset_short: int
+    onset_soon: int
+    yield_short: int
+    yield_resumed: int
+    yield_unanswered: int
+    chain_no_exchange: int
+
+
+class OverSeeds(TypedDict):
+    counts: Counts
+    mean: Figures
+    std: Figures
+
+
+class Events(OverSeeds):
+    excluded: Excluded
+    controls: dict[str, Figures]
+
+
+class MetricsOfFormat1(TypedDict):
+    horizons: Curve
+    pairs: Annotated[list[int], Meta(min_length=HORIZONS)]
+    mean_map: float
+    mean_map_std: float | None
+    map: Curve
+    map_std: Curve
+    ap: ByClass
+    ap_std: ByClass
+    share: ByClass
+
+
+class Metrics(MetricsOfFormat1):
+    events: Events
+    conversations: dict[str, OverSeeds]
+
+
+def damaged(path: Path, cause: object) -> EgocacheError:
+    return EgocacheError(f"{path}: is not as `heads fit` writes it: {cause}")
+
+
+def typed(path: Path, content: Any, kind: Any, strict: bool = True) -> Any:
+    try:
+        return msgspec.convert(content, kind, strict=strict)
+    except (msgspec.ValidationError, EgocacheError) as error:
+        raise damaged(path, error) from None
+
+
+def _require(path: Path, where: str, found: Iterable[str], needed: Iterable[object]) -> None:
+    if missing := sorted(set(map(str, needed)) - set(found)):
+        raise damaged(path, f"{where} has no {missing[0]!r}")
+
+
+def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
+    """Check run.json, and give the settings in it."""
+    typed(path, record, RecordOfFormat1 if record["format_version"] == 1 else Record)
+    if record["format_version"] >= 3:
+        _require(path, "files", record.get("files", ()), ["metrics.json"])
+    if unknown := record["settings"].keys() - {field.name for field in fields(Settings)}:
+        raise damaged(path, f"this egocache has no setting {min(unknown)!r}; it may need an upgrade")
+    settings: Settings = typed(path, record["settings"], Settings, strict=False)
+    _require(path, "shapes", record["shapes"], arrays_of(settings))
+    if "models" in record:
+        for key in ("models", "stream_settings"):
+            _require(path, key, record.get(key, ()), record["streams"])
+    if "recordings" in record:
+        used = (*record["trained_on"], *record.get("calibrated_on", ()), *record["scored_on"])
+        _require(path, "recordings", record["recordings"], used)
+    if record.get("heads") and not settings.folds:
+        _require(path, "heads", record["heads"], settings.seeds)
+    if record.get("calibration"):
+        thresholds = record["calibration"]["thresholds"]
+        _require(path, "thresholds", thresholds, [*settings.seeds, "random", "recency", "silence timeout"])
+        for name, own in thresholds.items():
+            _require(path, f"thresholds.{name}", own, ["yield", *(f"entry_{recall}" for recall in PROTOCOL.recalls)])
+    return settings
+
+
+def check_metrics(path: Path, metrics: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+    if record["format_version"] == 1:
+        typed(path, metrics, MetricsOfFormat1)
+        return
+    typed(path, metrics, Metrics)
+    prefixes = ["descriptive_", *[""] * bool(record.get("calibration"))]
+    needed = ["onset_ap", "offset_ap", *(prefix + name for prefix in prefixes for name in AT_A_THRESHOLD)]
+    events, conversations = metrics["events"], metrics["conversations"]
+    summaries = (each[kind] for each in (events, *conversations.values()) for kind in ("mean", "std"))
+    for figures in (*summaries, *events["controls"].values()):
+        _require(path, "a table of events", figures, needed)
+    if set(conversations) != {record["recordings"][name]["group"] for name in record["scored_on"]}:
+        raise damaged(path, "its conversations are not those that the run scored")

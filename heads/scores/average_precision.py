@@ -1,0 +1,63 @@
+"""Average precision in many resamples at once. It equals scikit-learn's with the counts as sample weights."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from heads.labels.targets import BINS_PER_SECOND, CLASSES, HORIZONS, WEARER
+from heads.labels.truth import Truth
+from heads.scores.bootstrap import Resamples, ratio
+from heads.scores.thresholds import Measures
+
+CELLS_AT_ONCE = 2**19  # levels times resamples
+
+
+def average_precision(scores: np.ndarray, positive: np.ndarray, rows: np.ndarray, resamples: Resamples) -> np.ndarray:
+    """[resamples], in percent, over the rows. Precision matters only at the levels where some positive scores."""
+    scores, positive, cluster = -scores[rows], positive[rows], resamples.cluster[rows]
+    levels = np.unique(scores[positive])
+    level = levels.searchsorted(scores)  # the highest threshold that admits each row
+
+    def by_level(chosen: np.ndarray) -> csr_array:
+        ones = np.ones(np.count_nonzero(chosen), np.float32)  # exact up to 2^24 rows
+        return csr_array((ones, (level[chosen], cluster[chosen])), (len(levels), resamples.counts.shape[1]))
+
+    if not levels.size:
+        return np.full(len(resamples), np.nan)
+    positives, admitted, results = by_level(positive), by_level(level < len(levels)), []
+    for counts in np.array_split(resamples.counts, -(-len(resamples) // max(1, CELLS_AT_ONCE // len(levels)))):
+        weights = counts.T.astype(np.float32, order="C")
+        gained = positives @ weights
+        found, ranked = gained.cumsum(0), (admitted @ weights).cumsum(0)
+        results.append(ratio(100 * (gained * found / ranked.clip(1)).sum(0, dtype=float), found[-1]))
+    return np.concatenate(results)
+
+
+def dense_measures(probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples) -> Measures:
+    """From two [rows, horizons, classes]. A class with no positive is left out of a mean."""
+    table = np.empty((len(CLASSES), HORIZONS, len(resamples)))
+    for horizon in range(HORIZONS):
+        rows = np.flatnonzero(targets[:, horizon].any(1))
+        for kind in range(len(CLASSES)):
+            pairs = probabilities[:, horizon, kind], targets[:, horizon, kind]
+            table[kind, horizon] = average_precision(*pairs, rows, resamples)
+    by_horizon = _mean(table)
+    return {
+        "mean_map": _mean(by_horizon),
+        **{f"map_{(horizon + 1) / BINS_PER_SECOND}": values for horizon, values in enumerate(by_horizon)},
+        "wearer_ap_0.2": table[WEARER, 0],
+        **{f"mean_{name}_ap": _mean(values) for name, values in zip(CLASSES, table, strict=True)},
+    }
+
+
+def boundary_measures(truth: Truth, q: np.ndarray, resamples: Resamples) -> Measures:
+    """The paper's raw wearer onset and offset AP."""
+    speaks = truth.targets[:, 0, WEARER]
+    silent, speaking = (np.flatnonzero(truth.scored & (truth.was_speaking == was)) for was in (False, True))
+    return {
+        "onset_ap": average_precision(q, speaks, silent, resamples),
+        "offset_ap": average_precision(-q, ~speaks, speaking, resamples),
+    }
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    return ratio(np.nansum(values, 0), (~np.isnan(values)).sum(0))

@@ -1,0 +1,77 @@
+"""Clusters of cutoffs, and how often each counts. A plain score is the case of one resample that counts all once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from heads.labels.targets import ROWS_PER_MINUTE
+from heads.labels.truth import Truth
+
+FEW = 10  # groups, below which blocks stand in for them; and clusters, below which an interval is shaky
+BLOCK_MINUTES = 3
+CONFIDENCE = 0.95
+MIN_DEFINED = 0.9  # the share of resamples that must have a value
+
+
+@dataclass(frozen=True, eq=False)
+class Resamples:
+    cluster: np.ndarray  # [rows]
+    counts: np.ndarray  # [resamples, clusters]
+
+    @classmethod
+    def plain(cls, rows: int) -> "Resamples":
+        return cls(np.zeros(rows, int), np.ones((1, 1)))
+
+    @classmethod
+    def draw(cls, cluster: np.ndarray, resamples: int, seed: int) -> "Resamples":
+        """The first counts every cluster once, and the rest are drawn with replacement."""
+        size = cluster.max() + 1
+        drawn = np.random.default_rng(seed).multinomial(size, np.full(size, 1 / size), resamples)
+        return cls(cluster, np.vstack([np.ones(size), drawn]))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def only(self, resamples: np.ndarray) -> "Resamples":
+        return Resamples(self.cluster, self.counts[resamples])
+
+    def total(self, rows: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
+        """[resamples]: the number of the rows, or the sum of their values."""
+        return self.counts @ np.bincount(self.cluster[rows], values, self.counts.shape[1])
+
+
+def choose_clusters(truth: Truth) -> tuple[np.ndarray, str]:
+    """Each row's cluster, and whether those are "groups" or "blocks"."""
+    names, group = np.unique([timeline.group for timeline in truth.timelines], return_inverse=True)
+    cluster = group[truth.recording]
+    if len(names) >= FEW:
+        return cluster, "groups"
+    blocks, done = np.empty_like(cluster), 0
+    for each in range(len(names)):
+        rows = np.flatnonzero(cluster == each)
+        count = max(1, round(len(rows) / (BLOCK_MINUTES * ROWS_PER_MINUTE)))
+        blocks[rows], done = done + np.arange(len(rows)) * count // len(rows), done + count
+    return blocks, "blocks"
+
+
+def interval(whole: float, drawn: np.ndarray, clusters: int, limit: float = np.inf) -> tuple[float, float] | None:
+    """Hesterberg's (2015) expanded percentile interval: the plain one is too narrow.
+
+    With few clusters, no resample lies far enough out, so Student's t scales their spread instead. That can reach
+    past what a difference can be, so it is cut at plus and minus `limit`.
+    """
+    defined = drawn[~np.isnan(drawn)]
+    if clusters < 2 or np.isnan(whole) or len(defined) < MIN_DEFINED * len(drawn):
+        return None
+    reach = np.sqrt(clusters / (clusters - 1)) * stats.t.isf((1 - CONFIDENCE) / 2, clusters - 1)
+    if clusters < FEW:
+        low, high = np.clip([whole - reach * defined.std(), whole + reach * defined.std()], -limit, limit)
+    else:
+        low, high = np.quantile(defined, stats.norm.cdf([-reach, reach]))
+    return float(low), float(high)
+
+
+def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """NaN where there is nothing to divide by."""
+    return above / np.where(below > 0, below, np.nan)

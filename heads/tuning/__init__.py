@@ -1,1 +1,0 @@
-"""LoRA on the backbone, from a frozen run to a tuned one."""

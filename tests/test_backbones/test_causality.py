@@ -1,0 +1,94 @@
+"""Changing media from t onward leaves every row up to t bit-identical, and changes the next."""
+
+import numpy as np
+import pytest
+from commands import arrays, extract
+from media_files import noise_frames, write_media, write_text, write_wav
+from scipy.io import wavfile
+
+from egocache import Inputs
+from egocache.datasets.easycom.inventory import AUDIO, VIDEO
+
+SECONDS = 11
+
+
+def record(folder, changed=(), since_ms=0, rate=48_000, **settings):
+    def both(make, kind, count):
+        return [*make(0)[:count], *make(int(kind in changed))[count:]]
+
+    def sound(seed):
+        # The future is far louder, which would move any floor or gain taken from it.
+        return np.random.default_rng(seed).integers(-1, 2, (SECONDS * rate, 1)) * (2**30 if seed else 2**20)
+
+    def boxes(seed):
+        # In the future, B has moved and A has joined, whose name sorts first.
+        people = [["B,10,5,30,20"], ["A,0,0,9,9", "B,40,5,60,20"]][seed]
+        return ["\n".join(f"{ms / 1000},{box}" for box in people) for ms in range(0, 1000 * SECONDS, 50)]
+
+    folder.mkdir()
+    write_wav(folder / "a.wav", np.array(both(sound, "sound", since_ms * rate // 1000), np.int32), rate)
+    write_media(folder / "v.mkv", both(lambda seed: noise_frames(SECONDS, seed), "picture", since_ms // 50))
+    write_text(folder / "b.csv", "time,person,x1,y1,x2,y2", *both(boxes, "boxes", since_ms // 50))
+    manifest = write_text(folder / "m.csv", "id,video,audio,boxes", "r,v.mkv,a.wav,b.csv")
+    return {array: values for (_, array), values in arrays(extract(manifest, folder / "cache", **settings)).items()}
+
+
+def first_change(before, after):
+    """The first row of each array that differs, with None for no row."""
+    changes = {}
+    for name, old in before.items():
+        new = after[name][tuple(map(slice, old.shape))]
+        differs = (old.view(np.uint8) != np.ascontiguousarray(new).view(np.uint8)).reshape(len(old), -1).any(1)
+        changes[name] = int(differs.argmax()) if differs.any() else None
+    return changes
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("causality") / "original")
+
+
+@pytest.mark.parametrize("cutoff", [1, 5, 10, 23, 41, 42, 44, 46, 47, 48, 49, 50])
+def test_all_media_at_every_block_phase(original, tmp_path, cutoff):
+    changes = first_change(original, record(tmp_path / "changed", ("sound", "picture", "boxes"), 200 * cutoff))
+    slot = -(-200 * cutoff // 500)
+    # Row r is cutoff r + 1, so row `cutoff` is the next.
+    assert (changes["global"], changes["audio"]) == (cutoff, cutoff)
+    assert (changes["visual"], changes["person"], changes["pooled"]) == (slot, slot, 500 * slot // 200)
+
+
+def test_a_frame_stamped_at_the_cutoff_belongs_to_the_next(original, tmp_path):
+    changes = first_change(original, record(tmp_path / "changed", ("picture",), 3000))
+    assert (changes["global"], changes["pooled"], changes["visual"], changes["audio"]) == (15, 15, 6, None)
+
+
+def test_a_box_stamped_at_the_cutoff_belongs_to_the_next(original, tmp_path):
+    changes = first_change(original, record(tmp_path / "changed", ("boxes",), 3000))
+    assert (changes["pooled"], changes["person"], changes["global"], changes["visual"]) == (15, 6, None, None)
+
+
+@pytest.mark.parametrize("options", [{"refresh": "commit", "context": 5}, {"rate": 44_100}, {"dtype": "bfloat16"}])
+def test_other_settings_and_rates(tmp_path, options):
+    before, after = (record(tmp_path / str(len(kinds)), kinds, 8600, **options) for kinds in ((), ("sound", "picture")))
+    changes = first_change(before, after)
+    assert (changes["global"], changes["audio"]) == (43, 43)
+
+
+def test_state_crosses_a_file_boundary_but_not_a_redacted_gap(sample_copy, sample_cache, tmp_path):
+    def minute(kind, number):
+        return next((sample_copy / "Main" / kind / "Session_5").glob(f"{number:02d}-*"))
+
+    def extracted(name):
+        return arrays(extract(Inputs(dataset="easycom", root=sample_copy), tmp_path / name))
+
+    before = arrays(sample_cache)
+    joined, after_gap = (f"session-05_{minute(AUDIO, number).stem}" for number in (1, 4))
+    write_wav(minute(AUDIO, 1), wavfile.read(minute(AUDIO, 1))[1][::-1])
+    assert (extracted("first")[joined, "global"][30] != before[joined, "global"][30]).any()
+
+    write_wav(minute(AUDIO, 2), wavfile.read(minute(AUDIO, 2))[1][::-1])
+    minute(VIDEO, 2).write_bytes(minute(VIDEO, 1).read_bytes())
+    after = extracted("second")
+    assert (after[joined, "global"][-1] != before[joined, "global"][-1]).any()
+    for array in sample_cache.recordings[after_gap].arrays:
+        assert np.array_equal(after[after_gap, array], before[after_gap, array])

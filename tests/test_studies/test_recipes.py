@@ -1,0 +1,70 @@
+"""Every shipped recipe, whole: all its arms and backbones, two seeds, the audit and the figures. Only sizes shrink."""
+
+import base64
+import html
+import json
+import re
+
+import pytest
+from test_backbones.test_minicpm import SMALL as SMALL_MINICPM
+
+import heads
+from egocache import Inputs
+from egocache.backbones.checkpoint import RandomCheckpoint
+from egocache.sample import write_files
+from heads.reporting.grouping import in_groups
+from heads.studies import published
+from heads.studies.recipe import read_recipe, shipped
+
+GROUPS = {"matched": [6, 6, 6, 6], "main": [5, 5], "egospeak": [3, 3, 3], "track-quality": [5, 4, 4, 4]}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Each file of its sample has an exchange and an onset, so that every figure is drawn."""
+    folder = tmp_path_factory.mktemp("recipes")
+    write_files(folder / "sample", 1, 72)
+    turns = [(2, 10, 30), (3, 40, 70), (4, 75, 110), (2, 135, 165), (3, 170, 200)]
+    speech = [{"Participant_ID": person, "Start_Frame": start, "End_Frame": end} for person, start, end in turns]
+    for path in (folder / "sample").glob("*/Speech_Transcriptions/*/*.json"):
+        path.write_text(json.dumps(speech))
+    RandomCheckpoint(SMALL_MINICPM).save(folder / "minicpmo")
+    return folder
+
+
+def legends(page, name):
+    """The text in each of the page's figures of that name."""
+    pictures = re.findall(rf'<img id="{name}(?:-\d+)?" [^>]*base64,([^"]+)"', page)
+    return [set(map(html.unescape, re.findall(r">([^<]+)</text>", base64.b64decode(x).decode()))) for x in pictures]
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, narrow, name):
+    recipe, overrides = read_recipe(name, {}), {"epochs": 1, "seeds": [0, 1]}
+    named = {value for arm in recipe.arms for key, value in arm.features.items() if key.endswith(("backbone", "coder"))}
+    small = {"qwen3b": weights, "qwen7b": weights, "minicpmo": folder / "minicpmo", **small_encoders}
+    done = heads.run_study(
+        name,
+        Inputs(dataset="easycom", root=folder / "sample"),
+        caches=folder / "caches",
+        overrides=overrides | ({} if "minicpmo" in named else {"frame_tokens": 8}),  # which MiniCPM-o doesn't take
+        weights={model: small[model] for model in named | ({"qwen3b"} if name != "egospeak" else set())},
+        execution=heads.Execution(device="cpu", progress=False),
+    )
+    page, files = done.report.read_text(), done.report.with_name("report-files")
+    assert list(done.runs) == [arm.name for arm in recipe.arms]
+    assert len({tuple(each.metrics["pairs"]) for each in done.runs.values()}) == 1
+    assert len((files / "findings.csv").read_text().splitlines()[1:]) == len(recipe.pairs)
+    assert "Not the recipe as written" in page
+    assert 'id="published"' not in page
+    assert ("No published figure is shown" in page) == bool(published.read_figures(recipe))
+
+    groups = in_groups(done.runs)
+    assert list(map(len, groups)) == GROUPS.get(name, list(map(len, groups)))
+    for figure in ("ap-by-horizon", "entries-by-recall"):
+        for group, texts in zip(groups, legends(page, figure), strict=True):
+            assert {text.removesuffix(" (not deployable)") for text in texts} & done.runs.keys() == {
+                *group,
+                recipe.arms[0].name,
+            }
+    assert {path.read_bytes()[:5] for path in files.glob("*.pdf")} == {b"%PDF-"}
