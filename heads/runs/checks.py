@@ -56,6 +56,13 @@ class Evaluation(TypedDict):
     counterfactual: NotRequired[Change | None]
 
 
+class Provenance(TypedDict, total=False):
+    command: str | None
+    created: str
+    device: str
+    egocache: str
+
+
 class RecordOfFormat1(TypedDict):
     settings: dict[str, Any]
     streams: dict[str, str]
@@ -75,6 +82,7 @@ class RecordOfFormat1(TypedDict):
     evaluation: NotRequired[Evaluation | None]
     tuning: NotRequired[dict[str, Any] | None]
     adapted_cache: NotRequired[str]
+    provenance: NotRequired[Provenance]
 
 
 class Record(RecordOfFormat1):

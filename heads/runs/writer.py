@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from heads.labels.targets import BINS_PER_SECOND, CLASSES
 from heads.labels.timelines import timeline_of, write_timelines
 from heads.labels.truth import Truth
 from heads.runs import folder as runs
+from heads.runs.provenance import typed_command
 from heads.scores.metrics import judge
 from heads.settings import Settings, fusion_of
 from heads.training.inference import Forecast, grid_of
@@ -52,6 +54,8 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
 
 def provenance(device: torch.device, streamed_within: float | None) -> dict[str, Any]:
     return {
+        "command": typed_command(),
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "streamed_within_gb": streamed_within,
         **{name: version(name) for name in ("egocache", "torch", "scikit-learn")},
