@@ -6,6 +6,7 @@ from .fitting import fit as fit
 from .live.session import Decision as Decision
 from .live.session import Live as Live
 from .prediction import predict as predict
+from .reporting.overview import run_info as run_info
 from .reporting.report import write_report as write_report
 from .runs.folder import Run as Run
 from .runs.folder import open_run as open_run

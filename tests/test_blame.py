@@ -17,7 +17,7 @@ from egocache.backbones.checkpoint import FolderCheckpoint
 from egocache.backbones.qwen.sizes import Sizes
 from egocache.datasets import read_dataset
 from egocache.store.info import describe
-from heads.reporting.terminal import describe_run, describe_runs
+from heads.reporting.terminal import describe_info, describe_run, describe_runs
 
 WRONG = [None, "0.5", [], {}, -1, 0.5, True, [None], ...]  # ... takes the entry out
 
@@ -28,7 +28,7 @@ WRONG = [None, "0.5", [], {}, -1, 0.5, True, [None], ...]  # ... takes the entry
     [
         ("heads.reporting.figures.ap_by_horizon", "heads report {run} --resamples 100"),
         ("heads.runs.reader.Truth", "heads compare {run} {run}"),
-        ("heads.reporting.scores.count_table", "heads eval {run}"),
+        ("heads.reporting.score_tables.count_table", "heads eval {run}"),
         ("heads.evaluation.describe", "heads eval {run} --features {talks}"),
         ("egocache.store.format.array_layouts", "egocache info {talks}"),
         ("egocache.store.format.folder_name", "egocache verify {talks}"),
@@ -80,7 +80,8 @@ def refusals(path, use, count, checksum=False):
 def test_no_wrong_entry_in_a_run_ends_in_a_traceback(deaf_and_keen, name):
     def use():
         reseal(Path("run"))
-        describe_run(opened := heads.open_run("run"), in_full=True)
+        describe_run(opened := heads.open_run("run"))
+        describe_info(opened)
         describe_runs({"run": opened})
 
     assert refusals(shutil.copytree(deaf_and_keen[1].path, Path("run")) / name, use, 400) in range(100, 390)

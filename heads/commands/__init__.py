@@ -1,1 +1,1 @@
-"""The subcommands. They parse and print; the work is elsewhere."""
+"""The subcommands of `heads`. They only parse and print, and import heavy modules late so that `--help` is quick."""

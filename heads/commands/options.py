@@ -1,26 +1,39 @@
-"""What several commands take or print."""
+"""The arguments and options that several commands take."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import egocache
-import heads
-from egocache import EgocacheError
+from egocache import EgocacheError, constants
 
-AudioFrom = Annotated[Path | None, Option(help="Take audio from another cache of the same media.")]
-VisualFrom = Annotated[Path | None, Option(help="Take visual and people from another cache.")]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps (untried). Default: a GPU if there is one.")]
-Plain = Annotated[bool, Option("--plain", help="Run the backbone with no fused kernels, and decode video on the CPU.")]
+
+def choice(subject: str, names: Iterable[object], *flags: str, then: str = "") -> Any:
+    """An option whose help lists its choices. The library checks the value, so Python callers get the same error."""
+    listed = list(map(str, names))
+    text = f"{subject}: {', '.join(listed[:-1])} or {listed[-1]}. {then}".strip()
+    return Option(*flags, help=text, metavar="NAME", autocompletion=lambda: listed)
+
+
+RunFolder = Annotated[Path, Argument(help="The folder of a run, as written by `heads fit`, `eval` or `tune`.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else on standard output.")]
+AudioFrom = Annotated[Path | None, Option(help="Take the audio stream from this other cache of the same media.")]
+VisualFrom = Annotated[
+    Path | None, Option(help="Take the visual and people streams from this other cache of the same media.")
+]
+Device = Annotated[
+    str | None, Option(help=f"The device to run on: {constants.DEVICE_NAMES}. The default is a GPU if there is one.")
+]
+Plain = Annotated[bool, Option("--plain", help="Run the backbone without fused kernels, and decode video on the CPU.")]
 Audit = Annotated[bool, Option(help="Check the backbone against stock transformers before extracting with it.")]
-Memory = Annotated[float, Option(help="GB of host memory. Larger features are streamed.")]
-Resamples = Annotated[int, Option(help="Of the bootstrap.")]
-Dataset = Annotated[str | None, Option(help="easycom (default) or ego4d.")]
-Root = Annotated[Path | None, Option(help="The dataset's folder, as for `egocache extract`.")]
-Manifest = Annotated[Path | None, Option(help="A CSV of your own recordings, in place of --dataset.")]
-Weights = Annotated[Path | None, Option(help="The local checkpoint, if the features came from one.")]
-Seed = Annotated[int | None, Option(help="Which of the run's heads. Default: its first.")]
+Memory = Annotated[float, Option(help="The GB of host memory for features. Larger features are streamed from disk.")]
+Resamples = Annotated[int, Option(help="The number of bootstrap resamples behind each 95% interval.")]
+Root = Annotated[Path | None, Option(help="The dataset's folder. The default is that of `egocache extract`.")]
+Manifest = Annotated[Path | None, Option(help="A CSV file that lists your own recordings, in place of --dataset.")]
+Weights = Annotated[Path | None, Option(help="The folder of the local checkpoint, if the features came from one.")]
+Seed = Annotated[int | None, Option(help="Use the head that was trained with this seed. The default is the first.")]
 
 
 def inputs_of(dataset: str | None, root: Path | None, manifest: Path | None) -> "egocache.Inputs":
@@ -32,15 +45,3 @@ def parse_seeds(text: str) -> list[int]:
         return [int(seed) for seed in text.split(",") if seed.strip()]
     except ValueError:
         raise EgocacheError(f"--seeds {text}: give whole numbers, such as 0,1,2") from None
-
-
-def print_run(run: heads.Run, in_full: bool) -> None:
-    from heads.reporting.terminal import describe_run
-
-    print(describe_run(run, in_full))
-
-
-def print_report(page: Path) -> None:
-    from heads.reporting.report import files_folder
-
-    print(f"Wrote {page}. Its tables, figures and events are also in {files_folder(page)}")

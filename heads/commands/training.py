@@ -1,4 +1,4 @@
-"""fit, tune and study."""
+"""The commands that train: `fit`, `tune` and `study`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,52 +9,86 @@ import egocache
 import heads
 from egocache import EgocacheError
 from heads import Execution, Settings, Tuning
-from heads.commands.options import (
-    AudioFrom,
-    Audit,
-    Dataset,
-    Device,
-    Manifest,
-    Memory,
-    Plain,
-    Root,
-    Seed,
-    VisualFrom,
-    Weights,
-    inputs_of,
-    parse_seeds,
-    print_report,
-    print_run,
-)
+from heads.commands import options as shared
+from heads.commands.options import choice, inputs_of, parse_seeds
+from heads.commands.output import show, show_report, show_trained
 from heads.fusions import FUSIONS
+from heads.settings import LABEL_RULES
+
+DATASET_NAMES, BACKBONE_NAMES = ("easycom", "ego4d"), ("qwen3b", "qwen7b", "minicpmo", "tiny")
+DTYPES = ("bfloat16", "float32")
+CHOICES = {"label_rule": LABEL_RULES, "eval": ("test", "dev"), "modality": ("both", "audio", "visual")}
+CHOICES |= {"loss": ("ce", "bce")}
+
+Epochs = Annotated[int, Option(help="The number of passes over the training data. The last epoch is always kept.")]
+LearningRate = Annotated[float, Option(help="The peak learning rate, which is reached after a warm-up.")]
 
 
 def fit(
-    features: Annotated[Path, Option(help="The cache.")],
-    fusion: Annotated[str, Option(help=", ".join(FUSIONS) + ".")],
-    out: Annotated[Path | None, Option(help="The run's folder. Default: runs/<cache>-<fusion>.")] = None,
-    seeds: Annotated[str, Option(help="A head is trained for each, as in 0,1,2.")] = "0",
-    epochs: Annotated[int, Option(help="Fixed: no epoch is ever picked by its score.")] = Settings.epochs,
-    lr: Annotated[float, Option(help="The peak learning rate.")] = Settings.lr,
-    batch_size: Annotated[int, Option(help="Cutoffs a step.")] = Settings.batch_size,
-    layers: Annotated[int | None, Option(help="Use the last so many stored layers. Default: all.")] = None,
-    hold: Annotated[bool, Option("--hold", help="Read global at the latest 2-s block boundary.")] = False,
-    label_rule: Annotated[str, Option(help="Active means speech in half of a bin, or any.")] = Settings.label_rule,
-    calibrate: Annotated[bool, Option("--calibrate", help="Hold dev out, and freeze the thresholds on it.")] = False,
-    split: Annotated[str, Option("--eval", help="test, or dev: train without dev and never read test.")] = "test",
-    folds: Annotated[int | None, Option(help="Cross-validate over train and dev, and never read test.")] = None,
-    audio_delay: Annotated[float, Option(help="Seconds by which the local audio lags.")] = Settings.audio_delay,
-    history: Annotated[float | None, Option(help="Seconds read by the person ladder or EgoSpeak's models.")] = None,
-    modality: Annotated[str, Option(help="both, audio or visual, for EgoSpeak's models.")] = Settings.modality,
-    adapter: Annotated[bool, Option("--adapter", help="Add local evidence through a gate that starts shut.")] = False,
-    loss: Annotated[str, Option(help="ce (EgoSpeak's) or bce (class-balanced).")] = Settings.loss,
-    asd_weight: Annotated[float, Option(help="Of the active-speaker loss.")] = Settings.asd_weight,
-    audio_from: AudioFrom = None,
-    visual_from: VisualFrom = None,
-    device: Device = None,
-    memory: Memory = Execution.memory,
+    features: Annotated[Path, Option(help="The cache to train and score on, as written by `egocache extract`.")],
+    fusion: Annotated[str, choice("The head to train, which also decides the streams that are read", FUSIONS)],
+    out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/CACHE-FUSION.")] = None,
+    seeds: Annotated[str, Option(help="Train one head for each of these seeds, as in 0,1,2.")] = "0",
+    epochs: Epochs = Settings.epochs,
+    lr: LearningRate = Settings.lr,
+    batch_size: Annotated[int, Option(help="The number of cutoffs in each training step.")] = Settings.batch_size,
+    layers: Annotated[
+        int | None, Option(help="Read only the last N stored layers of the global stream. The default is all.")
+    ] = None,
+    hold: Annotated[
+        bool, Option("--hold", help="Refresh the global stream only at the end of each 2-s block, not every 0.2 s.")
+    ] = False,
+    label_rule: Annotated[
+        str, choice("How much of a 0.2-s bin must hold speech for the bin to be active", CHOICES["label_rule"])
+    ] = Settings.label_rule,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Keep dev out of training, and choose the entry and yield thresholds on it.")
+    ] = False,
+    split: Annotated[
+        str,
+        choice(
+            "The split to score", CHOICES["eval"], "--eval", then="With dev, training skips dev and test is not read."
+        ),
+    ] = Settings.eval,
+    folds: Annotated[
+        int | None, Option(help="Cross-validate with this many folds of train and dev, and never read test.")
+    ] = None,
+    audio_delay: Annotated[
+        float, Option(help="Delay the audio stream by this many seconds, to test how much its timing matters.")
+    ] = Settings.audio_delay,
+    history: Annotated[
+        float | None, Option(help="The seconds of the past that a head with a memory, such as tracks, reads.")
+    ] = None,
+    modality: Annotated[
+        str, choice("The streams that an egospeak head reads", CHOICES["modality"])
+    ] = Settings.modality,
+    gated: Annotated[
+        bool,
+        Option(
+            "--gated",
+            "--adapter",
+            help="Add audio and vision to the global state through a gate that starts at zero. "
+            "--adapter is an older name for this, and has nothing to do with LoRA.",
+        ),
+    ] = False,
+    loss: Annotated[
+        str,
+        choice(
+            "The training loss",
+            CHOICES["loss"],
+            then="These are EgoSpeak's cross-entropy and class-balanced binary cross-entropy.",
+        ),
+    ] = Settings.loss,
+    asd_weight: Annotated[
+        float, Option(help="The weight of an extra loss for detecting which visible person is speaking.")
+    ] = Settings.asd_weight,
+    audio_from: shared.AudioFrom = None,
+    visual_from: shared.VisualFrom = None,
+    device: shared.Device = None,
+    memory: shared.Memory = Execution.memory,
+    as_json: shared.Json = False,
 ) -> None:
-    """Train on train and dev, score on test, and print AP by class and horizon."""
+    """Train a head on a cache, score it, and print its main scores beside the prior and the best control."""
     settings = Settings(
         fusion=fusion,
         seeds=parse_seeds(seeds),
@@ -70,40 +104,50 @@ def fit(
         audio_delay=audio_delay,
         history=history,
         modality=modality,
-        adapter=adapter,
+        adapter=gated,
         loss=loss,
         asd_weight=asd_weight,
     )
     execution = Execution(device=device, memory=memory)
     run = heads.fit(features, settings, out, audio_from=audio_from, visual_from=visual_from, execution=execution)
-    print_run(run, in_full=False)
-    print(f"Wrote {run.path}")
+    show_trained(as_json, run, f"Wrote {run.path}")
 
 
 def tune(
-    run: Annotated[Path, Argument(help="A run on the frozen backbone. Its head, targets and loss carry over.")],
-    features: Annotated[Path, Option(help="The cache that it was fitted on.")],
-    dataset: Annotated[str | None, Option(help="easycom or ego4d. Default: the cache's.")] = None,
-    root: Root = None,
-    manifest: Manifest = None,
-    out: Annotated[Path | None, Option(help="The tuned run, with its adapter. Default: runs/<run>-lora.")] = None,
-    cache: Annotated[Path | None, Option(help="For the adapted features. Default: <features>-lora-<id>.")] = None,
-    upper: Annotated[int | None, Option(help="Adapt only the last so many layers. Default: all.")] = None,
-    fixed_head: Annotated[bool, Option("--fixed-head", help="Train the adapter alone.")] = False,
-    rank: Annotated[int, Option(help="Of the adapter.")] = Tuning.rank,
-    alpha: Annotated[float, Option(help="A change is scaled by alpha / rank.")] = Tuning.alpha,
-    epochs: Annotated[int, Option(help="Fixed: no epoch is ever picked by its score.")] = Tuning.epochs,
-    lr: Annotated[float, Option(help="The peak learning rate.")] = Tuning.lr,
-    seed: Seed = None,
-    calibrate: Annotated[bool, Option("--calibrate", help="Hold dev out, as a calibrated run does anyway.")] = False,
-    weights: Weights = None,
-    audio_from: AudioFrom = None,
-    visual_from: VisualFrom = None,
-    device: Device = None,
-    plain: Plain = False,
-    audit: Audit = True,
+    run: Annotated[Path, Argument(help="The run of `heads fit` to start from. Its head, targets and loss carry over.")],
+    features: Annotated[Path, Option(help="The cache that the run was fitted on.")],
+    dataset: Annotated[
+        str | None, choice("The dataset to read the media from", DATASET_NAMES, then="The default is the cache's.")
+    ] = None,
+    root: shared.Root = None,
+    manifest: shared.Manifest = None,
+    out: Annotated[
+        Path | None, Option(help="The folder for the tuned run and its adapter. The default is runs/RUN-lora.")
+    ] = None,
+    cache: Annotated[
+        Path | None, Option(help="The folder for the adapted features. The default is FEATURES-lora-ID.")
+    ] = None,
+    upper: Annotated[
+        int | None, Option(help="Adapt only the last N layers of the language model. The default is all.")
+    ] = None,
+    fixed_head: Annotated[bool, Option("--fixed-head", help="Train only the adapter, and freeze the head.")] = False,
+    rank: Annotated[int, Option(help="The rank of the LoRA adapter's matrices.")] = Tuning.rank,
+    alpha: Annotated[float, Option(help="LoRA's alpha: each update is scaled by alpha / rank.")] = Tuning.alpha,
+    epochs: Epochs = Tuning.epochs,
+    lr: LearningRate = Tuning.lr,
+    seed: shared.Seed = None,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Keep dev out of training and choose thresholds on it, as calibrated runs do.")
+    ] = False,
+    weights: shared.Weights = None,
+    audio_from: shared.AudioFrom = None,
+    visual_from: shared.VisualFrom = None,
+    device: shared.Device = None,
+    plain: shared.Plain = False,
+    audit: shared.Audit = True,
+    as_json: shared.Json = False,
 ) -> None:
-    """Train a LoRA adapter on the language model, extract with it, and score. Run it again to resume."""
+    """Train a LoRA adapter on the language model, extract features with it, and score them. Run it again to resume."""
     from heads.runs.folder import ADAPTER_FOLDER, record_of
 
     if manifest is None and dataset is None and "manifest" in (dataset := egocache.open_cache(features).dataset):
@@ -123,32 +167,42 @@ def tune(
         visual_from=visual_from,
         execution=Execution(device=device, plain=plain, audit=audit),
     )
-    print_run(tuned, in_full=False)
-    adapted = cache or features.parent / record_of(tuned)["adapted_cache"]
-    print(f"Wrote {tuned.path}. Its adapter is {tuned.path / ADAPTER_FOLDER}, and its features are {adapted}")
+    adapter, adapted = tuned.path / ADAPTER_FOLDER, cache or features.parent / record_of(tuned)["adapted_cache"]
+    wrote = f"Wrote {tuned.path}. Its adapter is {adapter}, and its features are {adapted}"
+    show_trained(as_json, tuned, wrote, adapter=adapter, adapted_cache=adapted)
 
 
 def study(
-    recipe: Annotated[str, Argument(help="A TOML file, or a shipped recipe such as main or matched.")],
-    dataset: Dataset = None,
-    root: Root = None,
-    manifest: Manifest = None,
-    out: Annotated[Path | None, Option(help="For runs and the report. Default: studies/<dataset>-<recipe>.")] = None,
-    caches: Annotated[Path, Option(help="The folder of caches, which studies share.")] = Path("caches"),
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and the disk needed.")] = False,
-    extract: Annotated[bool, Option(help="Without it, finished caches are used and no media is needed.")] = True,
-    weights: Annotated[list[str] | None, Option(help="MODEL=FOLDER, a local checkpoint. May be repeated.")] = None,
-    backbone: Annotated[str | None, Option(help="For every arm, in place of the recipe's.")] = None,
-    frame_tokens: Annotated[int | None, Option(help="Likewise.")] = None,
-    dtype: Annotated[str | None, Option(help="Likewise.")] = None,
-    seeds: Annotated[str | None, Option(help="Likewise.")] = None,
-    epochs: Annotated[int | None, Option(help="Likewise.")] = None,
-    device: Device = None,
-    memory: Memory = Execution.memory,
-    plain: Plain = False,
-    audit: Audit = True,
+    recipe: Annotated[str, Argument(help="A recipe's TOML file, or the name of a shipped one such as main.")],
+    dataset: Annotated[
+        str | None, choice("The dataset to study", DATASET_NAMES, then="The default is easycom.")
+    ] = None,
+    root: shared.Root = None,
+    manifest: shared.Manifest = None,
+    out: Annotated[
+        Path | None, Option(help="The folder for the runs and the report. The default is studies/DATASET-RECIPE.")
+    ] = None,
+    caches: Annotated[Path, Option(help="The folder that holds the caches, which all studies share.")] = Path("caches"),
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and the disk space needed, then stop.")] = False,
+    extract: Annotated[
+        bool, Option(help="Extract missing features. With --no-extract, only finished caches are read, and no media.")
+    ] = True,
+    weights: Annotated[
+        list[str] | None, Option(help="Load a model from a local checkpoint, as in qwen3b=FOLDER. It may be repeated.")
+    ] = None,
+    backbone: Annotated[str | None, choice("Override the recipe's backbone in every arm", BACKBONE_NAMES)] = None,
+    frame_tokens: Annotated[int | None, Option(help="Override the most tokens per video frame in every arm.")] = None,
+    dtype: Annotated[str | None, choice("Override the backbone's precision in every arm", DTYPES)] = None,
+    seeds: Annotated[str | None, Option(help="Override the recipe's seeds in every arm, as in 0,1,2.")] = None,
+    epochs: Annotated[int | None, Option(help="Override the recipe's number of epochs in every arm.")] = None,
+    device: shared.Device = None,
+    memory: shared.Memory = Execution.memory,
+    plain: shared.Plain = False,
+    audit: shared.Audit = True,
+    as_json: shared.Json = False,
 ) -> None:
-    """Extract what a recipe's arms lack, fit each, and write the report. Run it again to resume."""
+    """Extract and fit every arm (one run each) of a recipe, then write a report. Run it again to resume."""
+    from heads.reporting.overview import runs_info
     from heads.reporting.terminal import describe_runs
 
     if bad := [each for each in weights or () if "=" not in each]:
@@ -166,6 +220,8 @@ def study(
         execution=Execution(device=device, memory=memory, plain=plain, audit=audit),
         dry_run=dry_run,
     )
-    print(describe_runs(done.runs) if done.report else done.plan)
+    plan = {"plan": done.plan, "size": done.size}
     if done.report:
-        print_report(done.report)
+        show_report(as_json, done.report, plan | runs_info(done.runs), describe_runs(done.runs))
+    else:
+        show(as_json, plan, done.plan)

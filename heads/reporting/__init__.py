@@ -1,1 +1,1 @@
-"""Runs as people read them: tables, figures and the page."""
+"""Saved runs turned into what people read: terminal text, tables, figures and the HTML report."""

@@ -1,4 +1,4 @@
-"""Where the visual attention of a run went: over the picture, and onto people."""
+"""Where a head's visual attention went: to which parts of the picture, and to which people."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from heads.labels.events import Events
 from heads.labels.timelines import Timeline, coverage
-from heads.reporting.strata import is_speaking
+from heads.reporting.error_tables import is_speaking
 from heads.reporting.table import Cell, Number, Table, number
 from heads.runs import folder
 from heads.runs.checks import damaged
@@ -22,13 +22,13 @@ WHEN = ("All cutoffs", "The second before an onset", "Exchanges")
 
 
 @dataclass(frozen=True, eq=False)
-class Attention:
-    maps: dict[str, np.ndarray]  # by when: [rows, columns] over the commonest grid, as multiples of an even share
-    rows: list[list[Cell]]  # of the table
+class AttentionSummary:
+    maps: dict[str, np.ndarray]  # for each of WHEN: [rows, columns] of the commonest grid, where 1 is an even share
+    rows: list[list[Cell]]  # this run's rows of `attention_table`
 
 
-def read_attention(saved: Saved) -> Attention | None:
-    """The mean over seeds and the attention's heads. None for a fusion without one."""
+def read_attention(saved: Saved) -> AttentionSummary | None:
+    """Average the saved weights over the seeds. The result is None if the run saved no attention."""
     if not folder.record_of(saved.run).get("attention"):
         return None
     truth = saved.truth
@@ -47,7 +47,7 @@ def read_attention(saved: Saved) -> Attention | None:
     commonest = totals[sizes.most_common(1)[0][0]] if sizes else np.empty(0)
     maps = {when: total / total.mean() for when, total in zip(WHEN, commonest, strict=False) if total.any()}
     means = [np.ma.masked_invalid(shares[mask]).mean(0).filled(np.nan) if mask.any() else np.empty(0) for mask in masks]
-    return Attention(
+    return AttentionSummary(
         maps,
         [
             [when, Number(int(mask.sum()), 0), *(number(100 * float(share)) for share in own)]
@@ -58,7 +58,7 @@ def read_attention(saved: Saved) -> Attention | None:
 
 
 def _by_recording(saved: Saved) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Its number, the null token's weights [cutoffs], and the tokens' [cutoffs, rows, columns]."""
+    """Each recording's index, the null token's weights [cutoffs], and the others' [cutoffs, rows, columns]."""
     paths = [folder.seed_folder(saved.run.path, seed) / folder.ATTENTION_FILE for seed in saved.run.settings.seeds]
     tables = {path: folder.read_table(saved.run, path, COLUMNS) for path in paths}
     for index, timeline in enumerate(saved.truth.timelines):
@@ -79,7 +79,7 @@ def _weights(path: Path, table: pa.Table, timeline: Timeline) -> tuple[np.ndarra
 
 
 def _on_people(timeline: Timeline, events: Events, tokens: np.ndarray) -> np.ndarray | float:
-    """[cutoffs, 4]. A token counts by how much of it a box covers, and once where boxes overlap."""
+    """The shares of attention and of area on speaking, then silent, people: [cutoffs, 4]. Overlaps count once."""
     if timeline.sightings is None or timeline.latest_slot is None:
         return np.nan
     under = np.zeros((2, *tokens.shape))
@@ -94,8 +94,11 @@ def _on_people(timeline: Timeline, events: Events, tokens: np.ndarray) -> np.nda
     return np.column_stack([share for own in under for share in ((own * tokens).sum((1, 2)), own.mean((1, 2)))])
 
 
-def attention_table(by_run: Mapping[str, Attention]) -> Table:
+def attention_table(by_run: Mapping[str, AttentionSummary]) -> Table:
     header = ["Run", "When", "Cutoffs", "On the null token", "On people speaking", "Their area", "On silent people"]
     rows: list[list[Cell]] = [[name, *row] for name, attention in by_run.items() for row in attention.rows]
-    note = "Percent of the attention, beside the percent of the picture under those boxes. Weights don't prove use."
+    note = (
+        "Values are the percent of the attention, and the percent of the picture that those people's boxes cover. "
+        "The null token lets a head attend to nothing. A high weight doesn't prove that the head uses what is there."
+    )
     return Table("attention", "Where attention went", [*header, "Their area"], rows, note)

@@ -1,4 +1,4 @@
-"""What a report says, in order."""
+"""The sections of a report, and the tables, figures and paragraphs in each."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -8,40 +8,48 @@ from matplotlib.figure import Figure
 
 from heads.batches.counterfactuals import KINDS
 from heads.comparison import Bootstrap, mismatches
-from heads.labels.controls import CONTROLS
+from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import HEADLINE
-from heads.reporting import differences, figures, operating, scores
+from heads.reporting import differences, figures, score_tables
 from heads.reporting.attention import attention_table, read_attention
+from heads.reporting.error_tables import error_tables
 from heads.reporting.grouping import in_groups
 from heads.reporting.moments import choose_moments
-from heads.reporting.page import Page, Part
-from heads.reporting.strata import error_tables
+from heads.reporting.page import Page, PagePart
 from heads.reporting.table import Cell, Table
+from heads.reporting.thresholded import trade_off, with_thresholds
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
 from heads.runs.folder import Run, record_of
 from heads.runs.reader import Saved
 from heads.scores.metrics import DESCRIPTIVE
 from heads.settings import Settings
+from heads.wording import plural
 
+BASICS = (
+    "Every 0.2 s, a run forecasts whether the camera's wearer, other people or nobody (background) will be speaking "
+    "0.2 to 2 s ahead. AP is average precision, mAP is its mean over those three classes, and mean mAP also averages "
+    "over the ten horizons. The Events section explains false entries, onsets and yields."
+)
 TERMS = (
-    "Every 0.2 s a head scores whether the wearer will speak next. An onset is hit if the score reaches a threshold "
-    "in the second before the wearer starts. A false entry is the score reaching it while two or more others are "
-    "talking among themselves (an exchange), counted at most once a second. A yield is hit if the score falls below "
-    "a second threshold in the second before the wearer hands over."
+    "These measures use the score for the wearer speaking in the next 0.2 s. An onset is the wearer starting to "
+    "speak, and it is hit if the score reaches a threshold in the second before. An exchange is two or more other "
+    "people talking among themselves. A false entry is the score reaching the threshold during an exchange, counted "
+    "at most once a second. A yield is the wearer handing over to someone else, and it is hit if the score falls "
+    "below another threshold in the second before. The controls are simple rules that a head should beat."
 )
 TIMELINE_KEY = (
-    "Bars are speech, on grey where the person is in view. Dashed lines are thresholds, crosses are false entries, "
-    "and the chosen stretch is yellow."
+    "Dark bars are speech, and light grey shows when a person is in view. Dashed lines are thresholds, crosses are "
+    "false entries, and the chosen stretch is yellow."
 )
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What a study adds to its runs."""
+    """What a study adds to the report of its runs."""
 
     title: str = "Speech forecasts and interruptions"
-    pairs: Sequence[tuple[str, str]] = ()  # A and B, by name; default: the first run against each other
-    extras: Sequence[Part] = ()  # after the main table
+    pairs: Sequence[tuple[str, str]] = ()  # names of runs A and B; by default the first run is A to each of the rest
+    extras: Sequence[PagePart] = ()  # shown after the main table
     caveats: Sequence[str] = ()
 
 
@@ -53,39 +61,40 @@ class Contents:
         self._pairs = list(outline.pairs) or [(first, name) for name, _ in others]
         self._truth, self._caveats = self._first.truth, [*caveats(self._runs.values()), *outline.caveats]
         self._groups = in_groups(self._runs)
-        prefix, self._about_thresholds = scores.threshold_kind(self._runs)
-        self._scores = {name: operating.of_run(each, frozen=not prefix) for name, each in saved.items()}
-        self._controls = {
-            scores.control_name(name): operating.of_control(name, self._first, frozen=not prefix) for name in CONTROLS
-        }
+        prefix, self._about_thresholds = score_tables.threshold_kind(self._runs)
+        self._scores, self._controls = {}, {}
+        for name, each in saved.items():
+            by_seed = dict(zip(each.run.settings.seeds, each.scores, strict=True))
+            self._scores[name] = with_thresholds(each.truth, by_seed, None if prefix else each.run)
+        for name in CONTROLS:
+            scores, frozen_in = {name: control_scores(name, self._truth)}, None if prefix else self._first.run
+            self._controls[score_tables.control_name(name)] = with_thresholds(self._truth, scores, frozen_in)
 
     def page(self) -> Page:
         runs, truth, compared = self._runs, self._truth, self._compare()
-        entries = [scores.entry_table(runs, prefix) for prefix in ("", DESCRIPTIVE)]
+        entries = [score_tables.entry_table(runs, prefix) for prefix in ("", DESCRIPTIVE)]
         with figures.styled():
-            sections: dict[str, list[Part]] = {
+            sections: dict[str, list[PagePart]] = {
                 "Results": [
                     *([differences.finding_table(compared)] if compared else []),
-                    scores.main_table(runs),
+                    score_tables.main_table(runs),
                     *self._outline.extras,
                     *([differences.difference_table(compared)] if compared else []),
                 ],
-                "Horizons": [*self._horizons(), scores.horizon_table(runs)],
-                "Events": [TERMS, *self._trade_off(), *entries, scores.yield_table(runs)],
+                "Horizons": [*self._horizons(), score_tables.horizon_table(runs)],
+                "Events": [TERMS, *self._trade_off(), *entries, score_tables.yield_table(runs)],
                 "Counterfactuals": self._curves(),
-                "Conversations": [scores.conversation_table(runs)],
+                "Conversations": [score_tables.conversation_table(runs)],
                 "Errors": [*error_tables(truth, self._scores, self._groups, self._about_thresholds)],
                 "Timelines": self._timelines(),
                 "Attention": self._attention(),
-                "Data and runs": [scores.count_table(truth.counts(), truth.excluded()), run_table(runs)],
+                "Data and runs": [score_tables.count_table(truth.counts(), truth.excluded()), run_table(runs)],
             }
-        for parts in sections.values():
-            parts[:] = [part for part in parts if not isinstance(part, Table) or part.rows]
         about = (
-            f"{len(runs)} run(s) on {record_of(self._first.run)['dataset']} data, scored on "
-            f"{scored_part(self._first.run)}: {len(truth.timelines):,} recording(s) of "
-            f"{len({each.group for each in truth.timelines}):,} conversation(s), "
-            f"{truth.counts()['minutes']:,.1f} minutes."
+            f"This page shows {plural(len(runs), 'run')} on {record_of(self._first.run)['dataset']} data, scored on "
+            f"{scored_part(self._first.run)}: {plural(len(truth.timelines), 'recording')} from "
+            f"{plural(len({each.group for each in truth.timelines}), 'conversation')}, "
+            f"{truth.counts()['minutes']:,.1f} minutes in all. {BASICS}"
         )
         return Page(self._outline.title, about, self._caveats, sections)
 
@@ -98,45 +107,45 @@ class Contents:
             for a, b in self._pairs
         }
 
-    def _finish(self, figure: Figure, name: str, title: str, note: str) -> Part:
-        return figures.finish(figure, name, title, note, " ".join(self._caveats))
+    def _render(self, figure: Figure, name: str, title: str, note: str) -> PagePart:
+        return figures.render(figure, name, title, note, " ".join(self._caveats))
 
-    def _for_each_group(self, draw: Callable[[list[str]], Figure], name: str, title: str, note: str) -> list[Part]:
+    def _for_each_group(self, draw: Callable[[list[str]], Figure], name: str, title: str, note: str) -> list[PagePart]:
         drawn = list(map(draw, self._groups))
         if len(drawn) == 1:
-            return [self._finish(drawn[0], name, title, note)]
+            return [self._render(drawn[0], name, title, note)]
         figures.share_scales(drawn)
         note += " These figures share their scales, and the first run is repeated in light grey."
         return [
-            self._finish(figure, f"{name}-{number}", f"{title}, {number} of {len(drawn)}", note)
+            self._render(figure, f"{name}-{number}", f"{title}, {number} of {len(drawn)}", note)
             for number, figure in enumerate(drawn, 1)
         ]
 
-    def _horizons(self) -> list[Part]:
+    def _horizons(self) -> list[PagePart]:
         draw, note = partial(figures.ap_by_horizon, self._runs), "A band is one standard deviation over seeds."
         return self._for_each_group(draw, "ap-by-horizon", "AP against horizon", note)
 
-    def _trade_off(self) -> list[Part]:
+    def _trade_off(self) -> list[PagePart]:
         if not (self._truth.exchange_rows.size and self._truth.onsets.rows.size):
             return ["There is no curve of false entries against recall: it needs an exchange and an onset."]
         scored = (self._scores | self._controls).items()
-        curves = {name: operating.trade_off(self._truth, own.scores) for name, own in scored}
+        curves = {name: trade_off(self._truth, own.scores) for name, own in scored}
         note = (
             "Lower is better. The lines sweep the threshold on the scored recordings, so they are descriptive. "
-            "Rings, for calibrated runs, are the thresholds frozen on dev for 70, 80 and 90%."
+            "Rings mark the thresholds that a calibrated run froze on dev, for 70, 80 and 90% recall."
         )
         draw = partial(figures.entries_by_recall, curves, self._runs)
         return self._for_each_group(draw, "entries-by-recall", "False entries against onset recall", note)
 
-    def _curves(self) -> list[Part]:
+    def _curves(self) -> list[PagePart]:
         curves: dict[tuple[str, str], dict[float, Run]] = {}
         for run in self._runs.values():
             if (change := counterfactual_of(run)) and change.amount is not None:
                 curves.setdefault((record_of(run)["evaluation"]["heads"], change.kind), {})[change.amount] = run
-        note = f"The same heads at each amount. A band is one standard deviation over seeds. {self._about_thresholds}"
+        note = f"The same heads are scored at each amount. A band is one SD over seeds. {self._about_thresholds}"
         return [
-            self._finish(
-                figures.by_amount(points, str(KINDS[kind].unit), scores.threshold_kind(self._runs)[0]),
+            self._render(
+                figures.by_amount(points, str(KINDS[kind].unit), score_tables.threshold_kind(self._runs)[0]),
                 f"curve-{number}-{kind}",
                 f"{next(iter(points.values())).settings.fusion} under {kind}",
                 note,
@@ -145,31 +154,33 @@ class Contents:
             if len(points) > 1
         ]
 
-    def _timelines(self) -> list[Part]:
-        a, b = self._pairs[0] if self._pairs else (scores.control_name("recency"), next(iter(self._runs)))
+    def _timelines(self) -> list[PagePart]:
+        a, b = self._pairs[0] if self._pairs else (score_tables.control_name("recency"), next(iter(self._runs)))
         first, second = (self._scores.get(name) or self._controls[name] for name in (a, b))
-        parts: list[Part] = [
+        parts: list[PagePart] = [
             f"A is {a} and B is {b}, each with its first seed, at {HEADLINE}% recall. A fixed rule chose these "
             f"moments. They illustrate the totals and prove nothing alone. {self._about_thresholds}"
         ]
         for title, moment in choose_moments(self._truth, first, second).items():
             if isinstance(moment, str):
-                parts.append(f"{title}: none. {moment}")
+                parts.append(f"{title} is not drawn. {moment}")
                 continue
             figure = figures.timeline(self._truth, moment, {f"A: {a}": first, f"B: {b}": second})
             note = f"{self._truth.timelines[moment.recording].id}. {moment.outcome} {TIMELINE_KEY}"
             parts.append(
-                self._finish(figure, "timeline-" + title.removeprefix("A ").lower().replace(" ", "-"), title, note)
+                self._render(figure, "timeline-" + title.removeprefix("A ").lower().replace(" ", "-"), title, note)
             )
         return parts
 
-    def _attention(self) -> list[Part]:
+    def _attention(self) -> list[PagePart]:
         found = {name: attention for name, saved in self._saved.items() if (attention := read_attention(saved))}
-        note = "Over the picture, as the mean over seeds and the attention's heads, in the commonest grid."
+        note = (
+            "Each map covers the picture. It is the mean over seeds and attention heads, in the commonest token grid."
+        )
         return [
             attention_table(found),
             *(
-                self._finish(figures.attention_maps(each), f"attention-{number}", f"Attention of {name}", note)
+                self._render(figures.attention_maps(each), f"attention-{number}", f"Attention of {name}", note)
                 for number, (name, each) in enumerate(found.items(), 1)
                 if each.maps
             ),
@@ -187,5 +198,5 @@ def run_table(runs: Mapping[str, Run]) -> Table:
             f"LoRA {key} {value}" for key, value in tuning if value and key not in ("from", "seed", "calibrate")
         ]
         streams = ", ".join(f"{stream} {identity[:8]}" for stream, identity in run.streams.items())
-        rows.append([name, run.settings.fusion, streams, "; ".join(changed)])
+        rows.append([name, run.settings.fusion, streams or "none", "; ".join(changed) or "none"])
     return Table("runs", "The runs", ["Run", "Fusion", "Streams, by id", "Settings other than the defaults"], rows)

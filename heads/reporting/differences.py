@@ -1,17 +1,20 @@
-"""Comparisons as tables, and what each says to the question: does the agent interrupt less?"""
+"""Paired comparisons as tables, and their answer to the question of whether run B interrupts less than run A."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from heads.comparison import Comparison, Difference
 from heads.labels.events import HEADLINE, PROTOCOL
-from heads.reporting.scores import DENSE, describe_counts
-from heads.reporting.table import Cell, Number, Table, number
+from heads.reporting.score_tables import DENSE, describe_counts
+from heads.reporting.table import MIN_MINUTES, Cell, Number, Table, number
 from heads.scores.metrics import DESCRIPTIVE
+from heads.wording import plural
 
 Comparisons = Mapping[tuple[str, str], Comparison]  # by the names of A and B
 
 
-def _named(comparison: Comparison) -> Iterator[tuple[str, Difference]]:
+def _rows(comparison: Comparison) -> Iterator[list[Cell]]:
+    """For each measure that both runs have: its name, A's value, B's value and their difference."""
     names = dict(DENSE)
     for prefix, kind in (("", "frozen"), (DESCRIPTIVE, "descriptive")):
         for recall in PROTOCOL.recalls:
@@ -20,16 +23,28 @@ def _named(comparison: Comparison) -> Iterator[tuple[str, Difference]]:
         names[f"{prefix}onset_latency_{HEADLINE}"] = f"Onset latency (s), {kind} at {HEADLINE}%"
         names[f"{prefix}yield_recall"] = f"Yield recall, {kind}"
         names[f"{prefix}yield_latency"] = f"Yield latency (s), {kind}"
-    return ((words, comparison.measures[key]) for key, words in names.items() if key in comparison.measures)
+    for measure in (measure for measure in names if measure in comparison.measures):
+        each, minutes = comparison.measures[measure], _minutes(comparison, measure)
+        yield [
+            names[measure],
+            *(number(own, 2, None, minutes) for own in (each.a, each.b)),
+            _change(comparison, measure),
+        ]
 
 
-def _change(each: Difference) -> Cell:
+def _minutes(comparison: Comparison, measure: str) -> float:
+    """The time that a rate of false entries was measured over. Other measures are not rates."""
+    return comparison.counts["exchange_minutes"] if "false_entries" in measure else math.inf
+
+
+def _change(comparison: Comparison, measure: str) -> Cell:
+    each, shown = comparison.measures[measure], _minutes(comparison, measure) >= MIN_MINUTES
     ends = None if each.low is None or each.high is None else (each.low, each.high)
-    return None if each.difference is None else Number(each.difference, 2, interval=ends, signed=True)
+    return None if each.difference is None else Number(each.difference, 2, interval=ends, signed=True, shown=shown)
 
 
 def _direction(each: Difference) -> int:
-    """1 or -1 where the whole interval lies on that side of zero."""
+    """1 if the whole interval lies above zero, -1 if it lies below, and otherwise 0."""
     return 0 if each.low is None or each.high is None else (each.low > 0) - (each.high < 0)
 
 
@@ -38,10 +53,10 @@ def _prefix(comparison: Comparison) -> str:
 
 
 def verdict(comparison: Comparison) -> str:
-    """The first paper's test: fewer false entries count only if onsets and yields are no worse."""
+    """Say how B differs from A. As in the floor-action draft, any cost in onsets or yields is named beside a gain."""
     measures, prefix = comparison.measures, _prefix(comparison)
     entries = measures[f"{prefix}false_entries_{HEADLINE}"]
-    if entries.low is None:
+    if entries.low is None or comparison.counts["exchange_minutes"] < MIN_MINUTES:
         return "too little data to say, or the recall is unreachable"
     words = {-1: "fewer false entries", 0: "no clear difference in false entries", 1: "more false entries"}
     costs = {
@@ -57,9 +72,9 @@ def verdict(comparison: Comparison) -> str:
 
 def _method(comparison: Comparison) -> str:
     return (
-        f"B minus A, as means over seeds, with 95% intervals from {comparison.resamples:,} paired resamples of "
-        f"{comparison.clusters} {comparison.clustered_by}. They don't cover the variation between seeds. There are "
-        f"{describe_counts(comparison.counts)}"
+        f"A difference is B minus A, averaged over seeds. Its 95% interval comes from {comparison.resamples:,} paired "
+        f"resamples of {plural(comparison.clusters, comparison.clustered_by.removesuffix('s'))}, and leaves out the "
+        f"variation between seeds. {describe_counts(comparison.counts)}"
     )
 
 
@@ -69,7 +84,7 @@ def _note(comparisons: Comparisons) -> str:
 
 
 def one_pair_table(a: str, b: str, comparison: Comparison) -> Table:
-    rows = [[words, number(each.a, 2), number(each.b, 2), _change(each)] for words, each in _named(comparison)]
+    rows = list(_rows(comparison))
     return Table("difference", f"A: {a}   B: {b}", ["Measure", "A", "B", "Difference"], rows, _method(comparison))
 
 
@@ -77,16 +92,12 @@ def finding_table(comparisons: Comparisons) -> Table:
     rows: list[list[Cell]] = []
     for (a, b), each in comparisons.items():
         keys = "mean_map", *(f"{_prefix(each)}{name}_{HEADLINE}" for name in ("false_entries", "onset_recall"))
-        rows.append([a, b, *(_change(each.measures[key]) for key in keys), verdict(each)])
+        rows.append([a, b, *(_change(each, key) for key in keys), verdict(each)])
     header = ["A", "B", "Mean mAP", "False entries a minute", "Onset recall", "B has"]
     return Table("findings", "Does a better mAP mean fewer interruptions?", header, rows, _note(comparisons))
 
 
 def difference_table(comparisons: Comparisons) -> Table:
-    rows: list[list[Cell]] = [
-        [a, b, words, number(each.a, 2), number(each.b, 2), _change(each)]
-        for (a, b), comparison in comparisons.items()
-        for words, each in _named(comparison)
-    ]
+    rows: list[list[Cell]] = [[a, b, *row] for (a, b), each in comparisons.items() for row in _rows(each)]
     header = ["A", "B", "Measure", "In A", "In B", "Difference"]
     return Table("differences", "Paired differences", header, rows, _note(comparisons))

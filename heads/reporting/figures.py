@@ -15,23 +15,24 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
+from egocache.constants import SLOTS_PER_SECOND
 from heads.comparison import width_of
 from heads.labels.events import HEADLINE, PROTOCOL, STEP, Span, bridge
 from heads.labels.targets import CLASSES
 from heads.labels.truth import Truth
-from heads.reporting.attention import Attention
+from heads.reporting.attention import AttentionSummary
 from heads.reporting.moments import Moment
-from heads.reporting.operating import Operating
-from heads.reporting.scores import Runs, summary_of
+from heads.reporting.score_tables import Runs, ap_curve, statistics_of
 from heads.reporting.table import printable
+from heads.reporting.thresholded import ThresholdedScores
 from heads.runs.folder import Run
 from heads.scores.thresholds import entries
 
 WIDTH = 10.5  # inches
-MARGIN = 4000  # ms of context round a moment
-SLOT = 500  # ms
+MARGIN_MS = 4000  # shown on each side of a moment
+SLOT_MS = 1000 // SLOTS_PER_SECOND
 LONGEST_NAME = 48
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # from Okabe and Ito's palette
 STYLE = {
     "text.parse_math": False,  # names stay text
     "svg.fonttype": "none",
@@ -45,8 +46,8 @@ STYLE = {
 
 
 @dataclass(frozen=True)
-class Picture:
-    name: str  # of its file
+class RenderedFigure:
+    name: str  # the stem of its file, and its id in the page
     title: str
     note: str
     svg: bytes
@@ -55,14 +56,14 @@ class Picture:
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Figures are made and finished inside this."""
+    """Apply our style. A figure must be both built and rendered inside this context."""
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
 
 
-def finish(figure: Figure, name: str, title: str, note: str, caveats: str) -> Picture:
-    """The PDF travels alone, so it carries the caveats."""
+def render(figure: Figure, name: str, title: str, note: str, caveats: str) -> RenderedFigure:
+    """Write the figure as SVG and as PDF. The PDF may be used without the page, so the caveats are printed on it."""
     svg, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     figure.set_layout_engine(None)  # the layout is done, and doing it again would take as long as drawing
@@ -72,11 +73,11 @@ def finish(figure: Figure, name: str, title: str, note: str, caveats: str) -> Pi
         figure.text(0.5, 1, text, fontsize=8, color="#a40000", horizontalalignment="center", verticalalignment="bottom")
         height += 0.05 + 0.14 * len(text.splitlines())
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None}, bbox_inches=Bbox([[0, 0], [width, height]]))
-    return Picture(name, title, note, svg.getvalue(), pdf.getvalue())
+    return RenderedFigure(name, title, note, svg.getvalue(), pdf.getvalue())
 
 
 def _styles(group: Sequence[str], first: str) -> dict[str, dict[str, Any]]:
-    """A colour for each of the group. The report's first run is in every figure, as a common yardstick."""
+    """A colour for each run of the group. The report's first run appears in every figure, in grey if need be."""
     own = {name: {"color": colour} for name, colour in zip(group, COLOURS, strict=False)}
     return own if first in own else own | {first: {"color": "0.75", "linewidth": 3, "zorder": 1}}
 
@@ -94,7 +95,7 @@ def share_scales(alike: Sequence[Figure]) -> None:
 
 
 def _short(name: str) -> str:
-    """The end stays, since it may be a warning."""
+    """Cut the middle out of a long name. The end is kept, since it may say "(not deployable)"."""
     half = LONGEST_NAME // 2
     return printable(name if len(name) <= LONGEST_NAME else f"{name[:half]}...{name[-half:]}")
 
@@ -113,8 +114,7 @@ def ap_by_horizon(runs: Runs, group: Sequence[str]) -> Figure:
     for axes, kind in zip(figure.subplots(1, 4), ("mAP", *CLASSES), strict=True):
         for name, style in styles.items():
             run = runs[name]
-            values = (run.metrics[f"map{s}"] if kind == "mAP" else run.metrics[f"ap{s}"][kind] for s in ("", "_std"))
-            mean, sd = (np.array(each, float) for each in values)
+            mean, sd = np.array(ap_curve(run, kind), float)
             (lines[name],) = axes.plot(run.metrics["horizons"], mean, marker=".", **style)
             if name in group:
                 _band(axes, run.metrics["horizons"], mean, sd, style["color"])
@@ -150,18 +150,18 @@ def by_amount(points: Mapping[float, Run], unit: str, prefix: str) -> Figure:
         f"{prefix}false_entries_{HEADLINE}": "false entries a minute",
         f"{prefix}onset_recall_{HEADLINE}": "onset recall (%)",
     }
-    summaries = [summary_of(points[amount]) for amount in amounts]
+    by_point = [statistics_of(points[amount]) for amount in amounts]
     for axes, (measure, title) in zip(figure.subplots(1, 4), measures.items(), strict=True):
-        mean, sd = (np.array([each[kind][measure] for each in summaries], float) for kind in ("mean", "std"))
+        mean, sd = (np.array([each[kind][measure] for each in by_point], float) for kind in ("mean", "std"))
         axes.plot(amounts, mean, marker=".", color=COLOURS[0])
         _band(axes, amounts, mean, sd, COLOURS[0], width_of(measure))
         axes.set(title=title, xlabel=unit)
     return figure
 
 
-def timeline(truth: Truth, moment: Moment, scores: Mapping[str, Operating]) -> Figure:
+def timeline(truth: Truth, moment: Moment, scores: Mapping[str, ThresholdedScores]) -> Figure:
     recording, rows = truth.timelines[moment.recording], truth.rows_of(moment.recording)
-    shown = Span(max(0, moment.span.start - MARGIN), min(recording.cutoffs * STEP, moment.span.stop + MARGIN))
+    shown = Span(max(0, moment.span.start - MARGIN_MS), min(recording.cutoffs * STEP, moment.span.stop + MARGIN_MS))
     figure, lines = _with_legend(3.2, 1), {}
     above, below = figure.subplots(2, sharex=True, height_ratios=(2, 3))
     _draw_people(above, truth, moment.recording, shown)
@@ -184,7 +184,7 @@ def _draw_people(axes: Axes, truth: Truth, number: int, shown: Span) -> None:
     recording, speech = truth.timelines[number], truth.events[number].segments
     in_view: dict[int, list[Span]] = {}
     for slot, person in [] if recording.sightings is None else recording.sightings[["slot", "person"]].tolist():
-        in_view.setdefault(person, []).append(Span(slot * SLOT, (slot + 1) * SLOT))
+        in_view.setdefault(person, []).append(Span(slot * SLOT_MS, (slot + 1) * SLOT_MS))
 
     def bars(spans: Sequence[Span]) -> list[tuple[float, float]]:
         near = (span for span in bridge(spans, 0) if span.start < shown.stop and span.stop > shown.start)
@@ -199,7 +199,7 @@ def _draw_people(axes: Axes, truth: Truth, number: int, shown: Span) -> None:
     axes.set(yticks=range(len(people)), yticklabels=names, ylim=(len(people) - 0.4, -0.6))
 
 
-def attention_maps(attention: Attention) -> Figure:
+def attention_maps(attention: AttentionSummary) -> Figure:
     figure = Figure((WIDTH, 2.2), layout="constrained")
     panels = figure.subplots(1, len(attention.maps), squeeze=False)[0]
     scale = Normalize(0, max(2, *(each.max() for each in attention.maps.values())))

@@ -1,9 +1,9 @@
-"""Which runs share a figure, where there are more than one can show."""
+"""Which runs share a figure, when a report has more runs than one figure can show."""
 
 import itertools
 import math
 
-from heads.reporting.scores import Runs
+from heads.reporting.score_tables import Runs
 from heads.runs.caveats import counterfactual_of
 from heads.runs.folder import Run
 
@@ -11,7 +11,7 @@ MOST_IN_A_GROUP = 7  # one for each colour
 
 
 def in_groups(runs: Runs) -> list[list[str]]:
-    """Their names in order, in groups of about equal size. Neighbours of one kind stay together where they fit."""
+    """Split the names, in order, into groups of about equal size. Similar neighbours stay together if they fit."""
     size = math.ceil(len(runs) / math.ceil(len(runs) / MOST_IN_A_GROUP))
     groups: list[list[str]] = []
     for _, alike in itertools.groupby(runs, lambda name: _kind(runs[name])):

@@ -1,4 +1,4 @@
-"""Which moments a report draws. The rule is fixed, so that nobody picks the flattering ones."""
+"""Which moments a report draws as timelines. A fixed rule chooses them, so that nobody picks flattering ones."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from heads.labels.events import Span
 from heads.labels.truth import Truth
-from heads.reporting.operating import Operating
+from heads.reporting.thresholded import ThresholdedScores
 from heads.scores.thresholds import entries
 
 
@@ -17,8 +17,8 @@ class Moment:
     outcome: str
 
 
-def choose_moments(truth: Truth, a: Operating, b: Operating) -> dict[str, Moment | str]:
-    """By title: a moment, or why there is none. Each run's first seed is used, and ties go to the earliest."""
+def choose_moments(truth: Truth, a: ThresholdedScores, b: ThresholdedScores) -> dict[str, Moment | str]:
+    """Map each title to a moment, or to the reason for having none. It uses first seeds, and the earliest of a tie."""
     titles = "Largest gain", "Median gain", "A failure", "A kept onset"
     if not (a.by_seed() and b.by_seed()):
         return dict.fromkeys(titles, "There is no threshold: there are no onsets, or the recall is unreachable.")
@@ -44,7 +44,7 @@ def choose_moments(truth: Truth, a: Operating, b: Operating) -> dict[str, Moment
         (number, found), (first, second) = onsets[index], ("hit" if hit[index] else "missed" for hit in (hit_a, hit_b))
         return Moment(number, found.window, f"The onset at {found.time / 1000:.2f} s: {first} by A, {second} by B.")
 
-    no_gain = "B has fewer false entries than A in no exchange."
+    no_gain = "There is no exchange in which B has fewer false entries than A."
     failure = exchanges[failures[0]] if failures else None if hit_b.all() else onset(by_peak[0])
     chosen = (
         exchanges[gains[0]] if gains.size else no_gain,

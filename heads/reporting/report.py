@@ -7,8 +7,8 @@ from pathlib import Path
 from egocache import EgocacheError
 from heads.comparison import Bootstrap
 from heads.reporting.contents import Contents, Outline
-from heads.reporting.listening import write_events
-from heads.reporting.page import MARK, files_of, render
+from heads.reporting.event_files import write_events
+from heads.reporting.page import GENERATOR_TAG
 from heads.runs import outputs
 from heads.runs.caveats import marked, names_of
 from heads.runs.folder import Run, as_run, record_of
@@ -24,7 +24,7 @@ SUFFIXES = (".csv", ".md", ".tex", ".pdf", ".TextGrid", ".eaf")  # of the files 
 def write_report(
     runs: Iterable[Run | str | Path], out: str | Path = "report.html", *, resamples: int = RESAMPLES, seed: int = 0
 ) -> Path:
-    """One HTML page, with its tables, figures and events in a folder beside it. The first run is the baseline."""
+    """Write one HTML page, and a folder of its tables, figures and events. The first run is the baseline."""
     opened = [as_run(run) for run in ([runs] if isinstance(runs, str | Path | Run) else runs)]
     check_page(out := Path(out))
     with outputs.reserve(out) as reservation:
@@ -36,7 +36,7 @@ def files_folder(page: Path) -> Path:
 
 
 def check_page(page: Path) -> None:
-    """Find before any work whether a report can go there. It writes nothing."""
+    """Raise an error if a report can't be written to this path. Call it before any long work; it writes nothing."""
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise EgocacheError(f"--out {page}: give a file name that ends in .html")
     outputs.require_writable(page.parent)
@@ -51,6 +51,7 @@ def check_page(page: Path) -> None:
 
 
 def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outline, resamples: int, seed: int) -> Path:
+    """Write the report of these named runs to a path that is already reserved."""
     if not 1 <= len(runs) <= MAX_RUNS:
         raise EgocacheError(f"a report takes 1 to {MAX_RUNS} runs, not {len(runs)}")
     order = _require_same_recordings(list(runs.values()))
@@ -59,11 +60,11 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
     truth = next(iter(saved.values())).truth
     page = Contents(saved, outline, Bootstrap(truth, resamples, seed)).page()
     (folder := files_folder(reservation.draft)).mkdir()
-    for part in (part for parts in page.sections.values() for part in parts):
-        for name, content in files_of(part, page.caveats).items():
+    for files in page.files.values():
+        for name, content in files.items():
             (folder / name).write_bytes(content)
     write_events(folder, truth, seed)
-    reservation.draft.write_text(render(page), "utf-8")
+    reservation.draft.write_text(page.html(), "utf-8")
     outputs.write_listing(folder / LISTING, _files_of_report(reservation.draft))
     reservation.commit(_files_as_written(reservation.output))
     return reservation.output
@@ -76,7 +77,7 @@ def _require_same_recordings(runs: list[Run]) -> list[str]:
             if any(len(record_of(each)["scored_on"]) > len(common) for each in (earlier, run)):
                 raise EgocacheError(
                     f"{earlier.path} and {run.path} scored different recordings, so one table would mislead. "
-                    "`heads compare` takes those that both have"
+                    "Use `heads compare`, which keeps only the recordings that both scored"
                 )
     return list(record_of(runs[0])["scored_on"])
 
@@ -86,8 +87,8 @@ def _files_of_report(page: Path) -> dict[str, Path]:
 
 
 def _files_as_written(page: Path) -> dict[Path, str | None]:
-    """People mark up the events while they listen, so a file's name doesn't show that it may be replaced."""
+    """The hash of each file as we wrote it. People edit the event files, so a name alone never allows replacing one."""
     ours = outputs.read_listing(files_folder(page) / LISTING, _files_of_report(page))
-    if page not in ours and page.is_file() and MARK.encode() in page.read_bytes():
+    if page not in ours and page.is_file() and GENERATOR_TAG.encode() in page.read_bytes():
         ours[page] = None
     return ours

@@ -1,13 +1,14 @@
-"""A table, and its forms. Each form escapes every text, since names come from users' files."""
+"""A table, written as text, CSV, Markdown or LaTeX. Every format escapes its text, since names come from users."""
 
 import csv
-import html
 import io
 import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+TEXT_WIDTH = 110
+MIN_MINUTES = 0.1  # a rate a minute over less time than this is shown as a dash
 LATEX_ESCAPES = {char: "\\" + char for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -28,42 +29,51 @@ class Number:
     sd: float | None = None
     interval: tuple[float, float] | None = None
     signed: bool = False
+    shown: bool = True  # false where there was too little to measure; a CSV file still has the value
 
     def text(self, plus_minus: str = "±") -> str:
+        if not self.shown:
+            return "-"
         form = f"{'+' * self.signed}z,.{self.digits}f"
         spread = "" if self.sd is None else f" {plus_minus} {self.sd:.{self.digits}f}"
         ends = "" if self.interval is None else f" [{self.interval[0]:{form}}, {self.interval[1]:{form}}]"
         return f"{self.value:{form}}{spread}{ends}"
 
 
-Cell = str | Number | None
+Cell = str | Number | None  # None is shown as a dash
 
 
-def number(value: float | None, digits: int = 1, sd: float | None = None) -> Number | None:
-    return None if value is None or value != value else Number(value, digits, sd)
+def number(value: float | None, digits: int = 1, sd: float | None = None, minutes: float | None = None) -> Cell:
+    """A cell for a value that may be undefined. For a rate, give the `minutes` that it was measured over."""
+    if value is None or value != value:
+        return None
+    return Number(value, digits, sd, shown=minutes is None or minutes >= MIN_MINUTES)
 
 
 def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in text)
+    """Replace control characters, which could drive a terminal or break a line, with spaces."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 
 @dataclass(frozen=True)
 class Table:
-    name: str  # of its files
+    name: str  # the stem of its files, and its id in the page
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
-    panels: Sequence[Sequence[int]] = ()  # the columns of each piece, where the page shows a wide table in pieces
+    panels: Sequence[Sequence[int]] = ()  # the columns of each panel, if the page splits a wide table
 
     def is_text(self, column: int) -> bool:
         return all(isinstance(row[column], str) for row in self.rows)
 
-    def lines(self, escape: Callable[[str], str], plus_minus: str = "±") -> list[list[str]]:
-        """The header first."""
+    def lines(self, escape: Callable[[str], str] = str, plus_minus: str = "±") -> list[list[str]]:
+        """Every cell as text, with the header as the first line."""
 
         def written(cell: Cell) -> str:
-            return cell.text(plus_minus) if isinstance(cell, Number) else escape(printable(cell or "-"))
+            return (
+                cell.text(plus_minus) if isinstance(cell, Number) else escape(printable("-" if cell is None else cell))
+            )
 
         return [list(map(written, row)) for row in (self.header, *self.rows)]
 
@@ -73,11 +83,13 @@ def as_text(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     pad = [str.ljust if table.is_text(column) else str.rjust for column in range(len(widths))]
     body = ("  ".join(f(cell, width) for f, cell, width in zip(pad, line, widths, strict=True)) for line in lines)
-    return "\n".join([printable(table.title), *map(str.rstrip, body), *textwrap.wrap(printable(table.note), 110)])
+    return "\n".join(
+        [printable(table.title), *map(str.rstrip, body), *textwrap.wrap(printable(table.note), TEXT_WIDTH)]
+    )
 
 
 def as_csv(table: Table, caveats: str) -> str:
-    """Numbers unrounded, with spreads and intervals in columns of their own."""
+    """Numbers are not rounded, and their spreads and intervals get columns of their own."""
     columns: list[list[object]] = []
     for index, name in enumerate(table.header):
         cells = [row[index] for row in table.rows]
@@ -89,13 +101,15 @@ def as_csv(table: Table, caveats: str) -> str:
     if caveats:
         columns.append(["Caveat", *[caveats] * len(table.rows)])
     file = io.StringIO()
-    rows = ([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in zip(*columns, strict=True))
+    rows = (
+        [_not_a_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in zip(*columns, strict=True)
+    )
     csv.writer(file).writerows(rows)
     return file.getvalue()
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run it as a formula, also where it splits cells at semicolons."""
+def _not_a_formula(text: str) -> str:
+    """Quote text that a spreadsheet would run as a formula. Some spreadsheets also start a cell at a semicolon."""
     return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", printable(text))
 
 
@@ -110,7 +124,7 @@ def as_markdown(table: Table, caveats: str) -> str:
 
 
 def as_latex(table: Table, caveats: str) -> str:
-    """It needs no package."""
+    """The table needs no LaTeX package."""
 
     def escape(text: str) -> str:
         return printable(text).translate(str.maketrans(LATEX_ESCAPES))
@@ -121,18 +135,3 @@ def as_latex(table: Table, caveats: str) -> str:
     opening = [r"\begin{table*}", r"\centering\footnotesize", rf"\caption{{{caption}}}"]
     grid = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
     return "\n".join([*opening, *grid, r"\end{table*}", ""])
-
-
-def as_html(table: Table) -> str:
-    styles = [' class="text"' * table.is_text(column) for column in range(len(table.header))]
-    header, *rows = table.lines(html.escape)
-
-    def panel(columns: Sequence[int]) -> str:
-        def row(tag: str, line: list[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}{styles[column]}>{line[column]}</{tag}>" for column in columns) + "</tr>"
-
-        body = "\n".join(row("td", line) for line in rows)
-        return f"<table><thead>{row('th', header)}</thead><tbody>{body}</tbody></table>"
-
-    panels = "".join(map(panel, table.panels or [range(len(header))]))
-    return f'<div class="wide" id="{table.name}">{panels}</div>'

@@ -1,63 +1,132 @@
-"""Runs and comparisons as text."""
+"""Runs and comparisons as text for the terminal."""
 
-from collections.abc import Sequence
+import shlex
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from heads.comparison import Comparison
+from heads.labels.events import HEADLINE
 from heads.labels.targets import CLASSES
-from heads.reporting import differences, scores
-from heads.reporting.table import Table, as_text
+from heads.reporting import differences, score_tables
+from heads.reporting.overview import run_info
+from heads.reporting.table import TEXT_WIDTH, Cell, Number, Table, as_text, number, printable
 from heads.runs.caveats import caveats, counterfactual_of, marked, names_of, scored_part
 from heads.runs.folder import Run
 from heads.scores.metrics import DESCRIPTIVE
+from heads.wording import plural
+
+MAIN_SCORES = {
+    "map_0.2": "mAP at 0.2 s (%)",
+    "wearer_ap_0.2": "Wearer AP at 0.2 s (%)",
+    "mean_map": "Mean mAP, 0.2 to 2 s (%)",
+    "onset_ap": "Onset AP (%)",
+    f"false_entries_{HEADLINE}": "False entries a minute",
+    f"onset_recall_{HEADLINE}": "Onset recall (%)",
+}
+NOT_RECORDED = "not recorded by the release that wrote this run"
 
 
-def describe_run(run: Run, in_full: bool = False) -> str:
-    """The events are shown where it was calibrated, or `in_full`."""
-    parts = [_dense(run)]
-    if "events" in run.metrics and (in_full or run.thresholds):
-        parts += map(as_text, _event_tables(run, in_full))
-    return "\n\n".join([*parts, *caveats([run])])
+def describe_briefly(run: Run) -> str:
+    """The main scores and a verdict, short enough that `heads fit` prints at most 25 lines in all."""
+    info = run_info(run)
+    rest = f"For every score, run: heads eval {shlex.quote(str(run.path))}"
+    verdict = textwrap.fill(f"Verdict: {info['verdict']}", TEXT_WIDTH)
+    return "\n".join([as_text(_main_scores(run, info)), "", verdict, *info["caveats"], "", rest])
 
 
-def _event_tables(run: Run, in_full: bool) -> list[Table]:
-    named, events = {marked(names_of([run])[0], run): run}, run.metrics["events"]
-    prefixes = ("",) * bool(run.thresholds) + (DESCRIPTIVE,) * in_full
-    tables = [*(scores.entry_table(named, prefix) for prefix in prefixes), scores.yield_table(named, prefixes)]
-    tables.append(scores.count_table(events["counts"], events["excluded"]))
-    return tables + [scores.conversation_table(named)] * in_full
+def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
+    rows: list[list[Cell]] = []
+    for measure, score in info["scores"].items():
+        minutes = info["counts"]["exchange_minutes"] if "false_entries" in measure else None
+        own, prior, control = (
+            number(score[key], 1, score["std"] if key == "mean" else None, minutes) if key in score else ""
+            for key in ("mean", "prior", "control")
+        )
+        name = f"({score['control_name']})" if isinstance(control, Number) and control.shown else ""
+        rows.append([MAIN_SCORES[measure.removeprefix(DESCRIPTIVE)], own, prior, control, name])
+    note = "The prior is a constant forecast."
+    if info["counts"]:
+        where = "dev" if run.thresholds else "the scored data, which flatters (see --calibrate)"
+        note += (
+            " The controls are simple rules, and all but random read past speech labels. A false entry is starting "
+            f"to speak while others talk to each other. Thresholds were set for {HEADLINE}% onset recall on {where}."
+        )
+    return Table("main", _heading(run), ["", "This run", "Prior", "Best control", ""], rows, note)
 
 
-def _dense(run: Run) -> str:
-    metrics, settings, change = run.metrics, run.settings, counterfactual_of(run)
-    rows = {name: metrics["ap"][name] for name in CLASSES} | {"mAP": metrics["map"]}
-    shares = {name: f"{metrics['share'][name][0]:8.1f}" for name in CLASSES}
-    spread = "" if metrics["mean_map_std"] is None else f" +/- {metrics['mean_map_std']:.2f} (SD over seeds)"
-    lines = [
-        f"{marked(settings.fusion, run)}{', held' * settings.hold}{f', {change}' if change else ''}: "
-        f"AP in percent on {scored_part(run)}, "
-        f"{metrics['pairs'][0]:,} cutoffs, {len(settings.seeds)} seed(s), {run.parameters:,} parameters",
-        f"{'horizon (s)':12}{_cells(metrics['horizons'])}   share",
-        *(f"{name:12}{_cells(values)}{shares.get(name, '')}" for name, values in rows.items()),
-        f"mean mAP {metrics['mean_map']:.2f}{spread}",
+def _heading(run: Run) -> str:
+    settings, change = run.settings, counterfactual_of(run)
+    seeds = f"mean +/- SD of {len(settings.seeds)} seeds" if settings.seeds[1:] else "1 seed"
+    return (
+        f"{marked(settings.fusion, run)}{', held' * settings.hold}{f', {change}' if change else ''}, "
+        f"scored on {scored_part(run)}: {plural(run.metrics['pairs'][0], 'cutoff')}, {seeds}"
+    )
+
+
+def describe_info(run: Run) -> str:
+    """What `run_info` holds, as labelled lines."""
+    info = run_info(run)
+    uses = (f"{use.replace('_', ' ')} {plural(n, 'recording')}" for use, n in info["recordings"].items() if n)
+    made_by = "a Python call, not the heads command" if info["created"] else NOT_RECORDED
+    facts = [
+        ("Run", info["path"]),
+        ("Model", f"{info['fusion']}, with {plural(info['parameters'], 'trainable parameter')}"),
+        *([("LoRA", _listed(info["tuning"]))] if info["tuning"] else []),
+        *(("Features", f"{name} ({_stream(**stream)})") for name, stream in info["features"].items()),
+        *([] if info["features"] else [("Features", "none")]),
+        ("Data", f"{info['dataset']}: {', '.join(uses)}"),
+        ("Settings", _listed(info["settings"])),
+        ("Command", info["command"] or made_by),
+        ("Date", info["created"] or NOT_RECORDED),
+        ("Made with", f"egocache {info['egocache']} on {info['device']}" if info["egocache"] else NOT_RECORDED),
+        *([] if info["counts"] else [("Events", NOT_RECORDED)]),
     ]
-    if "events" in metrics:
-        onset, offset = (_cells([metrics["events"]["mean"][f"{kind}_ap"]]).strip() for kind in ("onset", "offset"))
-        lines.append(f"wearer onset AP {onset}, offset AP {offset}")
-    return "\n".join(lines)
+    lines = []
+    for label, text in facts:
+        # A path or a command stays on one line, so that it can be copied.
+        parts = [printable(text)] if label in ("Run", "Command") else textwrap.wrap(printable(text), TEXT_WIDTH - 11)
+        lines += [f"{'' if place else label:11}{part}" for place, part in enumerate(parts)]
+    return "\n".join([*lines, "", describe_briefly(run)])
 
 
-def _cells(values: Sequence[float | None]) -> str:
-    return "".join(f"{'-':>6}" if value is None else f"{value:6.1f}" for value in values)
+def _stream(id: str, model: Mapping[str, Any] | None, settings: Mapping[str, Any] | None) -> str:
+    if model is None or settings is None:
+        return f"id {id[:8]}; its model was {NOT_RECORDED}"
+    # A user's query is worth showing, but the other long values are hashes and fixed descriptions.
+    short = {key: value for key, value in settings.items() if len(str(value)) <= 16 or key == "query"}
+    return f"id {id[:8]}, from {model['backbone']} with weights from {model['source']}; {_listed(short)}"
 
 
-def describe_runs(runs: scores.Runs) -> str:
-    table = scores.main_table({marked(name, run): run for name, run in runs.items()})
+def _listed(settings: Mapping[str, Any]) -> str:
+    values = {key: ",".join(map(str, own)) if isinstance(own, tuple) else own for key, own in settings.items()}
+    return " ".join(f"{key}={value}" for key, value in values.items() if value not in (None, ""))
+
+
+def describe_run(run: Run) -> str:
+    """Every score of one run, for `heads eval`."""
+    metrics, named = run.metrics, {marked(names_of([run])[0], run): run}
+    curves = {name: [*metrics["ap"][name], metrics["share"][name][0]] for name in CLASSES}
+    rows: list[list[Cell]] = [[name, *map(number, values)] for name, values in curves.items()]
+    rows.append(["mAP", *map(number, metrics["map"]), ""])
+    note = "AP is in percent. The share is the percent of cutoffs with that class, which is the AP of a constant score."
+    header = ["Horizon (s)", *map(str, metrics["horizons"]), "Share"]
+    tables = [Table("horizons", _heading(run), header, rows, note), score_tables.dense_table(named)]
+    if events := metrics.get("events"):
+        prefixes = ("", DESCRIPTIVE) if run.thresholds else (DESCRIPTIVE,)
+        tables += [*(score_tables.entry_table(named, prefix) for prefix in prefixes), score_tables.yield_table(named)]
+        tables += [score_tables.count_table(events["counts"], events["excluded"])]
+        tables += [score_tables.conversation_table(named)]
+    return "\n\n".join([*map(as_text, tables), *caveats([run])])
+
+
+def describe_runs(runs: score_tables.Runs) -> str:
+    table = score_tables.main_table({marked(name, run): run for name, run in runs.items()})
     return "\n\n".join([as_text(table), *caveats(runs.values())])
 
 
-def describe_comparison(a: Run, b: Run, comparison: Comparison) -> str:
-    first, second = map(marked, names_of([a, b]), (a, b))
-    tables = differences.one_pair_table(first, second, comparison)
-    counts = scores.count_table(comparison.counts, comparison.excluded)
+def describe_comparison(runs: Sequence[Run], comparison: Comparison) -> str:
+    a, b = map(marked, names_of(runs), runs)
+    counts = score_tables.count_table(comparison.counts, comparison.excluded)
     answer = f"Does B interrupt less? {differences.verdict(comparison).capitalize()}."
-    return "\n\n".join([as_text(tables), as_text(counts), answer, *caveats([a, b])])
+    return "\n\n".join([as_text(differences.one_pair_table(a, b, comparison)), as_text(counts), answer, *caveats(runs)])

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from egocache import Cache, EgocacheError
-from heads.reporting.scores import DENSE, cell, summary_of
+from heads.reporting.score_tables import DENSE, cell, statistics_of
 from heads.reporting.table import Cell, Number, Table
 from heads.runs.caveats import marked
 from heads.runs.folder import Run
@@ -76,7 +76,7 @@ def beside_ours(
         [
             marked(row, runs[row]) if row in runs else row,
             MEASURES[key],
-            cell(summary_of(runs[row]), key, 2) if row in runs else None,
+            cell(statistics_of(runs[row]), key, 2) if row in runs else None,
             Number(value, 2),
             status,
         ]

@@ -52,7 +52,7 @@ def test_the_run_folder_and_scikit_learn_s_map_on_its_predictions(sample_cache, 
     assert metrics["map"] == pytest.approx(np.mean(by_seed, 0))
     assert metrics["mean_map"] == pytest.approx(np.mean(by_seed))
     assert metrics["mean_map_std"] == pytest.approx(np.mean(by_seed, 1).std(ddof=1))
-    assert f"mean mAP {metrics['mean_map']:.2f} +/-" in result.out
+    assert f" {metrics['mean_map']:.1f} +/- {metrics['mean_map_std']:.1f} " in result.out
     assert "RANDOM WEIGHTS and SYNTHETIC DATA" in result.out
 
 

@@ -20,11 +20,11 @@ from egocache import Speech
 from heads.labels.events import find_events
 from heads.labels.timelines import SIGHTING, Timeline
 from heads.labels.truth import Truth
-from heads.reporting import figures, listening, strata
+from heads.reporting import error_tables, event_files, figures
 from heads.reporting.attention import read_attention
 from heads.reporting.moments import choose_moments
-from heads.reporting.operating import Operating
 from heads.reporting.table import Number, Table, as_csv, as_latex, as_markdown
+from heads.reporting.thresholded import ThresholdedScores
 from heads.runs.folder import record_hashes
 from heads.runs.reader import load
 
@@ -134,7 +134,7 @@ def test_the_sample_of_events_is_seeded():
 
     def sample(name, seed):
         Path(name).mkdir()
-        listening.write_events(Path(name), truth, seed)
+        event_files.write_events(Path(name), truth, seed)
         return read_csv(Path(name, "events-sample/events.csv"))
 
     first = sample("a", 0)
@@ -147,14 +147,16 @@ def test_cutoffs_described_by_hand():
     speech = [Speech(0, 0, 1_000_000, (2,)), Speech(1, 600_000, 1_400_000, (), True)]
     sightings = np.array([(slot, 0, 0, 0, 1, 1) for slot in (0, 1, 2, 4)], SIGHTING)
     timeline = Timeline("r", "r", 20, 2, speech, sightings, (200 * np.arange(1, 21) - 1) // 500)
-    places = strata.describe_cutoffs(timeline, find_events(timeline))
-    assert {row: [strata.LEVELS[split][places[split][row]] for split in strata.LEVELS] for row in (1, 4, 8, 19)} == {
+    places = error_tables.describe_cutoffs(timeline, find_events(timeline))
+    assert {
+        row: [error_tables.LEVELS[split][places[split][row]] for split in error_tables.LEVELS] for row in (1, 4, 8, 19)
+    } == {
         1: ["1", "in view", "under 1 s", "one", "the wearer"],
         4: ["1", "out of view", "no track", "two or more (overlap)", "the group"],
         8: ["0", "out of view", "no track", "none", "the group"],
         19: ["0", "no speaker", "no track", "none", "no speaker"],
     }
-    assert strata.track_ages(timeline)[[0, 3, 5, 8, 10], 0].tolist() == [0, 0.5, 1, -1, 0]
+    assert error_tables.track_ages(timeline)[[0, 3, 5, 8, 10], 0].tolist() == [0, 0.5, 1, -1, 0]
 
 
 def test_the_rule_that_chooses_timelines():
@@ -167,7 +169,7 @@ def test_the_rule_that_chooses_timelines():
         for row, count in zip(q, false_entries, strict=True):
             row[10 : 10 + 5 * count] = 1
         q[:, 78] = peaks
-        return Operating(q.reshape(1, -1), np.array([0.5]))
+        return ThresholdedScores(q.reshape(1, -1), np.array([0.5]))
 
     a, b = scores([3, 6, 1, 4, 0], [1, 1, 1, 1, 0]), scores([2, 1, 3, 1, 1], [0.9, 0.6, 0.1, 0.7, 0.8])
     chosen = choose_moments(Truth([Timeline("r", "r", 500, 2, speech)], "half"), a, b)

@@ -1,4 +1,4 @@
-"""The events as files for Praat and ELAN, to check them by ear."""
+"""The events as files for Praat and ELAN, so that a person can check them by ear."""
 
 import re
 from collections import defaultdict
@@ -17,25 +17,25 @@ KINDS = ("onset", "yield", "exchange")
 Tiers = dict[str, list[tuple[Span, str]]]
 
 
-class Listed(NamedTuple):
+class ListedEvent(NamedTuple):
     recording: int
     span: Span  # an exchange, or the wearer's segment that the onset starts or the yield ends
     kind: str
 
 
 def write_events(folder: Path, truth: Truth, seed: int) -> None:
-    """All of them, and a sample. An event has the same number in both."""
+    """Write one folder with every event, and one with a random sample. An event has the same number in both."""
     found = []
     for number, events in enumerate(truth.events):
         spans = [each.segment for each in events.onsets], [each.segment for each in events.yields], events.exchanges
-        found += [Listed(number, span, kind) for kind, own in zip(KINDS, spans, strict=True) for span in own]
+        found += [ListedEvent(number, span, kind) for kind, own in zip(KINDS, spans, strict=True) for span in own]
     numbered = dict(enumerate(sorted(found), 1))
     drawn = np.sort(np.random.default_rng(seed).permutation(len(numbered))[:SAMPLE]) + 1
     _write_list(folder / "events", truth, numbered)
     _write_list(folder / "events-sample", truth, {number: numbered[number] for number in drawn.tolist()})
 
 
-def _write_list(folder: Path, truth: Truth, events: dict[int, Listed]) -> None:
+def _write_list(folder: Path, truth: Truth, events: dict[int, ListedEvent]) -> None:
     folder.mkdir()
     tiers: dict[int, Tiers] = defaultdict(lambda: {kind: [] for kind in KINDS})
     rows: list[list[Cell]] = []

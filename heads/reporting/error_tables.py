@@ -1,19 +1,20 @@
-"""Errors by what was going on. The labels that say so are never a head's input."""
+"""False entries and missed onsets, broken down by what was going on. No head reads the labels used for this."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from egocache import Speech
+from egocache.constants import MICROSECONDS, SLOTS_PER_SECOND
 from heads.labels.events import STEP, Events
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
-from heads.reporting.operating import Operating
 from heads.reporting.table import Cell, Number, Table, number
+from heads.reporting.thresholded import ThresholdedScores
 from heads.scores.thresholds import entries
 
-SPEAKER_MEMORY_US = 2_000_000  # how long another stays "the speaker" after they stop
+SPEAKER_MEMORY_US = 2 * MICROSECONDS  # how long another person stays "the speaker" after they stop
 BACKCHANNEL_MS = 1000
 NO_BOXES, NOBODY = "no boxes", "no speaker"
 LEVELS = {
@@ -24,13 +25,13 @@ LEVELS = {
     "Addressee": ("the wearer", "the group", "another person", "not labelled", NOBODY),
 }
 NOTE = (
-    "The speaker is the other person who spoke last, within 2 s; of several, the one who began last. An onset is "
-    "placed by the last cutoff at or before it."
+    "The speaker is the other person who spoke most recently, within 2 s. If several are speaking, it is the one who "
+    "began last. An onset takes the case of the last cutoff at or before it. A dash means too little to measure."
 )
 
 
 def describe_cutoffs(timeline: Timeline, events: Events) -> dict[str, np.ndarray]:
-    """For each split, every cutoff's place in its LEVELS."""
+    """For each factor in LEVELS, the index of the level that holds at every cutoff."""
     now = STEP * 1000 * np.arange(1, timeline.cutoffs + 1)
     others = sorted((said for said in timeline.speech if said.person != timeline.wearer), key=lambda s: s.start_us)
     latest = np.full(timeline.cutoffs, len(others))  # one past the last stands for nobody
@@ -44,7 +45,7 @@ def describe_cutoffs(timeline: Timeline, events: Events) -> dict[str, np.ndarray
     addressee = np.array([*(_addressee(said, timeline.wearer) for said in others), 4])[latest]
     heard = {"Others speaking": talking.clip(max=2), "Addressee": addressee}
     if timeline.sightings is None:
-        return {split: np.full(timeline.cutoffs, len(levels) - 1) for split, levels in LEVELS.items()} | heard
+        return {factor: np.full(timeline.cutoffs, len(levels) - 1) for factor, levels in LEVELS.items()} | heard
     speaker = np.array([*(said.person for said in others), -1])[latest]
     ages = track_ages(timeline)
     age = np.where((speaker >= 0) & (speaker < ages.shape[1]), ages[np.arange(len(ages)), speaker % ages.shape[1]], -1)
@@ -56,7 +57,7 @@ def describe_cutoffs(timeline: Timeline, events: Events) -> dict[str, np.ndarray
 
 
 def is_speaking(timeline: Timeline, events: Events, person: int) -> np.ndarray:
-    """Just before each cutoff."""
+    """Whether the person is speaking just before each cutoff."""
     speaking = np.zeros(timeline.cutoffs, bool)
     for span in events.segments.get(person, ()):
         speaking[span.start // STEP : span.stop // STEP] = True
@@ -64,13 +65,13 @@ def is_speaking(timeline: Timeline, events: Events, person: int) -> np.ndarray:
 
 
 def track_ages(timeline: Timeline) -> np.ndarray:
-    """[cutoffs, people]: the seconds for which each has been in view without a break, or -1."""
+    """The seconds that each person has been in view without a break, or -1 if out of view: [cutoffs, people]."""
     assert timeline.sightings is not None and timeline.latest_slot is not None
     seen = np.zeros((timeline.latest_slot[-1] + 1, timeline.sightings["person"].max(initial=0) + 1), bool)
     seen[timeline.sightings["slot"], timeline.sightings["person"]] = True
     slots = np.arange(len(seen))[:, None]
     last_absent = np.maximum.accumulate(np.where(seen, -1, slots))
-    return np.where(seen, (slots - last_absent - 1) / 2, -1)[timeline.latest_slot]
+    return np.where(seen, (slots - last_absent - 1) / SLOTS_PER_SECOND, -1)[timeline.latest_slot]
 
 
 def _addressee(said: Speech, wearer: int) -> int:
@@ -78,18 +79,18 @@ def _addressee(said: Speech, wearer: int) -> int:
 
 
 def error_tables(
-    truth: Truth, runs: Mapping[str, Operating], groups: Sequence[Sequence[str]], about: str
+    truth: Truth, runs: Mapping[str, ThresholdedScores], groups: Sequence[Sequence[str]], about: str
 ) -> list[Table]:
     described = [describe_cutoffs(*pair) for pair in zip(truth.timelines, truth.events, strict=True)]
-    places = {split: np.concatenate([each[split] for each in described]) for split in LEVELS}
-    masks = {(split, name): places[split] == level for split in LEVELS for level, name in enumerate(LEVELS[split])}
+    places = {factor: np.concatenate([each[factor] for each in described]) for factor in LEVELS}
+    masks = {(factor, name): places[factor] == level for factor in LEVELS for level, name in enumerate(LEVELS[factor])}
     false = [[entries(truth.exchange_rows, q, at) for q, at in run.by_seed()] for run in runs.values()]
     missed = [[q[truth.onsets.rows].max(1) < at for q, at in run.by_seed()] for run in runs.values()]
 
     entry_rows: list[list[Cell]] = []
     for stratum, mask in masks.items():
         if minutes := mask[truth.exchange_rows].sum() / ROWS_PER_MINUTE:
-            rates = (_over_seeds([mask[rows].sum() / minutes for rows in seeds]) for seeds in false)
+            rates = (_over_seeds([mask[rows].sum() / minutes for rows in seeds], minutes) for seeds in false)
             entry_rows.append([*stratum, Number(minutes, 2), *rates])
     short = np.array([each.segment.length < BACKCHANNEL_MS for events in truth.events for each in events.onsets], bool)
     onsets = {stratum: mask[truth.onsets.last] for stratum, mask in masks.items()}
@@ -108,5 +109,6 @@ def error_tables(
     ]
 
 
-def _over_seeds(values: list[float]) -> Cell:
-    return number(float(np.mean(values)), 1, float(np.std(values, ddof=1)) if values[1:] else None) if values else None
+def _over_seeds(values: list[float], minutes: float | None = None) -> Cell:
+    sd = float(np.std(values, ddof=1)) if values[1:] else None
+    return number(float(np.mean(values)), 1, sd, minutes) if values else None

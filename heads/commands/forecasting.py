@@ -1,0 +1,152 @@
+"""The commands that forecast on new media, `predict` and `live`, and `bench`, which times them."""
+
+import json
+import logging
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import egocache
+import heads
+from egocache import EgocacheError
+from heads.commands import options as shared
+from heads.commands.options import choice
+from heads.commands.output import show
+from heads.commands.training import BACKBONE_NAMES
+from heads.labels.events import HEADLINE, PROTOCOL
+from heads.labels.targets import CLASSES
+from heads.wording import plural
+
+MAX_SPEED = 1000
+log = logging.getLogger("heads")
+
+Channel = Annotated[int | None, Option(help="The audio channel to use, from 1. The default is the mean of all.")]
+Recall = Annotated[int, choice("Use the entry threshold that caught this percent of onsets on dev", PROTOCOL.recalls)]
+Adapter = Annotated[
+    Path | None, Option(help="The LoRA adapter that the features were made with, if any. A tuned run has its own.")
+]
+
+
+def predict(
+    run: shared.RunFolder,
+    media: Annotated[Path, Argument(help="The video or audio file to forecast on.")],
+    out: Annotated[
+        Path | None, Option(help="The CSV file to write, with a PNG beside it. The default is MEDIA-forecast.csv.")
+    ] = None,
+    audio: Annotated[Path | None, Option(help="An audio file to use in place of the video's own sound.")] = None,
+    boxes: Annotated[Path | None, Option(help="A CSV file of people's boxes, as time,person,x1,y1,x2,y2.")] = None,
+    channel: Channel = None,
+    seed: shared.Seed = None,
+    recall: Recall = HEADLINE,
+    weights: shared.Weights = None,
+    adapter: Adapter = None,
+    device: shared.Device = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Write the forecast and the action for every 0.2 s of an unlabelled file, and a picture of them."""
+    from heads.reporting.overview import marks
+
+    fitted, out = heads.open_run(run), out or Path(f"{media.stem}-forecast.csv")
+    decisions = heads.predict(
+        fitted,
+        media,
+        out,
+        audio=audio,
+        boxes=boxes,
+        channel=channel,
+        seed=seed,
+        recall=recall,
+        weights=weights,
+        adapter=adapter,
+        execution=heads.Execution(device=device),
+    )
+    picture, actions = out.with_suffix(".png"), Counter(each.action for each in decisions if each.action)
+    data = {"table": out, "picture": picture, "cutoffs": len(decisions), "actions": dict(actions), **marks([fitted])}
+    show(as_json, data, f"Wrote {plural(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}")
+
+
+def live(
+    run: shared.RunFolder,
+    source: Annotated[str, Argument(help="The media: a file, a stream's URL, a device, or - for standard input.")],
+    format: Annotated[str | None, Option(help="FFmpeg's name for the device or raw format, such as v4l2.")] = None,
+    option: Annotated[
+        list[str] | None, Option(help="Pass an input option to FFmpeg, as in framerate=30. It may be repeated.")
+    ] = None,
+    speed: Annotated[
+        float,
+        Option(help="Play a file at this multiple of real time. At 0, no source is paced and nothing is skipped."),
+    ] = 1,
+    channel: Channel = None,
+    seed: shared.Seed = None,
+    recall: Recall = HEADLINE,
+    weights: shared.Weights = None,
+    adapter: Adapter = None,
+    device: shared.Device = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print one JSON object a line, as is always done into a pipe or a file.")
+    ] = False,
+) -> None:
+    """Print a forecast and an action (listen, enter or yield) every 0.2 s, as the media arrives."""
+    if bad := [each for each in option or () if "=" not in each]:
+        raise EgocacheError(f"--option {bad[0]}: give KEY=VALUE")
+    if speed and not 1 / MAX_SPEED <= speed <= MAX_SPEED:
+        raise EgocacheError(f"--speed {speed:g}: give 0, or a number from {1 / MAX_SPEED} to {MAX_SPEED}")
+    fitted, options = heads.open_run(run), dict(each.split("=", 1) for each in option or ())
+    if source == "-" and sys.stdin.isatty():
+        raise EgocacheError("- reads standard input, and nothing is piped into it")
+    log.info(f"opening the source and loading the models of {run}")
+    from heads.live.agent import note_channel
+    from heads.live.pacing import Arrivals, follow
+
+    # FFmpeg waits for the first bytes where Python's own handler of Ctrl-C can't run.
+    before = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        opened = egocache.LiveSource(source, format=format, options=options, channel=channel)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    note_channel(fitted, opened, channel)
+    arrivals, decided = Arrivals(opened, speed), False
+    session = heads.Live(
+        fitted,
+        rate=opened.rate,
+        picture=opened.picture,
+        seed=seed,
+        recall=recall,
+        weights=weights,
+        adapter=adapter,
+        device=device,
+    )
+    log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
+    marks = {name: True for name in ("random_weights", "synthetic") if getattr(fitted, name)}
+    write = json.dumps if as_json or not sys.stdout.isatty() else _labelled
+    for decision, lag in follow(session, arrivals):
+        decided, forecast = True, decision.forecast.astype(float).round(6).tolist()
+        line = {"time": decision.time, "action": decision.action, "lag": round(lag, 3), **marks}
+        print(write(line | {"next": dict(zip(CLASSES, forecast[0], strict=True)), "forecast": forecast}), flush=True)
+    if not decided:
+        raise EgocacheError(f"{source}: ended before any cutoff was decided")
+
+
+def _labelled(line: dict[str, Any]) -> str:
+    scores = "  ".join(f"{name} {score:.2f}" for name, score in line["next"].items())
+    return f"{line['time']:7.1f} s  {line['action'] or '-':6}  {scores}  lag {line['lag']:.2f} s"
+
+
+def bench(
+    backbone: Annotated[str, choice("The backbone whose sizes the random weights take", BACKBONE_NAMES)] = "qwen3b",
+    minutes: Annotated[
+        float, Option(help="The minutes of synthetic data to tune on. Live forecasting is timed on a third as many.")
+    ] = 10,
+    device: shared.Device = None,
+    scratch: Annotated[Path | None, Option(help="The folder for temporary files. The default is the system's.")] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Measure the latency of live forecasts and the speed of tuning, with full-size random weights."""
+    from heads.benchmark import run_benchmark, tabulate
+
+    figures = run_benchmark(backbone, minutes, device, scratch)
+    show(as_json, figures | {"synthetic": True}, tabulate(figures))

@@ -1,0 +1,125 @@
+"""The commands that read saved runs: `info`, `eval`, `compare` and `report`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import heads
+from egocache import EgocacheError, constants
+from heads import Execution
+from heads.batches.counterfactuals import KINDS, choose_counterfactual
+from heads.commands import options as shared
+from heads.commands.options import choice
+from heads.commands.output import show, show_report
+from heads.runs.caveats import names_of
+from heads.settings import RESAMPLES
+
+MAX_AMOUNTS = 32
+
+
+def info(run: shared.RunFolder, as_json: shared.Json = False) -> None:
+    """Show a run's model, features, settings, command, date and main scores. It needs no cache."""
+    from heads.reporting.terminal import describe_info
+
+    opened = heads.open_run(run)
+    show(as_json, heads.run_info(opened), describe_info(opened))
+
+
+def evaluate(
+    run: shared.RunFolder,
+    features: Annotated[
+        Path | None, Option(help="The cache to score the run on. Without it, the run's saved scores are printed.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="The folder for the new run. The default is runs/RUN-on-CACHE.")] = None,
+    split: Annotated[
+        str | None, choice("The split to score", [*constants.SPLITS, "all"], "--eval", then="The default is the run's.")
+    ] = None,
+    counterfactual: Annotated[str | None, choice("Change what the head sees, to test what it relies on", KINDS)] = None,
+    amount: Annotated[
+        str | None, Option(help="The strength of the counterfactual. A list such as 0,0.1,0.2 gives one run for each.")
+    ] = None,
+    audio_from: shared.AudioFrom = None,
+    visual_from: shared.VisualFrom = None,
+    device: shared.Device = None,
+    memory: shared.Memory = Execution.memory,
+    as_json: shared.Json = False,
+) -> None:
+    """Print every score of a run, by horizon, event and conversation. With --features, score it again first."""
+    from heads.reporting.overview import runs_info
+    from heads.reporting.terminal import describe_run, describe_runs
+
+    if features is None and any((out, split, counterfactual, amount, audio_from, visual_from)):
+        raise EgocacheError("give --features: scoring a run again needs the cache")
+    scored, wrote = [fitted := heads.open_run(run)], []
+    if features is not None:
+        amounts: Sequence[float | None] = [None] if amount is None else _parse_amounts(amount)
+        for each in amounts:  # so that a bad amount is refused before any run is written
+            choose_counterfactual(counterfactual, each, fitted.settings)
+        scored = [
+            heads.evaluate(
+                fitted,
+                features,
+                out / f"{counterfactual}-{each:g}" if out and amounts[1:] else out,
+                split=split,
+                counterfactual=counterfactual,
+                amount=each,
+                audio_from=audio_from,
+                visual_from=visual_from,
+                execution=Execution(device=device, memory=memory),
+            )
+            for each in amounts
+        ]
+        wrote = ["Wrote " + " ".join(str(each.path) for each in scored)]
+    if len(scored) == 1:
+        show(as_json, heads.run_info(scored[0]) | {"metrics": scored[0].metrics}, describe_run(scored[0]), *wrote)
+    else:
+        named = dict(zip(names_of(scored), scored, strict=True))
+        show(as_json, runs_info(named), describe_runs(named), *wrote)
+
+
+def _parse_amounts(text: str) -> list[float]:
+    try:
+        amounts = list(dict.fromkeys(map(float, text.split(","))))
+    except ValueError:
+        raise EgocacheError(f"--amount {text}: give a number, or several such as 0,0.1,0.2") from None
+    if len(amounts) > MAX_AMOUNTS:
+        raise EgocacheError(f"--amount: give at most {MAX_AMOUNTS}")
+    return amounts
+
+
+def compare(
+    a: Annotated[Path, Argument(help="The folder of run A, the baseline.")],
+    b: Annotated[Path, Argument(help="The folder of run B, which is compared with the baseline.")],
+    resamples: shared.Resamples = RESAMPLES,
+    seed: Annotated[int, Option(help="The random seed for the bootstrap resamples.")] = 0,
+    as_json: shared.Json = False,
+) -> None:
+    """Print run B's scores minus run A's, with 95% intervals from a paired bootstrap over conversations."""
+    from heads.reporting.differences import verdict
+    from heads.reporting.overview import marks
+    from heads.reporting.terminal import describe_comparison
+
+    runs = [heads.open_run(a), heads.open_run(b)]
+    comparison = heads.compare(runs[0], runs[1], resamples=resamples, seed=seed)
+    data = asdict(comparison) | {"verdict": verdict(comparison)} | marks(runs)
+    show(as_json, data, describe_comparison(runs, comparison))
+
+
+def report(
+    runs: Annotated[list[Path], Argument(help="Runs that scored the same recordings. The first is the baseline.")],
+    out: Annotated[
+        Path, Option(help="The HTML file to write. Its tables, figures and events go in a folder beside it.")
+    ] = Path("report.html"),
+    resamples: shared.Resamples = RESAMPLES,
+    seed: Annotated[int, Option(help="The random seed for the bootstrap and for the sample of events.")] = 0,
+    as_json: shared.Json = False,
+) -> None:
+    """Write one self-contained HTML page that compares runs, with tables and figures for a paper."""
+    from heads.reporting.overview import runs_info
+
+    opened = [heads.open_run(run) for run in runs]
+    page = heads.write_report(opened, out, resamples=resamples, seed=seed)
+    show_report(as_json, page, runs_info(dict(zip(names_of(opened), opened, strict=True))))

@@ -1,0 +1,127 @@
+"""What a run is and how it did, as plain data. `heads info`, `fit` and `tune` print this."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from heads.labels.events import HEADLINE
+from heads.reporting.score_tables import Runs, statistics_of
+from heads.runs.caveats import caveats, counterfactual_of, scored_part
+from heads.runs.folder import Run, as_run, record_of
+from heads.scores.metrics import DESCRIPTIVE, FEW_ONSETS
+from heads.wording import plural
+
+FEW_MINUTES = 1  # of exchange, below which no verdict on false entries is given
+Scores = dict[str, dict[str, Any]]  # by measure: the run's "mean" and "std" over seeds, and what it is set beside
+
+
+def run_info(run: Run | str | Path) -> dict[str, Any]:
+    """Describe a run, as `heads info --json` does. It needs no cache, and what an old run didn't record is None."""
+    record = record_of(run := as_run(run))
+    made, change, scores = record.get("provenance", {}), counterfactual_of(run), _main_scores(run)
+    return {
+        "path": str(run.path),
+        "fusion": run.settings.fusion,
+        "parameters": run.parameters,
+        "features": {
+            name: {
+                "id": identity,
+                "model": record.get("models", {}).get(name),
+                "settings": record.get("stream_settings", {}).get(name),
+            }
+            for name, identity in run.streams.items()
+        },
+        "dataset": record["dataset"],
+        "recordings": {use: len(record.get(use, ())) for use in ("trained_on", "calibrated_on", "scored_on")},
+        "split": scored_part(run),
+        "settings": asdict(run.settings),
+        "tuning": {key: value for key, value in (record.get("tuning") or {}).items() if key != "from"} or None,
+        "counterfactual": change and change._asdict(),
+        **{key: made.get(key) for key in ("command", "created", "device", "egocache")},
+        "scores": scores,
+        "counts": run.metrics.get("events", {}).get("counts"),
+        "verdict": _verdict(run, scores),
+        **marks([run]),
+    }
+
+
+def runs_info(runs: Runs) -> dict[str, Any]:
+    return {"runs": {name: run_info(run) for name, run in runs.items()}, **marks(runs.values())}
+
+
+def marks(runs: Collection[Run]) -> dict[str, Any]:
+    """The warnings that go with these runs' numbers, as flags and as sentences."""
+    return {
+        "random_weights": any(run.random_weights for run in runs),
+        "synthetic": any(run.synthetic for run in runs),
+        "deployable": all(run.deployable for run in runs),
+        "caveats": caveats(runs),
+    }
+
+
+def _main_scores(run: Run) -> Scores:
+    """The dense measures stand beside the prior, and the event measures beside the best control."""
+    own = statistics_of(run)
+    scores = {
+        measure: {"mean": own["mean"][measure], "std": own["std"][measure], "prior": prior}
+        for measure, prior in _prior_scores(run.metrics["share"]).items()
+    }
+    if not (controls := run.metrics.get("events", {}).get("controls")):
+        return scores
+
+    def best_control(measure: str, choose: Any) -> str | None:
+        values = {name: each[measure] for name, each in controls.items() if each[measure] is not None}
+        return choose(values, key=values.get, default=None)
+
+    prefix = "" if run.thresholds else DESCRIPTIVE
+    entries, recall = (f"{prefix}{name}_{HEADLINE}" for name in ("false_entries", "onset_recall"))
+    # False entries mean little without the recall that they buy, so both rows show the same control.
+    for_entries = best_control(entries, min) or best_control(recall, max)
+    for measure, name in (("onset_ap", best_control("onset_ap", max)), (entries, for_entries), (recall, for_entries)):
+        scores[measure] = {kind: own[kind][measure] for kind in ("mean", "std")}
+        scores[measure] |= {"control": controls[name][measure] if name else None, "control_name": name}
+    return scores
+
+
+def _prior_scores(share: Mapping[str, list[float | None]]) -> dict[str, float | None]:
+    """The prior gives the same score at every cutoff, so its AP for a class is that class's share of the cutoffs."""
+
+    def mean(values: Any) -> float | None:
+        return fmean(present) if (present := list(filter(None, values))) else None
+
+    by_horizon = [mean(shares) for shares in zip(*share.values(), strict=False)]
+    return {"map_0.2": by_horizon[0], "wearer_ap_0.2": share["wearer"][0] or None, "mean_map": mean(by_horizon)}
+
+
+def _verdict(run: Run, scores: Scores) -> str:
+    """Say which way the scores differ. There are no intervals here, so it never calls a difference real."""
+    dense, sentences = scores["mean_map"], []
+    if dense["prior"] is not None:
+        gain = round(dense["mean"], 1) - round(dense["prior"], 1)
+        size = f"{abs(gain):.1f} points {'above' if gain > 0 else 'below'}" if gain else "the same as"
+        sentences.append(f"Its mean mAP is {size} the prior's.")
+    if "onset_ap" in scores:
+        *_, entries, recall = scores.values()
+        sentences.append(_on_interruptions(run.metrics["events"]["counts"], entries, recall))
+    return " ".join([*sentences, "These differences have no error bars, so a small one may be chance."])
+
+
+def _on_interruptions(counts: Mapping[str, Any], entries: Mapping[str, Any], recall: Mapping[str, Any]) -> str:
+    if counts["onsets"] < FEW_ONSETS or counts["exchange_minutes"] < FEW_MINUTES:
+        return (
+            f"With {plural(counts['onsets'], 'onset')} and {counts['exchange_minutes']:.1f} minutes of talk between "
+            "others, there is too little data to say whether it interrupts less than the controls."
+        )
+    if None in (entries["mean"], recall["mean"], entries["control"], recall["control"]):
+        return f"False entries can't be compared, because this run or every control can't reach {HEADLINE}% recall."
+
+    def than(score: Mapping[str, Any], less: str, same: str, more: str) -> str:
+        own, control = round(score["mean"], 1), round(score["control"], 1)
+        return less if own < control else more if own > control else same
+
+    return (
+        f"It makes {than(entries, 'fewer false entries than', 'as many false entries as', 'more false entries than')} "
+        f"the best control, and catches {than(recall, 'fewer', 'as many', 'more')} onsets."
+    )

@@ -1,0 +1,47 @@
+"""The wearer's scores together with their entry thresholds, for the parts of a report that look at single events."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from heads.labels.events import HEADLINE
+from heads.labels.truth import Truth
+from heads.runs.folder import Run
+from heads.scores.bootstrap import Resamples
+from heads.scores.metrics import own_thresholds, thawed
+from heads.scores.thresholds import at_entry_threshold, entry_threshold
+
+RECALLS = range(5, 101, 5)
+
+
+@dataclass(frozen=True, eq=False)
+class ThresholdedScores:
+    scores: np.ndarray  # [seeds, cutoffs]
+    thresholds: np.ndarray  # [seeds], for the default recall; NaN where there is none
+
+    def by_seed(self) -> list[tuple[np.ndarray, float]]:
+        """Each seed's scores and threshold. The list is empty if any seed has no threshold."""
+        return [] if np.isnan(self.thresholds).any() else list(zip(self.scores, self.thresholds, strict=True))
+
+
+def with_thresholds(truth: Truth, scores: dict[Any, np.ndarray], frozen_in: Run | None) -> ThresholdedScores:
+    """`scores` is by seed or control. The thresholds are those frozen in a run, or else are chosen on `truth`."""
+    chosen = [
+        thawed(frozen_in.thresholds, name) if frozen_in else own_thresholds(truth, q) for name, q in scores.items()
+    ]
+    thresholds = [each.get(f"entry_{HEADLINE}", np.nan) for each in chosen]
+    return ThresholdedScores(np.array(list(scores.values())), np.array(thresholds))
+
+
+def trade_off(truth: Truth, scores: np.ndarray) -> np.ndarray:
+    """Onset recall and false entries a minute as the threshold falls: [points, 2], averaged over the seeds."""
+    whole = Resamples.plain(scores.shape[1])
+
+    def point(q: np.ndarray, recall: int) -> list[float]:
+        if np.isnan(threshold := entry_threshold(truth, q, recall, whole)[0]):
+            return [np.nan, np.nan]
+        measures = at_entry_threshold(truth, q, threshold, whole)
+        return [measures["onset_recall"][0], measures["false_entries"][0]]
+
+    return np.mean([[point(q, recall) for recall in RECALLS] for q in scores], 0)
