@@ -1,98 +1,141 @@
 """The `egocache` command. It parses and prints; the work is elsewhere."""
 
-import json
 import re
+from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 import egocache
-from egocache import EgocacheError, Execution, Settings
-from egocache.command_line import CommandLine
+from egocache import CommandLine, EgocacheError, Execution, Settings
+from egocache.backbones import AUDIO_ENCODERS, BACKBONES, VISUAL_ENCODERS
 from egocache.recordings import SPLITS
+from egocache.settings import DEVICE_NAMES, DTYPES, REFRESH_POLICIES
 from egocache.store.format import STREAMS
-from egocache.store.info import describe, format_size
+from egocache.store.info import describe, facts
+from egocache.wording import counted, format_size
 
 program = CommandLine(
     "egocache", "Extract strictly causal omni-model features of first-person recordings into caches that can be shared."
 )
 app, main = program.app, program.main
-Location = Annotated[str, Argument(help="A cache's folder, or an fsspec URL such as https://... or s3://...")]
 INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
+DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d"), ("face", "head")  # their tables would import FFmpeg
 
 
-def _option(panel: str, text: str, *flags: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = Option(*flags, help=text, rich_help_panel=panel)
-    return option
+def _option(panel: str | None, text: str, *flags: str, choices: Iterable[str] = ()) -> Any:
+    """`choices` are listed and completed. The library checks them, so that Python callers get the same message."""
+    names = list(choices)
+    listed = f" Choose from {', '.join(names)}." if names else ""
+    return Option(*flags, help=text + listed, rich_help_panel=panel, autocompletion=(lambda: names) if names else None)
+
+
+Location = Annotated[str, Argument(help="The cache, as a folder or as an http, s3 or other fsspec URL.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Dataset = Annotated[str | None, _option(INPUT, "The public dataset to read.", choices=DATASET_NAMES)]
+Root = Annotated[
+    Path | None, _option(INPUT, "The dataset's folder. The default is $EASYCOM_ROOT or $EGO4D_ROOT, or data/DATASET.")
+]
+Manifest = Annotated[Path | None, _option(INPUT, "A CSV file that lists your own recordings, in place of --dataset.")]
+Weights = Annotated[Path | None, _option(FEATURES, "A folder with the model's checkpoint, in place of a download.")]
+Adapter = Annotated[Path | None, _option(FEATURES, "A LoRA adapter in peft's format, or a run of `heads tune`.")]
+DEVICE_HELP = f"Where to run: {DEVICE_NAMES}. The default is the first GPU, or else the CPU."
+Device = Annotated[str | None, _option(RUNNING, DEVICE_HELP)]
+GpuMemory = Annotated[float | None, _option(RUNNING, "The most GPU memory that a worker may use, in GB.")]
+Plain = Annotated[bool, _option(RUNNING, "Use no fused GPU kernels, and decode video on the CPU.", "--plain")]
 
 
 def _split(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
+def _show(as_json: bool, data: Any, *lines: object) -> None:
+    if as_json:
+        program.print_json(data)
+    elif lines:
+        print(*lines, sep="\n")
+
+
 @program.command()
 def sample(
-    folder: Annotated[Path, Argument(help="Where to write it.")],
-    minutes: Annotated[float, Option(help="Its length in all.")] = 3,
+    folder: Annotated[Path, Argument(help="The new or empty folder to write the dataset in.")],
+    minutes: Annotated[float, Option(help="The total length of the recordings, in minutes.")] = 3,
+    as_json: Json = False,
 ) -> None:
     """Write a small synthetic dataset in EasyCom's real layout."""
     egocache.write_sample(folder, minutes)
-    print(
+    text = (
         f"Wrote {minutes:g} synthetic minutes. Next: egocache extract --dataset easycom --root {folder} --backbone tiny"
     )
+    _show(as_json, {"folder": folder, "minutes": minutes, "synthetic": True}, text)
 
 
 @program.command()
 def extract(
-    backbone: Annotated[str | None, _option(FEATURES, "qwen3b, qwen7b, minicpmo, or tiny (random weights).")] = None,
-    audio_encoder: Annotated[
-        str | None, _option(FEATURES, "wav2vec2, wav2vec2-mean or whisper, for audio. It needs no backbone.")
+    dataset: Dataset = None,
+    root: Root = None,
+    manifest: Manifest = None,
+    boxes: Annotated[
+        str | None, _option(INPUT, "Which of EasyCom's boxes to use. The default is face.", choices=BOX_NAMES)
     ] = None,
-    visual_encoder: Annotated[str | None, _option(FEATURES, "resnet50, for visual and people. Likewise.")] = None,
-    dataset: Annotated[str | None, _option(INPUT, "easycom or ego4d.")] = None,
-    root: Annotated[
-        Path | None, _option(INPUT, "The dataset's folder. Default: $EASYCOM_ROOT or $EGO4D_ROOT, then data/<dataset>.")
-    ] = None,
-    manifest: Annotated[Path | None, _option(INPUT, "A CSV of your own recordings, in place of --dataset.")] = None,
-    boxes: Annotated[str | None, _option(INPUT, "EasyCom's face (default) or head boxes.")] = None,
     channel: Annotated[
-        int | None, _option(INPUT, "Audio channel, from 1. Default: 2 for EasyCom, else the mean.")
+        int | None, _option(INPUT, "The audio channel, from 1. The default is 2 for EasyCom, and otherwise their mean.")
     ] = None,
-    out: Annotated[Path | None, Option(help="The cache. Default: caches/<dataset or manifest>-<model>.")] = None,
+    out: Annotated[Path | None, Option(help="The cache's folder. The default is caches/DATASET-MODEL.")] = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Check the inputs, and print their speakers and the disk needed.")
+        bool, Option("--dry-run", help="Only check the inputs, and print their speakers and the disk space needed.")
     ] = False,
-    weights: Annotated[Path | None, _option(FEATURES, "A local checkpoint in the hub's layout.")] = None,
-    adapter: Annotated[Path | None, _option(FEATURES, "A peft LoRA adapter, or a run of `heads tune`.")] = None,
-    streams: Annotated[str | None, _option(FEATURES, f"Any of {','.join(STREAMS)}. Default: all.")] = None,
-    refresh: Annotated[str, _option(FEATURES, "ptr, or commit for audio in 200-ms pieces.")] = Settings.refresh,
-    context: Annotated[int, _option(FEATURES, "The longest window, 2 to 12 s.")] = Settings.context,
-    layers: Annotated[int, _option(FEATURES, "How many of the last hidden states to keep.")] = Settings.layers,
-    frame_tokens: Annotated[int, _option(FEATURES, "The most tokens a frame.")] = Settings.frame_tokens,
-    query: Annotated[str, _option(FEATURES, "Text to follow the media.")] = Settings.query,
-    dtype: Annotated[
-        str | None, _option(FEATURES, "bfloat16 or float32. Default: the cache's, else bfloat16 on a GPU that has it.")
+    backbone: Annotated[
+        str | None, _option(FEATURES, "The omni model to run; tiny has random weights.", choices=BACKBONES)
     ] = None,
-    devices: Annotated[
+    audio_encoder: Annotated[
+        str | None, _option(FEATURES, "A small model that makes the audio stream instead.", choices=AUDIO_ENCODERS)
+    ] = None,
+    visual_encoder: Annotated[
+        str | None, _option(FEATURES, "A small model that makes visual and people instead.", choices=VISUAL_ENCODERS)
+    ] = None,
+    weights: Weights = None,
+    adapter: Adapter = None,
+    streams: Annotated[
+        str | None, _option(FEATURES, "The streams to store, joined by commas. The default is all.", choices=STREAMS)
+    ] = None,
+    refresh: Annotated[
         str,
         _option(
-            RUNNING, "cpu, cuda, mps (untried), or a list such as 0,1 for a worker on each.", "--device", "--devices"
+            FEATURES,
+            "How new sound is encoded. Partial-tail refresh (ptr) encodes the unfinished 2-s block again at every "
+            "cutoff, and commit encodes each 200 ms once.",
+            choices=REFRESH_POLICIES,
         ),
+    ] = Settings.refresh,
+    context: Annotated[int, _option(FEATURES, "How far back the model sees, from 2 to 12 seconds.")] = Settings.context,
+    layers: Annotated[int, _option(FEATURES, "How many of the model's last hidden states to keep.")] = Settings.layers,
+    frame_tokens: Annotated[int, _option(FEATURES, "The most visual tokens in one frame.")] = Settings.frame_tokens,
+    query: Annotated[str, _option(FEATURES, "Text that the model reads after the media.")] = Settings.query,
+    dtype: Annotated[
+        str | None,
+        _option(FEATURES, "The arithmetic. The default is the cache's, or bfloat16 if the GPU has it.", choices=DTYPES),
+    ] = None,
+    devices: Annotated[
+        str, _option(RUNNING, f"{DEVICE_HELP} A list such as 0,1 starts a worker on each GPU.", "--device", "--devices")
     ] = "",
-    shard: Annotated[str, _option(RUNNING, "Take share i/n of the recordings, counting from 0.")] = "0/1",
-    batch: Annotated[int | None, _option(RUNNING, "Blocks a pass, at most. Default: what suits the device.")] = None,
-    gpu_memory: Annotated[float | None, _option(RUNNING, "A cap on each worker's GPU memory, in GB.")] = None,
-    plain: Annotated[bool, _option(RUNNING, "Use no fused kernels, and decode on the CPU.", "--plain")] = False,
-    audit: Annotated[bool, _option(RUNNING, "First hold the model to stock transformers on these weights.")] = True,
-    slurm: Annotated[bool, _option(SLURM, "Submit a job array and return.", "--slurm")] = False,
-    jobs: Annotated[int | None, _option(SLURM, "Jobs, with a GPU each. Default: 4.")] = None,
-    partition: Annotated[str | None, _option(SLURM, "The partition.")] = None,
-    account: Annotated[str | None, _option(SLURM, "The account.")] = None,
-    time: Annotated[int | None, _option(SLURM, "Minutes a job, after which it is queued again. Default: 60.")] = None,
-    cores: Annotated[int | None, _option(SLURM, "Cores a job. Default: 16.")] = None,
-    memory: Annotated[int | None, _option(SLURM, "GB of host memory a job. Default: 16.")] = None,
+    shard: Annotated[str, _option(RUNNING, "Extract only share i/n of the recordings, counting from 0.")] = "0/1",
+    batch: Annotated[
+        int | None, _option(RUNNING, "The most 2-s blocks in one pass. The default suits the device.")
+    ] = None,
+    gpu_memory: GpuMemory = None,
+    plain: Plain = False,
+    audit: Annotated[bool, _option(RUNNING, "Check our model against stock transformers before extracting.")] = True,
+    slurm: Annotated[bool, _option(SLURM, "Submit the work as a SLURM job array, and return.", "--slurm")] = False,
+    jobs: Annotated[int | None, _option(SLURM, "The number of jobs, each with one GPU. The default is 4.")] = None,
+    partition: Annotated[str | None, _option(SLURM, "The SLURM partition to submit the jobs to.")] = None,
+    account: Annotated[str | None, _option(SLURM, "The SLURM account to charge the jobs to.")] = None,
+    time: Annotated[int | None, _option(SLURM, "Minutes before a job is queued again. The default is 60.")] = None,
+    cores: Annotated[int | None, _option(SLURM, "The number of cores for each job. The default is 16.")] = None,
+    memory: Annotated[int | None, _option(SLURM, "Host memory for each job, in GB. The default is 16.")] = None,
+    as_json: Json = False,
 ) -> None:
     """Run the model at every 200-ms cutoff and write a cache. Run it again to resume, or to add streams."""
     if not (share := re.fullmatch(r"(\d+)/(\d{1,5})", shard)):
@@ -112,15 +155,11 @@ def extract(
         query=query,
         dtype=dtype,
     )
+    taken = int(share[1]), int(share[2])
     execution = Execution(
-        devices=_split(devices),
-        shard=(int(share[1]), int(share[2])),
-        batch=batch,
-        gpu_memory=gpu_memory,
-        plain=plain,
-        audit=audit,
+        devices=_split(devices), shard=taken, batch=batch, gpu_memory=gpu_memory, plain=plain, audit=audit
     )
-    request = {
+    asked = {
         "jobs": jobs,
         "partition": partition,
         "account": account,
@@ -128,122 +167,140 @@ def extract(
         "cores": cores,
         "memory": memory,
     }
-    given: dict[str, Any] = {name: value for name, value in request.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in asked.items() if value is not None}
     if given and not slurm:
         raise EgocacheError("--jobs, --partition, --account, --time, --cores and --memory go with --slurm")
     if not slurm:
-        _print_summary(egocache.extract(inputs, settings, out, execution=execution, dry_run=dry_run), dry_run)
+        _show_summary(egocache.extract(inputs, settings, out, execution=execution, dry_run=dry_run), dry_run, as_json)
         return
     from egocache.extraction.slurm import Slurm, submit, survey_for_jobs
 
     if dry_run:
-        _print_summary(survey_for_jobs(inputs, settings, out, execution)[2], dry_run)
+        _show_summary(survey_for_jobs(inputs, settings, out, execution)[2], dry_run, as_json)
         return
     submitted, logs = submit(inputs, settings, out, execution, Slurm(**given))
-    jobs_named = ", ".join(job.job_id for job in submitted)
-    print(f"Submitted {jobs_named}. Logs: {logs}. Once a job has started, `egocache info` shows the progress.")
+    ids = [job.job_id for job in submitted]
+    text = f"Submitted {', '.join(ids)}. Logs: {logs}. Once a job has started, `egocache info` shows the progress."
+    _show(as_json, {"jobs": ids, "logs": logs}, text)
 
 
-def _print_summary(summary: "egocache.Summary", dry_run: bool) -> None:
+def _show_summary(summary: "egocache.Summary", dry_run: bool, as_json: bool) -> None:
     splits = ", ".join(f"{summary.cutoffs_by_split[s]:,} {s}" for s in SPLITS if s in summary.cutoffs_by_split)
-    if summary.recordings:
-        if dry_run:
-            print(summary.overview, end="\n\n")
-        print(
-            f"{summary.recordings} recording(s), {summary.hours:.2f} hours, {summary.cutoffs:,} cutoffs ({splits}), "
-            f"{summary.whole_blocks:,} whole blocks"
-        )
-        if dry_run:
-            print(
-                f"{summary.cache} needs {format_size(summary.size)} of disk; {format_size(summary.free_space)} is free"
-            )
-            print(*summary.setups, sep="\n")
-        else:
-            print(f"Extracted {summary.extracted:,} cutoffs to {summary.cache}")
+    amounts = (
+        f"{counted(summary.recordings, 'recording')}, {summary.hours:.2f} hours, {summary.cutoffs:,} cutoffs "
+        f"({splits}), {summary.whole_blocks:,} whole blocks"
+    )
+    disk = f"{summary.cache} needs {format_size(summary.size)} of disk; {format_size(summary.free_space)} is free"
+    done = f"Extracted {summary.extracted:,} cutoffs to {summary.cache}"
+    lines = [summary.overview, "", amounts, disk, *summary.setups] if dry_run else [amounts, done]
+    _show(as_json, asdict(summary) | {"hours": summary.hours}, *(lines if summary.recordings else ()))
     if summary.faults:
         listed = (f"  {name}: {cause}" for name, cause in summary.faults.items())
-        raise EgocacheError("\n".join([f"{len(summary.faults)} recording(s) can't be used:", *listed]))
+        raise EgocacheError("\n".join([f"{counted(len(summary.faults), 'recording')} can't be used:", *listed]))
 
 
 @program.command()
-def info(cache: Location) -> None:
+def info(
+    cache: Location,
+    recordings: Annotated[bool, Option("--recordings", help="Also list every recording.")] = False,
+    as_json: Json = False,
+) -> None:
     """Show a cache's origin, licences, streams, splits and state."""
-    print(describe(egocache.open_cache(cache)))
+    opened = egocache.open_cache(cache)
+    if as_json:
+        program.print_json(facts(opened))
+    else:
+        print(describe(opened, recordings))
 
 
 @program.command()
-def verify(cache: Location) -> None:
+def verify(cache: Location, as_json: Json = False) -> None:
     """Check every file against its hash, and name those that are missing, truncated or altered."""
-    if problems := egocache.verify(cache):
+    problems = egocache.verify(cache)
+    lines = [] if problems else [f"{cache}: finished, and every file matches its hash"]
+    _show(as_json, {"cache": cache, "passed": not problems, "problems": problems}, *lines)
+    if problems:
+        heading = f"{cache}: {counted(len(problems), 'problem')}:"
         advice = "Run the same `egocache extract` or `egocache copy` again; it redoes only these."
-        raise EgocacheError("\n".join([f"{cache}: {len(problems)} problem(s):", *(f"  {p}" for p in problems), advice]))
-    print(f"{cache}: finished, and every file matches its hash")
+        raise EgocacheError("\n".join([heading, *(f"  {problem}" for problem in problems), advice]))
 
 
 @program.command()
 def copy(
     source: Location,
-    destination: Location,
-    streams: Annotated[str | None, Option(help="Which to keep, as in global,audio,people. Default: all.")] = None,
-    split: Annotated[str | None, Option(help="Which to keep, as in train,dev. Default: all.")] = None,
+    destination: Annotated[str, Argument(help="The folder or URL to write the copy to.")],
+    streams: Annotated[
+        str | None, _option(None, "The streams to keep, joined by commas. The default is all.", choices=STREAMS)
+    ] = None,
+    split: Annotated[
+        str | None, _option(None, "The splits to keep, joined by commas. The default is all.", choices=SPLITS)
+    ] = None,
+    as_json: Json = False,
 ) -> None:
-    """Copy a cache or part of it, checking every file. Run it again to resume or to mend."""
+    """Copy a cache or part of it, checking every file. Run it again to resume, or to repair the copy."""
     kept, splits = (None if text is None else _split(text) for text in (streams, split))
-    _print_written(egocache.copy(source, destination, streams=kept, splits=splits))
+    _show_written(egocache.copy(source, destination, streams=kept, splits=splits), as_json)
 
 
 @program.command()
 def merge(
-    caches: Annotated[list[str], Argument(help="Two or more folders or URLs.")],
-    out: Annotated[str, Option(help="The new cache.")],
+    caches: Annotated[list[str], Argument(help="The two or more caches to join, as folders or URLs.")],
+    out: Annotated[str, Option(help="The folder or URL to write the new cache to.")],
+    as_json: Json = False,
 ) -> None:
     """Join the recordings and streams of caches whose shared streams have equal ids."""
-    _print_written(egocache.merge(caches, out))
+    _show_written(egocache.merge(caches, out), as_json)
 
 
-def _print_written(cache: egocache.Cache) -> None:
-    size = format_size(sum(recording.size for recording in cache.recordings.values()))
-    print(f"Wrote {cache.path}: {len(cache.recordings)} recording(s) of {', '.join(cache.streams)}, {size}")
+def _show_written(cache: egocache.Cache, as_json: bool) -> None:
+    size, count = sum(recording.size for recording in cache.recordings.values()), len(cache.recordings)
+    text = f"Wrote {cache.path}: {counted(count, 'recording')} of {', '.join(cache.streams)}, {format_size(size)}"
+    _show(as_json, {"cache": cache.path, "recordings": count, "streams": list(cache.streams), "bytes": size}, text)
 
 
 @program.command()
 def audit(
     cache: Location,
-    dataset: Annotated[str | None, Option(help="Default: the cache's.")] = None,
-    root: Annotated[Path | None, Option(help="The dataset's folder, as for extract.")] = None,
-    manifest: Annotated[Path | None, Option(help="The manifest that the cache was made from.")] = None,
-    weights: Annotated[Path | None, Option(help="The local checkpoint, if it was made from one.")] = None,
-    adapter: Annotated[Path | None, Option(help="The adapter, if it was made with one.")] = None,
-    samples: Annotated[int, Option(help="How many cutoffs to recompute.")] = 6,
-    device: Annotated[str | None, Option(help="Default: the first GPU, else the CPU.")] = None,
+    dataset: Dataset = None,
+    root: Root = None,
+    manifest: Manifest = None,
+    weights: Weights = None,
+    adapter: Adapter = None,
+    samples: Annotated[int, Option(help="The number of cutoffs to compute again.")] = 6,
+    device: Device = None,
+    as_json: Json = False,
 ) -> None:
-    """Prove a cache on its media and weights, against stock transformers and a changed future."""
+    """Check a cache against stock transformers and against a changed future. Give what it was made from."""
     if manifest is None and dataset is None and "manifest" in (dataset := egocache.open_cache(cache).dataset):
         raise EgocacheError(f"{cache}: was made from a manifest, so give --manifest")
     inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest)
     execution = Execution(devices=[device] if device else [])
     checks = egocache.audit(cache, inputs, weights=weights, adapter=adapter, samples=samples, execution=execution)
-    print(*checks, sep="\n")
-    if failed := sum(not check.passed for check in checks):
+    failed, listed = (
+        sum(not each.passed for each in checks),
+        [asdict(each) | {"passed": each.passed} for each in checks],
+    )
+    verdict = [] if failed else [f"{cache}: passed all {len(checks)} checks"]
+    _show(as_json, {"cache": cache, "passed": not failed, "checks": listed}, *checks, *verdict)
+    if failed:
         raise EgocacheError(f"{cache}: failed {failed} of {len(checks)} checks")
-    print(f"{cache}: passed all {len(checks)} checks")
 
 
 @program.command()
 def bench(
-    backbone: Annotated[str, Option(help="Whose sizes the random weights take.")] = "qwen3b",
-    minutes: Annotated[float, Option(help="Length of the generated files in all.")] = 120,
-    video: Annotated[Path | None, Option(help="Time this file in place of generated ones.")] = None,
-    device: Annotated[str | None, Option(help="Default: the first GPU, else the CPU.")] = None,
-    gpu_memory: Annotated[float | None, Option(help="A cap on GPU memory, in GB.")] = None,
-    plain: Annotated[bool, Option("--plain", help="Use no fused kernels, and decode on the CPU.")] = False,
-    stock: Annotated[bool, Option(help="Also time the stock transformers loop.")] = True,
-    scratch: Annotated[Path | None, Option(help="Where the temporary files go. Default: the system's.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    backbone: Annotated[str, _option(None, "The model to time, with random weights.", choices=BACKBONES)] = "qwen3b",
+    minutes: Annotated[float, Option(help="The total length of the generated files, in minutes.")] = 120,
+    video: Annotated[Path | None, Option(help="A video to time, in place of generated files.")] = None,
+    device: Device = None,
+    gpu_memory: GpuMemory = None,
+    plain: Plain = False,
+    stock: Annotated[bool, Option(help="Also time a plain loop over stock transformers.")] = True,
+    scratch: Annotated[Path | None, Option(help="The folder for temporary files. The default is the system's.")] = None,
+    as_json: Json = False,
 ) -> None:
     """Measure speed and memory with full-size random weights and generated EasyCom-like files."""
     from egocache.bench import run_benchmark, tabulate
 
     execution = Execution(devices=[device] if device else [], gpu_memory=gpu_memory, plain=plain, progress=False)
     figures = run_benchmark(Settings(backbone=backbone), execution, minutes, video, stock, scratch)
-    print(json.dumps(figures, indent=1) if as_json else tabulate(figures))
+    _show(as_json, figures, tabulate(figures))

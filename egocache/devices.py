@@ -11,6 +11,7 @@ from functools import cache
 import torch
 
 from egocache.errors import EgocacheError, log
+from egocache.wording import counted
 
 AMPERE = (8, 0)  # the first cards with bfloat16 arithmetic, and the oldest that Triton supports
 INSTALL_CUDA_12 = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
@@ -57,7 +58,7 @@ def _named(name: str) -> torch.device:
         raise EgocacheError(f"--device {name}: give cpu, cuda, cuda:N, a GPU's number or mps")
     found, problem = _look_for_cuda()
     if int(number or 0) >= (count := torch.cuda.device_count() if found else 0):
-        raise EgocacheError(f"--device {name}: PyTorch finds {count} GPU(s) here. {problem or ''}".rstrip())
+        raise EgocacheError(f"--device {name}: PyTorch finds {counted(count, 'GPU')} here. {problem or ''}".rstrip())
     return torch.device("cuda", int(number or 0))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from egocache import plan
 from egocache.errors import EgocacheError
+from egocache.wording import counted
 
 SPLITS = ("train", "dev", "test")
 MAX_HOURS = 24
@@ -129,7 +130,9 @@ class Recording:
         check_length(path, self.duration)
         for source in self.audio:
             if self.channel is not None and self.channel > source.channels:
-                raise EgocacheError(f"{source.path}: has {source.channels} channel(s), so no channel {self.channel}")
+                raise EgocacheError(
+                    f"{source.path}: has {counted(source.channels, 'channel')}, so no channel {self.channel}"
+                )
             if source.rate != self.audio[0].rate:
                 raise MediaError(f"{source.path}: is at {source.rate} Hz but continues {self.audio[0].rate}-Hz audio")
 

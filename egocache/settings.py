@@ -9,9 +9,10 @@ from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError
 from egocache.store.format import SHARD_BLOCKS, STREAMS
 
+REFRESH_POLICIES, DTYPES = ("ptr", "commit"), ("bfloat16", "float32")
 MAX_QUERY_LENGTH = 2000
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
-OF_GLOBAL = ("refresh", "context", "layers", "query", "adapter")
+GLOBAL_ONLY = ("refresh", "context", "layers", "query", "adapter")
 
 
 def _choose(flag: str, value: object, choices: Sequence[str]) -> None:
@@ -43,11 +44,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._check_models()
-        _choose("refresh", self.refresh, ("ptr", "commit"))
+        _choose("refresh", self.refresh, REFRESH_POLICIES)
         _within("context", self.context, 2, 12)
         _within("frame-tokens", self.frame_tokens, 1, MAX_FRAME_TOKENS)
         if self.dtype is not None:
-            _choose("dtype", self.dtype, ("bfloat16", "float32"))
+            _choose("dtype", self.dtype, DTYPES)
         if self.query.encode(errors="replace").decode() != self.query:
             raise EgocacheError("--query is not UTF-8 text")
         if len(self.query) > MAX_QUERY_LENGTH:
@@ -57,16 +58,16 @@ class Settings:
         for field, table in MODEL_FIELDS.items():
             if getattr(self, field) is not None:
                 _choose(field.replace("_", "-"), getattr(self, field), list(table))
-        if not (givers := _givers(self)):
+        if not (models := _model_by_stream(self)):
             raise EgocacheError("give a --backbone, or an --audio-encoder or --visual-encoder")
-        if self.streams is STREAMS and len(givers) < len(STREAMS):
-            object.__setattr__(self, "streams", tuple(stream for stream in STREAMS if stream in givers))
+        if self.streams is STREAMS and len(models) < len(STREAMS):
+            object.__setattr__(self, "streams", tuple(stream for stream in STREAMS if stream in models))
         for stream in self.streams or [""]:
             _choose("streams", stream, STREAMS)
-            if stream not in givers:
+            if stream not in models:
                 other = {"global": "backbone", "audio": "audio-encoder"}.get(stream, "visual-encoder")
                 raise EgocacheError(f"--streams: {model_of(self)} gives no {stream} stream; name a --{other} for it")
-        if idle := {self.audio_encoder, self.visual_encoder} - {None, *(givers[stream] for stream in self.streams)}:
+        if idle := {self.audio_encoder, self.visual_encoder} - {None, *(models[stream] for stream in self.streams)}:
             raise EgocacheError(f"--streams {','.join(self.streams)}: leaves {idle.pop()} nothing to do")
         if self.adapter is not None and "global" not in self.streams:
             raise EgocacheError("--adapter changes only the global stream, so ask for that")
@@ -78,7 +79,7 @@ class Settings:
         if self.backbone is None:
             if self.weights is not None and self.audio_encoder and self.visual_encoder:
                 raise EgocacheError("--weights is one model's folder, so extract one encoder at a time")
-            if changed := [field for field in OF_GLOBAL if getattr(self, field) != getattr(Settings, field)]:
+            if changed := [field for field in GLOBAL_ONLY if getattr(self, field) != getattr(Settings, field)]:
                 raise EgocacheError(f"--{changed[0]} acts on the global stream, which needs a --backbone")
             if self.dtype == "bfloat16":
                 raise EgocacheError("--dtype bfloat16 is for a --backbone; the local encoders always run in float32")
@@ -87,8 +88,8 @@ class Settings:
 MODEL_FIELDS = {"backbone": BACKBONES, "audio_encoder": AUDIO_ENCODERS, "visual_encoder": VISUAL_ENCODERS}
 
 
-def _givers(settings: Settings) -> dict[str, str]:
-    """The model for each stream. An encoder takes the backbone's place."""
+def _model_by_stream(settings: Settings) -> dict[str, str]:
+    """The model that makes each stream. Where an encoder is named, it takes the backbone's place."""
     names = filter(None, (getattr(settings, field) for field in MODEL_FIELDS))
     return {stream: name for name in names for stream in RELEASES[name].architecture.streams}
 
@@ -102,8 +103,9 @@ def release_of(settings: Settings) -> Release:
 
 
 def frame_size_of(settings: Settings, picture: tuple[int, int] | None) -> tuple[int, int] | None:
-    """What its model's frames are resized to. None without a picture."""
-    return picture and release_of(settings).architecture.frame_size(picture, settings.frame_tokens)
+    """The size that the model's frames are resized to. It is None without a picture, and for a model of sound alone."""
+    resize = release_of(settings).architecture.frame_size
+    return resize(picture, settings.frame_tokens) if picture and resize else None
 
 
 def earshot_of(settings: Settings) -> int:
@@ -112,10 +114,10 @@ def earshot_of(settings: Settings) -> int:
 
 def by_model(settings: Settings) -> list[Settings]:
     """Settings that each name one model, with its share of the streams. Each is a pass over the recordings."""
-    givers, parts = _givers(settings), []
+    models, parts = _model_by_stream(settings), []
     for field in MODEL_FIELDS:
         name = getattr(settings, field)
-        if not (streams := [stream for stream in settings.streams if givers[stream] == name]):
+        if not (streams := [stream for stream in settings.streams if models[stream] == name]):
             continue
         if field == "backbone":
             fixed = {each: getattr(Settings, each) for each in release_of(settings).architecture.fixed}

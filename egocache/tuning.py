@@ -8,6 +8,7 @@ from fractions import Fraction
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from egocache import plan
-from egocache.backbones.checkpoint import Checkpoint, open_weights
+from egocache.backbones.checkpoint import Checkpoint, open_checkpoint
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import lora
 from egocache.datasets import Inputs
@@ -76,7 +77,7 @@ class Tunable:
         self.check(self._settings, rank=rank, alpha=alpha, upper=upper)
         self.device = choose_device(*execution.devices[:1])
         log.info(place(self._settings, self.device, replace(execution, batch=1), training=True))
-        checkpoint = open_weights(self._settings)
+        checkpoint = open_checkpoint(self._settings)
         require_same(cache.streams, self._settings, checkpoint, cache.path)
 
         layers = "|".join(map(str, range(checkpoint.depth)[-(upper or checkpoint.depth) :]))
@@ -99,7 +100,7 @@ class Tunable:
             raise EgocacheError(
                 f"--rank {rank} --alpha {alpha:g}: give a rank from 1 to {MAX_RANK}, and a positive alpha"
             )
-        depth = release_of(settings).sizes.depth if settings.weights is None else open_weights(settings).depth
+        depth = release_of(settings).sizes.depth if settings.weights is None else open_checkpoint(settings).depth
         if upper is not None and not 1 <= upper <= depth:
             raise EgocacheError(f"--upper {upper}: give a number from 1 to the model's {depth} layers")
 
@@ -172,7 +173,7 @@ def _fresh_parameters(checkpoint: Checkpoint, config: Any, device: torch.device)
     import peft
 
     with torch.device("meta"):
-        model = peft.get_peft_model(checkpoint.module("stock").stock_model(checkpoint.config), config)
+        model = peft.get_peft_model(resolve_name(checkpoint.sizes.stock_model)(checkpoint.config), config)
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             for half in (layer.lora_A, layer.lora_B):

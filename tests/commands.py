@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -53,13 +52,16 @@ class Result(NamedTuple):
     err: str
 
 
+class Screen(io.StringIO):
+    """A test may make it pass for a terminal."""
+
+
 def run(program, *arguments):
     """A command's real entry point, in this process. A traceback fails the test."""
     main = {"egocache": egocache.cli.main, "heads": heads.cli.main}[program]
-    out, err = io.StringIO(), io.StringIO()
+    out, err = Screen(), Screen()
     with (
         mock.patch.object(sys, "argv", [program, *map(str, arguments)]),
-        mock.patch.object(logging.getLogger(program), "handlers", []),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

@@ -1,14 +1,22 @@
+import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
+import commands
 import pytest
-from commands import run
+import typer
+from commands import SMALL_FLAGS, run
+from media_files import noise_wav, write_text
 
 import egocache
-import heads
+import egocache.cli
+from egocache.backbones import BACKBONES
+from egocache.datasets import BOX_KINDS, DATASETS
 from egocache.extraction import job
 
 CHECKOUT = Path(__file__).parents[1]
@@ -25,7 +33,7 @@ CHECKOUT = Path(__file__).parents[1]
         ("--dtype float16", "choose from bfloat16, float32"),
         ("--device cuda:99", "PyTorch finds"),
         ("--shard 2/2", "shares count from 0"),
-        ("--channel 7", "has 6 channel(s), so no channel 7"),
+        ("--channel 7", "has 6 channels, so no channel 7"),
         ("--boxes hands", "choose from face, head"),
         ("--manifest m.csv", "give either --dataset or --manifest"),
         ("--root nowhere", "nowhere: no EasyCom here"),
@@ -84,19 +92,99 @@ def test_sample_overwrites_nothing():
     assert "is not empty" in run("egocache", "sample", ".").err
 
 
-def test_reading_a_cache_or_a_run_imports_nothing_heavy():
-    code = "import sys, egocache.cli, heads.cli; print(*sys.modules)"
-    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "av", "transformers", "zarr", "sklearn"} & set(imported)
+@pytest.mark.parametrize("program", ["egocache", "heads"])
+def test_version_and_completion(program, monkeypatch):
+    assert run(program, "--version") == (0, f"{program} {version('egocache')}\n", "")
+    assert "--install-completion" in run(program, "--help").out
+    monkeypatch.setenv(f"_{program.upper()}_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"{program} inf")
+    monkeypatch.setenv("COMP_CWORD", "1")
+    assert run(program).out.split() == ["info"]
 
 
-def test_heads_knows_only_the_public_api_and_egocache_knows_no_heads():
-    for package, forbidden in (
-        (heads, ("from egocache.", "import egocache.")),
-        (egocache, ("from heads", "import heads")),
-    ):
-        for path in Path(package.__file__).parent.rglob("*.py"):
-            assert not any(words in path.read_text() for words in forbidden), path
+def test_every_help_text_is_a_sentence_and_lists_its_choices():
+    known = typer.main.get_command(egocache.cli.app).commands
+    for command in known.values():
+        assert {"quiet", "as_json"} <= {each.name for each in command.params}
+        for each in command.params:
+            assert re.fullmatch(r"[A-Z]\S*( \S+){3,}\.", each.help), (command.name, each.name)
+    texts = {each.name: each.help for each in known["extract"].params}
+    for name, table in {"dataset": DATASETS, "boxes": BOX_KINDS["easycom"], "backbone": BACKBONES}.items():
+        assert texts[name].endswith(f"Choose from {', '.join(table)}.")
+
+
+def printed_json(*arguments, status=0):
+    result = run("egocache", *arguments, "--json")
+    assert result.status == status
+    return json.loads(result.out, parse_constant=pytest.fail)
+
+
+def test_json_is_all_that_a_command_prints():
+    assert printed_json("sample", "easycom", "--minutes", 0.1)["synthetic"]
+    flags = "extract", "--dataset", "easycom", "--root", "easycom", *SMALL_FLAGS, "--out", "cache"
+    planned, done = printed_json(*flags, "--dry-run"), printed_json(*flags)
+    assert (planned["extracted"], done["extracted"], done["cache"], done["synthetic"]) == (0, 30, "cache", True)
+    about = printed_json("info", "cache")
+    assert about["random_weights"] and about["streams"]["global"]["width"] == 64
+    assert sum(each["cutoffs"] for each in about["recordings"]) == 30
+    assert {split: own["cutoffs"] for split, own in about["splits"].items()} == done["cutoffs_by_split"]
+    assert printed_json("copy", "cache", "part", "--streams", "audio")["streams"] == ["audio"]
+    assert printed_json("merge", "cache", "part", "--out", "both")["recordings"] == done["recordings"]
+    assert printed_json("audit", "part", "--root", "easycom", "--samples", 1)["passed"]
+    assert printed_json("verify", "cache")["passed"]
+    next(Path("cache").rglob("speech.parquet")).unlink()
+    assert "speech.parquet: is missing" in printed_json("verify", "cache", status=1)["problems"][0]
+
+
+def test_info_lists_the_recordings_when_asked(sample_cache):
+    assert "session-01" not in run("egocache", "info", sample_cache.path).out
+    rows = [line.split() for line in run("egocache", "info", sample_cache.path, "--recordings").out.splitlines()]
+    assert [sample_cache.expected[0], "test", "0.10", "yes", "yes", "yes", "session-01"] in rows
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_bars_are_for_a_terminal_and_quiet_hides_them_with_the_notices(monkeypatch, terminal):
+    monkeypatch.setattr(commands.Screen, "isatty", lambda _: terminal)
+    monkeypatch.setattr(job, "SECONDS_A_LINE", 0)
+    flags = "extract", "--manifest", write_text("m.csv", "audio", noise_wav("a.wav", 1)), *SMALL_FLAGS, "--out"
+    loud = run("egocache", *flags, "loud")
+    assert "note: the weights are random" in loud.err
+    assert ("%|" in loud.err, "5 cutoffs are done, and 0 are left" in loud.err) == (terminal, not terminal)
+    for quiet in (run("egocache", *flags, "after", "--quiet"), run("egocache", "--quiet", *flags, "before")):
+        assert quiet.err == "" and "Extracted 5 cutoffs" in quiet.out
+    assert "error: nowhere" in run("egocache", "info", "nowhere", "--quiet").err
+
+
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [
+        ("empty", "It is a folder"),
+        ("videos", "It is a folder of recordings. List"),
+        ("videos/a.MP4", "It is a recording"),
+        ("study", "If study/m.csv lists your recordings"),
+        ("runs/one", "It is a run. `heads info`"),
+        ("runs", "runs/one in it is a run"),
+        ("runs/one/run.json", "its folder is a run"),
+    ],
+)
+@pytest.mark.parametrize(
+    "command",
+    [
+        "info",
+        "extract --backbone tiny --manifest",
+        "extract --backbone tiny --dataset easycom --root",
+        "extract --backbone tiny --dataset ego4d --root",
+        "extract --backbone tiny --dataset easycom --weights",
+    ],
+)
+def test_a_path_in_the_wrong_place_is_told_what_it_is(command, path, said):
+    Path("empty").mkdir()
+    for name in ("videos/a.MP4", "study/m.csv", "runs/one/run.json"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).touch()
+    result = run("egocache", *command.split(), path)
+    assert result.status == 1
+    assert result.err.startswith(f"error: {path}: ") and said in result.err
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):

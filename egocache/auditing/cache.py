@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,16 @@ import torch
 from egocache import plan
 from egocache.auditing.blame import describe_failure, raised_by_transformers
 from egocache.auditing.checks import Check, relative_error, worst_of_each
-from egocache.auditing.contrast import Stretch, check_contrast
+from egocache.auditing.contrast import RowPairs, check_contrast
 from egocache.auditing.future import check_future
 from egocache.auditing.model import LAYER_LIMIT, check_model
-from egocache.auditing.moments import Moment, choose_moments
+from egocache.auditing.moments import AuditedCutoff, choose_moments
 from egocache.backbones.interface import Model, Past, Reference, Weights, open_weights
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, running_on
 from egocache.errors import EgocacheError, log
 from egocache.features.identity import require_same, settings_for
+from egocache.features.loading import load_model
 from egocache.features.origin import find_origin, require_same_media
 from egocache.progress import progress_bar
 from egocache.recordings import Dataset, Recording
@@ -67,25 +70,21 @@ def audit(
 
 
 def _check_moments(
-    moments: list[Moment], checkpoint: Weights, device: torch.device, execution: Execution
+    moments: list[AuditedCutoff], checkpoint: Weights, device: torch.device, execution: Execution
 ) -> list[Check]:
-    settings, quiet = moments[0].settings, not execution.progress
+    settings, pictures = moments[0].settings, [moment.recording.picture for moment in moments]
+    each = partial(progress_bar, unit="cutoffs", items=moments, shown=execution.progress)
     ops = checkpoint.choose_ops(device, getattr(torch, str(settings.dtype)), execution.plain)
-    checks = list(check_model(checkpoint, ops, settings, [moment.recording.picture for moment in moments]))
+    checks = list(check_model(checkpoint, ops, settings, pictures))
     with checkpoint.reference(device) as stock:
-        query = checkpoint.tokenize(settings.query)
-        expected = [
-            _stock_rows(moment, stock, query)
-            for moment in progress_bar("running stock", "cutoffs", moments, shown=not quiet)
-        ]
-    model = checkpoint.load(ops, settings.streams, True, settings.query)
-    for moment in progress_bar("changing the future", "cutoffs", moments, shown=not quiet):
+        expected = [_stock_rows(moment, stock, checkpoint.tokenize(settings.query)) for moment in each("running stock")]
+    model, _ = load_model(checkpoint, settings, device, pictures, execution.plain, audit=False)
+    for moment in each("changing the future"):
         checks += check_future(moment, model)
     if ops.dtype != torch.float32:
         del model  # both need not fit at once
-        exact = checkpoint.choose_ops(device, torch.float32, execution.plain)
-        model = checkpoint.load(exact, settings.streams, True, settings.query)
-    return [*checks, *_check_rows(progress_bar("comparing rows", "cutoffs", moments, shown=not quiet), expected, model)]
+        model, _ = load_model(checkpoint, replace(settings, dtype="float32"), device, pictures, execution.plain, False)
+    return [*checks, *_check_rows(each("comparing rows"), expected, model)]
 
 
 def _choose_recordings(cache: Cache, dataset: Dataset, count: int) -> list[Recording]:
@@ -100,7 +99,7 @@ def _choose_recordings(cache: Cache, dataset: Dataset, count: int) -> list[Recor
     return known
 
 
-def _stock_rows(moment: Moment, stock: Reference, query: Sequence[int]) -> dict[str, torch.Tensor]:
+def _stock_rows(moment: AuditedCutoff, stock: Reference, query: Sequence[int]) -> dict[str, torch.Tensor]:
     """The cutoff's row of each stored array, from files that are cut off there."""
     settings, recording = moment.settings, moment.cut_off()
     blocks = moment.decode(recording)
@@ -108,7 +107,7 @@ def _stock_rows(moment: Moment, stock: Reference, query: Sequence[int]) -> dict[
     cutoff = moment.cutoff - skipped
     earlier = np.zeros(0, np.float32) if blocks[0].earlier is None else blocks[0].earlier
     samples = np.concatenate([block.samples for block in blocks])[: cutoff * plan.STEP_SAMPLES]
-    frames = np.concatenate([b.frames for b in blocks if b.frames is not None]) if recording.video else None
+    frames = np.concatenate([np.asarray(b.frames) for b in blocks]) if blocks[0].frames is not None else None
     slots = np.array(plan.recent_slots(cutoff))
     valid = np.concatenate([block.frame_valid for block in blocks])[slots] & (slots >= 0)
 
@@ -131,9 +130,11 @@ def _stock_rows(moment: Moment, stock: Reference, query: Sequence[int]) -> dict[
     return {array: torch.as_tensor(row) for array, row in rows.items() if array in moment.stored.arrays}
 
 
-def _check_rows(moments: Iterable[Moment], by_stock: list[dict[str, torch.Tensor]], exact: Model) -> Iterator[Check]:
+def _check_rows(
+    moments: Iterable[AuditedCutoff], by_stock: list[dict[str, torch.Tensor]], exact: Model
+) -> Iterator[Check]:
     """Stock gives one row a pass. The float32 model, held to it there, gives the true rows of the whole block."""
-    stretches: dict[tuple[str, str], list[Stretch]] = defaultdict(list)
+    stretches: dict[tuple[str, str], list[RowPairs]] = defaultdict(list)
     for moment, expected in zip(moments, by_stock, strict=True):
         dtype, where = str(moment.settings.dtype), str(moment)
         computed = moment.extract(exact, moment.recording, moment.decode(moment.recording))
@@ -144,7 +145,7 @@ def _check_rows(moments: Iterable[Moment], by_stock: list[dict[str, torch.Tensor
             yield Check(f"stored {array} against stock", errors[0], ROW_LIMITS[dtype], where)
             yield Check("rows made again in float32 against stock", errors[1], LAYER_LIMIT, f"{array} in {where}")
             if stored.shape == true.shape:  # or the first of those checks has failed
-                stretch = Stretch(stored.reshape(len(true), -1), true.reshape(len(true), -1), where)
+                stretch = RowPairs(stored.reshape(len(true), -1), true.reshape(len(true), -1), where)
                 stretches[array, dtype].append(stretch)
     for (array, dtype), own in stretches.items():
         yield from check_contrast(array, own, dtype)

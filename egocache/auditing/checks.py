@@ -1,10 +1,15 @@
-"""An error beside its limit."""
+"""What both audits are made of: an error beside its limit, and media to measure it on."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from egocache import plan
+
+LAYER_CUTOFF = 13  # it sees a completed block, and a tail with a pair of frames
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,7 @@ class Check:
     name: str
     error: float
     limit: float
-    where: str  # the worst was found
+    where: str  # where the worst error was found
 
     @property
     def passed(self) -> bool:
@@ -40,3 +45,11 @@ def relative_error(got: Tensor, expected: Tensor, each_vector: bool = False) -> 
     axis, got, expected = -1 if each_vector else None, got.to(expected.device).float(), expected.float()
     ratios = (got - expected).norm(dim=axis) / expected.norm(dim=axis).clamp(min=1e-20)
     return ratios.nan_to_num(torch.inf, torch.inf).max().item()
+
+
+def noise(blocks: int, size: tuple[int, int] | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """Random sound and frames. The loudness jumps by up to 80 dB a step, so that a wrong mel floor shows."""
+    random, steps = np.random.default_rng(0), blocks * plan.BLOCK_STEPS
+    samples = random.uniform(-1, 1, (steps, plan.STEP_SAMPLES)) * 10 ** random.uniform(-4.5, -0.5, (steps, 1))
+    frames = size and random.integers(0, 256, (blocks * plan.BLOCK_SLOTS, *size, 3), np.uint8)
+    return samples.astype(np.float32).ravel(), frames

@@ -16,7 +16,7 @@ MISSED_LIMIT, SPREAD_LIMIT = 0.5, 0.75  # true bfloat16 rows of trained weights 
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.03}
 
 
-class Stretch(NamedTuple):
+class RowPairs(NamedTuple):
     """Consecutive rows of one array, each flattened."""
 
     stored: np.ndarray
@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
     where: str
 
 
-def check_contrast(array: str, stretches: Sequence[Stretch], dtype: str) -> Iterator[Check]:
+def check_contrast(array: str, stretches: Sequence[RowPairs], dtype: str) -> Iterator[Check]:
     for each in stretches:
         missed = missed_change(each.stored, each.true, ROUNDING[dtype])
         yield Check("change from row to row that is missed", missed, MISSED_LIMIT, f"{array} in {each.where}")

@@ -7,17 +7,17 @@ import numpy as np
 
 from egocache import plan
 from egocache.auditing.checks import Check
-from egocache.auditing.moments import Moment, Rows
+from egocache.auditing.moments import AuditedCutoff, RowRange
 from egocache.backbones.interface import Model
 from egocache.media.blocks import Block
 from egocache.recordings import Recording
 
 
-def check_future(moment: Moment, model: Model) -> Iterator[Check]:
-    def extract(recording: Recording, blocks: list[Block]) -> dict[str, Rows]:
+def check_future(moment: AuditedCutoff, model: Model) -> Iterator[Check]:
+    def extract(recording: Recording, blocks: list[Block]) -> dict[str, RowRange]:
         # A faint leak in the decoders could be rounded away before it reached a feature.
         sound = np.concatenate([block.samples for block in blocks]).reshape(-1, plan.STEP_SAMPLES)
-        return {"sound": Rows(blocks[0].index * plan.BLOCK_STEPS, sound)} | moment.extract(model, recording, blocks)
+        return {"sound": RowRange(blocks[0].index * plan.BLOCK_STEPS, sound)} | moment.extract(model, recording, blocks)
 
     past = moment.cut_off()
     before = extract(moment.recording, moment.decode(moment.recording))

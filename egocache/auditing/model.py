@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +13,10 @@ from torch import Tensor
 
 from egocache import plan
 from egocache.auditing.blame import describe_failure, raised_by_transformers
-from egocache.auditing.checks import Check, relative_error, worst_of_each
+from egocache.auditing.checks import LAYER_CUTOFF, Check, noise, relative_error, worst_of_each
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
-from egocache.backbones.qwen import thinker
-from egocache.backbones.qwen.audio import STEP_TOKENS
-from egocache.backbones.qwen.sizes import TOKEN_PIXELS
-from egocache.backbones.transformer.layers import Layer, Stream
+from egocache.backbones.transformer.layers import Layer, Residual
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
 from egocache.errors import EgocacheError, log
@@ -26,17 +24,8 @@ from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, earshot_of, frame_size_of, release_of
 from egocache.store.format import Audit
 
-if TYPE_CHECKING:
-    from egocache.backbones.qwen.stock import StockThinker
-
 LAYER_LIMIT = 1e-3
-LAYER_CUTOFF = 13  # a completed block, and a tail with a pair of frames
-PART_NAMES = {
-    **dict.fromkeys(("audio_tower", "apm"), "audio tower"),
-    **dict.fromkeys(("visual", "vpm"), "vision tower"),
-    **dict.fromkeys(("model", "llm.model"), "language model"),
-}
-LAYER_PAST_BLOCKS = 3  # of sound before that, which is enough for MiniCPM-o's floor to follow it
+LAYER_PAST_BLOCKS = 3  # of sound before the checked cutoff, which is enough for MiniCPM-o's floor to follow it
 Size = Picture | None  # of the frames
 
 
@@ -80,19 +69,11 @@ def check_model(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Col
             model = checkpoint.load(exact, settings.streams, size is not None)
         outputs = _check_outputs(stock, model, settings, size, checkpoint.tokenize(settings.query))
         yield from (*checks, *outputs)
-        if "global" in settings.streams and hasattr(stock, "processed_ids"):
+        if "global" in settings.streams and (prompt_check := release_of(settings).architecture.prompt_check):
             for each in {size, None} & set(sizes.values()):
-                yield from _check_prompts(stock, settings, each, checkpoint.tokenize(settings.query))
+                yield from resolve_name(prompt_check)(stock, settings, each, checkpoint.tokenize(settings.query))
         if set(settings.streams) != {"audio"}:
             yield from _check_frame_sizes(stock, settings, sizes)
-
-
-def _noise(blocks: int, size: Size) -> tuple[np.ndarray, np.ndarray | None]:
-    """Its loudness jumps by up to 80 dB from step to step, so that a wrong floor under the mels shows."""
-    random, steps = np.random.default_rng(0), blocks * plan.BLOCK_STEPS
-    samples = random.uniform(-1, 1, (steps, plan.STEP_SAMPLES)) * 10 ** random.uniform(-4.5, -0.5, (steps, 1))
-    frames = size and random.integers(0, 256, (blocks * plan.BLOCK_SLOTS, *size, 3), np.uint8)
-    return samples.astype(np.float32).ravel(), frames
 
 
 def _check_frame_sizes(stock: Reference, settings: Settings, sizes: dict[Size, Size]) -> Iterator[Check]:
@@ -102,37 +83,6 @@ def _check_frame_sizes(stock: Reference, settings: Settings, sizes: dict[Size, S
             yield Check("frame sizes that differ", int(ours != theirs), 0, where)
 
 
-def _check_prompts(stock: "StockThinker", settings: Settings, size: Size, query: Sequence[int]) -> Iterator[Check]:
-    """What each cutoff's last token can see in the packed tree: in warm-up, then at every phase of a block."""
-    moved = plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)
-    cutoffs = [1, LAYER_CUTOFF, *range(moved * plan.BLOCK_STEPS + 1, (moved + 1) * plan.BLOCK_STEPS + 1)]
-    windows = [plan.window(cutoff, settings.context, settings.refresh, size is not None) for cutoff in cutoffs]
-    config = stock.model.config
-    ids: dict[Segment | str, np.ndarray] = {name: np.array(each) for name, each in thinker.text_pieces(query).items()}
-    for segment in {segment for window in windows for segment in window}:
-        if isinstance(segment, Sound):
-            ids[segment] = np.full((segment.stop - segment.start) * STEP_TOKENS, config.audio_token_id)
-        else:
-            ids[segment] = np.full([side // TOKEN_PIXELS for side in size or ()], config.video_token_id)
-    tree, positions = thinker.lay_out(windows, {content: each.shape for content, each in ids.items()})
-    tokens = np.concatenate([ids[content].ravel() for content, _ in tree.pieces])
-    media = _noise(moved + 1, size)
-    for cutoff, last in zip(cutoffs, tree.last_tokens, strict=True):
-        inputs = stock.cutoff_inputs(*media, cutoff, settings.context, settings.refresh, query)
-        processed = stock.processed_ids(*media, cutoff, settings.context, settings.query)
-        seen = (tree.visibility.start <= last) & (last < tree.visibility.end)
-        for name, got, expected in (
-            (
-                "token ids that differ",
-                tokens[seen, None],
-                (inputs["input_ids"] if processed is None else processed).T.numpy(),
-            ),
-            ("positions that differ", positions[seen], stock.positions(inputs)[:, 0].T.numpy()),
-        ):
-            wrong = int((got != expected).any(1).sum()) if got.shape == expected.shape else math.inf
-            yield Check(name, wrong, 0, f"cutoff {cutoff}" if wrong else "")
-
-
 class _Comparing(Loader):
     """Loads a layer only while it runs, holds its output to stock's, and hands stock's on: each is judged alone."""
 
@@ -140,15 +90,17 @@ class _Comparing(Loader):
         super().__init__(checkpoint, ops, part)
         self._outputs, self._checks, self._part = outputs, checks, part
 
-    def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Stream]]:
-        def run(layer: str, *arguments: Any, **options: Any) -> Stream:
+    def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Residual]]:
+        def run(layer: str, *arguments: Any, **options: Any) -> Residual:
             got = build(layer)(*arguments, **options).total()
             expected = self._outputs.pop(self._prefix + layer).to(got.device)
             if len(expected) == len(arguments[1].residual):  # or the prompts differ, which must fail the check
                 expected = expected[options.get("keep", slice(None))]
             error = relative_error(got, expected, each_vector=True)
-            self._checks.append(Check(f"{PART_NAMES[self._part]}, a layer in float32", error, LAYER_LIMIT, layer))
-            return Stream.of(expected if math.isfinite(error) else got)
+            self._checks.append(
+                Check(f"{self.sizes.part_names[self._part]}, a layer in float32", error, LAYER_LIMIT, layer)
+            )
+            return Residual.of(expected if math.isfinite(error) else got)
 
         return [partial(run, f"{name}.{number}") for number in range(count)]
 
@@ -172,9 +124,9 @@ def _load_comparing(
 
 @torch.inference_mode()
 def _check_outputs(stock: Reference, model: Model, settings: Settings, size: Size, query: Sequence[int]) -> list[Check]:
-    samples, frames = _noise(plan.count_blocks(LAYER_CUTOFF), size)
+    samples, frames = noise(plan.count_blocks(LAYER_CUTOFF), size)
     before = min(LAYER_PAST_BLOCKS, earshot_of(settings))
-    past = Past(before * plan.BLOCK_STEPS, 3 * _noise(before, None)[0])
+    past = Past(before * plan.BLOCK_STEPS, 3 * noise(before, None)[0])
     checks = []
 
     def hear(sounds: Sequence[Sound]) -> Sequence[Tensor]:

@@ -20,7 +20,7 @@ from egocache.store.reader import Cache, CachedRecording
 BY_SLOT = ("visual", "person")  # the other arrays have a row a cutoff
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     """Consecutive rows of one array."""
 
     first: int
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Moment:
+class AuditedCutoff:
     recording: Recording
     stored: CachedRecording
     cutoff: int
@@ -55,7 +55,7 @@ class Moment:
         size, earshot = frame_size_of(self.settings, recording.picture), earshot_of(self.settings)
         return list(read_blocks(recording, blocks, size, Decoders(usable_cores()), earshot=earshot))
 
-    def extract(self, model: Model, recording: Recording, blocks: list[Block]) -> dict[str, Rows]:
+    def extract(self, model: Model, recording: Recording, blocks: list[Block]) -> dict[str, RowRange]:
         """The rows from the start of the cutoff's block on, in float32. `visual` is there if people need it."""
         featurize = Featurizer(model, self.settings, self.settings.streams)
         parts = [featurize([block], block.stop < self.cutoff) for block in blocks]
@@ -72,15 +72,15 @@ class Moment:
             pooled = pool_people(recording, cutoffs, tokens[recent], valid, tokens.shape[-1])
             rows |= {name: pooled[name] for name in ("pooled", "person")}
         first_slot, first_row = start * plan.BLOCK_SLOTS, cutoffs.start - 1
-        return {name: Rows(first_slot if name in BY_SLOT else first_row, rows[name]) for name in sorted(rows)}
+        return {name: RowRange(first_slot if name in BY_SLOT else first_row, rows[name]) for name in sorted(rows)}
 
 
-def choose_moments(cache: Cache, known: list[Recording], settings: Settings, count: int) -> list[Moment]:
+def choose_moments(cache: Cache, known: list[Recording], settings: Settings, count: int) -> list[AuditedCutoff]:
     """One in warm-up, and the others spread over the recordings and the phases of a block."""
     random, moments = np.random.default_rng(0), []
     for number in range(count):
         recording = known[number % len(known)]
         block = int(random.integers(plan.count_blocks(recording.cutoffs))) if number else 0
         cutoff = min(block * plan.BLOCK_STEPS + (7 * number + 2) % plan.BLOCK_STEPS + 1, max(1, recording.cutoffs - 1))
-        moments.append(Moment(recording, cache.recordings[recording.id], cutoff, settings))
+        moments.append(AuditedCutoff(recording, cache.recordings[recording.id], cutoff, settings))
     return moments

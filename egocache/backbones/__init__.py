@@ -1,7 +1,10 @@
-"""The models that can be run. Importing this table doesn't import torch."""
+"""The table of models that can be run. A row carries all that the rest of egocache needs to know about its model.
+
+Rows name their code as "module:name", so that importing the table doesn't import torch.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from egocache import plan
@@ -15,15 +18,21 @@ RESNET_STRIDE = 32
 
 @dataclass(frozen=True)
 class Architecture:
+    """What all sizes of one model have in common."""
+
     name: str  # part of its streams' ids
-    module: str  # under `backbones`; it has `open_weights`
+    opener: str  # a function from `Settings` to its `Weights`, which give the model and the stock reference
     streams: tuple[str, ...]
+    _: KW_ONLY
     # From a picture's height and width, and `frame_tokens`, to the size that frames are decoded at.
-    frame_size: Callable[[tuple[int, int], int], tuple[int, int]] = qwen_sizes.frame_size
+    frame_size: Callable[[tuple[int, int], int], tuple[int, int]] | None = None
+    token_pixels: int | None = None  # the side of one visual token in such a frame, where tokens form a grid
     unit: int = plan.BLOCK_STEPS  # the steps of media that it takes in together
     fixed: tuple[str, ...] = ()  # the settings that it has no use for
     earshot: int = 0  # how many blocks of earlier sound affect the way that it hears a sound
     recipe: int = 1  # raise it whenever the values of its streams change meaning
+    prompt_check: str | None = None  # a function that holds its packed prompts to those of the stock processor
+    stock_class: str | None = None  # the whole model in stock transformers, which the benchmark times
 
 
 class EncoderSizes(NamedTuple):
@@ -33,6 +42,8 @@ class EncoderSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Release:
+    """One row of the table: an architecture at one size, and where its weights are published."""
+
     architecture: Architecture
     sizes: Layout | EncoderSizes
     repository: str | None = None  # on huggingface.co; None for seeded random weights
@@ -41,21 +52,37 @@ class Release:
 
 
 def _resnet_size(picture: tuple[int, int], frame_tokens: int) -> tuple[int, int]:
-    """The size that gives Qwen's grid."""
+    """ResNet takes any size. We choose the one that gives Qwen's grid, so that the two can be compared."""
     rows, columns = qwen_sizes.frame_grid(picture, frame_tokens)
     return rows * RESNET_STRIDE, columns * RESNET_STRIDE
 
 
-QWEN = Architecture("qwen2.5-omni", "checkpoint", STREAMS)
+_CHECKPOINT = "egocache.backbones.checkpoint:open_checkpoint"
+QWEN = Architecture(
+    "qwen2.5-omni",
+    _CHECKPOINT,
+    STREAMS,
+    frame_size=qwen_sizes.frame_size,
+    token_pixels=qwen_sizes.TOKEN_PIXELS,
+    prompt_check="egocache.auditing.qwen_prompts:check_prompts",
+    stock_class="egocache.backbones.qwen.stock:StockThinker",
+)
 MINICPM = Architecture(
     "minicpm-o-4.5",
-    "checkpoint",
+    _CHECKPOINT,
     ("global", "audio"),
-    minicpm_sizes.frame_size,
-    plan.STEPS_PER_SECOND,
-    ("refresh", "query", "frame_tokens"),
+    frame_size=minicpm_sizes.frame_size,
+    unit=plan.STEPS_PER_SECOND,
+    fixed=("refresh", "query", "frame_tokens"),
     earshot=minicpm_sizes.BUFFER_SECONDS // plan.BLOCK_SECONDS + 1,  # a sound may begin in the block before
     recipe=2,
+)
+RESNET = Architecture(
+    "resnet50",
+    "egocache.backbones.encoders:Resnet.open",
+    ("visual", "people"),
+    frame_size=_resnet_size,
+    token_pixels=RESNET_STRIDE,
 )
 BACKBONES = {
     "qwen3b": Release(
@@ -81,16 +108,12 @@ _WAV2VEC2 = "facebook/wav2vec2-base-960h", "22aad52d435eb6dbaf354bdad9b0da84ce7d
 _WHISPER = "openai/whisper-base", "e37978b90ca9030d5170a5c07aadb050351a65bb", "Apache-2.0"
 _RESNET = "microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19", "Apache-2.0"
 AUDIO_ENCODERS = {
-    name: Release(Architecture(name, "encoders", ("audio",)), EncoderSizes(width), *origin)
-    for name, width, origin in (
-        ("wav2vec2", 5120, _WAV2VEC2),
-        ("wav2vec2-mean", 512, _WAV2VEC2),
-        ("whisper", 512, _WHISPER),
+    name: Release(Architecture(name, opener, ("audio",)), EncoderSizes(width), *origin)
+    for name, opener, width, origin in (
+        ("wav2vec2", "egocache.backbones.encoders:Wav2vec2.open", 5120, _WAV2VEC2),
+        ("wav2vec2-mean", "egocache.backbones.encoders:Wav2vec2Mean.open", 512, _WAV2VEC2),
+        ("whisper", "egocache.backbones.encoders:Whisper.open", 512, _WHISPER),
     )
 }
-VISUAL_ENCODERS = {
-    "resnet50": Release(
-        Architecture("resnet50", "encoders", ("visual", "people"), _resnet_size), EncoderSizes(2048), *_RESNET
-    )
-}
+VISUAL_ENCODERS = {"resnet50": Release(RESNET, EncoderSizes(2048), *_RESNET)}
 RELEASES = BACKBONES | AUDIO_ENCODERS | VISUAL_ENCODERS

@@ -10,9 +10,8 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ from egocache.errors import EgocacheError
 from egocache.settings import Settings, release_of
 from egocache.store import format
 from egocache.validation import entry, parse_json, refusing, typed
+from egocache.wording import explain_path
 
 INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "vocab.json", "merges.txt")
@@ -41,6 +41,8 @@ THREADS = 8
 
 
 class Checkpoint(Weights):
+    """The weights of a backbone, which runs on our own layers."""
+
     folder: Path | None = None
     stored_bytes = 2  # of one weight
 
@@ -53,7 +55,7 @@ class Checkpoint(Weights):
     def tensor(self, key: str) -> torch.Tensor: ...
 
     def merged(self, key: str) -> torch.Tensor:
-        """In float32, with the adapter added."""
+        """One weight in float32, with the adapter's change added."""
         weight, found = self.tensor(key).float(), re.fullmatch(PROJECTION.format(layers=r"\d+") + ".weight", key)
         if self.adapter and found and (pair := self.adapter.low_rank.pairs.get((int(found[1]), found[2]))):
             return weight + self.adapter.low_rank.scale * pair[1] @ pair[0]
@@ -62,9 +64,6 @@ class Checkpoint(Weights):
     def has_files(self, *patterns: str) -> bool:
         return self.folder is not None and all(any(self.folder.glob(pattern)) for pattern in patterns)
 
-    def module(self, name: str) -> ModuleType:
-        return import_module(f"egocache.backbones.{self.sizes.package}.{name}")
-
     def choose_ops(self, device: torch.device, dtype: torch.dtype, plain: bool) -> Ops:
         return choose_ops(device, dtype, self.sizes, plain)
 
@@ -72,12 +71,10 @@ class Checkpoint(Weights):
         self, ops: Ops, streams: Collection[str], video: bool, query: str = "", loader: Callable[..., Loader] = Loader
     ) -> Model:
         parts, load = self.sizes.needed_parts(streams, video), partial(loader, self, ops)
-        model: Model = self.module("model").Backbone(self.sizes, ops, parts, self.tokenize(query), load)
-        return model
+        return resolve_name(self.sizes.model)(self.sizes, ops, parts, self.tokenize(query), load)
 
     def reference(self, device: torch.device) -> AbstractContextManager[Reference]:
-        stock: AbstractContextManager[Reference] = self.module("stock").streamed_stock(self, device)
-        return stock
+        return resolve_name(self.sizes.reference)(self, device)
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
         parts = {part: self._digest(part) for part in self.sizes.needed_parts(streams)}
@@ -146,7 +143,7 @@ class FolderCheckpoint(Checkpoint):
         self.folder = folder
         path = folder / "config.json"
         if not path.is_file():
-            raise EgocacheError(f"{folder}: has no config.json, so it is not a checkpoint in the hub's layout")
+            raise EgocacheError(f"{folder}: has no config.json, so it is not a checkpoint. {explain_path(folder)}")
         with refusing(f"{path}: is not a {kind.title} config that can be run"):
             config = kind.hub_config(typed(parse_json(path.read_bytes()), dict))
             for section in (config, config.get("thinker_config")):
@@ -202,7 +199,7 @@ def needed_shards(folder: Path, sizes: Layout) -> list[str]:
     return sorted({name for key, name in weight_map.items() if sizes.hub_key(key) in needed})
 
 
-def open_weights(settings: Settings) -> Checkpoint:
+def open_checkpoint(settings: Settings) -> Checkpoint:
     release, folder = release_of(settings), settings.weights
     assert isinstance(release.sizes, Layout)
     if folder is None and release.repository:

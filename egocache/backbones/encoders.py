@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from egocache import plan
+from egocache.backbones import stock_encoders
 from egocache.backbones.interface import Model, Reference, Weights
-from egocache.backbones.stock_encoders import StockEncoder
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
 from egocache.backbones.weights.quiet import quiet_transformers
@@ -34,9 +34,16 @@ class Encoder(Weights):
     kind: ClassVar[str]  # the config's model_type
     part: ClassVar[str]  # what the keys of the weights that are used have in them
     arithmetic: ClassVar[tuple[str, ...]]  # the settings, of model or processor, that the weights' shapes don't show
+    stock_class: ClassVar[type[stock_encoders.StockEncoder]]  # what the audit holds it to
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder, self.settings = name, folder, dict[str, Any]()
+    @classmethod
+    def open(cls, settings: Settings) -> Self:
+        if (folder := settings.weights) is None:
+            (folder,) = {hub.fetch(release_of(settings), name).parent for name in FILES}
+        return cls(Path(folder))
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.settings = folder, dict[str, Any]()
         for path in (folder / PROCESSOR, folder / CONFIG):
             with refusing(f"{path}: is missing or damaged"):
                 if not path.is_file():
@@ -74,7 +81,7 @@ class Encoder(Weights):
     @contextmanager
     def reference(self, device: torch.device) -> Iterator[Reference]:
         with exact_convolutions(), quiet_transformers():
-            yield StockEncoder(self.name, self.folder, self.stock("AutoModel", device))
+            yield self.stock_class(self.folder, self.stock("AutoModel", device))
 
 
 class AudioEncoder(Encoder):
@@ -105,6 +112,7 @@ class AudioEncoder(Encoder):
 
 class Wav2vec2Mean(AudioEncoder):
     kind, part = "wav2vec2", "feature_extractor."
+    stock_class: ClassVar[type[stock_encoders.StockEncoder]] = stock_encoders.StockWav2vec2Mean
     arithmetic = ("do_normalize", "conv_stride", "feat_extract_norm", "feat_extract_activation")
 
     def _width(self) -> int:
@@ -121,7 +129,12 @@ class Wav2vec2Mean(AudioEncoder):
 
 
 class Wav2vec2(Wav2vec2Mean):
-    """EgoSpeak's form: the last ten frames side by side. The first cutoff has nine, after one of zeros."""
+    """EgoSpeak's form: the last ten frames side by side.
+
+    At t = 0.2 s only nine frames exist, so the row starts with one frame of zeros.
+    """
+
+    stock_class = stock_encoders.StockWav2vec2
 
     def _width(self) -> int:
         return STEP_FRAMES * super()._width()
@@ -134,7 +147,7 @@ class Wav2vec2(Wav2vec2Mean):
 class Whisper(AudioEncoder):
     """The encoder over one second and not its usual 30, which would be nearly all padding."""
 
-    kind, part = "whisper", "encoder."
+    kind, part, stock_class = "whisper", "encoder.", stock_encoders.StockWhisper
     arithmetic = ("encoder_attention_heads", "activation_function")
 
     def _width(self) -> int:
@@ -158,7 +171,7 @@ class Whisper(AudioEncoder):
 class Resnet(Encoder):
     """The last stage's map of the whole frame."""
 
-    kind, part = "resnet", ""
+    kind, part, stock_class = "resnet", "", stock_encoders.StockResnet
     arithmetic = ("image_mean", "image_std", "hidden_act", "downsample_in_first_stage", "downsample_in_bottleneck")
 
     def _width(self) -> int:
@@ -179,18 +192,3 @@ class Resnet(Encoder):
         model = Model()
         model.ops, model.see = ops, see
         return model
-
-
-ENCODERS: dict[str, type[Encoder]] = {
-    "wav2vec2": Wav2vec2,
-    "wav2vec2-mean": Wav2vec2Mean,
-    "whisper": Whisper,
-    "resnet50": Resnet,
-}
-
-
-def open_weights(settings: Settings) -> Encoder:
-    release, folder = release_of(settings), settings.weights
-    if folder is None:
-        (folder,) = {hub.fetch(release, name).parent for name in FILES}
-    return ENCODERS[release.architecture.name](release.architecture.name, Path(folder))

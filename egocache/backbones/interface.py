@@ -3,25 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.ops import Ops
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, release_of
-
-if TYPE_CHECKING:
-    from egocache.backbones.transformer.language import LanguageModel
 
 Picture = tuple[int, int]  # height and width
 
 
 class Model:
-    """On one device. It holds only what its streams need."""
+    """A model loaded on one device. It holds only the parts that its streams need."""
 
     ops: Ops
     # Samples from a step on, to each sound's tokens [tokens, width], as if it were alone.
@@ -30,11 +28,11 @@ class Model:
     see: Callable[[np.ndarray, int, Sequence[FramePair]], Tensor]
     # Windows and their media's tokens, to the last so many states at each readout [windows, layers, width].
     think: Callable[[Sequence[Sequence[Segment]], Mapping[Segment, Tensor], int], Tensor]
-    language: "LanguageModel"  # the one that it thinks with
+    language: LanguageModel  # the one that it thinks with
     hears_by_the_clock = False  # whether `hear` depends on how far into the recording a sound lies
 
     def summarise(self, heard: Sequence[Tensor]) -> Tensor:
-        """The rows of `audio`."""
+        """Turn what `hear` gave for each cutoff's last second into the rows of `audio`."""
         return torch.stack([tokens.mean(0, dtype=torch.float32) for tokens in heard])
 
 
@@ -48,31 +46,23 @@ class Past(NamedTuple):
 NO_PAST = Past()
 
 
-class Reference(Protocol):
-    """Stock transformers in float32, a pass a row. Media start at a block, and frames are resized."""
+class Reference:
+    """The model in stock transformers and float32, with one forward pass for each row.
 
-    def at_cutoff(
-        self,
-        samples: np.ndarray,
-        frames: np.ndarray | None,
-        cutoff: int,
-        context: int,
-        refresh: str,
-        layers: int,
-        query: Sequence[int],
-        past: Past,
-    ) -> Tensor: ...
+    It has the methods that its streams need. Its media start at a block, and its frames are already resized.
+    """
 
-    def audio(self, samples: np.ndarray, past: Past) -> Tensor: ...
+    at_cutoff: Callable[..., Tensor]  # a row of `global`; `StockThinker.at_cutoff` names the arguments
+    audio: Callable[[np.ndarray, Past], Tensor]  # a row of `audio`, from its second of samples
+    visual: Callable[[np.ndarray], Tensor]  # a row of `visual`, from its frame
 
     def frame_size(self, picture: Picture, frame_tokens: int) -> Picture | None:
-        """What the model's own processor resizes a picture to. None where it has no rule for it."""
-
-    def visual(self, frame: np.ndarray) -> Tensor: ...
+        """What the model's own processor resizes a picture to, or None where it has no rule for that."""
+        return None
 
 
 class Weights(ABC):
-    """Checked, but not yet read."""
+    """A model's weights, whose names and shapes have been checked but whose values are not yet read."""
 
     random = False
     width: int  # of its vectors
@@ -96,7 +86,5 @@ class Weights(ABC):
 
 
 def open_weights(settings: Settings) -> Weights:
-    """Of settings that name one model. It is downloaded unless they give a folder."""
-    module = import_module(f"egocache.backbones.{release_of(settings).architecture.module}")
-    weights: Weights = module.open_weights(settings)
-    return weights
+    """The weights of the one model that `settings` name. They are downloaded unless the settings give a folder."""
+    return resolve_name(release_of(settings).architecture.opener)(settings)

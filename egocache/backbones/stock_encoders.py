@@ -1,4 +1,4 @@
-"""The local encoders' reference: one window at a time, through each checkpoint's own processor."""
+"""The local encoders' references. They share no preprocessing, windowing or pooling with `encoders`."""
 
 from pathlib import Path
 from typing import Any
@@ -8,43 +8,52 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.interface import NO_PAST, Past, Picture
+from egocache.backbones.interface import NO_PAST, Past, Reference
 
 
-class StockEncoder:
-    """It shares no preprocessing, windowing or pooling with `encoders`."""
+class StockEncoder(Reference):
+    """It takes one window at a time, through the checkpoint's own processor."""
 
-    def __init__(self, name: str, folder: Path, model: Any) -> None:
-        from transformers import AutoFeatureExtractor, AutoImageProcessor
+    processor = "AutoFeatureExtractor"
 
-        self._name, self._model = name, model
-        self._prepare = (AutoImageProcessor if name == "resnet50" else AutoFeatureExtractor).from_pretrained(folder)
+    def __init__(self, folder: Path, model: Any) -> None:
+        import transformers
 
-    def at_cutoff(self, *_: Any, **__: Any) -> Tensor:
-        raise NotImplementedError("a local encoder has no global stream")
+        self._model, self._prepare = model, getattr(transformers, self.processor).from_pretrained(folder)
 
-    def frame_size(self, picture: Picture, frame_tokens: int) -> None:
-        """Its own processor would crop the picture, so ours is a choice that it can't check."""
 
+class StockWav2vec2Mean(StockEncoder):
     @torch.inference_mode()
     def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
-        if self._name == "whisper":
-            return self._whisper(samples).mean(0).cpu()
         sound = self._prepare(samples, sampling_rate=16_000, return_tensors="pt")["input_values"]
-        frames = self._model.feature_extractor(sound.to(self._model.device))[0].T.cpu()
-        if self._name == "wav2vec2-mean":
-            return frames.mean(0)
+        return self._row(self._model.feature_extractor(sound.to(self._model.device))[0].T.cpu())
+
+    def _row(self, frames: Tensor) -> Tensor:
+        return frames.mean(0)
+
+
+class StockWav2vec2(StockWav2vec2Mean):
+    def _row(self, frames: Tensor) -> Tensor:
         return torch.cat([torch.zeros_like(frames[:1]), frames])[-10:].flatten()
 
-    def _whisper(self, samples: np.ndarray) -> Tensor:
-        """Its forward pass insists on 30 s, so its parts are run on one second."""
+
+class StockWhisper(StockEncoder):
+    @torch.inference_mode()
+    def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
+        """Whisper's forward pass insists on 30 s, so its parts are run on one second."""
         mels = self._prepare(samples, sampling_rate=16_000, max_length=16_000, return_tensors="pt")["input_features"]
         encoder = self._model.encoder
         states = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(mels.to(self._model.device))))).mT
         states = states + encoder.embed_positions.weight[:50]
         for layer in encoder.layers:
             states = layer(states, None)
-        return encoder.layer_norm(states)[0, : len(samples) // 320]
+        return encoder.layer_norm(states)[0, : len(samples) // 320].mean(0).cpu()
+
+
+class StockResnet(StockEncoder):
+    """Its own processor would crop the picture, so it can't check our choice of frame size."""
+
+    processor = "AutoImageProcessor"
 
     @torch.inference_mode()
     def visual(self, frame: np.ndarray) -> Tensor:

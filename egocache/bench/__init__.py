@@ -2,7 +2,6 @@
 
 import csv
 import multiprocessing
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,7 +14,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from egocache.backbones import QWEN
 from egocache.backbones.checkpoint import write_random_weights
 from egocache.bench import stages
 from egocache.bench.files import write_easycom_like
@@ -39,37 +37,37 @@ def run_benchmark(
     if video is not None and probe_video(video) is None:
         raise EgocacheError(f"{video}: has no video stream")
     devices = choose_devices(execution.devices)
-    if devices[0].type == "cpu" and settings.backbone != "tiny":
+    if devices[0].type == "cpu" and release_of(settings).repository:
         log.warning("on a CPU this takes days and 40 GB of memory; try --backbone tiny --minutes 2")
     with tempfile.TemporaryDirectory(prefix="egocache-bench-", dir=scratch) as name:
         folder = Path(name)
         settings = replace(settings, weights=folder / "weights", dtype=default_dtype(devices))
         if video is None:
             inputs = Inputs(dataset="easycom", root=folder / "files")
-            _apart(write_easycom_like, inputs.root, minutes)
+            _in_own_process(write_easycom_like, inputs.root, minutes)
         else:
             inputs = Inputs(manifest=folder / "manifest.csv")
             with (folder / "manifest.csv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([["id", "video"], ["video", video.resolve()]])
-        _apart(write_random_weights, settings.backbone, settings.weights)
+        _in_own_process(write_random_weights, settings.backbone, settings.weights)
         return measure(inputs, settings, execution, folder / "cache", stock)
 
 
 def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Path, stock: bool) -> Figures:
     """Every stage, on recordings and weights that are on disk."""
     figures: Figures = {"backbone": settings.backbone, "dtype": settings.dtype, "random_weights": True}
-    figures |= _apart(stages.decoding, inputs, settings, execution)
-    figures |= _apart(stages.model_alone, inputs, settings, execution)
-    figures |= _apart(stages.files_to_cache, inputs, settings, execution, cache, time.time())
-    stock &= release_of(settings).architecture is QWEN  # stock transformers has no other
-    figures |= _apart(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
+    figures |= _in_own_process(stages.decoding, inputs, settings, execution)
+    figures |= _in_own_process(stages.model_alone, inputs, settings, execution)
+    figures |= _in_own_process(stages.files_to_cache, inputs, settings, execution, cache, time.time())
+    stock &= release_of(settings).architecture.stock_class is not None
+    figures |= _in_own_process(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
     steady = figures["files_to_cache_ms"]
     figures["times_stock"] = figures["stock_ms"] / steady if stock and steady else None
     return figures | {"versions": {name: version(name) for name in ("egocache", "torch", "transformers", "av")}}
 
 
-def _apart(stage: Callable[..., T], *arguments: Any) -> T:
-    print(f"{stage.__name__.replace('_', ' ')} ...", file=sys.stderr)
+def _in_own_process(stage: Callable[..., T], *arguments: Any) -> T:
+    log.info(f"running the stage `{stage.__name__.replace('_', ' ')}`")
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(stage, *arguments).result()
@@ -92,8 +90,8 @@ def tabulate(figures: Figures) -> str:
         ("peak GPU memory", "gpu_memory_gb", "{:.1f} GB"),
     )
     title = (
-        "{backbone} with RANDOM WEIGHTS in {dtype} on {device}, {cores} cores, {kernels} kernels, {batch} block(s) a "
-        "batch\n{minutes:.1f} minutes of {video[width]} x {video[height]} video at {video[mbit_per_s]:.1f} Mbit/s, "
+        "{backbone} with RANDOM WEIGHTS in {dtype} on {device}, {cores} cores, {kernels} kernels, batches of {batch}\n"
+        "{minutes:.1f} minutes of {video[width]} x {video[height]} video at {video[mbit_per_s]:.1f} Mbit/s, "
         "decoded on the {decoder}"
     )
     lines = (f"{name:18}{'-' if figures[key] is None else form.format(figures[key])}" for name, key, form in rows)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from egocache import plan
 from egocache.backbones.interface import open_weights
+from egocache.backbones.weights.quiet import quiet_transformers
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, device_name, running_on
 from egocache.errors import EgocacheError
 from egocache.extraction.batching import Batcher
 from egocache.extraction.job import extract
 from egocache.features.featurizer import Featurizer
+from egocache.features.loading import load_model
 from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.recordings import Recording
-from egocache.settings import Execution, Settings, frame_size_of
+from egocache.settings import Execution, Settings, frame_size_of, release_of
 from egocache.store import format
 from egocache.store.reader import open_cache
 
@@ -77,11 +80,10 @@ def decoding(inputs: Inputs, settings: Settings, execution: Execution) -> Figure
 def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
     """Decoded blocks in host memory to rows in host memory, with the context full."""
     (device,), dtype = choose_devices(execution.devices), getattr(torch, str(settings.dtype))
-    checkpoint = open_weights(settings)
-    decoded = list(_decode(_recordings(inputs)[0], settings, 4))
+    decoded = list(_decode(recording := _recordings(inputs)[0], settings, 4))
     batch = place(settings, device, execution).batch
     with running_on(device, execution.gpu_memory):
-        model = checkpoint.load(checkpoint.choose_ops(device, dtype, execution.plain), settings.streams, video=True)
+        model, _ = load_model(open_weights(settings), settings, device, [recording.picture], execution.plain, False)
         featurize, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, batch)
         done = 0
 
@@ -127,14 +129,9 @@ def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def stock_loop(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
     """A pass a cutoff over decoded media, for `global` alone. The first block warms up, and two are timed."""
-    from transformers.utils import logging
-
-    from egocache.backbones.qwen.stock import StockThinker
-
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    (device,) = choose_devices(execution.devices)
-    stock = StockThinker.load(Path(str(settings.weights)), str(device), getattr(torch, str(settings.dtype)))
+    (device,), stock_class = choose_devices(execution.devices), release_of(settings).architecture.stock_class
+    with quiet_transformers():
+        stock = resolve_name(str(stock_class)).load(settings.weights, str(device), getattr(torch, str(settings.dtype)))
     full = plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)
     decoded = list(_decode(_recordings(inputs)[0], settings, full + 2))
     samples = np.concatenate([block.samples for block in decoded])

@@ -100,7 +100,7 @@ class Row:
         return round(self.number(column, " (in seconds)") * MICROSECONDS)
 
 
-class _Record(NamedTuple):
+class _CsvRecord(NamedTuple):
     """What the CSV rules make one row of. A quoted cell can run over several lines."""
 
     number: int  # of its first line
@@ -130,7 +130,7 @@ def read_table(
     raise EgocacheError(f"{path}: found no CSV header line with the columns {wanted}{hint}")
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[_Record]:
+def _records(path: Path, text: str, delimiter: str) -> Iterator[_CsvRecord]:
     taken: list[str] = []
 
     def lines() -> Iterator[str]:
@@ -142,7 +142,7 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[_Record]:
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            yield _Record(reader.line_num - len(taken) + 1, cells, taken.copy())
+            yield _CsvRecord(reader.line_num - len(taken) + 1, cells, taken.copy())
             taken.clear()
     except csv.Error as error:
         if len(taken) > 1:
@@ -151,8 +151,8 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[_Record]:
 
 
 def _refuse_swallowed_rows(
-    path: Path, delimiter: str, telling: list[int], values: re.Pattern[str], record: _Record, rows: int = 1
-) -> _Record:
+    path: Path, delimiter: str, telling: list[int], values: re.Pattern[str], record: _CsvRecord, rows: int = 1
+) -> _CsvRecord:
     def is_a_row(line: str) -> bool:
         cells = line.split(delimiter)
         return any(values.fullmatch(cells[place].strip(' "\n')) for place in telling if place < len(cells))
@@ -172,7 +172,7 @@ def _stray_quote(path: Path, line: int) -> EgocacheError:
     return EgocacheError(f'{path}, line {line}: opens a quote (") that swallows what follows it; close it or remove it')
 
 
-def _rows(path: Path, header: list[str], records: Iterator[_Record]) -> Iterator[Row]:
+def _rows(path: Path, header: list[str], records: Iterator[_CsvRecord]) -> Iterator[Row]:
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise EgocacheError(f"{path}: has two columns named {twice[0]}")
     marks: dict[str, str] = {}

@@ -15,9 +15,10 @@ from egocache.features.placement import BATCH_SIZES
 from egocache.media.blocks import Block
 from egocache.settings import Settings, release_of
 from egocache.store.format import SHARD_BLOCKS
+from egocache.wording import counted
 
 
-class Rows:
+class PendingRows:
     """A batch's features on their way to the host."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -51,7 +52,7 @@ class Batcher:
 
     def run(
         self, featurize: Featurizer, blocks: Iterator[Block], span: range, context_only: bool = False
-    ) -> Iterator[tuple[int, Rows]]:
+    ) -> Iterator[tuple[int, PendingRows]]:
         """Take the blocks of `span`, which lies within one shard. Yields each batch's count of cutoffs and its rows."""
         waiting: list[Block] = []
         start = span.start
@@ -61,7 +62,7 @@ class Batcher:
             rows, history = None, featurize.history
             # Shrink outside the handler, whose traceback would keep the failed batch in memory.
             with contextlib.suppress(torch.OutOfMemoryError):
-                rows = Rows(featurize(waiting[:count], context_only))
+                rows = PendingRows(featurize(waiting[:count], context_only))
             if rows is None:
                 featurize.history = history
                 self._shrink(count)
@@ -76,5 +77,5 @@ class Batcher:
                 "What was finished is kept"
             )
         self.size = next(size for size in BATCH_SIZES if size < failed)
-        log.warning(f"out of GPU memory; going on with {self.size} block(s) a batch")
+        log.warning(f"out of GPU memory; going on with {counted(self.size, 'block')} a batch")
         torch.cuda.empty_cache()

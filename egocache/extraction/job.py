@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,13 +17,15 @@ from egocache.errors import EgocacheError, log
 from egocache.extraction.parallel import run_workers, share_out
 from egocache.extraction.worker import Assignment
 from egocache.features.identity import identify_streams, layouts, stream_settings
-from egocache.features.placement import Placement, place
+from egocache.features.placement import place
 from egocache.media.decoders import usable_cores
 from egocache.progress import progress_bar
-from egocache.recordings import Dataset, Recording
+from egocache.recordings import Dataset
 from egocache.settings import Execution, Settings, by_model, model_of, release_of
 from egocache.store.destination import check_destination, stored_dtype, update_index
 from egocache.store.format import ArrayLayout, Stream
+
+SECONDS_A_LINE = 60  # a redirected log has no progress bar, and gets a line this often
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Summary:
     widths: Mapping[str, int] = field(default_factory=dict)  # of each stream's vectors
     setups: Sequence[str] = ()  # a sentence for each model and device: its dtype, kernels and memory
     overview: str = ""  # a table of each recording's speakers, minutes of speech and box coverage
+    synthetic: bool = False  # the recordings come from `egocache sample`
 
     @property
     def hours(self) -> float:
@@ -73,7 +77,15 @@ def extract(
     index, count = execution.shard
     mine = share_out(dataset.recordings, count)[index]
     for part, checkpoint in begin_cache(dataset, settings, summary.cache):
-        extracted, faults = _run_model(summary.cache, mine, part, checkpoint, execution, placements[model_of(part)])
+        own = placements[model_of(part)]
+        cores = max(1, usable_cores() // len(own))
+        assignments = [
+            Assignment(root, share, part, execution, checkpoint, each.device, each.batch, cores, settings.streams)
+            for each, share in zip(own, share_out(mine, len(own)), strict=True)
+            if share
+        ]
+        title = "extracting" if part.backbone else f"extracting {model_of(part)}"
+        extracted, faults = _run_with_progress(assignments, title, execution.progress)
         summary = replace(summary, extracted=max(summary.extracted, extracted), faults={**summary.faults, **faults})
         mine = [recording for recording in mine if recording.id not in faults]
     return summary
@@ -95,31 +107,20 @@ def with_dtype(settings: Settings, root: Path, default: str | None) -> Settings:
     return replace(settings, dtype=stored_dtype(root, settings.backbone, settings.streams) or default)
 
 
-def _run_model(
-    root: Path,
-    mine: Sequence[Recording],
-    settings: Settings,
-    checkpoint: Weights,
-    execution: Execution,
-    placements: Sequence[Placement],
-) -> tuple[int, dict[str, str]]:
-    """How many cutoffs went through it, and why each failed recording did."""
-    cores = max(1, usable_cores() // len(placements))
-    assignments = [
-        Assignment(root, share, settings, execution, checkpoint, placement.device, placement.batch, cores)
-        for placement, share in zip(placements, share_out(mine, len(placements)), strict=True)
-        if share
-    ]
-    extracted = 0
-    title = "extracting" if settings.backbone else f"extracting {model_of(settings)}"
-    total = sum(recording.cutoffs for recording in mine)
-    with progress_bar(title, "cutoffs", total=total, shown=execution.progress) as bar:
+def _run_with_progress(assignments: Sequence[Assignment], title: str, shown: bool) -> tuple[int, dict[str, str]]:
+    """Returns how many cutoffs went through the model, and why each failed recording did."""
+    left = sum(recording.cutoffs for each in assignments for recording in each.recordings)
+    extracted, last_line = 0, time.monotonic()
+    with progress_bar(title, "cutoffs", total=left, shown=shown) as bar:
 
         def report(done: int, skipped: int) -> None:
-            nonlocal extracted
-            extracted += done
-            bar.total -= skipped
+            nonlocal extracted, left, last_line
+            extracted, left = extracted + done, left - done - skipped
+            bar.total = extracted + left
             bar.update(done)
+            if shown and bar.disable and time.monotonic() - last_line > SECONDS_A_LINE:
+                last_line = time.monotonic()
+                log.info(f"{title}: {extracted:,} cutoffs are done, and {left:,} are left")
 
         faults = run_workers(assignments, report)
     return extracted, faults
@@ -138,13 +139,14 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
         widths |= dict.fromkeys(part.streams, width)
     dataset = read_dataset(inputs)
     streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
+    models = {name: model_of(part) for part in parts for name in part.streams}
     existing = check_destination(root, dataset, streams)
 
     size, by_split = 0, dict[str, int]()
     for recording in dataset.recordings:
         arrays: dict[str, ArrayLayout] = {}
         for name, own in streams.items():
-            arrays |= layouts(name, own, widths[name], recording)
+            arrays |= layouts(name, models[name], own, widths[name], recording)
         size += sum(layout.bytes for layout in arrays.values())
         by_split[recording.split] = by_split.get(recording.split, 0) + recording.cutoffs
     free = shutil.disk_usage(next(path for path in (root, *root.absolute().parents) if path.exists())).free
@@ -153,7 +155,8 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
     blocks = sum(recording.cutoffs // plan.BLOCK_STEPS for recording in dataset.recordings)
     cutoffs = sum(by_split.values())
     counts = len(dataset.recordings), cutoffs, by_split, blocks
-    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths, overview=overview(dataset.recordings))
+    table = overview(dataset.recordings)
+    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic)
 
 
 def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> list[tuple[Settings, Weights]]:

@@ -10,7 +10,7 @@ from typing import cast
 
 import torch
 
-from egocache.errors import EgocacheError
+from egocache.errors import EgocacheError, log
 from egocache.extraction.worker import Assignment, Report, Worker
 from egocache.recordings import Recording
 
@@ -37,7 +37,7 @@ def run_workers(assignments: Sequence[Assignment], report: Report) -> dict[str, 
     try:
         for assignment in assignments:
             receiver, sender = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_work, args=(assignment, sender)))
+            processes.append(context.Process(target=_work, args=(assignment, sender, log.getEffectiveLevel())))
             processes[-1].start()
             sender.close()
             running[receiver] = assignment.device
@@ -65,8 +65,9 @@ def run_workers(assignments: Sequence[Assignment], report: Report) -> dict[str, 
     return faults
 
 
-def _work(assignment: Assignment, parent: Connection) -> None:
+def _work(assignment: Assignment, parent: Connection, log_level: int) -> None:
     """Sends progress, and last its faults or its error. If the parent is gone, the next message ends it."""
+    log.setLevel(log_level)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     torch.set_num_threads(min(assignment.cores, torch.get_num_threads()))

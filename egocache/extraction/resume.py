@@ -23,7 +23,7 @@ from egocache.store.writer import RecordingWriter
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ShardRun:
     """Consecutive missing shards, and the blocks before them that give their context."""
 
     lead_in: range
@@ -31,10 +31,12 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Todo:
+class Missing:
+    """What is still missing in one recording."""
+
     writer: RecordingWriter
     streams: list[str]  # that need the model
-    stretches: list[Stretch]
+    stretches: list[ShardRun]
     pool_again: list[int]  # shards of `people` to make from stored tokens
 
 
@@ -43,7 +45,7 @@ def shard_blocks(shard: int, recording: Recording) -> range:
 
 
 def _current_streams(root: Path) -> Mapping[str, Stream]:
-    """Another command may have added one. cache.json lists every recording, so it is parsed only when it changes."""
+    """Another command may add a stream meanwhile. cache.json is long, so it is parsed only when it has changed."""
     with (root / CACHE_FILE).open("rb") as file:  # NFS may answer from memory about a file that isn't open
         stat = os.fstat(file.fileno())
     return _parsed_streams(root.absolute(), (stat.st_ino, stat.st_size, stat.st_ctime_ns))
@@ -55,7 +57,7 @@ def _parsed_streams(root: Path, _version: tuple[int, ...]) -> Mapping[str, Strea
 
 
 class Claim:
-    """Starts at once, in the background. Releasing the lock is left to whoever does the last write."""
+    """Locks a recording and starts to decode it in the background. Whoever does the last write releases the lock."""
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class Claim:
         decoders: Decoders,
     ) -> None:
         self.recording, self.lock = recording, lock
-        self.todo: Future[Todo | None] = Future()  # None where another process holds the recording
+        self.todo: Future[Missing | None] = Future()  # None where another process holds the recording
         self._root, self._settings, self._all_streams, self._lead_in = root, settings, all_streams, lead_in
         self.blocks = Background(self._decode(decoders, decoders.next_in_line()), SHARD_BLOCKS)
 
@@ -89,12 +91,13 @@ class Claim:
             blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)
             yield from read_blocks(self.recording, blocks, size, decoders, place, sound, earshot_of(self._settings))
 
-    def _take(self) -> Todo | None:
+    def _take(self) -> Missing | None:
         if not self.lock.take():
             return None
         streams = _current_streams(self._root)
         arrays = {
-            name: layouts(name, stream.settings, stream.width, self.recording) for name, stream in streams.items()
+            name: layouts(name, stream.backbone, stream.settings, stream.width, self.recording)
+            for name, stream in streams.items()
         }
         writer = RecordingWriter(self._root, self.recording, streams, arrays, self._settings.streams, self._all_streams)
         missing = {name: writer.missing_shards(name) for name in self._settings.streams}
@@ -105,7 +108,7 @@ class Claim:
         for _, run in itertools.groupby(shards, lambda shard: shard - shards.index(shard)):
             consecutive = list(run)
             first = consecutive[0] * SHARD_BLOCKS
-            stretches.append(Stretch(range(self._lead_in(first), first), consecutive))
+            stretches.append(ShardRun(range(self._lead_in(first), first), consecutive))
         # Streams share batches, so mending one to the bit takes the others too. Adding one doesn't.
         mending = any(shards and writer.is_begun(name) for name, shards in missing.items())
-        return Todo(writer, [name for name in missing if missing[name] or mending], stretches, pool_again)
+        return Missing(writer, [name for name in missing if missing[name] or mending], stretches, pool_again)

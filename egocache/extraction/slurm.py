@@ -26,7 +26,7 @@ class Slurm:
 
 
 @dataclass(frozen=True)
-class Share:
+class SlurmTask:
     inputs: Inputs
     settings: Settings
     out: Path
@@ -106,7 +106,7 @@ def submit(
     count = min(slurm.jobs, len(dataset.recordings))
     devices = ["cuda" if on_gpu else "cpu"]
     shares = [
-        Share(inputs, settings, root, replace(execution, shard=(i, count), devices=devices)) for i in range(count)
+        SlurmTask(inputs, settings, root, replace(execution, shard=(i, count), devices=devices)) for i in range(count)
     ]
     try:
         return executor.submit_array(shares), logs

@@ -18,8 +18,8 @@ from egocache import plan
 from egocache.backbones.interface import Model, Weights
 from egocache.devices import device_name, running_on
 from egocache.errors import log
-from egocache.extraction.batching import Batcher, Rows
-from egocache.extraction.resume import Claim, Todo, shard_blocks
+from egocache.extraction.batching import Batcher, PendingRows
+from egocache.extraction.resume import Claim, Missing, shard_blocks
 from egocache.features.featurizer import Featurizer
 from egocache.features.loading import load_model
 from egocache.media.decoders import Decoders
@@ -29,6 +29,7 @@ from egocache.settings import Execution, Settings
 from egocache.store import format
 from egocache.store.files import lock
 from egocache.store.pooling import pool_people
+from egocache.wording import counted
 
 CLAIMS_AT_ONCE = 3  # the later ones keep the cores busy as a recording ends
 
@@ -46,7 +47,7 @@ class Assignment:
     device: torch.device
     batch: int
     cores: int
-    all_streams: Sequence[str] = ()  # that the command makes, in this model's pass or another's
+    all_streams: Sequence[str]  # that the command makes, in this model's pass or another's
 
 
 class Worker:
@@ -74,7 +75,7 @@ class Worker:
         try:
             with running_on(job.device, job.execution.gpu_memory), self._writing:
                 if held := extract_all(job.recordings):
-                    log.warning(f"waiting for {len(held)} recording(s) that another process is writing")
+                    log.warning(f"waiting for {counted(len(held), 'recording')} that another process is writing")
                 while held:
                     time.sleep(1)
                     held = extract_all(held)
@@ -135,7 +136,7 @@ class Worker:
         if self._last_write is not None:
             self._last_write.result()
 
-    def _store(self, todo: Todo, shard: int, before: Rows | None, batches: list[Rows]) -> None:
+    def _store(self, todo: Missing, shard: int, before: PendingRows | None, batches: list[PendingRows]) -> None:
         parts = [batch.wait() for batch in batches]
         earlier = before.wait() if before else parts[0]
         # Pooling needs the row before the shard. Joining it on here spares a second copy of all the tokens.
@@ -155,7 +156,7 @@ class Worker:
         }
         todo.writer.write_shard(shard, rows, todo.streams, provenance)
 
-    def _pool_again(self, todo: Todo, shard: int) -> None:
+    def _pool_again(self, todo: Missing, shard: int) -> None:
         stored = todo.writer.stored()
         cutoffs = format.shard_cutoffs(shard, stored.cutoffs)
         slots = np.arange(plan.recent_slots(cutoffs[0])[0], plan.count_slots(cutoffs[-1])).clip(0)
@@ -163,7 +164,7 @@ class Worker:
         recent = {name: stored.read(name, slots[0], slots[-1] + 1)[slots - slots[0]] for name in names}
         todo.writer.write_shard(shard, self._pool(todo, shard, recent), ["people"], None)
 
-    def _pool(self, todo: Todo, shard: int, recent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _pool(self, todo: Missing, shard: int, recent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """`recent` starts one slot before the shard. Before the first shard, any filler will do there."""
         recording, valid = todo.writer.recording, recent["frame_valid"]
         valid[0] &= shard > 0

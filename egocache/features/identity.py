@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from egocache.backbones import RELEASES
-from egocache.backbones.qwen.sizes import frame_grid
+from egocache.backbones import RELEASES, Release
 from egocache.errors import EgocacheError
 from egocache.recordings import Dataset, Recording
 from egocache.settings import MODEL_FIELDS, Settings, model_of, release_of
@@ -63,12 +62,24 @@ def can_pool(streams: Mapping[str, Stream]) -> bool:
     return all(people[key] == value for key, value in visual.items() if key != "recipe")
 
 
-def layouts(name: str, settings: Mapping[str, Any], width: int, recording: Recording) -> dict[str, ArrayLayout]:
-    picture, tokens = recording.picture, settings.get("frame_tokens")
-    grid = frame_grid(picture, tokens) if picture and tokens else None
-    return format.array_layouts(
-        name, width, recording.cutoffs, settings.get("layers", 0), grid, recording.annotations.tracks
-    )
+def layouts(
+    name: str, model: str, settings: Mapping[str, Any], width: int, recording: Recording
+) -> dict[str, ArrayLayout]:
+    """The arrays that one stream has in one recording."""
+    grid = None
+    if name == "visual" and recording.picture:
+        architecture = _release(name, model).architecture
+        assert architecture.frame_size and architecture.token_pixels
+        height, across = architecture.frame_size(recording.picture, settings["frame_tokens"])
+        grid = height // architecture.token_pixels, across // architecture.token_pixels
+    layers, tracks = settings.get("layers", 0), recording.annotations.tracks
+    return format.array_layouts(name, width, recording.cutoffs, layers, grid, tracks)
+
+
+def _release(stream: str, model: str) -> Release:
+    if model not in RELEASES:
+        raise EgocacheError(f"the {stream} stream is of {model!r}, which this egocache lacks; upgrade it")
+    return RELEASES[model]
 
 
 def settings_for(
@@ -79,8 +90,7 @@ def settings_for(
     for name, stream in streams.items():
         own = {key: stream.settings[key] for key in (*STREAM_SETTINGS[name], "dtype") if key in stream.settings}
         own |= {field: stream.backbone if stream.backbone in table else None for field, table in MODEL_FIELDS.items()}
-        if not any(own[field] for field in MODEL_FIELDS):
-            raise EgocacheError(f"the {name} stream is of {stream.backbone!r}, which this egocache lacks; upgrade it")
+        _release(name, stream.backbone)
         agreeing = (group for group in groups if all(group[1].get(key, value) == value for key, value in own.items()))
         if (group := next(agreeing, None)) is None:
             groups.append(group := ([], {}))

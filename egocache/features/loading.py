@@ -1,4 +1,4 @@
-"""Weights to a model on a device, audited on the way. Extraction, tuning and live use all load through here."""
+"""Weights to a model on a device, audited on the way. Everything that runs a model loads it here."""
 
 from collections.abc import Collection
 

@@ -14,8 +14,8 @@ from egocache import plan
 from egocache.devices import choose_devices
 from egocache.errors import EgocacheError
 from egocache.features.identity import settings_for
-from egocache.live.rows import Box, Cutoff, RowMaker
-from egocache.media.audio import MAX_AMPLITUDE, MAX_LATENESS, as_float
+from egocache.live.rows import Corners, Cutoff, RowMaker
+from egocache.media.audio import MAX_AMPLITUDE, MAX_LATENESS, Jitter, as_float
 from egocache.media.probe import MAX_RATE, MAX_SIDE, MIN_RATE
 from egocache.media.resample import CausalResampler
 from egocache.settings import Execution
@@ -24,7 +24,7 @@ from egocache.store.format import Stream
 GAP = Fraction(1)  # seconds without sound that start a new recording
 MAX_WAITING_BYTES, MAX_WAITING_BOXES = 2e9, 100_000
 Time = float | Fraction
-Picture = np.ndarray | Callable[[], np.ndarray]
+Frame = np.ndarray | Callable[[], np.ndarray]
 
 
 def _exact(time: Time) -> Fraction:
@@ -34,7 +34,7 @@ def _exact(time: Time) -> Fraction:
 
 
 class LiveFeatures:
-    """Give a stretch's frames and boxes before its sound. Times are seconds on one clock."""
+    """Features of media as it arrives. Add frames and boxes before the sound of the same time, on one clock."""
 
     def __init__(
         self,
@@ -56,8 +56,8 @@ class LiveFeatures:
         self._rate, self._picture, self._boxed = int(rate), picture, boxes
         parts = settings_for(streams, weights=weights, adapter=adapter)
         self._rows = RowMaker(streams, parts, picture, choose_devices(execution.devices)[0], execution.plain)
-        self._frames: deque[tuple[Fraction, Picture]] = deque()
-        self._boxes: deque[tuple[Fraction, Mapping[Hashable, Box]]] = deque()
+        self._frames: deque[tuple[Fraction, Frame]] = deque()
+        self._boxes: deque[tuple[Fraction, Mapping[Hashable, Corners]]] = deque()
         self._restart(Fraction(0))
 
     def reset(self, time: Time = 0) -> None:
@@ -72,10 +72,10 @@ class LiveFeatures:
         # The resampler takes whole samples in and out. At a rate such as 44,056 Hz that is a second, and not a step.
         self._span_steps = plan.STEPS_PER_SECOND // math.gcd(self._rate, plan.STEPS_PER_SECOND)
         self._span, self._real = np.zeros(self._samples_before(self._span_steps), np.float32), False
-        self._latest: tuple[Fraction, Picture] | None = None
+        self._latest: tuple[Fraction, Frame] | None = None
         self._rows.restart(zero)
 
-    def add_frame(self, picture: Picture, time: Time) -> None:
+    def add_frame(self, picture: Frame, time: Time) -> None:
         """Upright RGB bytes [height, width, 3], or a function that gives them if the frame is ever shown."""
         if self._picture is None:
             raise EgocacheError("to take frames, give `picture=(height, width)` at the start")
@@ -103,14 +103,12 @@ class LiveFeatures:
             raise EgocacheError(f"the sound is {samples.dtype} {samples.shape}; give one channel of floats or of int16")
         if not (np.abs(samples := as_float(samples, samples.dtype)) < MAX_AMPLITUDE).all():
             raise EgocacheError("the sound has samples that are NaN, infinite or absurdly large")
-        hole = 0 if time is None else math.ceil(self._samples_until(time))
-        jitter = math.floor(MAX_LATENESS * self._rate)
-        # A Fraction is a file's own stamp, and there even a short hole is real.
-        if -jitter <= hole <= (0 if isinstance(time, Fraction) else jitter):
-            hole = 0
-        return self._write(np.zeros(max(0, hole), np.float32), False, skip) + self._write(
-            samples[max(0, -hole) :], True, skip
-        )
+        gap = 0 if time is None else math.ceil(self._samples_until(time))
+        # A Fraction is a file's own exact stamp. A float comes from a clock that jitters both ways.
+        tick = 1 if isinstance(time, Fraction) else MAX_LATENESS * self._rate
+        correction = Jitter.of(self._rate, tick).correction(gap)
+        silence, sound = np.zeros(max(0, correction), np.float32), samples[max(0, -correction) :]
+        return self._write(silence, False, skip) + self._write(sound, True, skip)
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Cutoff]:
         """Move the clock on where there is no sound."""
@@ -158,8 +156,8 @@ class LiveFeatures:
             return None
         return picture() if callable(picture := self._latest[1]) else picture
 
-    def _boxes_at(self, slot: int) -> dict[Hashable, Box] | None:
-        shown = dict[Hashable, Box]()
+    def _boxes_at(self, slot: int) -> dict[Hashable, Corners] | None:
+        shown = dict[Hashable, Corners]()
         while self._boxes:
             time, boxes = self._boxes[0]
             used_by, fresh = plan.slot_of_box((time - self._zero) * plan.MICROSECONDS)

@@ -11,7 +11,7 @@ from egocache.backbones.interface import Model
 from egocache.plan import FramePair, Segment, Sound
 
 
-class Replayed(Model):
+class GraphedModel(Model):
     """While `recording`, each new shape of call is recorded. Later, one that was not runs as usual."""
 
     def __init__(self, model: Model) -> None:

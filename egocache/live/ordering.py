@@ -15,7 +15,7 @@ FRAME_LEAD = Fraction(1, 10)  # a cutoff's latest slot is at least this much bef
 
 
 class MediaPiece(NamedTuple):
-    """Sound, a frame, or with neither, word that no sound comes before this time."""
+    """Some sound or one frame. A piece with neither says that no sound comes before its time."""
 
     time: Fraction
     end: Fraction

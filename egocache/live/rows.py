@@ -15,14 +15,14 @@ from egocache.features import placement
 from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same
 from egocache.features.loading import load_model
-from egocache.live.cuda_graphs import Replayed
+from egocache.live.cuda_graphs import GraphedModel
 from egocache.media.blocks import Block
 from egocache.media.video import resize
 from egocache.settings import Execution, Settings, frame_size_of
 from egocache.store.format import Stream
 from egocache.store.pooling import mean_over_people, under_box
 
-Box = Sequence[float]
+Corners = Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Cutoff:
     time: float  # on the caller's clock
     number: int  # from 1, since the last reset
     rows: Mapping[str, np.ndarray]  # by array. `frame_valid` and `visual` are there when it is the first to see a slot.
-    people: Mapping[Hashable, tuple[Box, np.ndarray]]  # in that slot: box, in fractions of the picture, and vector
+    people: Mapping[Hashable, tuple[Corners, np.ndarray]]  # in that slot: box, in fractions of the picture, and vector
     skipped: bool  # then `global` is invalid
 
 
@@ -52,7 +52,7 @@ class RowMaker:
         try:
             with self._on_device():
                 self._models += (self._load(settings, plain) for settings in parts)
-            if replayed := [model for _, model, _ in self._models if isinstance(model, Replayed)]:
+            if replayed := [model for _, model, _ in self._models if isinstance(model, GraphedModel)]:
                 self._rehearse(max(settings.context for settings in parts))
                 for model in replayed:
                     model.recording = False
@@ -68,7 +68,7 @@ class RowMaker:
         require_same(self._streams, settings, checkpoint := open_weights(settings), "the run")
         model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
         if self._device.type == "cuda" and settings.backbone and not plain:
-            model = Replayed(model)
+            model = GraphedModel(model)
         if (size := frame_size_of(settings, self._picture)) is None or list(settings.streams) == ["audio"]:
             return settings, model, None
         return settings, model, np.zeros((plan.BLOCK_SLOTS, *size, 3), np.uint8)
@@ -83,10 +83,10 @@ class RowMaker:
         self._zero, self._taken, self._done = zero, 0, 0
         self._featurizers = [Featurizer(model, settings, settings.streams) for settings, model, _ in self._models]
         self._frame_valid = np.zeros(plan.BLOCK_SLOTS, bool)
-        self._boxes: list[Mapping[Hashable, Box] | None] = [None] * plan.BLOCK_SLOTS
+        self._boxes: list[Mapping[Hashable, Corners] | None] = [None] * plan.BLOCK_SLOTS
         self._in_view: list[list[np.ndarray]] = [[], []]  # the vectors in the last two slots
 
-    def show(self, slot: int, picture: np.ndarray | None, boxes: Mapping[Hashable, Box] | None) -> None:
+    def show(self, slot: int, picture: np.ndarray | None, boxes: Mapping[Hashable, Corners] | None) -> None:
         place = slot % plan.BLOCK_SLOTS
         self._frame_valid[place], self._boxes[place] = picture is not None, boxes
         for frames in (frames for _, _, frames in self._models if frames is not None):
@@ -140,8 +140,8 @@ class RowMaker:
         return Cutoff(float(self._zero + Fraction(number, plan.STEPS_PER_SECOND)), number, rows, people, skipped)
 
     def _people(
-        self, tokens: np.ndarray, boxes: Mapping[Hashable, Box] | None
-    ) -> dict[Hashable, tuple[Box, np.ndarray]]:
+        self, tokens: np.ndarray, boxes: Mapping[Hashable, Corners] | None
+    ) -> dict[Hashable, tuple[Corners, np.ndarray]]:
         assert self._picture is not None
         height, width = self._picture
         return {

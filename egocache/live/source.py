@@ -15,7 +15,7 @@ from egocache.errors import EgocacheError, log
 from egocache.live.clock import GAP
 from egocache.live.ordering import MediaPiece, in_order
 from egocache.live.silence import until_silent
-from egocache.media.audio import MAX_LATENESS, decode_packet, mono
+from egocache.media.audio import Jitter, decode_packet, mono
 from egocache.media.display import Display, look_of, shown_size
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, probe_audio, probe_video, seconds
 from egocache.recordings import MediaError, Source, align
@@ -26,7 +26,7 @@ PATIENCE = {"file": 5, "stream": 2}
 
 
 class LiveSource:
-    """Iterate once. `source` is a path, `-` for standard input, or whatever else FFmpeg opens."""
+    """Yields a `MediaPiece` at a time, and can be read once. `source` is a path, `-`, or what else FFmpeg opens."""
 
     def __init__(
         self,
@@ -119,14 +119,13 @@ class LiveSource:
     def _sound(
         self, frame: av.AudioFrame, time: Fraction | None, position: int | None, end: float | Fraction
     ) -> MediaPiece:
-        """Placed as in an extraction."""
+        """The frame's samples, placed by their timestamp as an extraction would place them."""
         samples = mono(frame, self._name, self.rate, self._channel)
         stamp = (position or 0) if time is None else math.ceil(time * self.rate)
-        tick = seconds(self.rate, self._audio)  # in samples; a coarser stamp is rounded
-        if position is None or not -GAP * self.rate <= stamp - position <= (tick if tick > 1 else 0):
+        if position is None or position - stamp > GAP * self.rate:  # the clock starts, or starts again
             position = stamp
-        elif position - stamp > MAX_LATENESS * self.rate:
-            samples = samples[position - stamp :]
+        correction = Jitter.of(self.rate, seconds(self.rate, self._audio)).correction(stamp - position)
+        position, samples = position + max(0, correction), samples[max(0, -correction) :]
         if self.is_file:
             samples = samples[: max(0, math.ceil(end * self.rate) - position)]
         return MediaPiece(Fraction(position, self.rate), Fraction(position + len(samples), self.rate), samples)

@@ -5,12 +5,13 @@ import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from fractions import Fraction
+from typing import NamedTuple
 
 import av
 import numpy as np
 
 from egocache import plan
-from egocache.media.losses import Losses
+from egocache.media.losses import SoundLosses
 from egocache.media.prefetch import Background
 from egocache.media.probe import MAX_DAMAGE, clock_restarts, demux, open_media, seconds
 from egocache.media.resample import CausalResampler
@@ -20,6 +21,22 @@ from egocache.recordings import AudioSource, MediaError
 MAX_LATENESS = Fraction(20, 1000)
 MAX_AMPLITUDE = 1e9  # beyond this the power spectrum would near float32's range
 BLOCKS_AHEAD = 4
+
+
+class Jitter(NamedTuple):
+    """How far a timestamp may be off, in samples. Files, streams and live callers all place sound by this rule."""
+
+    early: int
+    late: int
+
+    @classmethod
+    def of(cls, rate: int, tick: Fraction | int) -> "Jitter":
+        """`tick` is the timestamps' precision in samples. A coarser stamp than one sample may be rounded up."""
+        return cls(math.floor(tick) if tick > 1 else 0, math.floor(MAX_LATENESS * rate))
+
+    def correction(self, gap: int) -> int:
+        """For sound stamped `gap` samples after the last: the silence to add, or if negative the samples to cut."""
+        return 0 if -self.late <= gap <= self.early else gap
 
 
 def read_sound(
@@ -61,7 +78,7 @@ def _place(source: AudioSource, channel: int | None) -> Iterator[tuple[int, np.n
     """Yield (index of the first sample in the recording, mono samples), in order and without overlap."""
     position = math.ceil((source.offset + source.start) * source.rate)
     end = math.ceil((source.offset + source.end) * source.rate)
-    losses, last = Losses(source, channel), []
+    losses, last = SoundLosses(source, channel), []
     for begin, late, frame in _runs(source, position, losses):
         planes = _channels(frame, source.path, source.rate, channel)
         mixed = _mix(planes, source.path)
@@ -100,7 +117,7 @@ def _frames(media: av.container.InputContainer, index: int) -> Iterator[av.Audio
             yield None
 
 
-def _runs(source: AudioSource, position: int, losses: Losses) -> Iterator[tuple[int, int, av.AudioFrame]]:
+def _runs(source: AudioSource, position: int, losses: SoundLosses) -> Iterator[tuple[int, int, av.AudioFrame]]:
     """Frames that follow on, joined up to a second: where each run goes, and how many samples to drop from its start.
 
     Work done for each of a codec's short frames would keep the interpreter from the model.
@@ -111,8 +128,7 @@ def _runs(source: AudioSource, position: int, losses: Losses) -> Iterator[tuple[
         origin, tick = source.offset * source.rate, seconds(source.rate, stream)  # in samples
         scale = origin.denominator * tick.denominator
         base, step = int(origin * scale), int(tick * scale)
-        rounding, lateness = math.floor(tick) if tick > 1 else 0, math.floor(MAX_LATENESS * source.rate)
-        damaged, restart = False, math.floor(MAX_DAMAGE * source.rate)
+        jitter, damaged, restart = Jitter.of(source.rate, tick), False, math.floor(MAX_DAMAGE * source.rate)
         for frame in _frames(media, source.index):
             if frame is None:
                 damaged = True
@@ -120,8 +136,8 @@ def _runs(source: AudioSource, position: int, losses: Losses) -> Iterator[tuple[
             stamp = position if frame.pts is None else -(-(base + frame.pts * step) // scale)
             if position - stamp > restart:
                 raise clock_restarts(source.path, Fraction(position, source.rate) - source.offset - source.start)
-            early = stamp > position + rounding
-            late = min(position - stamp, frame.samples) if position - stamp > lateness else 0
+            correction = jitter.correction(stamp - position)
+            early, late = correction > 0, min(max(0, -correction), frame.samples)
             if early:
                 losses.hole(position, stamp, damaged)
             position, damaged = stamp if early else position, False

@@ -7,13 +7,14 @@ import numpy as np
 from egocache.errors import log
 from egocache.media.probe import MAX_DAMAGE
 from egocache.recordings import AudioSource, MediaError
+from egocache.wording import counted
 
 MIN_HOLE = Fraction(1, 10)  # a shorter one, in a sound file, is only the jitter of its timestamps
 GAPLESS = ("wav", "aiff", "flac", "mp3", "aac", "ogg")  # these can't record a pause, so a hole in them is damage
 CANCELLED = 0.1  # of the power that the mean of unrelated channels has
 
 
-class Losses:
+class SoundLosses:
     """Places are samples from the start of the recording."""
 
     def __init__(self, source: AudioSource, channel: int | None) -> None:
@@ -39,7 +40,7 @@ class Losses:
         if holes:
             lost = sum(stop - start for start, stop in holes) / self._source.rate
             log.warning(
-                f"{path}: {lost:.2f} s of its sound are missing or damaged, in {len(holes)} place(s) from "
+                f"{path}: {lost:.2f} s of its sound are missing or damaged, in {counted(len(holes), 'place')} from "
                 f"{self._time(holes[0][0])} s on. The model hears silence there, marked invalid"
             )
         if not self._power_apart:

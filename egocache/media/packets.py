@@ -17,10 +17,10 @@ from egocache.recordings import MediaError, VideoSource
 REORDER_PACKETS = 32
 MAX_EMPTY_BYTES = 8  # a packet this small can mean "no change", and rightly give no frame
 
-Decoded = tuple[Fraction, av.VideoFrame]  # with its time in the recording
+TimedFrame = tuple[Fraction, av.VideoFrame]  # with its time in the recording
 
 
-class Marked(NamedTuple):
+class TimedPacket(NamedTuple):
     """A packet, with all that is needed to decode it once its file is closed."""
 
     packet: av.Packet
@@ -28,7 +28,7 @@ class Marked(NamedTuple):
     superseded: bool  # no slot can show it
 
 
-def decode_wanted(source: VideoSource, since: Fraction, threads: int, engine: HWAccel | None) -> Iterator[Decoded]:
+def decode_wanted(source: VideoSource, since: Fraction, threads: int, engine: HWAccel | None) -> Iterator[TimedFrame]:
     first = first_needed(source, since)
     return Decoder(source, threads, engine, midway=first > 0).decode(read_packets(source, first), since)
 
@@ -47,7 +47,7 @@ def first_needed(source: VideoSource, since: Fraction) -> int:
     return keyframes[0]
 
 
-def read_packets(source: VideoSource, first: int) -> Generator[Marked, None, None]:
+def read_packets(source: VideoSource, first: int) -> Generator[TimedPacket, None, None]:
     with open_media(source.path) as media:
         packets = _checked(demux(media, source.index), source)
         yield from _mark_superseded(itertools.islice(packets, first, None), source)
@@ -67,7 +67,7 @@ class Decoder:
                 self._codec.decode(next(media.demux(stream)))
                 self._codec.flush_buffers()
 
-    def decode(self, packets: Iterable[Marked], since: Fraction) -> Iterator[Decoded]:
+    def decode(self, packets: Iterable[TimedPacket], since: Fraction) -> Iterator[TimedFrame]:
         """Frames may be missing before `since`, and not after it."""
         source = self._source
         owed: list[Fraction] = []  # a heap: the times of packets that have given no frame yet
@@ -126,15 +126,15 @@ def _checked(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[av.P
         raise MediaError(f"{source.path}: is truncated: it ends at {float(reached):.1f} of {float(source.end):.1f} s")
 
 
-def _mark_superseded(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[Marked]:
+def _mark_superseded(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[TimedPacket]:
     """Mark a packet once a later frame is known to come before the next slot. No slot can show it then."""
     waiting: deque[tuple[av.Packet, Fraction | None, int]] = deque()
     latest: dict[int, Fraction] = {}
 
-    def release() -> Marked:
+    def release() -> TimedPacket:
         packet, time, slot = waiting.popleft()
         latest.pop(slot - REORDER_PACKETS, None)
-        return Marked(packet, time, time is not None and time < latest.get(slot, time))
+        return TimedPacket(packet, time, time is not None and time < latest.get(slot, time))
 
     for packet in packets:
         time, slot = _stamp(packet, source), 0

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from av.video.frame import PictureType
 
-from egocache.media.packets import REORDER_PACKETS, Decoded, Decoder, Marked, first_needed, read_packets
+from egocache.media.packets import REORDER_PACKETS, Decoder, TimedFrame, TimedPacket, first_needed, read_packets
 from egocache.recordings import MediaError, VideoSource
 
 SPLIT_CODECS = ("h264", "hevc", "vp9")  # after a whole keyframe, these need nothing from before it
@@ -16,17 +16,17 @@ MAX_HELD_PACKETS, MAX_HELD_BYTES = 4000, 64 * 10**6
 
 
 @dataclass(frozen=True)
-class Piece:
+class PacketRun:
     first: int  # its first packet's number in the stream
-    packets: list[Marked] | None  # None: too long to hold, so it reads the rest of the file itself
+    packets: list[TimedPacket] | None  # None: too long to hold, so it reads the rest of the file itself
     opening: Fraction | None  # the times of its seams, where it has them
     closing: Fraction | None
 
 
-def cut(source: VideoSource, since: Fraction) -> Generator[Piece, None, None]:
+def cut(source: VideoSource, since: Fraction) -> Generator[PacketRun, None, None]:
     """Reads the file once."""
     first, opening, size, seam = first_needed(source, since), None, 0, 0
-    held: list[Marked] = []
+    held: list[TimedPacket] = []
     begin = latest = max(since, source.offset + source.start)
     for marked in read_packets(source, first):
         if marked.time is not None and marked.time > latest:
@@ -37,16 +37,16 @@ def cut(source: VideoSource, since: Fraction) -> Generator[Piece, None, None]:
         size += marked.packet.size
         # In an open group, frames shown before the keyframe are stored after it.
         if seam and len(held) > seam + REORDER_PACKETS:
-            yield Piece(first, held, opening, begin)
+            yield PacketRun(first, held, opening, begin)
             first, held, opening, seam = first + seam, held[seam:], begin, 0
             size = sum(each.packet.size for each in held)
         elif len(held) > MAX_HELD_PACKETS or size > MAX_HELD_BYTES:
-            yield Piece(first, None, opening, None)
+            yield PacketRun(first, None, opening, None)
             return
-    yield Piece(first, held, opening, None)
+    yield PacketRun(first, held, opening, None)
 
 
-def decode_piece(piece: Piece, decoder: Decoder, source: VideoSource, since: Fraction) -> Iterator[Decoded]:
+def decode_piece(piece: PacketRun, decoder: Decoder, source: VideoSource, since: Fraction) -> Iterator[TimedFrame]:
     """Its frames from seam to seam, both included."""
     packets = read_packets(source, piece.first) if piece.packets is None else piece.packets
     frames = decoder.decode(packets, since if piece.opening is None else piece.opening)

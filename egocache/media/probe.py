@@ -16,6 +16,7 @@ from egocache.errors import EgocacheError, log
 from egocache.media import chunks
 from egocache.media.display import look_of, shown_size
 from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
+from egocache.wording import counted
 
 MAX_SIDE = 8192
 MIN_RATE, MAX_RATE = 1000, 384_000
@@ -83,7 +84,7 @@ def probe_audio(path: Path, track: int | None = None) -> AudioSource | None:
         if track is None and count > 1:
             log.warning(f"{path}: only the first of its {count} audio tracks is used; a manifest's `track` chooses one")
         if (track := track or 1) > count:
-            raise EgocacheError(f"{path}: has {count} audio track(s), so no track {track}")
+            raise EgocacheError(f"{path}: has {counted(count, 'audio track')}, so no track {track}")
         stream, container = media.streams.audio[track - 1], container_of(media)
         if stream.codec_context is None or not MIN_RATE <= stream.codec_context.rate <= MAX_RATE:
             raise MediaError(f"{path}: the audio has an unknown codec, or a rate outside {MIN_RATE} to {MAX_RATE} Hz")

@@ -15,8 +15,8 @@ from av.video.reformatter import VideoReformatter
 from egocache import plan
 from egocache.media.decoders import GPU_CODECS, GPU_MIN_PIXELS, Decoders
 from egocache.media.display import Display
-from egocache.media.packets import Decoded, Decoder, decode_wanted
-from egocache.media.pieces import SPLIT_CODECS, Piece, cut, decode_piece
+from egocache.media.packets import Decoder, TimedFrame, decode_wanted
+from egocache.media.pieces import SPLIT_CODECS, PacketRun, cut, decode_piece
 from egocache.media.prefetch import Background, started_ahead
 from egocache.recordings import MediaError, VideoSource
 
@@ -26,7 +26,7 @@ SPARE_DECODERS = 3  # each holds about 100 MB, also in a recording that waits it
 MAX_THREADS = 16
 GPU_ERRORS = (MediaError, RuntimeError)  # FFmpeg's; PyAV's and PyTorch's
 
-Shown = tuple[Fraction, np.ndarray]  # a frame's time in the recording, and its small upright picture
+SmallFrame = tuple[Fraction, np.ndarray]  # a frame's time in the recording, and its small upright picture
 
 
 def read_slots(
@@ -43,7 +43,7 @@ def read_slots(
     """
     since = Fraction(first_slot, plan.SLOTS_PER_SECOND) - plan.MAX_FRAME_AGE
     sources = [source for source in sources if source.offset + source.end >= since]
-    reading = _Reading(size, since, decoders, place, _suits_gpu(sources, size, decoders))
+    reading = _FrameReader(size, since, decoders, place, _suits_gpu(sources, size, decoders))
     split = split and len(sources) == 1 and reading.lanes > 1 and sources[0].codec.startswith(SPLIT_CODECS)
     with closing(reading.split(sources[0]) if split else reading.files(sources)) as frames:
         latest, upcoming = None, next(frames, None)
@@ -54,7 +54,7 @@ def read_slots(
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _FrameReader:
     """The frames that some slot shows, in order, from several decoders at once."""
 
     size: tuple[int, int]
@@ -67,10 +67,10 @@ class _Reading:
     def lanes(self) -> int:
         return min(self.decoders.cores, GPU_LANES if self.on_gpu else MAX_LANES)
 
-    def files(self, sources: Sequence[VideoSource]) -> Generator[Shown, None, None]:
+    def files(self, sources: Sequence[VideoSource]) -> Generator[SmallFrame, None, None]:
         threads = self._threads(max(1, min(len(sources), self.lanes)))
 
-        def decode(source: VideoSource) -> Generator[Shown, None, None]:
+        def decode(source: VideoSource) -> Generator[SmallFrame, None, None]:
             if self.on_gpu:
                 return _from_gpu(source, self.size, self.since, threads, self.decoders)
             return _shown(source, self.size, self.since, threads)
@@ -78,7 +78,7 @@ class _Reading:
         with closing(self._at_once(map(decode, sources))) as files:
             yield from itertools.chain.from_iterable(files)
 
-    def split(self, source: VideoSource) -> Generator[Shown, None, None]:
+    def split(self, source: VideoSource) -> Generator[SmallFrame, None, None]:
         """After any trouble one decoder starts over, and it alone judges whether the file is bad."""
         given = 0
         with suppress(*GPU_ERRORS), closing(self._pieces(source)) as frames:
@@ -89,7 +89,7 @@ class _Reading:
         with closing(self.files([source])) as frames:
             yield from itertools.islice(frames, given, None)
 
-    def _pieces(self, source: VideoSource) -> Generator[Shown, None, None]:
+    def _pieces(self, source: VideoSource) -> Generator[SmallFrame, None, None]:
         with closing(cut(source, self.since)) as pieces:
             ready = deque(itertools.islice(pieces, self.lanes))
             if (count := len(ready)) == 1:
@@ -98,11 +98,11 @@ class _Reading:
             idle: list[Decoder] = []
             decoding = (self._piece(source, piece, idle, self._threads(count)) for piece in in_order)
             with closing(self._at_once(decoding)) as parts:
-                yield from _sewn(parts)
+                yield from _joined_at_seams(parts)
 
     def _piece(
-        self, source: VideoSource, piece: Piece, idle: list[Decoder], threads: int
-    ) -> Generator[Shown, None, None]:
+        self, source: VideoSource, piece: PacketRun, idle: list[Decoder], threads: int
+    ) -> Generator[SmallFrame, None, None]:
         """Decoders are used again, since opening one reads the file's whole index."""
         endless = piece.packets is None
         try:
@@ -116,7 +116,7 @@ class _Reading:
             key = next(frames)
             yield shrink(key)
             frames = itertools.chain([key], frames)
-        yield from map(shrink, _winners(frames, self.since))
+        yield from map(shrink, _frames_in_use(frames, self.since))
         if len(idle) < SPARE_DECODERS:
             decoder.reset()
             idle.append(decoder)
@@ -126,8 +126,10 @@ class _Reading:
         cores = self.decoders.cores
         return 1 if 2 * at_once > cores else min(MAX_THREADS, 4 * cores // at_once)
 
-    def _at_once(self, parts: Iterable[Generator[Shown, None, None]]) -> Generator[Background[Shown], None, None]:
-        def in_turn(number: int, frames: Generator[Shown, None, None]) -> Generator[Shown, None, None]:
+    def _at_once(
+        self, parts: Iterable[Generator[SmallFrame, None, None]]
+    ) -> Generator[Background[SmallFrame], None, None]:
+        def in_turn(number: int, frames: Generator[SmallFrame, None, None]) -> Generator[SmallFrame, None, None]:
             with closing(frames):
                 while True:
                     with self.decoders.core(self.place, number):
@@ -139,7 +141,7 @@ class _Reading:
         return started_ahead(lambda part: Background(in_turn(*part), FRAMES_AHEAD), enumerate(parts), self.lanes)
 
 
-def _sewn(parts: Iterable[Iterator[Shown]]) -> Iterator[Shown]:
+def _joined_at_seams(parts: Iterable[Iterator[SmallFrame]]) -> Iterator[SmallFrame]:
     """Each piece begins with the frame that ends the one before. They differ if it lacks an earlier header."""
     last = None
     for frames in parts:
@@ -156,7 +158,7 @@ def _sewn(parts: Iterable[Iterator[Shown]]) -> Iterator[Shown]:
         yield last
 
 
-def _same(one: Shown | None, other: Shown | None) -> bool:
+def _same(one: SmallFrame | None, other: SmallFrame | None) -> bool:
     return one is not None and other is not None and one[0] == other[0] and np.array_equal(one[1], other[1])
 
 
@@ -180,7 +182,7 @@ def _suits_gpu(sources: Sequence[VideoSource], size: tuple[int, int], decoders: 
 
 def _from_gpu(
     source: VideoSource, size: tuple[int, int], since: Fraction, threads: int, decoders: Decoders
-) -> Generator[Shown, None, None]:
+) -> Generator[SmallFrame, None, None]:
     """Where the GPU gives up, perhaps for want of memory, the cores go on. They also judge whether the file is bad."""
     last = None
     try:
@@ -194,22 +196,22 @@ def _from_gpu(
 
 def _shown(
     source: VideoSource, size: tuple[int, int], since: Fraction, threads: int, engine: HWAccel | None = None
-) -> Generator[Shown, None, None]:
+) -> Generator[SmallFrame, None, None]:
     shrink = _shrinker(source, size, engine is not None)
-    yield from map(shrink, _winners(decode_wanted(source, since, threads, engine), since))
+    yield from map(shrink, _frames_in_use(decode_wanted(source, since, threads, engine), since))
 
 
-def _winners(frames: Iterable[Decoded], since: Fraction) -> Iterator[Decoded]:
+def _frames_in_use(frames: Iterable[TimedFrame], since: Fraction) -> Iterator[TimedFrame]:
     """The frames that some slot shows."""
     for _, rivals in itertools.groupby(frames, lambda rival: plan.first_slot_showing(rival[0])):
         if (winner := max(rivals, key=lambda rival: rival[0]))[0] >= since:
             yield winner
 
 
-def _shrinker(source: VideoSource, size: tuple[int, int], from_gpu: bool) -> Callable[[Decoded], Shown]:
+def _shrinker(source: VideoSource, size: tuple[int, int], from_gpu: bool) -> Callable[[TimedFrame], SmallFrame]:
     to_planes, display = VideoReformatter(), Display(source.look, source.path)
 
-    def shrink(decoded: Decoded) -> Shown:
+    def shrink(decoded: TimedFrame) -> SmallFrame:
         time, frame = decoded
         # The GPU interleaves the colour planes, and FFmpeg converts that layout with other rounding.
         frame = to_planes.reformat(frame, format="yuv420p", threads=1) if from_gpu else frame

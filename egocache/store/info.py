@@ -1,13 +1,17 @@
 """A cache described for a person who has just received it."""
 
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from egocache.plan import MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
 from egocache.recordings import MAX_TRACKS, SPLITS, covered
 from egocache.store.reader import Cache, CachedRecording
+from egocache.wording import counted, format_size
 
+SHARES = "{wearer:9.1%}{others:9.1%}{background:12.1%}"
 NOT_AUDITED = {
     "skipped": "NOT AUDITED in {}, which were extracted without it",
     "incomplete": "NOT AUDITED in {}, because transformers failed as the reference",
@@ -15,14 +19,32 @@ NOT_AUDITED = {
 }
 
 
-def format_size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+def facts(cache: Cache) -> dict[str, Any]:
+    """All that `egocache info` shows, as plain data."""
+    recordings, unfinished = list(cache.recordings.values()), cache.unfinished()
+    splits = {split: [each for each in recordings if each.split == split] for split in SPLITS}
+    return {
+        **{name: getattr(cache, name) for name in ("path", "dataset", "synthetic", "licence", "streams")},
+        "random_weights": any(stream.random_weights for stream in cache.streams.values()),
+        "bytes": sum(each.size for each in recordings),
+        "unfinished": unfinished,
+        "audits": Counter(outcome for each in recordings for outcome in each.audits),
+        "splits": {split: _amounts(own) | {"boxes": _tracks(own)} for split, own in splits.items() if own},
+        "recordings": [
+            {"id": each.id, "split": each.split, "group": each.group, "cutoffs": each.cutoffs}
+            | {"labelled": each.wearer is not None, "pooling": each.pooling, "finished": each.id not in unfinished}
+            for each in recordings
+        ],
+    }
 
 
-def describe(cache: Cache) -> str:
-    streams = cache.streams.values()
+def describe(cache: Cache, recordings: bool = False) -> str:
+    """The cache as text. With `recordings`, a table of them follows."""
+    known, streams = facts(cache), cache.streams.values()
+    unfinished = known["unfinished"]
+    state = f"UNFINISHED in {len(unfinished)} of {len(cache.expected)} recordings: {', '.join(unfinished)}"
     lines = [
-        f"cache     {cache.path}, {format_size(sum(recording.size for recording in cache.recordings.values()))}",
+        f"cache     {cache.path}, {format_size(known['bytes'])}",
         f"origin    {cache.dataset}" + ", SYNTHETIC sample data" * cache.synthetic,
         f"licence   media: {cache.licence or ('none' if cache.synthetic else 'unknown; ask whoever recorded it')}",
         *dict.fromkeys(f"licence   weights: {stream.licence}" for stream in streams if stream.licence),
@@ -30,15 +52,11 @@ def describe(cache: Cache) -> str:
             f"weights   {s.backbone}, from {s.source}" + ": RANDOM WEIGHTS, so scores mean nothing" * s.random_weights
             for s in streams
         ),
+        f"state     {state if unfinished else 'finished'}",
+        *(f"audit     {line}" for line in _audits(known["audits"], len(cache.recordings))),
     ]
-    unfinished = cache.unfinished()
-    state = f"UNFINISHED in {len(unfinished)} of {len(cache.expected)} recordings: {', '.join(unfinished)}"
-    lines.append(f"state     {state if unfinished else 'finished'}")
-    lines += (f"audit     {line}" for line in _audits(cache))
-    if whole := sum(recording.pooling == "whole-frame" for recording in cache.recordings.values()):
-        lines += [f"pooling   whole frames in {whole} recording(s), which had no box file"] * (
-            "people" in cache.streams
-        )
+    if "people" in cache.streams and (whole := sum(each["pooling"] == "whole-frame" for each in known["recordings"])):
+        lines.append(f"pooling   whole frames in {counted(whole, 'recording')}, which had no box file")
 
     lines += ["", f"{'stream':8}{'id':34}{'width':7}settings"]
     for stream in streams:
@@ -47,32 +65,47 @@ def describe(cache: Cache) -> str:
         lines.append(f"{stream.name:8}{stream.id:34}{stream.width:<7}{' '.join(shown)}")
 
     lines += ["", f"{'split':8}recordings    cutoffs    hours   wearer   others  background"]
-    for split in SPLITS:
-        if members := [recording for recording in cache.recordings.values() if recording.split == split]:
-            cutoffs = sum(recording.cutoffs for recording in members)
-            hours = cutoffs / STEPS_PER_SECOND / 3600
-            lines.append(f"{split:8}{len(members):10}{cutoffs:11,}{hours:9.2f}{_shares(members)}")
+    for split, own in known["splits"].items():
+        shares = SHARES.format(**own["speech"]) if own["speech"] else "   unlabelled"
+        lines.append(f"{split:8}{own['recordings']:10}{own['cutoffs']:11,}{own['hours']:9.2f}{shares}")
     lines += ["", f"{'split':8}with boxes   coverage   people a frame   fragments a track   offscreen speech"]
-    for split in SPLITS:
-        if members := [recording for recording in cache.recordings.values() if recording.split == split]:
-            lines.append(f"{split:8}{_tracks(members)}")
+    lines += (f"{split:8}{_boxes_row(own['boxes'])}" for split, own in known["splits"].items())
+    lines += ["", *_recordings_table(known["recordings"])] if recordings else []
     # A cache may come from a stranger, and a terminal obeys control characters.
     return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
 
 
-def _audits(cache: Cache) -> list[str]:
-    counts = Counter(outcome for recording in cache.recordings.values() for outcome in recording.audits)
+def _boxes_row(boxes: dict[str, Any] | None) -> str:
+    if boxes is None:
+        return f"{0:10}"
+    crowd = f"{boxes['people_a_frame']:.2f} (max {boxes['most_people']})"
+    unseen = "-" if boxes["offscreen_speech"] is None else f"{boxes['offscreen_speech']:.1%}"
+    return f"{boxes['recordings']:10}{boxes['coverage']:11.1%}{crowd:>17}{boxes['fragments_a_track']:20.1f}{unseen:>19}"
+
+
+def _recordings_table(recordings: list[dict[str, Any]]) -> Iterator[str]:
+    width = max(map(len, ["recording", *(each["id"] for each in recordings)]))
+    yield f"{'recording':{width}}  split  minutes  labels  boxes  finished  group"
+    for each in recordings:
+        labels, boxes, finished = (
+            "yes" if flag else "no" for flag in (each["labelled"], each["pooling"] == "boxes", each["finished"])
+        )
+        minutes = each["cutoffs"] / STEPS_PER_SECOND / 60
+        yield f"{each['id']:{width}}  {each['split']:5}{minutes:9.2f}  {labels:8}{boxes:7}{finished:10}{each['group']}"
+
+
+def _audits(counts: Counter[str], recordings: int) -> list[str]:
     if counts.keys() == {"passed"}:
         return ["passed: the model agreed with stock transformers before every extraction"]
     return [
-        f"{words.format(f'{counts[outcome]} of {len(cache.recordings)} recordings')}; `egocache audit` can check them"
+        f"{words.format(f'{counts[outcome]} of {recordings} recordings')}; `egocache audit` can check them"
         for outcome, words in NOT_AUDITED.items()
         if counts[outcome]
     ]
 
 
-def _tracks(recordings: list[CachedRecording]) -> str:
-    """Counted at the frame slots of the recordings that have a box file."""
+def _tracks(recordings: list[CachedRecording]) -> dict[str, Any] | None:
+    """Who is in view, counted at the frame slots of the recordings that have a box file."""
     people, boxed = [], 0
     tracks = fragments = spoken = unseen = 0
     for recording in recordings:
@@ -88,13 +121,21 @@ def _tracks(recordings: list[CachedRecording]) -> str:
             spoken += len(during)
             unseen += len(during) - (during[:, said.person].sum() if 0 <= said.person < MAX_TRACKS else 0)
     if not boxed:
-        return f"{0:10}"
+        return None
     counts = np.concatenate(people)
-    crowd, offscreen = f"{counts.mean():.2f} (max {counts.max()})", f"{unseen / spoken:.1%}" if spoken else "-"
-    return f"{boxed:10}{(counts > 0).mean():11.1%}{crowd:>17}{fragments / max(tracks, 1):20.1f}{offscreen:>19}"
+    return {
+        "recordings": boxed,
+        "coverage": (counts > 0).mean(),
+        "people_a_frame": counts.mean(),
+        "most_people": counts.max(),
+        "fragments_a_track": fragments / max(tracks, 1),
+        "offscreen_speech": unseen / spoken if spoken else None,
+    }
 
 
-def _shares(recordings: list[CachedRecording]) -> str:
+def _amounts(recordings: list[CachedRecording]) -> dict[str, Any]:
+    """How long the recordings are, and the share of the labelled time that each class of speech takes."""
+    cutoffs = sum(recording.cutoffs for recording in recordings)
     total = wearer = others = anyone = 0
     for recording in (recording for recording in recordings if recording.wearer is not None):
         length = recording.cutoffs * MICROSECONDS // STEPS_PER_SECOND
@@ -105,4 +146,6 @@ def _shares(recordings: list[CachedRecording]) -> str:
         wearer += covered(span for own, span in spans if own)
         others += covered(span for own, span in spans if not own)
         anyone += covered(span for _, span in spans)
-    return f"{wearer / total:9.1%}{others / total:9.1%}{1 - anyone / total:12.1%}" if total else "   unlabelled"
+    shares = {"wearer": wearer / total, "others": others / total, "background": 1 - anyone / total} if total else None
+    hours = cutoffs / STEPS_PER_SECOND / 3600
+    return {"recordings": len(recordings), "cutoffs": cutoffs, "hours": hours, "speech": shares}

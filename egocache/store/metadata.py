@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from egocache.errors import EgocacheError
@@ -13,6 +14,7 @@ from egocache.store import format
 from egocache.store.folders import DamageError, Folder
 from egocache.store.format import Stream
 from egocache.validation import Malformed, entry, parse_json, typed
+from egocache.wording import explain_path
 
 MAX_JSON_BYTES, MAX_FILE_BYTES = 64 * 10**6, 2 * 10**9
 MAX_RECORDINGS, MAX_WIDTH, MAX_LAYERS, MAX_NAME = 100_000, 16_384, 256, 1000
@@ -151,7 +153,8 @@ def _read_json(folder: Folder, name: str) -> Record | None:
 
 def read_index(root: Folder) -> Index:
     if (content := _read_json(root, format.CACHE_FILE)) is None:
-        raise EgocacheError(f"{root}: is not a cache: there is no {format.CACHE_FILE} there")
+        found = f". {explain_path(root.location)}" if isinstance(root.location, Path) else ""
+        raise EgocacheError(f"{root}: is not a cache, since there is no {format.CACHE_FILE} there{found}")
     with well_formed(root / format.CACHE_FILE):
         listed = entry(content, "streams", dict[str, dict])
         streams = {name: typed(fields | {"name": name}, Stream) for name, fields in listed.items()}
@@ -179,7 +182,7 @@ def recording_folder(root: Folder, recording_id: str) -> Folder:
 
 
 def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) -> Record | None:
-    """None where the recording was never started."""
+    """The content of a recording's recording.json, or None where the recording was never started."""
     folder = recording_folder(root, recording_id)
     if (record := _read_json(folder, format.RECORDING_FILE)) is None:
         return None

@@ -16,8 +16,7 @@ import pyarrow.parquet as pq
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Speech
-from egocache.store import format
-from egocache.store import metadata as records
+from egocache.store import format, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.format import Stream
 from egocache.store.metadata import Record, well_formed, within
@@ -62,7 +61,7 @@ class CachedRecording:
         return frozenset(str(each.get("audit", "unrecorded")) for entry in entries for each in entry["provenance"])
 
     def is_finished(self, stream: str) -> bool:
-        return self._current and records.is_finished(self._record, stream)
+        return self._current and metadata.is_finished(self._record, stream)
 
     def shape(self, array: str) -> tuple[int, ...]:
         return self._open(array).shape
@@ -88,7 +87,7 @@ class CachedRecording:
         """Hash the arrays' files. Unlike a chunk's checksum, this also catches a whole file in the wrong place."""
         for opened in map(self._open, arrays):
             for shard in opened.shards(0, opened.shape[0]):
-                records.check_listed(self._folder, self._record, opened.file(shard))
+                metadata.check_listed(self._folder, self._record, opened.file(shard))
 
     def speech(self) -> tuple[Speech, ...]:
         """Who spoke when. An unlabelled recording, whose `wearer` is None, has none."""
@@ -120,7 +119,7 @@ class CachedRecording:
         return sightings(boxes, self._record["picture"], self.cutoffs)
 
     def _table(self, name: str, schema: pa.Schema, limit: int) -> pa.Table:
-        data = records.read_listed(self._folder, self._record, name)
+        data = metadata.read_listed(self._folder, self._record, name)
         with well_formed(self._folder / name):
             try:
                 file = pq.ParquetFile(pa.BufferReader(data))
@@ -139,9 +138,9 @@ class CachedRecording:
         if array not in self._opened:
             if array not in self.arrays:
                 raise EgocacheError(f"{self._folder}: has no array {array!r}; it has {', '.join(self.arrays)}")
-            metadata = records.read_listed(self._folder, self._record, name := format.metadata_file(array))
+            data = metadata.read_listed(self._folder, self._record, name := format.metadata_file(array))
             with well_formed(self._folder / name):
-                self._opened[array] = self._checked(ShardedArray.parse(array, metadata))
+                self._opened[array] = self._checked(ShardedArray.parse(array, data))
         return self._opened[array]
 
     def _checked(self, array: ShardedArray) -> ShardedArray:
@@ -165,15 +164,15 @@ class CachedRecording:
     @contextmanager
     def _open_shard(self, name: str) -> Iterator[BinaryIO]:
         if not isinstance(self._folder, LocalFolder):
-            yield io.BytesIO(records.read_listed(self._folder, self._record, name))
+            yield io.BytesIO(metadata.read_listed(self._folder, self._record, name))
             return
-        size = records.listed_size(self._folder, self._record, name)
+        size = metadata.listed_size(self._folder, self._record, name)
         try:
             file = self._folder.open(name)
         except FileNotFoundError:
             raise DamageError(self._folder / name, "is missing") from None
         with file:
-            records.check_size(self._folder / name, file.seek(0, io.SEEK_END), size)
+            metadata.check_size(self._folder / name, file.seek(0, io.SEEK_END), size)
             yield file
 
 
@@ -198,29 +197,29 @@ class Cache:
 
 def array_metadata(folder: Folder, record: Record, streams: Iterable[str]) -> dict[str, Record]:
     """What goes into the group's zarr.json for these streams. zarr would act on it, so it must pass our own check."""
-    metadata = {}
+    found = {}
     for array in dict.fromkeys(array for stream in streams for array in record["streams"][stream]["arrays"]):
         if (name := format.metadata_file(array)) in record["files"]:
             with well_formed(folder / name):
-                ShardedArray.parse(array, data := records.read_listed(folder, record, name))
-            metadata[array] = json.loads(data)
-    return metadata
+                ShardedArray.parse(array, data := metadata.read_listed(folder, record, name))
+            found[array] = json.loads(data)
+    return found
 
 
-def read_records(root: Folder, index: records.Index) -> dict[str, Record]:
-    """Of the recordings that have been started."""
+def read_records(root: Folder, index: metadata.Index) -> dict[str, Record]:
+    """The content of recording.json for each recording that has been started."""
     with ThreadPoolExecutor(8) as pool:
-        found = pool.map(lambda name: records.read_record(root, name, index.streams), index.expected)
+        found = pool.map(lambda name: metadata.read_record(root, name, index.streams), index.expected)
         return {record["id"]: record for record in found if record}
 
 
 def open_cache(path: str | Path) -> Cache:
     """Open a folder or an fsspec URL for reading. It needs no media or weights, and may be read-only."""
-    index = records.read_index(root := open_folder(path))
+    index = metadata.read_index(root := open_folder(path))
     if index.unknown:
         log.warning(f"{root}: also holds {', '.join(index.unknown)}, which only a later egocache can read")
     recordings = {
-        name: CachedRecording(records.recording_folder(root, name), record, index.streams, index.is_current(record))
+        name: CachedRecording(metadata.recording_folder(root, name), record, index.streams, index.is_current(record))
         for name, record in read_records(root, index).items()
     }
     return Cache(

@@ -11,14 +11,14 @@ from egocache.recordings import MediaError, Recording
 from egocache.store import format
 
 GLIMPSE_BYTES = 2**16
-Source = dict[str, Any]
+SourceFacts = dict[str, Any]
 
 
 def _files(recording: Recording) -> list[tuple[str, Path]]:
     return [("audio", each.path) for each in recording.audio] + [("video", each.path) for each in recording.video]
 
 
-def _glimpse(kind: str, path: Path) -> Source:
+def _glimpse(kind: str, path: Path) -> SourceFacts:
     """What can be known of a file without reading it all. Clips from one archive can share name, size and time."""
     try:
         stat, digest = path.stat(), hashlib.sha256()
@@ -67,7 +67,7 @@ def glance_at(recording: Recording) -> dict[str, Any]:
     return facts | {"inputs_id": format.digest(facts)[:32]}
 
 
-def describe_recording(recording: Recording, known_sources: list[Source]) -> dict[str, Any]:
+def describe_recording(recording: Recording, known_sources: list[SourceFacts]) -> dict[str, Any]:
     """Everything in recording.json but the streams and files."""
     facts = glance_at(recording)
     placed = list(zip(facts["sources"], (path for _, path in _files(recording)), strict=True))
@@ -80,7 +80,7 @@ def describe_recording(recording: Recording, known_sources: list[Source]) -> dic
     return facts | {"sources": sources, "media_id": format.digest([*media, *recording.treatments])}
 
 
-def check_unchanged(recording: Recording, sources: list[Source]) -> None:
+def check_unchanged(recording: Recording, sources: list[SourceFacts]) -> None:
     for (_, path), source in zip(_files(recording), sources, strict=True):
         stat = path.stat() if path.exists() else None
         if stat is None or (stat.st_size, stat.st_mtime_ns) != (source["size"], source["mtime_ns"]):

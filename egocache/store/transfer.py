@@ -15,16 +15,17 @@ from egocache.store.files import INDEX_LOCK
 from egocache.store.folders import DamageError, Folder, open_destination, open_folder
 from egocache.store.metadata import Index, Record
 from egocache.store.reader import Cache, CachedRecording, array_metadata, open_cache, read_records
+from egocache.wording import counted
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceCache:
     root: Folder
     index: Index
     records: Mapping[str, Record]
 
     @classmethod
-    def open(cls, location: str | Path) -> "Origin":
+    def open(cls, location: str | Path) -> "SourceCache":
         index = metadata.read_index(root := open_folder(location))
         found = read_records(root, index)
         return cls(root, index, {name: record for name, record in found.items() if index.is_current(record)})
@@ -39,7 +40,7 @@ def copy(
     progress: bool = True,
 ) -> Cache:
     """Copy a cache, or some streams and splits of it, as a cache in its own right. Run it again to resume or mend."""
-    origin = Origin.open(source)
+    origin = SourceCache.open(source)
     index = origin.index
     for flag, given, known in (("streams", streams, [*index.streams, *index.unknown]), ("split", splits, SPLITS)):
         if given is not None and (not given or set(given) - set(known)):
@@ -61,7 +62,7 @@ def merge(caches: Sequence[str | Path], out: str | Path, *, progress: bool = Tru
     """Join the recordings and streams of caches that agree on all that they share."""
     if len(caches) < 2:
         raise EgocacheError("give at least two caches to merge")
-    origins = list(map(Origin.open, caches))
+    origins = list(map(SourceCache.open, caches))
     for number, later in enumerate(origins):
         for earlier in origins[:number]:
             if conflicts := _conflicts(earlier, later):
@@ -79,11 +80,13 @@ def merge(caches: Sequence[str | Path], out: str | Path, *, progress: bool = Tru
     )
     merged = _assemble(origins, index, out, progress)
     if unfinished := merged.unfinished():
-        log.warning(f"{merged.path}: {len(unfinished)} recording(s) lack a stream, first {unfinished[0]}")
+        log.warning(
+            f"{merged.path}: a stream is missing in {counted(len(unfinished), 'recording')}, first {unfinished[0]}"
+        )
     return merged
 
 
-def _conflicts(first: Origin, second: Origin) -> list[str]:
+def _conflicts(first: SourceCache, second: SourceCache) -> list[str]:
     conflicts = []
     for name in sorted(first.index.streams.keys() & second.index.streams.keys()):
         ours, theirs = first.index.streams[name], second.index.streams[name]
@@ -102,7 +105,7 @@ def _conflicts(first: Origin, second: Origin) -> list[str]:
         if differing := metadata.differences(first.records[name], second.records[name]):
             conflicts.append(f"{name} differs in its {differing}")
 
-    def groups(origin: Origin, other: Origin, tested: bool) -> set[str]:
+    def groups(origin: SourceCache, other: SourceCache, tested: bool) -> set[str]:
         own = (record for name, record in origin.records.items() if name not in other.records)
         return {record["group"] for record in own if (record["split"] == "test") == tested}
 
@@ -113,7 +116,7 @@ def _conflicts(first: Origin, second: Origin) -> list[str]:
     return conflicts
 
 
-def _assemble(origins: Sequence[Origin], index: Index, destination: str | Path, progress: bool) -> Cache:
+def _assemble(origins: Sequence[SourceCache], index: Index, destination: str | Path, progress: bool) -> Cache:
     target = open_destination(destination)
 
     def assemble(name: str) -> None:
@@ -154,7 +157,7 @@ def _found(target: Folder, name: str, index: Index) -> tuple[Record | None, set[
     return None, ownership.stored_streams(metadata.recording_folder(target, name), None, index.unknown)
 
 
-def _assemble_recording(origins: Sequence[Origin], index: Index, name: str, target: Folder) -> None:
+def _assemble_recording(origins: Sequence[SourceCache], index: Index, name: str, target: Folder) -> None:
     giver = {}
     for stream in (*(known for known in format.STREAMS if known in index.streams), *index.unknown):
         holders = [origin for origin in origins if stream in origin.index.streams or stream in origin.index.unknown]

@@ -12,7 +12,7 @@ from trained import SMOLLM2, TrainedParts
 
 import egocache
 from egocache import Execution, Inputs
-from egocache.auditing.contrast import Stretch, check_contrast
+from egocache.auditing.contrast import RowPairs, check_contrast
 from egocache.backbones import RELEASES
 
 MISSED = "change from row to row that is missed"
@@ -47,7 +47,7 @@ def test_a_true_bfloat16_cache_passes_and_late_constant_or_swapped_rows_fail(dow
         stored, true = (rows[first : first + 10].reshape(10, -1) for rows in (rounded, exact))
         for name, spoil in {"true": np.copy, **SPOILT}.items():
             passed = [
-                check.passed for check in check_contrast("global", [Stretch(spoil(stored), true, "")], "bfloat16")
+                check.passed for check in check_contrast("global", [RowPairs(spoil(stored), true, "")], "bfloat16")
             ]
             assert all(passed) == (name == "true"), (name, first)
 

@@ -11,7 +11,7 @@ import egocache
 
 OUTCOMES = {  # the exit status, and what the user is told
     "tsv-open-quote": (1, "q.tsv, line 4: opens a quote"),
-    "blank-speaker": (0, "1 row(s) have no speaker"),
+    "blank-speaker": (0, "names no speaker in 1 row"),
     "csv-milliseconds": (1, "They look like milliseconds, not seconds"),
     "rttm-other-recording": (0, "says that it is for 'monday', but it is used for 'tuesday'"),
     "vtc-speech-class": (0, "the speaker 'SPEECH' covers nearly all"),

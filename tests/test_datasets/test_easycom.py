@@ -46,7 +46,7 @@ def test_the_whole_dataset_gives_the_paper_s_counts(tmp_path, monkeypatch):
     monkeypatch.setenv("EASYCOM_ROOT", str(tmp_path))
     result = run("egocache", "extract", "--dataset", "easycom", "--backbone", "qwen3b", "--dry-run")
     assert result.status == 0
-    assert "24 recording(s), 5.30 hours, 95,453 cutoffs" in result.out
+    assert "24 recordings, 5.30 hours, 95,453 cutoffs" in result.out
     assert "23,048 test), 9,539 whole blocks" in result.out
     assert f"{Path('caches/easycom-qwen3b')} needs 3.9 GB" in result.out
     assert not Path("caches").exists()
@@ -142,7 +142,7 @@ def test_a_partial_download_works_and_says_what_is_absent(sample_copy, caplog):
         "session-05_04",
     ]
     assert f"{AUDIO}: 318 of 323 files are absent (all of session 2, 3, 6" in caplog.text
-    assert "1 minute(s) are left out for want of" in caplog.text
+    assert "leaving out 1 minute with no" in caplog.text
 
 
 def test_a_download_without_video_is_audio_only(sample_copy, caplog):

@@ -147,10 +147,10 @@ def test_a_dry_run_reports_coverage_and_what_is_absent(root, caplog):
     assert result.status == 0
     for line in (
         "429 of the split's 433 clips are absent",
-        f"1 source video(s) have clips in both train and test, as EgoSpeak's split has it: {SHARED_VIDEO}",
+        f"EgoSpeak's split puts clips of 1 source video in both train and test: {SHARED_VIDEO}",
         "3 of 4 clips are annotated; the wearer speaks 8.4% of their time and others 16.7%",
         "2 have no speech and 2 no boxes",
-        "1 clip(s) not `valid` and 1 `suspect` track(s) are used; 1 `missing_voice_segments` are not",
+        "we use 1 clip not marked `valid` and 1 `suspect` track, and ignore 1 `missing_voice_segments`",
     ):
         assert line in result.err + caplog.text
 
@@ -198,7 +198,7 @@ def test_a_partial_download(root, caplog):
     dataset = read_dataset(Inputs(dataset="ego4d"))
     assert ([recording.id for recording in dataset.recordings], list(dataset.faults)) == ([TRAIN[0]], [TEST[0]])
     assert "av_val.json is absent" in caplog.text
-    assert "2 clip(s) are left out" in caplog.text
+    assert "leaving out 2 clips" in caplog.text
 
 
 def test_there_is_no_choice_of_boxes(root):

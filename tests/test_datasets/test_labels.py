@@ -246,7 +246,7 @@ def test_a_blank_speaker_is_an_unknown_person(caplog):
         "m.csv", "audio,labels,wearer", f"a.wav,{write_text('a.csv', 'speaker,start,end', 'Ann,0,1', ',1,2')},Ann"
     )
     assert [said.person for said in read_dataset(Inputs(manifest="m.csv")).recordings[0].annotations.speech] == [0, -1]
-    assert "a.csv: 1 row(s) have no speaker" in caplog.text
+    assert "a.csv: names no speaker in 1 row" in caplog.text
 
 
 def test_elan_s_export_is_told_to_give_the_eaf():

@@ -155,7 +155,7 @@ def test_training_keeps_no_widened_weight():
 
 
 def test_a_job_on_a_card_without_bfloat16_is_not_given_it(manifest):
-    """The local executor's jobs run on this machine, and `Share` is made to take the CPU for its GPU."""
+    """The local executor's jobs run on this machine, and `SlurmTask` is made to take the CPU for its GPU."""
     settings, execution = Settings(**SMALL | {"dtype": None}), Execution(audit=False, progress=False)
     inputs = Inputs(manifest=manifest)
     assert "bfloat16 from Ampere on, else float32" in dry_run(manifest, "--slurm")
@@ -173,7 +173,7 @@ def test_a_job_follows_one_that_began_the_cache_on_another_kind_of_card(manifest
 
     monkeypatch.setattr(slurm, "extract", after_the_other)
     execution = Execution(devices=["cpu"], audit=False, progress=False)
-    slurm.Share(Inputs(manifest=manifest), Settings(**SMALL | {"dtype": None}), Path("cache"), execution)()
+    slurm.SlurmTask(Inputs(manifest=manifest), Settings(**SMALL | {"dtype": None}), Path("cache"), execution)()
     assert [stream.settings["dtype"] for stream in egocache.open_cache("cache").streams.values()] == ["bfloat16"] * 4
 
 

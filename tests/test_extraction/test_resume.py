@@ -175,7 +175,7 @@ def test_out_of_memory_means_a_smaller_batch(short, monkeypatch, caplog, fits):
     monkeypatch.setattr(Thinker, "__call__", cramped)
     if fits:
         assert_same_arrays(extract(short, "cache"), whole, 2e-3)
-        assert "going on with 2 block(s)" in caplog.text
+        assert "going on with 2 blocks" in caplog.text
     else:
         with pytest.raises(EgocacheError, match="out of GPU memory with one block"):
             extract(short, "cache")

@@ -111,7 +111,7 @@ def test_half_a_second_of_damaged_sound_is_marked_and_more_is_a_fault(name, code
     blocks = damaged(0.94, 1.3)
     assert_click(blocks, CLICK_MS - 0.5, late_ms=2)  # Matroska rounds its times to milliseconds
     assert np.flatnonzero(~blocks[0].real_audio).tolist() == [5]
-    assert "s of its sound are missing or damaged, in 1 place(s) from " in caplog.text
+    assert "s of its sound are missing or damaged, in 1 place from " in caplog.text
     with pytest.raises(MediaError, match=r"its sound from 1\.[01] to 2\.0 s can't be decoded"):
         damaged(0.98, 1.99)
 

@@ -10,13 +10,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from egocache.backbones.minicpm.sizes import POOLED_FRAMES
 from egocache.backbones.transformer import whisper
-from egocache.backbones.transformer.layers import Stream
+from egocache.backbones.transformer.layers import Residual
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.tree import Visibility, pack
 from egocache.plan import Segment, Sound
 
 
-class Heard(NamedTuple):
+class UnitSound(NamedTuple):
     """All that a unit's tokens depend on. The convolutions reach one mel frame into the next unit."""
 
     window_start: int
@@ -24,9 +24,9 @@ class Heard(NamedTuple):
     followed: bool
 
 
-def heard_in(window: Sequence[Segment]) -> list[Heard]:
+def heard_in(window: Sequence[Segment]) -> list[UnitSound]:
     sounds = [segment for segment in window if isinstance(segment, Sound)]
-    return [Heard(sounds[0].start, sound, sound != sounds[-1]) for sound in sounds]
+    return [UnitSound(sounds[0].start, sound, sound != sounds[-1]) for sound in sounds]
 
 
 class AudioTower:
@@ -36,9 +36,11 @@ class AudioTower:
         self._layers, self._norm = whisper.load_layers(load), load.norm("layer_norm", whisper.EPSILON)
         self._first, self._second = load_projection.linear("linear1"), load_projection.linear("linear2")
 
-    def __call__(self, windows: Sequence[Sequence[Heard]], mels: Mapping[Segment, Tensor]) -> dict[Heard, Tensor]:
+    def __call__(
+        self, windows: Sequence[Sequence[UnitSound]], mels: Mapping[Segment, Tensor]
+    ) -> dict[UnitSound, Tensor]:
         """Each unit's tokens, [2 a step, width]."""
-        ops, places = self._ops, dict[Heard, np.ndarray]()
+        ops, places = self._ops, dict[UnitSound, np.ndarray]()
         clips = [cat([mels[unit.sound] for unit in window]) for window in windows]
         for number, window in enumerate(windows):
             edges = np.cumsum([0, *(len(mels[unit.sound]) // 2 for unit in window)])
@@ -48,7 +50,7 @@ class AudioTower:
         lengths = np.array([places[unit].shape[1] for unit in tree.pieces])
         clip, frame = ops.upload(np.concatenate([places[unit] for unit in tree.pieces], axis=1))
         convolved = self._convolve(pad_sequence(clips, batch_first=True), np.array(list(map(len, clips))), clip, frame)
-        stream = Stream(self._positions[frame], convolved)
+        stream = Residual(self._positions[frame], convolved)
         visibility = Visibility(np.repeat(lengths.cumsum() - lengths, lengths), tree.visibility.end)
         attend = ops.attention(visibility, self._head_width)
         for layer in self._layers:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from egocache.backbones.interface import Model
-from egocache.backbones.minicpm.audio import AudioTower, Heard, heard_in
+from egocache.backbones.minicpm.audio import AudioTower, UnitSound, heard_in
 from egocache.backbones.minicpm.mels import StreamingMels
 from egocache.backbones.minicpm.sizes import Sizes
 from egocache.backbones.minicpm.vision import VisionTower
@@ -25,7 +25,7 @@ TEXT = {
     "image_end": (151670,),
     "listen": (151705, 151684),  # the decision of every completed unit, and its end
 }
-Content = str | Segment | Heard
+Content = str | Segment | UnitSound
 
 
 class Backbone(Model):

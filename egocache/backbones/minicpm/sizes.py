@@ -1,7 +1,6 @@
 """A MiniCPM-o checkpoint's sizes, and the keys and shapes that follow from them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
@@ -51,8 +50,12 @@ class Sizes(Layout):
     buckets: int = 70  # a side of the vision tower's position table
     queries: int = 64
 
-    title, package = "MiniCPM-o 4.5", "minicpm"
-    stream_parts: ClassVar[Mapping[str, tuple[str, ...]]] = {
+    title = "MiniCPM-o 4.5"
+    model = "egocache.backbones.minicpm.model:Backbone"
+    stock_model = "egocache.backbones.minicpm.stock:stock_model"
+    reference = "egocache.backbones.minicpm.stock:streamed_stock"
+    part_names: ClassVar = {"apm": "audio tower", "vpm": "vision tower", "llm.model": "language model"}
+    stream_parts: ClassVar = {
         "global": (*AUDIO_PARTS, *VISION_PARTS, "llm.model"),
         "audio": AUDIO_PARTS,
     }

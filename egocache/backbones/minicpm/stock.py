@@ -14,7 +14,7 @@ from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransfo
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.interface import NO_PAST, Past, Picture
+from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
 from egocache.backbones.weights.lazy_stock import load_when_called, without_weights
 from egocache.backbones.weights.quiet import quiet_transformers
 from egocache.devices import exact_convolutions
@@ -90,7 +90,7 @@ def streamed_stock(checkpoint: Checkpoint, device: torch.device) -> Iterator["St
         yield StockParts(model.to(device), device, processor, ids)
 
 
-class StockParts:
+class StockParts(Reference):
     def __init__(self, model: Any, device: torch.device, processor: Processor, ids: dict[str, list[int]]) -> None:
         self.model, self._device, self._processor, self._ids = model, device, processor, ids
         self._filters = audio_utils.mel_filter_bank(
@@ -131,9 +131,6 @@ class StockParts:
     @torch.inference_mode()
     def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
         return self.hear(self.mels(samples, 0, past)).mean(0).cpu()
-
-    def visual(self, frame: np.ndarray) -> Tensor:
-        raise NotImplementedError("its tokens have no grid")
 
     def frame_size(self, picture: Picture, frame_tokens: int) -> Picture:
         side, patch, aspect = self._processor.scale_resolution, self._processor.patch_size, picture[1] / picture[0]

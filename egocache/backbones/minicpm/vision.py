@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.minicpm.sizes import PATCH, RESAMPLER_HEAD_WIDTH, Sizes
-from egocache.backbones.transformer.layers import Layer, Linear, Stream
+from egocache.backbones.transformer.layers import Layer, Linear, Residual
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
@@ -63,7 +63,7 @@ class VisionTower:
         ops, count, rows, columns = self._ops, len(pixels), pixels.shape[1] // PATCH, pixels.shape[2] // PATCH
         patches = pixels.to(ops.dtype).reshape(count, rows, PATCH, columns, PATCH, 3).permute(0, 1, 3, 5, 2, 4)
         positions = self._table[ops.upload(table_places(rows, columns, self._sizes.buckets).numpy())]
-        stream = Stream(positions.repeat(count, 1), self._embed(patches.flatten(3).flatten(0, 2)))
+        stream = Residual(positions.repeat(count, 1), self._embed(patches.flatten(3).flatten(0, 2)))
         attend = ops.attention(separate(np.full(count, rows * columns)), self._sizes.vision.head_width)
         for layer in self._layers:
             stream = layer(ops, stream, attend)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from egocache.backbones.qwen.sizes import Sizes
 from egocache.backbones.transformer import whisper
-from egocache.backbones.transformer.layers import Stream
+from egocache.backbones.transformer.layers import Residual
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.tree import separate
 from egocache.backbones.transformer.whisper import STEP_FRAMES
@@ -34,7 +34,7 @@ class AudioTower:
         ops, mels = self._ops, self._mels(samples, first_step, sounds)
         steps = np.array([sound.stop - sound.start for sound in sounds])
         clip, frame = map(ops.upload, np.nonzero(np.arange(mels.shape[1] // 2) < steps[:, None] * STEP_FRAMES // 2))
-        stream = Stream(self._positions[frame], self._convolve(mels, steps * STEP_FRAMES, clip, frame))
+        stream = Residual(self._positions[frame], self._convolve(mels, steps * STEP_FRAMES, clip, frame))
         attend = ops.attention(separate(steps * STEP_FRAMES // 2), self._head_width)
         for layer in self._layers:
             stream = layer(ops, stream, attend)

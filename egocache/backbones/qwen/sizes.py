@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
@@ -53,8 +52,12 @@ class Sizes(Layout):
     mels: int = 128
     window_pixels: int = 112
 
-    title, package, prefix = "Qwen2.5-Omni", "qwen", "thinker."
-    stream_parts: ClassVar[Mapping[str, tuple[str, ...]]] = {
+    title, prefix = "Qwen2.5-Omni", "thinker."
+    model = "egocache.backbones.qwen.model:Backbone"
+    stock_model = "egocache.backbones.qwen.stock:stock_model"
+    reference = "egocache.backbones.qwen.stock:streamed_stock"
+    part_names: ClassVar = {"audio_tower": "audio tower", "visual": "vision tower", "model": "language model"}
+    stream_parts: ClassVar = {
         "global": ("audio_tower", "visual", "model"),
         "audio": ("audio_tower",),
         "visual": ("visual",),

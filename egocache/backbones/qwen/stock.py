@@ -16,7 +16,7 @@ from transformers import Qwen2_5OmniThinkerForConditionalGeneration as StockMode
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.interface import NO_PAST, Past, Picture
+from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
 from egocache.backbones.weights.lazy_stock import load_when_called, without_weights
 from egocache.backbones.weights.quiet import quiet_transformers
 from egocache.devices import exact_convolutions
@@ -55,7 +55,7 @@ def _window(
     return samples[16 * start_ms : 16 * end_ms], seen
 
 
-class StockThinker:
+class StockThinker(Reference):
     """Media are 16-kHz samples and resized frames [slots, height, width, 3], both from the start of a block."""
 
     def __init__(self, model: Any, processor_folder: Path | None = None) -> None:

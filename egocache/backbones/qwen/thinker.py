@@ -19,7 +19,7 @@ BEFORE_MEDIA = (151644, 8948, 198, 2610, 525, 264, 10950, 17847, 13, 151645, 198
 AFTER_QUERY = (151645, 198, 151644, 77091, 198)
 AUDIO_START, AUDIO_END, VISION_START, VISION_END = 151647, 151648, 151652, 151653
 
-Piece = tuple[Segment | str, int]  # what it is, and its first position in time
+PromptPart = tuple[Segment | str, int]  # what it is, and its first position in time
 
 
 class Thinker:
@@ -51,18 +51,18 @@ def text_pieces(query: Sequence[int]) -> dict[str, Sequence[int]]:
 
 def lay_out(
     windows: Sequence[Sequence[Segment]], shapes: Mapping[Segment | str, tuple[int, ...]]
-) -> tuple[Tree[Piece], np.ndarray]:
+) -> tuple[Tree[PromptPart], np.ndarray]:
     """The windows' prompts as one tree, and its positions [tokens, 3]. A frame's shape is its grid."""
     lengths = {content: math.prod(shape) for content, shape in shapes.items()}
     tree = pack([prompt(window, lengths) for window in windows], lambda piece: lengths[piece[0]])
     return tree, np.concatenate([_positions(shapes[content], start) for content, start in tree.pieces])
 
 
-def prompt(window: Sequence[Segment], lengths: Mapping[Segment | str, int]) -> list[Piece]:
+def prompt(window: Sequence[Segment], lengths: Mapping[Segment | str, int]) -> list[PromptPart]:
     """A window in the chat template. The two openers share a position, and so do the two closers."""
     video = isinstance(window[0], FramePair)
     opened = len(BEFORE_MEDIA)
-    pieces: list[Piece] = [("opening", 0), *[("vision_start", opened)] * video, ("audio_start", opened)]
+    pieces: list[PromptPart] = [("opening", 0), *[("vision_start", opened)] * video, ("audio_start", opened)]
     next_pair = next_sound = opened + 1
     for segment in window:
         if isinstance(segment, FramePair):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.qwen.sizes import MERGE, PATCH, TOKEN_PIXELS, Sizes
-from egocache.backbones.transformer.layers import Layer, Stream
+from egocache.backbones.transformer.layers import Layer, Residual
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
@@ -67,7 +67,7 @@ class VisionTower:
         patches = pixels.reshape(-1, rows, MERGE, PATCH, columns, MERGE, PATCH, 3).permute(0, 1, 4, 2, 5, 7, 3, 6)
         patches = patches.reshape(-1, rows * columns, MERGE**2, 3, PATCH**2)[:, ops.upload(order)]
         slots = ops.upload(np.array([(pair.first, pair.second) for pair in pairs]) - first_slot)
-        stream = Stream.of(self._embed(patches[slots].permute(0, 2, 3, 4, 1, 5).flatten(3).flatten(0, 2)))
+        stream = Residual.of(self._embed(patches[slots].permute(0, 2, 3, 4, 1, 5).flatten(3).flatten(0, 2)))
         for number, layer in enumerate(self._layers):
             attend = within_frame if number in self._sizes.full_attention else within_window
             stream = layer(ops, stream, attend, rotation)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from egocache.backbones.transformer.layers import Layer, Linear, Stream
+from egocache.backbones.transformer.layers import Layer, Linear, Residual
 from egocache.backbones.transformer.ops import Norm, Ops
 from egocache.backbones.transformer.tree import separate
 from egocache.backbones.weights.layout import Layout, Stack
@@ -63,5 +63,5 @@ def _try_layer(ops: Ops, stack: Stack) -> torch.Tensor:
     projected = (stack.heads + 2 * stack.kv_heads) * stack.head_width
     attention, mlp = (linear(projected, width), linear(width, width)), (linear(128, width), linear(width, 64))
     layer = Layer(stack.heads, stack.kv_heads, norm, *attention, norm, *mlp)
-    stream, angles = Stream.of(noise(200, width).to(ops.dtype)), noise(200, stack.head_width // 2)
+    stream, angles = Residual.of(noise(200, width).to(ops.dtype)), noise(200, stack.head_width // 2)
     return layer(ops, stream, ops.attention(separate(lengths), stack.head_width), (angles.cos(), angles.sin())).total()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from egocache.backbones.transformer.layers import Layer, Stream
+from egocache.backbones.transformer.layers import Layer, Residual
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Norm
 from egocache.backbones.transformer.tree import Tree
@@ -73,9 +73,9 @@ class LanguageModel:
         ops, angles = self.ops, positions * self._rates
         rotation = angles.cos(), angles.sin()
         attend, last = ops.attention(tree.visibility, self._stack.head_width), ops.upload(tree.last_tokens)
-        stream, states = Stream.of(embeddings), []
+        stream, states = Residual.of(embeddings), []
         for number, layer in enumerate(self._layers[:-1], 1):
-            run: Callable[..., Stream] = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
+            run: Callable[..., Residual] = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
             stream = run(ops, stream, attend, rotation)
             if number > len(self._layers) - layers:
                 states.append(stream.total(last))

@@ -41,14 +41,14 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class Residual:
     """The residual stream is `residual + update`. The sum is left to the next norm, which fuses it."""
 
     residual: Tensor  # [tokens, width] in float32, whatever the arithmetic dtype
     update: Tensor
 
     @classmethod
-    def of(cls, embeddings: Tensor) -> "Stream":
+    def of(cls, embeddings: Tensor) -> "Residual":
         # The fused kernels read rows that lie side by side.
         return cls(embeddings.new_zeros(embeddings.shape, dtype=torch.float32), embeddings.contiguous())
 
@@ -70,8 +70,8 @@ class Layer:
     gelu: str = "none"  # or its "tanh" approximation
 
     def __call__(
-        self, ops: Ops, stream: Stream, attend: Attend, rotation: Rotation | None = None, keep: Tensor | None = None
-    ) -> Stream:
+        self, ops: Ops, stream: Residual, attend: Attend, rotation: Rotation | None = None, keep: Tensor | None = None
+    ) -> Residual:
         """With `keep`, only those tokens go on past the attention."""
         residual, normed = ops.add_norm(stream.residual, stream.update, self.attention_norm)
         heads = self.query_key_value(normed).unflatten(1, (self.heads + 2 * self.kv_heads, -1))
@@ -87,4 +87,4 @@ class Layer:
         hidden = self.mlp_in(normed)
         gated = hidden.shape[1] != self.mlp_out.weight.shape[1]
         hidden = ops.swiglu(hidden) if gated else functional.gelu(hidden, approximate=self.gelu)
-        return Stream(residual, self.mlp_out(hidden))
+        return Residual(residual, self.mlp_out(hidden))

@@ -1,24 +1,35 @@
 """Checkpoint keys to layers on a device."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.transformer.layers import Layer, Linear, Stream
+from egocache.backbones.transformer.layers import Layer, Linear, Residual
 from egocache.backbones.transformer.ops import Norm, Ops
-
-if TYPE_CHECKING:
-    from egocache.backbones.checkpoint import Checkpoint
+from egocache.backbones.weights.layout import Layout, Shapes
+from egocache.backbones.weights.lora import Adapter
 
 # The vision MLP is 3,420 wide, which misses the GPU's fast matrix kernels. Zeros pad it and change nothing.
 ALIGNMENT = 64
 
 
+class NamedTensors(Protocol):
+    """What a loader needs of a checkpoint."""
+
+    sizes: Layout
+    shapes: Shapes
+    adapter: Adapter | None
+
+    def tensor(self, key: str) -> Tensor: ...
+
+
 class Loader:
-    def __init__(self, checkpoint: "Checkpoint", ops: Ops, part: str) -> None:
+    """Builds the layers of one part of a model, such as its audio tower."""
+
+    def __init__(self, checkpoint: NamedTensors, ops: Ops, part: str) -> None:
         self.ops, self.sizes = ops, checkpoint.sizes
         self._checkpoint, self._prefix = checkpoint, f"{checkpoint.sizes.prefix}{part}."
         self.low_rank = checkpoint.adapter.low_rank if checkpoint.adapter else None
@@ -39,7 +50,7 @@ class Loader:
     def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
         return self._tensor(f"{name}.bias", dtype) if self.has(f"{name}.bias") else None
 
-    def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Stream]]:
+    def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Residual]]:
         return [build(f"{name}.{number}") for number in range(count)]
 
     def rows(self, name: str, pieces: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-Piece = TypeVar("Piece", bound=Hashable)
+Node = TypeVar("Node", bound=Hashable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +24,15 @@ def separate(lengths: np.ndarray) -> Visibility:
 
 
 @dataclass(frozen=True, eq=False)
-class Tree(Generic[Piece]):
-    pieces: list[Piece]  # in the order of their tokens
+class Tree(Generic[Node]):
+    pieces: list[Node]  # in the order of their tokens
     visibility: Visibility
     last_tokens: np.ndarray  # of each sequence
 
 
-def pack(sequences: Sequence[Sequence[Piece]], length: Callable[[Piece], int]) -> Tree[Piece]:
+def pack(sequences: Sequence[Sequence[Node]], length: Callable[[Node], int]) -> Tree[Node]:
     """Merge common prefixes. A token sees its ancestors, and so exactly what it would see in its own sequence."""
-    root: dict[Piece, Any] = {}
+    root: dict[Node, Any] = {}
     leaves = []
     for sequence in sequences:
         node = root
@@ -40,11 +40,11 @@ def pack(sequences: Sequence[Sequence[Piece]], length: Callable[[Piece], int]) -
             node = node.setdefault(piece, {})
         leaves.append(node)
 
-    pieces: list[Piece] = []
+    pieces: list[Node] = []
     subtree_ends: list[int] = []
     last_token: dict[int, int] = {}
 
-    def lay_out(children: dict[Piece, Any], position: int) -> int:
+    def lay_out(children: dict[Node, Any], position: int) -> int:
         for piece, node in children.items():
             index = len(pieces)
             pieces.append(piece)

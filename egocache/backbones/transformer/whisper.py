@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.transformer.layers import Layer, Stream
+from egocache.backbones.transformer.layers import Layer, Residual
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, Sound
@@ -77,7 +77,7 @@ def _neighbours(frames: Tensor, stride: int) -> Tensor:
     return functional.pad(frames, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2)
 
 
-def load_layers(load: Loader) -> list[Callable[..., Stream]]:
+def load_layers(load: Loader) -> list[Callable[..., Residual]]:
     stack = load.sizes.audio
     return load.layers(
         "layers",

@@ -42,7 +42,11 @@ class Layout(ABC):
     vision: Stack
 
     title: ClassVar[str]
-    package: ClassVar[str]  # under `backbones`: its `model` has `Backbone`, and its `stock` has `streamed_stock`
+    # Its code, as "module:name": our fast model, the stock modules without weights, and the stock reference.
+    model: ClassVar[str]
+    stock_model: ClassVar[str]
+    reference: ClassVar[str]
+    part_names: ClassVar[Mapping[str, str]]  # what the audit calls each part that has layers
     prefix: ClassVar[str] = ""  # a key is this, a part, a dot and the rest
     stream_parts: ClassVar[Mapping[str, tuple[str, ...]]]
     vision_parts: ClassVar[tuple[str, ...]]

@@ -22,6 +22,7 @@ from egocache.datasets.easycom.inventory import (
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer, probe_audio, probe_video
 from egocache.recordings import AudioSource, Dataset, MediaError, Recording, VideoSource, anonymise
+from egocache.wording import counted, explain_path
 
 FRONT_MICROPHONE = 2
 Minutes = set[tuple[int, str]]  # session and file stem
@@ -34,8 +35,8 @@ def read_easycom(root: Path, channel: int | None, boxes: str | None) -> Dataset:
     root = root.parent if root.name == "Main" else root
     if not (root / "Main").is_dir():
         raise EgocacheError(
-            f"{root}: no EasyCom here (no Main folder). Give --root or set EASYCOM_ROOT; "
-            "`egocache sample DIR` writes a small stand-in"
+            f"{root}: no EasyCom here, since there is no Main folder. {explain_path(root)}.\n"
+            "Give EasyCom's folder as --root or in EASYCOM_ROOT, or write a small stand-in with `egocache sample DIR`"
         )
     synthetic = (root / SYNTHETIC_MARK).exists()
     present = {kind: _present(root, kind, synthetic) for kind in (AUDIO, VIDEO, SPEECH, BOXES[boxes])}
@@ -89,7 +90,8 @@ def _usable(root: Path, present: dict[str, Minutes], box_kind: str) -> Minutes:
             log.warning(f"no {kind} at all: the recordings are {without}")
         elif lacking := sorted(usable - present[kind]):
             log.warning(
-                f"{len(lacking)} minute(s) are left out for want of {file_path(root, kind, *lacking[0])} or its like"
+                f"leaving out {counted(len(lacking), 'minute')} with no {kind} file; "
+                f"the first missing one is {file_path(root, kind, *lacking[0])}"
             )
             usable &= present[kind]
     if not usable:

@@ -16,6 +16,7 @@ from egocache.errors import EgocacheError, log
 from egocache.media.probe import probe_audio, probe_video
 from egocache.plan import MICROSECONDS
 from egocache.recordings import Box, Dataset, MediaError, Recording, VideoSource, align, anonymise, covered
+from egocache.wording import counted, explain_path
 
 LICENCE = "Ego4D licence agreement: this cache may go to Ego4D licence holders only"
 # Boxes are in the pixels of their own clips, so these pairs never mix.
@@ -52,7 +53,7 @@ def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
     if absent := sides.keys() - downloaded:
         log.warning(f"{len(absent)} of the split's {len(sides)} clips are absent from {media}: {_some(absent)}")
     if unlisted := downloaded - clips.keys():
-        log.warning(f"{len(unlisted)} clip(s) are left out because no file in {labels} lists them: {_some(unlisted)}")
+        log.warning(f"leaving out {counted(len(unlisted), 'clip')} that no file in {labels} lists: {_some(unlisted)}")
     if unlisted == downloaded:
         raise EgocacheError(f"{labels}: lists none of the clips in {media}")
 
@@ -60,7 +61,7 @@ def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
     tested = {clip.video for clip in clips.values() if sides[clip.uid] == "test"}
     if shared := tested & {clip.video for clip in clips.values() if sides[clip.uid] == "train"}:
         log.warning(
-            f"{len(shared)} source video(s) have clips in both train and test, as EgoSpeak's split has it: "
+            f"EgoSpeak's split puts clips of {counted(len(shared), 'source video')} in both train and test: "
             + ", ".join(sorted(shared))
         )
     dataset = Dataset("ego4d", LICENCE, channel=channel)
@@ -93,7 +94,7 @@ def _choose_folders(root: Path) -> tuple[Path, Path]:
     pairs = [(root / media, root / labels) for media, labels in FOLDERS.items() if _downloaded(root / media)]
     if not pairs:
         raise EgocacheError(
-            f"{root}: no Ego4D here (no clip of EgoSpeak's split in {' or '.join(FOLDERS)}). "
+            f"{root}: no Ego4D here (no clip of EgoSpeak's split in {' or '.join(FOLDERS)}). {explain_path(root)}.\n"
             "Give the downloader's folder as --root, or set EGO4D_ROOT"
         )
     labelled = [pair for pair in pairs if any((pair[1] / name).is_file() for name in LABEL_FILES)]
@@ -150,9 +151,9 @@ def _report_coverage(recordings: list[Recording], clips: list[Clip]) -> None:
         f"{silent} have no speech and {unseen} no boxes"
     )
     log.warning(
-        f"Ego4D flags: {sum(not clip.valid for clip in clips)} clip(s) not `valid` and "
-        f"{sum(clip.suspect_tracks for clip in clips)} `suspect` track(s) are used; "
-        f"{sum(clip.missing_voices for clip in clips)} `missing_voice_segments` are not"
+        f"Ego4D flags: we use {counted(sum(not clip.valid for clip in clips), 'clip')} not marked `valid` and "
+        f"{counted(sum(clip.suspect_tracks for clip in clips), '`suspect` track')}, "
+        f"and ignore {sum(clip.missing_voices for clip in clips)} `missing_voice_segments`"
     )
     if astray:
-        log.warning(f"{astray} box(es) lie outside their picture; are the annotations for clips of this size?")
+        log.warning(f"{astray} of the boxes lie outside their picture; are the annotations for clips of this size?")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from egocache.datasets.manifest.labels import Said, Sighted, is_one_of
+from egocache.datasets.manifest.labels import BoxesInFile, SpeechInFile, is_one_of
 from egocache.datasets.text import Row
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import frame_times
@@ -26,7 +26,7 @@ FEW_ASTRAY, SMALLER_PICTURE = 0.05, 0.55
 DOMINANT = 0.9
 
 
-def place_speech(row: Row, files: Sequence[Said], names: Sequence[str], media: Recording) -> list[Utterance]:
+def place_speech(row: Row, files: Sequence[SpeechInFile], names: Sequence[str], media: Recording) -> list[Utterance]:
     """The files' speech, in microseconds of the recording."""
     speech = []
     for file in files:
@@ -43,7 +43,7 @@ def place_speech(row: Row, files: Sequence[Said], names: Sequence[str], media: R
     return speech
 
 
-def place_boxes(row: Row, file: Sighted, names: Sequence[str], media: Recording) -> Iterator[Box]:
+def place_boxes(row: Row, file: BoxesInFile, names: Sequence[str], media: Recording) -> Iterator[Box]:
     """The file's boxes, in microseconds of the recording and pixels of the picture as it is shown."""
     if not len(file.rows):
         log.warning(f"{file.path}: holds no box, so nobody is ever visible")

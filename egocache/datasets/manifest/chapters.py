@@ -13,27 +13,27 @@ from egocache.recordings import AudioSource, MediaError, S, VideoSource, align
 SAME_START = Fraction(1, 10)  # an encoder's delay is less
 
 
-class Timeline(NamedTuple):
+class PlacedMedia(NamedTuple):
     duration: Fraction
     audio: tuple[AudioSource, ...]
     video: tuple[VideoSource, ...]
 
 
-def place_files(videos: Sequence[Path], audios: Sequence[Path], track: int | None) -> Timeline:
+def place_files(videos: Sequence[Path], audios: Sequence[Path], track: int | None) -> PlacedMedia:
     """Without `audios`, the videos' own sound is used."""
     pictures, sounds = list(map(_probe_picture, videos)), [_probe_sound(path, track) for path in audios]
     for later in pictures[1:]:
         if (later.height, later.width) != (pictures[0].height, pictures[0].width):
             raise MediaError(f"{later.path}: has another picture size than {pictures[0].path}, which it continues")
     if not sounds:
-        return _chain([Timeline(*align(probe_audio(each.path, track), each)) for each in pictures])
-    heard = _chain([Timeline(*align(each, None)) for each in sounds])
+        return _chain([PlacedMedia(*align(probe_audio(each.path, track), each)) for each in pictures])
+    heard = _chain([PlacedMedia(*align(each, None)) for each in sounds])
     if not pictures:
         return heard
-    seen = _chain([Timeline(*align(None, each)) for each in pictures])
+    seen = _chain([PlacedMedia(*align(None, each)) for each in pictures])
     _, (sound,), (picture,) = align(_on_the_clock_of(pictures[0], sounds[0]), pictures[0])
     sound_start, picture_start = sound.offset + sound.start, picture.offset + picture.start
-    return Timeline(
+    return PlacedMedia(
         max(sound_start + heard.duration, picture_start + seen.duration),
         _later([replace(each, moved=sound.moved) for each in heard.audio], sound_start),
         _later(seen.video, picture_start),
@@ -53,12 +53,12 @@ def _on_the_clock_of(video: VideoSource, audio: AudioSource) -> AudioSource:
     return audio
 
 
-def _chain(chapters: Sequence[Timeline]) -> Timeline:
+def _chain(chapters: Sequence[PlacedMedia]) -> PlacedMedia:
     """Each starts where the one before ends."""
-    whole = Timeline(Fraction(0), (), ())
+    whole = PlacedMedia(Fraction(0), (), ())
     for each in chapters:
         audio, video = _later(each.audio, whole.duration), _later(each.video, whole.duration)
-        whole = Timeline(whole.duration + each.duration, whole.audio + audio, whole.video + video)
+        whole = PlacedMedia(whole.duration + each.duration, whole.audio + audio, whole.video + video)
     return whole
 
 

@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from egocache.datasets.manifest.tiers import Tiered, choose_speakers, read_elan, read_textgrid
+from egocache.datasets.manifest.tiers import TierFile, choose_speakers, read_elan, read_textgrid
 from egocache.datasets.text import Row, as_person, as_printable, parse_microseconds, read_table, read_text
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Utterance
+from egocache.wording import counted
 
 TABLES, TIERED = (".csv", ".tsv", ".txt"), (".textgrid", ".eaf")
 RECORDING_COLUMNS = ("recording", "file", "filename", "uri")
@@ -29,7 +30,7 @@ ELAN_HINT = ". If it is ELAN's tab-delimited export, give the .eaf file itself"
 T = TypeVar("T")
 
 
-class Said(NamedTuple):
+class SpeechInFile(NamedTuple):
     """One file's speech in one recording."""
 
     path: Path
@@ -38,7 +39,7 @@ class Said(NamedTuple):
     named: tuple[str, ...]  # the recordings or media that it says it is for
 
 
-class Sighted(NamedTuple):
+class BoxesInFile(NamedTuple):
     """One file's boxes in one recording, in the file's own units."""
 
     path: Path
@@ -63,7 +64,7 @@ class LabelFiles:
 
     def speech(
         self, paths: Sequence[Path], names: Sequence[str], media: Sequence[Path], tiers: Sequence[str] = ()
-    ) -> tuple[list[Said], list[str]]:
+    ) -> tuple[list[SpeechInFile], list[str]]:
         """The speech in each file, and the speakers. One who has a tier, or is in `tiers`, may never speak."""
         tiered = [self._tiered(path) for path in paths if path.suffix.lower() in TIERED]
         flat = [self._flat(path, names) for path in paths if path.suffix.lower() not in TIERED]
@@ -76,7 +77,7 @@ class LabelFiles:
             flat = [said._replace(speech=[u for u in said.speech if u.speaker in {*wanted, None}]) for said in flat]
         chosen = choose_speakers([file.on(media) for file in tiered], [n for n in tiers if as_person(n) not in wanted])
         found = flat + [
-            Said(
+            SpeechInFile(
                 file.path,
                 [Utterance(as_person(t.name), *span) for t in chosen if t.path == file.path for span in t.spans],
                 True,
@@ -91,13 +92,13 @@ class LabelFiles:
             raise EgocacheError(f"{paths[0]}: has too many utterances; the limit is {MAX_UTTERANCES:,} a recording")
         return found, speakers
 
-    def _flat(self, path: Path, names: Sequence[str]) -> Said:
+    def _flat(self, path: Path, names: Sequence[str]) -> SpeechInFile:
         name, speech = _choose_recording(path, self._speech(path), names) or ("", [])
-        return Said(path, speech, False, _named(name))
+        return SpeechInFile(path, speech, False, _named(name))
 
-    def boxes(self, path: Path, names: Sequence[str]) -> Sighted:
+    def boxes(self, path: Path, names: Sequence[str]) -> BoxesInFile:
         name, (people, values) = _choose_recording(path, self._boxes(path), names) or ("", ({}, array("d")))
-        return Sighted(path, list(people), np.array(values).reshape(-1, 6), _named(name))
+        return BoxesInFile(path, list(people), np.array(values).reshape(-1, 6), _named(name))
 
 
 def _named(name: str) -> tuple[str, ...]:
@@ -123,7 +124,7 @@ def _choose_recording(path: Path, by_name: Mapping[str, T], names: Sequence[str]
     raise EgocacheError(f"{path}: holds several recordings ({_some(by_name)}), and none is {names[0]}")
 
 
-def _read_tiered(path: Path) -> Tiered:
+def _read_tiered(path: Path) -> TierFile:
     file = read_elan(path) if path.suffix.lower() == ".eaf" else read_textgrid(path)
     if not file.tiers:
         raise EgocacheError(f"{path}: has no tier of timed intervals")
@@ -138,7 +139,7 @@ def _read_speech(path: Path) -> dict[str, list[Utterance]]:
     for recording, said in _rttm_rows(path) if path.suffix.lower() == ".rttm" else _table_rows(path):
         by_recording.setdefault(recording, []).append(said)
     if unknown := sum(said.speaker is None for speech in by_recording.values() for said in speech):
-        log.warning(f"{path}: {unknown} row(s) have no speaker, and count as speech by someone other than the wearer")
+        log.warning(f"{path}: names no speaker in {counted(unknown, 'row')}; that speech counts as not the wearer's")
     return by_recording
 
 
@@ -176,7 +177,7 @@ def _rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
 
 
 def _read_boxes(path: Path) -> dict[str, tuple[dict[str, int], array]]:
-    """By recording: each person's number, and the values of `Sighted.rows`. Millions of tuples would not fit."""
+    """By recording: each person's number, and the values of `BoxesInFile.rows`. Millions of tuples would not fit."""
     by_recording: dict[str, tuple[dict[str, int], array]] = {}
     for recording, row in _with_recordings(read_table(path, [(name,) for name in ("time", "person", *CORNERS)])):
         x1, y1, x2, y2 = (float(row.number(corner)) for corner in CORNERS)

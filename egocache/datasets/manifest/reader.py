@@ -11,11 +11,12 @@ from pathlib import Path
 
 from egocache.datasets.manifest.agreement import place_boxes, place_speech
 from egocache.datasets.manifest.chapters import place_files
-from egocache.datasets.manifest.labels import LabelFiles, Said
+from egocache.datasets.manifest.labels import LabelFiles, SpeechInFile
 from egocache.datasets.text import FILE_NAME, Row, as_name, as_person, as_printable, parse_number, read_table
 from egocache.errors import EgocacheError, log
 from egocache.recordings import SPLITS, Annotations, Dataset, MediaError, Recording, anonymise
 from egocache.store.metadata import MAX_NAME
+from egocache.wording import FOLDERS, explain_path, is_media
 
 MEDIA = ("video", "audio")
 COLUMNS = (
@@ -28,6 +29,8 @@ LIST_SEPARATORS = "|\n;,"  # the first that a cell holds is the one
 
 
 def read_manifest(path: Path, channel: int | None) -> Dataset:
+    if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
+        raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
     rows = list(itertools.islice(read_table(path, [MEDIA], FILE_NAME), MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
         raise EgocacheError(f"{path}: lists too many recordings; the limit is {MAX_ROWS:,}")
@@ -140,7 +143,9 @@ def _note_twins(row: Row, people: Sequence[str]) -> None:
             log.warning(f"{row.where}: {twin!r} and {name!r} count as two people; spell them alike if they are one")
 
 
-def _read_speech(row: Row, files: LabelFiles, paths: list[Path], names: list[str], media: list[Path]) -> list[Said]:
+def _read_speech(
+    row: Row, files: LabelFiles, paths: list[Path], names: list[str], media: list[Path]
+) -> list[SpeechInFile]:
     if not paths:
         return []
     said, speakers = files.speech(paths, names, media, _split(as_name(row.get("tiers"))))

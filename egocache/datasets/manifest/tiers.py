@@ -35,7 +35,7 @@ class Tier:
 
 
 @dataclass(frozen=True)
-class Tiered:
+class TierFile:
     """A TextGrid or ELAN file."""
 
     path: Path
@@ -48,7 +48,7 @@ class Tiered:
         return [replace(tier, spans=tuple((a + shift, b + shift) for a, b in tier.spans)) for tier in self.tiers]
 
 
-def read_textgrid(path: Path) -> Tiered:
+def read_textgrid(path: Path) -> TierFile:
     """The interval tiers. An interval is speech unless its text is blank or a mark of silence."""
     tokens = filter(None, (found[1] or found[2] for found in TEXTGRID_TOKEN.finditer(read_text(path))))
     malformed = f"{path}: is cut short or malformed; does Praat open it?"
@@ -75,10 +75,10 @@ def read_textgrid(path: Path) -> Tiered:
             tiers.append(Tier(path, name, tuple((a, b) for (a, b), words in items if words.casefold() not in SILENCE)))
     if next(tokens, None) is not None:
         raise EgocacheError(malformed)
-    return Tiered(path, tiers)
+    return TierFile(path, tiers)
 
 
-def read_elan(path: Path) -> Tiered:
+def read_elan(path: Path) -> TierFile:
     """The tiers that have times of their own. An annotation is speech even before it is transcribed."""
     from pympi import Eaf
 
@@ -105,7 +105,7 @@ def read_elan(path: Path) -> Tiered:
         if not (referring or timeless):
             spans = tuple((start * 1000, end * 1000) for start, end in times)
             tiers.append(Tier(path, as_name(name.strip()), spans, bool(fields.get("PARTICIPANT")), dependent))
-    return Tiered(path, tiers, origins)
+    return TierFile(path, tiers, origins)
 
 
 def _time_origin(path: Path, origins: Sequence[tuple[PureWindowsPath, int]], media: Sequence[Path]) -> int:

@@ -1,0 +1,51 @@
+"""Phrases that several messages share."""
+
+import mimetypes
+from pathlib import Path
+
+# What each kind of folder is known by, what it is, and which command takes it.
+FOLDERS = {
+    "cache.json": "a cache. `egocache info` describes it, and `heads fit --features` trains on it",
+    "run.json": "a run. `heads info` describes it, and `heads report` shows its results",
+    "Main": "a copy of EasyCom. `egocache extract --dataset easycom --root` makes a cache from it",
+    "config.json": "a model's checkpoint. `egocache extract` takes it as --weights",
+}
+LIST_THEM = "List recordings in a CSV with a `video` or `audio` column, and give that to `egocache extract --manifest`"
+
+
+def explain_path(path: str | Path) -> str:
+    """Say what a path holds and which command takes it, for a message about a path given in the wrong place."""
+    path = Path(path)
+    if path.is_dir():
+        for mark, what in FOLDERS.items():
+            if (path / mark).exists():
+                return f"It is {what}"
+            if inner := next(path.glob(f"*/{mark}"), None):
+                return f"It is a folder, and {inner.parent} in it is {what}"
+        if table := next(path.glob("*.csv"), None):
+            return f"It is a folder. If {table} lists your recordings, give that to `egocache extract --manifest`"
+        return f"It is a folder of recordings. {LIST_THEM}" if any(map(is_media, path.iterdir())) else "It is a folder"
+    if not path.exists():
+        return "There is no such file or folder"
+    if path.name in FOLDERS:
+        return f"It is a file, and its folder is {FOLDERS[path.name]}"
+    if is_media(path):
+        return f"It is a recording, which `heads predict` takes with a run. {LIST_THEM}"
+    return "It is a file" + ". If it lists recordings, give it to `egocache extract --manifest`" * (
+        path.suffix == ".csv"
+    )
+
+
+def is_media(path: Path) -> bool:
+    """Whether its name says that it holds sound or video."""
+    kind = mimetypes.guess_type(path.name)[0] or ""
+    return kind.startswith(("audio/", "video/")) or path.suffix.lower() in (".flac", ".m4a", ".mkv", ".mts", ".ogg")
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 recording" and "1,200 recordings"."""
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def format_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
