@@ -14,5 +14,6 @@ from .settings import Execution as Execution
 from .settings import Settings as Settings
 from .settings import Tuning as Tuning
 from .studies.study import Study as Study
+from .studies.study import StudyTask as StudyTask
 from .studies.study import run_study as run_study
 from .tuning import tune as tune

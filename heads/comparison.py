@@ -1,4 +1,4 @@
-"""Paired differences between two runs, with intervals from a bootstrap over clusters."""
+"""`compare`: paired differences between two runs, with intervals from a bootstrap over clusters."""
 
 import math
 from collections.abc import Mapping
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egocache import EgocacheError
-from heads.batches.corpus import log
 from heads.labels.events import PROTOCOL
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.labels.truth import Truth
 from heads.runs.folder import Run, as_run, record_of
-from heads.runs.reader import common_recordings, load
+from heads.runs.reader import common_recordings, load_run
 from heads.scores.bootstrap import BLOCK_MINUTES, FEW, Resamples, choose_clusters, interval
-from heads.scores.metrics import plain
+from heads.scores.metrics import nan_to_none
 from heads.scores.thresholds import Measures
 from heads.settings import RESAMPLES
+from heads.wording import log, plural
 
 MIN_RESAMPLES, MAX_RESAMPLES = 100, 100_000
 # The width of a measure's range, by a part of its name. Every other measure is a percentage.
@@ -24,7 +24,7 @@ WIDTHS = {"latency": PROTOCOL.lead / 1000, "false_entries": ROWS_PER_MINUTE, "fa
 
 @dataclass(frozen=True)
 class Difference:
-    """One measure, as the mean over each run's seeds. What is undefined is None."""
+    """One measure in runs A and B, as the mean over each run's seeds. What is undefined is None."""
 
     a: float | None
     b: float | None
@@ -35,11 +35,11 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Get one from `compare`."""
+    """What `compare` gives: every measure's difference, and how much data it rests on."""
 
     measures: Mapping[str, Difference]
     counts: Mapping[str, float]  # of minutes and events, in the recordings that both runs scored
-    excluded: Mapping[str, int]
+    excluded: Mapping[str, int]  # how many would-be events each rule left out
     clusters: int
     clustered_by: str  # "groups" or "blocks"
     resamples: int
@@ -74,23 +74,24 @@ class Bootstrap:
             )
         if self.clusters < FEW:
             effect = "there is no interval" if self.clusters == 1 else "the intervals are unreliable"
-            self.warnings.append(f"only {self.clusters} cluster(s), so {effect}")
+            self.warnings.append(f"only {plural(self.clusters, 'cluster')}, so {effect}")
 
     def compare(self, a: Measures, b: Measures, warnings: tuple[str, ...] = ()) -> Comparison:
         measures = {}
         for name in (name for name in a if name in b):
             change = b[name] - a[name]
             low, high = interval(change[0], change[1:], self.clusters, width_of(name)) or (None, None)
-            measures[name] = Difference(plain(a[name][0]), plain(b[name][0]), plain(change[0]), low, high)
+            a_value, b_value, difference = (nan_to_none(each[0]) for each in (a[name], b[name], change))
+            measures[name] = Difference(a_value, b_value, difference, low, high)
         counts, drawn = (self._truth.counts(), self._truth.excluded()), len(self.resamples) - 1
         return Comparison(measures, *counts, self.clusters, self.kind, drawn, (*self.warnings, *warnings))
 
 
 def compare(a: Run | str | Path, b: Run | str | Path, *, resamples: int = RESAMPLES, seed: int = 0) -> Comparison:
-    """B minus A, on the recordings that both scored. It needs no cache."""
+    """Run B's scores minus run A's, on the recordings that both scored. It needs no cache."""
     a, b = as_run(a), as_run(b)
     common = common_recordings(a, b)
-    first, second = (load(run).only(common) for run in (a, b))
+    first, second = (load_run(run).only(common) for run in (a, b))
     bootstrap = Bootstrap(first.truth, resamples, seed)
     comparison = bootstrap.compare(
         first.measures(bootstrap.resamples), second.measures(bootstrap.resamples), mismatches(a, b, len(common))
@@ -101,7 +102,7 @@ def compare(a: Run | str | Path, b: Run | str | Path, *, resamples: int = RESAMP
 
 
 def mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
-    """What else than the model may explain a difference."""
+    """Warnings about anything besides the model that could explain a difference."""
     records, found = (record_of(a), record_of(b)), []
     if any(len(record["scored_on"]) > common for record in records):
         found.append(f"the runs scored different recordings; only the {common} that both have are compared")

@@ -1,50 +1,116 @@
-"""Every system that `--fusion` names. `inputs` reads each family's arrays, and `models` builds its head."""
+"""The table of fusions. A fusion is one system that `--fusion` names: which features it reads, and with which head.
 
+To add one, write its reader and its head, and add a row here. No other code looks at a fusion's name.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+CUTOFF_ARRAYS = ("global", "audio", "pooled")  # the arrays that hold one vector for each cutoff
+VISION_ARRAYS = frozenset({"visual", "pooled", "person", "person_valid"})
+BOX_ARRAYS = frozenset({"person", "person_valid"})  # the arrays that only a recording with boxes has
+MAX_SECONDS = 600
+
+
+def lazy(name: str, **options: Any) -> Callable[..., Any]:
+    """Stand in for `heads.MODULE:NAME` with these options. It is imported when called, so the table needs no torch."""
+    return lambda *arguments: resolve_name(f"heads.{name}")(*arguments, **options)
+
+
+READ_VECTORS, FUSED_HEAD = lazy("batches.readers:read_vectors"), lazy("models.fused:FusedHead")
 
 
 @dataclass(frozen=True)
 class Fusion:
-    vectors: tuple[str, ...] = ()  # arrays with a row a cutoff
-    family: str = ""  # of what it adds to them
-    slots: int = 0  # how many of the latest slots' tokens are attended to
-    history: float | None = None  # its default, in seconds, where it reads further back than one
-    identity: bool = False  # whether it follows people from slot to slot
-    reads_labels: bool = False
+    summary: str
+    arrays: tuple[str, ...]  # the arrays of a cache that it reads
+    reader: Callable[..., Any] = READ_VECTORS  # takes a `RecordingView`, gives `HeadInputs`
+    model: Callable[..., Any] = FUSED_HEAD  # takes the settings and the shapes, gives a `Head`
+    # The settings that it takes besides those of every fusion. `hold`, `layers` and `audio_delay` go with the arrays.
+    options: tuple[str, ...] = ("loss",)
+    history: float | None = None  # the default of `--history`, in seconds; None if it doesn't take that option
+    max_history: float = MAX_SECONDS
+    lookback: int = 1  # how many times its history the reader looks back, and so a live session must keep
+    averages_frames: bool = False  # it reads only the mean of a frame's tokens, so a live session keeps only that
+    has_attention: bool = False  # its runs store the attention over visual tokens
+    reads_labels: bool = False  # it is given past speech labels, so it can't be deployed
 
 
-BOTH = ("global", "audio")
-PRIVILEGED = ("visibility", "delayed", "shuffled", "per-person", "aggregate")
+GLOBAL_AND_AUDIO = ("global", "audio")
+GATED = ("loss", "gated")
+
+
+def _with_branch(branch: str, **options: Any) -> Callable[..., Any]:
+    return lazy("models.fused:FusedHead", branch=lazy(f"models.{branch}", **options))
+
+
+def _visual(summary: str, slots: int) -> Fusion:
+    reader, model = lazy("batches.readers:read_tokens", slots=slots), _with_branch("parts:VisualBranch", slots=slots)
+    return Fusion(summary, (*GLOBAL_AND_AUDIO, "visual"), reader, model, GATED, has_attention=True)
+
+
+def _people(summary: str, merge: str | None = None, each_hears: bool = False) -> Fusion:
+    return Fusion(
+        summary,
+        (*GLOBAL_AND_AUDIO, "person"),
+        lazy("batches.readers:read_people", tracked=merge is None),
+        _with_branch("people:PeopleBranch", merge=merge, each_hears=each_hears),
+        GATED if merge == "first" else (*GATED, "asd_weight"),
+        history=8,
+        max_history=30,
+        lookback=2,  # a track's age at the start of the history reaches as far back again
+    )
+
+
+def _egospeak(summary: str, network: str, history: float, long_memory: bool = False) -> Fusion:
+    reader = lazy("batches.readers:read_history", long_memory=long_memory)
+    model = lazy("models.egospeak:EgoSpeakHead", network=lazy(f"models.egospeak:{network}"))
+    return Fusion(summary, ("audio", "visual"), reader, model, ("loss", "modality"), history, averages_frames=True)
+
+
+def _rule(summary: str, reader: str) -> Fusion:
+    return Fusion(summary, (), lazy(f"batches.privileged:{reader}"), lazy("models.rules:Rule"), (), reads_labels=True)
+
+
+def _privileged(summary: str, **options: bool) -> Fusion:
+    reader, model = lazy("batches.privileged:read_activity", **options), _with_branch("people:ActivityBranch")
+    return Fusion(summary, (*GLOBAL_AND_AUDIO, "person_valid"), reader, model, GATED, reads_labels=True)
+
+
 FUSIONS = {
-    "global": Fusion(("global",)),
-    "audio": Fusion(("audio",)),
-    "global+audio": Fusion(BOTH),
-    "pooled": Fusion((*BOTH, "pooled")),
-    "sva": Fusion(BOTH, "visual", slots=1),
-    "tsva": Fusion(BOTH, "visual", slots=2),
-    "temporal": Fusion(BOTH, "people", history=8),
-    "person-set": Fusion(BOTH, "people", history=8),
-    "tracks": Fusion(BOTH, "people", history=8, identity=True),
-    "person-audio": Fusion(BOTH, "people", history=8, identity=True),
-    "egospeak-gru": Fusion(family="egospeak", history=25.6),
-    "egospeak-mamba": Fusion(family="egospeak", history=25.6),
-    "egospeak-transformer": Fusion(family="egospeak", history=520),
-    "global-matched": Fusion(("global",), "matched"),
-    "prior": Fusion(family="rule"),
-    "persistence": Fusion(family="rule", reads_labels=True),
-    "silence-timeout": Fusion(family="rule", reads_labels=True),
-    **{f"privileged-{kind}": Fusion(BOTH, "privileged", reads_labels=True) for kind in PRIVILEGED},
+    "global": Fusion("The language model's state alone.", ("global",)),
+    "audio": Fusion("The last second of audio alone.", ("audio",)),
+    "global+audio": Fusion("The language model's state and the last second of audio.", GLOBAL_AND_AUDIO, options=GATED),
+    "pooled": Fusion("Adds the mean of the people in view.", (*GLOBAL_AND_AUDIO, "pooled"), options=GATED),
+    "sva": _visual("Adds attention over the latest frame's tokens.", slots=1),
+    "tsva": _visual("Adds attention over the tokens of the last two frames, joined by a GRU.", slots=2),
+    "temporal": _people("Adds a GRU over the mean of each frame's people.", merge="first"),
+    "person-set": _people("Adds a GRU over each frame's people, averaged after an MLP.", merge="after the MLP"),
+    "tracks": _people("Adds a GRU along each person's track."),
+    "person-audio": _people("Adds a GRU along each person's track, which attends to the audio.", each_hears=True),
+    "egospeak-gru": _egospeak("EgoSpeak's GRU baseline.", "Gru", history=25.6),
+    "egospeak-mamba": _egospeak("EgoSpeak's Mamba baseline.", "Mamba", history=25.6),
+    "egospeak-transformer": _egospeak("EgoSpeak's Transformer baseline.", "Lstr", history=520, long_memory=True),
+    "global-matched": Fusion(
+        "The language model's state alone, with as many parameters as global+audio.",
+        ("global",),
+        model=_with_branch("fused:MatchedBranch"),
+        options=GATED,
+    ),
+    "prior": Fusion(
+        "Always forecasts each class's share of the training data.",
+        (),
+        lazy("batches.readers:read_nothing"),
+        lazy("models.rules:Prior"),
+        options=(),
+    ),
+    "persistence": _rule("Forecasts that whoever is speaking now goes on.", "read_persistence"),
+    "silence-timeout": _rule("Scores the wearer higher the longer the others have been silent.", "read_silence"),
+    "privileged-visibility": _privileged("Adds who was in view in the last second.", speech=False),
+    "privileged-delayed": _privileged("Adds which people in view spoke, one second earlier.", delayed=True),
+    "privileged-shuffled": _privileged("Adds which people in view spoke, with their ids shuffled.", shuffled=True),
+    "privileged-per-person": _privileged("Adds which people in view spoke in the last second."),
+    "privileged-aggregate": _privileged("Adds whether anyone in view spoke in the last second.", merged=True),
 }
-FAMILY_ARRAYS = {
-    "visual": ("visual",),
-    "people": ("person",),
-    "privileged": ("person_valid",),
-    "egospeak": ("audio", "visual"),
-}
-STREAM_OF = {
-    "global": "global",
-    "audio": "audio",
-    "visual": "visual",
-    **dict.fromkeys(("pooled", "person", "person_valid"), "people"),
-}
-SIGHT = frozenset(STREAM_OF) - {"global", "audio"}

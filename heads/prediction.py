@@ -1,4 +1,4 @@
-"""A run on one unlabelled file: a table and a timeline."""
+"""`predict`: run a head on one unlabelled file, and write a table and a picture of its forecasts."""
 
 import csv
 import tempfile
@@ -13,11 +13,12 @@ from matplotlib.figure import Figure
 
 import egocache
 from egocache import EgocacheError
-from heads.batches.corpus import Example
+from egocache.constants import STEPS_PER_SECOND
+from heads.batches.corpus import JoinedRecording
 from heads.batches.feed import Feed
-from heads.evaluation import require_same_streams
-from heads.labels.events import HEADLINE
-from heads.labels.targets import BINS_PER_SECOND, CLASSES, HORIZONS, WEARER
+from heads.devices import for_the_backbone, with_device, within_memory
+from heads.labels.events import DEFAULT_RECALL
+from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.live.agent import Agent, note_channel
 from heads.live.session import Decision
 from heads.reporting.figures import COLOURS, WIDTH, styled
@@ -25,10 +26,11 @@ from heads.reporting.table import printable
 from heads.runs import outputs
 from heads.runs.folder import Run
 from heads.runs.outputs import Reservation
-from heads.settings import Execution, arrays_of
-from heads.training import inference
+from heads.runs.weights import require_same_streams
+from heads.settings import Execution
+from heads.training.inference import forecast
 
-COLUMNS = ["time", "action", *(f"{name}_{k / BINS_PER_SECOND}" for k in range(1, HORIZONS + 1) for name in CLASSES)]
+COLUMNS = ["time", "action", *(f"{name}_{k / STEPS_PER_SECOND}" for k in range(1, HORIZONS + 1) for name in CLASSES)]
 
 
 def predict(
@@ -40,13 +42,13 @@ def predict(
     boxes: str | Path | None = None,
     channel: int | None = None,
     seed: int | None = None,
-    recall: int = HEADLINE,
+    recall: int = DEFAULT_RECALL,
     weights: str | Path | None = None,
     adapter: str | Path | None = None,
     execution: Execution | None = None,
 ) -> list[Decision]:
     """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it."""
-    agent, execution = Agent(run, seed, recall, adapter), inference.resolved(execution)
+    agent, execution = Agent(run, seed, recall, adapter), with_device(execution)
     if missing := [path for path in (media, audio, boxes) if path is not None and not Path(path).is_file()]:
         raise EgocacheError(f"{missing[0]}: there is no such file")
     if out is not None and Path(out).suffix.lower() != ".csv":
@@ -68,33 +70,33 @@ def predict(
             paths = (path and Path(path).absolute() for path in files.values())
             csv.writer(file, quoting=csv.QUOTE_ALL).writerows([["id", *files], ["media", *paths]])
         inputs = egocache.Inputs(manifest=manifest, channel=channel)
-        forecasts = _forecast(agent, inputs, Path(scratch, "cache"), weights, execution)
+        forecasts = _extract_and_forecast(agent, inputs, Path(scratch, "cache"), weights, execution)
         decisions = [
-            Decision(number / BINS_PER_SECOND, forecast, agent.controller.act(number, float(forecast[0, WEARER])))
-            for number, forecast in enumerate(forecasts, 1)
+            Decision(number / STEPS_PER_SECOND, scores, agent.controller.act(number, float(scores[0, WEARER])))
+            for number, scores in enumerate(forecasts, 1)
         ]
         if reservation:
             _write(reservation, agent, Path(media).name, decisions)
     return decisions
 
 
-def _forecast(
+def _extract_and_forecast(
     agent: Agent, inputs: egocache.Inputs, folder: Path, weights: str | Path | None, execution: Execution
 ) -> np.ndarray:
     settings, device = agent.run.settings, egocache.choose_device(execution.device)
-    # The run's features came from these very weights, so they were audited then.
-    extracting = inference.for_the_backbone(replace(execution, audit=False))
+    # These weights were already audited when the run's features were extracted.
+    extracting = for_the_backbone(replace(execution, audit=False))
     for part in egocache.settings_for(agent.streams, weights=weights, adapter=agent.adapter):
         if faults := egocache.extract(inputs, part, folder, execution=extracting).faults:
             raise EgocacheError(faults["media"])
     cache = egocache.open_cache(folder)
     require_same_streams(agent.run, cache.streams, weights or "the model", quietly=True)
     recording = cache.recordings["media"]
-    sources = {array: recording for array in arrays_of(settings) if array in recording.arrays}
-    example = Example(recording, np.zeros((recording.cutoffs, HORIZONS, len(CLASSES)), bool), sources)
-    with inference.within_memory():
-        feed = Feed([example], agent.shapes, settings, device, execution.memory)
-        return inference.predict([agent.head.to(device)], feed, settings, device)["media"].probabilities[0]
+    sources = {array: recording for array in settings.arrays if array in recording.arrays}
+    joined = JoinedRecording("media", recording, np.zeros((recording.cutoffs, HORIZONS, len(CLASSES)), bool), sources)
+    with within_memory():
+        feed = Feed([joined], agent.shapes, settings, device, execution.memory)
+        return forecast([agent.head], feed)["media"].probabilities[0]
 
 
 def _files_of_forecast(table: Path) -> dict[str, Path]:
@@ -106,7 +108,7 @@ def _listing_of(table: Path) -> Path:
 
 
 def _files_as_written(table: Path) -> dict[Path, str | None]:
-    """Without a listing, a table is taken for an earlier forecast only if it has exactly our columns."""
+    """The files of an earlier forecast. One from before listings is recognised by having exactly our columns."""
     ours = outputs.read_listing(_listing_of(table), files := _files_of_forecast(table))
     if table not in ours and table.is_file():
         with table.open("rb") as file:
@@ -142,7 +144,7 @@ def _timeline(agent: Agent, name: str, decisions: Sequence[Decision]) -> Figure:
         holding = np.array([each.action == "enter" for each in decisions])
         above.fill_between(times, holding, step="post", color=COLOURS[2], alpha=0.15, lw=0, label="has the floor")
     above.set(title=printable(name), ylabel="score for the next 0.2 s", ylim=(0, 1))
-    step = 1 / BINS_PER_SECOND
+    step = 1 / STEPS_PER_SECOND
     extent = (step, times[-1] + step, 0, HORIZONS * step)
     image = below.imshow(forecasts[..., WEARER].T, aspect="auto", origin="lower", extent=extent, vmin=0, vmax=1)
     below.set(xlabel="time (s)", ylabel="horizon (s)")

@@ -1,21 +1,29 @@
-"""Settings that decide a run, apart from those that only decide where it is computed."""
+"""`Settings` and `Tuning` decide what a run's numbers are. `Execution` only decides where they are computed."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import wraps
+from typing import Any, NamedTuple
 
 from egocache import EgocacheError
-from heads.fusions import FAMILY_ARRAYS, FUSIONS, Fusion
+from egocache.constants import STEPS_PER_SECOND
+from heads.fusions import FUSIONS, MAX_SECONDS, Fusion
+from heads.wording import flag
 
-LABEL_RULES = ("half", "any")
+CHOICES = {
+    "label_rule": ("half", "any"),
+    "eval": ("test", "dev"),
+    "modality": ("both", "audio", "visual"),
+    "loss": ("ce", "bce"),
+}
+STEP_SECONDS = 1 / STEPS_PER_SECOND
 RESAMPLES = 1000
-MAX_SEEDS, MAX_FOLDS, MAX_COUNT, MAX_LR = 32, 100, 100_000, 1000
-MAX_SECONDS, MAX_PEOPLE_HISTORY, MAX_ASD_WEIGHT = 600, 30, 1000
+MAX_SEEDS, MAX_FOLDS, MAX_COUNT, MAX_LR, MAX_ASD_WEIGHT = 32, 100, 100_000, 1000, 1000
 
 
 class Splits(NamedTuple):
-    """Which splits are read, and what for."""
+    """Which splits a run reads for each purpose."""
 
     training: tuple[str, ...]
     calibration: tuple[str, ...]
@@ -24,44 +32,40 @@ class Splits(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What to train and how to judge it."""
+    """What to train and how to score it. `adapter` is an older name for `gated`, and still works."""
 
     fusion: str
-    seeds: Sequence[int] = (0,)
+    seeds: Sequence[int] = (0,)  # one head is trained for each
     epochs: int = 4
-    lr: float = 3e-4  # the peak, after warm-up
+    lr: float = 3e-4  # the peak learning rate, reached after the warm-up
     batch_size: int = 128
-    layers: int | None = None  # the last so many of the stored layers; default: all
-    hold: bool = False  # read `global` at the latest block boundary
-    label_rule: str = "half"  # or "any"
-    eval: str = "test"  # or "dev", which never reads test
-    calibrate: bool = False  # keep dev out of the training, and freeze the event thresholds on it
+    layers: int | None = None  # use only this many of the last stored layers of `global`; default: all
+    hold: bool = False  # read `global` at the latest block boundary, and not at the cutoff
+    label_rule: str = "half"  # a speaker is active if they speak in "half" of a bin, or in "any" of it
+    eval: str = "test"  # the split to score; with "dev", test is never read
+    calibrate: bool = False  # keep dev out of the training, and choose the event thresholds on it
     folds: int | None = None  # cross-validate over the groups of train and dev
-    audio_delay: float = 0  # seconds by which the local audio lags
-    history: float | None = None  # seconds, for the person ladder and EgoSpeak's models; default: the fusion's
+    audio_delay: float = 0  # read the local audio from this many seconds earlier
+    history: float | None = None  # seconds of the past to read, where the fusion takes it; default: the fusion's
     modality: str = "both"  # or "audio" or "visual", for EgoSpeak's models
-    adapter: bool = False  # add local evidence to the global state through a gate that starts at zero
-    loss: str = "ce"  # EgoSpeak's cross-entropy, or "bce" for class-balanced binary
-    asd_weight: float = 0  # of the active-speaker loss
+    gated: bool = False  # add local features to the global state through a gate that starts at zero
+    loss: str = "ce"  # EgoSpeak's cross-entropy, or "bce" for class-balanced binary cross-entropy
+    asd_weight: float = 0  # the weight of the active-speaker loss
 
     def __post_init__(self) -> None:
-        choices = {"fusion": FUSIONS, "label_rule": LABEL_RULES, "eval": ("test", "dev")}
-        choices |= {"modality": ("both", "audio", "visual"), "loss": ("ce", "bce")}
-        for name, allowed in choices.items():
+        for name, allowed in {"fusion": FUSIONS, **CHOICES}.items():
             if getattr(self, name) not in allowed:
-                raise EgocacheError(f"{_flag(name)} {getattr(self, name)}: choose from {', '.join(allowed)}")
+                raise EgocacheError(f"{flag(name)} {getattr(self, name)}: choose from {', '.join(allowed)}")
         for name in ("epochs", "batch_size", "layers"):
             if (value := getattr(self, name)) is not None and not 1 <= value <= MAX_COUNT:
-                raise EgocacheError(f"{_flag(name)} {value}: give at least 1 and at most {MAX_COUNT:,}")
+                raise EgocacheError(f"{flag(name)} {value}: give at least 1 and at most {MAX_COUNT:,}")
         if not 0 < self.lr <= MAX_LR:
             raise EgocacheError(f"--lr {self.lr}: give a positive number up to {MAX_LR}")
         object.__setattr__(self, "seeds", tuple(self.seeds))
         distinct = {seed for seed in self.seeds if 0 <= seed < 2**32}
         if not 1 <= len(self.seeds) == len(distinct) <= MAX_SEEDS:
             raise EgocacheError(f"--seeds: give 1 to {MAX_SEEDS} different whole numbers below 2^32, such as 0,1,2")
-        if "global" not in FUSIONS[self.fusion].vectors and (self.hold or self.layers):
-            raise EgocacheError(f"--hold and --layers act on the global stream, which {self.fusion} doesn't read")
-        self._check_options()
+        self._check_fusion_options()
         if self.folds is not None:
             if not 2 <= self.folds <= MAX_FOLDS:
                 raise EgocacheError(f"--folds {self.folds}: give 2 to {MAX_FOLDS}")
@@ -69,66 +73,95 @@ class Settings:
                 raise EgocacheError("--folds trains on dev too, so it can't go with --calibrate; try --eval dev")
             object.__setattr__(self, "eval", "dev")
 
-    def _check_options(self) -> None:
-        fusion = FUSIONS[self.fusion]
-        applies = {
-            "audio_delay": "audio" in arrays_of(self),
-            "history": fusion.history is not None,
-            "modality": fusion.family == "egospeak",
-            "adapter": "global" in fusion.vectors and self.fusion != "global",
-            "loss": fusion.family != "rule",
-            "asd_weight": fusion.family == "people" and self.fusion != "temporal",
-        }
-        for name in (name for name in applies if not applies[name] and getattr(self, name) != getattr(Settings, name)):
-            raise EgocacheError(f"{_flag(name)} has nothing to act on in {self.fusion}")
-        require_multiple("audio_delay", self.audio_delay, 0.2)
+    def _check_fusion_options(self) -> None:
+        if "global" not in self.row.arrays and (self.hold or self.layers):
+            raise EgocacheError(f"--hold and --layers act on the global stream, which {self.fusion} doesn't read")
+        applies = {"audio_delay": "audio" in self.arrays, "history": self.row.history is not None}
+        applies |= {name: name in self.row.options for name in ("modality", "gated", "loss", "asd_weight")}
+        for name in applies:
+            if not applies[name] and getattr(self, name) != getattr(Settings, name):
+                raise EgocacheError(f"{flag(name)} has nothing to act on in {self.fusion}")
+        require_multiple("audio_delay", self.audio_delay, STEP_SECONDS)
         if not 0 <= self.asd_weight <= MAX_ASD_WEIGHT:
             raise EgocacheError(f"--asd-weight {self.asd_weight}: give a number from 0 to {MAX_ASD_WEIGHT}")
-        longest = MAX_PEOPLE_HISTORY if fusion.family == "people" else MAX_SECONDS
         if self.history is None:
-            object.__setattr__(self, "history", fusion.history)
-        elif not 0.2 <= self.history <= longest:
-            raise EgocacheError(f"--history {self.history}: give 0.2 to {longest} seconds")
+            object.__setattr__(self, "history", self.row.history)
+        elif not STEP_SECONDS <= self.history <= self.row.max_history:
+            raise EgocacheError(f"--history {self.history}: give {STEP_SECONDS} to {self.row.max_history} seconds")
+
+    @property
+    def adapter(self) -> bool:
+        return self.gated
+
+    @property
+    def row(self) -> Fusion:
+        """The fusion's row in the table of fusions."""
+        return FUSIONS[self.fusion]
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        """The arrays of a cache that the head reads."""
+        return tuple(array for array in self.row.arrays if self.modality in ("both", array))
+
+    @property
+    def splits(self) -> Splits:
+        if self.folds:
+            return Splits(("train", "dev"), (), ("train", "dev"))
+        training = ("train",) if self.calibrate or self.eval == "dev" else ("train", "dev")
+        return Splits(training, ("dev",) * self.calibrate, (self.eval,))
+
+
+def _accepting_adapter(initialise: Callable[..., None]) -> Callable[..., None]:
+    """`adapter` is not a field, so that `dataclasses.replace` passes it on only when its caller gave it."""
+
+    @wraps(initialise)
+    def accepting(self: Settings, **given: Any) -> None:
+        initialise(self, **with_gated(given))
+
+    return accepting
+
+
+Settings.__init__ = _accepting_adapter(Settings.__init__)  # type: ignore[method-assign]
+
+
+def with_gated(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The same keys, with the older `adapter` renamed to `gated`."""
+    renamed = dict(given)
+    if "adapter" in renamed:
+        renamed["gated"] = renamed.pop("adapter")
+    return renamed
+
+
+def as_stored(settings: Settings) -> dict[str, Any]:
+    """The settings as run.json holds them. There `gated` keeps its older name, so every release can read it."""
+    return {"adapter" if name == "gated" else name: value for name, value in asdict(settings).items()}
 
 
 def require_multiple(name: str, seconds: float, step: float, lowest: float = 0) -> None:
     if not lowest <= seconds <= MAX_SECONDS or abs(seconds / step - round(seconds / step)) > 1e-7:
-        raise EgocacheError(f"{_flag(name)} {seconds}: give a multiple of {step} s, from {lowest} to {MAX_SECONDS}")
+        raise EgocacheError(f"{flag(name)} {seconds}: give a multiple of {step} s, from {lowest} to {MAX_SECONDS}")
 
 
-def fusion_of(settings: Settings) -> Fusion:
-    return FUSIONS[settings.fusion]
-
-
-def arrays_of(settings: Settings) -> tuple[str, ...]:
-    """Those of a cache that it reads."""
-    fusion = fusion_of(settings)
-    added = FAMILY_ARRAYS.get(fusion.family, ())
-    return (*fusion.vectors, *(added if settings.modality == "both" else [settings.modality]))
-
-
-def splits_of(settings: Settings) -> Splits:
-    if settings.folds:
-        return Splits(("train", "dev"), (), ("train", "dev"))
-    training = ("train",) if settings.calibrate or settings.eval == "dev" else ("train", "dev")
-    return Splits(training, ("dev",) * settings.calibrate, (settings.eval,))
+def require_tunable(settings: Settings) -> None:
+    if "global" not in settings.arrays or settings.hold or settings.folds:
+        raise EgocacheError("tuning needs a run that reads global at every cutoff, with no --hold or --folds")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """How to train an adapter. The batch, the loss and the targets are the frozen run's."""
+    """How to train a LoRA adapter. The batch size, the loss and the targets come from the run that is tuned."""
 
     rank: int = 16
-    alpha: float = 32  # a change is scaled by alpha / rank
-    upper: int | None = None  # adapt only the last so many layers; default: all
-    fixed_head: bool = False
+    alpha: float = 32  # the adapter's output is scaled by alpha / rank
+    upper: int | None = None  # adapt only this many of the last layers; default: all
+    fixed_head: bool = False  # train the adapter alone
     epochs: int = 1
     lr: float = 1e-4
-    seed: int | None = None  # which of the frozen run's heads to start from; default: its first
-    calibrate: bool = False  # a calibrated run's tuning is calibrated anyway
+    seed: int | None = None  # which of the run's heads to start from; default: its first
+    calibrate: bool = False  # keep dev out of the tuning; this is always done if the run was calibrated
 
     def __post_init__(self) -> None:
-        Settings(fusion="global", epochs=self.epochs, lr=self.lr)
+        Settings(fusion="global", epochs=self.epochs, lr=self.lr)  # the same limits hold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,15 +169,11 @@ class Execution:
     """Where to train."""
 
     device: str | None = None  # "cpu", "cuda", "cuda:N" or "mps"; default: a GPU if there is one
-    memory: float = 8  # GB. Features that fit neither in it nor on the GPU are streamed, in another random order.
+    memory: float = 8  # in GB. Features that fit neither in it nor on the GPU are streamed, in another random order.
     progress: bool = True
-    plain: bool = False  # run the backbone without the fused kernels and the GPU's video engines
-    audit: bool = True  # before extracting, hold the backbone to stock transformers
+    plain: bool = False  # run the backbone without the fused kernels and the GPU's video decoders
+    audit: bool = True  # before extracting, check the backbone against stock transformers
 
     def __post_init__(self) -> None:
         if not 0 < self.memory < math.inf:
             raise EgocacheError(f"--memory {self.memory}: give a positive number of GB")
-
-
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")

@@ -1,6 +1,43 @@
-"""Counts as they are written in messages and reports."""
+"""How we speak to the user: the logger, errors, and the small pieces that messages are made of."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from egocache import EgocacheError
+
+log = logging.getLogger("heads")
+
+
+class TakenError(EgocacheError):
+    """Writing to a path would lose something, or another command is writing there."""
+
+    def __init__(self, cause: str, remedy: str = "move it") -> None:
+        super().__init__(f"{cause}; {remedy}, or choose another --out")
+        self.cause = cause
 
 
 def plural(count: int, noun: str) -> str:
     """For example, "1 onset" and "1,026 onsets"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def flag(setting: str) -> str:
+    """The command-line option of a setting, such as `--batch-size` for `batch_size`."""
+    return "--" + setting.replace("_", "-")
+
+
+def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """A phrase for each key whose value differs, such as "epochs is 3, and was 1"."""
+    keys = (key for key in {**then, **now} if then.get(key) != now.get(key))
+    return {key: f"{key} is {now.get(key)!r:.80}, and was {then.get(key)!r:.80}" for key in keys}
+
+
+@contextmanager
+def blaming(where: object) -> Iterator[None]:
+    """Put `where`, such as a file's name, in front of any error that is raised inside."""
+    try:
+        yield
+    except EgocacheError as error:
+        raise EgocacheError(f"{where}: {error}") from None

@@ -18,6 +18,10 @@ from egocache.store.sources import glance_at
 from egocache.store.writer import RecordingWriter
 
 
+def build_head(settings, shapes):
+    return settings.row.model(settings, shapes)
+
+
 def noise(random, cutoffs, width=16, grid=(1, 2)):
     slots = plan.count_slots(cutoffs)
     shapes = {"global": (cutoffs, 4), "audio": (cutoffs,), "pooled": (cutoffs,), "visual": (slots, *grid)}

@@ -1,1 +1,1 @@
-"""From a cache's arrays to a head's inputs."""
+"""Turns a cache's arrays into a head's inputs: corpus -> readers -> loading -> feed."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, open_cache
-from heads.fusions import SIGHT, STREAM_OF
+from egocache.constants import STREAM_OF, UNKNOWN_PERSON
+from heads.batches.vectors import Shapes
+from heads.fusions import BOX_ARRAYS, VISION_ARRAYS
 from heads.labels import targets
-from heads.labels.events import UNKNOWN_PERSON
-from heads.settings import Settings, Splits, arrays_of, fusion_of
+from heads.settings import Settings, Splits
+from heads.wording import log, plural
 
-BESIDE = {  # the small arrays that are read with each
+READ_WITH = {  # the masks and indices that are read with each array
     "global": ("global_valid",),
     "audio": ("audio_valid",),
     "pooled": ("pooled_valid",),
@@ -28,11 +29,9 @@ BESIDE = {  # the small arrays that are read with each
     "person_valid": ("slots",),
 }
 
-log = logging.getLogger("heads")
 
-
-class Features(NamedTuple):
-    """The cache that gives the labels, and those that lend it streams."""
+class CachePaths(NamedTuple):
+    """The main cache gives the labels, and every stream that doesn't come from `--audio-from` or `--visual-from`."""
 
     main: str | Path
     audio: str | Path | None = None
@@ -43,140 +42,113 @@ class Features(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Example:
-    """One recording."""
+class JoinedRecording:
+    """One recording with its targets, and the cache that each of its arrays comes from."""
 
-    recording: CachedRecording  # in the cache that gives the labels
-    targets: np.ndarray  # [cutoffs, horizons, classes] bool
-    sources: Mapping[str, CachedRecording]  # by array; without those that it lacks, for want of video or boxes
+    id: str
+    main: CachedRecording  # the recording in the cache that gives the labels
+    targets: np.ndarray  # [cutoffs, horizons, classes] of bool
+    sources: Mapping[str, CachedRecording]  # by array. One that needs video or boxes is left out if there are none.
 
     @property
-    def id(self) -> str:
-        return self.recording.id
+    def cutoffs(self) -> int:
+        return len(self.targets)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    training: list[Example]
-    calibration: list[Example]
-    scored: list[Example]
-    shapes: Mapping[str, tuple[int, ...]]  # of one cutoff's row, or of one visual token
+    training: list[JoinedRecording]
+    calibration: list[JoinedRecording]
+    scored: list[JoinedRecording]
+    shapes: Shapes
     streams: Mapping[str, Stream]
     dataset: str
     synthetic: bool
-    labels_digest: str  # of speech, wearers and split
-    media_digest: str  # of media, channels and boxes
-    recordings: Mapping[str, Mapping[str, str]]  # by id: what two runs must agree on to be compared
-
-    @property
-    def examples(self) -> list[Example]:
-        return list(dict.fromkeys([*self.training, *self.calibration, *self.scored]))
+    labels_digest: str  # a hash of the speech, the wearers and the splits
+    media_digest: str  # a hash of the media, the channels and the boxes
+    identities: Mapping[str, Mapping[str, str]]  # for each recording, what two runs must agree on to be compared
 
 
-def open_corpus(features: Features, settings: Settings, splits: Splits, also: Sequence[str] = ()) -> Corpus:
-    """`also` names arrays besides those of the fusion."""
-    if urls := [path for path in features if re.match(r"\w\w+:/", str(path))]:
-        raise EgocacheError(f"{urls[0]}: heads read a cache many times, so `egocache copy` it to a folder first")
-    main, arrays = open_cache(features.main), tuple(dict.fromkeys([*arrays_of(settings), *also]))
-    caches = dict.fromkeys(arrays, main)
-    for flag, served in (("audio", {"audio"}), ("visual", SIGHT)):
-        if (path := getattr(features, flag)) is not None:
-            if not served & set(arrays):
-                raise EgocacheError(f"--{flag}-from: the fusion {settings.fusion} reads no {flag} stream")
-            caches |= dict.fromkeys(served & set(arrays), open_cache(path))
-    for array, cache in caches.items():
-        _require_finished(cache, STREAM_OF[array], main)
-    _require_finished(main, None, main)
+def is_url(path: object) -> bool:
+    return bool(re.match(r"\w\w+:/", str(path)))
 
+
+def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Sequence[str] = ()) -> Corpus:
+    """`also` names arrays to read besides those of the fusion."""
+    arrays = tuple(dict.fromkeys([*settings.arrays, *also]))
+    main, caches = _open_caches(paths, arrays, settings)
     by_splits = {names: _labelled(main, names) if names else [] for names in dict.fromkeys(splits)}
-    distinct = {recording.id: recording for members in by_splits.values() for recording in members}
-    used = [distinct[name] for name in sorted(distinct)]
-    speech = {recording.id: recording.speech() for recording in used}
-
-    def example(recording: CachedRecording) -> Example:
+    used = {recording.id: recording for members in by_splits.values() for recording in members}
+    speech, joined = {name: used[name].speech() for name in sorted(used)}, {}
+    for name, recording in used.items():
         assert recording.wearer is not None
-        active = targets.activity(speech[recording.id], recording.wearer, recording.cutoffs, settings.label_rule)
-        sources = {array: _joined(recording, main, cache) for array, cache in caches.items()}
+        active = targets.activity(speech[name], recording.wearer, recording.cutoffs, settings.label_rule)
+        sources = {array: _counterpart(recording, main, cache) for array, cache in caches.items()}
         present = {array: source for array, source in sources.items() if array in source.arrays}
-        return Example(recording, targets.forecasts(active), present)
+        joined[name] = JoinedRecording(name, recording, targets.forecasts(active), present)
 
-    if SIGHT & set(arrays) and (blind := sum(recording.pooling is None for recording in used)):
+    if VISION_ARRAYS & set(arrays) and (blind := sum(recording.pooling is None for recording in used.values())):
         log.warning(f"{blind} of {len(used)} recordings have no video, so their vision is masked")
+    if boxed := next((array for array in arrays if array in BOX_ARRAYS), None):
+        _check_boxes(list(joined.values()), boxed, settings, caches[boxed])
     streams = {STREAM_OF[array]: cache.streams[STREAM_OF[array]] for array, cache in caches.items()}
     shapes: dict[str, tuple[int, ...]] = {array: (streams[STREAM_OF[array]].width,) for array in arrays}
     if "global" in arrays:
         stored = streams["global"].settings["layers"]
         if (settings.layers or stored) > stored:
-            raise EgocacheError(f"--layers {settings.layers}: {features.main} holds only the last {stored}")
+            raise EgocacheError(f"--layers {settings.layers}: {paths.main} holds only the last {stored}")
         shapes["global"] = (settings.layers or stored, *shapes["global"])
-    labels = [
-        (r.id, r.split, r.group, r.wearer, [(said.person, said.start_us, said.end_us) for said in speech[r.id]])
-        for r in used
-    ]
-    examples = {name: example(recording) for name, recording in distinct.items()}
-    if boxed := next((array for array in ("person", "person_valid") if array in arrays), None):
-        _check_boxes(list(examples.values()), boxed, settings, caches[boxed])
+
+    labels, identities = [], {}
+    for name, said in speech.items():
+        split, group, wearer = used[name].split, used[name].group, used[name].wearer
+        labels.append((name, split, group, wearer, [(each.person, each.start_us, each.end_us) for each in said]))
+        identity = {"media": used[name].media_id, "labels": _labels_id(said, wearer)}
+        identities[name] = identity | {"split": split, "group": group}
     media = [
         (name, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
-        for name, each in examples.items()
+        for name, each in joined.items()
     ]
-    training, calibration, scored = ([examples[recording.id] for recording in by_splits[names]] for names in splits)
-    recordings = {
-        r.id: {"media": r.media_id, "labels": _labels_id(speech[r.id], r.wearer), "split": r.split, "group": r.group}
-        for r in used
-    }
+    training, calibration, scored = ([joined[recording.id] for recording in by_splits[names]] for names in splits)
     digests = _digest(labels), _digest(media)
-    return Corpus(training, calibration, scored, shapes, streams, main.dataset, main.synthetic, *digests, recordings)
-
-
-def _check_boxes(examples: Sequence[Example], array: str, settings: Settings, cache: Cache) -> None:
-    boxed = [example for example in examples if array in example.sources]
-    if not boxed:
-        raise EgocacheError(f"{cache.path}: no recording has boxes, and this needs them; add a boxes column")
-    if len(boxed) < len(examples):
-        log.warning(f"{len(examples) - len(boxed)} of {len(examples)} recordings have no boxes, so nobody is in view")
-    if settings.asd_weight or fusion_of(settings).reads_labels:
-        # People are numbered by their boxes.
-        for example in (each for each in boxed if each.sources[array].boxes_id != each.recording.boxes_id):
-            raise EgocacheError(
-                f"{cache.path}: has other boxes for {example.id} than the cache that gives the labels, so its people "
-                "can't be matched to their speech"
-            )
-
-
-def _labels_id(speech: Sequence[Speech], wearer: int | None) -> str:
-    """The same however people are numbered, which follows from a cache's boxes."""
-    spans = defaultdict(list)
-    for said in speech:
-        spans[said.person].append((said.start_us, said.end_us))
-    return _digest(sorted((person == wearer, person == UNKNOWN_PERSON, sorted(own)) for person, own in spans.items()))
+    return Corpus(training, calibration, scored, shapes, streams, main.dataset, main.synthetic, *digests, identities)
 
 
 def verify(corpus: Corpus) -> None:
     """Hash every file that will be read, so that damage is found now and not after the training."""
+    recordings = dict.fromkeys([*corpus.training, *corpus.calibration, *corpus.scored])
+    longest_first = sorted(recordings, key=lambda recording: -recording.cutoffs)
+    arrays = [(source, array) for recording in longest_first for array, source in recording.sources.items()]
     with ThreadPoolExecutor(16) as pool:
-        checks = [
-            pool.submit(source.verify, [array, *BESIDE[array]])
-            for example in sorted(corpus.examples, key=lambda example: -len(example.targets))
-            for array, source in example.sources.items()
-        ]
-        try:
-            for check in checks:
-                check.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        list(pool.map(lambda job: job[0].verify([job[1], *READ_WITH[job[1]]]), arrays))
 
 
-def _require_finished(cache: Cache, stream: str | None, main: Cache) -> None:
-    if stream is not None and stream not in cache.streams:
+def _open_caches(paths: CachePaths, arrays: Sequence[str], settings: Settings) -> tuple[Cache, dict[str, Cache]]:
+    """The main cache, and the cache of each array."""
+    if urls := list(filter(is_url, paths)):
+        raise EgocacheError(f"{urls[0]}: heads read a cache many times, so `egocache copy` it to a folder first")
+    main = open_cache(paths.main)
+    caches = dict.fromkeys(arrays, main)
+    for sense, path, served in (("audio", paths.audio, {"audio"}), ("visual", paths.visual, VISION_ARRAYS)):
+        if path is not None:
+            if not served & set(arrays):
+                raise EgocacheError(f"--{sense}-from: the fusion {settings.fusion} reads no {sense} stream")
+            caches |= dict.fromkeys(served & set(arrays), open_cache(path))
+    for array, cache in caches.items():
+        if (stream := STREAM_OF[array]) not in cache.streams:
+            raise EgocacheError(
+                f"{cache.path}: has no {stream} stream, only {', '.join(cache.streams)}; `egocache extract` can add it"
+            )
+        _require_finished(cache, [stream], main)
+    _require_finished(main, [], main)
+    return main, caches
+
+
+def _require_finished(cache: Cache, streams: Sequence[str], main: Cache) -> None:
+    if unfinished := [name for name in cache.unfinished(streams) if name in main.expected]:
         raise EgocacheError(
-            f"{cache.path}: has no {stream} stream, only {', '.join(cache.streams)}; `egocache extract` can add it"
-        )
-    if unfinished := [name for name in cache.unfinished([stream] if stream else []) if name in main.expected]:
-        raise EgocacheError(
-            f"{cache.path}: is unfinished or out of date in {len(unfinished)} recording(s), first "
-            f"{unfinished[0]}. Run the same `egocache extract` again,"
-            " after mending or taking out any recording that it can't read"
+            f"{cache.path}: is unfinished or out of date in {plural(len(unfinished), 'recording')}, such as "
+            f"{unfinished[0]}. Fix or remove any that can't be read, and run the same `egocache extract` again"
         )
 
 
@@ -192,17 +164,40 @@ def _labelled(cache: Cache, splits: tuple[str, ...]) -> list[CachedRecording]:
     labelled = [recording for recording in members if recording.wearer is not None]
     if not any(recording.cutoffs > 1 for recording in labelled):
         raise EgocacheError(f"{cache.path}: no {names} recording has speech labels and lasts at least 0.4 s")
-    if unlabelled := [recording.id for recording in members if recording.wearer is None]:
-        log.warning(f"{len(unlabelled)} {names} recording(s) have no labels and are left out, first {unlabelled[0]}")
+    if left := [recording.id for recording in members if recording.wearer is None]:
+        log.warning(f"leaving out {plural(len(left), f'{names} recording')} with no labels, such as {left[0]}")
     return labelled
 
 
-def _joined(recording: CachedRecording, main: Cache, cache: Cache) -> CachedRecording:
+def _counterpart(recording: CachedRecording, main: Cache, cache: Cache) -> CachedRecording:
     other = cache.recordings.get(recording.id)
     if other is None or other.media_id != recording.media_id:
         cause = "is not there" if other is None else "was made from other media"
         raise EgocacheError(f"{cache.path}: can't be joined to {main.path}: {recording.id} {cause}")
     return other
+
+
+def _check_boxes(recordings: Sequence[JoinedRecording], array: str, settings: Settings, cache: Cache) -> None:
+    boxed = [each for each in recordings if array in each.sources]
+    if not boxed:
+        raise EgocacheError(f"{cache.path}: no recording has boxes, and this needs them; add a boxes column")
+    if without := len(recordings) - len(boxed):
+        log.warning(f"{without} of {len(recordings)} recordings have no boxes, so nobody is in view in them")
+    # A cache numbers its people by their boxes, so speech labels only fit a cache with the same boxes.
+    renumbered = [each.id for each in boxed if each.sources[array].boxes_id != each.main.boxes_id]
+    if renumbered and (settings.asd_weight or settings.row.reads_labels):
+        raise EgocacheError(
+            f"{cache.path}: has other boxes for {renumbered[0]} than the cache that gives the labels, so its people "
+            "can't be matched to their speech"
+        )
+
+
+def _labels_id(speech: Sequence[Speech], wearer: int | None) -> str:
+    """A hash of the speech that doesn't depend on how people are numbered, which differs between caches."""
+    spans = defaultdict(list)
+    for said in speech:
+        spans[said.person].append((said.start_us, said.end_us))
+    return _digest(sorted((person == wearer, person == UNKNOWN_PERSON, sorted(own)) for person, own in spans.items()))
 
 
 def _digest(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Changes to what a frozen run sees. Each draws its randomness in time order, so none depends on the future."""
+"""Changes to the vision that a trained head sees. Random numbers are drawn in time order, so that all stay causal."""
 
 import zlib
 from dataclasses import replace
@@ -7,30 +7,32 @@ from typing import NamedTuple
 import numpy as np
 
 from egocache import EgocacheError
-from heads.batches.people import SLOTS_PER_SECOND, People
-from heads.fusions import SIGHT
-from heads.settings import Settings, arrays_of, fusion_of, require_multiple
+from egocache.constants import MAX_TRACKS, SLOTS_PER_SECOND
+from heads.batches.people import People
+from heads.fusions import VISION_ARRAYS
+from heads.settings import STEP_SECONDS, Settings, require_multiple
 
-MAX_IDS = 256  # in a cache
 
-
-class Kind(NamedTuple):
-    unit: str | None = None  # of its amount, where it has one
+class CounterfactualKind(NamedTuple):
+    summary: str
+    unit: str | None = None  # what its amount means, if it takes one
     default: float | None = None
-    step: float | None = None  # for seconds; the other amounts lie between 0 and 1
+    step: float | None = None  # an amount in seconds is a multiple of this. Other amounts lie between 0 and 1.
+    lowest: float = 0
+    needs_boxes: bool = True
+    arrays: tuple[str, ...] = ()  # what it reads besides the fusion's arrays
 
 
 KINDS = {
-    "rename": Kind(),
-    "break": Kind("seconds between remappings", 1, 0.5),
-    "shift": Kind("seconds into the past", 2, 0.2),
-    "remove": Kind(),
-    "jitter": Kind("SD of each edge, in box sizes", 0.1),
-    "dropout": Kind("share of boxes lost", 0.2),
-    "fragment": Kind("chance of a new id at each slot", 0.1),
-    "switch": Kind("chance of a swap at each slot", 0.1),
+    "rename": CounterfactualKind("Gives every person another id."),
+    "break": CounterfactualKind("Shuffles the ids of those in view.", "seconds between remappings", 1, 0.5, lowest=0.5),
+    "shift": CounterfactualKind("Shows earlier vision.", "seconds into the past", 2, STEP_SECONDS, needs_boxes=False),
+    "remove": CounterfactualKind("Masks all vision.", needs_boxes=False),
+    "jitter": CounterfactualKind("Moves the boxes.", "SD of each edge, in box sizes", 0.1, arrays=("person", "visual")),
+    "dropout": CounterfactualKind("Loses some boxes.", "share of boxes lost", 0.2, arrays=("person",)),
+    "fragment": CounterfactualKind("Cuts tracks into pieces.", "chance of a new id at each slot", 0.1),
+    "switch": CounterfactualKind("Swaps the ids of two people.", "chance of a swap at each slot", 0.1),
 }
-OF_ALL_VISION = ("shift", "remove")
 
 
 class Counterfactual(NamedTuple):
@@ -48,25 +50,24 @@ def choose_counterfactual(kind: str | None, amount: float | None, settings: Sett
         return None
     if kind not in KINDS:
         raise EgocacheError(f"--counterfactual {kind}: choose from {', '.join(KINDS)}")
-    seen, (unit, default, step) = SIGHT.intersection(arrays_of(settings)), KINDS[kind]
-    if not seen or fusion_of(settings).reads_labels:
+    seen, row = VISION_ARRAYS.intersection(settings.arrays), KINDS[kind]
+    if not seen or settings.row.reads_labels:
         raise EgocacheError(f"--counterfactual changes local vision, which {settings.fusion} doesn't read")
-    if seen == {"visual"} and kind not in OF_ALL_VISION:
+    if seen == {"visual"} and row.needs_boxes:
         raise EgocacheError(f"--counterfactual {kind}: {settings.fusion} reads no boxes; choose shift or remove")
-    if amount is not None and unit is None:
+    if amount is None:
+        return Counterfactual(kind, row.default)
+    if row.unit is None:
         raise EgocacheError(f"--counterfactual {kind} takes no --amount")
-    if amount is not None and step:
-        require_multiple("amount", amount, step, lowest=step if kind == "break" else 0)
-    elif amount is not None and not 0 <= amount <= 1:
-        raise EgocacheError(f"--amount {amount:g}: give the {unit}, from 0 to 1")
-    return Counterfactual(kind, default if amount is None else amount)
+    if row.step:
+        require_multiple("amount", amount, row.step, row.lowest)
+    elif not 0 <= amount <= 1:
+        raise EgocacheError(f"--amount {amount:g}: give the {row.unit}, from 0 to 1")
+    return Counterfactual(kind, amount)
 
 
 def arrays_for(counterfactual: Counterfactual | None) -> tuple[str, ...]:
-    """What it needs besides the fusion's own."""
-    return (
-        {"jitter": ("person", "visual"), "dropout": ("person",)}.get(counterfactual.kind, ()) if counterfactual else ()
-    )
+    return KINDS[counterfactual.kind].arrays if counterfactual else ()
 
 
 def random_for(recording: str) -> np.random.Generator:
@@ -74,7 +75,7 @@ def random_for(recording: str) -> np.random.Generator:
 
 
 def changed(people: People, counterfactual: Counterfactual, recording: str) -> People:
-    """A larger amount uses the same draws, so that a curve is smooth."""
+    """Apply a counterfactual. Every amount uses the same random numbers, so that a curve over amounts is smooth."""
     random, kind, amount = random_for(recording), counterfactual.kind, counterfactual.amount or 0
     boxes, track = people.boxes, people.track
     if kind == "jitter":
@@ -82,17 +83,17 @@ def changed(people: People, counterfactual: Counterfactual, recording: str) -> P
     if kind == "dropout":
         return People.sorted(boxes[random.random(len(boxes)) >= amount], people.slots)
     if kind == "rename":
-        track = random.permutation(MAX_IDS)[track]
+        track = random.permutation(MAX_TRACKS)[track]
     elif kind == "break":
-        # Ids are dealt anew among those in view, so every track is visible exactly when it was.
+        # Ids are shuffled only among those in view, so every track stays visible in the same slots.
         period = boxes["slot"] // round(amount * SLOTS_PER_SECOND)
-        priority = random.random((period.max(initial=0) + 1, MAX_IDS))[period, track]
+        priority = random.random((period.max(initial=0) + 1, MAX_TRACKS))[period, track]
         track = np.empty_like(track)
         track[np.lexsort((priority, boxes["slot"]))] = people.track[np.lexsort((people.track, boxes["slot"]))]
     elif kind == "fragment":
         breaks, track = random.random(len(boxes)) < amount, track.copy()
         for person in np.unique(people.track):
-            track[people.track == person] += MAX_IDS * breaks[people.track == person].cumsum()
+            track[people.track == person] += MAX_TRACKS * breaks[people.track == person].cumsum()
     elif kind == "switch":
         track = _switched(people, amount, random)
     return replace(people, track=track)
@@ -107,8 +108,8 @@ def _jittered(boxes: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 
 def _switched(people: People, chance: float, random: np.random.Generator) -> np.ndarray:
-    """Two who are in view swap ids, for good."""
-    ids, track = np.arange(MAX_IDS), people.track.copy()
+    """At each slot, with this chance, two people in view swap ids for the rest of the recording."""
+    ids, track = np.arange(MAX_TRACKS), people.track.copy()
     for places, (toss, *picks) in zip(people.by_slot, random.random((len(people.by_slot), 3)), strict=True):
         shown = people.track[places[places >= 0]].tolist()
         if toss < chance and len(shown) > 1:

@@ -1,4 +1,7 @@
-"""The people in view, slot by slot, and their vectors."""
+"""The people in view and their vectors.
+
+A sighting is one person's box in one slot. A lane is a position on the people axis of a batch.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,22 +9,23 @@ from functools import cached_property
 
 import numpy as np
 
-from egocache import CachedRecording
-from heads.batches.vectors import SLOTS_AT_ONCE, Table, lookup, numbered
-from heads.labels.timelines import SIGHTING, coverage, read_sightings
+from egocache import CachedRecording, mean_over_people, mean_under_box
+from heads.batches.corpus import JoinedRecording
+from heads.batches.vectors import SLOTS_AT_ONCE, Vectors, lookup, numbered
+from heads.labels import targets
+from heads.labels.timelines import SIGHTING, box_coverage, read_sightings
 
 MAX_LANES = 8
-SLOTS_PER_SECOND = 2
 
 
 @dataclass(frozen=True, eq=False)
 class People:
-    """Sightings are numbered by slot and then from left to right, so no order follows from an id."""
+    """Sightings are numbered by slot and then from left to right, so their order says nothing about a person's id."""
 
-    boxes: np.ndarray  # SIGHTING; its `person` says where the vector is stored and whose speech it is
-    track: np.ndarray  # [sightings]: the id that routes state
-    slots: np.ndarray  # [cutoffs, 2], as stored
-    moved: bool = False  # the boxes are not those that the stored vectors were pooled under
+    boxes: np.ndarray  # of dtype SIGHTING; its `person` says where the vector is stored and whose speech it is
+    track: np.ndarray  # [sightings]: the id by which a head follows a person, which a counterfactual may change
+    slots: np.ndarray  # [cutoffs, 2]: the two latest slots at each cutoff
+    moved: bool = False  # the boxes have moved, so their vectors must be pooled again from the tokens
 
     @classmethod
     def sorted(cls, boxes: np.ndarray, slots: np.ndarray, moved: bool = False) -> "People":
@@ -30,7 +34,7 @@ class People:
 
     @cached_property
     def by_slot(self) -> np.ndarray:
-        """[slots, places]: each slot's sightings, and then -1."""
+        """[slots, places]: each slot's sightings, padded with -1."""
         slot = self.boxes["slot"]
         place = np.arange(len(slot)) - slot.searchsorted(slot)
         table = np.full((self.slots[-1, -1] + 1, place.max(initial=0) + 1), -1, np.int32)
@@ -40,13 +44,13 @@ class People:
     def latest_slot(self, rows: np.ndarray) -> np.ndarray:
         return lookup(self.slots[:, -1], rows)
 
-    def history(self, rows: np.ndarray, length: int, identity: bool) -> np.ndarray:
-        """Sightings, [rows, slots, lanes], newest slot first. Without identity a lane is only a place in its slot."""
+    def history(self, rows: np.ndarray, length: int, tracked: bool) -> np.ndarray:
+        """Sightings as [rows, slots, lanes], newest slot first. With `tracked`, a person keeps one lane in a row."""
         seen = lookup(self.by_slot, self.latest_slot(rows)[:, None] - np.arange(length))
-        return in_lanes(seen, self.track) if identity else seen[..., :MAX_LANES]
+        return in_lanes(seen, self.track) if tracked else seen[..., :MAX_LANES]
 
     def ages(self) -> np.ndarray:
-        """[sightings]: for how many slots before its track had been in view without a break."""
+        """For each sighting, the number of slots for which its track had been in view without a break."""
         order = np.lexsort((self.boxes["slot"], self.track))
         breaks = (np.diff(self.track[order], prepend=-1) != 0) | (np.diff(self.boxes["slot"][order], prepend=0) != 1)
         ages, places = np.empty(len(order)), np.arange(len(order))
@@ -54,12 +58,25 @@ class People:
         return ages
 
     def crowds(self) -> np.ndarray:
-        """[sightings]: how many are in view in its slot."""
+        """For each sighting, the number of people in view in its slot."""
         return (self.by_slot >= 0).sum(1)[self.boxes["slot"]]
 
 
-def read_people(source: CachedRecording | None, cutoffs: int) -> People:
-    """`source` holds the recording's `person` arrays, where anybody has a box."""
+class Speakers:
+    """Looks up whether the person of a sighting spoke in the bin that ends at a row's cutoff."""
+
+    def __init__(self, recording: JoinedRecording, people: People, label_rule: str) -> None:
+        speech, self._person = recording.main.speech(), people.boxes["person"]
+        self._spoke = np.zeros((recording.cutoffs, self._person.max(initial=0) + 1), bool)
+        for person in np.unique(self._person).tolist():
+            self._spoke[:, person] = targets.activity(speech, person, recording.cutoffs, label_rule)[:, targets.WEARER]
+
+    def __call__(self, rows: np.ndarray, sightings: np.ndarray) -> np.ndarray:
+        return self._spoke[rows.clip(0), lookup(self._person, sightings, 0)] & (sightings >= 0)
+
+
+def people_in(source: CachedRecording | None, cutoffs: int) -> People:
+    """`source` is the recording in the cache that has its `person` arrays, or None if it has no boxes."""
     if source is None or (boxes := read_sightings(source)) is None:
         return People.sorted(np.empty(0, SIGHTING), np.zeros((cutoffs, 2), np.int32))
     valid = source.read("person_valid")
@@ -68,7 +85,7 @@ def read_people(source: CachedRecording | None, cutoffs: int) -> People:
 
 
 def in_lanes(seen: np.ndarray, track: np.ndarray) -> np.ndarray:
-    """[rows, steps, places] of sightings to a lane for each track, in the order in which a row first lists them."""
+    """Rearrange sightings [rows, steps, places] so that each track has one lane, in order of first appearance."""
     row, step, place = np.nonzero(seen >= 0)
     found = seen[row, step, place]
     keys = row * (track.max(initial=0) + 1) + track[found]
@@ -81,36 +98,36 @@ def in_lanes(seen: np.ndarray, track: np.ndarray) -> np.ndarray:
     return lanes
 
 
-def read_vectors(
-    people: People, sources: Mapping[str, CachedRecording], start: int, stop: int, width: int
-) -> np.ndarray:
-    """Of the sightings from one number up to another."""
-    boxes, found = people.boxes[start:stop], np.empty((stop - start, width), "f2")
-    for part in np.unique(boxes["slot"] // SLOTS_AT_ONCE):
-        chosen = boxes["slot"] // SLOTS_AT_ONCE == part
-        own, first = boxes[chosen], boxes["slot"][chosen][0]
-        array = "visual" if people.moved else "person"
-        stored = sources[array].read(array, first, own["slot"][-1] + 1)
-        if people.moved:
-            shares = coverage(own, stored.shape[1:3]).astype(np.float32)
-            pairs = zip(shares, own["slot"], strict=True)
-            found[chosen] = [np.tensordot(share / share.sum(), stored[slot - first]) for share, slot in pairs]
-        else:
-            found[chosen] = stored[own["slot"] - first, own["person"]]
-    return found
+def person_vectors(people: People, sources: Mapping[str, CachedRecording], shape: tuple[int, ...]) -> Vectors:
+    """One vector for each sighting. A row sees those of its latest slot."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        boxes, found = people.boxes[start:stop], np.empty((stop - start, *shape), "f2")
+        for part in np.unique(boxes["slot"] // SLOTS_AT_ONCE):
+            chosen = boxes["slot"] // SLOTS_AT_ONCE == part
+            own, first = boxes[chosen], boxes["slot"][chosen][0]
+            array = "visual" if people.moved else "person"
+            stored = sources[array].read(array, first, own["slot"][-1] + 1)
+            if people.moved:
+                pairs = zip(own["slot"], box_coverage(own, stored.shape[1:3]).astype(np.float32), strict=True)
+                found[chosen] = [mean_under_box(stored[slot - first], coverage) for slot, coverage in pairs]
+            else:
+                found[chosen] = stored[own["slot"] - first, own["person"]]
+        return found
+
+    return Vectors(lambda rows: lookup(people.by_slot, people.latest_slot(rows)), read, shape)
 
 
-def pooled_again(people: People, sources: Mapping[str, CachedRecording], width: int) -> Table:
-    """`pooled`, from these sightings and not the stored ones."""
-    slot = people.boxes["slot"]
+def pooled_again(people: People, sources: Mapping[str, CachedRecording], shape: tuple[int, ...]) -> Vectors:
+    """The array `pooled`, computed from these sightings in place of the stored ones."""
+    slot, each_person = people.boxes["slot"], person_vectors(people, sources, shape)
     starts, stops = slot.searchsorted(people.slots[:, 0]), slot.searchsorted(people.slots[:, 1], "right")
     numbers = numbered(starts < stops)
 
     def read(start: int, stop: int) -> np.ndarray:
-        means, first = np.zeros((stop - start, width), "f2"), starts[start]
-        found = read_vectors(people, sources, first, max(first, stops[stop - 1]), width)
-        for row in numbers[start:stop][numbers[start:stop] >= 0]:
-            means[row - start] = found[starts[row] - first : stops[row] - first].mean(0, np.float32)
-        return means
+        first = starts[start]
+        found = each_person.read(first, max(first, stops[stop - 1]))
+        in_view = (found[starts[row] - first : stops[row] - first] for row in range(start, stop))
+        return np.array([mean_over_people([own], *shape) for own in in_view], "f2")
 
-    return Table(lambda rows: lookup(numbers, rows), read, (width,))
+    return Vectors(lambda rows: lookup(numbers, rows), read, shape)

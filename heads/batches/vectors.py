@@ -1,29 +1,35 @@
-"""A recording's stored vectors, and which of them each cutoff sees. Row r is cutoff r + 1."""
+"""A recording's stored vectors, and which of them each row sees. A row is a cutoff's index: row r is cutoff r + 1."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from egocache import CachedRecording
+from egocache.constants import BLOCK_STEPS, STEPS_PER_SECOND
 
-BLOCK_ROWS = 10
-SLOTS_AT_ONCE = 60  # bounds the memory for what is derived from tokens
-WORKING_STEPS, LONG_STRIDE = 40, 4  # of EgoSpeak's Transformer
+SLOTS_AT_ONCE = 60  # visual tokens are read this many slots at a time, to bound the memory
 
-# From rows, of any shape, to something for each. A negative row is before the recording and sees nothing.
+Shapes = Mapping[str, tuple[int, ...]]  # the shape of one vector of each array
+# Maps an array of rows, of any shape, to a value for each. A negative row lies before the recording and sees nothing.
 ByRow = Callable[[np.ndarray], np.ndarray]
 
 
-class Table(NamedTuple):
-    at: ByRow  # the numbers of the vectors that each row sees; -1 for none
-    read: Callable[[int, int], np.ndarray]  # the vectors from one number up to another
-    shape: tuple[int, ...]  # of one
+class Vectors(NamedTuple):
+    """Numbered vectors that are read on demand. Many rows can see one vector, and it is still loaded only once."""
 
-    def seen_from(self, source: ByRow) -> "Table":
-        """Each row sees what `source(row)` does here."""
+    at: ByRow  # the numbers of the vectors that each row sees, or -1 for none
+    read: Callable[[int, int], np.ndarray]  # reads the vectors from one number up to another
+    shape: tuple[int, ...]  # of one vector
+
+    def seen_from(self, source: ByRow) -> "Vectors":
+        """The same vectors, where each row now sees what the row `source(row)` saw."""
         return self._replace(at=lambda rows: self.at(source(rows)))
+
+
+def steps_in(seconds: float | None, rate: int = STEPS_PER_SECOND) -> int:
+    return math.ceil(round((seconds or 0) * rate, 6))
 
 
 def lookup(values: np.ndarray, numbers: np.ndarray, missing: int = -1) -> np.ndarray:
@@ -34,28 +40,25 @@ def lookup(values: np.ndarray, numbers: np.ndarray, missing: int = -1) -> np.nda
 
 
 def numbered(valid: np.ndarray) -> np.ndarray:
+    """Each entry's index, or -1 where it is not valid."""
     return np.where(valid, np.arange(len(valid), dtype=np.int32), -1)
 
 
-def held(rows: np.ndarray) -> np.ndarray:
-    """The row of the latest block boundary."""
-    return rows - (rows + 1) % BLOCK_ROWS
+def latest_boundary(rows: np.ndarray) -> np.ndarray:
+    """The row of the latest block boundary at or before each row."""
+    return rows - (rows + 1) % BLOCK_STEPS
 
 
-def nothing(shape: tuple[int, ...], *places: int) -> Table:
-    return Table(lambda rows: np.full((*rows.shape, *places), -1), lambda *_: np.empty((0, *shape), "f2"), shape)
-
-
-def vectors(source: CachedRecording, array: str, shape: tuple[int, ...]) -> Table:
-    """An array with a row a cutoff. Of `global`, the last layers."""
+def by_cutoff(source: CachedRecording, array: str, shape: tuple[int, ...]) -> Vectors:
+    """An array that has one vector for each cutoff. Of `global`, only the last `shape[0]` layers are kept."""
     numbers = numbered(source.read(f"{array}_valid"))
-    return Table(lambda rows: lookup(numbers, rows), lambda a, b: source.read(array, a, b)[:, -shape[0] :], shape)
+    return Vectors(lambda rows: lookup(numbers, rows), lambda a, b: source.read(array, a, b)[:, -shape[0] :], shape)
 
 
-def tokens(source: CachedRecording | None, slots: int, shape: tuple[int, ...]) -> Table:
-    """[slots, tokens] a row, oldest slot first."""
+def tokens(source: CachedRecording | None, slots: int, shape: tuple[int, ...]) -> Vectors:
+    """The visual tokens of the latest slots. Each row sees [slots, tokens] of them, oldest slot first."""
     if source is None:
-        return nothing(shape, slots, 1)
+        return _masked(shape, slots, 1)
     grid, shown = math.prod(source.shape("visual")[1:3]), _valid_slots(source)[:, -slots:]
 
     def at(rows: np.ndarray) -> np.ndarray:
@@ -66,23 +69,32 @@ def tokens(source: CachedRecording | None, slots: int, shape: tuple[int, ...]) -
         whole = source.read("visual", start // grid, -(-stop // grid)).reshape(-1, *shape)
         return whole[start % grid :][: stop - start]
 
-    return Table(at, read, shape)
+    return Vectors(at, read, shape)
 
 
-def frames(source: CachedRecording | None, shape: tuple[int, ...]) -> Table:
-    """The mean of the latest slot's tokens."""
+def frame_means(source: CachedRecording | None, shape: tuple[int, ...]) -> Vectors:
+    """Each row sees the mean of the latest slot's tokens."""
     if source is None:
-        return nothing(shape)
+        return _masked(shape)
     latest = _valid_slots(source)[:, -1]
 
     def read(start: int, stop: int) -> np.ndarray:
         means = np.empty((stop - start, *shape), "f2")
         for first in range(start, stop, SLOTS_AT_ONCE):
             part = source.read("visual", first, min(first + SLOTS_AT_ONCE, stop))
-            means[first - start :][: len(part)] = part.mean((1, 2), np.float32)
+            means[first - start :][: len(part)] = mean_token(part)
         return means
 
-    return Table(lambda rows: lookup(latest, rows), read, shape)
+    return Vectors(lambda rows: lookup(latest, rows), read, shape)
+
+
+def mean_token(grids: np.ndarray) -> np.ndarray:
+    """Reduce [..., rows, columns, width] to [..., width]."""
+    return grids.mean((-3, -2), np.float32).astype("f2")
+
+
+def _masked(shape: tuple[int, ...], *places: int) -> Vectors:
+    return Vectors(lambda rows: np.full((*rows.shape, *places), -1), lambda *_: np.empty((0, *shape), "f2"), shape)
 
 
 def _valid_slots(source: CachedRecording) -> np.ndarray:

@@ -17,7 +17,7 @@ from heads.commands import options as shared
 from heads.commands.options import choice
 from heads.commands.output import show
 from heads.commands.training import BACKBONE_NAMES
-from heads.labels.events import HEADLINE, PROTOCOL
+from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
 from heads.wording import plural
 
@@ -41,7 +41,7 @@ def predict(
     boxes: Annotated[Path | None, Option(help="A CSV file of people's boxes, as time,person,x1,y1,x2,y2.")] = None,
     channel: Channel = None,
     seed: shared.Seed = None,
-    recall: Recall = HEADLINE,
+    recall: Recall = DEFAULT_RECALL,
     weights: shared.Weights = None,
     adapter: Adapter = None,
     device: shared.Device = None,
@@ -82,7 +82,7 @@ def live(
     ] = 1,
     channel: Channel = None,
     seed: shared.Seed = None,
-    recall: Recall = HEADLINE,
+    recall: Recall = DEFAULT_RECALL,
     weights: shared.Weights = None,
     adapter: Adapter = None,
     device: shared.Device = None,

@@ -104,7 +104,7 @@ def fit(
         audio_delay=audio_delay,
         history=history,
         modality=modality,
-        adapter=gated,
+        gated=gated,
         loss=loss,
         asd_weight=asd_weight,
     )

@@ -1,1 +1,1 @@
-"""From speech intervals to targets and events."""
+"""Turns speech intervals into targets and events."""

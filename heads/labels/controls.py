@@ -1,11 +1,11 @@
-"""Scores that need no model, for every event table: a head has to beat these."""
+"""Wearer scores that need no model. Every table of events shows them, since a head has to beat them."""
 
 import zlib
 from collections.abc import Callable
 
 import numpy as np
 
-from heads.labels.events import STEP, Span, bridge, spans_by_person
+from heads.labels.events import STEP_MS, Span, bridge, spans_by_person
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 
@@ -20,16 +20,16 @@ def recency(timeline: Timeline) -> np.ndarray:
 
 
 def silence_timeout(timeline: Timeline) -> np.ndarray:
-    """s / (1 + s) after s seconds in which no other spoke, so that a threshold on it is a timeout."""
+    """The score is s / (1 + s) after s seconds in which nobody else spoke, so a threshold on it is a timeout."""
     spans = spans_by_person(timeline, 0)
     others = bridge((span for person in spans.keys() - {timeline.wearer} for span in spans[person]), 0)
     return 1 - 1 / (1 + _seconds_since(others, timeline.cutoffs))
 
 
 def _seconds_since(spans: list[Span], cutoffs: int) -> np.ndarray:
-    """At each cutoff, from speech before it alone. The recording's start counts as speech."""
+    """The seconds since the last speech before each cutoff. The recording's start counts as speech."""
     starts, stops = np.array([(0, 0), *spans]).T
-    now = STEP * np.arange(1, cutoffs + 1)
+    now = STEP_MS * np.arange(1, cutoffs + 1)
     return (now - stops[starts.searchsorted(now) - 1]).clip(0) / 1000
 
 

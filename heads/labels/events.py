@@ -1,4 +1,4 @@
-"""Onsets, yields and exchanges, from the labels alone: see docs/events.md. Times are whole milliseconds."""
+"""Finds onsets, yields and exchanges in the speech labels, as docs/events.md defines them. Times are whole ms."""
 
 import itertools
 from collections import defaultdict
@@ -6,32 +6,31 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from heads.labels.targets import BINS_PER_SECOND
+from egocache.constants import STEPS_PER_SECOND, UNKNOWN_PERSON
 from heads.labels.timelines import Timeline
 
-STEP = 1000 // BINS_PER_SECOND
-UNKNOWN_PERSON = -1  # perhaps another someone each time
+STEP_MS = 1000 // STEPS_PER_SECOND
 
 
 @dataclass(frozen=True)
-class Protocol:
-    """Every run records this. A changed number or rule needs a new version."""
+class EventRules:
+    """The limits that define events. Every run records them. A changed number or rule needs a new version."""
 
     version: int = 1
-    bridged_gap: int = 200
+    bridged_gap: int = 200  # a pause this short or shorter doesn't end a person's segment
     lead: int = 1000  # how early an entry or a yield may come
     settling: int = 400  # how long after the wearer starts or stops no score is judged
     shortest_onset: int = 400
-    shortest_turn: int = 1000  # the wearer's before a yield, and another's in an exchange
-    shortest_silence: int = 1000  # the wearer's, before an onset and after a yield
-    chained_gap: int = 2000
-    refractory: int = 1000  # between false entries
+    shortest_turn: int = 1000  # for the wearer before a yield, and for another person in an exchange
+    shortest_silence: int = 1000  # for the wearer, before an onset and after a yield
+    chained_gap: int = 2000  # the longest pause inside an exchange
+    refractory: int = 1000  # the least time between two false entries that both count
     recalls: tuple[int, ...] = (70, 80, 90)  # percent
     false_yields: int = 5  # percent
 
 
-PROTOCOL = Protocol()
-HEADLINE = 80
+PROTOCOL = EventRules()
+DEFAULT_RECALL = 80
 
 
 class Span(NamedTuple):
@@ -44,8 +43,8 @@ class Span(NamedTuple):
 
     @property
     def rows(self) -> range:
-        """Of the cutoffs in [start, stop). Row r is cutoff r + 1."""
-        return range(-(-self.start // STEP) - 1, -(-self.stop // STEP) - 1)
+        """The rows of the cutoffs in [start, stop). Row r is cutoff r + 1."""
+        return range(-(-self.start // STEP_MS) - 1, -(-self.stop // STEP_MS) - 1)
 
 
 class Boundary(NamedTuple):
@@ -53,7 +52,7 @@ class Boundary(NamedTuple):
 
     time: int
     window: Span  # the cutoffs that can hit it
-    segment: Span  # the wearer's, which it starts or ends
+    segment: Span  # the wearer's speech that it starts or ends
 
 
 @dataclass(frozen=True)
@@ -62,12 +61,13 @@ class Events:
     onsets: list[Boundary]
     yields: list[Boundary]
     exchanges: list[Span]
-    silences: list[Span]  # the wearer's, less the margins round their speech
+    silences: list[Span]  # where the wearer is silent, without the margins around their speech
     holds: list[Span]  # where the wearer should keep the floor
     excluded: dict[str, int]  # how many segments or chains each rule left out
 
 
 def bridge(spans: Iterable[Span], gap: int) -> list[Span]:
+    """Join the spans that overlap or are at most `gap` apart."""
     joined: list[Span] = []
     for span in sorted(spans):
         if joined and span.start - joined[-1].stop <= gap:
@@ -80,14 +80,16 @@ def bridge(spans: Iterable[Span], gap: int) -> list[Span]:
 def spans_by_person(timeline: Timeline, gap: int) -> dict[int, list[Span]]:
     said = defaultdict(list)
     for each in timeline.speech:
-        start, stop = (min(max(0, (us + 500) // 1000), timeline.cutoffs * STEP) for us in (each.start_us, each.end_us))
+        start, stop = (
+            min(max(0, (us + 500) // 1000), timeline.cutoffs * STEP_MS) for us in (each.start_us, each.end_us)
+        )
         if start < stop:
             said[each.person].append(Span(start, stop))
     return {person: bridge(spans, gap) for person, spans in said.items()}
 
 
 def find_events(timeline: Timeline) -> Events:
-    rules, end = PROTOCOL, timeline.cutoffs * STEP
+    rules, end = PROTOCOL, timeline.cutoffs * STEP_MS
     segments = spans_by_person(timeline, rules.bridged_gap)
     own = [Span(0, 0), *segments.get(timeline.wearer, []), Span(end, end)]
     others = sorted((span, person) for person in segments.keys() - {timeline.wearer} for span in segments[person])

@@ -1,21 +1,21 @@
-"""Speech intervals to what is forecast: who is active in each of the next ten 200-ms bins."""
+"""Turns speech intervals into the targets: who is active in each of the next ten 200-ms bins."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from egocache import Speech
+from egocache.constants import MICROSECONDS, STEPS_PER_SECOND
 
 CLASSES = ("background", "wearer", "others")
 WEARER = CLASSES.index("wearer")
 HORIZONS = 10
-BINS_PER_SECOND = 5
-ROWS_PER_MINUTE = 60 * BINS_PER_SECOND
-BIN_MICROSECONDS = 1_000_000 // BINS_PER_SECOND
+ROWS_PER_MINUTE = 60 * STEPS_PER_SECOND
+BIN_MICROSECONDS = MICROSECONDS // STEPS_PER_SECOND
 
 
 def activity(speech: Sequence[Speech], wearer: int, bins: int, rule: str) -> np.ndarray:
-    """[bins, classes]. Bin b is [0.2 b, 0.2 (b + 1)) s."""
+    """Who is active in each bin, as [bins, classes]. Bin b runs from 0.2 b to 0.2 (b + 1) seconds."""
     needed = BIN_MICROSECONDS // 2 if rule == "half" else 1
     own = _spoken((said for said in speech if said.person == wearer), bins) >= needed
     others = _spoken((said for said in speech if said.person != wearer), bins) >= needed
@@ -23,7 +23,7 @@ def activity(speech: Sequence[Speech], wearer: int, bins: int, rule: str) -> np.
 
 
 def forecasts(active: np.ndarray) -> np.ndarray:
-    """[cutoffs, horizons, classes]. A pair whose bin lies past the end has no class, and doesn't count."""
+    """The targets, as [cutoffs, horizons, classes]. A bin past the recording's end has no class, and isn't scored."""
     ahead = np.arange(1, len(active) + 1)[:, None] + np.arange(HORIZONS)
     return np.pad(active, ((0, HORIZONS), (0, 0)))[ahead]
 

@@ -1,4 +1,4 @@
-"""Who spoke and who was in view in a scored recording. A run keeps these, so judging it again needs no cache."""
+"""Who spoke and who was in view in a scored recording. A run keeps these, so scoring it again needs no cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,26 +10,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from egocache import CachedRecording, Speech
+from egocache import CachedRecording, Speech, token_coverage
+from egocache.constants import MAX_CUTOFFS, MAX_TRACKS, SPEECH_SCHEMA
 
 SIGHTING = np.dtype([("slot", "i4"), ("person", "i4"), ("x1", "f8"), ("y1", "f8"), ("x2", "f8"), ("y2", "f8")])
-MAX_CUTOFFS, MAX_PERSON = 432_000, 255  # as in a cache
 SLOT = Annotated[int, msgspec.Meta(ge=0, le=MAX_CUTOFFS)]
-SIGHTING_ROW = tuple[SLOT, Annotated[int, msgspec.Meta(ge=0, le=MAX_PERSON)], float, float, float, float]
-SPEECH_FIELDS = {
-    "person": pa.int32(),
-    "start_us": pa.int64(),
-    "end_us": pa.int64(),
-    "addressees": pa.list_(pa.int32()),
-    "to_group": pa.bool_(),
-}
+SIGHTING_ROW = tuple[SLOT, Annotated[int, msgspec.Meta(ge=0, lt=MAX_TRACKS)], float, float, float, float]
 SCHEMA = pa.schema(
     {
         "recording": pa.string(),
         "group": pa.string(),
         "cutoffs": pa.int32(),
         "wearer": pa.int32(),
-        "speech": pa.list_(pa.struct(SPEECH_FIELDS)),
+        "speech": pa.list_(pa.struct(SPEECH_SCHEMA)),
         "sightings": pa.list_(pa.struct({name: pa.from_numpy_dtype(SIGHTING[name]) for name in SIGHTING.names or ()})),
         "latest_slot": pa.list_(pa.int32()),
     }
@@ -43,8 +36,8 @@ class Timeline:
     cutoffs: int
     wearer: int
     speech: Sequence[Speech]
-    sightings: np.ndarray | None = None  # SIGHTING by slot; None without boxes
-    latest_slot: np.ndarray | None = None  # [cutoffs]: the last that each may see; None without boxes
+    sightings: np.ndarray | None = None  # of dtype SIGHTING, ordered by slot; None without boxes
+    latest_slot: np.ndarray | None = None  # [cutoffs]: the last slot that each may see; None without boxes
 
 
 def read_sightings(recording: CachedRecording) -> np.ndarray | None:
@@ -53,14 +46,9 @@ def read_sightings(recording: CachedRecording) -> np.ndarray | None:
     return np.rec.fromarrays([columns[name] for name in SIGHTING.names or ()], SIGHTING).view(np.ndarray)
 
 
-def coverage(boxes: np.ndarray, grid: Sequence[int]) -> np.ndarray:
-    """[boxes, rows, columns]: the share of each token that each box covers."""
-
-    def along(low: np.ndarray, high: np.ndarray, cells: int) -> np.ndarray:
-        starts = np.arange(cells)
-        return (np.minimum(high[:, None] * cells, starts + 1) - np.maximum(low[:, None] * cells, starts)).clip(0)
-
-    return along(boxes["y1"], boxes["y2"], grid[0])[:, :, None] * along(boxes["x1"], boxes["x2"], grid[1])[:, None]
+def box_coverage(boxes: np.ndarray, grid: Sequence[int]) -> np.ndarray:
+    """The share of each token that each sighting's box covers, as [boxes, rows, columns]."""
+    return token_coverage(np.column_stack([boxes[edge] for edge in ("x1", "y1", "x2", "y2")]), grid)
 
 
 def timeline_of(recording: CachedRecording) -> Timeline:

@@ -1,4 +1,4 @@
-"""What forecasts are judged against: the targets and events of several recordings, with their cutoffs in one row."""
+"""What forecasts are scored against: the targets and events of several recordings, with their rows joined."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from heads.labels import targets
-from heads.labels.events import PROTOCOL, STEP, Boundary, Events, Span, find_events
+from heads.labels.events import PROTOCOL, STEP_MS, Boundary, Events, Span, find_events
 from heads.labels.targets import ROWS_PER_MINUTE, WEARER
 from heads.labels.timelines import Timeline
 
 
-class Windows(NamedTuple):
-    """The cutoffs that can hit each onset or yield. A short window repeats its first."""
+class HitWindows(NamedTuple):
+    """The cutoffs that can hit each onset or yield. If an event has fewer than five, its first is repeated."""
 
     rows: np.ndarray  # [events, 5]
     lags: np.ndarray  # [events, 5]: the cutoff minus the event, in seconds
@@ -44,7 +44,7 @@ class Truth:
         return slice(*self.first_rows[recording : recording + 2])
 
     def part(self, recordings: Iterable[int]) -> tuple["Truth", np.ndarray]:
-        """Some of the recordings alone, and their rows here."""
+        """The truth of only these recordings, and which rows of the whole they are."""
         chosen = list(recordings)
         rows = np.concatenate([np.arange(*self.first_rows[each : each + 2]) for each in chosen])
         return Truth([self.timelines[each] for each in chosen], self.label_rule), rows
@@ -67,12 +67,12 @@ class Truth:
         pairs = zip(self.first_rows.tolist(), self.events, strict=False)
         return np.array([first + row for first, events in pairs for span in spans(events) for row in span.rows], int)
 
-    def _windows(self, boundaries: Callable[[Events], list[Boundary]]) -> Windows:
+    def _windows(self, boundaries: Callable[[Events], list[Boundary]]) -> HitWindows:
         found = [
             (first, each.time, each.window.rows[0], each.window.rows[-1])
             for first, events in zip(self.first_rows, self.events, strict=False)
             for each in boundaries(events)
         ]
         first, time, opens, closes = np.array(found, int).reshape(-1, 4).T[..., None]
-        rows = np.maximum(opens, closes - np.arange(PROTOCOL.lead // STEP)[::-1])
-        return Windows(first + rows, ((rows + 1) * STEP - time) / 1000)
+        rows = np.maximum(opens, closes - np.arange(PROTOCOL.lead // STEP_MS)[::-1])
+        return HitWindows(first + rows, ((rows + 1) * STEP_MS - time) / 1000)

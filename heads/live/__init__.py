@@ -1,1 +1,1 @@
-"""A trained head on media as it arrives."""
+"""Runs a trained head on media as it arrives."""

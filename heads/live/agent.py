@@ -1,31 +1,30 @@
-"""One head of a run, with all that is needed to make its features again."""
+"""One head of a run, ready for new media: its weights, its controller, and how to make its features."""
 
 from pathlib import Path
 
 from egocache import EgocacheError, LiveSource, Stream
-from heads.batches.corpus import log
 from heads.live.controller import Controller
-from heads.runs import folder
 from heads.runs.caveats import caveats
-from heads.runs.folder import Run, record_of
+from heads.runs.folder import Run, as_run, record_of
 from heads.runs.weights import choose_seed, load_head
-from heads.runs.writer import OF_A_MODEL
+from heads.runs.writer import MODEL_KEYS
+from heads.wording import log
 
 
 class Agent:
     def __init__(self, run: Run | str | Path, seed: int | None, recall: int, adapter: str | Path | None) -> None:
-        self.run = run = folder.as_run(run)
+        self.run = run = as_run(run)
         record = record_of(run)
         if not run.deployable or not run.streams:
             raise EgocacheError(
                 f"{run.path}: {run.settings.fusion} is a control or probe, and can't run on media alone"
             )
         if "models" not in record:
-            raise EgocacheError(f"{run.path}: is from before runs named their models; fit it again")
+            raise EgocacheError(f"{run.path}: is in an old format that doesn't name its models; fit it again")
         seed = choose_seed(run, seed)
         self.shapes = {array: tuple(shape) for array, shape in record["shapes"].items()}
         self.streams = {
-            name: Stream(name, identity, record["stream_settings"][name], *map(record["models"][name].get, OF_A_MODEL))
+            name: Stream(name, identity, record["stream_settings"][name], *map(record["models"][name].get, MODEL_KEYS))
             for name, identity in run.streams.items()
         }
         self.head = load_head(run, seed, self.shapes)
@@ -43,9 +42,8 @@ class Agent:
 
 
 def note_channel(run: Run, source: LiveSource, channel: int | None) -> None:
-    """Another device numbers its microphones otherwise, so the run's channel is no default."""
+    """Warn if the run was trained on one channel. That is not made the default, since devices number them freely."""
     trained = {own.get("channel") for own in record_of(run).get("stream_settings", {}).values()} - {None}
     if trained and channel is None and source.channels > 1:
-        log.warning(
-            f"{run.path} heard channel {trained.pop()}, and now gets the mean of {source.channels}; see --channel"
-        )
+        mean = f"the mean of {source.channels} channels"
+        log.warning(f"{run.path} was trained on channel {trained.pop()}, and now gets {mean}; see --channel")

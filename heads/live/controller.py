@@ -1,15 +1,15 @@
-"""Forecasts to actions, by a run's frozen thresholds and the event protocol's waits."""
+"""Turns forecasts into actions, using a run's thresholds and the waiting times that define events."""
 
 import math
 
 from egocache import EgocacheError
-from heads.batches.corpus import log
-from heads.labels.events import PROTOCOL, STEP
+from heads.labels.events import PROTOCOL, STEP_MS
 from heads.runs.folder import Run
+from heads.wording import log
 
 
 class Controller:
-    """It says "enter" for as long as it has the floor, and "yield" once as it gives that up."""
+    """Says "enter" for as long as it has the floor, "yield" once when it gives the floor up, and else "listen"."""
 
     def __init__(self, run: Run, seed: int, recall: int) -> None:
         if recall not in PROTOCOL.recalls:
@@ -30,7 +30,7 @@ class Controller:
     def act(self, cutoff: int, q: float) -> str | None:
         if self.enter_at is None or self.yield_at is None:
             return None
-        waited = STEP * (cutoff - self._changed)
+        waited = STEP_MS * (cutoff - self._changed)
         # An entry may lead the speech by a second, and q stays high for a moment after the speech.
         if self._holding and waited >= PROTOCOL.lead and q < self.yield_at:
             self._holding, self._changed = False, cutoff

@@ -1,4 +1,4 @@
-"""The last stretch of a live recording, readable as a cached one is, so that a head gets the same inputs."""
+"""The latest cutoffs of a live recording. They are read like a cached recording, so a head gets the same inputs."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -8,46 +8,41 @@ import numpy as np
 import torch
 
 from egocache import CachedRecording, Cutoff
-from heads.batches.corpus import Example
-from heads.batches.reader import Reader, steps_in
-from heads.batches.vectors import BLOCK_ROWS
-from heads.models.parts import Batch, Shapes
-from heads.settings import Settings, arrays_of, fusion_of
+from egocache.constants import BLOCK_STEPS
+from heads.batches.corpus import JoinedRecording
+from heads.batches.loading import Batch, Chunk, LoadedRows
+from heads.batches.readers import RecordingView
+from heads.batches.vectors import Shapes, mean_token, steps_in
+from heads.settings import Settings
 
 
-class Recent:
+class RecentCutoffs:
+    """`shape`, `read` and `sightings` are those of `CachedRecording`."""
+
     def __init__(self, settings: Settings, shapes: Shapes) -> None:
-        self._settings, self._shapes, self._family = settings, shapes, fusion_of(settings).family
-        # A track's age at the start of the history reaches as far back again.
-        seconds = (settings.history or 0) * (2 if self._family == "people" else 1) + settings.audio_delay
-        self._needed = steps_in(seconds) + 2 * BLOCK_ROWS
+        self._settings, self._shapes = replace(settings, asd_weight=0), shapes  # that loss would need labels
+        seconds = (settings.history or 0) * settings.row.lookback + settings.audio_delay
+        self._needed = steps_in(seconds) + 2 * BLOCK_STEPS
         self._cutoffs: list[Cutoff] = []
 
     def add(self, cutoff: Cutoff) -> None:
-        if self._family == "egospeak" and "visual" in cutoff.rows:
-            mean = cutoff.rows["visual"].mean((0, 1), np.float32, keepdims=True).astype(np.float16)
-            cutoff = replace(cutoff, rows={**cutoff.rows, "visual": mean})
+        if self._settings.row.averages_frames and "visual" in cutoff.rows:
+            cutoff = replace(cutoff, rows={**cutoff.rows, "visual": mean_token(cutoff.rows["visual"])[None, None]})
         if cutoff.number == 1:
             self._cutoffs.clear()
-        # Whole blocks go, which keeps rows and slots in phase.
-        if len(self._cutoffs) >= self._needed + BLOCK_ROWS:
-            del self._cutoffs[:BLOCK_ROWS]
+        # Dropping whole blocks keeps the rows and the slots in phase.
+        if len(self._cutoffs) >= self._needed + BLOCK_STEPS:
+            del self._cutoffs[:BLOCK_STEPS]
         self._cutoffs.append(cutoff)
 
     def batch(self, device: torch.device) -> Batch:
-        """Of the latest cutoff."""
-        source, row = cast(CachedRecording, self), np.array([len(self._cutoffs) - 1])
+        """A batch of one row, for the latest cutoff."""
+        source, count = cast(CachedRecording, self), len(self._cutoffs)
         present = {*self._cutoffs[0].rows, *["person"] * bool(self._tracks())}
-        sources = {array: source for array in arrays_of(self._settings) if array in present}
-        example = Example(source, np.zeros((len(self._cutoffs), 0)), sources)
-        reader = Reader(example, self._shapes, replace(self._settings, asd_weight=0), None)
-        arrays = {name: read(row) for name, read in reader.facts.items()}
-        for name, table in reader.tables.items():
-            seen = (at := table.at(row))[at >= 0]
-            first = seen.min() if seen.size else 0
-            stored = table.read(first, seen.max() + 1) if seen.size else np.zeros((1, *table.shape), np.float16)
-            arrays |= {name: stored[(at - first).clip(0)], f"{name}_valid": at >= 0}
-        return {name: torch.from_numpy(values).to(device) for name, values in arrays.items()}
+        sources = {array: source for array in self._settings.arrays if array in present}
+        recording = JoinedRecording("live", source, np.zeros((count, 0)), sources)
+        inputs = self._settings.row.reader(RecordingView(recording, self._shapes, self._settings))
+        return LoadedRows([Chunk(inputs, range(count - 1, count))], device).batch(slice(None))
 
     def _slots(self) -> list[Cutoff]:
         return [cutoff for cutoff in self._cutoffs if "frame_valid" in cutoff.rows]

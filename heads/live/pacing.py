@@ -1,4 +1,4 @@
-"""Keeping up with a source that doesn't wait."""
+"""Keeps up with a live source, by skipping decisions or dropping media when the model falls behind."""
 
 import math
 import threading
@@ -6,24 +6,25 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from queue import Empty, Queue
-from typing import Any
 
-from egocache import LiveSource
-from heads.batches.corpus import log
+from egocache import LiveSource, MediaPiece
 from heads.live.session import Decision, Live
+from heads.wording import log
 
-BEHIND, HOPELESS = 0.3, 5.0  # seconds of lag past which decisions are skipped, and media is dropped
-NOTICE_EVERY = 10.0
-CLOCK_JUMP = 1.0  # sound and frames overlap by less
+SKIP_LAG, DROP_LAG = 0.3, 5.0  # with more seconds of lag than these, decisions are skipped, or media is dropped
+NOTICE_EVERY = 10.0  # seconds
+CLOCK_JUMP = 1.0  # a step back of this many seconds is a new clock, not an overlap of sound and frames
 PIECES_AHEAD = {"file": 64, "stream": 1024}
 
 
 class Arrivals:
-    """Each piece with when it came. A thread reads them from now on, so that a device's buffer never overflows."""
+    """The pieces of a source with their arrival times. A thread reads them, so a device's buffer never overflows."""
 
     def __init__(self, source: LiveSource, speed: float) -> None:
         self.is_file, self.speed = source.is_file, speed
-        self._queue: Queue[Any] = Queue(PIECES_AHEAD["file" if source.is_file else "stream"])
+        self._queue: Queue[tuple[float, MediaPiece] | Exception | None] = Queue(
+            PIECES_AHEAD["file" if source.is_file else "stream"]
+        )
         threading.Thread(target=self._read, args=(source,), daemon=True).start()
 
     def _read(self, source: LiveSource) -> None:
@@ -32,7 +33,7 @@ class Arrivals:
             for piece in source:
                 if self.speed and not self.is_file and self._queue.full():
                     if not warned:
-                        log.warning("more media is waiting than can be kept, so the oldest goes; --speed 0 keeps all")
+                        log.warning("too much media is waiting, so the oldest is dropped; --speed 0 keeps it all")
                     warned = True
                     with suppress(Empty):
                         self._queue.get_nowait()
@@ -41,7 +42,7 @@ class Arrivals:
         except Exception as error:
             self._queue.put(error)
 
-    def __iter__(self) -> Iterator[tuple[float, Any]]:
+    def __iter__(self) -> Iterator[tuple[float, MediaPiece]]:
         while (item := self._queue.get()) is not None:
             if isinstance(item, Exception):
                 raise item
@@ -49,7 +50,7 @@ class Arrivals:
 
 
 def follow(live: Live, arrivals: Arrivals) -> Iterator[tuple[Decision, float]]:
-    """Each decision with its lag in seconds. A file plays at its speed; at 0 nothing is paced or skipped."""
+    """Each decision with its lag in seconds. A file is played at `arrivals.speed`; at 0 nothing waits or is skipped."""
     speed, due, reached, noticed, dropping = arrivals.speed, time.monotonic(), 0.0, -math.inf, False
     for arrived, piece in arrivals:
         step = float(piece.end) - reached
@@ -60,11 +61,11 @@ def follow(live: Live, arrivals: Arrivals) -> Iterator[tuple[Decision, float]]:
         elif speed:
             due = arrived
         lag = time.monotonic() - due
-        if lag > HOPELESS and not dropping:
+        if lag > DROP_LAG and not dropping:
             log.warning(f"{lag:.1f} s behind at {float(piece.time):.1f} s: dropping that media and starting afresh")
-        if dropping := lag > (BEHIND if dropping else HOPELESS):
+        if dropping := lag > (SKIP_LAG if dropping else DROP_LAG):
             continue
-        if (skip := lag > BEHIND) and due - noticed > NOTICE_EVERY:
+        if (skip := lag > SKIP_LAG) and due - noticed > NOTICE_EVERY:
             log.warning(f"{lag:.1f} s behind at {float(piece.time):.1f} s: skipping decisions to catch up")
             noticed = due
         decisions = []

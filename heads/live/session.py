@@ -1,4 +1,4 @@
-"""The floor controller: media as it arrives, to a decision every 200 ms."""
+"""Takes media as it arrives, and gives a decision every 200 ms."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,35 +10,37 @@ import torch
 
 import egocache
 from egocache import Cutoff, choose_device
-from heads.labels.events import HEADLINE
+from egocache.constants import SAMPLE_RATE
+from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
 from heads.live.agent import Agent
-from heads.live.history import Recent
+from heads.live.history import RecentCutoffs
 from heads.runs.folder import Run
-from heads.training.inference import probabilities_of
 
 Time = float | Fraction
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The forecast and the action at one cutoff."""
+
     time: float  # of the cutoff, on the caller's clock
     forecast: np.ndarray  # [10 horizons, 3]: background, wearer and others
     action: str | None  # "listen", "enter" or "yield"; None unless the run is calibrated
 
 
 class Live:
-    """Give a stretch's frames and boxes before its sound. Times are seconds on one clock."""
+    """Runs a head on live media. Add each moment's frames and boxes before its sound. Times are in seconds."""
 
     def __init__(
         self,
         run: Run | str | Path,
         *,
-        rate: int = 16_000,
+        rate: int = SAMPLE_RATE,
         picture: tuple[int, int] | None = None,
         boxes: bool = False,
         seed: int | None = None,
-        recall: int = HEADLINE,
+        recall: int = DEFAULT_RECALL,
         weights: str | Path | None = None,
         adapter: str | Path | None = None,
         device: str | None = None,
@@ -47,7 +49,7 @@ class Live:
         self._agent = agent = Agent(run, seed, recall, adapter)
         agent.note_missing(picture is not None, boxes)
         self._device = choose_device(device)
-        self._head, self._recent = agent.head.to(self._device), Recent(agent.run.settings, agent.shapes)
+        self._head, self._recent = agent.head.to(self._device), RecentCutoffs(agent.run.settings, agent.shapes)
         self._features = egocache.LiveFeatures(
             agent.streams,
             rate=rate,
@@ -59,15 +61,15 @@ class Live:
         )
 
     def add_frame(self, picture: np.ndarray | Callable[[], np.ndarray], time: Time) -> None:
-        """Upright RGB bytes [height, width, 3], or a function that gives them if the frame is ever shown."""
+        """Add upright RGB bytes [height, width, 3], or a function that is called for them only if they are needed."""
         self._features.add_frame(picture, time)
 
     def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
-        """By person: x1, y1, x2 and y2 in the picture's pixels."""
+        """Add each person's box: x1, y1, x2 and y2 in the picture's pixels."""
         self._features.add_boxes(boxes, time)
 
     def add_sound(self, samples: np.ndarray, time: Time | None = None, *, skip: bool = False) -> list[Decision]:
-        """Mono samples, which start at `time` or else follow on. With `skip`, only block boundaries are decided."""
+        """Add mono samples from `time`, or after the last ones. With `skip`, decide only at block boundaries."""
         return self._decide(self._features.add_sound(samples, time, skip=skip))
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Decision]:
@@ -87,7 +89,7 @@ class Live:
                 controller.reset()
             if not cutoff.skipped:
                 logits = self._head(self._recent.batch(self._device)).logits
-                forecast = probabilities_of(logits, self._agent.run.settings)[0].cpu().numpy()
+                forecast = self._head.probabilities(logits)[0].cpu().numpy()
                 action = controller.act(cutoff.number, float(forecast[0, WEARER]))
                 decisions.append(Decision(cutoff.time, forecast, action))
         return decisions

@@ -1,30 +1,35 @@
-"""EgoSpeak's three temporal models (Kim et al. 2025), at their sizes. Each cutoff has its own window, newest first."""
+"""EgoSpeak's three models (Kim et al. 2025), at their sizes. Each row has its own history, newest step first."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from heads.batches.vectors import WORKING_STEPS
+from heads.batches.loading import Batch
+from heads.batches.readers import WORKING_STEPS
+from heads.batches.vectors import Shapes
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.models.parts import Batch, Head, Output, Shapes, normalised, time_code
-from heads.settings import Settings, arrays_of
+from heads.models.parts import Head, HeadOutput, normalised, time_code
+from heads.settings import Settings
 
 WIDE, NARROW, ATTENTION_HEADS = 2048, 1024, 16
 COMPRESSION = ((16, 1), (32, 2))  # queries and layers of each stage of the long memory
 DROPOUT = 0.2
 
 
-class EgoSpeak(Head):
-    def __init__(self, settings: Settings, shapes: Shapes) -> None:
-        super().__init__()
-        self._arrays = arrays_of(settings)
-        kind = {"egospeak-gru": Gru, "egospeak-mamba": Mamba, "egospeak-transformer": Lstr}[settings.fusion]
-        self.temporal = kind(sum(shapes[array][0] for array in self._arrays))
-        self.classes = nn.Linear(WIDE if kind is Mamba else NARROW, len(CLASSES))
+class EgoSpeakHead(Head):
+    """`network` maps [rows, steps, inputs], and which steps lie in the recording, to [rows, horizons, its width]."""
 
-    def forward(self, batch: Batch) -> Output:
-        steps = torch.cat([normalised(batch[array], batch[f"{array}_valid"]) for array in self._arrays], dim=2)
-        return Output(self.classes(self.temporal(steps, batch["begun"])))
+    def __init__(self, settings: Settings, shapes: Shapes, network: Callable[[int], Any]) -> None:
+        super().__init__(settings, shapes)
+        self.temporal = network(sum(shapes[array][0] for array in settings.arrays))
+        self.classes = nn.Linear(self.temporal.width, len(CLASSES))
+
+    def forward(self, batch: Batch) -> HeadOutput:
+        steps = torch.cat([normalised(batch[array], batch[f"{array}_valid"]) for array in self.settings.arrays], dim=2)
+        return HeadOutput(self.classes(self.temporal(steps, batch["begun"])))
 
 
 def _front(inputs: int, width: int) -> nn.Sequential:
@@ -38,11 +43,10 @@ def _horizons(width: int) -> nn.Sequential:
 class Gru(nn.Module):
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        self.front = _front(inputs, WIDE)
+        self.width, self.front = NARROW, _front(inputs, WIDE)
         self.gru, self.horizons = nn.GRU(WIDE, NARROW, batch_first=True), _horizons(NARROW)
 
     def forward(self, steps: Tensor, begun: Tensor) -> Tensor:
-        """[rows, steps, inputs], and which steps lie in the recording, to [rows, horizons, width]."""
         rows, last = torch.arange(len(steps), device=steps.device), begun.sum(1) - 1
         oldest_first = (last[:, None] - torch.arange(steps.shape[1], device=steps.device)).clamp(min=0)
         return self.horizons(self.gru(self.front(steps)[rows[:, None], oldest_first])[0][rows, last])
@@ -53,14 +57,14 @@ class Mamba(nn.Module):
         from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
 
         super().__init__()
-        self.front, self.horizons = _front(inputs, WIDE), _horizons(WIDE)
+        self.width, self.front, self.horizons = WIDE, _front(inputs, WIDE), _horizons(WIDE)
         self.block = MambaMixer(MambaConfig(hidden_size=WIDE, state_size=16, conv_kernel=4, expand=2), 0)
 
     def forward(self, steps: Tensor, begun: Tensor) -> Tensor:
         return self.horizons(self.latest(self.front(steps), begun))
 
     def latest(self, steps: Tensor, begun: Tensor) -> Tensor:
-        """The block's output at the newest step, as one sum. Its own scan's backward pass is quadratic in the steps."""
+        """The block's output at the newest step, as one sum. The stock scan's backward pass takes quadratic time."""
         block, inside = self.block, begun[..., None]
         to_signal, to_gate = block.in_proj.weight.chunk(2)
         oldest_first = (functional.linear(steps, to_signal) * inside).flip(1).mT
@@ -86,7 +90,7 @@ class Lstr(nn.Module):
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        self.long, self.working = _front(inputs, NARROW), _front(inputs, NARROW)
+        self.width, self.long, self.working = NARROW, _front(inputs, NARROW), _front(inputs, NARROW)
         self.queries = nn.ParameterList(torch.randn(count, NARROW) for count, _ in COMPRESSION)
         self.stages = nn.ModuleList(_decoder(layers) for _, layers in COMPRESSION)
         self.future, self.decoder = nn.Parameter(torch.randn(HORIZONS, NARROW)), _decoder(2)

@@ -1,19 +1,24 @@
-"""The papers' head: a branch for each input, joined into one MLP."""
+"""The main head. It projects each input, concatenates them, and gives the result to one MLP."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from heads.batches.loading import Batch
+from heads.batches.vectors import Shapes
+from heads.fusions import CUTOFF_ARRAYS
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.models.parts import LOCAL_WIDTH, Batch, Head, Output, Shapes, VectorBranch, VisualBranch
-from heads.models.people import ActivityBranch, PeopleBranch
-from heads.settings import Settings, fusion_of
+from heads.models.parts import LOCAL_WIDTH, BranchOutput, Head, HeadOutput, Projection
+from heads.settings import Settings
 
 GLOBAL_WIDTH, HIDDEN_WIDTH = 2048, 512
 DROPOUT = 0.1
 
 
-class Adapter(nn.Module):
-    """z = g + gate * H(g, local evidence), with a gate that starts at zero."""
+class Gate(nn.Module):
+    """Adds a function of all inputs to the global vector, scaled by a gate that starts at zero."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -23,24 +28,39 @@ class Adapter(nn.Module):
         nn.init.zeros_(self.gate.bias)
 
     def forward(self, joined: Tensor) -> Tensor:
-        """The global branch, with its validity bit, comes first in `joined`."""
+        """The global vector, with its validity bit, comes first in `joined`."""
         normal = self.norm(joined)
         return joined[:, : GLOBAL_WIDTH + 1] + self.gate(normal).tanh() * self.change(normal)
 
 
-class Fused(Head):
-    def __init__(self, settings: Settings, shapes: Shapes) -> None:
-        super().__init__()
-        fusion = fusion_of(settings)
-        widths = {name: GLOBAL_WIDTH if name == "global" else LOCAL_WIDTH for name in fusion.vectors}
-        self.branches = nn.ModuleDict({name: VectorBranch(shapes[name], width) for name, width in widths.items()})
-        joined = sum(width + 1 for width in widths.values())
-        self.visual = VisualBranch(joined, shapes["visual"][0], fusion.slots) if fusion.slots else None
-        self.people = PeopleBranch(settings, joined, shapes) if fusion.family == "people" else None
-        self.activity = ActivityBranch() if fusion.family == "privileged" else None
-        self.matched = VectorBranch(shapes["global"][1:], LOCAL_WIDTH) if fusion.family == "matched" else None
-        joined += LOCAL_WIDTH + 1 if fusion.family else 0
-        self.adapter = Adapter(joined) if settings.adapter else None
+class MatchedBranch(Projection):
+    """Reads the last layer of `global` again. It adds the parameters of an audio branch, but no information."""
+
+    key = "matched"
+
+    def __init__(self, settings: Settings, shapes: Shapes, context_width: int) -> None:
+        super().__init__(shapes["global"][1:], LOCAL_WIDTH)
+
+    def forward(self, context: Tensor, batch: Batch) -> BranchOutput:  # type: ignore[override]
+        return BranchOutput(super().forward(batch["global"][:, -1], batch["global_valid"]))
+
+
+class FusedHead(Head):
+    """`branch` builds a module that adds one more vector. Its weights are stored under its `key`."""
+
+    use_cuda_graph = True
+
+    def __init__(self, settings: Settings, shapes: Shapes, branch: Callable[..., Any] | None = None) -> None:
+        super().__init__(settings, shapes)
+        names = [name for name in settings.arrays if name in CUTOFF_ARRAYS]
+        widths = {name: GLOBAL_WIDTH if name == "global" else LOCAL_WIDTH for name in names}
+        self.branches = nn.ModuleDict({name: Projection(shapes[name], width) for name, width in widths.items()})
+        joined, self._branch_key = sum(width + 1 for width in widths.values()), None
+        if branch:
+            module = branch(settings, shapes, joined)
+            self.add_module(module.key, module)
+            joined, self._branch_key = joined + LOCAL_WIDTH + 1, module.key
+        self.adapter = Gate(joined) if settings.gated else None  # stored runs have the gate under this name
         joined = GLOBAL_WIDTH + 1 if self.adapter else joined
         self.mlp = nn.Sequential(
             nn.LayerNorm(joined),
@@ -50,17 +70,11 @@ class Fused(Head):
             nn.Linear(HIDDEN_WIDTH, HORIZONS * len(CLASSES)),
         )
 
-    def forward(self, batch: Batch) -> Output:
+    def forward(self, batch: Batch) -> HeadOutput:
         joined = torch.cat([branch(batch[name], batch[f"{name}_valid"]) for name, branch in self.branches.items()], 1)
-        added = attention = speaking = None
-        if self.visual:
-            added, attention = self.visual(joined, batch["visual"], batch["visual_valid"])
-        elif self.people:
-            added, speaking = self.people(joined, batch)
-        elif self.activity:
-            added = self.activity(batch["activity"])
-        elif self.matched:
-            added = self.matched(batch["global"][:, -1], batch["global_valid"])
-        joined = joined if added is None else torch.cat([joined, added], dim=1)
+        attention = speaking = None
+        if self._branch_key:
+            added, attention, speaking = self.get_submodule(self._branch_key)(joined, batch)
+            joined = torch.cat([joined, added], dim=1)
         logits = self.mlp(self.adapter(joined) if self.adapter else joined)
-        return Output(logits.unflatten(1, (HORIZONS, len(CLASSES))), attention, speaking)
+        return HeadOutput(logits.unflatten(1, (HORIZONS, len(CLASSES))), attention, speaking)

@@ -1,56 +1,83 @@
-"""What heads are made of."""
+"""The interface of a head, and the layers that several heads share."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from heads.batches.loading import Batch
+from heads.batches.vectors import Shapes
+from heads.settings import Settings
+
 LOCAL_WIDTH, ATTENTION_HEADS = 256, 4
 
-Batch = dict[str, Tensor]
-Shapes = Mapping[str, tuple[int, ...]]  # of one vector of each array
 
-
-class Output(NamedTuple):
+class HeadOutput(NamedTuple):
     logits: Tensor  # [rows, horizons, classes]
-    attention: Tensor | None = None  # [rows, 1 + tokens], the null token first; the mean over the attention's heads
+    attention: Tensor | None = None  # [rows, 1 + tokens], with the null token first, averaged over attention heads
     speaking: Tensor | None = None  # [rows, lanes]: logits for the active-speaker loss
 
 
 class Head(nn.Module):
-    """Maps a batch to an `Output`."""
+    """Maps a batch to a `HeadOutput`. A head that has no parameters is not trained."""
+
+    use_cuda_graph = False  # replaying a training step helps a head that has many small kernels
+
+    def __init__(self, settings: Settings, shapes: Shapes) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def set_shares(self, shares: Tensor) -> None:
+        """Called before training, with how often each class is active in the training data: [horizons, classes]."""
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.settings.loss == "bce" else logits.softmax(-1)
+
+
+class BranchOutput(NamedTuple):
+    """What a branch adds to `FusedHead`. A branch is called with the head's other vectors, joined, and the batch."""
+
+    vector: Tensor  # [rows, LOCAL_WIDTH + 1]; the last entry is 1 if the branch had any valid input
+    attention: Tensor | None = None
+    speaking: Tensor | None = None
+
+
+def with_validity(vector: Tensor, shown: Tensor) -> Tensor:
+    """Append to [rows, width] whether any of `shown` [rows, places] is true."""
+    return torch.cat([vector, shown.any(1, keepdim=True).float()], dim=1)
 
 
 def normalised(values: Tensor, valid: Tensor) -> Tensor:
-    """Each vector at zero mean and unit variance; zeros where masked, even if it held NaN."""
+    """Give each vector zero mean and unit variance. A masked vector becomes zeros, even if it held NaN."""
     kept = torch.where(valid.view(*valid.shape, *[1] * (values.ndim - valid.ndim)), values, 0)
     return functional.layer_norm(kept.float(), values.shape[-1:])
 
 
 def time_code(lags: Tensor, width: int) -> Tensor:
-    """[..., width] of sines and cosines, from 10 radians a unit of lag down to a thousandth."""
+    """Encode each lag as `width` sines and cosines, at frequencies from 10 down to 0.001 radians per unit."""
     angles = lags[..., None] * torch.logspace(1, -3, width // 2, device=lags.device)
     return torch.cat([angles.sin(), angles.cos()], dim=-1) / 2
 
 
 def last_state(cell: nn.GRUCell, steps: Tensor, valid: Tensor) -> Tensor:
-    """[rows, steps, places, width], oldest first, to [rows, places, width]. A masked step leaves the state alone."""
+    """Run a GRU over [rows, steps, places, width], oldest step first. A masked step leaves the state alone."""
     state = torch.zeros_like(steps[:, 0])
     for step, shown in zip(steps.unbind(1), valid.unbind(1), strict=True):
         state = torch.where(shown[..., None], cell(step.flatten(0, 1), state.flatten(0, 1)).view_as(state), state)
     return functional.layer_norm(state, state.shape[-1:])
 
 
-class VectorBranch(nn.Module):
+class Projection(nn.Module):
+    """Projects one vector for each row. Layers of `global` differ in scale, so each is normalised alone."""
+
     def __init__(self, shape: tuple[int, ...], width: int) -> None:
         super().__init__()
         self.projection = nn.Linear(math.prod(shape), width)
 
     def forward(self, values: Tensor, valid: Tensor) -> Tensor:
-        """[rows, ..., width in] and [rows] to [rows, width + 1]. Layers differ in size, so each has its own norm."""
+        """Takes [rows, *shape] and its mask [rows]. Gives [rows, width + 1], whose last entry is the mask."""
         bit = valid[:, None].float()
         return torch.cat([self.projection(normalised(values, valid).flatten(1)) * bit, bit], dim=1)
 
@@ -70,7 +97,7 @@ class TokenAttention(nn.Module):
         self.null = nn.Parameter(torch.zeros(token_width))
 
     def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, query width], finite [rows, tokens, token width] and [rows, tokens] to [rows, 256] and the weights."""
+        """Takes [rows, width], finite [rows, tokens, width] and their mask. Gives [rows, 256] and the weights."""
         query = self.query(context).unflatten(1, (ATTENTION_HEADS, -1))
         key, value = (linear.weight.unflatten(0, (ATTENTION_HEADS, -1)) for linear in (self.key, self.value))
         probe = torch.einsum("rhc,hcd->rhd", query, key) / math.sqrt(query.shape[-1])
@@ -89,20 +116,24 @@ class GridGRU(nn.Module):
         self.cell = nn.GRUCell(LOCAL_WIDTH, LOCAL_WIDTH)
 
     def forward(self, tokens: Tensor, valid: Tensor) -> Tensor:
-        """[rows, slots, tokens, width] and [rows, slots, tokens] to [rows, tokens, 256]."""
+        """Takes [rows, slots, tokens, width] and their mask. Gives [rows, tokens, 256]."""
         return last_state(self.cell, self.projection(tokens), valid)
 
 
 class VisualBranch(nn.Module):
-    def __init__(self, query_width: int, token_width: int, slots: int) -> None:
-        super().__init__()
-        self.temporal = GridGRU(token_width) if slots > 1 else None
-        self.attention = TokenAttention(query_width, LOCAL_WIDTH if self.temporal else token_width)
+    """Attention over one frame's tokens (SVA), or over a GRU's summary of several frames (TSVA)."""
 
-    def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, 257], and the attention's weights."""
-        tokens = normalised(tokens, valid)
+    key = "visual"
+
+    def __init__(self, settings: Settings, shapes: Shapes, context_width: int, slots: int) -> None:
+        super().__init__()
+        (token_width,) = shapes["visual"]
+        self.temporal = GridGRU(token_width) if slots > 1 else None
+        self.attention = TokenAttention(context_width, LOCAL_WIDTH if self.temporal else token_width)
+
+    def forward(self, context: Tensor, batch: Batch) -> BranchOutput:
+        valid = batch["visual_valid"]
+        tokens, shown = normalised(batch["visual"], valid), valid.any(1)
         grid = self.temporal(tokens, valid) if self.temporal else tokens[:, 0]
-        shown = valid.any(1)
         attended, weights = self.attention(context, grid, shown)
-        return torch.cat([attended, shown.any(1, keepdim=True).float()], dim=1), weights
+        return BranchOutput(with_validity(attended, shown), weights)

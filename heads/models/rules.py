@@ -1,26 +1,36 @@
-"""Controls with nothing to train."""
+"""Controls that have nothing to train."""
 
 import torch
+from torch import Tensor
 
+from heads.batches.loading import Batch
+from heads.batches.vectors import Shapes
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.models.parts import Batch, Head, Output
+from heads.models.parts import Head, HeadOutput
+from heads.settings import Settings
 
 
 class Rule(Head):
-    """The rule's scores, at every horizon."""
+    """Repeats at every horizon the scores that its reader gives."""
 
-    def forward(self, batch: Batch) -> Output:
-        return Output(batch["rule"].logit()[:, None].expand(-1, HORIZONS, -1))
+    def forward(self, batch: Batch) -> HeadOutput:
+        return HeadOutput(batch["scores"].logit()[:, None].expand(-1, HORIZONS, -1))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
 
 
-class Prior(Head):
-    """Each class's share of the training pairs."""
+class Prior(Rule):
+    """Always forecasts each class's share of the training data."""
 
-    shares: torch.Tensor
+    shares: Tensor
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, settings: Settings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
         self.register_buffer("shares", torch.zeros(HORIZONS, len(CLASSES)))
 
-    def forward(self, batch: Batch) -> Output:
-        return Output(self.shares.logit().expand(len(batch["rule"]), -1, -1))
+    def set_shares(self, shares: Tensor) -> None:
+        self.shares.copy_(shares)
+
+    def forward(self, batch: Batch) -> HeadOutput:
+        return HeadOutput(self.shares.logit().expand(len(batch["row"]), -1, -1))

@@ -1,1 +1,1 @@
-"""Saved runs turned into what people read: terminal text, tables, figures and the HTML report."""
+"""LoadedRun runs turned into what people read: terminal text, tables, figures and the HTML report."""

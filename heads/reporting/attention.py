@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heads.labels.events import Events
-from heads.labels.timelines import Timeline, coverage
+from heads.labels.timelines import Timeline, box_coverage
 from heads.reporting.error_tables import is_speaking
 from heads.reporting.table import Cell, Number, Table, number
 from heads.runs import folder
 from heads.runs.checks import damaged
-from heads.runs.reader import Saved
+from heads.runs.reader import LoadedRun
 
 COLUMNS = {"recording": pa.string(), "columns": pa.int64(), "null": pa.float16(), "tokens": pa.large_list(pa.float16())}
 WHEN = ("All cutoffs", "The second before an onset", "Exchanges")
@@ -27,7 +27,7 @@ class AttentionSummary:
     rows: list[list[Cell]]  # this run's rows of `attention_table`
 
 
-def read_attention(saved: Saved) -> AttentionSummary | None:
+def read_attention(saved: LoadedRun) -> AttentionSummary | None:
     """Average the saved weights over the seeds. The result is None if the run saved no attention."""
     if not folder.record_of(saved.run).get("attention"):
         return None
@@ -57,7 +57,7 @@ def read_attention(saved: Saved) -> AttentionSummary | None:
     )
 
 
-def _by_recording(saved: Saved) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def _by_recording(saved: LoadedRun) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Each recording's index, the null token's weights [cutoffs], and the others' [cutoffs, rows, columns]."""
     paths = [folder.seed_folder(saved.run.path, seed) / folder.ATTENTION_FILE for seed in saved.run.settings.seeds]
     tables = {path: folder.read_table(saved.run, path, COLUMNS) for path in paths}
@@ -86,7 +86,7 @@ def _on_people(timeline: Timeline, events: Events, tokens: np.ndarray) -> np.nda
     for person in np.unique(timeline.sightings["person"]):
         boxes = timeline.sightings[timeline.sightings["person"] == person]
         covered = np.zeros((timeline.latest_slot[-1] + 1, *tokens.shape[1:]))
-        covered[boxes["slot"]] = coverage(boxes, tokens.shape[1:])
+        covered[boxes["slot"]] = box_coverage(boxes, tokens.shape[1:])
         silent = 1 - is_speaking(timeline, events, person)
         under[silent, np.arange(len(tokens))] += covered[timeline.latest_slot]
     under[0] = under[0].clip(max=1)

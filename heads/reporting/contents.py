@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from heads.batches.counterfactuals import KINDS
 from heads.comparison import Bootstrap, mismatches
 from heads.labels.controls import CONTROLS, control_scores
-from heads.labels.events import HEADLINE
+from heads.labels.events import DEFAULT_RECALL
 from heads.reporting import differences, figures, score_tables
 from heads.reporting.attention import attention_table, read_attention
 from heads.reporting.error_tables import error_tables
@@ -20,7 +20,7 @@ from heads.reporting.table import Cell, Table
 from heads.reporting.thresholded import trade_off, with_thresholds
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
 from heads.runs.folder import Run, record_of
-from heads.runs.reader import Saved
+from heads.runs.reader import LoadedRun
 from heads.scores.metrics import DESCRIPTIVE
 from heads.settings import Settings
 from heads.wording import plural
@@ -54,7 +54,7 @@ class Outline:
 
 
 class Contents:
-    def __init__(self, saved: Mapping[str, Saved], outline: Outline, bootstrap: Bootstrap) -> None:
+    def __init__(self, saved: Mapping[str, LoadedRun], outline: Outline, bootstrap: Bootstrap) -> None:
         self._saved, self._outline, self._bootstrap = saved, outline, bootstrap
         self._runs = {name: each.run for name, each in saved.items()}
         (first, self._first), *others = saved.items()
@@ -158,7 +158,7 @@ class Contents:
         a, b = self._pairs[0] if self._pairs else (score_tables.control_name("recency"), next(iter(self._runs)))
         first, second = (self._scores.get(name) or self._controls[name] for name in (a, b))
         parts: list[PagePart] = [
-            f"A is {a} and B is {b}, each with its first seed, at {HEADLINE}% recall. A fixed rule chose these "
+            f"A is {a} and B is {b}, each with its first seed, at {DEFAULT_RECALL}% recall. A fixed rule chose these "
             f"moments. They illustrate the totals and prove nothing alone. {self._about_thresholds}"
         ]
         for title, moment in choose_moments(self._truth, first, second).items():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from heads.comparison import Comparison, Difference
-from heads.labels.events import HEADLINE, PROTOCOL
+from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.reporting.score_tables import DENSE, describe_counts
 from heads.reporting.table import MIN_MINUTES, Cell, Number, Table, number
 from heads.scores.metrics import DESCRIPTIVE
@@ -20,7 +20,7 @@ def _rows(comparison: Comparison) -> Iterator[list[Cell]]:
         for recall in PROTOCOL.recalls:
             names[f"{prefix}false_entries_{recall}"] = f"False entries a minute, {kind} at {recall}%"
             names[f"{prefix}onset_recall_{recall}"] = f"Onset recall, {kind} at {recall}%"
-        names[f"{prefix}onset_latency_{HEADLINE}"] = f"Onset latency (s), {kind} at {HEADLINE}%"
+        names[f"{prefix}onset_latency_{DEFAULT_RECALL}"] = f"Onset latency (s), {kind} at {DEFAULT_RECALL}%"
         names[f"{prefix}yield_recall"] = f"Yield recall, {kind}"
         names[f"{prefix}yield_latency"] = f"Yield latency (s), {kind}"
     for measure in (measure for measure in names if measure in comparison.measures):
@@ -49,19 +49,19 @@ def _direction(each: Difference) -> int:
 
 
 def _prefix(comparison: Comparison) -> str:
-    return "" if f"false_entries_{HEADLINE}" in comparison.measures else DESCRIPTIVE
+    return "" if f"false_entries_{DEFAULT_RECALL}" in comparison.measures else DESCRIPTIVE
 
 
 def verdict(comparison: Comparison) -> str:
     """Say how B differs from A. As in the floor-action draft, any cost in onsets or yields is named beside a gain."""
     measures, prefix = comparison.measures, _prefix(comparison)
-    entries = measures[f"{prefix}false_entries_{HEADLINE}"]
+    entries = measures[f"{prefix}false_entries_{DEFAULT_RECALL}"]
     if entries.low is None or comparison.counts["exchange_minutes"] < MIN_MINUTES:
         return "too little data to say, or the recall is unreachable"
     words = {-1: "fewer false entries", 0: "no clear difference in false entries", 1: "more false entries"}
     costs = {
-        f"onset_recall_{HEADLINE}": (-1, "lower onset recall"),
-        f"onset_latency_{HEADLINE}": (1, "later onsets"),
+        f"onset_recall_{DEFAULT_RECALL}": (-1, "lower onset recall"),
+        f"onset_latency_{DEFAULT_RECALL}": (1, "later onsets"),
         "yield_recall": (-1, "lower yield recall"),
     }
     paid = [cost for key, (worse, cost) in costs.items() if _direction(measures[prefix + key]) == worse]
@@ -91,7 +91,7 @@ def one_pair_table(a: str, b: str, comparison: Comparison) -> Table:
 def finding_table(comparisons: Comparisons) -> Table:
     rows: list[list[Cell]] = []
     for (a, b), each in comparisons.items():
-        keys = "mean_map", *(f"{_prefix(each)}{name}_{HEADLINE}" for name in ("false_entries", "onset_recall"))
+        keys = "mean_map", *(f"{_prefix(each)}{name}_{DEFAULT_RECALL}" for name in ("false_entries", "onset_recall"))
         rows.append([a, b, *(_change(each, key) for key in keys), verdict(each)])
     header = ["A", "B", "Mean mAP", "False entries a minute", "Onset recall", "B has"]
     return Table("findings", "Does a better mAP mean fewer interruptions?", header, rows, _note(comparisons))

@@ -6,7 +6,7 @@ import numpy as np
 
 from egocache import Speech
 from egocache.constants import MICROSECONDS, SLOTS_PER_SECOND
-from heads.labels.events import STEP, Events
+from heads.labels.events import STEP_MS, Events
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
@@ -32,7 +32,7 @@ NOTE = (
 
 def describe_cutoffs(timeline: Timeline, events: Events) -> dict[str, np.ndarray]:
     """For each factor in LEVELS, the index of the level that holds at every cutoff."""
-    now = STEP * 1000 * np.arange(1, timeline.cutoffs + 1)
+    now = STEP_MS * 1000 * np.arange(1, timeline.cutoffs + 1)
     others = sorted((said for said in timeline.speech if said.person != timeline.wearer), key=lambda s: s.start_us)
     latest = np.full(timeline.cutoffs, len(others))  # one past the last stands for nobody
     for index, said in sorted(enumerate(others), key=lambda pair: pair[1].end_us):
@@ -60,7 +60,7 @@ def is_speaking(timeline: Timeline, events: Events, person: int) -> np.ndarray:
     """Whether the person is speaking just before each cutoff."""
     speaking = np.zeros(timeline.cutoffs, bool)
     for span in events.segments.get(person, ()):
-        speaking[span.start // STEP : span.stop // STEP] = True
+        speaking[span.start // STEP_MS : span.stop // STEP_MS] = True
     return speaking
 
 

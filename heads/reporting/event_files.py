@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from heads.labels.events import STEP, Span
+from heads.labels.events import STEP_MS, Span
 from heads.labels.truth import Truth
 from heads.reporting.table import Cell, Number, Table, as_csv
 
@@ -50,7 +50,7 @@ def _write_list(folder: Path, truth: Truth, events: dict[int, ListedEvent]) -> N
         for person, spans in sorted(truth.events[recording].segments.items()):
             name = "wearer" if person == timeline.wearer else "unknown" if person < 0 else f"person {person}"
             own[name] = [(span, name) for span in spans]
-        _write_textgrid(folder / f"{_stem(truth, recording)}.TextGrid", own, timeline.cutoffs * STEP)
+        _write_textgrid(folder / f"{_stem(truth, recording)}.TextGrid", own, timeline.cutoffs * STEP_MS)
         _write_eaf(folder / f"{_stem(truth, recording)}.eaf", own)
 
 

@@ -17,7 +17,7 @@ from matplotlib.transforms import Bbox
 
 from egocache.constants import SLOTS_PER_SECOND
 from heads.comparison import width_of
-from heads.labels.events import HEADLINE, PROTOCOL, STEP, Span, bridge
+from heads.labels.events import DEFAULT_RECALL, PROTOCOL, STEP_MS, Span, bridge
 from heads.labels.targets import CLASSES
 from heads.labels.truth import Truth
 from heads.reporting.attention import AttentionSummary
@@ -147,8 +147,8 @@ def by_amount(points: Mapping[float, Run], unit: str, prefix: str) -> Figure:
     measures = {
         "map_0.2": "mAP at 0.2 s (%)",
         "mean_map": "mean mAP (%)",
-        f"{prefix}false_entries_{HEADLINE}": "false entries a minute",
-        f"{prefix}onset_recall_{HEADLINE}": "onset recall (%)",
+        f"{prefix}false_entries_{DEFAULT_RECALL}": "false entries a minute",
+        f"{prefix}onset_recall_{DEFAULT_RECALL}": "onset recall (%)",
     }
     by_point = [statistics_of(points[amount]) for amount in amounts]
     for axes, (measure, title) in zip(figure.subplots(1, 4), measures.items(), strict=True):
@@ -161,11 +161,11 @@ def by_amount(points: Mapping[float, Run], unit: str, prefix: str) -> Figure:
 
 def timeline(truth: Truth, moment: Moment, scores: Mapping[str, ThresholdedScores]) -> Figure:
     recording, rows = truth.timelines[moment.recording], truth.rows_of(moment.recording)
-    shown = Span(max(0, moment.span.start - MARGIN_MS), min(recording.cutoffs * STEP, moment.span.stop + MARGIN_MS))
+    shown = Span(max(0, moment.span.start - MARGIN_MS), min(recording.cutoffs * STEP_MS, moment.span.stop + MARGIN_MS))
     figure, lines = _with_legend(3.2, 1), {}
     above, below = figure.subplots(2, sharex=True, height_ratios=(2, 3))
     _draw_people(above, truth, moment.recording, shown)
-    times = truth.cutoff * STEP / 1000
+    times = truth.cutoff * STEP_MS / 1000
     near = rows.start + np.array(Span(max(1, shown.start), shown.stop).rows)
     for number, (name, own) in enumerate(scores.items()):
         (q, threshold), colour = own.by_seed()[0], COLOURS[number]

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from heads.labels.events import HEADLINE
+from heads.labels.events import DEFAULT_RECALL
 from heads.reporting.score_tables import Runs, statistics_of
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
 from heads.runs.folder import Run, as_run, record_of
@@ -76,7 +76,7 @@ def _main_scores(run: Run) -> Scores:
         return choose(values, key=values.get, default=None)
 
     prefix = "" if run.thresholds else DESCRIPTIVE
-    entries, recall = (f"{prefix}{name}_{HEADLINE}" for name in ("false_entries", "onset_recall"))
+    entries, recall = (f"{prefix}{name}_{DEFAULT_RECALL}" for name in ("false_entries", "onset_recall"))
     # False entries mean little without the recall that they buy, so both rows show the same control.
     for_entries = best_control(entries, min) or best_control(recall, max)
     for measure, name in (("onset_ap", best_control("onset_ap", max)), (entries, for_entries), (recall, for_entries)):
@@ -115,7 +115,9 @@ def _on_interruptions(counts: Mapping[str, Any], entries: Mapping[str, Any], rec
             "others, there is too little data to say whether it interrupts less than the controls."
         )
     if None in (entries["mean"], recall["mean"], entries["control"], recall["control"]):
-        return f"False entries can't be compared, because this run or every control can't reach {HEADLINE}% recall."
+        return (
+            f"False entries can't be compared, because this run or every control can't reach {DEFAULT_RECALL}% recall."
+        )
 
     def than(score: Mapping[str, Any], less: str, same: str, more: str) -> str:
         own, control = round(score["mean"], 1), round(score["control"], 1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from heads.labels.controls import READ_LABELS
-from heads.labels.events import HEADLINE, PROTOCOL
+from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
 from heads.reporting.table import Cell, Number, Table, number
 from heads.runs.folder import Run
@@ -58,9 +58,9 @@ def cell(statistics: Statistics, measure: str, digits: int = 1, minutes: float |
 def threshold_kind(runs: Runs) -> tuple[str, str]:
     """The prefix of the event measures that all the runs have, and a sentence on how their thresholds were set."""
     if all(run.thresholds for run in runs.values()):
-        return "", f"Each threshold reached {HEADLINE}% onset recall on dev, and was then frozen."
+        return "", f"Each threshold reached {DEFAULT_RECALL}% onset recall on dev, and was then frozen."
     return DESCRIPTIVE, (
-        f"DESCRIPTIVE: each threshold was chosen on the scored recordings, for {HEADLINE}% onset recall. "
+        f"DESCRIPTIVE: each threshold was chosen on the scored recordings, for {DEFAULT_RECALL}% onset recall. "
         "Fit with --calibrate to freeze them on dev."
     )
 
@@ -73,8 +73,8 @@ def _false_entries(statistics: Statistics, prefix: str, recall: int, onsets: flo
 
 
 def _entries_and_recall(statistics: Statistics, prefix: str, onsets: float, minutes: float) -> list[Cell]:
-    entries = _false_entries(statistics, prefix, HEADLINE, onsets, minutes)
-    return [entries, cell(statistics, f"{prefix}onset_recall_{HEADLINE}")]
+    entries = _false_entries(statistics, prefix, DEFAULT_RECALL, onsets, minutes)
+    return [entries, cell(statistics, f"{prefix}onset_recall_{DEFAULT_RECALL}")]
 
 
 def _mean_count(count: float | None) -> Cell:
@@ -112,7 +112,7 @@ def main_table(runs: Runs) -> Table:
             Number(runs[name].parameters, 0) if name in runs else None,
             *(cell(statistics, measure, 2) for measure in DENSE),
             *_entries_and_recall(statistics, prefix, counts["onsets"], counts["exchange_minutes"]),
-            cell(statistics, f"{prefix}onset_latency_{HEADLINE}", 2),
+            cell(statistics, f"{prefix}onset_latency_{DEFAULT_RECALL}", 2),
             cell(statistics, f"{prefix}yield_recall"),
         ]
         for name, statistics in _with_controls(runs, prefix)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heads.comparison import Comparison
-from heads.labels.events import HEADLINE
+from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import CLASSES
 from heads.reporting import differences, score_tables
 from heads.reporting.overview import run_info
@@ -21,8 +21,8 @@ MAIN_SCORES = {
     "wearer_ap_0.2": "Wearer AP at 0.2 s (%)",
     "mean_map": "Mean mAP, 0.2 to 2 s (%)",
     "onset_ap": "Onset AP (%)",
-    f"false_entries_{HEADLINE}": "False entries a minute",
-    f"onset_recall_{HEADLINE}": "Onset recall (%)",
+    f"false_entries_{DEFAULT_RECALL}": "False entries a minute",
+    f"onset_recall_{DEFAULT_RECALL}": "Onset recall (%)",
 }
 NOT_RECORDED = "not recorded by the release that wrote this run"
 
@@ -50,7 +50,7 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
         where = "dev" if run.thresholds else "the scored data, which flatters (see --calibrate)"
         note += (
             " The controls are simple rules, and all but random read past speech labels. A false entry is starting "
-            f"to speak while others talk to each other. Thresholds were set for {HEADLINE}% onset recall on {where}."
+            f"to speak while others talk to each other. Thresholds were set for {DEFAULT_RECALL}% onset recall on {where}."
         )
     return Table("main", _heading(run), ["", "This run", "Prior", "Best control", ""], rows, note)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from heads.labels.events import HEADLINE
+from heads.labels.events import DEFAULT_RECALL
 from heads.labels.truth import Truth
 from heads.runs.folder import Run
 from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import own_thresholds, thawed
+from heads.scores.metrics import thresholds_for, thresholds_on
 from heads.scores.thresholds import at_entry_threshold, entry_threshold
 
 RECALLS = range(5, 101, 5)
@@ -28,9 +28,10 @@ class ThresholdedScores:
 def with_thresholds(truth: Truth, scores: dict[Any, np.ndarray], frozen_in: Run | None) -> ThresholdedScores:
     """`scores` is by seed or control. The thresholds are those frozen in a run, or else are chosen on `truth`."""
     chosen = [
-        thawed(frozen_in.thresholds, name) if frozen_in else own_thresholds(truth, q) for name, q in scores.items()
+        thresholds_for(frozen_in.thresholds, name) if frozen_in else thresholds_on(truth, q)
+        for name, q in scores.items()
     ]
-    thresholds = [each.get(f"entry_{HEADLINE}", np.nan) for each in chosen]
+    thresholds = [each.get(f"entry_{DEFAULT_RECALL}", np.nan) for each in chosen]
     return ThresholdedScores(np.array(list(scores.values())), np.array(thresholds))
 
 

@@ -1,4 +1,4 @@
-"""What must be said beside a run's numbers, wherever they go."""
+"""The warnings and labels that go with a run's scores wherever they are shown."""
 
 from collections.abc import Iterable, Sequence
 
@@ -35,7 +35,7 @@ def counterfactual_of(run: Run) -> Counterfactual | None:
 
 
 def marked(name: str, run: Run) -> str:
-    """A row may be copied without its table's warnings."""
+    """The name for a row of a table. It carries its own warning, since a row may be copied without the rest."""
     return name if run.deployable else f"{name} (not deployable)"
 
 
@@ -46,7 +46,7 @@ def scored_part(run: Run) -> str:
 
 
 def names_of(runs: Sequence[Run]) -> list[str]:
-    """Their folders' names, with a parent's where that tells them apart. A report holds no whole path."""
+    """The folders' names, with the parent's name if that is needed to tell them apart. Whole paths stay private."""
     paths = [run.path.resolve() for run in runs]
     for depth in (1, 2):
         if len(set(names := ["/".join(path.parts[-depth:]) for path in paths])) == len(runs):

@@ -9,9 +9,10 @@ import msgspec
 from msgspec import Meta
 
 from egocache import EgocacheError
+from heads.labels.controls import CONTROLS
 from heads.labels.events import PROTOCOL
 from heads.labels.targets import HORIZONS
-from heads.settings import Settings, arrays_of
+from heads.settings import Settings, with_gated
 
 AT_AN_ENTRY = ("false_entries", "false_entry_count", "false_entries_in_silence", "onset_recall", "onset_latency")
 AT_A_THRESHOLD = [
@@ -19,13 +20,13 @@ AT_A_THRESHOLD = [
     *("yield_recall", "yield_latency", "false_yields"),
 ]
 
-Figures = dict[str, float | None]
+Scores = dict[str, float | None]
 Curve = Annotated[list[float | None], Meta(min_length=HORIZONS, max_length=HORIZONS)]
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 InnerPath = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}$")]  # it can't lead out of the run
 
 
-class Model(TypedDict):
+class StreamModel(TypedDict):
     width: Size
     backbone: str
     source: str
@@ -33,7 +34,7 @@ class Model(TypedDict):
     licence: str | None
 
 
-class Recording(TypedDict):
+class RecordingIdentity(TypedDict):
     media: str
     labels: str
     split: str
@@ -41,19 +42,19 @@ class Recording(TypedDict):
 
 
 class Calibration(TypedDict):
-    thresholds: dict[str, Figures]
+    thresholds: dict[str, Scores]
 
 
-class Change(TypedDict):
+class StoredCounterfactual(TypedDict):
     kind: str
     amount: float | None
 
 
-class Evaluation(TypedDict):
+class StoredEvaluation(TypedDict):
     heads: str
     split: str
     seen: dict[str, int]
-    counterfactual: NotRequired[Change | None]
+    counterfactual: NotRequired[StoredCounterfactual | None]
 
 
 class Provenance(TypedDict, total=False):
@@ -75,18 +76,18 @@ class RecordOfFormat1(TypedDict):
     random_weights: bool
     synthetic: bool
     stream_settings: NotRequired[dict[str, dict[str, Any]]]
-    models: NotRequired[dict[str, Model]]
+    models: NotRequired[dict[str, StreamModel]]
     heads: NotRequired[dict[InnerPath, str]]
     files: NotRequired[dict[InnerPath, str]]
     calibration: NotRequired[Calibration | None]
-    evaluation: NotRequired[Evaluation | None]
+    evaluation: NotRequired[StoredEvaluation | None]
     tuning: NotRequired[dict[str, Any] | None]
     adapted_cache: NotRequired[str]
     provenance: NotRequired[Provenance]
 
 
 class Record(RecordOfFormat1):
-    recordings: dict[str, Recording]
+    recordings: dict[str, RecordingIdentity]
     calibrated_on: list[str]
 
 
@@ -117,13 +118,13 @@ class Excluded(TypedDict):
 
 class OverSeeds(TypedDict):
     counts: Counts
-    mean: Figures
-    std: Figures
+    mean: Scores
+    std: Scores
 
 
-class Events(OverSeeds):
+class EventScores(OverSeeds):
     excluded: Excluded
-    controls: dict[str, Figures]
+    controls: dict[str, Scores]
 
 
 class MetricsOfFormat1(TypedDict):
@@ -139,7 +140,7 @@ class MetricsOfFormat1(TypedDict):
 
 
 class Metrics(MetricsOfFormat1):
-    events: Events
+    events: EventScores
     conversations: dict[str, OverSeeds]
 
 
@@ -164,10 +165,11 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
     typed(path, record, RecordOfFormat1 if record["format_version"] == 1 else Record)
     if record["format_version"] >= 3:
         _require(path, "files", record.get("files", ()), ["metrics.json"])
-    if unknown := record["settings"].keys() - {field.name for field in fields(Settings)}:
+    given = with_gated(record["settings"])
+    if unknown := given.keys() - {field.name for field in fields(Settings)}:
         raise damaged(path, f"this egocache has no setting {min(unknown)!r}; it may need an upgrade")
-    settings: Settings = typed(path, record["settings"], Settings, strict=False)
-    _require(path, "shapes", record["shapes"], arrays_of(settings))
+    settings: Settings = typed(path, given, Settings, strict=False)
+    _require(path, "shapes", record["shapes"], settings.arrays)
     if "models" in record:
         for key in ("models", "stream_settings"):
             _require(path, key, record.get(key, ()), record["streams"])
@@ -178,7 +180,7 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
         _require(path, "heads", record["heads"], settings.seeds)
     if record.get("calibration"):
         thresholds = record["calibration"]["thresholds"]
-        _require(path, "thresholds", thresholds, [*settings.seeds, "random", "recency", "silence timeout"])
+        _require(path, "thresholds", thresholds, [*settings.seeds, *CONTROLS])
         for name, own in thresholds.items():
             _require(path, f"thresholds.{name}", own, ["yield", *(f"entry_{recall}" for recall in PROTOCOL.recalls)])
     return settings
@@ -193,7 +195,7 @@ def check_metrics(path: Path, metrics: Mapping[str, Any], record: Mapping[str, A
     needed = ["onset_ap", "offset_ap", *(prefix + name for prefix in prefixes for name in AT_A_THRESHOLD)]
     events, conversations = metrics["events"], metrics["conversations"]
     summaries = (each[kind] for each in (events, *conversations.values()) for kind in ("mean", "std"))
-    for figures in (*summaries, *events["controls"].values()):
-        _require(path, "a table of events", figures, needed)
+    for scores in (*summaries, *events["controls"].values()):
+        _require(path, "a table of events", scores, needed)
     if set(conversations) != {record["recordings"][name]["group"] for name in record["scored_on"]}:
         raise damaged(path, "its conversations are not those that the run scored")

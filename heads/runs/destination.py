@@ -1,4 +1,4 @@
-"""Which folder a run goes into, and committing it there."""
+"""Chooses the folder that a run goes into, and commits it there. It replaces only an earlier copy of the same run."""
 
 import glob
 import itertools
@@ -8,20 +8,26 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from egocache import EgocacheError
-from heads.runs import folder as runs
 from heads.runs import outputs
-from heads.runs.outputs import Reservation, TakenError, log
+from heads.runs.folder import RUN_FILE, Run, files_as_written, open_run, read_record, record_hashes
+from heads.runs.outputs import Reservation
 from heads.settings import Settings
+from heads.training.checkpoint import TuningCheckpoint
+from heads.wording import TakenError, changes, log
 
-IDENTITY = ("streams", "labels_digest", "media_digest", "evaluation", "tuning")  # with the settings
+COMMAND_OF = {"tuning": "tune", "evaluation": "eval"}
+HASHED = {  # what to say of the entries whose values would mean nothing to a reader
+    "labels_digest": "the recordings, their labels or their splits differ",
+    "media_digest": "the media, channels or boxes that are read differ",
+    "heads": "other heads are scored",
+    "from": "the tuning starts from another head, or from other features or labels",
+}
 
 
 @contextmanager
 def reserve_run(out: str | Path | None, default: Path, record: Mapping[str, Any]) -> Iterator[Reservation]:
-    """A folder where writing this run loses nothing. The default gets a number if it has to."""
+    """Reserve `out` for this run. Without `out`, reserve the default, with a number added if it is taken."""
     if out is None:
         # A killed command may get another number this time, so the leftovers of every number are cleared.
         for left in default.parent.glob(f".{glob.escape(default.name)}-[0-9]*{outputs.PARTIAL}"):
@@ -39,21 +45,21 @@ def reserve_run(out: str | Path | None, default: Path, record: Mapping[str, Any]
                 if out is not None:
                     raise
                 held.close()
-                if holds(folder, record):
-                    log.warning(f"this run gets a new folder, because of {str(error).partition(';')[0]}")
+                if _holds(folder, record):
+                    log.warning(f"this run gets a new folder, because of {error.cause}")
         reservation.draft.mkdir()
         yield reservation
 
 
-def commit_run(reservation: Reservation) -> runs.Run:
+def commit_run(reservation: Reservation) -> Run:
     folder = reservation.output
-    runs.record_hashes(reservation.draft)
-    reservation.commit(runs.files_as_written(folder) if (folder / runs.RUN_FILE).exists() else {})
-    return runs.open_run(folder)
+    record_hashes(reservation.draft)
+    reservation.commit(files_as_written(folder) if (folder / RUN_FILE).exists() else {})
+    return open_run(folder)
 
 
 def find_folder(default: Path, record: Mapping[str, Any]) -> Path:
-    """The one that `reserve_run` would take if no other command were at work. It writes nothing."""
+    """The folder that `reserve_run` would take if no other command were running. This writes nothing."""
 
     def is_free(folder: Path) -> bool:
         with suppress(TakenError):
@@ -64,37 +70,34 @@ def find_folder(default: Path, record: Mapping[str, Any]) -> Path:
     return next(filter(is_free, _numbered(default)))
 
 
-def holds(folder: Path, record: Mapping[str, Any]) -> bool:
-    """Whether this very run was made there before, perhaps by a release with fewer settings."""
-    try:
-        earlier, settings = runs.read_record(folder / runs.RUN_FILE)
-    except EgocacheError:
-        return False
-    now = json.loads(json.dumps(record))
-    # A tuned run's streams are unknown until it is trained. They follow from where it started.
-    keys = ["tuning"] if now.get("tuning") else IDENTITY
-    return settings == Settings(**now["settings"]) and all(earlier.get(key) == now.get(key) for key in keys)
-
-
 def is_finished(folder: Path, record: Mapping[str, Any]) -> bool:
-    """Whether it holds this run, with none of its files missing."""
-    return holds(folder, record) and all(
-        path.is_file() and path.stat().st_size for path in runs.files_as_written(folder)
-    )
+    """Whether the folder holds this same run, with none of its files missing."""
+    return _holds(folder, record) and all(path.is_file() and path.stat().st_size for path in files_as_written(folder))
 
 
-def checkpoint_of(folder: Path) -> Path:
-    """Where a tuning keeps its progress until its run is committed."""
-    return folder.resolve().with_name(f"{folder.resolve().name}.checkpoint")
+def _holds(folder: Path, record: Mapping[str, Any]) -> bool:
+    with suppress(EgocacheError):
+        return not _differences(folder, record)
+    return False
 
 
-def is_checkpoint_of(checkpoint: Path, tuning: Mapping[str, Any]) -> bool | None:
-    """None if it is absent or damaged."""
-    try:
-        with safe_open(checkpoint, "np") as file:
-            return (file.metadata() or {}).get("identity") == json.dumps(tuning)
-    except (OSError, SafetensorError):
-        return None
+def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
+    """How this run differs from the one in the folder. A setting that an older release lacked counts as its default."""
+    (then, settings), now = read_record(folder / RUN_FILE), json.loads(json.dumps(record))
+    found = list(changes(vars(settings), vars(Settings(**now["settings"]))).values())
+    # A tuned run's streams are unknown until it is trained. They follow from its `tuning`, which says where it started.
+    for part in ("tuning",) if now["tuning"] else ("tuning", "evaluation"):
+        if bool(then.get(part)) != bool(now[part]):
+            return [*found, f"only {'the new' if now[part] else 'the old'} run comes from `heads {COMMAND_OF[part]}`"]
+        changed = changes(then.get(part) or {}, now[part] or {})
+        found += [HASHED.get(key, phrase) for key, phrase in changed.items()]
+    if now["tuning"]:
+        return found
+    for name in changes(then["streams"], now["streams"]):
+        old, new = then.get("stream_settings", {}).get(name), now["stream_settings"].get(name)
+        causes = changes(old, new).values() if old and new else ()
+        found += [f"the {name} stream's {cause}" for cause in causes] or [f"the {name} stream differs"]
+    return found + [HASHED[key] for key in ("labels_digest", "media_digest") if then.get(key) != now[key]]
 
 
 def _numbered(default: Path) -> Iterator[Path]:
@@ -103,15 +106,15 @@ def _numbered(default: Path) -> Iterator[Path]:
 
 
 def _require_free(folder: Path, record: Mapping[str, Any]) -> None:
-    if (folder / runs.RUN_FILE).exists():
+    if (folder / RUN_FILE).exists():
         try:
-            ours = runs.files_as_written(folder)
+            ours = files_as_written(folder)
         except EgocacheError as error:
-            raise TakenError(f"{error}; move that folder, or choose another --out") from None
-        if not holds(folder, record):
-            raise TakenError(f"{folder}: holds a run with other settings, features or labels; choose another --out")
+            raise TakenError(str(error), "move that folder") from None
+        if differences := _differences(folder, record):
+            raise TakenError(f"{folder}: holds a different run ({'; '.join(differences)})")
         outputs.require_ours(ours, ours)
     elif folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise TakenError(f"{folder}: holds other files; choose another --out")
-    elif record["tuning"] and is_checkpoint_of(checkpoint := checkpoint_of(folder), record["tuning"]) is False:
-        raise TakenError(f"{checkpoint}: is of a tuning with other settings; delete it or choose another --out")
+        raise TakenError(f"{folder}: holds other files", "move them")
+    elif record["tuning"]:
+        TuningCheckpoint.beside(folder, record["tuning"]).require_ours()

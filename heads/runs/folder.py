@@ -1,4 +1,4 @@
-"""The run folder, format version 3, and 1 and 2 for reading: see docs/heads.md."""
+"""Opens a run's folder and checks its files. Runs are written in format 3; formats 1 and 2 are still read."""
 
 import hashlib
 import json
@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from egocache import EgocacheError
+from egocache import EgocacheError, explain_path
 from heads.labels.targets import CLASSES
 from heads.runs.checks import check_metrics, check_record, damaged, typed
 from heads.runs.outputs import files_in, hash_file
-from heads.settings import Settings, fusion_of
+from heads.settings import Settings
 
 FORMAT_VERSION = 3
 RUN_FILE, METRICS_FILE, TIMELINES_FILE = "run.json", "metrics.json", "timelines.parquet"
@@ -29,9 +29,9 @@ class Run:
 
     path: Path
     settings: Settings
-    streams: Mapping[str, str]  # the id of each stream that it read
-    labels_digest: str  # of the speech, wearers and split of the recordings that it read
-    parameters: int  # trainable, in one head
+    streams: Mapping[str, str]  # the id of each stream that it read, by name
+    labels_digest: str  # a hash of the speech, wearers and splits of the recordings that it read
+    parameters: int  # the number of trainable parameters in one head
     random_weights: bool  # with this or `synthetic`, the scores are not accuracy
     synthetic: bool
     metrics: Mapping[str, Any]  # the content of metrics.json
@@ -39,25 +39,26 @@ class Run:
 
     @property
     def thresholds(self) -> Mapping[str, Mapping[str, float | None]] | None:
-        """Frozen on dev, by seed (as text) or control; None unless it was calibrated."""
+        """The thresholds chosen on dev, by seed (as text) or control. None if the run was not calibrated."""
         return (self._record.get("calibration") or {}).get("thresholds")
 
     @property
     def deployable(self) -> bool:
-        """False where it reads speech labels."""
-        return not fusion_of(self.settings).reads_labels
+        """False if the head is given speech labels, which a live system would not have."""
+        return not self.settings.row.reads_labels
 
     def predictions(self, seed: int) -> pa.Table:
-        """A row for each scored pair of cutoff and horizon."""
+        """One seed's forecasts and targets, with a row for each scored pair of cutoff and horizon."""
         return read_table(self, seed_folder(self.path, seed) / PREDICTIONS_FILE, PREDICTION_COLUMNS)
 
 
 def record_of(run: Run) -> Mapping[str, Any]:
+    """The content of its run.json, which `checks.py` describes."""
     return run._record
 
 
 def read_file(run: Run, path: Path) -> bytes:
-    """One of its files. The hash is checked again, since the folder may have changed since it was opened."""
+    """Read one of its files. The hash is checked again, since the folder may have changed since it was opened."""
     if not path.is_file():
         raise EgocacheError(f"{path}: is missing or damaged")
     data, recorded = path.read_bytes(), _recorded_hashes(run.path, run._record).get(path)
@@ -67,7 +68,7 @@ def read_file(run: Run, path: Path) -> bytes:
 
 
 def has_hashes(run: Run) -> bool:
-    """Whether run.json vouches for every file. It does from format 3 on."""
+    """Whether run.json holds a hash of every file, as it does from format 3 on."""
     return "files" in run._record
 
 
@@ -93,6 +94,10 @@ def seed_folder(run: Path, seed: int) -> Path:
 def open_run(path: str | Path) -> Run:
     """Open a run for reading. It needs no cache. Each file is checked against its recorded hash."""
     path = Path(path)
+    # A run that has only lost its run.json is reported as damaged, below.
+    if not any((path / name).exists() for name in (RUN_FILE, METRICS_FILE)):
+        wanted = "Give a folder that `heads fit` wrote, such as runs/easycom-qwen3b-sva"
+        raise EgocacheError(f"{path}: is not a run. {explain_path(path)}. {wanted}")
     record, settings = read_record(path / RUN_FILE)
     for file, recorded in _recorded_hashes(path, record).items():
         _require_hash(file, hash_file(file), recorded)
@@ -135,7 +140,7 @@ def files_as_written(folder: Path) -> dict[Path, str | None]:
 
 
 def _recorded_hashes(folder: Path, record: Mapping[str, Any]) -> dict[Path, str]:
-    """Format 2 has those of its heads alone, and format 1 has none."""
+    """The hashes in run.json, by file. Format 2 has only those of its heads, and format 1 has none."""
     of_heads = {f"seed-{name}/{HEAD_FILE}": recorded for name, recorded in record.get("heads", {}).items()}
     return {folder / name: recorded for name, recorded in record.get("files", of_heads).items()}
 

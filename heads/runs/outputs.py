@@ -1,4 +1,4 @@
-"""How a run, a report or a forecast reaches the disk: by one command at a time, whole, and over nothing of the user's.
+"""Writes a run, a report or a forecast safely: one command at a time, all or nothing, and never over a user's file.
 
 For an output called NAME, a command locks `.NAME.lock` and writes into `.NAME.partial`. Renaming that folder to
 `.NAME.ready` commits it. Whoever holds the lock next discards a partial folder, and moves a ready one into place.
@@ -7,7 +7,6 @@ For an output called NAME, a command locks `.NAME.lock` and writes into `.NAME.p
 import errno
 import hashlib
 import json
-import logging
 import os
 import shutil
 import signal
@@ -20,21 +19,16 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from egocache import EgocacheError
+from heads.wording import TakenError, log
 
 PARTIAL, READY, BACKUP = ".partial", ".ready", ".old"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # The hash of each file as we wrote it. None stands for a file of ours from a release that recorded no hash.
 Hashes = Mapping[Path, str | None]
 
-log = logging.getLogger("heads")
-
-
-class TakenError(EgocacheError):
-    """Writing there would lose something, or another command is writing there."""
-
 
 def hash_file(path: Path) -> str | None:
-    """None if there is no such file."""
+    """Its SHA-256, or None if there is no such file."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -42,7 +36,7 @@ def hash_file(path: Path) -> str | None:
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """At any depth, by their names within it."""
+    """Every file at any depth, by its path within the folder."""
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
@@ -52,7 +46,7 @@ def write_listing(listing: Path, files: Mapping[str, Path]) -> None:
 
 
 def read_listing(listing: Path, files: Mapping[str, Path]) -> dict[Path, str | None]:
-    """The recorded hashes of those of the files that it names, and its own."""
+    """The hashes that the listing records for any of these files, and the hash of the listing itself."""
     try:
         entries = [entry.partition(" ") for entry in json.loads(listing.read_bytes()) if isinstance(entry, str)]
     except (OSError, ValueError, TypeError, RecursionError):
@@ -67,11 +61,11 @@ def require_ours(paths: Iterable[Path], ours: Hashes) -> None:
         if path.is_file() and (not path.stat().st_size or (path in ours and ours[path] in (None, hash_file(path)))):
             continue
         cause = "has changes that would be lost" if path in ours else "is not a file that this command wrote"
-        raise TakenError(f"{path}: {cause}, so it is left alone; move it, or choose another --out")
+        raise TakenError(f"{path}: {cause}, so it is left alone")
 
 
 def require_writable(folder: Path) -> None:
-    """Whether the folder is there yet or not. It writes nothing."""
+    """Check, without writing, that the folder could be written in. It need not exist yet."""
     nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
     if not nearest.is_dir():
         raise EgocacheError(f"{nearest}: is not a folder, so nothing can be written in it")
@@ -80,7 +74,7 @@ def require_writable(folder: Path) -> None:
 
 
 def is_being_placed(output: Path) -> bool:
-    """Whether it is committed but not all in place, which the next reservation puts right."""
+    """Whether it is committed but only partly moved into place. The next reservation finishes the move."""
     return (ready := _hidden(output, READY)).is_dir() and not ready.is_symlink()
 
 
@@ -89,7 +83,7 @@ class Reservation:
 
     def __init__(self, output: Path) -> None:
         self.output, self._partial = output, _hidden(output, PARTIAL)
-        self.draft = self._partial / output.name  # write here, and beside it, what belongs at and beside `output`
+        self.draft = self._partial / output.name  # write here; files beside it will go beside `output`
 
     def commit(self, ours: Hashes) -> None:
         """Put the drafts in place of `ours`, the files of an earlier output. All other files stay."""
@@ -123,7 +117,7 @@ class Reservation:
 
 @contextmanager
 def reserve(output: Path) -> Iterator[Reservation]:
-    """The system drops the lock when its holder dies, so a killed command never keeps the next one out."""
+    """Lock an output. The system drops the lock when its holder dies, so a killed command blocks nobody."""
     require_writable(output.parent)
     output.parent.mkdir(parents=True, exist_ok=True)
     reservation, lock = Reservation(output), FileLock(_hidden(output, ".lock"))
@@ -131,9 +125,7 @@ def reserve(output: Path) -> Iterator[Reservation]:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            raise TakenError(
-                f"{output}: another command is writing it; wait for that, or choose another --out"
-            ) from None
+            raise TakenError(f"{output}: another command is writing it", "wait for that") from None
         try:
             reservation.settle()
             reservation.draft.parent.mkdir()

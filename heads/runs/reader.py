@@ -1,4 +1,4 @@
-"""Saved runs read back as arrays, for judging them side by side."""
+"""Reads a run's forecasts and labels back as arrays, to compare runs without their caches."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,16 +16,16 @@ from heads.runs.checks import damaged
 from heads.runs.folder import Run, record_of
 from heads.scores.average_precision import dense_measures
 from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import entry_scores, event_measures, thawed
+from heads.scores.metrics import entry_scores, event_measures, thresholds_for
 from heads.scores.thresholds import Measures
 
 DIFFERENT = {"media": "other media", "labels": "other speech labels or another wearer"}
 DIFFERENT |= {"split": "another split", "group": "another group"}
-ROUNDING = 1e-3  # of mAP in percent, between two ways of computing it
+ROUNDING = 1e-3  # how far a mean mAP in percent may be from the stored one
 
 
 @dataclass(frozen=True, eq=False)
-class Saved:
+class LoadedRun:
     run: Run
     truth: Truth
     probabilities: np.ndarray  # [seeds, rows, horizons, classes]; zero where a pair doesn't count
@@ -34,16 +34,16 @@ class Saved:
     def scores(self) -> np.ndarray:
         return entry_scores(self.probabilities)
 
-    def only(self, ids: Sequence[str]) -> "Saved":
+    def only(self, ids: Sequence[str]) -> "LoadedRun":
         numbers = {timeline.id: number for number, timeline in enumerate(self.truth.timelines)}
         truth, rows = self.truth.part(numbers[name] for name in ids)
-        return Saved(self.run, truth, self.probabilities[:, rows])
+        return LoadedRun(self.run, truth, self.probabilities[:, rows])
 
     def measures(self, resamples: Resamples) -> Measures:
-        """Each the mean over the seeds."""
+        """Every measure, as the mean over the seeds."""
 
         def measure(seed: int, probabilities: np.ndarray) -> Measures:
-            frozen = thawed(self.run.thresholds, seed)
+            frozen = thresholds_for(self.run.thresholds, seed)
             dense = dense_measures(probabilities, self.truth.targets, resamples)
             return dense | event_measures(self.truth, entry_scores(probabilities), frozen, resamples)
 
@@ -52,7 +52,7 @@ class Saved:
         return {name: np.mean([each[name] for each in by_seed], 0) for name in by_seed[0]}
 
 
-def load(run: Run) -> Saved:
+def load_run(run: Run) -> LoadedRun:
     require_timelines(run)
     truth = Truth(_read_timelines(run), run.settings.label_rule)
     counted = truth.targets.any(2)
@@ -71,7 +71,7 @@ def load(run: Run) -> Saved:
         found = np.mean([dense_measures(own, truth.targets, whole)["mean_map"] for own in probabilities])
         if abs(found - run.metrics["mean_map"]) > ROUNDING:
             raise damaged(run.path, f"its predictions don't give the scores in its {folder.METRICS_FILE}")
-    return Saved(run, truth, probabilities)
+    return LoadedRun(run, truth, probabilities)
 
 
 def _read_timelines(run: Run) -> list[Timeline]:
@@ -94,7 +94,7 @@ def require_timelines(run: Run) -> None:
 
 
 def common_recordings(a: Run, b: Run) -> list[str]:
-    """Those that both scored. Refuses runs that disagree about any recording that both read."""
+    """The recordings that both runs scored. Runs that disagree about a recording that both read are refused."""
     require_timelines(a)
     require_timelines(b)
     refusal = f"{a.path} and {b.path} can't be compared"

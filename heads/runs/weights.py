@@ -1,4 +1,4 @@
-"""A run's stored heads."""
+"""Loads the trained heads that a run stores, and checks that other features suit them."""
 
 from collections.abc import Mapping
 
@@ -6,11 +6,15 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from egocache import EgocacheError
-from heads.models import build_head
+from egocache import EgocacheError, Stream
+from heads.batches.vectors import Shapes
 from heads.models.parts import Head
 from heads.runs import folder
 from heads.runs.folder import Run, record_of
+from heads.wording import changes, log
+
+RECORDING_SETTINGS = {"channel", "boxes"}  # these describe the recordings and not the encoder, so datasets may differ
+TOKEN_SETTINGS = ("weights", "frame_tokens", "dtype")
 
 
 def require_heads(run: Run) -> None:
@@ -31,13 +35,12 @@ def head_bytes(run: Run, seed: int) -> bytes:
     return folder.read_file(run, folder.seed_folder(run.path, seed) / folder.HEAD_FILE)
 
 
-def load_head(run: Run, seed: int, shapes: Mapping[str, tuple[int, ...]], data: bytes | None = None) -> Head:
-    """`data` is its `head_bytes`, where the caller has them already."""
+def load_head(run: Run, seed: int, shapes: Shapes) -> Head:
     with torch.device("meta"):
-        head = build_head(run.settings, shapes)
+        head = run.settings.row.model(run.settings, shapes)
     path = folder.seed_folder(run.path, seed) / folder.HEAD_FILE
     try:
-        tensors = load(data or head_bytes(run, seed))
+        tensors = load(head_bytes(run, seed))
     except SafetensorError:
         raise EgocacheError(f"{path}: is missing or damaged") from None
     stored, needed = ({key: (x.shape, x.dtype) for key, x in each.items()} for each in (tensors, head.state_dict()))
@@ -45,3 +48,31 @@ def load_head(run: Run, seed: int, shapes: Mapping[str, tuple[int, ...]], data: 
         raise EgocacheError(f"{path}: its weights don't fit the head that {folder.RUN_FILE} describes")
     head.load_state_dict(tensors, assign=True)
     return head.eval()
+
+
+def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object, quietly: bool = False) -> None:
+    """Refuse features that don't mean what those of the run's training did."""
+    for name, stream in streams.items():
+        if name not in run.streams:
+            # Only the jitter counterfactual reads more than the run did: it pools people from the visual tokens again.
+            if any(streams["people"].settings.get(key) != stream.settings.get(key) for key in TOKEN_SETTINGS):
+                raise EgocacheError(f"{cache}: its people stream was not made from its visual stream, as jitter needs")
+        elif stream.id != run.streams[name]:
+            then = record_of(run).get("stream_settings", {}).get(name)
+            changed = changes(then, stream.settings) if then else {}
+            cause = "; ".join(changed.values()) or "its id differs"
+            if not changed or changed.keys() - RECORDING_SETTINGS:
+                raise EgocacheError(
+                    f"{cache}: its {name} stream is not the one that {run.path} was trained on: {cause}"
+                )
+            if not quietly:
+                log.warning(f"the {name} stream has the same encoder, but {cause}")
+
+
+def count_seen(run: Run, use: str, identities: Mapping[str, Mapping[str, str]]) -> int:
+    """How many of these recordings the run was "trained_on" or "calibrated_on". Format 1 knows them only by name."""
+    record = record_of(run)
+    if "recordings" not in record:
+        return len(identities.keys() & record.get(use, ()))
+    media = {record["recordings"][name]["media"] for name in record[use]}
+    return sum(each["media"] in media for each in identities.values())

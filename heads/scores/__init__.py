@@ -1,1 +1,1 @@
-"""From forecasts to measures and their intervals."""
+"""Turns forecasts into measures and their intervals."""

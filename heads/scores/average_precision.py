@@ -1,9 +1,10 @@
-"""Average precision in many resamples at once. It equals scikit-learn's with the counts as sample weights."""
+"""Average precision (AP), in any number of resamples at once. It equals scikit-learn's with sample weights."""
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from heads.labels.targets import BINS_PER_SECOND, CLASSES, HORIZONS, WEARER
+from egocache.constants import STEPS_PER_SECOND
+from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
 from heads.scores.bootstrap import Resamples, ratio
 from heads.scores.thresholds import Measures
@@ -11,10 +12,12 @@ from heads.scores.thresholds import Measures
 CELLS_AT_ONCE = 2**19  # levels times resamples
 
 
-def average_precision(scores: np.ndarray, positive: np.ndarray, rows: np.ndarray, resamples: Resamples) -> np.ndarray:
-    """[resamples], in percent, over the rows. Precision matters only at the levels where some positive scores."""
+def average_precision(
+    scores: np.ndarray, positive: np.ndarray, rows: np.ndarray, resamples: Resamples, dtype: type = np.float32
+) -> np.ndarray:
+    """The AP of these rows in each resample, in percent. The default dtype makes a bootstrap fast."""
     scores, positive, cluster = -scores[rows], positive[rows], resamples.cluster[rows]
-    levels = np.unique(scores[positive])
+    levels = np.unique(scores[positive])  # precision counts only at the scores of positives
     level = levels.searchsorted(scores)  # the highest threshold that admits each row
 
     def by_level(chosen: np.ndarray) -> csr_array:
@@ -25,32 +28,40 @@ def average_precision(scores: np.ndarray, positive: np.ndarray, rows: np.ndarray
         return np.full(len(resamples), np.nan)
     positives, admitted, results = by_level(positive), by_level(level < len(levels)), []
     for counts in np.array_split(resamples.counts, -(-len(resamples) // max(1, CELLS_AT_ONCE // len(levels)))):
-        weights = counts.T.astype(np.float32, order="C")
+        weights: np.ndarray = counts.T.astype(dtype, order="C")
         gained = positives @ weights
         found, ranked = gained.cumsum(0), (admitted @ weights).cumsum(0)
         results.append(ratio(100 * (gained * found / ranked.clip(1)).sum(0, dtype=float), found[-1]))
     return np.concatenate(results)
 
 
-def dense_measures(probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples) -> Measures:
-    """From two [rows, horizons, classes]. A class with no positive is left out of a mean."""
+def ap_table(
+    probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples, dtype: type = np.float32
+) -> np.ndarray:
+    """AP as [classes, horizons, resamples], from two [rows, horizons, classes]. NaN where a class is never active."""
     table = np.empty((len(CLASSES), HORIZONS, len(resamples)))
     for horizon in range(HORIZONS):
         rows = np.flatnonzero(targets[:, horizon].any(1))
         for kind in range(len(CLASSES)):
             pairs = probabilities[:, horizon, kind], targets[:, horizon, kind]
-            table[kind, horizon] = average_precision(*pairs, rows, resamples)
+            table[kind, horizon] = average_precision(*pairs, rows, resamples, dtype)
+    return table
+
+
+def dense_measures(probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples) -> Measures:
+    """The measures over all cutoffs, as opposed to those at events. A class that is never active is left out."""
+    table = ap_table(probabilities, targets, resamples)
     by_horizon = _mean(table)
     return {
         "mean_map": _mean(by_horizon),
-        **{f"map_{(horizon + 1) / BINS_PER_SECOND}": values for horizon, values in enumerate(by_horizon)},
+        **{f"map_{(horizon + 1) / STEPS_PER_SECOND}": values for horizon, values in enumerate(by_horizon)},
         "wearer_ap_0.2": table[WEARER, 0],
         **{f"mean_{name}_ap": _mean(values) for name, values in zip(CLASSES, table, strict=True)},
     }
 
 
 def boundary_measures(truth: Truth, q: np.ndarray, resamples: Resamples) -> Measures:
-    """The paper's raw wearer onset and offset AP."""
+    """The AP for the wearer starting to speak, among silent cutoffs, and for stopping, among speaking ones."""
     speaks = truth.targets[:, 0, WEARER]
     silent, speaking = (np.flatnonzero(truth.scored & (truth.was_speaking == was)) for was in (False, True))
     return {

@@ -1,4 +1,4 @@
-"""Clusters of cutoffs, and how often each counts. A plain score is the case of one resample that counts all once."""
+"""The bootstrap. Rows are resampled in clusters, such as whole conversations, since neighbours are not independent."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from scipy import stats
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.labels.truth import Truth
 
-FEW = 10  # groups, below which blocks stand in for them; and clusters, below which an interval is shaky
+FEW = 10  # with fewer groups, blocks of time are the clusters; with fewer clusters, an interval is unreliable
 BLOCK_MINUTES = 3
 CONFIDENCE = 0.95
 MIN_DEFINED = 0.9  # the share of resamples that must have a value
@@ -16,11 +16,12 @@ MIN_DEFINED = 0.9  # the share of resamples that must have a value
 
 @dataclass(frozen=True, eq=False)
 class Resamples:
-    cluster: np.ndarray  # [rows]
-    counts: np.ndarray  # [resamples, clusters]
+    cluster: np.ndarray  # [rows]: the cluster of each row
+    counts: np.ndarray  # [resamples, clusters]: how often each cluster was drawn
 
     @classmethod
     def plain(cls, rows: int) -> "Resamples":
+        """One resample that counts every row once, which gives the ordinary score."""
         return cls(np.zeros(rows, int), np.ones((1, 1)))
 
     @classmethod
@@ -37,7 +38,7 @@ class Resamples:
         return Resamples(self.cluster, self.counts[resamples])
 
     def total(self, rows: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
-        """[resamples]: the number of the rows, or the sum of their values."""
+        """For each resample, the number of these rows, or the sum of their values."""
         return self.counts @ np.bincount(self.cluster[rows], values, self.counts.shape[1])
 
 
@@ -56,7 +57,7 @@ def choose_clusters(truth: Truth) -> tuple[np.ndarray, str]:
 
 
 def interval(whole: float, drawn: np.ndarray, clusters: int, limit: float = np.inf) -> tuple[float, float] | None:
-    """Hesterberg's (2015) expanded percentile interval: the plain one is too narrow.
+    """Hesterberg's (2015) expanded percentile interval around the score `whole`. The plain one is too narrow.
 
     With few clusters, no resample lies far enough out, so Student's t scales their spread instead. That can reach
     past what a difference can be, so it is cut at plus and minus `limit`.

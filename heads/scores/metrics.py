@@ -1,4 +1,4 @@
-"""Forecasts to measures, and the content of metrics.json."""
+"""Scores a run's forecasts, giving the content of metrics.json, and chooses its thresholds on dev."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 
 from egocache import EgocacheError
-from heads.batches.corpus import log
+from egocache.constants import STEPS_PER_SECOND
 from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import PROTOCOL
-from heads.labels.targets import WEARER
+from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
-from heads.scores.average_precision import boundary_measures, dense_measures
+from heads.scores.average_precision import ap_table, boundary_measures, dense_measures
 from heads.scores.bootstrap import Resamples
-from heads.scores.by_horizon import summarise
 from heads.scores.thresholds import Measures, Thresholds, at_thresholds, choose_thresholds
+from heads.wording import log, plural
 
 DESCRIPTIVE = "descriptive_"  # before the name of a measure whose threshold was chosen on the scored recordings
 FEW_ONSETS = 20
 
-# By seed or control: the frozen thresholds as run.json holds them, with null for NaN.
-Frozen = Mapping[str, Mapping[str, float | None]]
+# The thresholds that were chosen on dev, by seed or control, as run.json holds them: with None for NaN.
+FrozenThresholds = Mapping[str, Mapping[str, float | None]]
 
 
 def entry_scores(probabilities: np.ndarray) -> np.ndarray:
-    """q, from [..., rows, horizons, classes]."""
+    """The wearer's score q for the next 0.2 s, from [..., rows, horizons, classes]."""
     return probabilities[..., 0, WEARER].astype(float)
 
 
@@ -37,7 +37,7 @@ def require_onsets(dev: Truth, cache: object) -> None:
             "there is none. Put more recordings in dev, or leave out --calibrate"
         )
     if onsets < FEW_ONSETS:
-        log.warning(f"dev has only {onsets} onset(s), so its thresholds are rough")
+        log.warning(f"dev has only {plural(onsets, 'onset')}, so its thresholds are rough")
 
 
 def calibrate(dev: Truth, seeds: Sequence[int], probabilities: np.ndarray) -> dict[str, Any]:
@@ -45,25 +45,26 @@ def calibrate(dev: Truth, seeds: Sequence[int], probabilities: np.ndarray) -> di
     return {
         "counts": dev.counts(),
         "thresholds": {
-            name: {key: plain(value) for key, value in own_thresholds(dev, q).items()}
+            name: {key: nan_to_none(value) for key, value in thresholds_on(dev, q).items()}
             for name, q in _all_scores(dev, seeds, probabilities).items()
         },
     }
 
 
-def own_thresholds(truth: Truth, q: np.ndarray) -> dict[str, float]:
+def thresholds_on(truth: Truth, q: np.ndarray) -> dict[str, float]:
+    """Choose the thresholds on these recordings."""
     return {key: float(each[0]) for key, each in choose_thresholds(truth, q, Resamples.plain(len(q))).items()}
 
 
-def thawed(frozen: Frozen | None, name: object) -> dict[str, float]:
-    """One seed's or control's thresholds; none where the run is not calibrated."""
+def thresholds_for(frozen: FrozenThresholds | None, name: object) -> dict[str, float]:
+    """The thresholds of one seed or control. They are empty if the run is not calibrated."""
     return {key: np.nan if value is None else value for key, value in (frozen or {}).get(str(name), {}).items()}
 
 
 def event_measures(
     truth: Truth, q: np.ndarray, frozen: Thresholds, resamples: Resamples, descriptive: Thresholds | None = None
 ) -> Measures:
-    """Descriptive thresholds that are not given are chosen anew in each resample."""
+    """The measures at the frozen and the descriptive thresholds. By default each resample chooses the latter anew."""
     at_equal_recall = at_thresholds(truth, q, descriptive or choose_thresholds(truth, q, resamples), resamples)
     return {
         **boundary_measures(truth, q, resamples),
@@ -72,11 +73,15 @@ def event_measures(
     }
 
 
-def judge(truth: Truth, seeds: Sequence[int], probabilities: np.ndarray, frozen: Frozen | None) -> dict[str, Any]:
+def score_run(
+    truth: Truth, seeds: Sequence[int], probabilities: np.ndarray, frozen: FrozenThresholds | None
+) -> dict[str, Any]:
     whole = Resamples.plain(len(truth.targets))
     scores = _all_scores(truth, seeds, probabilities)
-    own = {name: own_thresholds(truth, q) for name, q in scores.items()}
-    measured = {name: event_measures(truth, q, thawed(frozen, name), whole, own[name]) for name, q in scores.items()}
+    own = {name: thresholds_on(truth, q) for name, q in scores.items()}
+    measured = {
+        name: event_measures(truth, q, thresholds_for(frozen, name), whole, own[name]) for name, q in scores.items()
+    }
     events = {
         "protocol": asdict(PROTOCOL),
         "counts": truth.counts(),
@@ -90,14 +95,34 @@ def judge(truth: Truth, seeds: Sequence[int], probabilities: np.ndarray, frozen:
         members[timeline.group].append(number)
     for group, recordings in members.items():
         part, rows = truth.part(recordings)
-        alone = Resamples.plain(len(rows))
+        once = Resamples.plain(len(rows))
         by_seed = [
-            dense_measures(forecast[rows], part.targets, alone)
-            | event_measures(part, scores[str(seed)][rows], thawed(frozen, seed), alone, own[str(seed)])
+            dense_measures(forecast[rows], part.targets, once)
+            | event_measures(part, scores[str(seed)][rows], thresholds_for(frozen, seed), once, own[str(seed)])
             for seed, forecast in zip(seeds, probabilities, strict=True)
         ]
         conversations[group] = {"counts": part.counts(), **_over_seeds(by_seed)}
-    return summarise(seeds, probabilities, truth.targets) | {"events": events, "conversations": conversations}
+    return ap_by_horizon(seeds, probabilities, truth.targets) | {"events": events, "conversations": conversations}
+
+
+def ap_by_horizon(seeds: Sequence[int], probabilities: np.ndarray, targets: np.ndarray) -> dict[str, Any]:
+    """AP by class and horizon, over all the rows, as EgoSpeak defines it. What is undefined is None."""
+
+    def listed(values: np.ndarray) -> Any:
+        lists = np.ma.asarray(values).tolist()
+        return dict(zip(CLASSES, lists, strict=True)) if np.ndim(values) == 2 else lists
+
+    whole, pairs = Resamples.plain(len(targets)), targets.any(2).sum(0)
+    ap = np.ma.masked_invalid([ap_table(own, targets, whole, np.float64)[..., 0] for own in probabilities])
+    scores = {"mean_map": ap.mean(1).mean(1), "map": ap.mean(1), "ap": ap}
+    metrics = {"horizons": [horizon / STEPS_PER_SECOND for horizon in range(1, HORIZONS + 1)], "pairs": pairs.tolist()}
+    for name, by_seed in scores.items():
+        spread = by_seed.std(0, ddof=1) if len(seeds) > 1 else np.ma.masked_all(by_seed.shape[1:])
+        metrics |= {name: listed(by_seed.mean(0)), f"{name}_std": listed(spread)}
+    return metrics | {
+        "share": listed(100 * np.ma.divide(targets.sum(0).T, pairs)),
+        "seeds": {str(seed): {name: listed(scores[name][i]) for name in scores} for i, seed in enumerate(seeds)},
+    }
 
 
 def _all_scores(truth: Truth, seeds: Sequence[int], probabilities: np.ndarray) -> dict[str, np.ndarray]:
@@ -106,13 +131,13 @@ def _all_scores(truth: Truth, seeds: Sequence[int], probabilities: np.ndarray) -
 
 
 def _over_seeds(by_seed: Sequence[Measures]) -> dict[str, dict[str, float | None]]:
-    """A measure that one seed lacks has no mean: the other seeds alone would flatter it."""
+    """If one seed lacks a measure it has no mean, since the other seeds alone could make it look too good."""
     values = {name: np.array([each[name][0] for each in by_seed]) for name in by_seed[0]}
     return {
-        "mean": {name: plain(each.mean()) for name, each in values.items()},
-        "std": {name: plain(each.std(ddof=1)) if len(each) > 1 else None for name, each in values.items()},
+        "mean": {name: nan_to_none(each.mean()) for name, each in values.items()},
+        "std": {name: nan_to_none(each.std(ddof=1)) if len(each) > 1 else None for name, each in values.items()},
     }
 
 
-def plain(value: float) -> float | None:
+def nan_to_none(value: float) -> float | None:
     return None if np.isnan(value) else float(value)

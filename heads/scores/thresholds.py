@@ -1,17 +1,17 @@
-"""The wearer's score q against the events: thresholds, hits and false entries. Each result has a value a resample."""
+"""Thresholds on the wearer's score q for the next 0.2 s, and their hits and false entries, in each resample."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from heads.labels.events import PROTOCOL, STEP
+from heads.labels.events import PROTOCOL, STEP_MS
 from heads.labels.targets import ROWS_PER_MINUTE
-from heads.labels.truth import Truth, Windows
+from heads.labels.truth import HitWindows, Truth
 from heads.scores.bootstrap import Resamples, ratio
 
 # "entry_70" and so on, and "yield". NaN where there is no event to choose by, or a recall is unreachable.
 Thresholds = Mapping[str, np.ndarray | float]
-Measures = dict[str, np.ndarray]
+Measures = dict[str, np.ndarray]  # each has one value for each resample
 
 
 def choose_thresholds(truth: Truth, q: np.ndarray, resamples: Resamples) -> dict[str, np.ndarray]:
@@ -22,7 +22,7 @@ def choose_thresholds(truth: Truth, q: np.ndarray, resamples: Resamples) -> dict
 
 
 def entry_threshold(truth: Truth, q: np.ndarray, recall: int, resamples: Resamples) -> np.ndarray:
-    """Recall reaches r exactly when at most 1 - r of the onsets peak below the threshold."""
+    """The highest threshold that reaches this recall of onsets, so that few enough of them peak below it."""
     highest = _with_few_below(q[truth.onsets.rows].max(1), truth.onsets.last, 100 - recall, resamples)
     return np.where(highest > q[truth.scored].min(initial=np.inf), highest, np.nan)
 
@@ -39,9 +39,9 @@ def _with_few_below(values: np.ndarray, rows: np.ndarray, percent: int, resample
 
 
 def entries(rows: np.ndarray, q: np.ndarray, threshold: float) -> np.ndarray:
-    """Those of the rows that reach the threshold, at least a second after the last that did and was counted."""
+    """The rows that reach the threshold. After each, those of the next second are not counted."""
     above = rows[q[rows] >= threshold]
-    following = above.searchsorted(above + PROTOCOL.refractory // STEP).tolist()
+    following = above.searchsorted(above + PROTOCOL.refractory // STEP_MS).tolist()
     counted, at = [], 0
     while at < len(following):
         counted.append(at)
@@ -49,7 +49,7 @@ def entries(rows: np.ndarray, q: np.ndarray, threshold: float) -> np.ndarray:
     return above[counted]
 
 
-def hits(windows: Windows, fires: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def hits(windows: HitWindows, fires: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whether each event is hit, and the latency of those that are. `fires` has the shape of `windows.rows`."""
     hit = np.asarray(fires.any(1))
     return hit, windows.lags[hit, fires[hit].argmax(1)]
@@ -77,16 +77,15 @@ def at_yield_threshold(truth: Truth, q: np.ndarray, threshold: float, resamples:
     }
 
 
-def _recall_and_latency(windows: Windows, fires: np.ndarray, resamples: Resamples) -> tuple[np.ndarray, np.ndarray]:
+def _recall_and_latency(windows: HitWindows, fires: np.ndarray, resamples: Resamples) -> tuple[np.ndarray, np.ndarray]:
     hit, latencies = hits(windows, fires)
     found = resamples.total(windows.last[hit])
-    return ratio(100 * found, resamples.total(windows.last)), ratio(
-        resamples.total(windows.last[hit], latencies), found
-    )
+    delay = resamples.total(windows.last[hit], latencies)
+    return ratio(100 * found, resamples.total(windows.last)), ratio(delay, found)
 
 
 def at_thresholds(truth: Truth, q: np.ndarray, thresholds: Thresholds, resamples: Resamples) -> Measures:
-    """A measure at "entry_80" has "_80" after its name."""
+    """The measures at every threshold. One at "entry_80" has "_80" after its name."""
     measures: Measures = {}
     for key, given in thresholds.items():
         each = np.broadcast_to(given, len(resamples))

@@ -1,1 +1,1 @@
-"""A grid of runs from one recipe: recipe -> caches -> runs -> report."""
+"""Runs a grid of runs from one recipe: recipe -> caches -> runs -> report."""

@@ -1,30 +1,25 @@
-"""Which cache holds each arm's streams. A cache is named for what decides them, so arms and studies share it."""
+"""Decides which cache holds each arm's streams. A cache is named for its settings, so arms and studies share it."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import egocache
 from egocache import EgocacheError, Inputs
-from heads.batches.corpus import Features
+from egocache.constants import STREAM_OF, STREAM_SETTINGS
+from heads.batches.corpus import CachePaths
 from heads.batches.counterfactuals import arrays_for
-from heads.fusions import STREAM_OF
-from heads.settings import arrays_of
 from heads.studies.recipe import Arm
 
 DEFAULT_BACKBONE = "qwen3b"
-DECIDED_BY = {
-    "global": ("refresh", "context", "layers", "frame_tokens", "query"),
-    "audio": (),
-    "visual": ("frame_tokens",),
-    "people": ("frame_tokens",),
-}
 
 
 @dataclass
-class Extraction:
+class StudyCache:
+    """One cache that a study needs, with the streams that its arms read from it."""
+
     path: Path
     settings: egocache.Settings
     streams: set[str] = field(default_factory=set)
@@ -41,46 +36,46 @@ class Extraction:
         for name in self.streams & cache.streams.keys():
             stored = {**cache.streams[name].settings, "backbone": cache.streams[name].backbone}
             asked = {**vars(self.settings), "backbone": self.model}
-            for key in ("backbone", *["dtype"] * bool(self.settings.backbone), *DECIDED_BY[name]):
+            for key in ("backbone", *["dtype"] * bool(self.settings.backbone), *STREAM_SETTINGS[name]):
                 if (found := stored.get(key)) != (wanted := asked[key]):
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
 
-    def run(
+    def extract(
         self, inputs: Inputs, streams: Iterable[str], execution: egocache.Execution, dry_run: bool
     ) -> egocache.Summary:
         settings = replace(self.settings, streams=sorted(streams))
-        try:
-            summary = egocache.extract(inputs, settings, self.path, execution=execution, dry_run=dry_run)
-        except EgocacheError as error:
-            raise EgocacheError(str(error).replace("another --out", "other --caches")) from None
+        summary = egocache.extract(inputs, settings, self.path, execution=execution, dry_run=dry_run)
         if summary.faults:
             causes = (f"  {name}: {cause}" for name, cause in summary.faults.items())
-            raise EgocacheError("\n".join(["a study needs every recording; mend or take out these:", *causes]))
+            raise EgocacheError("\n".join(["a study needs every recording; fix or remove these:", *causes]))
         return summary
 
 
-class Caches:
+class CachePlanner:
     def __init__(self, folder: Path, inputs: Inputs, weights: Mapping[str, str | Path]) -> None:
-        self._folder, self._weights, self._prefix = folder, weights, name_of(inputs)
-        self.extractions: dict[Path, Extraction] = {}
+        self._folder, self._weights, self._prefix = folder, weights, inputs.name
+        self.caches: dict[Path, StudyCache] = {}
 
-    def provide(self, arm: Arm) -> Features:
-        """Enter the arm's streams among the extractions."""
+    def provide(self, arm: Arm) -> CachePaths:
+        """Add the arm's streams to `caches`, and give the paths that it will read."""
         # A rule reads only labels, and those come with the cheapest stream.
-        arrays = (*arrays_of(arm.settings), *arrays_for(arm.counterfactual)) or ("audio",)
+        arrays = (*arm.settings.arrays, *arrays_for(arm.counterfactual)) or ("audio",)
         paths = {STREAM_OF[array]: self._enter(STREAM_OF[array], arm) for array in arrays}
         main = next(iter(paths.values()))
         lent = paths.get("audio"), paths.get("visual") or paths.get("people")
-        return Features(main, *(None if path == main else path for path in lent))
+        return CachePaths(main, *(None if path == main else path for path in lent))
 
     def _enter(self, stream: str, arm: Arm) -> Path:
         keys: dict[str, Any] = {**arm.features, "layers": max(arm.settings.layers or 0, egocache.Settings.layers)}
         sense = "visual" if stream == "people" else stream
         backbone = keys.get(f"{sense}_backbone") or keys.get("backbone", DEFAULT_BACKBONE)
         encoder = keys.get(f"{sense}_encoder")
-        own = {key: keys[key] for key in DECIDED_BY[stream] if key in keys}
-        own = {key: value for key, value in own.items() if value != getattr(egocache.Settings, key)}
+        # Only the settings that decide this stream and are not at their defaults go into the cache's name.
+        defaults = {
+            each.name: each.default for each in fields(egocache.Settings) if each.name in STREAM_SETTINGS[stream]
+        }
+        own = {key: keys[key] for key, default in defaults.items() if keys.get(key, default) != default}
         model: dict[str, Any] = {"backbone": backbone, "weights": self._weights.get(backbone)}
         if encoder:
             model = {f"{sense}_encoder": encoder, "weights": self._weights.get(encoder)}
@@ -88,20 +83,14 @@ class Caches:
         marks = (f"{key}-{short_hash(value) if key == 'query' else value}" for key, value in own.items())
         path = self._folder / "-".join([self._prefix, encoder or backbone, *marks]).replace("frame_tokens", "tokens")
         settings = replace(settings, dtype=None if encoder else keys.get("dtype") or _dtype_of(path))
-        self.extractions.setdefault(path, Extraction(path, settings)).streams.add(stream)
+        self.caches.setdefault(path, StudyCache(path, settings)).streams.add(stream)
         return path
 
 
 def _dtype_of(path: Path) -> str | None:
-    """A cache from a GPU goes on in bfloat16 on a CPU."""
+    """The dtype of an existing cache. One that was begun on a GPU goes on in bfloat16 on a CPU."""
     streams = egocache.open_cache(path).streams.values() if (path / "cache.json").exists() else ()
     return next((stream.settings["dtype"] for stream in streams), None)
-
-
-def name_of(inputs: Inputs) -> str:
-    """As `egocache extract` names its caches."""
-    path = Path(str(inputs.manifest)).resolve()
-    return inputs.dataset or (path.parent.name if path.stem.casefold() == "manifest" else path.stem)
 
 
 def short_hash(text: str) -> str:

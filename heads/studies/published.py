@@ -1,25 +1,27 @@
-"""A paper's figures beside ours, where ours are of the same dataset and weights."""
+"""Shows a paper's scores beside ours, but only if ours come from the same dataset and weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from egocache import Cache, EgocacheError
+from egocache.constants import LOCAL_WEIGHTS
 from heads.reporting.score_tables import DENSE, cell, statistics_of
 from heads.reporting.table import Cell, Number, Table
 from heads.runs.caveats import marked
 from heads.runs.folder import Run
-from heads.studies.recipe import Recipe, blaming
+from heads.studies.recipe import Recipe
+from heads.wording import blaming
 
-# The fewest recordings and cutoffs of a whole dataset.
+# A dataset counts as complete if it has at least this many recordings and cutoffs.
 COMPLETE = {"easycom": (24, 95_000), "ego4d": (433, 640_000)}
 MEASURES = DENSE | {"map_1.0": "mAP, 1 s", "map_2.0": "mAP, 2 s"}
 NOTE = (
-    "Published figures are copied from {source}, and were not measured here. Historical ones stand only in tables "
-    "that its authors commented out. Their heads and training are not known in full, so these are no paired reruns."
+    "Published figures are copied from {source}, and were not measured here. Historical ones appear only in tables "
+    "that its authors commented out. Their heads and training are not fully known, so ours are not exact reruns."
 )
 
 
-class Figure(NamedTuple):
+class PublishedScore(NamedTuple):
     dataset: str
     row: str  # an arm's name, or a system that we don't run
     measure: str
@@ -27,7 +29,7 @@ class Figure(NamedTuple):
     status: str  # "published" or "historical"
 
 
-def read_figures(recipe: Recipe) -> list[Figure]:
+def read_figures(recipe: Recipe) -> list[PublishedScore]:
     def entries(table: object, allowed: Mapping[str, object] | None) -> Iterator[tuple[str, object]]:
         if not isinstance(table, dict):
             raise EgocacheError('write figures as [published.easycom] and then "Arm" = { "map_0.2" = 81.7 }')
@@ -43,20 +45,20 @@ def read_figures(recipe: Recipe) -> list[Figure]:
                     for measure, value in entries(values, MEASURES):
                         if not isinstance(value, int | float) or not 0 <= value <= 100:
                             raise EgocacheError(f"{row}: {measure} = {value!r}: give a number in percent")
-                        figures.append(Figure(dataset, row, measure, value, status))
+                        figures.append(PublishedScore(dataset, row, measure, value, status))
         if figures and not recipe.source:
             raise EgocacheError("give the source of its published figures")
     return figures
 
 
 def why_withheld(caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool) -> str | None:
-    """`changed` is whether the recipe was run otherwise than as written."""
+    """Why our scores can't be set beside theirs, if so. `changed` says that the recipe was overridden."""
     (recordings, cutoffs), present = COMPLETE[caches[0].dataset], caches[0].recordings.values()
     sources = {stream.source for cache in caches for stream in cache.streams.values()}
     causes = {
         "the weights are random": any(run.random_weights for run in runs.values()),
         "the data are synthetic": any(run.synthetic for run in runs.values()),
-        "weights came from a local folder, and so may not be the released ones": "a local folder" in sources,
+        "weights came from a local folder, and so may not be the released ones": LOCAL_WEIGHTS in sources,
         "part of the dataset is missing": len(present) < recordings or sum(r.cutoffs for r in present) < cutoffs,
         "the recipe was changed": changed,
         "the test split was not scored": any(run.settings.eval != "test" for run in runs.values()),
@@ -65,7 +67,7 @@ def why_withheld(caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
 
 
 def beside_ours(
-    figures: list[Figure], source: str, caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
+    figures: list[PublishedScore], source: str, caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
 ) -> list[Table | str]:
     if not (figures := [each for each in figures if each.dataset == caches[0].dataset]):
         return []

@@ -1,39 +1,33 @@
-"""A recipe's TOML file to a list of arms: see docs/studies.md."""
+"""Reads a recipe's TOML file into a list of arms. An arm is one run of a study: see docs/studies.md."""
 
 import itertools
 import math
 import tomllib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import charset_normalizer
+import msgspec
 
 import egocache
 from egocache import EgocacheError
 from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
-from heads.settings import Settings, Tuning
-from heads.tuning import require_tunable
+from heads.settings import Settings, Tuning, require_tunable, with_gated
+from heads.wording import blaming
 
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
-NUMBER = (int, float)
-KINDS: dict[str, Any] = {
-    **dict.fromkeys(
-        ("backbone", "audio_backbone", "visual_backbone", "refresh", "query", "dtype", "fusion", "label_rule", "eval"),
-        str,
-    ),
-    **dict.fromkeys(
-        ("context", "frame_tokens", "layers", "epochs", "batch_size", "folds", "rank", "upper", "seed"), int
-    ),
-    **dict.fromkeys(("audio_encoder", "visual_encoder", "modality", "loss", "of", "counterfactual"), str),
-    **dict.fromkeys(("hold", "calibrate", "adapter", "lora", "fixed_head"), bool),
-    **dict.fromkeys(("lr", "audio_delay", "history", "asd_weight", "amount", "alpha"), NUMBER),
-    "seeds": list,
+FEATURE_KEYS = ("backbone", "audio_encoder", "visual_encoder", "refresh", "context", "frame_tokens", "query", "dtype")
+KEY_TYPES: dict[str, Any] = {
+    **{key: get_type_hints(egocache.Settings)[key] for key in FEATURE_KEYS},
+    **get_type_hints(Settings),
+    **get_type_hints(Tuning),
+    **{"audio_backbone": str, "visual_backbone": str, "adapter": bool},
+    **{"of": str, "counterfactual": str, "amount": float, "lora": bool},
 }
-KIND_NAMES = {str: "text in quotes", int: "a whole number", bool: "true or false", NUMBER: "a number", list: "a list"}
-OF_AN_EVALUATION = {"of", "counterfactual", "amount"}
+TYPE_NAMES: dict[Any, str] = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
+TYPE_NAMES |= {Sequence[int]: "whole numbers, such as [0, 1, 2]", dict: "a [table]"}
 FIGURE_TABLES = ("published", "historical")
 SECTIONS = {"title": str, "source": str, "defaults": dict, "arms": dict, **dict.fromkeys(FIGURE_TABLES, dict)}
 
@@ -53,7 +47,7 @@ class Arm:
 class Recipe:
     path: Path
     title: str
-    source: str  # of the figures
+    source: str  # where the published figures come from
     arms: tuple[Arm, ...]
     figures: Mapping[str, Mapping[str, Any]]  # by "published" or "historical", then dataset, row and measure
 
@@ -69,19 +63,11 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.toml"))}
 
 
-@contextmanager
-def blaming(where: object) -> Iterator[None]:
-    try:
-        yield
-    except EgocacheError as error:
-        raise EgocacheError(f"{where}: {error}") from None
-
-
 def read_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
     """A file, or a shipped recipe by its name. The overrides replace those keys in every arm."""
     if not (path := Path(name) if Path(name).is_file() else shipped().get(str(name))):
         raise EgocacheError(f"{name}: is neither a file nor one of the recipes {', '.join(shipped())}")
-    _check_keys(overrides, KINDS)
+    _check_keys(overrides, KEY_TYPES)
     with blaming(path):
         content = _parse(path)
         _check_keys(content, SECTIONS)
@@ -90,7 +76,7 @@ def read_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
             with blaming(f"arm {pattern}"):
                 if not isinstance(own, dict):
                     raise EgocacheError(f'start each arm with a line such as [arms."{pattern}"]')
-                keys = own if "of" in own else content.get("defaults", {}) | own
+                keys = own if "of" in own else _with_defaults(own, content.get("defaults", {}))
                 arms += [_arm(pattern, keys | chosen, overrides, arms) for chosen in _grid(pattern, keys)]
             if len(arms) > MAX_ARMS:
                 raise EgocacheError(f"has more than {MAX_ARMS} arms")
@@ -111,19 +97,25 @@ def _parse(path: Path) -> dict[str, Any]:
         raise EgocacheError(f"is not TOML: {error}") from None
 
 
-def _check_keys(given: Mapping[str, Any], kinds: Mapping[str, Any]) -> None:
+def _check_keys(given: Mapping[str, Any], types: Mapping[str, Any]) -> None:
     for key, value in given.items():
-        if key not in kinds:
-            raise EgocacheError(f"there is no key {key!r}; choose from {', '.join(sorted(kinds))}")
-        value = list(value) if isinstance(value, tuple) else value
-        if not isinstance(value, kinds[key]) or isinstance(value, bool) != (kinds[key] is bool):
-            raise EgocacheError(f"{key} = {value!r}: give {KIND_NAMES.get(kinds[key], 'a [table]')}")
-        if key == "seeds" and any(type(seed) is not int for seed in value):
-            raise EgocacheError(f"seeds = {value!r}: give whole numbers, such as [0, 1, 2]")
+        if key not in types:
+            raise EgocacheError(f"there is no key {key!r}; choose from {', '.join(sorted(types))}")
+        kind = next(each for each in TYPE_NAMES if types[key] in (each, each | None))
+        try:
+            msgspec.convert(value, kind)
+        except msgspec.ValidationError:
+            raise EgocacheError(f"{key} = {value!r}: give {TYPE_NAMES[kind]}") from None
+
+
+def _with_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """An arm's own keys win, whichever of its two names `gated` has in each place."""
+    replaced = {"gated", "adapter"} if own.keys() & {"gated", "adapter"} else set()
+    return {key: value for key, value in defaults.items() if key not in replaced} | dict(own)
 
 
 def _grid(pattern: str, keys: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """One choice from each list."""
+    """Every way of choosing one value from each key that holds a list."""
     lists = {key: value for key, value in keys.items() if isinstance(value, list) and key not in ("seeds", "against")}
     if not 1 <= math.prod(map(len, lists.values())) <= MAX_ARMS:
         raise EgocacheError(f"its lists must make 1 to {MAX_ARMS} arms")
@@ -134,7 +126,7 @@ def _grid(pattern: str, keys: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _arm(pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earlier: list[Arm]) -> Arm:
     against = keys.pop("against", [])
-    _check_keys(keys, KINDS)
+    _check_keys(keys, KEY_TYPES)
 
     def named(text: object) -> str:
         for key, value in keys.items():
@@ -142,11 +134,11 @@ def _arm(pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earli
         return str(text)
 
     name, baselines = named(pattern), tuple(map(named, against if isinstance(against, list) else [against]))
-    if keys.keys() & OF_AN_EVALUATION:
+    if keys.keys() & {"of", "counterfactual", "amount"}:
         return _derived(name, keys, baselines, earlier)
     if stray := keys.keys() & {"lora", "rank", "alpha", "upper", "fixed_head", "seed"}:
         raise EgocacheError(f"{min(stray)} is for an arm with `of` and `lora = true`")
-    keys |= overrides
+    keys = with_gated(keys) | with_gated(overrides)
     if "backbone" in overrides:
         keys = {key: value for key, value in keys.items() if not key.endswith("_backbone")}
     if "fusion" not in keys:
@@ -156,11 +148,12 @@ def _arm(pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earli
 
 
 def _derived(name: str, keys: Mapping[str, Any], against: tuple[str, ...], earlier: list[Arm]) -> Arm:
+    """An arm that tunes an earlier arm, or scores it under a counterfactual."""
     options = {field.name for field in fields(Tuning)} - {"calibrate"}
     needed, allowed = ({"of", "lora"}, options) if keys.get("lora") else ({"of", "counterfactual"}, {"amount"})
     if not needed <= keys.keys() <= needed | allowed:
         raise EgocacheError(
-            f"such an arm has {' and '.join(sorted(needed))}, and perhaps against, {', '.join(sorted(allowed))}"
+            f"such an arm needs {' and '.join(sorted(needed))}, and may have against, {', '.join(sorted(allowed))}"
         )
     if not (fitted := next((arm for arm in earlier if arm.name == keys["of"] and not arm.of), None)):
         raise EgocacheError(f"is of {keys['of']!r}, and no fitted arm above it has that name")
@@ -172,9 +165,8 @@ def _derived(name: str, keys: Mapping[str, Any], against: tuple[str, ...], earli
         if keys.get("seed") not in (None, *fitted.settings.seeds):
             raise EgocacheError(f"seed = {keys['seed']}: {fitted.name} has no such seed")
         return replace(arm, tuning=Tuning(**{key: keys[key] for key in options & keys.keys()}))
-    return replace(
-        arm, counterfactual=choose_counterfactual(keys["counterfactual"], keys.get("amount"), fitted.settings)
-    )
+    change = choose_counterfactual(keys["counterfactual"], keys.get("amount"), fitted.settings)
+    return replace(arm, counterfactual=change)
 
 
 def _check_together(arms: list[Arm]) -> None:

@@ -1,46 +1,56 @@
-"""A study from start to end: check everything, extract what is missing, fit each arm, and write the report."""
+"""`run_study`: check everything, extract what is missing, fit each arm, and write the report."""
 
 import re
 import shutil
-import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import egocache
 from egocache import EgocacheError, Inputs, Summary
-from heads.batches.corpus import Features
-from heads.evaluation import Evaluation
-from heads.fitting import Fit
+from heads.batches.corpus import CachePaths, open_corpus
+from heads.batches.counterfactuals import arrays_for
+from heads.devices import for_the_backbone, with_device
+from heads.evaluation import PlannedEvaluation
+from heads.fitting import PlannedFit
 from heads.reporting.contents import Outline
 from heads.reporting.report import check_page, write_named
 from heads.reporting.table import Cell, Number, Table, as_text, printable
-from heads.runs import folder as runs
 from heads.runs import outputs
 from heads.runs.destination import find_folder, is_finished, reserve_run
-from heads.runs.folder import Run
-from heads.settings import RESAMPLES, Execution, splits_of
+from heads.runs.folder import Run, open_run
+from heads.runs.writer import truth_of
+from heads.scores.metrics import require_onsets
+from heads.settings import RESAMPLES, Execution, Splits
 from heads.studies import published
-from heads.studies.caches import Caches, name_of, short_hash
+from heads.studies.caches import CachePlanner, short_hash
 from heads.studies.disk import run_size
-from heads.studies.labels import check_labels, labels_in
-from heads.studies.recipe import Arm, Recipe, blaming, read_recipe
-from heads.training.inference import for_the_backbone, resolved
-from heads.tuning import Tune
+from heads.studies.recipe import Arm, Recipe, read_recipe
+from heads.tuning import PlannedTuning
+from heads.wording import blaming, log, plural
 
 REPORT_FILE, RUNS_FOLDER = "report.html", "runs"
 
 
+class StudyTask(NamedTuple):
+    """One line of a study's plan."""
+
+    name: str  # of a cache or an arm
+    task: str
+    size: int  # about how many bytes of disk it takes
+
+
 @dataclass(frozen=True)
 class Study:
-    """Get one from `run_study`. After a dry run it has no runs and no report."""
+    """What `run_study` gives. After a dry run it has no runs and no report."""
 
     plan: str  # what there was to do, as text
-    size: int  # about how many bytes that takes
+    size: int  # about how many bytes of disk that takes
     runs: Mapping[str, Run]  # by arm
     report: Path | None
+    tasks: tuple[StudyTask, ...] = ()  # the plan as data
 
 
 def run_study(
@@ -55,101 +65,92 @@ def run_study(
     execution: Execution | None = None,
     dry_run: bool = False,
 ) -> Study:
-    """Run a recipe, or go on with it. `overrides` replace keys in every arm; `weights` are folders by model."""
-    overrides, weights, execution = overrides or {}, weights or {}, resolved(execution)
+    """Run a recipe, or resume it. `overrides` replace keys in every arm, and `weights` maps models to local folders."""
+    overrides, weights, execution = overrides or {}, weights or {}, with_device(execution)
     written = read_recipe(recipe, overrides)
     figures = published.read_figures(written)
-    folder = Path(out or Path("studies", f"{name_of(inputs)}-{written.path.stem}"))
-    work = Work(written, inputs, Caches(Path(caches), inputs, weights), folder, execution, extract)
-    if unused := weights.keys() - {each.model for each in work.extractions}:
+    folder = Path(out or Path("studies", f"{inputs.name}-{written.path.stem}"))
+    runner = StudyRunner(written, inputs, CachePlanner(Path(caches), inputs, weights), folder, execution, extract)
+    if unused := weights.keys() - {each.model for each in runner.caches}:
         raise EgocacheError(f"--weights: no arm of {written.path} uses {min(unused)}")
-    plan, size = work.plan()
+    planned = runner.plan()
     if dry_run:
-        return Study(plan, size, {}, None)
+        return planned
     # Holding the report from the start keeps a second study out of this folder.
     with outputs.reserve(folder / REPORT_FILE) as reservation:
-        work.say(plan + "\n")
-        fitted = work.run()
+        runner.say(planned.plan + "\n")
+        fitted = runner.run()
 
-        used = [egocache.open_cache(each.path) for each in work.extractions]
+        used = [egocache.open_cache(each.path) for each in runner.caches]
         extras = published.beside_ours(figures, written.source, used, fitted, bool(overrides))
         changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
         caveats = [f"Not the recipe as written: in every arm, {changes}."] * bool(changes)
-        work.say("writing the report")
+        runner.say("writing the report")
         outline = Outline(written.title, written.pairs, extras, caveats)
-        return Study(plan, size, fitted, write_named(fitted, reservation, outline, RESAMPLES, 0))
+        return replace(planned, runs=fitted, report=write_named(fitted, reservation, outline, RESAMPLES, 0))
 
 
-class Work:
+class StudyRunner:
     def __init__(
-        self, recipe: Recipe, inputs: Inputs, caches: Caches, folder: Path, execution: Execution, extract: bool
+        self, recipe: Recipe, inputs: Inputs, planner: CachePlanner, folder: Path, execution: Execution, extract: bool
     ) -> None:
         self._recipe, self._inputs, self._folder, self._execution = recipe, inputs, folder, execution
-        self._features: dict[str, Features] = {}
+        self._paths: dict[str, CachePaths] = {}
         for arm in recipe.arms:
             with blaming(f"{recipe.path}: arm {arm.name}"):
-                self._features[arm.name] = caches.provide(arm)
+                self._paths[arm.name] = planner.provide(arm)
         if any(arm.tuning for arm in recipe.arms) and not find_spec("peft"):
             raise EgocacheError(f"{recipe.path}: its LoRA arms need peft: pip install 'egocache[lora]'")
-        self.extractions, self._extract = list(caches.extractions.values()), extract
+        self.caches, self._extract = list(planner.caches.values()), extract
         self._extracting = for_the_backbone(execution)
 
     def say(self, text: str) -> None:
         if self._execution.progress:
-            print(text, file=sys.stderr, flush=True)
+            log.info(text)
 
-    def plan(self) -> tuple[str, int]:
-        """It writes nothing, and finds what would stop the study hours later."""
+    def plan(self) -> Study:
+        """Say what there is to do, and find now what would stop the study hours later. This writes nothing."""
         self._check_folders()
-        rows: list[list[Cell]] = []
-        summaries: dict[Path, Summary] = {}
-        unfinished, sizes = set(), []
-        fitted: dict[str, Run] = {}
-        for each in self.extractions:
+        tasks, summaries, unfinished = [], {}, set()
+        for each in self.caches:
             missing = each.missing()
             if self._extract:
-                summaries[each.path] = each.run(self._inputs, missing or each.streams, self._extracting, dry_run=True)
+                summaries[each.path] = each.extract(
+                    self._inputs, missing or each.streams, self._extracting, dry_run=True
+                )
             elif missing:
                 raise EgocacheError(f"{each.path}: has no finished {missing[0]} stream, and --no-extract adds none")
-            unfinished |= {each.path} if missing else set()
-            sizes.append(summaries[each.path].size if missing else 0)
-            task = f"extract {', '.join(missing)}" if missing else f"has {', '.join(sorted(each.streams))}"
-            rows.append([str(each.path), task, Number(sizes[-1] / 1e9, 2)])
+            if missing:
+                unfinished.add(each.path)
+                tasks.append(StudyTask(str(each.path), f"extract {', '.join(missing)}", summaries[each.path].size))
+            else:
+                tasks.append(StudyTask(str(each.path), f"has {', '.join(sorted(each.streams))}", 0))
+        fitted: dict[str, Run] = {}
         for arm in self._recipe.arms:
-            features = self._features[arm.name]
+            paths = self._paths[arm.name]
             with blaming(f"arm {arm.name}"):
-                if summaries:
-                    _require_splits(arm, summaries[Path(features.main)])
-                else:
-                    check_labels(arm, labels_in(egocache.open_cache(features.main)))
-                if tuning := arm.tuning:
-                    settings = self._settings_of(features)
-                    egocache.Tunable.check(settings, rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
-                if not unfinished & set(features) and (arm.of is None or arm.of in fitted):
+                self._check_arm(arm, summaries)
+                if not unfinished & set(paths) and (arm.of is None or arm.of in fitted):
                     record = self._prepare(arm, fitted).record
                     if is_finished(folder := find_folder(self._default_folder(arm), record), record):
-                        fitted[arm.name] = runs.open_run(folder)
-            done = arm.name in fitted
-            sizes.append(0 if done else run_size(arm, features, summaries))
-            task = f"fit {arm.settings.fusion}, {len(arm.settings.seeds)} seed(s)"
-            if arm.of:
-                task = (
-                    f"tune {arm.of}, and extract again" if arm.tuning else f"score {arm.of} under {arm.counterfactual}"
-                )
-            if arm.tuning and not (done or self._extract):
-                raise EgocacheError(f"arm {arm.name}: tuning needs the media, so leave out --no-extract")
-            rows.append([arm.name, "is fitted" if done else task, Number(sizes[-1] / 1e9, 2)])
-        free = min(_free_space(path) for path in (self._folder, self.extractions[0].path))
-        note = f"It needs about {sum(sizes) / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
+                        fitted[arm.name] = open_run(folder)
+                        tasks.append(StudyTask(arm.name, "is fitted", 0))
+                        continue
+                if arm.tuning and not self._extract:
+                    raise EgocacheError("tuning needs the media, so leave out --no-extract")
+            tasks.append(StudyTask(arm.name, _task_of(arm), run_size(arm, paths, summaries)))
+        size, free = sum(task.size for task in tasks), min(map(_free_space, (self._folder, self.caches[0].path)))
+        note = f"It needs about {size / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
+        rows: list[list[Cell]] = [[task.name, task.task, Number(task.size / 1e9, 2)] for task in tasks]
         table = as_text(Table("plan", self._recipe.title, ["Cache or arm", "Task", "GB"], rows, note))
         setups = dict.fromkeys(each for path in summaries if path in unfinished for each in summaries[path].setups)
-        return "\n".join([table, *setups]), sum(sizes)
+        return Study("\n".join([table, *setups]), size, {}, None, tuple(tasks))
 
     def run(self) -> dict[str, Run]:
         # A finished cache is passed to `extract` too, which brings its labels up to date.
-        for each in self.extractions if self._extract else ():
+        for each in self.caches if self._extract else ():
             self.say(f"cache {each.path}")
-            each.run(self._inputs, each.streams, self._extracting, dry_run=False)
+            each.extract(self._inputs, each.streams, self._extracting, dry_run=False)
         fitted: dict[str, Run] = {}
         for number, arm in enumerate(self._recipe.arms, 1):
             with blaming(f"arm {arm.name}"):
@@ -159,7 +160,7 @@ class Work:
                     self.say(f"arm {number} of {len(self._recipe.arms)}: {printable(arm.name)}{', done' * done}")
                     # A finished tuning trains nothing, but may have a checkpoint to clear away.
                     if done and not arm.tuning:
-                        fitted[arm.name] = runs.open_run(reservation.output)
+                        fitted[arm.name] = open_run(reservation.output)
                     else:
                         fitted[arm.name] = planned.run(reservation, self._execution)
         return fitted
@@ -167,31 +168,44 @@ class Work:
     def _check_folders(self) -> None:
         outputs.require_writable(self._folder / RUNS_FOLDER)
         check_page(self._folder / REPORT_FILE)
-        for each in self.extractions:
+        for each in self.caches:
             if self._folder.resolve().is_relative_to(each.path.resolve()):
                 raise EgocacheError(f"--out {self._folder}: lies in the cache {each.path}; choose another --out")
             if self._extract:
                 outputs.require_writable(each.path)
 
-    def _prepare(self, arm: Arm, fitted: Mapping[str, Run]) -> Fit | Evaluation | Tune:
-        features, change = self._features[arm.name], arm.counterfactual
-        if arm.of and arm.tuning:
-            return Tune(fitted[arm.of], features, self._inputs, arm.tuning, self._settings_of(features).weights)
-        if arm.of and change:
-            return Evaluation(fitted[arm.of], features, None, *change)
-        return Fit(features, arm.settings)
+    def _check_arm(self, arm: Arm, summaries: Mapping[Path, Summary]) -> None:
+        paths, splits = self._paths[arm.name], arm.settings.splits
+        if self._extract:  # the extraction may change the labels, so only the splits are known yet
+            for names in filter(None, splits):
+                if not summaries[Path(paths.main)].cutoffs_by_split.keys() & set(names):
+                    raise EgocacheError(f"it needs {' or '.join(names)} recordings, and there are none")
+        else:
+            read = Splits((), (), splits.scored) if arm.counterfactual else splits
+            if calibration := open_corpus(paths, arm.settings, read, arrays_for(arm.counterfactual)).calibration:
+                require_onsets(truth_of(calibration, arm.settings), paths.main)
+        if tuning := arm.tuning:
+            egocache.Tunable.check(self._settings_of(paths), rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
 
-    def _settings_of(self, features: Features) -> egocache.Settings:
-        return next(each.settings for each in self.extractions if each.path == features.main)
+    def _prepare(self, arm: Arm, fitted: Mapping[str, Run]) -> PlannedFit | PlannedEvaluation | PlannedTuning:
+        paths = self._paths[arm.name]
+        if arm.of and arm.tuning:
+            return PlannedTuning(fitted[arm.of], paths, self._inputs, arm.tuning, self._settings_of(paths).weights)
+        if arm.of and arm.counterfactual:
+            return PlannedEvaluation(fitted[arm.of], paths, None, *arm.counterfactual)
+        return PlannedFit(paths, arm.settings)
+
+    def _settings_of(self, paths: CachePaths) -> egocache.Settings:
+        return next(each.settings for each in self.caches if each.path == paths.main)
 
     def _default_folder(self, arm: Arm) -> Path:
         return self._folder / RUNS_FOLDER / _slug(arm.name)
 
 
-def _require_splits(arm: Arm, summary: Summary) -> None:
-    for names in filter(None, splits_of(arm.settings)):
-        if not summary.cutoffs_by_split.keys() & set(names):
-            raise EgocacheError(f"it needs {' or '.join(names)} recordings, and there are none")
+def _task_of(arm: Arm) -> str:
+    if arm.of is None:
+        return f"fit {arm.settings.fusion}, {plural(len(arm.settings.seeds), 'seed')}"
+    return f"tune {arm.of}, and extract again" if arm.tuning else f"score {arm.of} under {arm.counterfactual}"
 
 
 def _slug(name: str) -> str:

@@ -1,1 +1,1 @@
-"""Fitting heads and adapters, and running them over recordings."""
+"""Trains heads and adapters, and runs them over recordings."""

@@ -1,57 +1,29 @@
-"""Fixed epochs of AdamW, for several seeds from one reading of the features."""
+"""The training loop: a fixed number of epochs of AdamW. All seeds train from one reading of the features."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 from tqdm import tqdm
 
-from heads.batches.feed import Feed, Window
-from heads.models import build_head
-from heads.models.parts import Head, Shapes
-from heads.models.rules import Prior
-from heads.settings import Settings, fusion_of
+from egocache import progress_bar
+from heads.batches.feed import Feed
+from heads.batches.loading import LoadedRows
+from heads.devices import seeded, training_on
+from heads.models.parts import Head
 from heads.training.losses import class_shares, objective
 
 ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.05}
 MIN_GRAPH_STEPS = 20
-WARM_UP = 0.05  # of the training
+WARM_UP = 0.05  # as a share of the training
 
 
 def learning_rate(peak: float, progress: float) -> float:
     """A linear warm-up, then half a cosine down to zero."""
     return peak * min(progress / WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
-
-
-@contextmanager
-def seeded(device: torch.device, *numbers: int) -> Iterator[None]:
-    """A seed's randomness depends neither on the seeds beside it nor on the caller's, which it leaves alone."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        elif device.type == "mps":
-            torch.mps.manual_seed(seed)
-        yield
-
-
-@contextmanager
-def training_on(device: torch.device) -> Iterator[None]:
-    if device.type != "cuda":
-        yield
-        return
-    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
-    try:
-        with torch.cuda.device(device):
-            yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
 
 
 class AdamW:
@@ -67,7 +39,7 @@ class AdamW:
     def state(self) -> list[Tensor]:
         return [*self._means, *self._squares, *self._steps]
 
-    def descend(self, loss: Tensor) -> None:
+    def step(self, loss: Tensor) -> None:
         self.apply([each.contiguous() for each in torch.autograd.grad(loss, self._parameters)])
 
     def apply(self, gradients: list[Tensor]) -> None:
@@ -76,28 +48,28 @@ class AdamW:
             adamw(self._parameters, gradients, *state, fused=True, amsgrad=False, maximize=False, lr=self.lr, **ADAMW)
 
 
-class Learner:
-    def __init__(self, shapes: Shapes, settings: Settings, seed: int, device: torch.device, feed: Feed) -> None:
-        self._settings, self._seed, self._device = settings, seed, device
-        self._seen, self._total = 0, feed.rows * settings.epochs
-        self._shares = class_shares(feed.examples).to(device)
-        with seeded(device, seed):
-            self.head = build_head(settings, shapes).to(device)
-        self._optimizer = AdamW(list(self.head.parameters()))
+class SeedTrainer:
+    """Trains the head of one seed."""
 
-    def learn(self, window: Window, bar: tqdm) -> None:
+    def __init__(self, head: Head, seed: int, feed: Feed, shares: Tensor) -> None:
+        self._head, self._seed, self._shares = head, seed, shares
+        self._settings, self._device = feed.settings, feed.device
+        self._seen, self._total = 0, feed.rows * feed.settings.epochs
+        self._optimizer = AdamW(list(head.parameters()))
+
+    def learn(self, loaded: LoadedRows, bar: tqdm) -> None:
+        """Take one pass over the loaded rows, in a random order."""
         settings, size = self._settings, self._settings.batch_size
-        # EgoSpeak's models have kernels long enough to hide their launches.
-        as_graph = self._device.type == "cuda" and fusion_of(settings).family != "egospeak"
+        as_graph = self._device.type == "cuda" and self._head.use_cuda_graph and len(loaded) > MIN_GRAPH_STEPS * size
 
         def step(chosen: Tensor) -> None:
-            batch = window.batch(chosen)
-            self._optimizer.descend(objective(self.head(batch), batch, window.targets(chosen), settings, self._shares))
+            batch = loaded.batch(chosen)
+            self._optimizer.step(objective(self._head(batch), batch, loaded.labels(chosen), settings, self._shares))
 
         with seeded(self._device, self._seed, self._seen + 1):
             full_step: Callable[[Tensor], None] = step
-            for number, chosen in enumerate(torch.randperm(len(window)).to(self._device).split(size)):
-                if number == 1 and as_graph and len(window) > MIN_GRAPH_STEPS * size:
+            for number, chosen in enumerate(torch.randperm(len(loaded)).to(self._device).split(size)):
+                if number == 1 and as_graph:
                     full_step = _as_graph(step, chosen)
                 progress = (self._seen + len(chosen) / 2) / self._total
                 self._optimizer.lr.fill_(learning_rate(self._settings.lr, progress))
@@ -109,7 +81,7 @@ class Learner:
 def _as_graph(step: Callable[[Tensor], None], like: Tensor) -> Callable[[Tensor], None]:
     """Record a step that has run once, to replay it: launching its small kernels takes longer than running them."""
     graph, argument = torch.cuda.CUDAGraph(), like.clone()
-    # Other threads are reading the next window meanwhile.
+    # Other threads are reading the next load meanwhile.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step(argument)
 
@@ -120,16 +92,19 @@ def _as_graph(step: Callable[[Tensor], None], like: Tensor) -> Callable[[Tensor]
     return replay
 
 
-def train(shapes: Shapes, feed: Feed, settings: Settings, device: torch.device, progress: bool) -> list[Head]:
-    """A head for each seed, as it stands after the last epoch."""
-    if fusion_of(settings).family == "rule":
-        if isinstance(rule := build_head(settings, shapes).to(device), Prior):
-            rule.shares.copy_(class_shares(feed.examples))
-        return [rule] * len(settings.seeds)
-    learners = [Learner(shapes, settings, seed, device, feed) for seed in settings.seeds]
-    total = feed.rows * settings.epochs * len(learners)
-    with training_on(device), tqdm(total=total, desc="training", unit=" rows", disable=not progress) as bar:
-        for window in feed.windows(settings.epochs, shuffle=True):
-            for learner in learners:
-                learner.learn(window, bar)
-    return [learner.head.eval() for learner in learners]
+def train(feed: Feed, progress: bool) -> list[Head]:
+    """A head for each seed, as it is after the last epoch."""
+    settings, device, heads = feed.settings, feed.device, []
+    shares = class_shares(feed.recordings).to(device)
+    for seed in settings.seeds:
+        with seeded(device, seed):
+            heads.append(settings.row.model(settings, feed.shapes).to(device))
+        heads[-1].set_shares(shares)
+    if list(heads[0].parameters()):
+        trainers = [SeedTrainer(head, seed, feed, shares) for head, seed in zip(heads, settings.seeds, strict=True)]
+        total = feed.rows * settings.epochs * len(trainers)
+        with training_on(device), progress_bar("training", "rows", total=total, shown=progress) as bar:
+            for loaded in feed.loads(settings.epochs, shuffle=True):
+                for trainer in trainers:
+                    trainer.learn(loaded, bar)
+    return [head.eval() for head in heads]

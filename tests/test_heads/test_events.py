@@ -13,7 +13,7 @@ from heads.labels.events import find_events
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import event_measures, own_thresholds
+from heads.scores.metrics import event_measures, thresholds_on
 from heads.scores.thresholds import at_entry_threshold, at_yield_threshold
 
 WEARER = [(500, 1200), (3000, 3500), (3700, 5000), (15_000, 15_300), (16_400, 18_000), (28_000, 29_500)]
@@ -37,7 +37,7 @@ def plainly(operate, truth, q, threshold):
 
 
 def measures(truth, q):
-    return plainly(event_measures, truth, q, own_thresholds(truth, q))
+    return plainly(event_measures, truth, q, thresholds_on(truth, q))
 
 
 def oracle(truth):
@@ -88,19 +88,19 @@ def test_entries_worked_by_hand(by_hand):
             "false_entries_in_silence": 4 / (88 / 300),
         }
     )
-    assert own_thresholds(by_hand, q)["entry_70"] == 0.3
+    assert thresholds_on(by_hand, q)["entry_70"] == 0.3
 
 
 def test_yields_worked_by_hand(by_hand):
     q = scores({3400: 0.5, 3600: 0.5, 3800: 0.5, 16_800: 0.4, 28_400: 0.45, 4200: 0.5, 4400: 0.5, 4600: 0.4})
-    assert own_thresholds(by_hand, q)["yield"] == 0.4
+    assert thresholds_on(by_hand, q)["yield"] == 0.4
     expected = {"yield_recall": 100, "yield_latency": -0.2, "false_yields": 0}
     assert plainly(at_yield_threshold, by_hand, q, 0.4) == pytest.approx(expected)
     assert plainly(at_yield_threshold, by_hand, q, 0.5)["false_yields"] == 40
 
 
 def test_hearing_the_wearer_reaches_no_recall(by_hand):
-    assert np.isnan(own_thresholds(by_hand, by_hand.was_speaking.astype(float))["entry_70"])
+    assert np.isnan(thresholds_on(by_hand, by_hand.was_speaking.astype(float))["entry_70"])
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_recall_and_false_entries_fall_as_the_threshold_rises(invented):
 
 def test_each_threshold_is_the_highest_that_does_its_job(invented):
     q = control_scores("random", invented).round(2)
-    chosen = own_thresholds(invented, q)
+    chosen = thresholds_on(invented, q)
     for aim in (70, 80, 90):
         at, above = (plainly(at_entry_threshold, invented, q, chosen[f"entry_{aim}"] + more) for more in (0, 1e-9))
         assert at["onset_recall"] >= aim > above["onset_recall"]

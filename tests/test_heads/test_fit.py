@@ -131,7 +131,7 @@ def test_caches_of_the_same_media_join(sample, sample_copy, sample_cache):
 def test_another_run_is_never_overwritten(cache_copy):
     paths = [fit(cache_copy, epochs=epochs).path.as_posix() for epochs in (1, 2, 1)]
     assert paths == ["runs/cache-global+audio", "runs/cache-global+audio-2", "runs/cache-global+audio"]
-    with pytest.raises(EgocacheError, match="holds a run with other settings"):
+    with pytest.raises(EgocacheError, match=r"holds a different run \(epochs is 3, and was 1\)"):
         fit(cache_copy, paths[0], epochs=3)
     with pytest.raises(EgocacheError, match="holds other files"):
         fit(cache_copy, cache_copy)

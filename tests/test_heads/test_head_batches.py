@@ -6,9 +6,8 @@ from planted import noise, speech_in_bins, write_cache
 from egocache import open_cache
 from egocache.store.reader import CachedRecording
 from heads import Settings
-from heads.batches.corpus import Features, open_corpus, verify
+from heads.batches.corpus import CachePaths, open_corpus, verify
 from heads.batches.feed import FEATURE_SHARE, Feed
-from heads.settings import splits_of
 
 CPU = torch.device("cpu")
 
@@ -32,14 +31,13 @@ def cache(tmp_path_factory):
 
 
 def feed_of(cache, memory=8, **options):
-    corpus = open_corpus(Features(cache), settings := Settings(**options), splits_of(settings))
+    corpus = open_corpus(CachePaths(cache), settings := Settings(**options), settings.splits)
     return corpus, Feed(corpus.training, corpus.shapes, settings, CPU, memory)
 
 
 def batches(feed, epochs=1):
     return [
-        window.batch(every := torch.arange(len(window))) | window.targets(every)
-        for window in feed.windows(epochs, True)
+        window.batch(every := torch.arange(len(window))) | window.labels(every) for window in feed.loads(epochs, True)
     ]
 
 

@@ -3,14 +3,13 @@ import math
 import numpy as np
 import pytest
 import torch
+from planted import build_head
 
 from egocache import Speech
-from heads.fusions import FUSIONS
 from heads.labels import targets
-from heads.models import build_head
 from heads.models.parts import GridGRU, TokenAttention
-from heads.scores.by_horizon import summarise
-from heads.settings import Settings, arrays_of
+from heads.scores.metrics import ap_by_horizon
+from heads.settings import Settings
 from heads.training.loop import AdamW
 from heads.training.losses import multi_positive
 
@@ -59,7 +58,7 @@ def test_a_class_with_no_positive_is_left_out_of_the_mean():
     truth = np.zeros((3, 10, 3), bool)
     truth[[0, 2], :, 0] = truth[1, :, 1] = True
     scores = np.broadcast_to(np.array([0.9, 0.5, 0.1])[:, None, None], (1, 3, 10, 3))
-    metrics = summarise([0], scores, truth)
+    metrics = ap_by_horizon([0], scores, truth)
     assert metrics["ap"]["others"] == [None] * 10
     assert metrics["mean_map"] == pytest.approx(100 * ((1 + 2 / 3) / 2 + 1 / 2) / 2)
     assert metrics["mean_map_std"] is None
@@ -90,11 +89,11 @@ def test_the_grid_gru_equals_a_gru_over_each_position_s_valid_slots(shown):
 
 @pytest.mark.parametrize("name", ["global", "audio", "global+audio", "pooled", "sva", "tsva"])
 def test_masked_inputs_cannot_affect_the_output_and_every_valid_one_does(name):
-    fusion, arrays = FUSIONS[name], arrays_of(settings := Settings(fusion=name))
+    arrays = (settings := Settings(fusion=name)).arrays
     head = build_head(settings, SHAPES).eval()
     batch = {}
     for array in arrays:
-        leading = (32, fusion.slots, 3) if array == "visual" else (32,)
+        leading = (32, 2 if name == "tsva" else 1, 3) if array == "visual" else (32,)
         batch |= {array: torch.randn(*leading, *SHAPES[array]), f"{array}_valid": torch.rand(leading) < 0.4}
     clean = head(batch).logits
     for array in arrays:
@@ -112,7 +111,7 @@ def test_the_optimizer_is_pytorch_s_adamw():
     optimizer, reference = AdamW([ours]), torch.optim.AdamW([theirs], lr=0.1, weight_decay=0.05)
     optimizer.lr.fill_(0.1)
     for _ in range(5):
-        optimizer.descend(ours.T.sin().sum())
+        optimizer.step(ours.T.sin().sum())
         reference.zero_grad()
         theirs.T.sin().sum().backward()
         reference.step()

@@ -8,18 +8,18 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from commands import fit, run
-from planted import noise, talking, write_cache
+from planted import build_head, noise, talking, write_cache
 from safetensors.torch import load_file
 
 import heads
 from egocache import Speech, plan
 from heads import Settings
-from heads.batches.corpus import Features, open_corpus
+from heads.batches.corpus import CachePaths, open_corpus
 from heads.batches.counterfactuals import KINDS, Counterfactual, arrays_for, changed
 from heads.batches.feed import Feed
-from heads.batches.people import MAX_LANES, in_lanes, read_people
+from heads.batches.people import MAX_LANES, in_lanes, people_in
 from heads.fusions import FUSIONS
-from heads.models import build_head, egospeak
+from heads.models import egospeak
 from heads.settings import Splits
 from heads.training.losses import balanced
 
@@ -52,9 +52,9 @@ def twins(tmp_path_factory):
 
 
 def read(cache, settings, change=None, memory=8):
-    corpus = open_corpus(Features(cache), settings, Splits((), (), ("test",)), arrays_for(change))
+    corpus = open_corpus(CachePaths(cache), settings, Splits((), (), ("test",)), arrays_for(change))
     feed = Feed(corpus.scored, corpus.shapes, settings, CPU, memory, change)
-    return corpus, (window.batch(torch.arange(len(window))) for window in feed.windows(1, False))
+    return corpus, (window.batch(torch.arange(len(window))) for window in feed.loads(1, False))
 
 
 @torch.no_grad()
@@ -108,7 +108,7 @@ def test_streaming_gives_the_same_rows(twins, narrow, fusion, memory):
 
 def test_broken_continuity_changes_only_ids_and_only_at_whole_seconds(twins):
     example = read(twins["same"], Settings(fusion="tracks"))[0].scored[0]
-    people = read_people(example.sources["person"], CUTOFFS)
+    people = people_in(example.sources["person"], CUTOFFS)
     broken = changed(people, Counterfactual("break", 1), "clip")
     assert np.array_equal(broken.boxes, people.boxes)
     old, new = ([each.track[places[places >= 0]].tolist() for places in each.by_slot] for each in (people, broken))
@@ -255,7 +255,7 @@ def test_a_curve_from_the_command_line(talks):
         ("audio --audio-delay 0.3", "give a multiple of 0.2 s"),
         ("audio --audio-delay -0.2", "from 0 to 600"),
         ("audio --audio-delay nan", "give a multiple of 0.2 s"),
-        ("audio --adapter", "--adapter has nothing to act on"),
+        ("audio --adapter", "--gated has nothing to act on"),
         ("sva --history 2", "--history has nothing to act on"),
         ("tracks --history 31", "give 0.2 to 30 seconds"),
         ("temporal --asd-weight 1", "--asd-weight has nothing to act on"),

@@ -230,7 +230,7 @@ def test_a_cache_with_head_boxes_and_no_people_is_audited_and_tuned_by_the_audit
 
 def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, sample, monkeypatch):
     monkeypatch.setattr(lora, "GROUP_MINUTES", 1)
-    whole, learn, calls = tune(frozen, sample, "whole", epochs=2), lora.Descent._learn, []
+    whole, learn, calls = tune(frozen, sample, "whole", epochs=2), lora.LoraTrainer._learn, []
 
     def stopping(self, *arguments):
         calls.append(len(self.losses))
@@ -238,17 +238,17 @@ def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, sample, monkeypatch):
             raise KeyboardInterrupt
         return learn(self, *arguments)
 
-    monkeypatch.setattr(lora.Descent, "_learn", stopping)
+    monkeypatch.setattr(lora.LoraTrainer, "_learn", stopping)
     with pytest.raises(KeyboardInterrupt):
         tune(frozen, sample, epochs=2)
-    with pytest.raises(EgocacheError, match="is of a tuning with other settings"):
+    with pytest.raises(EgocacheError, match="belongs to a tuning with other settings"):
         tune(frozen, sample, epochs=3)
     shutil.copy("tuned.checkpoint", "whole.checkpoint")  # as a kill just after the commit leaves it
     assert (tune(frozen, sample, "whole", epochs=2), Path("whole.checkpoint").exists()) == (whole, False)
     Path("runs").mkdir()
     shutil.copy("tuned.checkpoint", "runs/frozen-lora.checkpoint")
     with monkeypatch.context() as patch:
-        patch.setattr(lora.Descent, "_learn", learn)
+        patch.setattr(lora.LoraTrainer, "_learn", learn)
         assert tune(frozen, sample, None, upper=1).path.name == "frozen-lora-2"
     resumed = tune(frozen, sample, epochs=2)
     assert (calls, Path("tuned.checkpoint").exists()) == ([0, 1, 2, 3, 3], False)

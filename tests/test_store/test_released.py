@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from commands import run
+from planted import build_head
 from safetensors.torch import load_file
 
 import egocache
@@ -18,7 +19,6 @@ from egocache.backbones.interface import open_weights
 from egocache.backbones.qwen.sizes import TINY
 from egocache.features.identity import identify_streams
 from egocache.recordings import Dataset
-from heads.models import build_head
 
 RELEASED = Path(__file__).parents[1] / "released" / "format-1"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())

@@ -10,7 +10,7 @@ from media_files import noise_wav, rttm_line, write_text
 import egocache
 import heads
 from egocache import EgocacheError, Inputs
-from heads.fitting import Fit
+from heads.fitting import PlannedFit
 from heads.studies import published
 from heads.studies.recipe import read_recipe
 
@@ -62,7 +62,7 @@ def test_only_what_differs_and_is_missing_is_extracted(sample):
 
 
 def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches, monkeypatch):
-    fitting = Fit.run
+    fitting = PlannedFit.run
 
     def stop_at_audio(self, reservation, execution):
         if "audio" in self.record["streams"]:
@@ -70,7 +70,7 @@ def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches,
         return fitting(self, reservation, execution)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Fit, "run", stop_at_audio)
+        patch.setattr(PlannedFit, "run", stop_at_audio)
         assert study(sample, "--caches", caches).status != 0
     before = files(runs := "studies/easycom-mine/runs") | {p: t for p, t in files(caches).items() if "zarr" in str(p)}
     assert study(sample, "--caches", caches).err.count(", done") == 2
@@ -193,22 +193,20 @@ def test_a_dry_run_refuses_a_folder_that_the_study_could_not_write(sample, mine,
     assert (result.status, message in result.err) == (1, True), result.err
 
 
-@pytest.mark.parametrize("extracted", [True])
-def test_a_dry_run_refuses_labels_that_an_arm_cannot_use(extracted):
+def test_a_dry_run_refuses_labels_that_an_arm_cannot_use():
     write_text("a.rttm", rttm_line("me", 0, 0.5))
     rows = (f"{split},{noise_wav('a.wav', 1)},a.rttm,me,{split}" for split in ("train", "dev"))
     inputs = Inputs(manifest=write_text("m.csv", "id,audio,labels,wearer,split", *rows, "test,a.wav,,,test"))
-    if extracted:
-        extract(inputs, "caches/m-tiny", frame_tokens=144)
+    extract(inputs, "caches/m-tiny", frame_tokens=144)
     for keys, message in [
         ('fusion = "audio"', "test recordings? (with|has) speech labels"),
-        ('fusion = "audio"\nfolds = 3', "folds = 3: give at most 2"),
+        ('fusion = "audio"\nfolds = 3', "has only 2 groups"),
         ('fusion = "audio"\neval = "dev"\ncalibrate = true', "needs a wearer onset in dev"),
-        ('fusion = "person-audio"\neval = "dev"', "it needs boxes"),
+        ('fusion = "person-audio"\neval = "dev"', "no recording has boxes"),
     ]:
         Path("r.toml").write_text(f'[arms.A]\nbackbone = "tiny"\n{keys}')
         with pytest.raises(EgocacheError, match=message):
-            heads.run_study("r.toml", inputs, extract=not extracted, dry_run=True)
+            heads.run_study("r.toml", inputs, extract=False, dry_run=True)
 
 
 def test_what_would_stop_a_study_later_stops_it_first(sample_copy):
