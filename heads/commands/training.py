@@ -13,11 +13,11 @@ from heads.commands import options as shared
 from heads.commands.options import choice, inputs_of, parse_seeds
 from heads.commands.output import show, show_report, show_trained
 from heads.fusions import FUSIONS
-from heads.settings import LABEL_RULES
+from heads.settings import CHOICES
 
 DATASET_NAMES, BACKBONE_NAMES = ("easycom", "ego4d"), ("qwen3b", "qwen7b", "minicpmo", "tiny")
 DTYPES = ("bfloat16", "float32")
-CHOICES = {"label_rule": LABEL_RULES, "eval": ("test", "dev"), "modality": ("both", "audio", "visual")}
+CHOICES = {"label_rule": CHOICES["label_rule"], "eval": ("test", "dev"), "modality": ("both", "audio", "visual")}
 CHOICES |= {"loss": ("ce", "bce")}
 
 Epochs = Annotated[int, Option(help="The number of passes over the training data. The last epoch is always kept.")]
