@@ -62,7 +62,7 @@ class Look:
 @dataclass(frozen=True)
 class VideoSource(Source):
     height: int  # as a player shows it
-    width: int  # likewise, banner included
+    width: int  # as a player shows it, with any banner
     look: Look
     codec: str  # and pixel format
     banner: int = 0  # columns cut from the left
@@ -156,7 +156,7 @@ class Recording:
         return sorted(done | {"mirrored" for each in self.video if each.look.mirrored})
 
     def until(self, time: Fraction) -> "Recording":
-        """As it would be had its media and boxes stopped just before this time."""
+        """The recording as it would be if its media and boxes had stopped just before this time."""
 
         def cut(sources: tuple[S, ...]) -> tuple[S, ...]:
             begun = [each for each in sources if each.offset + each.start < time] or sources[:1]

@@ -44,6 +44,8 @@ Minute = tuple[str, int]  # a recording's id, and which 300 of its cutoffs
 
 @dataclass(frozen=True)
 class TuningPass:
+    """The cutoffs of one block, which go through the language model together."""
+
     recording: str
     rows: range
     states: Callable[[], Tensor]  # [rows, layers, width], with the adapter as it is at the call
@@ -64,7 +66,7 @@ class Tunable:
         weights: str | Path | None = None,
         execution: Execution | None = None,
     ) -> None:
-        """`upper` adapts only the last so many layers. The adapter starts from PyTorch's random state."""
+        """With `upper`, only that many of the last layers are adapted. PyTorch's random state seeds the adapter."""
         try:
             import peft
         except ImportError:
@@ -123,14 +125,14 @@ class Tunable:
         return not before
 
     def passes(self, groups: Sequence[Sequence[Minute]]) -> Generator[list[TuningPass], None, None]:
-        """Each group's blocks, through the frozen towers. The next group decodes meanwhile."""
+        """Run each group's blocks through the frozen towers, while the next group is being decoded."""
         minutes, ahead = [minute for group in groups for minute in group], max(map(len, groups), default=0) + 1
         with closing(started_ahead(self._decode, minutes, ahead)) as decoding:
             for group in groups:
                 yield [each for minute in group for each in self._encode(minute, next(decoding))]
 
     def _blocks(self, minute: Minute) -> tuple[int, range]:
-        """Where its context starts, and its own."""
+        """The block at which the minute's context starts, and the minute's own blocks."""
         own = shard_blocks(minute[1], self._recordings[minute[0]])
         return Batcher(self._settings, 1).lead_in(own.start), own
 
@@ -160,7 +162,7 @@ class Tunable:
         return self._model.think(windows, media, self._settings.layers)
 
     def save(self, folder: str | Path) -> str:
-        """As a peft adapter, with its hashes, the weights under it and its recordings. Gives its short name."""
+        """Save a peft adapter that records its base weights and its recordings. Returns its short name."""
         self._config.save_pretrained(str(folder))
         tensors = {key: each.detach().cpu() for key, each in self.parameters.items()}
         Path(folder, lora.TENSORS).write_bytes(save(tensors, {"format": "pt"}))

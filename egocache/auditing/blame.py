@@ -5,7 +5,7 @@ from types import FrameType
 
 
 def raised_by_transformers(error: BaseException) -> bool:
-    """By whose code was last in charge. PyTorch and other libraries act for whoever called them."""
+    """Judge by whose code comes last in the traceback. PyTorch and other libraries count as their caller's."""
     if isinstance(error, ImportError) and (error.name or "").startswith("transformers"):
         return True
     owners = [_owner(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]

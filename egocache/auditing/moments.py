@@ -27,7 +27,7 @@ class RowRange(NamedTuple):
     values: np.ndarray
 
     def until(self, row: int) -> np.ndarray:
-        """Up to and including it."""
+        """The rows up to and including this one."""
         return self.values[: row + 1 - self.first]
 
 
@@ -42,14 +42,14 @@ class AuditedCutoff:
         return f"{self.recording.id} at {self.cutoff / plan.STEPS_PER_SECOND} s"
 
     def row(self, array: str) -> int:
-        """The last that the cutoff may see."""
+        """The last row of the array that the cutoff may see."""
         return (plan.count_slots(self.cutoff) if array in BY_SLOT else self.cutoff) - 1
 
     def cut_off(self) -> Recording:
         return self.recording.until(Fraction(self.cutoff, plan.STEPS_PER_SECOND))
 
     def decode(self, recording: Recording) -> list[Block]:
-        """From a block before the cutoff's window to the block of the next cutoff."""
+        """Decode from one block before the cutoff's window up to the block of the next cutoff."""
         first = max(0, plan.first_step(self.cutoff, self.settings.context) // plan.BLOCK_STEPS - 1)
         blocks = range(first, plan.count_blocks(min(self.cutoff + 1, recording.cutoffs)))
         size, earshot = frame_size_of(self.settings, recording.picture), earshot_of(self.settings)
@@ -76,7 +76,7 @@ class AuditedCutoff:
 
 
 def choose_moments(cache: Cache, known: list[Recording], settings: Settings, count: int) -> list[AuditedCutoff]:
-    """One in warm-up, and the others spread over the recordings and the phases of a block."""
+    """Pick one cutoff in a first block, and spread the others over the recordings and the steps of a block."""
     random, moments = np.random.default_rng(0), []
     for number in range(count):
         recording = known[number % len(known)]

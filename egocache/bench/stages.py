@@ -173,7 +173,7 @@ def files_to_cache(inputs: Inputs, settings: Settings, execution: Execution, out
 
 
 def _peak_host_memory() -> float | None:
-    """In GB."""
+    """The peak resident memory of this process, in GB."""
     if sys.platform == "win32":
         return None
     import resource

@@ -20,7 +20,7 @@ class Inputs:
     """Which recordings to read: a known dataset, or a manifest of your own."""
 
     dataset: str | None = None
-    root: str | Path | None = None  # default: $EASYCOM_ROOT, then data/easycom; likewise for Ego4D
+    root: str | Path | None = None  # default: $EASYCOM_ROOT, then data/easycom; $EGO4D_ROOT, then data/ego4d
     manifest: str | Path | None = None
     boxes: str | None = None  # EasyCom's "face" (default) or "head"
     channel: int | None = None  # from 1; default: EasyCom's 2, a manifest's column or the mean

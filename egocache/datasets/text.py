@@ -47,12 +47,12 @@ def as_name(text: str) -> str:
 
 
 def as_printable(text: str) -> str:
-    """Nor does an odd space or an invisible character make another name."""
+    """The name without odd spaces and invisible characters, so that they don't make it another name."""
     return as_name(text if text.isprintable() else "".join(filter(str.isprintable, " ".join(text.split())))).strip()
 
 
 def as_person(text: str) -> str:
-    """Nor does the ".0" that a column of numbers gains make another person."""
+    """A person's name without the ".0" that a spreadsheet may add to a column of numbers."""
     name = as_printable(text)
     return whole[1] if (whole := WHOLE_NUMBER.fullmatch(name)) else name
 
@@ -96,7 +96,7 @@ class Row:
         return number
 
     def microseconds(self, column: str) -> int:
-        """Or millionths of whatever unit the manifest states."""
+        """A time in microseconds, or in millionths of another unit where the manifest states one."""
         return round(self.number(column, " (in seconds)") * MICROSECONDS)
 
 

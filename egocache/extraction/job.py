@@ -38,7 +38,7 @@ class Summary:
     cutoffs_by_split: Mapping[str, int]
     whole_blocks: int
     size: int  # of the streams' arrays, in bytes
-    free_space: int  # where the cache goes, in bytes
+    free_space: int  # on the disk where the cache goes, in bytes
     extracted: int  # cutoffs that went through the model this time
     faults: Mapping[str, str]  # why each failed recording did, by id
     widths: Mapping[str, int] = field(default_factory=dict)  # of each stream's vectors

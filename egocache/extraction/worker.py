@@ -100,7 +100,7 @@ class Worker:
         return model
 
     def _extract(self, claim: Claim) -> bool:
-        """False where another process holds the recording."""
+        """Extract what one recording lacks. Returns False if another process holds it."""
         left = claim.recording.cutoffs
         try:
             if (todo := claim.todo.result()) is None:

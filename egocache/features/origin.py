@@ -28,7 +28,7 @@ def find_origin(inputs: Inputs, cache: Cache) -> tuple[Inputs, Dataset]:
 
 
 def require_same_media(cache: Cache, recording: Recording, trust_times: bool = False) -> None:
-    """As far as the cache's streams depend on them. With `trust_times`, a file that looks unchanged isn't hashed."""
+    """Refuse other media than the cache's. With `trust_times`, a file that looks unchanged isn't hashed again."""
     record = read_record(open_folder(cache.path), recording.id, cache.streams) or {}
     now = describe_recording(recording, record.get("sources", []) if trust_times else [])
     used = {key for stream in cache.streams.values() for key in stream.settings}

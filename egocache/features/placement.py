@@ -18,7 +18,7 @@ BATCH_SIZES = (10, 6, 5, 3, 2, 1)  # each divides a shard
 GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 24_000, 6_000
 # A pass's peak, in vectors of the MLP's width for each token. Fitted to peaks measured on a GPU.
 ACTIVATIONS = 8
-KEPT_FOR_GRADIENTS = 6  # likewise, in each layer
+KEPT_FOR_GRADIENTS = 6  # such vectors for each token, in each layer
 OVERHEAD = 1.5e9  # bytes for CUDA and the video decoders, or for the libraries on a CPU
 ENCODER_BYTES = 1e9
 
@@ -76,7 +76,7 @@ def place(settings: Settings, device: torch.device, execution: Execution, traini
 
 
 def _count_weights(sizes: Layout, streams: Collection[str]) -> int:
-    """Those that reach the device, which the embedding table doesn't."""
+    """Count the weights that go to the device. The embedding table stays behind."""
     parts = tuple(f"{sizes.prefix}{part}." for part in sizes.needed_parts(streams))
     shapes = sizes.needed_shapes().items()
     return sum(math.prod(shape) for key, shape in shapes if key.startswith(parts) and "embed_tokens" not in key)

@@ -76,7 +76,7 @@ class LiveFeatures:
         self._rows.restart(zero)
 
     def add_frame(self, picture: Frame, time: Time) -> None:
-        """Upright RGB bytes [height, width, 3], or a function that gives them if the frame is ever shown."""
+        """Add a frame as upright RGB bytes [height, width, 3], or as a function that gives them when needed."""
         if self._picture is None:
             raise EgocacheError("to take frames, give `picture=(height, width)` at the start")
         if not callable(picture):
@@ -86,7 +86,7 @@ class LiveFeatures:
         _queue(self._frames, (_exact(time), picture), MAX_WAITING_BYTES / (3 * math.prod(self._picture)))
 
     def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
-        """By person: x1, y1, x2 and y2 in the picture's pixels."""
+        """Add each visible person's box at this time, as x1, y1, x2 and y2 in the picture's pixels."""
         if not self._boxed or self._picture is None:
             raise EgocacheError("to take boxes, give `boxes=True` and `picture` at the start")
         edges = {person: np.array(box, np.float32) for person, box in boxes.items()}
@@ -95,7 +95,7 @@ class LiveFeatures:
         _queue(self._boxes, (_exact(time), {person: box.tolist() for person, box in edges.items()}), MAX_WAITING_BOXES)
 
     def add_sound(self, samples: np.ndarray, time: Time | None = None, *, skip: bool = False) -> list[Cutoff]:
-        """Mono floats or integers, which start at `time` or else follow on. Gives the cutoffs that they complete.
+        """Add mono samples, which start at `time` or else follow the last. Returns the cutoffs that they complete.
 
         With `skip`, the language model runs only at block boundaries, and the other cutoffs may come out later.
         """
@@ -170,7 +170,7 @@ class LiveFeatures:
 
 
 def _queue(waiting: deque, item: tuple[Fraction, object], limit: float) -> None:
-    """In order of time. One from well before the last means that the clock went back."""
+    """Insert an item in order of time. If it lies well before the last one, the clock went back."""
     if waiting and item[0] < waiting[-1][0] - GAP:
         waiting.clear()
     if len(waiting) >= limit:

@@ -29,7 +29,7 @@ def in_order(pieces: Iterator[MediaPiece], audio: bool, video: bool, patience: f
 
 
 def _by_clock(pieces: Iterator[MediaPiece], patience: float) -> Iterator[tuple[int, MediaPiece]]:
-    """Each with how often the clock has gone back. What a stream still brings from the old clock is left out."""
+    """Pair each piece with how often the clock has gone back, and drop late pieces from the old clock."""
     jumps, last = [0, 0], [-math.inf, -math.inf]
     for piece in pieces:
         own, other = (0, 1) if piece.picture is None else (1, 0)

@@ -63,7 +63,7 @@ class RowMaker:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def _load(self, settings: Settings, plain: bool) -> tuple[Settings, Model, np.ndarray | None]:
-        """With it, a place for one block's frames."""
+        """Load one model, and set aside room for one block's frames at its size."""
         log.info(placement.place(settings, self._device, Execution(batch=1, plain=plain)))
         require_same(self._streams, settings, checkpoint := open_weights(settings), "the run")
         model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
@@ -93,7 +93,7 @@ class RowMaker:
             frames[place] = 0 if picture is None else resize(picture, frames.shape[1:3])
 
     def take(self, samples: np.ndarray, real: bool, skip: bool) -> list[Cutoff]:
-        """One step's sound, after any slot that its cutoff sees."""
+        """Take one step's sound. Any new slot that its cutoff sees must have been shown first."""
         if not (step := self._taken % plan.BLOCK_STEPS):
             self._sound = np.zeros((plan.BLOCK_STEPS, plan.STEP_SAMPLES), np.float32)
             self._real = np.zeros(plan.BLOCK_STEPS, bool)

@@ -64,7 +64,7 @@ class LiveSource:
     def _read(
         self, address: str, format: str | None, options: dict[str, str], placed: Mapping[int, Source]
     ) -> Generator[MediaPiece | None, None, None]:
-        """None once the source is open, and then its pieces."""
+        """Yield None as soon as the source is open, and after that its pieces."""
         timeout = None if self.is_file else TIMEOUT + 1  # frees the socket of a stream that we have given up on
         try:
             self._media = media = av.open(address, "r", format, options, timeout=timeout, **LENIENT_TAGS)

@@ -175,7 +175,7 @@ def _mix(planes: np.ndarray, where: object) -> np.ndarray:
 
 
 def as_float(samples: np.ndarray, stored_as: np.dtype) -> np.ndarray:
-    """With full scale at 1."""
+    """Convert samples to float32, with full scale at 1."""
     samples, full_scale = samples.astype(np.float32), 2 ** (8 * stored_as.itemsize - 1)
     if stored_as.kind == "f":
         return samples

@@ -50,7 +50,7 @@ class Decoders:
                 self._changed.notify_all()
 
     def engine(self) -> HWAccel:
-        """For the calling thread. It shares PyTorch's context: two would take turns on the GPU, and cost memory."""
+        """A GPU decoder for this thread. It shares PyTorch's CUDA context, as a second would cost time and memory."""
         torch.cuda.set_device(self.gpu)
         torch.zeros(1, device="cuda")  # makes the context current here
         options: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}

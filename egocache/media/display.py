@@ -38,7 +38,7 @@ def look_of(stream: av.VideoStream, frame: av.VideoFrame, where: object) -> Look
 
 
 def shown_size(frame: av.VideoFrame, look: Look) -> tuple[int, int]:
-    """Height and width."""
+    """The height and width at which a player shows the frame."""
     size = frame.height, _stretched_width(frame, look)
     return size[::-1] if look.turns % 2 else size
 

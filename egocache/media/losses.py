@@ -53,7 +53,7 @@ class SoundLosses:
             )
 
     def _time(self, place: int) -> str:
-        """In the file, as a player counts."""
+        """The time of a sample within its file, as a player shows it."""
         source = self._source
         return f"{max(0, place / source.rate - source.offset - source.start):.1f}"
 

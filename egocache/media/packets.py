@@ -54,7 +54,7 @@ def read_packets(source: VideoSource, first: int) -> Generator[TimedPacket, None
 
 
 class Decoder:
-    """For any run of one stream's packets that begins with a keyframe. It keeps no file open."""
+    """Decodes any run of one stream's packets that begins with a keyframe. It keeps no file open."""
 
     def __init__(self, source: VideoSource, threads: int, engine: HWAccel | None, midway: bool) -> None:
         with open_media(source.path, engine) as media:

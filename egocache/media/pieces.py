@@ -24,7 +24,7 @@ class PacketRun:
 
 
 def cut(source: VideoSource, since: Fraction) -> Generator[PacketRun, None, None]:
-    """Reads the file once."""
+    """Cut the stream into runs of packets at keyframes, reading the file only once."""
     first, opening, size, seam = first_needed(source, since), None, 0, 0
     held: list[TimedPacket] = []
     begin = latest = max(since, source.offset + source.start)
@@ -47,7 +47,7 @@ def cut(source: VideoSource, since: Fraction) -> Generator[PacketRun, None, None
 
 
 def decode_piece(piece: PacketRun, decoder: Decoder, source: VideoSource, since: Fraction) -> Iterator[TimedFrame]:
-    """Its frames from seam to seam, both included."""
+    """Decode one run's frames, including the keyframes that it shares with its neighbours."""
     packets = read_packets(source, piece.first) if piece.packets is None else piece.packets
     frames = decoder.decode(packets, since if piece.opening is None else piece.opening)
     if (opening := piece.opening) is not None:

@@ -79,7 +79,7 @@ class _FrameReader:
             yield from itertools.chain.from_iterable(files)
 
     def split(self, source: VideoSource) -> Generator[SmallFrame, None, None]:
-        """After any trouble one decoder starts over, and it alone judges whether the file is bad."""
+        """Decode one file in pieces. After any error a single decoder starts over, and decides if the file is bad."""
         given = 0
         with suppress(*GPU_ERRORS), closing(self._pieces(source)) as frames:
             for frame in frames:
@@ -183,7 +183,7 @@ def _suits_gpu(sources: Sequence[VideoSource], size: tuple[int, int], decoders: 
 def _from_gpu(
     source: VideoSource, size: tuple[int, int], since: Fraction, threads: int, decoders: Decoders
 ) -> Generator[SmallFrame, None, None]:
-    """Where the GPU gives up, perhaps for want of memory, the cores go on. They also judge whether the file is bad."""
+    """Decode on the GPU. If it fails, perhaps for lack of memory, the CPU goes on and decides if the file is bad."""
     last = None
     try:
         for last in _shown(source, size, since, 1, decoders.engine()):

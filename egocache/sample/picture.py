@@ -33,7 +33,7 @@ class Scene:
             self._ellipse(self._room, self._banner / 2, place * height / 4, radius, radius, SKIN[guest], left=0)
 
     def boxes(self, frame: int, margin: float = 1.0) -> dict[int, tuple[int, int, int, int]]:
-        """In pixels that count the banner, for the faces in view."""
+        """The boxes of the faces in view, in pixels that count the banner."""
         sway = 0.55 * math.sin(frame / FRAME_RATE * 1.3)
         half_width, half_height, y = 0.11 * self._height * margin, 0.14 * self._height * margin, 0.45 * self._height
         centres = {

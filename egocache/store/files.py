@@ -46,7 +46,7 @@ class Lock:
         self._first_try: float | None = None
 
     def take(self) -> bool:
-        """False while another process holds it."""
+        """Try to take the lock. Returns False while another process holds it."""
         self._first_try = self._first_try or time.monotonic()
         try:
             self._lock.acquire(blocking=False)

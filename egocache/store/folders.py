@@ -41,7 +41,7 @@ class Folder(ABC):
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None:
-        """All or nothing. One thread at a time may write through one folder."""
+        """Write the whole file or none of it. Only one thread at a time may write through one folder."""
 
     @abstractmethod
     def names(self) -> set[str]: ...

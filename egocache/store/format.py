@@ -118,7 +118,7 @@ def known_arrays() -> set[str]:
 
 
 def own_arrays(stream: str) -> set[str]:
-    """Those that it shares with no other stream."""
+    """The arrays that the stream shares with no other stream."""
     return set(fullest_layouts(stream)).difference(*(fullest_layouts(other) for other in STREAMS if other != stream))
 
 

@@ -233,7 +233,7 @@ def ranks(layouts: Mapping[str, format.ArrayLayout]) -> dict[str, int]:
 
 
 def stream_files(record: Record, stream: str) -> list[str]:
-    """All that the stream has when it is finished. A later release's is given every file that is no other's."""
+    """The files of a finished stream. An unknown stream is given every file that belongs to no other."""
     if stream not in format.STREAMS:
         arrays = {name: own["arrays"].keys() for name, own in record["streams"].items()}
         others = tuple(f"{format.FEATURES}/{array}/" for array in set().union(*arrays.values()) - arrays[stream])

@@ -43,7 +43,7 @@ def is_our_recording(folder: Folder) -> bool:
 
 
 def _may_replace(folder: Folder, name: str, among_ours: bool) -> bool:
-    """Of cache.json or recording.json. Well-formed JSON without our signature is someone else's, wherever it lies."""
+    """Whether cache.json or recording.json is ours. Well-formed JSON without our signature never is."""
     if SIGNATURE.search(data := folder.read(name, metadata.MAX_JSON_BYTES) or b""):
         return True
     with suppress(Malformed):
@@ -80,7 +80,7 @@ def _is_as_listed(folder: Folder, record: Record, name: str) -> bool:
 
 
 def stored_streams(folder: Folder, record: Record | None, unknown: Collection[str] = ()) -> set[str]:
-    """Those with features in a recording's folder. `unknown` are the cache's streams from a later release."""
+    """The streams that have features in a recording's folder. `unknown` are those from a later release."""
     features = folder / format.FEATURES
     if record is None and not is_our_recording(folder):
         return set()

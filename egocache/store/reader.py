@@ -144,7 +144,7 @@ class CachedRecording:
         return self._opened[array]
 
     def _checked(self, array: ShardedArray) -> ShardedArray:
-        """Its shape must follow from the recording and the stream, and its files must be large enough to hold it."""
+        """Check that the shape follows from the recording and the stream, and that the files can hold it."""
         stream, free = self._stream_of[array.name], (*array.shape[1:], 1, 1)
         grid = (free[0], free[1]) if array.name == "visual" else (1, 1)
         tracks = free[0] if array.name.startswith("person") else 1

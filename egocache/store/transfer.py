@@ -137,7 +137,7 @@ def _assemble(origins: Sequence[SourceCache], index: Index, destination: str | P
 
 
 def _check_target(target: Folder, index: Index) -> None:
-    """It must be empty or an earlier copy, whose cache.json may be damaged: that is what a second copy is for."""
+    """Accept only an empty folder or an earlier copy. Its cache.json may be damaged, since copying repairs it."""
     if (there := ownership.existing_index(target)) is not None:
         same = there == index
     else:

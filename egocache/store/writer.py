@@ -27,7 +27,7 @@ from egocache.store.sources import check_unchanged, describe_recording
 
 
 class RecordingWriter:
-    """Opening one, under the recording's lock, brings the folder in line with the input and keeps what still holds."""
+    """Writes one recording, under its lock. Opening it drops what the input has outdated, and keeps the rest."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class RecordingWriter:
             log.warning(f"{cause}, so {self.recording.id} is extracted again")
 
     def _unrecorded_files(self) -> set[str]:
-        """Where the record is lost: the files of our own arrays, if the folder is ours."""
+        """The files of our own arrays in a folder of ours whose recording.json is lost."""
         if not ownership.is_our_recording(LocalFolder(self._folder)):
             return set()
         paths = (
@@ -131,7 +131,7 @@ class RecordingWriter:
         return set(filter(metadata.FILE_NAME.fullmatch, names))
 
     def _delete(self, names: Iterable[str]) -> None:
-        """With the folders that they leave empty."""
+        """Delete files, and the folders that they leave empty."""
         for path in (self._folder / name for name in names):
             path.unlink(missing_ok=True)
             for parent in path.relative_to(self._folder).parents[:-1]:
@@ -228,7 +228,7 @@ class RecordingWriter:
         self._record["files"][name] = metadata.file_entry(data)
 
     def _is_whole(self, record: metadata.Record, name: str) -> bool:
-        """By its size, which keeps a finished cache a quick no-op, or by its hash where `verify` found damage."""
+        """Judge a file by its size, which is quick, or by its hash where `verify` has found damage."""
         path = self._folder / name
         try:
             if self._suspect:

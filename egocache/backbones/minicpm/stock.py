@@ -44,7 +44,7 @@ class Processor:
 
 
 def stock_model(config: dict[str, Any]) -> Any:
-    """Its modules have the checkpoint's names."""
+    """Assemble the model from stock modules, under the names that the checkpoint gives them."""
 
     def chosen(section: dict[str, Any], names: str) -> dict[str, Any]:
         return {name: section[name] for name in names.split()} | {"attn_implementation": "sdpa"}

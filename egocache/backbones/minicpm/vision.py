@@ -59,7 +59,7 @@ class VisionTower:
         return self.encode(self._ops.upload(frames)[chosen] / 127.5 - 1)
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """From normalised [frames, height, width, 3]."""
+        """Encode normalised pixels, [frames, height, width, 3]."""
         ops, count, rows, columns = self._ops, len(pixels), pixels.shape[1] // PATCH, pixels.shape[2] // PATCH
         patches = pixels.to(ops.dtype).reshape(count, rows, PATCH, columns, PATCH, 3).permute(0, 1, 3, 5, 2, 4)
         positions = self._table[ops.upload(table_places(rows, columns, self._sizes.buckets).numpy())]

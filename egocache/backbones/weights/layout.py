@@ -127,7 +127,7 @@ def gated_mlp_shapes(layer: str, stack: Stack, bias: bool) -> Shapes:
 
 
 def attention_shapes(stack: Stack) -> Shapes:
-    """Of a language model's projections, by their letter."""
+    """The shapes of a language model's attention projections, by their letter."""
     narrow, square = (stack.kv_heads * stack.head_width, stack.width), (stack.width, stack.width)
     return {"q": square, "k": narrow, "v": narrow, "o": square}
 

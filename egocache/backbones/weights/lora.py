@@ -81,7 +81,7 @@ class Adapter:
 
 
 def write_history(folder: Path, history: Mapping[str, Any]) -> None:
-    """It vouches for peft's two files, and so carries its own checksum."""
+    """Write our own file beside peft's two. It holds their hashes, so it carries a checksum of itself."""
     content = {**history, "files": {name: _hash_file(folder / name) for name in (CONFIG, TENSORS)}}
     (folder / HISTORY).write_text(json.dumps(content | {"checksum": digest(content)}, indent=1))
 

@@ -101,7 +101,7 @@ def _likely_cause(column: str, times: np.ndarray, media: Recording, guess: bool,
 
 
 def _from_frames(row: Row, numbers: np.ndarray, media: Recording) -> np.ndarray:
-    """By each frame's own timestamp, so a variable rate is no trouble. Past the ends the mean rate goes on."""
+    """Turn frame numbers into times by each frame's own timestamp, and beyond the ends by the mean rate."""
     times = np.array([time for source in media.video for time in frame_times(source)], float)
     if len(times) < 2:
         raise EgocacheError(f"{row.where}: counts time in frames, but has no video whose frames could be counted")

@@ -20,7 +20,7 @@ class PlacedMedia(NamedTuple):
 
 
 def place_files(videos: Sequence[Path], audios: Sequence[Path], track: int | None) -> PlacedMedia:
-    """Without `audios`, the videos' own sound is used."""
+    """Put a row's files end to end on one clock. Without `audios`, the videos' own sound is used."""
     pictures, sounds = list(map(_probe_picture, videos)), [_probe_sound(path, track) for path in audios]
     for later in pictures[1:]:
         if (later.height, later.width) != (pictures[0].height, pictures[0].width):

@@ -132,7 +132,7 @@ def _read_tiered(path: Path) -> TierFile:
 
 
 def _read_speech(path: Path) -> dict[str, list[Utterance]]:
-    """By recording, from RTTM or a table."""
+    """Read the speech in an RTTM file or a table, grouped by the recording that it names."""
     if path.suffix.lower() not in (".rttm", *TABLES):
         raise EgocacheError(f"{path}: speech labels must be an .rttm, .TextGrid, .eaf or .csv file")
     by_recording: dict[str, list[Utterance]] = {}

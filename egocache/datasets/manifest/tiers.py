@@ -43,7 +43,7 @@ class TierFile:
     origins: Sequence[tuple[PureWindowsPath, int]] = ()  # each linked file's millisecond at the labels' zero
 
     def on(self, media: Sequence[Path]) -> list[Tier]:
-        """With times from the start of these files."""
+        """The tiers, with their times counted from the start of these media files."""
         shift = 1000 * _time_origin(self.path, self.origins, media)
         return [replace(tier, spans=tuple((a + shift, b + shift) for a, b in tier.spans)) for tier in self.tiers]
 
@@ -62,7 +62,7 @@ def read_textgrid(path: Path) -> TierFile:
         return parse_microseconds(take(False), "a time", str(path))
 
     def count() -> range:
-        """It follows the start and the end of what holds the items."""
+        """Read a number of items, which the file gives after the start and end times of their container."""
         return range(int([parse_number(take(False), "a time or count", str(path)) for _ in range(3)][-1]))
 
     if list(itertools.islice(tokens, 2))[1:] != ['"TextGrid"']:
