@@ -11,6 +11,7 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
@@ -65,8 +66,10 @@ def styled() -> Iterator[None]:
 def render(figure: Figure, name: str, title: str, note: str, caveats: str) -> RenderedFigure:
     """Write the figure as SVG and as PDF. The PDF may be used without the page, so the caveats are printed on it."""
     svg, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    figure.set_layout_engine(None)  # the layout is done, and doing it again would take as long as drawing
+    FigureCanvasSVG(figure).print_svg(
+        svg, metadata={"Date": None}
+    )  # `savefig` would draw it twice, once for the layout
+    figure.set_layout_engine(None)  # the PDF reuses that layout
     width, height = figure.get_size_inches()
     if caveats:
         text = textwrap.fill(printable(caveats), 150)

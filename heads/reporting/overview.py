@@ -97,15 +97,20 @@ def _prior_scores(share: Mapping[str, list[float | None]]) -> dict[str, float | 
 
 def _verdict(run: Run, scores: Scores) -> str:
     """Say which way the scores differ. There are no intervals here, so it never calls a difference real."""
-    dense, sentences = scores["mean_map"], []
-    if dense["prior"] is not None:
-        gain = round(dense["mean"], 1) - round(dense["prior"], 1)
-        size = f"{abs(gain):.1f} points {'above' if gain > 0 else 'below'}" if gain else "the same as"
-        sentences.append(f"Its mean mAP is {size} the prior's.")
+    gaps = [_gap(scores["mean_map"], "mean mAP", "prior"), _gap(scores.get("onset_ap", {}), "onset AP", "control")]
+    sentences = [f"Its {', and its '.join(filter(None, gaps))}."] if any(gaps) else []
     if "onset_ap" in scores:
         *_, entries, recall = scores.values()
         sentences.append(_on_interruptions(run.metrics["events"]["counts"], entries, recall))
     return " ".join([*sentences, "These differences have no error bars, so a small one may be chance."])
+
+
+def _gap(score: Mapping[str, Any], name: str, beside: str) -> str | None:
+    if score.get("mean") is None or score.get(beside) is None:
+        return None
+    gain = round(score["mean"], 1) - round(score[beside], 1)  # of the numbers as they are printed
+    size = f"{abs(gain):.1f} points {'above' if gain > 0 else 'below'}" if gain else "the same as"
+    return f"{name} is {size} the {'best control' if beside == 'control' else beside}'s"
 
 
 def _on_interruptions(counts: Mapping[str, Any], entries: Mapping[str, Any], recall: Mapping[str, Any]) -> str:
@@ -125,5 +130,5 @@ def _on_interruptions(counts: Mapping[str, Any], entries: Mapping[str, Any], rec
 
     return (
         f"It makes {than(entries, 'fewer false entries than', 'as many false entries as', 'more false entries than')} "
-        f"the best control, and catches {than(recall, 'fewer', 'as many', 'more')} onsets."
+        f"the best control, while catching {than(recall, 'fewer', 'as many', 'more')} onsets."
     )

@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from commands import fit, run
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
 from planted import noise, speech_in_bins, talking, write_cache
 from praatio import textgrid
 from pympi import Eaf
@@ -41,10 +43,11 @@ def page(tmp_path_factory):
     """Of runs and recordings whose names would do harm if they didn't stay text."""
     folder = tmp_path_factory.mktemp("report")
     names = {"train": "train", "dev": "dev", GROUP: "test", "other": "test"}
-    cache = write_cache(folder / "cache", {name: (split, *talking(len(name), 900)) for name, split in names.items()})
-    runs = [fit(cache, folder / name, kind, calibrate=True) for name, kind in (("base", "global"), (RUN_NAME, "tsva"))]
+    cache = write_cache(folder / "cache", {name: (split, *talking(len(name), 450)) for name, split in names.items()})
+    fusions = {"base": "global", RUN_NAME: "tsva"}
+    runs = [fit(cache, folder / name, fusion, calibrate=True, epochs=2, lr=1e-3) for name, fusion in fusions.items()]
     shutil.rmtree(cache)
-    return heads.write_report(runs, folder / "report.html")
+    return heads.write_report(runs, folder / "report.html", resamples=100)
 
 
 def test_the_page_alone_in_a_browser(page):
@@ -130,7 +133,7 @@ def test_the_events_open_in_praat_s_and_elan_s_formats(page):
 
 
 def test_the_sample_of_events_is_seeded():
-    truth = Truth([Timeline("r", "r", 6000, 3, talking(0, 6000)[1])], "half")
+    truth = Truth([Timeline("r", "r", 4000, 3, talking(0, 4000)[1])], "half")
 
     def sample(name, seed):
         Path(name).mkdir()
@@ -198,18 +201,29 @@ def test_a_band_of_the_seeds_spread_stays_between_0_and_100(deaf_and_keen):
     assert set(band.get_paths()[0].vertices[:, 1]) == {0, 100}
 
 
+def test_a_figure_is_drawn_once_for_each_format():
+    figure, draws = Figure(layout="constrained"), []
+    figure.add_artist(counter := Artist())
+    counter.draw = draws.append
+    rendered = figures.render(figure, "name", "Title", "", "")
+    assert (len(draws), rendered.svg[:5], rendered.pdf[:5]) == (2, b"<?xml", b"%PDF-")
+
+
 def test_a_run_with_no_events_still_gets_a_page():
     recordings = {
         split: (split, noise(np.random.default_rng(0), 4), speech_in_bins([2])) for split in ("train", "test")
     }
     fit(write_cache(Path("cache"), recordings), "run", "sva")
-    assert run("heads", "report", "run", "run").status == 0
+    printed = json.loads(run("heads", "report", "run", "run", "--resamples", 100, "--json").out)
+    assert (printed["report"], printed["files"], printed["synthetic"]) == ("report.html", "report-files", True)
     assert "it needs an exchange and an onset" in Path("report.html").read_text()
     assert not re.search(r">-?nan\b", Path("report.html").read_text())
 
 
-def test_nothing_of_the_user_s_is_overwritten(deaf_and_keen):
-    command = "heads", "report", deaf_and_keen[0].path, "--resamples", 100
+def test_nothing_of_the_user_s_is_overwritten():
+    one_onset = noise(np.random.default_rng(0), 20), speech_in_bins([0] * 10 + [1] * 5)
+    fit(write_cache(Path("cache"), {split: (split, *one_onset) for split in ("train", "test")}), "run", "prior")
+    command = "heads", "report", "run", "--resamples", 100
     Path("mine.html").write_text("mine")
     assert "is not a report" in run(*command, "--out", "mine.html").err
     assert run(*command).status == run(*command).status == 0

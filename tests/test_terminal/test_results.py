@@ -57,8 +57,8 @@ def with_events(fitted, entries=2.0, recall=80.0, **counts):
 @pytest.mark.parametrize(
     ("changes", "verdict"),
     [
-        ({}, "fewer false entries than the best control, and catches more onsets"),
-        ({"recall": 40}, "fewer false entries than the best control, and catches fewer onsets"),
+        ({}, "fewer false entries than the best control, while catching more onsets"),
+        ({"recall": 40}, "fewer false entries than the best control, while catching fewer onsets"),
         ({"entries": 6}, "more false entries than the best control"),
         ({"entries": None}, "can't be compared"),
         ({"onsets": 1}, "With 1 onset and 3.0 minutes of talk between others, there is too little data"),
@@ -67,6 +67,14 @@ def with_events(fitted, entries=2.0, recall=80.0, **counts):
 )
 def test_the_verdict_follows_the_numbers(deaf_and_keen, changes, verdict):
     assert verdict in heads.run_info(with_events(deaf_and_keen[1], **changes))["verdict"]
+
+
+def test_the_verdict_says_when_a_control_is_ahead(deaf_and_keen):
+    metrics = (deaf := deaf_and_keen[0]).metrics
+    behind = round(metrics["events"]["controls"]["recency"]["onset_ap"], 1) - round(
+        metrics["events"]["mean"]["onset_ap"], 1
+    )
+    assert f"its onset AP is {behind:.1f} points below the best control's" in heads.run_info(deaf)["verdict"]
 
 
 def test_a_rate_over_too_little_time_is_a_dash_and_a_count_is_whole(deaf_and_keen):
