@@ -17,8 +17,6 @@ from heads.settings import CHOICES
 
 DATASET_NAMES, BACKBONE_NAMES = ("easycom", "ego4d"), ("qwen3b", "qwen7b", "minicpmo", "tiny")
 DTYPES = ("bfloat16", "float32")
-CHOICES = {"label_rule": CHOICES["label_rule"], "eval": ("test", "dev"), "modality": ("both", "audio", "visual")}
-CHOICES |= {"loss": ("ce", "bce")}
 
 Epochs = Annotated[int, Option(help="The number of passes over the training data. The last epoch is always kept.")]
 LearningRate = Annotated[float, Option(help="The peak learning rate, which is reached after a warm-up.")]

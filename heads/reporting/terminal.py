@@ -50,7 +50,8 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
         where = "dev" if run.thresholds else "the scored data, which flatters (see --calibrate)"
         note += (
             " The controls are simple rules, and all but random read past speech labels. A false entry is starting "
-            f"to speak while others talk to each other. Thresholds were set for {DEFAULT_RECALL}% onset recall on {where}."
+            f"to speak while others talk to each other. "
+            f"Thresholds were set for {DEFAULT_RECALL}% onset recall on {where}."
         )
     return Table("main", _heading(run), ["", "This run", "Prior", "Best control", ""], rows, note)
 
