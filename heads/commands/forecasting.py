@@ -1,7 +1,6 @@
 """The commands that forecast on new media, `predict` and `live`, and `bench`, which times them."""
 
 import json
-import logging
 import signal
 import sys
 from collections import Counter
@@ -14,15 +13,14 @@ import egocache
 import heads
 from egocache import EgocacheError
 from heads.commands import options as shared
-from heads.commands.options import choice
+from heads.commands.options import BACKBONE_NAMES, choice
 from heads.commands.output import show
-from heads.commands.training import BACKBONE_NAMES
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
-from heads.wording import plural
+from heads.wording import log, plural
 
 MAX_SPEED = 1000
-log = logging.getLogger("heads")
+MARKS = ("random_weights", "synthetic")  # a line of `live` has each only if it is true
 
 Channel = Annotated[int | None, Option(help="The audio channel to use, from 1. The default is the mean of all.")]
 Recall = Annotated[int, choice("Use the entry threshold that caught this percent of onsets on dev", PROTOCOL.recalls)]
@@ -121,7 +119,7 @@ def live(
         device=device,
     )
     log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
-    marks = {name: True for name in ("random_weights", "synthetic") if getattr(fitted, name)}
+    marks = {name: True for name in MARKS if getattr(fitted, name)}
     write = json.dumps if as_json or not sys.stdout.isatty() else _labelled
     for decision, lag in follow(session, arrivals):
         decided, forecast = True, decision.forecast.astype(float).round(6).tolist()
@@ -133,7 +131,8 @@ def live(
 
 def _labelled(line: dict[str, Any]) -> str:
     scores = "  ".join(f"{name} {score:.2f}" for name, score in line["next"].items())
-    return f"{line['time']:7.1f} s  {line['action'] or '-':6}  {scores}  lag {line['lag']:.2f} s"
+    marks = "".join(f"  ({mark.replace('_', ' ')})" for mark in MARKS if mark in line)
+    return f"{line['time']:7.1f} s  {line['action'] or '-':6}  {scores}  lag {line['lag']:.2f} s{marks}"
 
 
 def bench(

@@ -10,13 +10,11 @@ import heads
 from egocache import EgocacheError
 from heads import Execution, Settings, Tuning
 from heads.commands import options as shared
-from heads.commands.options import choice, inputs_of, parse_seeds
+from heads.commands.options import BACKBONE_NAMES, DATASET_NAMES, DTYPES, choice, inputs_of, parse_seeds
 from heads.commands.output import show, show_report, show_trained
 from heads.fusions import FUSIONS
 from heads.settings import CHOICES
-
-DATASET_NAMES, BACKBONE_NAMES = ("easycom", "ego4d"), ("qwen3b", "qwen7b", "minicpmo", "tiny")
-DTYPES = ("bfloat16", "float32")
+from heads.studies.recipe import shipped
 
 Epochs = Annotated[int, Option(help="The number of passes over the training data. The last epoch is always kept.")]
 LearningRate = Annotated[float, Option(help="The peak learning rate, which is reached after a warm-up.")]
@@ -171,7 +169,7 @@ def tune(
 
 
 def study(
-    recipe: Annotated[str, Argument(help="A recipe's TOML file, or the name of a shipped one such as main.")],
+    recipe: Annotated[str, Argument(help=f"A recipe's TOML file, or one that we ship: {', '.join(shipped())}.")],
     dataset: Annotated[
         str | None, choice("The dataset to study", DATASET_NAMES, then="The default is easycom.")
     ] = None,
@@ -218,7 +216,7 @@ def study(
         execution=Execution(device=device, memory=memory, plain=plain, audit=audit),
         dry_run=dry_run,
     )
-    plan = {"plan": done.plan, "size": done.size}
+    plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size}
     if done.report:
         show_report(as_json, done.report, plan | runs_info(done.runs), describe_runs(done.runs))
     else:

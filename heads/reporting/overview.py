@@ -24,6 +24,7 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
     return {
         "path": str(run.path),
         "fusion": run.settings.fusion,
+        "description": run.settings.row.summary,
         "parameters": run.parameters,
         "features": {
             name: {

@@ -32,7 +32,7 @@ def describe_briefly(run: Run) -> str:
     info = run_info(run)
     rest = f"For every score, run: heads eval {shlex.quote(str(run.path))}"
     verdict = textwrap.fill(f"Verdict: {info['verdict']}", TEXT_WIDTH)
-    return "\n".join([as_text(_main_scores(run, info)), "", verdict, *info["caveats"], "", rest])
+    return "\n".join([as_text(_main_scores(run, info)), "", verdict, *info["caveats"], rest])
 
 
 def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
@@ -49,9 +49,8 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
     if info["counts"]:
         where = "dev" if run.thresholds else "the scored data, which flatters (see --calibrate)"
         note += (
-            " The controls are simple rules, and all but random read past speech labels. A false entry is starting "
-            f"to speak while others talk to each other. "
-            f"Thresholds were set for {DEFAULT_RECALL}% onset recall on {where}."
+            " The controls are simple rules; all but random read past speech labels. A false entry is starting while "
+            f"others talk to each other. Thresholds aim at {DEFAULT_RECALL}% onset recall on {where}."
         )
     return Table("main", _heading(run), ["", "This run", "Prior", "Best control", ""], rows, note)
 
@@ -72,7 +71,7 @@ def describe_info(run: Run) -> str:
     made_by = "a Python call, not the heads command" if info["created"] else NOT_RECORDED
     facts = [
         ("Run", info["path"]),
-        ("Model", f"{info['fusion']}, with {plural(info['parameters'], 'trainable parameter')}"),
+        ("Model", f"{info['fusion']}, with {plural(info['parameters'], 'trainable parameter')}. {info['description']}"),
         *([("LoRA", _listed(info["tuning"]))] if info["tuning"] else []),
         *(("Features", f"{name} ({_stream(**stream)})") for name, stream in info["features"].items()),
         *([] if info["features"] else [("Features", "none")]),

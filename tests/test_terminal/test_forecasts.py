@@ -1,12 +1,11 @@
 """What `predict`, `live` and a study's dry run print."""
 
-import io
 import json
 import re
 from pathlib import Path
 
 import pytest
-from commands import SMALL_FLAGS, run
+from commands import SMALL_FLAGS, Screen, run
 from media_files import noise_wav
 
 RUN = Path(__file__).parents[1] / "released/format-2/run"
@@ -27,10 +26,12 @@ def test_live_prints_json_lines_into_a_pipe(live):
 
 
 def test_live_labels_its_numbers_on_a_terminal_unless_json_is_asked_for(live, monkeypatch):
-    monkeypatch.setattr("io.StringIO", type("Terminal", (io.StringIO,), {"isatty": lambda _: True}))
+    monkeypatch.setattr(Screen, "isatty", lambda _: True)
     labelled, asked = run(*live).out.splitlines()[0], run(*live, "--json", "--quiet")
     wearer = json.loads(asked.out.splitlines()[0])["next"]["wearer"]
-    assert re.fullmatch(rf" +0.2 s  \S+ +background \S+  wearer {wearer:.2f}  others \S+  lag \S+ s", labelled)
+    assert re.fullmatch(
+        rf" +0.2 s  \S+ +background \S+  wearer {wearer:.2f}  others \S+  lag \S+ s  .random weights.", labelled
+    )
     assert asked.err == ""
 
 
@@ -43,5 +44,6 @@ def test_predict_as_json():
 def test_a_study_s_dry_run_as_json(sample):
     command = "heads", "study", "visual", "--root", sample, *SMALL_FLAGS, "--dry-run"
     printed = json.loads(run(*command, "--json").out)
-    assert printed["size"] > 0
+    assert printed["size"] == sum(task["size"] for task in printed["tasks"]) > 0
+    assert printed["tasks"][0]["task"].startswith("extract ")
     assert not list(Path().iterdir())

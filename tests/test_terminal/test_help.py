@@ -6,8 +6,12 @@ import typer
 from commands import run
 
 import heads.cli
+from egocache.backbones import BACKBONES
+from egocache.datasets import DATASETS
+from egocache.settings import DTYPES
 from heads.batches.counterfactuals import KINDS
 from heads.fusions import FUSIONS
+from heads.studies.recipe import shipped
 
 COMMANDS = typer.main.get_command(heads.cli.app).commands
 
@@ -21,7 +25,10 @@ def test_every_help_text_is_a_sentence_that_stands_alone(name):
     assert {"as_json", "quiet"} <= texts.keys()
 
 
-@pytest.mark.parametrize(("command", "table"), [("fit", FUSIONS), ("eval", KINDS)])
+@pytest.mark.parametrize(
+    ("command", "table"),
+    [("fit", FUSIONS), ("eval", KINDS), ("study", [*shipped(), *DATASETS, *DTYPES]), ("bench", BACKBONES)],
+)
 def test_help_lists_the_choices_of_the_tables(command, table):
     assert set(table) <= set(re.findall(r"[\w+-]+", run("heads", command, "--help").out))
 

@@ -36,6 +36,16 @@ def test_a_fit_prints_at_most_25_lines(talks, narrow, flags):
     assert "(s)" not in result.out + result.err
 
 
+def test_a_tuning_prints_at_most_25_lines_or_json(sample, cache_copy, narrow):
+    fit(cache_copy, "frozen", "global", epochs=1, calibrate=True)
+    command = "tune", "frozen", "--features", cache_copy, "--root", sample, "--upper", 1, "--no-audit"
+    result = run("heads", *command)
+    assert ("Verdict:" in result.out, (result.out + result.err).count("\n") <= 25) == (True, True)
+    printed = printed_json(*command)
+    assert all(Path(printed[folder]).is_dir() for folder in ("path", "adapter", "adapted_cache"))
+    assert re.search("LoRA +rank=16 .*upper=1", run("heads", "info", printed["path"]).out)
+
+
 def test_the_prior_shown_is_what_the_prior_fusion_scores(talks, deaf_and_keen):
     prior, shown = fit(talks, fusion="prior").metrics, heads.run_info(deaf_and_keen[1])["scores"]
     assert [shown[measure]["prior"] for measure in ("map_0.2", "wearer_ap_0.2", "mean_map")] == pytest.approx(
@@ -114,7 +124,7 @@ def test_info_on_a_released_run_needs_no_cache(version):
 def test_the_gate_has_two_flags(sample_cache, narrow, flag):
     printed = printed_json(*fitting(sample_cache.path, "global+audio"), flag)
     assert heads.open_run(printed["path"]).settings == heads.Settings(
-        fusion="global+audio", epochs=1, layers=4, adapter=True
+        fusion="global+audio", epochs=1, layers=4, gated=True
     )
 
 
