@@ -12,7 +12,7 @@ import egocache
 from egocache import CommandLine, EgocacheError, Execution, Settings
 from egocache.backbones import AUDIO_ENCODERS, BACKBONES, VISUAL_ENCODERS
 from egocache.recordings import SPLITS
-from egocache.settings import DEVICE_NAMES, DTYPES, REFRESH_POLICIES
+from egocache.settings import BOX_NAMES, DATASET_NAMES, DEVICE_NAMES, DTYPES, REFRESH_POLICIES
 from egocache.store.format import STREAMS
 from egocache.store.info import describe, facts
 from egocache.wording import counted, format_size
@@ -22,7 +22,6 @@ program = CommandLine(
 )
 app, main = program.app, program.main
 INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
-DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d"), ("face", "head")  # their tables would import FFmpeg
 
 
 def _option(panel: str | None, text: str, *flags: str, choices: Iterable[str] = ()) -> Any:
@@ -62,10 +61,11 @@ def _show(as_json: bool, data: Any, *lines: object) -> None:
 def sample(
     folder: Annotated[Path, Argument(help="The new or empty folder to write the dataset in.")],
     minutes: Annotated[float, Option(help="The total length of the recordings, in minutes.")] = 3,
+    height: Annotated[int, Option(help="The video's height in pixels. A smaller one is quicker to make.")] = 1080,
     as_json: Json = False,
 ) -> None:
     """Write a small synthetic dataset in EasyCom's real layout."""
-    egocache.write_sample(folder, minutes)
+    egocache.write_sample(folder, minutes, height)
     text = (
         f"Wrote {minutes:g} synthetic minutes. Next: egocache extract --dataset easycom --root {folder} --backbone tiny"
     )

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import json
 import logging
 import sys
 from collections.abc import Callable
@@ -60,10 +61,8 @@ class CommandLine:
     @staticmethod
     def print_json(value: Any) -> None:
         """Print dicts, lists, dataclasses, paths and NumPy values as strict JSON, in which NaN becomes null."""
-        encoded = msgspec.json.encode(
-            value, enc_hook=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)
-        )
-        print(msgspec.json.format(encoded, indent=1).decode())
+        plain = msgspec.to_builtins(value, enc_hook=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
+        print(json.dumps(json.loads(json.dumps(plain), parse_constant=lambda _: None), indent=1))
 
     def main(self) -> None:
         """Run the subcommand in `sys.argv`. A fault in the user's input ends it with a message and status 1."""

@@ -11,7 +11,7 @@ from functools import cache
 import torch
 
 from egocache.errors import EgocacheError, log
-from egocache.wording import counted
+from egocache.wording import counted, first_line
 
 AMPERE = (8, 0)  # the first cards with bfloat16 arithmetic, and the oldest that Triton supports
 INSTALL_CUDA_12 = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
@@ -82,7 +82,7 @@ def _look_for_cuda() -> tuple[bool, str | None]:
             f"The NVIDIA driver is too old for this PyTorch, which needs CUDA {torch.version.cuda}. "
             f"Update the driver, or install a PyTorch for CUDA 12: {INSTALL_CUDA_12}"
         )
-    return False, None if any(words in cause for words in NO_CARD) else f"CUDA doesn't start: {_first_line(cause)}"
+    return False, None if any(words in cause for words in NO_CARD) else f"CUDA doesn't start: {first_line(cause)}"
 
 
 def _try_an_operation(device: torch.device) -> None:
@@ -109,11 +109,7 @@ def _diagnose(device: torch.device, error: RuntimeError) -> str:
                 f"This PyTorch, built for CUDA {torch.version.cuda}, has no code for a card of compute capability "
                 f"{major}.{minor}. Give --device cpu, or install one that has: {cure}"
             )
-    return f"A first operation on it failed: {_first_line(str(error))}. Give another --device"
-
-
-def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0]
+    return f"A first operation on it failed: {first_line(error)}. Give another --device"
 
 
 @cache

@@ -10,6 +10,8 @@ from egocache.errors import EgocacheError
 from egocache.store.format import SHARD_BLOCKS, STREAMS
 
 REFRESH_POLICIES, DTYPES = ("ptr", "commit"), ("bfloat16", "float32")
+DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d"), ("face", "head")  # for help texts: their tables would import FFmpeg
+BACKBONE_NAMES = tuple(BACKBONES)
 MAX_QUERY_LENGTH = 2000
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
 GLOBAL_ONLY = ("refresh", "context", "layers", "query", "adapter")

@@ -1,6 +1,7 @@
 """Phrases that several messages share."""
 
 import mimetypes
+from collections.abc import Iterable
 from pathlib import Path
 
 # What each kind of folder is known by, what it is, and which command takes it.
@@ -45,6 +46,16 @@ def is_media(path: Path) -> bool:
 def counted(number: int, noun: str) -> str:
     """Such as "1 recording" and "1,200 recordings"."""
     return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def some_of(names: Iterable[str], shown: int = 8) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    return ", ".join(listed[:shown]) + f" and {len(listed) - shown} more" * (len(listed) > shown)
+
+
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def format_size(size: float) -> str:

@@ -13,7 +13,7 @@ from egocache import Inputs
 from egocache.backbones import AUDIO_ENCODERS, VISUAL_ENCODERS
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
-from egocache.sample import write_files
+from egocache.sample import write_sample
 from heads.models import egospeak, fused, parts, people
 
 # Triton reads this once, when it is first imported. Without a GPU its kernels then run on NumPy.
@@ -82,7 +82,7 @@ def stock(weights):
 def sample(tmp_path_factory):
     """Five files of 6 s at 180p: session 1 (test), session 4 (dev), and minutes 1, 2 and 4 of session 5."""
     root = tmp_path_factory.mktemp("sample")
-    write_files(root, 0.5, 180)
+    write_sample(root, 0.5, 180)
     return root
 
 

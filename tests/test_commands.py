@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import commands
+import numpy as np
 import pytest
 import typer
 from commands import SMALL_FLAGS, run
@@ -90,6 +91,7 @@ def test_a_dry_run_predicts_the_size_of_the_arrays(sample, sample_cache):
 def test_sample_overwrites_nothing():
     Path("notes.txt").touch()
     assert "is not empty" in run("egocache", "sample", ".").err
+    assert "give a multiple of 36" in run("egocache", "sample", "new", "--height", 100).err
 
 
 @pytest.mark.parametrize("program", ["egocache", "heads"])
@@ -120,7 +122,7 @@ def printed_json(*arguments, status=0):
 
 
 def test_json_is_all_that_a_command_prints():
-    assert printed_json("sample", "easycom", "--minutes", 0.1)["synthetic"]
+    assert printed_json("sample", "easycom", "--minutes", 0.1, "--height", 144)["synthetic"]
     flags = "extract", "--dataset", "easycom", "--root", "easycom", *SMALL_FLAGS, "--out", "cache"
     planned, done = printed_json(*flags, "--dry-run"), printed_json(*flags)
     assert (planned["extracted"], done["extracted"], done["cache"], done["synthetic"]) == (0, 30, "cache", True)
@@ -134,6 +136,12 @@ def test_json_is_all_that_a_command_prints():
     assert printed_json("verify", "cache")["passed"]
     next(Path("cache").rglob("speech.parquet")).unlink()
     assert "speech.parquet: is missing" in printed_json("verify", "cache", status=1)["problems"][0]
+
+
+def test_json_is_strict_and_ascii(capsys):
+    egocache.CommandLine.print_json({"path": Path("caf\udce9"), "é": np.float32("nan"), "rows": np.arange(2)})
+    printed = capsys.readouterr().out
+    assert printed.isascii() and json.loads(printed) == {"path": "caf\udce9", "é": None, "rows": [0, 1]}
 
 
 def test_info_lists_the_recordings_when_asked(sample_cache):
@@ -199,6 +207,6 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
 
     assert python("-c", "import egocache; print(egocache.__file__)").startswith(str(tmp_path))
-    python("-m", "egocache", "sample", "data/easycom", "--minutes", "0.1")
+    python("-m", "egocache", "sample", "data/easycom", "--minutes", "0.1", "--height", "144")
     assert "Extracted 30 cutoffs" in python("-m", "egocache", "extract", "--dataset", "easycom", "--backbone", "tiny")
     assert "mean mAP" in python("-m", "heads", "fit", "--features", "caches/easycom-tiny", "--fusion", "sva")

@@ -3,6 +3,8 @@
 import traceback
 from types import FrameType
 
+from egocache.wording import first_line
+
 
 def raised_by_transformers(error: BaseException) -> bool:
     """Judge by whose code comes last in the traceback. PyTorch and other libraries count as their caller's."""
@@ -21,5 +23,4 @@ def _owner(frame: FrameType) -> str:
 def describe_failure(error: BaseException) -> str:
     from transformers import __version__
 
-    cause = str(error).strip().partition("\n")[0]
-    return f"transformers {__version__} failed as the reference ({type(error).__name__}: {cause})"
+    return f"transformers {__version__} failed as the reference ({type(error).__name__}: {first_line(error)})"

@@ -24,6 +24,7 @@ from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
 from egocache.settings import Settings, release_of
 from egocache.store.format import digest
 from egocache.validation import Malformed, entry, parse_json, refusing, typed
+from egocache.wording import first_line
 
 FILES = CONFIG, PROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
 WIDTHS = Annotated[list[int], Meta(min_length=1)]
@@ -72,8 +73,7 @@ class Encoder(Weights):
                     self.folder, dtype=torch.float32, output_loading_info=True, **changes
                 )
         except (RuntimeError, ValueError, TypeError, OSError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise EgocacheError(f"{self.folder}: transformers can't load it: {cause}") from None
+            raise EgocacheError(f"{self.folder}: transformers can't load it: {first_line(error)}") from None
         if missing := sorted(key for key in found["missing_keys"] if self.part in key and "num_batches" not in key):
             raise EgocacheError(f"{self.folder / TENSORS}: lacks {len(missing)} weights, first {missing[0]}")
         return model.eval().to(device)

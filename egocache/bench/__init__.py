@@ -21,7 +21,7 @@ from egocache.bench.stages import Figures
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError, log
-from egocache.media.probe import probe_video
+from egocache.media.probe import require_video
 from egocache.settings import Execution, Settings, release_of
 
 MAX_MINUTES = 323  # all of EasyCom's files
@@ -34,8 +34,8 @@ def run_benchmark(
     """Times are in milliseconds a 2-s block. What was not measured is None."""
     if not 0.1 <= minutes <= MAX_MINUTES:
         raise EgocacheError(f"--minutes {minutes:g}: give a length from 0.1 to {MAX_MINUTES}")
-    if video is not None and probe_video(video) is None:
-        raise EgocacheError(f"{video}: has no video stream")
+    if video is not None:
+        require_video(video)
     devices = choose_devices(execution.devices)
     if devices[0].type == "cpu" and release_of(settings).repository:
         log.warning("on a CPU this takes days and 40 GB of memory; try --backbone tiny --minutes 2")

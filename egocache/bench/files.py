@@ -7,16 +7,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from egocache.datasets.easycom.inventory import (
-    AUDIO,
-    BOXES,
-    FRAME_RATE,
-    SPEECH,
-    SYNTHETIC_MARK,
-    VIDEO,
-    file_path,
-    sessions,
-)
+from egocache.datasets.easycom import inventory
+from egocache.datasets.easycom.inventory import AUDIO, BOXES, FRAME_RATE, SPEECH, SYNTHETIC_MARK, VIDEO
 from egocache.sample import write_minute
 from egocache.sample.picture import FULL_HEIGHT, Scene, write_video
 
@@ -26,14 +18,14 @@ X264 = {"preset": "medium", "b": "17M", "maxrate": "17M", "bufsize": "17M"}
 
 def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT) -> None:
     """One minute, linked under the first names of the real inventory, so that it breaks into the same recordings."""
-    files = [(number, stem) for number, session in sessions().items() for stem in session.seconds]
+    files = inventory.all_files()
     first, *others = files[: max(1, round(minutes))]
     write_minute(root, *first, round(min(minutes, 1) * 60 * FRAME_RATE), height, _film_with_grain)
     (root / SYNTHETIC_MARK).touch()
     for kind, file in itertools.product((AUDIO, VIDEO, SPEECH, BOXES["face"]), others):
-        link = file_path(root, kind, *file)
+        link = inventory.file_path(root, kind, *file)
         link.parent.mkdir(exist_ok=True)
-        link.hardlink_to(file_path(root, kind, *first))
+        link.hardlink_to(inventory.file_path(root, kind, *first))
 
 
 def grainy(scene: Scene) -> Callable[[int], np.ndarray]:

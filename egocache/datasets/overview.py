@@ -8,8 +8,9 @@ from egocache import plan
 from egocache.datasets.text import as_printable
 from egocache.recordings import UNKNOWN_PERSON, Recording, covered
 from egocache.store.pooling import sightings
+from egocache.wording import some_of
 
-MAX_ROWS, MAX_PEOPLE = 500, 8
+MAX_ROWS = 500
 
 
 def overview(recordings: Sequence[Recording]) -> str:
@@ -42,5 +43,4 @@ def _speech(recording: Recording) -> str:
     names = {**dict(enumerate(labels.names)), UNKNOWN_PERSON: "unknown people"}
     names[labels.wearer] += " (wearer)"
     people = sorted(minutes, key=lambda person: (person != labels.wearer, -minutes[person]))
-    more = f" and {len(people) - MAX_PEOPLE} more" if people[MAX_PEOPLE:] else ""
-    return ", ".join(f"{as_printable(names[person])} {minutes[person]:.2f}" for person in people[:MAX_PEOPLE]) + more
+    return some_of(f"{as_printable(names[person])} {minutes[person]:.2f}" for person in people)

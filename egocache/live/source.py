@@ -14,15 +14,17 @@ from egocache import plan
 from egocache.errors import EgocacheError, log
 from egocache.live.clock import GAP
 from egocache.live.ordering import MediaPiece, in_order
-from egocache.live.silence import until_silent
 from egocache.media.audio import Jitter, decode_packet, mono
 from egocache.media.display import Display, look_of, shown_size
+from egocache.media.prefetch import Background
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, probe_audio, probe_video, seconds
 from egocache.recordings import MediaError, Source, align
 
 TIMEOUT = 15  # seconds without sound or picture
 # How far one stream may run ahead before the other counts as stalled. A file loses no time by waiting.
 PATIENCE = {"file": 5, "stream": 2}
+PIECES_AHEAD = 8
+Arrivals = Generator[MediaPiece | None, None, None]
 
 
 class LiveSource:
@@ -44,7 +46,7 @@ class LiveSource:
             raise EgocacheError(f"--format {format}: this PyAV has no such format or device")
         self.picture: tuple[int, int] | None = None  # upright
         pieces = self._read(address, format, dict(options or {}), placed)
-        self._pieces = pieces if self.is_file else until_silent(pieces, TIMEOUT, self._name)
+        self._pieces = pieces if self.is_file else self._until_silent(pieces)
         next(self._pieces)  # opens it
         self._early: list[MediaPiece] = []
         for piece in filter(None, self._pieces) if self._video else ():
@@ -61,9 +63,18 @@ class LiveSource:
             pieces, self._early = itertools.chain(self._early, filter(None, self._pieces)), []
             yield from in_order(pieces, bool(self._audio), bool(self._video), patience)
 
+    def _until_silent(self, pieces: Arrivals) -> Arrivals:
+        """Read in a thread, since FFmpeg's own timeout starts afresh at each retry and never ends a pipe's read."""
+        try:
+            with closing(Background(pieces, PIECES_AHEAD, TIMEOUT)) as arriving:
+                yield from arriving
+        except TimeoutError:
+            cause = f"sent no sound or picture for {TIMEOUT:g} s; check that it is running"
+            raise MediaError(f"{self._name}: {cause}") from None
+
     def _read(
         self, address: str, format: str | None, options: dict[str, str], placed: Mapping[int, Source]
-    ) -> Generator[MediaPiece | None, None, None]:
+    ) -> Arrivals:
         """Yield None as soon as the source is open, and after that its pieces."""
         timeout = None if self.is_file else TIMEOUT + 1  # frees the socket of a stream that we have given up on
         try:

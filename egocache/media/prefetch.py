@@ -16,9 +16,13 @@ C = TypeVar("C", bound=Closable)
 
 
 class Background(Generic[T]):
-    """Runs a generator in a thread, at most `ahead` items in front. Its exception is raised in the reader, in order."""
+    """Runs a generator in a thread, at most `ahead` items in front. Its exception is raised in the reader, in order.
 
-    def __init__(self, items: Generator[T, None, None], ahead: int) -> None:
+    With `patience`, waiting for an item for that many seconds raises TimeoutError, and closing waits for nothing.
+    """
+
+    def __init__(self, items: Generator[T, None, None], ahead: int, patience: float | None = None) -> None:
+        self._patience = patience
         self._ready: deque[T] = deque()
         self._changed = threading.Condition()
         self._closed = self._ended = False
@@ -47,7 +51,8 @@ class Background(Generic[T]):
 
     def __next__(self) -> T:
         with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._ended)
+            if not self._changed.wait_for(lambda: self._ready or self._ended, self._patience):
+                raise TimeoutError
             if self._ready:
                 self._changed.notify_all()
                 return self._ready.popleft()
@@ -57,7 +62,7 @@ class Background(Generic[T]):
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        self._thread.join()
+        self._thread.join(None if self._patience is None else 0)
         self._ready.clear()
 
 

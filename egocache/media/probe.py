@@ -133,6 +133,18 @@ def probe_video(path: Path) -> VideoSource | None:
         return VideoSource(path, stream.index, *placed, *size, look, codec, container=container_of(media))
 
 
+def require_audio(path: Path, track: int | None = None) -> AudioSource:
+    if (source := probe_audio(path, track)) is None:
+        raise MediaError(f"{path}: has no audio stream")
+    return source
+
+
+def require_video(path: Path, advice: str = "") -> VideoSource:
+    if (source := probe_video(path)) is None:
+        raise MediaError(f"{path}: has no video stream{advice}")
+    return source
+
+
 def frame_times(source: VideoSource) -> list[Fraction]:
     """When each frame is shown in the recording, in order."""
     with open_media(source.path) as media:

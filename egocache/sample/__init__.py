@@ -2,22 +2,14 @@
 
 import json
 import math
-import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from scipy.io import wavfile
 
-from egocache.datasets.easycom.inventory import (
-    AUDIO,
-    BOXES,
-    FRAME_RATE,
-    SPEECH,
-    SYNTHETIC_MARK,
-    VIDEO,
-    file_path,
-    sessions,
-)
+from egocache.datasets.easycom import inventory
+from egocache.datasets.easycom.inventory import AUDIO, BOXES, FRAME_RATE, SPEECH, SYNTHETIC_MARK, VIDEO
 from egocache.errors import EgocacheError
 from egocache.sample import picture
 from egocache.sample.conversation import RATE, Turn, invent_turns, synthesize
@@ -27,19 +19,18 @@ MAX_MINUTES = 300
 FIRST_FILES = ((1, 0), (4, 0), (5, 1), (5, 2), (5, 4))
 
 
-def write_sample(folder: str | Path, minutes: float = 3) -> None:
+def write_sample(folder: str | Path, minutes: float = 3, height: int = picture.FULL_HEIGHT) -> None:
     """Write `minutes` of drawn faces and synthetic voices. The same length always gives the same conversations."""
-    write_files(Path(folder), minutes, picture.FULL_HEIGHT)
-
-
-def write_files(root: Path, minutes: float, height: int) -> None:
+    root = Path(folder)
+    if height not in range(144, picture.FULL_HEIGHT + 1, 36):
+        raise EgocacheError(f"--height {height}: give a multiple of 36 from 144 to {picture.FULL_HEIGHT}")
     if not 0.1 <= minutes <= MAX_MINUTES:
         raise EgocacheError(f"--minutes {minutes}: give a length from 0.1 to {MAX_MINUTES}")
     if root.exists() and any(root.iterdir()):
         raise EgocacheError(f"{root}: is not empty; choose a new folder")
     root.mkdir(parents=True, exist_ok=True)
     (root / SYNTHETIC_MARK).write_text("Made by `egocache sample`: drawn faces and synthetic voices, not EasyCom.\n")
-    everything = [(number, stem) for number, session in sessions().items() for stem in session.seconds]
+    everything = inventory.all_files()
     everything.sort(key=lambda file: ((file[0], int(file[1][:2])) not in FIRST_FILES, file[1]))
     files = everything[: max(len(FIRST_FILES), math.ceil(minutes))]
     frames = round(minutes * 60 * FRAME_RATE / len(files))
@@ -51,13 +42,13 @@ def write_minute(
     root: Path, session: int, stem: str, frames: int, height: int, film: picture.Film = picture.film_quickly
 ) -> None:
     def path(kind: str) -> Path:
-        target = file_path(root, kind, session, stem)
+        target = inventory.file_path(root, kind, session, stem)
         target.parent.mkdir(parents=True, exist_ok=True)
         return target
 
     random = np.random.default_rng([session, int(stem[:2])])
     turns = invent_turns(random, frames)
-    write_wav(path(AUDIO), synthesize(random, turns, frames))
+    wavfile.write(path(AUDIO), RATE, (synthesize(random, turns, frames) * 2**31).astype("<i4"))
     encoding = "cp1252" if session == 1 else "utf-8"
     path(SPEECH).write_text(json.dumps([_transcribe(turn) for turn in reversed(turns)], ensure_ascii=False), encoding)
     scene = picture.Scene(session, height, turns)
@@ -73,13 +64,6 @@ def write_minute(
                 {"Frame_Number": frame + first_frame, "Participants": people[0] if len(people) == 1 else people}
             )
         path(BOXES[kind]).write_text(json.dumps(entries))
-
-
-def write_wav(path: Path, channels: np.ndarray) -> None:
-    """[samples, channels] in -1..1, as 32-bit integers."""
-    with wave.open(str(path), "wb") as file:
-        file.setparams((channels.shape[1], 4, RATE, 0, "NONE", ""))
-        file.writeframes((channels * 2**31).astype("<i4").tobytes())
 
 
 def _transcribe(turn: Turn) -> dict[str, object]:

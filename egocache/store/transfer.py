@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from egocache.errors import EgocacheError, log
-from egocache.progress import progress_bar
+from egocache.progress import for_each_recording
 from egocache.recordings import SPLITS
 from egocache.store import format, metadata, ownership
 from egocache.store.files import INDEX_LOCK
@@ -91,12 +90,8 @@ def _conflicts(first: SourceCache, second: SourceCache) -> list[str]:
     for name in sorted(first.index.streams.keys() & second.index.streams.keys()):
         ours, theirs = first.index.streams[name], second.index.streams[name]
         if (ours.id, ours.width) != (theirs.id, theirs.width):
-            keys = [
-                key
-                for key in {**ours.settings, **theirs.settings}
-                if ours.settings.get(key) != theirs.settings.get(key)
-            ]
-            shown = (f"{key}: {ours.settings.get(key)!r} against {theirs.settings.get(key)!r}" for key in keys)
+            one, two = ours.settings, theirs.settings
+            shown = (f"{k}: {one.get(k)!r} against {two.get(k)!r}" for k in {**one, **two} if one.get(k) != two.get(k))
             conflicts.append(f"the ids of {name} differ ({', '.join(shown)})")
     for name in sorted(first.index.unknown.keys() & second.index.unknown.keys()):
         if first.index.unknown[name]["id"] != second.index.unknown[name]["id"]:
@@ -127,12 +122,7 @@ def _assemble(origins: Sequence[SourceCache], index: Index, destination: str | P
     with target.locked(INDEX_LOCK):
         _check_target(target, index)
         target.write(format.CACHE_FILE, index.encode())
-    pool = ThreadPoolExecutor(4)
-    try:
-        done = pool.map(assemble, index.expected)
-        list(progress_bar("copying", "recordings", done, total=len(index.expected), shown=progress))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for_each_recording("copying", assemble, index.expected, 4, progress)
     return open_cache(destination)
 
 

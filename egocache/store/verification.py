@@ -1,10 +1,9 @@
 """Every file of a cache against its recorded hash."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from egocache.progress import progress_bar
+from egocache.progress import for_each_recording
 from egocache.store import format, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.metadata import Index
@@ -21,13 +20,8 @@ def verify(cache: str | Path, *, progress: bool = True) -> list[str]:
         index = metadata.read_index(root := open_folder(cache))
     except DamageError as error:
         return [error.problem]
-    pool = ThreadPoolExecutor(8)
-    try:
-        found = pool.map(lambda name: _problems(root, index, name), index.expected)
-        bar = progress_bar("verifying", "recordings", found, total=len(index.expected), shown=progress)
-        return [problem for problems in bar for problem in problems]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    found = for_each_recording("verifying", lambda name: _problems(root, index, name), index.expected, 8, progress)
+    return [problem for problems in found for problem in problems]
 
 
 def _problems(root: Folder, index: Index, name: str) -> list[str]:

@@ -78,4 +78,4 @@ def test_without_a_compiler_the_plain_path_gives_the_same_features(weights, monk
     fused = featurize(weights, *media, 25)
     monkeypatch.setattr(kernels.FusedOps, "add_norm", fail)
     torch.testing.assert_close(featurize(weights, *media, 25), fused, atol=1e-4, rtol=0)
-    assert "taking the plain path" in caplog.text
+    assert "the slower plain ones run" in caplog.text

@@ -11,7 +11,7 @@ from test_backbones.test_minicpm import SMALL as SMALL_MINICPM
 import heads
 from egocache import Inputs
 from egocache.backbones.checkpoint import RandomCheckpoint
-from egocache.sample import write_files
+from egocache.sample import write_sample
 from heads.reporting.grouping import in_groups
 from heads.studies import published
 from heads.studies.recipe import read_recipe, shipped
@@ -23,7 +23,7 @@ GROUPS = {"matched": [6, 6, 6, 6], "main": [5, 5], "egospeak": [3, 3, 3], "track
 def folder(tmp_path_factory):
     """Each file of its sample has an exchange and an onset, so that every figure is drawn."""
     folder = tmp_path_factory.mktemp("recipes")
-    write_files(folder / "sample", 1, 72)
+    write_sample(folder / "sample", 1, 72)
     turns = [(2, 10, 30), (3, 40, 70), (4, 75, 110), (2, 135, 165), (3, 170, 200)]
     speech = [{"Participant_ID": person, "Start_Frame": start, "End_Frame": end} for person, start, end in turns]
     for path in (folder / "sample").glob("*/Speech_Transcriptions/*/*.json"):

@@ -4,17 +4,8 @@ import math
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
-from egocache.backbones.weights.layout import (
-    AUDIO_NAMES,
-    TEXT_NAMES,
-    Layout,
-    Shapes,
-    Stack,
-    language_shapes,
-    require,
-    weight_and_bias,
-    whisper_shapes,
-)
+from egocache.backbones.weights import layout
+from egocache.backbones.weights.layout import AUDIO_NAMES, TEXT_NAMES, Layout, Shapes, Stack, require, weight_and_bias
 from egocache.validation import Malformed, entry
 
 PATCH, FRAME_SIDE = 14, 448
@@ -78,7 +69,7 @@ class Sizes(Layout):
 
     def config(self) -> dict[str, Any]:
         def section(name: str, stack: Stack, names: tuple[str, ...]) -> dict[str, Any]:
-            return FIXED[name] | dict(zip(names, astuple(stack), strict=True))
+            return FIXED[name] | stack.config(names)
 
         audio = {"num_mel_bins": self.mels, "max_source_positions": self.audio_positions}
         return section("config", self.text, TEXT_NAMES) | {
@@ -98,9 +89,8 @@ class Sizes(Layout):
 
     def shapes(self) -> Shapes:
         width, audio, vision = self.width, self.audio, self.vision
-        shapes = language_shapes("llm", self.text, self.vocabulary, bias=False) | whisper_shapes(
-            "apm", audio, self.mels
-        )
+        shapes = layout.language_shapes("llm", self.text, self.vocabulary, bias=False)
+        shapes |= layout.whisper_shapes("apm", audio, self.mels)
         for layer in range(self.depth):
             shapes |= {f"llm.model.layers.{layer}.self_attn.{x}_norm.weight": (self.text.head_width,) for x in "qk"}
         with_bias: Shapes = {

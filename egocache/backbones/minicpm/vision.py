@@ -1,6 +1,7 @@
 """SigLIP and the resampler, for many frames at once, each as if alone."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.minicpm.sizes import PATCH, RESAMPLER_HEAD_WIDTH, Sizes
-from egocache.backbones.transformer.layers import Layer, Linear, Residual
-from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.layers import Linear, Residual
+from egocache.backbones.transformer.loader import LayerKeys, Loader
 from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
 
 EPSILON = 1e-6
+KEYS = LayerKeys("layer_norm1", "self_attn.{}_proj", "self_attn.out_proj", "layer_norm2", "mlp")
 
 
 def table_places(rows: int, columns: int, buckets: int) -> Tensor:
@@ -30,21 +32,8 @@ class VisionTower:
         self._ops, self._sizes = ops, sizes
         self._embed = load.linear("embeddings.patch_embedding")
         self._table = load.exact("embeddings.position_embedding.weight")
-        self._layers = load.layers(
-            "encoder.layers",
-            sizes.vision.layers,
-            lambda layer: Layer(
-                sizes.vision.heads,
-                sizes.vision.kv_heads,
-                load.norm(f"{layer}.layer_norm1", EPSILON),
-                load.linear(*(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
-                load.linear(f"{layer}.self_attn.out_proj"),
-                load.norm(f"{layer}.layer_norm2", EPSILON),
-                load.linear(f"{layer}.mlp.fc1"),
-                load.linear(f"{layer}.mlp.fc2"),
-                gelu="tanh",
-            ),
-        )
+        build = partial(load.layer, stack=sizes.vision, keys=KEYS, epsilon=EPSILON, gelu="tanh")
+        self._layers = load.layers("encoder.layers", sizes.vision.layers, build)
         self._norm, self._widen = load.norm("post_layernorm", EPSILON), resampler.linear("kv_proj")
         self._wide_norm, self._last_norm = resampler.norm("ln_kv", EPSILON), resampler.norm("ln_post", EPSILON)
         weights, biases = (resampler.exact(f"attn.in_proj_{x}").to(ops.dtype).chunk(3) for x in ("weight", "bias"))

@@ -5,18 +5,8 @@ import re
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
-from egocache.backbones.weights.layout import (
-    AUDIO_NAMES,
-    TEXT_NAMES,
-    Layout,
-    Shapes,
-    Stack,
-    gated_mlp_shapes,
-    language_shapes,
-    require,
-    weight_and_bias,
-    whisper_shapes,
-)
+from egocache.backbones.weights import layout
+from egocache.backbones.weights.layout import AUDIO_NAMES, TEXT_NAMES, Layout, Shapes, Stack, require, weight_and_bias
 from egocache.validation import Malformed, entry
 
 PATCH = 14
@@ -104,37 +94,13 @@ class Sizes(Layout):
         return sizes
 
     def config(self) -> dict[str, Any]:
-        text, audio, vision = self.text, self.audio, self.vision
-        sections: dict[str, dict[str, Any]] = {
-            "text_config": {
-                "hidden_size": text.width,
-                "intermediate_size": text.mlp,
-                "num_hidden_layers": text.layers,
-                "num_attention_heads": text.heads,
-                "num_key_value_heads": text.kv_heads,
-                "vocab_size": self.vocabulary,
-                "rms_norm_eps": self.epsilon,
-                "rope_theta": self.rope_theta,
-                "rope_scaling": {"mrope_section": list(self.rotary_sections), "rope_type": "default"},
-                "tie_word_embeddings": False,
-            },
-            "audio_config": {
-                "d_model": audio.width,
-                "encoder_ffn_dim": audio.mlp,
-                "encoder_layers": audio.layers,
-                "encoder_attention_heads": audio.heads,
-                "num_mel_bins": self.mels,
-                "output_dim": text.width,
-            },
-            "vision_config": {
-                "hidden_size": vision.width,
-                "intermediate_size": vision.mlp,
-                "depth": vision.layers,
-                "num_heads": vision.heads,
-                "fullatt_block_indexes": list(self.full_attention),
-                "window_size": self.window_pixels,
-                "out_hidden_size": text.width,
-            },
+        rope = {"mrope_section": list(self.rotary_sections), "rope_type": "default"}
+        text = {"vocab_size": self.vocabulary, "rms_norm_eps": self.epsilon, "tie_word_embeddings": False}
+        vision = {"fullatt_block_indexes": list(self.full_attention), "window_size": self.window_pixels}
+        sections = {
+            "text_config": self.text.config(TEXT_NAMES) | text | {"rope_theta": self.rope_theta, "rope_scaling": rope},
+            "audio_config": self.audio.config(AUDIO_NAMES) | {"num_mel_bins": self.mels, "output_dim": self.width},
+            "vision_config": self.vision.config(VISION_NAMES) | vision | {"out_hidden_size": self.width},
         }
         thinker = FIXED["thinker_config"] | {name: FIXED[name] | section for name, section in sections.items()}
         return {"model_type": "qwen2_5_omni", "thinker_config": {"model_type": "qwen2_5_omni_thinker", **thinker}}
@@ -148,8 +114,8 @@ class Sizes(Layout):
 
     def shapes(self) -> Shapes:
         text, audio, vision = self.text, self.audio, self.vision
-        shapes = language_shapes("thinker", text, self.vocabulary, bias=True)
-        shapes |= whisper_shapes("thinker.audio_tower", audio, self.mels)
+        shapes = layout.language_shapes("thinker", text, self.vocabulary, bias=True)
+        shapes |= layout.whisper_shapes("thinker.audio_tower", audio, self.mels)
 
         def add(name: str, *shape: int, bias: bool = False) -> None:
             shapes.update(weight_and_bias(f"thinker.{name}", *shape, bias=bias))
@@ -163,7 +129,7 @@ class Sizes(Layout):
             add(f"{prefix}.norm2", vision.width)
             for name in ("q", "k", "v", "proj"):
                 add(f"{prefix}.attn.{name}", vision.width, vision.width, bias=True)
-            shapes.update(gated_mlp_shapes(f"thinker.{prefix}", vision, bias=True))
+            shapes.update(layout.gated_mlp_shapes(f"thinker.{prefix}", vision, bias=True))
         merged = vision.width * MERGE**2
         add("visual.merger.ln_q", vision.width)
         add("visual.merger.mlp.0", merged, merged, bias=True)

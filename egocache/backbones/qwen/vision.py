@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.qwen.sizes import MERGE, PATCH, TOKEN_PIXELS, Sizes
-from egocache.backbones.transformer.layers import Layer, Residual
-from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.layers import Residual
+from egocache.backbones.transformer.loader import LayerKeys, Loader
 from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
 
 PIXEL_MEAN = (0.48145466, 0.4578275, 0.40821073)
 PIXEL_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
 EPSILON = 1e-6
+KEYS = LayerKeys("norm1", "attn.{}", "attn.proj", "norm2", "mlp")
 ROPE_THETA = 10_000.0
 
 
@@ -27,19 +28,7 @@ class VisionTower:
         half = stack.head_width // 2
         self._rates = (1 / ROPE_THETA ** (torch.arange(0, half, 2).float() / half)).to(ops.device)
         self._embed = load.linear("patch_embed.proj")
-        self._layers = load.layers(
-            "blocks",
-            stack.layers,
-            lambda layer: Layer(
-                stack.heads,
-                stack.kv_heads,
-                load.norm(f"{layer}.norm1", EPSILON),
-                load.linear(*(f"{layer}.attn.{name}" for name in "qkv")),
-                load.linear(f"{layer}.attn.proj"),
-                load.norm(f"{layer}.norm2", EPSILON),
-                *load.gated_mlp(f"{layer}.mlp"),
-            ),
-        )
+        self._layers = load.layers("blocks", stack.layers, lambda name: load.layer(name, stack, KEYS, EPSILON))
         self._norm = load.norm("merger.ln_q", EPSILON)
         self._merge_in, self._merge_out = load.linear("merger.mlp.0"), load.linear("merger.mlp.2")
 

@@ -13,6 +13,7 @@ from egocache.backbones.transformer.tree import separate
 from egocache.backbones.weights.layout import Layout, Stack
 from egocache.devices import is_ampere_or_later
 from egocache.errors import log
+from egocache.wording import first_line
 
 
 def why_not_fused(device: torch.device) -> str | None:
@@ -44,8 +45,7 @@ def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Layout, plain: b
         raise
     # Missing Python headers, a broken compiler and too little shared memory each raise something else.
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        log.warning(f"the fused GPU kernels can't be used ({cause}); taking the plain path, which is slower")
+        log.warning(f"the fused GPU kernels can't be used ({first_line(error)}), so the slower plain ones run")
         return reference
 
 

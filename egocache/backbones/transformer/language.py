@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from egocache.backbones.transformer.layers import Layer, Residual
-from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.loader import LayerKeys, Loader
 from egocache.backbones.transformer.ops import Norm
 from egocache.backbones.transformer.tree import Tree
 from egocache.backbones.weights.layout import attention_shapes
 from egocache.backbones.weights.lora import LowRank
+
+KEYS = LayerKeys("input_layernorm", "self_attn.{}_proj", "self_attn.o_proj", "post_attention_layernorm", "mlp")
 
 
 class LanguageModel:
@@ -31,16 +33,7 @@ class LanguageModel:
             return Norm(torch.cat([query.expand(stack.heads, -1), key.expand(stack.kv_heads, -1)]), None, epsilon)
 
         def build(layer: str) -> Layer:
-            frozen = Layer(
-                stack.heads,
-                stack.kv_heads,
-                load.norm(f"{layer}.input_layernorm", epsilon),
-                load.linear(*(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
-                load.linear(f"{layer}.self_attn.o_proj"),
-                load.norm(f"{layer}.post_attention_layernorm", epsilon),
-                *load.gated_mlp(f"{layer}.mlp"),
-                head_norm(layer),
-            )
+            frozen = replace(load.layer(layer, stack, KEYS, epsilon), head_norm=head_norm(layer))
             return self._adapted(frozen, int(layer.rpartition(".")[2]), load.low_rank) if load.low_rank else frozen
 
         self._layers, self._norm = load.layers("layers", stack.layers, build), load.norm("norm", epsilon)

@@ -1,7 +1,7 @@
 """Checkpoint keys to layers on a device."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from egocache.backbones.transformer.layers import Layer, Linear, Residual
 from egocache.backbones.transformer.ops import Norm, Ops
-from egocache.backbones.weights.layout import Layout, Shapes
+from egocache.backbones.weights.layout import Layout, Shapes, Stack
 from egocache.backbones.weights.lora import Adapter
 
 # The vision MLP is 3,420 wide, which misses the GPU's fast matrix kernels. Zeros pad it and change nothing.
@@ -24,6 +24,16 @@ class NamedTensors(Protocol):
     adapter: Adapter | None
 
     def tensor(self, key: str) -> Tensor: ...
+
+
+class LayerKeys(NamedTuple):
+    """What a checkpoint calls the parts of a layer."""
+
+    attention_norm: str
+    query_key_value: str  # with {} where the letter goes
+    attention_out: str
+    mlp_norm: str
+    mlp: str  # holds fc1 and fc2, or else gate_proj, up_proj and down_proj
 
 
 class Loader:
@@ -75,8 +85,13 @@ class Loader:
         )
         return Linear(weight, torch.cat([functional.pad(bias, (0, rows)) for bias in filled]))
 
-    def gated_mlp(self, prefix: str) -> tuple[Linear, Linear]:
-        return (
-            self.linear(f"{prefix}.gate_proj", f"{prefix}.up_proj", align_outputs=True),
-            self.linear(f"{prefix}.down_proj", align_inputs=True),
-        )
+    def layer(self, name: str, stack: Stack, keys: LayerKeys, epsilon: float, gelu: str = "none") -> Layer:
+        before, projection, out, between, mlp = (f"{name}.{key}".rstrip(".") for key in keys)
+        attention = self.linear(*map(projection.format, "qkv")), self.linear(out)
+        if self.has(f"{mlp}.fc1.weight"):
+            halves = self.linear(f"{mlp}.fc1"), self.linear(f"{mlp}.fc2")
+        else:
+            gate_and_up = self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", align_outputs=True)
+            halves = gate_and_up, self.linear(f"{mlp}.down_proj", align_inputs=True)
+        first, second = self.norm(before, epsilon), self.norm(between, epsilon)
+        return Layer(stack.heads, stack.kv_heads, first, *attention, second, *halves, gelu=gelu)

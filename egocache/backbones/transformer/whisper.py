@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.transformer.layers import Layer, Residual
-from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.layers import Residual
+from egocache.backbones.transformer.loader import LayerKeys, Loader
 from egocache.backbones.transformer.ops import Ops
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, Sound
 
 FFT_SIZE, HOP = 400, 160
 STEP_FRAMES = STEP_SAMPLES // HOP
 EPSILON = 1e-5
+KEYS = LayerKeys("self_attn_layer_norm", "self_attn.{}_proj", "self_attn.out_proj", "final_layer_norm", "")
 
 
 def mel_filters(count: int) -> np.ndarray:
@@ -79,17 +80,4 @@ def _neighbours(frames: Tensor, stride: int) -> Tensor:
 
 def load_layers(load: Loader) -> list[Callable[..., Residual]]:
     stack = load.sizes.audio
-    return load.layers(
-        "layers",
-        stack.layers,
-        lambda layer: Layer(
-            stack.heads,
-            stack.kv_heads,
-            load.norm(f"{layer}.self_attn_layer_norm", EPSILON),
-            load.linear(*(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
-            load.linear(f"{layer}.self_attn.out_proj"),
-            load.norm(f"{layer}.final_layer_norm", EPSILON),
-            load.linear(f"{layer}.fc1"),
-            load.linear(f"{layer}.fc2"),
-        ),
-    )
+    return load.layers("layers", stack.layers, lambda name: load.layer(name, stack, KEYS, EPSILON))

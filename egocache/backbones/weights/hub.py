@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from egocache.backbones import Release
 from egocache.errors import EgocacheError
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
+from egocache.wording import first_line
 
 ADVICE = {
     (401, 403): "Log in with `hf auth login`, or ask whether a proxy or mirror blocks this model.",
@@ -37,7 +38,7 @@ def _cause(error: BaseException) -> str:
             advice = next((text for statuses, text in ADVICE.items() if status in statuses), "")
             return f"the server answered {status} {responses.get(status, '')}. {advice}".rstrip()
         underneath = underneath.__cause__
-    return str(error).strip().partition("\n")[0]
+    return first_line(error)
 
 
 def read_header(path: Path) -> dict[str, tuple[int, ...]]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
 from egocache.validation import Malformed, entry
@@ -29,6 +29,9 @@ class Stack:
     def from_config(cls, section: Mapping[str, Any], names: Sequence[str]) -> Self:
         """`names` are the section's keys for the five sizes, in the order of the fields."""
         return cls(*(entry(section, name, int) for name in names))
+
+    def config(self, names: Sequence[str]) -> dict[str, Any]:
+        return dict(zip(names, astuple(self), strict=True))
 
     @property
     def head_width(self) -> int:

@@ -35,6 +35,11 @@ def sessions() -> dict[int, Session]:
     }
 
 
+def all_files() -> list[tuple[int, str]]:
+    """The session and stem of every one-minute file."""
+    return [(number, stem) for number, session in sessions().items() for stem in session.seconds]
+
+
 def file_path(root: Path, kind: str, session: int, stem: str) -> Path:
     suffix = {AUDIO: "wav", VIDEO: "mp4"}.get(kind, "json")
     return root / "Main" / kind / f"Session_{session}" / f"{stem}.{suffix}"

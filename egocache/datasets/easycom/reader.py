@@ -7,21 +7,11 @@ from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
-from egocache.datasets.easycom import labels
-from egocache.datasets.easycom.inventory import (
-    AUDIO,
-    BOXES,
-    SPEECH,
-    SYNTHETIC_MARK,
-    VIDEO,
-    WEARER,
-    file_path,
-    sessions,
-    unbroken_runs,
-)
+from egocache.datasets.easycom import inventory, labels
+from egocache.datasets.easycom.inventory import AUDIO, BOXES, SPEECH, VIDEO, file_path, sessions, unbroken_runs
 from egocache.errors import EgocacheError, log
-from egocache.media.probe import LFS_CAUSE, is_lfs_pointer, probe_audio, probe_video
-from egocache.recordings import AudioSource, Dataset, MediaError, Recording, VideoSource, anonymise
+from egocache.media.probe import LFS_CAUSE, is_lfs_pointer, require_audio, require_video
+from egocache.recordings import Dataset, Recording, VideoSource, anonymise
 from egocache.wording import counted, explain_path
 
 FRONT_MICROPHONE = 2
@@ -38,7 +28,7 @@ def read_easycom(root: Path, channel: int | None, boxes: str | None) -> Dataset:
             f"{root}: no EasyCom here, since there is no Main folder. {explain_path(root)}.\n"
             "Give EasyCom's folder as --root or in EASYCOM_ROOT, or write a small stand-in with `egocache sample DIR`"
         )
-    synthetic = (root / SYNTHETIC_MARK).exists()
+    synthetic = (root / inventory.SYNTHETIC_MARK).exists()
     present = {kind: _present(root, kind, synthetic) for kind in (AUDIO, VIDEO, SPEECH, BOXES[boxes])}
     usable = _usable(root, present, BOXES[boxes])
     dataset = Dataset("easycom", None if synthetic else "CC BY-NC 4.0", synthetic, channel or FRONT_MICROPHONE, boxes)
@@ -67,7 +57,7 @@ def _present(root: Path, kind: str, synthetic: bool) -> Minutes:
     if kind == AUDIO and not found:
         raise EgocacheError(f"{root / 'Main' / kind}: holds no usable WAV, and those set every file's place{why}")
     if absent and (pointers or not synthetic):
-        total = sum(len(session.seconds) for session in sessions().values())
+        total = len(inventory.all_files())
         log.warning(f"{kind}: {sum(map(len, absent.values()))} of {total} files are absent ({_list(absent)}){why}")
     return found
 
@@ -108,7 +98,7 @@ def _read_run(
         return [file_path(root, kind, session, stem) for stem in stems if (session, stem) in present[kind]]
 
     with ThreadPoolExecutor(8) as pool:
-        sounds = list(pool.map(_probe_sound, paths(AUDIO)))
+        sounds = list(pool.map(require_audio, paths(AUDIO)))
         pictures = list(pool.map(_probe_picture, paths(VIDEO)))
     *offsets, duration = itertools.accumulate((sound.end for sound in sounds), initial=Fraction(0))
     audio = tuple(replace(sound, offset=offset) for sound, offset in zip(sounds, offsets, strict=True))
@@ -122,21 +112,12 @@ def _read_run(
     assert dataset.boxes is not None
     boxed = [source for source in video if (session, source.path.stem) in present[BOXES[dataset.boxes]]]
     boxes = (box for source in boxed for box in labels.read_boxes(root, dataset.boxes or "", session, source))
-    annotations = anonymise(speech if present[SPEECH] else None, str(WEARER), boxes if boxed else None, root)
+    annotations = anonymise(speech if present[SPEECH] else None, str(inventory.WEARER), boxes if boxed else None, root)
     split = sessions()[session].split
     return Recording(name, split, f"session-{session:02d}", duration, audio, video, dataset.channel, annotations)
 
 
-def _probe_sound(path: Path) -> AudioSource:
-    source = probe_audio(path)
-    if source is None:
-        raise MediaError(f"{path}: has no audio stream")
-    return source
-
-
 def _probe_picture(path: Path) -> VideoSource:
-    source = probe_video(path)
-    if source is None:
-        raise MediaError(f"{path}: has no video stream")
+    source = require_video(path)
     # The picture is 16:9. What lies to its left is a banner of the participants' photos and ids.
     return replace(source, banner=max(0, source.width - source.height * 16 // 9))

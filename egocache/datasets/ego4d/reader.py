@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,10 +13,10 @@ from egocache.datasets.ego4d.labels import WEARER, Clip, read_clips
 from egocache.datasets.manifest.agreement import are_astray
 from egocache.datasets.manifest.labels import CORNERS
 from egocache.errors import EgocacheError, log
-from egocache.media.probe import probe_audio, probe_video
+from egocache.media.probe import probe_audio, require_video
 from egocache.plan import MICROSECONDS
-from egocache.recordings import Box, Dataset, MediaError, Recording, VideoSource, align, anonymise, covered
-from egocache.wording import counted, explain_path
+from egocache.recordings import Box, Dataset, Recording, VideoSource, align, anonymise, covered
+from egocache.wording import counted, explain_path, some_of
 
 LICENCE = "Ego4D licence agreement: this cache may go to Ego4D licence holders only"
 # Boxes are in the pixels of their own clips, so these pairs never mix.
@@ -25,7 +25,6 @@ LABEL_FILES = ("av_train.json", "av_val.json")
 VERSIONS = ("v2", "v2_1", "v1")  # the downloader's folders, in order of preference
 FRAME_RATE = 30
 DEV_ONE_IN = 8
-NAMES_SHOWN = 5
 
 
 @cache
@@ -50,11 +49,11 @@ def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
         else:
             log.warning(f"{path} is absent, and both train and test draw on it")
     downloaded = _downloaded(media)
-    if absent := sides.keys() - downloaded:
-        log.warning(f"{len(absent)} of the split's {len(sides)} clips are absent from {media}: {_some(absent)}")
-    if unlisted := downloaded - clips.keys():
-        log.warning(f"leaving out {counted(len(unlisted), 'clip')} that no file in {labels} lists: {_some(unlisted)}")
-    if unlisted == downloaded:
+    if absent := sorted(sides.keys() - downloaded):
+        log.warning(f"{len(absent)} of the split's {len(sides)} clips are absent from {media}: {some_of(absent)}")
+    if unlisted := sorted(downloaded - clips.keys()):
+        log.warning(f"leaving out {counted(len(unlisted), 'clip')} not listed in {labels}: {some_of(unlisted)}")
+    if len(unlisted) == len(downloaded):
         raise EgocacheError(f"{labels}: lists none of the clips in {media}")
 
     # From the annotations, not the downloads, so that a clip's split is the same for everyone.
@@ -65,7 +64,7 @@ def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
             + ", ".join(sorted(shared))
         )
     dataset = Dataset("ego4d", LICENCE, channel=channel)
-    for uid in sorted(downloaded - unlisted):
+    for uid in sorted(downloaded & clips.keys()):
         clip = clips[uid]
         split = "dev" if clip.video not in tested and is_dev_video(clip.video) else sides[uid]
         dataset.add(uid, partial(_read_clip, media / f"{uid}.mp4", clip, split, channel))
@@ -107,14 +106,8 @@ def _choose_folders(root: Path) -> tuple[Path, Path]:
     return max(labelled, key=lambda pair: len(_downloaded(pair[0])))
 
 
-def _some(names: Collection[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(sorted(names)[:NAMES_SHOWN]) + more
-
-
 def _read_clip(path: Path, clip: Clip, split: str, channel: int | None) -> Recording:
-    if (picture := probe_video(path)) is None:
-        raise MediaError(f"{path}: has no video stream")
+    picture = require_video(path)
     duration, audio, video = align(probe_audio(path), picture)
     boxes = None if clip.speech is None and not clip.tracks else _boxes(clip, video[0])
     end = round(duration * MICROSECONDS)

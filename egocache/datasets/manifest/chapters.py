@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from egocache.errors import log
-from egocache.media.probe import probe_audio, probe_video
+from egocache.media.probe import probe_audio, require_audio, require_video
 from egocache.recordings import AudioSource, MediaError, S, VideoSource, align
 
 SAME_START = Fraction(1, 10)  # an encoder's delay is less
@@ -21,7 +21,8 @@ class PlacedMedia(NamedTuple):
 
 def place_files(videos: Sequence[Path], audios: Sequence[Path], track: int | None) -> PlacedMedia:
     """Put a row's files end to end on one clock. Without `audios`, the videos' own sound is used."""
-    pictures, sounds = list(map(_probe_picture, videos)), [_probe_sound(path, track) for path in audios]
+    pictures = [require_video(path, "; name it in the audio column") for path in videos]
+    sounds = [require_audio(path, track) for path in audios]
     for later in pictures[1:]:
         if (later.height, later.width) != (pictures[0].height, pictures[0].width):
             raise MediaError(f"{later.path}: has another picture size than {pictures[0].path}, which it continues")
@@ -64,15 +65,3 @@ def _chain(chapters: Sequence[PlacedMedia]) -> PlacedMedia:
 
 def _later(sources: Sequence[S], by: Fraction) -> tuple[S, ...]:
     return tuple(replace(each, offset=each.offset + by) for each in sources)
-
-
-def _probe_picture(path: Path) -> VideoSource:
-    if (source := probe_video(path)) is None:
-        raise MediaError(f"{path}: has no video stream; name it in the audio column")
-    return source
-
-
-def _probe_sound(path: Path, track: int | None) -> AudioSource:
-    if (source := probe_audio(path, track)) is None:
-        raise MediaError(f"{path}: has no audio stream")
-    return source

@@ -12,14 +12,13 @@ from egocache.datasets.manifest.tiers import TierFile, choose_speakers, read_ela
 from egocache.datasets.text import Row, as_person, as_printable, parse_microseconds, read_table, read_text
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Utterance
-from egocache.wording import counted
+from egocache.wording import counted, some_of
 
 TABLES, TIERED = (".csv", ".tsv", ".txt"), (".textgrid", ".eaf")
 RECORDING_COLUMNS = ("recording", "file", "filename", "uri")
 UNNAMED = ("", "<NA>")
 TOTALS = ("total", "totals", "grand total", "sum")
 MAX_SPEAKERS, MAX_UTTERANCES = 1000, 10**6
-NAMES_SHOWN = 8
 CORNERS = ("x1", "y1", "x2", "y2")
 OTHER_RTTM_ROWS = {
     *("SPKR-INFO", "SEGMENT", "NOSCORE", "NO_RT_METADATA", "LEXEME", "NON-LEX", "NON-SPEECH"),
@@ -73,7 +72,7 @@ class LabelFiles:
         wanted = {as_person(name) for name in tiers if name not in tier_names} if flat else set()
         if wanted:
             if absent := sorted(wanted - set(flat_names)):
-                log.warning(f"{flat[0].path}: `tiers` names {absent[0]!r}, but its speakers are: {_some(flat_names)}")
+                log.warning(f"{flat[0].path}: `tiers` names {absent[0]!r}, but its speakers are: {some_of(flat_names)}")
             flat = [said._replace(speech=[u for u in said.speech if u.speaker in {*wanted, None}]) for said in flat]
         chosen = choose_speakers([file.on(media) for file in tiered], [n for n in tiers if as_person(n) not in wanted])
         found = flat + [
@@ -105,11 +104,6 @@ def _named(name: str) -> tuple[str, ...]:
     return () if name in UNNAMED else (name,)
 
 
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:NAMES_SHOWN]) + (f" and {len(listed) - NAMES_SHOWN} more" if listed[NAMES_SHOWN:] else "")
-
-
 def _choose_recording(path: Path, by_name: Mapping[str, T], names: Sequence[str]) -> tuple[str, T] | None:
     """`names` are what the row's recording may be called, the likeliest first."""
     if len(by_name) <= 1:
@@ -121,7 +115,7 @@ def _choose_recording(path: Path, by_name: Mapping[str, T], names: Sequence[str]
             return name, by_name[name]
     if len(alike := [name for name in by_name if is_one_of(name, names)]) == 1:
         return alike[0], by_name[alike[0]]
-    raise EgocacheError(f"{path}: holds several recordings ({_some(by_name)}), and none is {names[0]}")
+    raise EgocacheError(f"{path}: holds several recordings ({some_of(by_name)}), and none is {names[0]}")
 
 
 def _read_tiered(path: Path) -> TierFile:
