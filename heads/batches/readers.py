@@ -99,7 +99,10 @@ def read_people(view: RecordingView, tracked: bool) -> HeadInputs:
 
 
 def read_history(view: RecordingView, long_memory: bool = False) -> HeadInputs:
-    """Every step of the history, newest first. `begun` says which of the steps lie inside the recording."""
+    """Every step of the history, newest first. `begun` says which of the steps lie inside the recording.
+
+    A recording that is shorter than the history gives fewer steps, so a head must work for any number of them.
+    """
     lags = np.arange(min(steps_in(view.settings.history), view.recording.cutoffs))
     if long_memory:
         lags = np.concatenate([lags[:WORKING_STEPS], lags[WORKING_STEPS::LONG_STRIDE]])
