@@ -30,4 +30,5 @@ from .store.transfer import merge as merge
 from .store.verification import verify as verify
 from .tuning import Tunable as Tunable
 from .tuning import TuningPass as TuningPass
+from .wording import counted as counted
 from .wording import explain_path as explain_path

@@ -19,7 +19,7 @@ from egocache.plan import MICROSECONDS
 
 MAX_TEXT_MEGABYTES = 256
 MAX_TITLE_LINES = 20
-NUMBER = re.compile(r"[+-]?(\d{1,9}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+NUMBER = re.compile(r"[+-]?(\d{1,20}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 WHOLE_NUMBER = re.compile(r"(\d+)[.,]0+")
 FILE_NAME = re.compile(r".+\.[a-z]\w{1,4}", re.IGNORECASE)
 MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -59,8 +59,10 @@ def as_person(text: str) -> str:
 
 def parse_number(text: str, what: str, where: str) -> Decimal:
     text = text.replace("\N{MINUS SIGN}", "-")
-    if not NUMBER.fullmatch(text) or abs(number := Decimal(text.replace(",", "."))) > 10**9:
+    if not NUMBER.fullmatch(text):
         raise EgocacheError(f"{where}: {what} is {text!r}, which is not a plain number such as 1234.5")
+    if abs(number := Decimal(text.replace(",", "."))) > 10**9:
+        raise EgocacheError(f"{where}: {what} is {text}, which is too large; times count from the recording's start")
     return number
 
 

@@ -150,6 +150,7 @@ def test_rttm_with_other_rows_short_rows_and_other_recordings():
     [
         ([rttm_line("Zoë", "0:01", 1)], "a.rttm, line 1: the onset (in seconds) is '0:01'"),
         ([rttm_line("Zoë", "nan", 1)], "not a plain number"),
+        ([rttm_line("Zoë", 1700000000.5, 1)], "too large; times count from the recording's start"),
         ([rttm_line("Zoë", 1, -1)], "the duration is negative"),
         ([rttm_line("Zoë Smith", 1, 1)], "no spaces in names"),
         ([rttm_line("Zoë", 250, 500)], "They look like milliseconds, not seconds"),

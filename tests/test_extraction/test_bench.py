@@ -25,8 +25,10 @@ def test_the_generated_files_form_one_unbroken_recording(tmp_path):
 
 def test_the_benchmark_measures_every_stage_and_cleans_up(monkeypatch):
     # Each new process spends ten seconds on imports, so only one stage gets its own.
-    apart = bench._apart
-    monkeypatch.setattr(bench, "_apart", lambda stage, *x: apart(stage, *x) if stage is stages.decoding else stage(*x))
+    apart = bench._in_own_process
+    monkeypatch.setattr(
+        bench, "_in_own_process", lambda stage, *x: apart(stage, *x) if stage is stages.decoding else stage(*x)
+    )
     monkeypatch.setattr(stages, "TIMED_SECONDS", 0.3)
     monkeypatch.setattr(cli, "Settings", partial(Settings, frame_tokens=8))
     monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")

@@ -40,7 +40,7 @@ def test_a_second_track_is_announced_and_can_be_chosen(caplog):
     chosen = extract(write_text("m.csv", "id,audio,track", "r,a.mka,2"), "cache", streams=["audio"])
     assert_same_arrays(chosen, extract(write_text("m.csv", "id,audio", "r,loud.mka"), "alone", streams=["audio"]))
     assert "a.mka" not in caplog.text
-    with pytest.raises(EgocacheError, match="has 2 audio track\\(s\\), so no track 3"):
+    with pytest.raises(EgocacheError, match="has 2 audio tracks, so no track 3"):
         summary(write_text("m.csv", "audio,track", "a.mka,3"), "cache")
 
 
