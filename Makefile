@@ -3,13 +3,18 @@ BIN := .venv/bin
 
 .PHONY: demo test lint
 
+# Two heads of the same size: one hears the last second, and the other the second before that. The synthetic
+# speakers have different voices and keep talking for a while, so the one with the fresh sound should win.
+DEMO_FIT := $(BIN)/heads fit --features demo/cache --fusion audio --calibrate --seeds 0,1,2 --epochs 30 --lr 0.002
+
 demo: .venv/installed
 	rm -rf demo
-	$(BIN)/egocache sample demo/easycom --minutes 7
-	$(BIN)/egocache extract --dataset easycom --root demo/easycom --backbone tiny --out demo/cache
-	$(BIN)/heads fit --features demo/cache --fusion global --calibrate --out demo/global
-	$(BIN)/heads fit --features demo/cache --fusion sva --calibrate --out demo/sva
-	$(BIN)/heads report demo/global demo/sva --out demo/report.html
+	$(BIN)/egocache sample demo/easycom --minutes 7 --height 144
+	$(BIN)/egocache extract --dataset easycom --root demo/easycom --backbone tiny --context 2 --frame-tokens 8 --out demo/cache
+	$(DEMO_FIT) --audio-delay 1 --out demo/delayed-audio
+	$(DEMO_FIT) --out demo/recent-audio
+	$(BIN)/heads compare demo/delayed-audio demo/recent-audio
+	$(BIN)/heads report demo/delayed-audio demo/recent-audio --out demo/report.html
 
 # The tests free and take large arrays all the time, so malloc is told to keep them.
 test: export MALLOC_MMAP_THRESHOLD_ = 1000000000

@@ -1,50 +1,125 @@
+"""The manual against the code: its examples run, and what it names or links to exists."""
+
 import re
+import shlex
+import tomllib
 from pathlib import Path
 
+import pytest
 import typer
+import yaml
+from commands import fit
 
 import egocache
+import egocache.cli
 import heads
 import heads.cli
-from heads.fusions import FUSIONS
+from heads.fusions import FUSIONS, Fusion
 from heads.studies.recipe import read_recipe, shipped
 
 CHECKOUT = Path(__file__).parents[1]
+DOCS = CHECKOUT / "docs"
+PAGES = [*CHECKOUT.glob("*.md"), *DOCS.glob("*.md")]
+PROGRAMS = {"egocache": typer.main.get_command(egocache.cli.app), "heads": typer.main.get_command(heads.cli.app)}
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_the_python_examples_run(capsys):
-    for page in ("python.md", "cache-format.md"):
-        (example,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
+    for page in ("python.md", "formats.md"):
+        (example,) = examples(DOCS / page, "python")
         exec(example, {})
     assert capsys.readouterr().out.endswith(" 65\n(4, 64)\n")
 
 
+def test_the_example_fusion_trains(sample_cache, monkeypatch):
+    (example,) = examples(CHECKOUT / "CONTRIBUTING.md", "python")
+    exec(example, {"FUSIONS": (added := {}), "Fusion": Fusion})
+    ((name, row),) = added.items()
+    monkeypatch.setitem(FUSIONS, name, row)
+    assert fit(sample_cache, fusion=name).streams.keys() == {"audio", "people"}
+
+
 def test_the_example_recipe_is_valid():
-    (example,) = re.findall(r"```toml\n(.*?)```", (CHECKOUT / "docs" / "studies.md").read_text(), re.DOTALL)
+    (example,) = examples(DOCS / "studies.md", "toml")
     Path("example.toml").write_text(example)
     assert read_recipe("example.toml", {}).pairs == [("G, 4 s", "G+A, 4 s"), ("G, 8 s", "G+A, 8 s")]
 
 
 def test_the_flags_for_the_papers_rows_are_valid():
-    page, fit = (CHECKOUT / "docs" / "papers.md").read_text(), typer.main.get_command(heads.cli.app).commands["fit"]
+    page, command = (DOCS / "studies.md").read_text(), PROGRAMS["heads"].commands["fit"]
     named = set()
     for flags in re.findall(r"`(--fusion [^`]+)`", page):
-        given = fit.make_context("fit", ["--features", "cache", *flags.split()]).params
+        given = command.make_context("fit", ["--features", "cache", *flags.split()]).params
         options = {key: value for key, value in given.items() if hasattr(heads.Settings, key) and key != "seeds"}
         named.add(heads.Settings(fusion=given["fusion"], **options).fusion)
     assert named == FUSIONS.keys() - {"egospeak-mamba", "egospeak-transformer"}
     assert all(f"`{recipe}`" in page for recipe in shipped())
 
 
+def test_every_command_is_listed_and_every_example_uses_its_real_flags():
+    listed = re.findall(r"^\| `(egocache|heads) (\w+)`", (DOCS / "commands.md").read_text(), re.MULTILINE)
+    assert set(listed) == {(name, command) for name, program in PROGRAMS.items() for command in program.commands}
+    texts = [(CHECKOUT / "Makefile").read_text(), *(example for page in PAGES for example in examples(page, "sh"))]
+    lines = re.findall(r"(?:^|/)(egocache|heads) (\w+) (.*)", "\n".join(texts), re.MULTILINE)
+    assert len(lines) > len(listed)
+    for program, command, rest in lines:
+        known = {
+            flag for each in PROGRAMS[program].commands[command].params for flag in each.opts + each.secondary_opts
+        }
+        assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= known, rest
+
+
 def test_every_public_name_exists_and_is_documented():
-    page = (CHECKOUT / "docs" / "python.md").read_text()
+    page = (DOCS / "python.md").read_text()
     for package in (egocache, heads):
         for name in package.__all__:
             assert getattr(package, name).__name__.rpartition(".")[2] == name
             assert re.search(rf"[`.]{name}[`(]", page), name
+    assert [name for name in vars(egocache.constants) if name.isupper() and f"`{name}`" not in page] == []
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in (CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\(([\w./-]+\.md)", page.read_text()):
-            assert (page.parent / target).is_file(), (page, target)
+def test_links_lead_to_a_file_and_a_heading_in_it():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            linked = page.parent / target if target else page
+            assert linked.is_file(), (page.name, target)
+            assert not anchor or anchor in anchors(linked), (page.name, target, anchor)
+
+
+def test_the_readme_lists_every_page_and_the_source_names_only_real_ones():
+    pages = {f"docs/{page.name}" for page in DOCS.glob("*.md")}
+    assert set(re.findall(r"^\| \[.*?\]\((docs/.*?)\)", (CHECKOUT / "README.md").read_text(), re.MULTILINE)) == pages
+    for source in (*CHECKOUT.glob("egocache/**/*.py"), *CHECKOUT.glob("heads/**/*.py")):
+        assert set(re.findall(r"docs/[\w-]+\.md", source.read_text())) <= pages, source
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_paths_and_definitions_that_a_page_names_exist(page):
+    text = (CHECKOUT / page).read_text()
+    found = re.findall(r"(?:`(\w+)`\s+in\s+)?`((?:egocache|heads|tests|\.ci)/[\w./]*)`", text)
+    assert any(name for name, _ in found)
+    for name, path in found:
+        assert (CHECKOUT / path).exists(), path
+        if name:
+            assert re.search(rf"^(def |class )?{name}\b", (CHECKOUT / path).read_text(), re.MULTILINE), (name, path)
+
+
+def test_the_citation_agrees_with_the_package_and_the_readme():
+    citation = yaml.safe_load((CHECKOUT / "CITATION.cff").read_text())
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    assert (citation["version"], citation["license"]) == (project["version"], project["license"])
+    readme = " ".join((CHECKOUT / "README.md").read_text().split())
+    assert [paper["title"] in readme for paper in citation["references"]] == [True, True]

@@ -1,4 +1,4 @@
-"""Format version 1. Everything here is a promise to stored caches: see docs/cache-format.md."""
+"""Format version 1. Everything here is a promise to stored caches: see docs/formats.md."""
 
 import hashlib
 import json

@@ -1,0 +1,39 @@
+"""The tutorial's commands, run as they stand on the page, must print what the page shows."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import egocache.cli
+import heads.cli
+
+PAGE = Path(__file__).parents[1] / "docs" / "tutorial.md"
+PROGRAMS = {"egocache": egocache.cli.main, "heads": heads.cli.main}
+# Scores differ a little between machines, and so do the actions and the best controls that follow from them.
+VARYING = re.compile(r"[+-]?\d[\d,]*(\.\d+)?|\b(listen|enter|yield)\b|\((random|recency|silence timeout)\)")
+
+
+def wording(text):
+    return " ".join(VARYING.sub("#", text).split())
+
+
+def test_the_commands_print_what_the_page_shows(capsys, monkeypatch):
+    page = PAGE.read_text()
+    steps = re.findall(r"```sh\n([^`]*)```[^`]*```text\n(.*?)```", page, re.DOTALL)
+    assert len(steps) == page.count("```sh") > 0
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)  # the reader is at a terminal
+    for commands, shown in steps:
+        for command in commands.splitlines():
+            monkeypatch.setattr(sys, "argv", shlex.split(command))
+            with pytest.raises(SystemExit) as stopped:
+                PROGRAMS[sys.argv[0]]()
+            assert not stopped.value.code, command
+            out, err = map(wording, capsys.readouterr())
+        for note in re.findall(r"^note: .*", shown, re.MULTILINE):
+            assert wording(note) in err, command
+        excerpts = re.sub(r"^note: .*", "", shown, flags=re.MULTILINE).split("\n...\n")
+        assert re.fullmatch(".*".join(re.escape(wording(each)) for each in excerpts), out), (command, out)
+    assert "SYNTHETIC DATA" in Path("report.html").read_text()
