@@ -12,8 +12,9 @@ from typer import Argument, Option
 import egocache
 import heads
 from egocache import EgocacheError
+from egocache.constants import BACKBONE_NAMES
 from heads.commands import options as shared
-from heads.commands.options import BACKBONE_NAMES, choice
+from heads.commands.options import choice
 from heads.commands.output import show
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
@@ -23,7 +24,7 @@ MAX_SPEED = 1000
 MARKS = ("random_weights", "synthetic")  # a line of `live` has each only if it is true
 
 Channel = Annotated[int | None, Option(help="The audio channel to use, from 1. The default is the mean of all.")]
-Recall = Annotated[int, choice("Use the entry threshold that caught this percent of onsets on dev", PROTOCOL.recalls)]
+Recall = Annotated[int, choice("Use the entry threshold that caught this percent of onsets on dev.", PROTOCOL.recalls)]
 Adapter = Annotated[
     Path | None, Option(help="The LoRA adapter that the features were made with, if any. A tuned run has its own.")
 ]
@@ -136,7 +137,7 @@ def _labelled(line: dict[str, Any]) -> str:
 
 
 def bench(
-    backbone: Annotated[str, choice("The backbone whose sizes the random weights take", BACKBONE_NAMES)] = "qwen3b",
+    backbone: Annotated[str, choice("The backbone whose sizes the random weights take.", BACKBONE_NAMES)] = "qwen3b",
     minutes: Annotated[
         float, Option(help="The minutes of synthetic data to tune on. Live forecasting is timed on a third as many.")
     ] = 10,

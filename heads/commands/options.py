@@ -9,16 +9,11 @@ from typer import Argument, Option
 import egocache
 from egocache import EgocacheError, constants
 
-DATASET_NAMES = ("easycom", "ego4d")
-BACKBONE_NAMES = ("qwen3b", "qwen7b", "minicpmo", "tiny")
-DTYPES = ("bfloat16", "float32")
 
-
-def choice(subject: str, names: Iterable[object], *flags: str, then: str = "") -> Any:
+def choice(text: str, names: Iterable[object], *flags: str) -> Any:
     """An option whose help lists its choices. The library checks the value, so Python callers get the same error."""
     listed = list(map(str, names))
-    text = f"{subject}: {', '.join(listed[:-1])} or {listed[-1]}. {then}".strip()
-    return Option(*flags, help=text, metavar="<choice>", autocompletion=lambda: listed)
+    return Option(*flags, help=f"{text} Choose from {', '.join(listed)}.", autocompletion=lambda: listed)
 
 
 RunFolder = Annotated[Path, Argument(help="The folder of a run, as written by `heads fit`, `eval` or `tune`.")]

@@ -35,9 +35,9 @@ def evaluate(
     ] = None,
     out: Annotated[Path | None, Option(help="The folder for the new run. The default is runs/RUN-on-CACHE.")] = None,
     split: Annotated[
-        str | None, choice("The split to score", [*constants.SPLITS, "all"], "--eval", then="The default is the run's.")
+        str | None, choice("The split to score. The default is the run's.", [*constants.SPLITS, "all"], "--eval")
     ] = None,
-    counterfactual: Annotated[str | None, choice("Change what the head sees, to test what it relies on", KINDS)] = None,
+    counterfactual: Annotated[str | None, choice("Change what the head sees, to test what it uses.", KINDS)] = None,
     amount: Annotated[
         str | None, Option(help="The strength of the counterfactual. A list such as 0,0.1,0.2 gives one run for each.")
     ] = None,

@@ -8,21 +8,24 @@ from typer import Argument, Option
 import egocache
 import heads
 from egocache import EgocacheError
+from egocache.constants import BACKBONE_NAMES, DATASET_NAMES, DTYPES
 from heads import Execution, Settings, Tuning
 from heads.commands import options as shared
-from heads.commands.options import BACKBONE_NAMES, DATASET_NAMES, DTYPES, choice, inputs_of, parse_seeds
+from heads.commands.options import choice, inputs_of, parse_seeds
 from heads.commands.output import show, show_report, show_trained
 from heads.fusions import FUSIONS
 from heads.settings import CHOICES
 from heads.studies.recipe import shipped
 
 Epochs = Annotated[int, Option(help="The number of passes over the training data. The last epoch is always kept.")]
+GATE = "Add audio and vision to the global state through a gate that starts at zero. --adapter is this flag's old name."
+Gated = Annotated[bool, Option("--gated", "--adapter", help=GATE)]
 LearningRate = Annotated[float, Option(help="The peak learning rate, which is reached after a warm-up.")]
 
 
 def fit(
     features: Annotated[Path, Option(help="The cache to train and score on, as written by `egocache extract`.")],
-    fusion: Annotated[str, choice("The head to train, which also decides the streams that are read", FUSIONS)],
+    fusion: Annotated[str, choice("The head to train, which also decides the streams that are read.", FUSIONS)],
     out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/CACHE-FUSION.")] = None,
     seeds: Annotated[str, Option(help="Train one head for each of these seeds, as in 0,1,2.")] = "0",
     epochs: Epochs = Settings.epochs,
@@ -35,16 +38,14 @@ def fit(
         bool, Option("--hold", help="Refresh the global stream only at the end of each 2-s block, not every 0.2 s.")
     ] = False,
     label_rule: Annotated[
-        str, choice("How much of a 0.2-s bin must hold speech for the bin to be active", CHOICES["label_rule"])
+        str, choice("How much of a 0.2-s bin must hold speech to count as active.", CHOICES["label_rule"])
     ] = Settings.label_rule,
     calibrate: Annotated[
         bool, Option("--calibrate", help="Keep dev out of training, and choose the entry and yield thresholds on it.")
     ] = False,
     split: Annotated[
         str,
-        choice(
-            "The split to score", CHOICES["eval"], "--eval", then="With dev, training skips dev and test is not read."
-        ),
+        choice("The split to score. With dev, training skips dev and test is never read.", CHOICES["eval"], "--eval"),
     ] = Settings.eval,
     folds: Annotated[
         int | None, Option(help="Cross-validate with this many folds of train and dev, and never read test.")
@@ -56,24 +57,11 @@ def fit(
         float | None, Option(help="The seconds of the past that a head with a memory, such as tracks, reads.")
     ] = None,
     modality: Annotated[
-        str, choice("The streams that an egospeak head reads", CHOICES["modality"])
+        str, choice("The streams that an egospeak head reads.", CHOICES["modality"])
     ] = Settings.modality,
-    gated: Annotated[
-        bool,
-        Option(
-            "--gated",
-            "--adapter",
-            help="Add audio and vision to the global state through a gate that starts at zero. "
-            "--adapter is an older name for this, and has nothing to do with LoRA.",
-        ),
-    ] = False,
+    gated: Gated = False,
     loss: Annotated[
-        str,
-        choice(
-            "The training loss",
-            CHOICES["loss"],
-            then="These are EgoSpeak's cross-entropy and class-balanced binary cross-entropy.",
-        ),
+        str, choice("The loss: EgoSpeak's cross-entropy, or class-balanced binary cross-entropy.", CHOICES["loss"])
     ] = Settings.loss,
     asd_weight: Annotated[
         float, Option(help="The weight of an extra loss for detecting which visible person is speaking.")
@@ -113,7 +101,7 @@ def tune(
     run: Annotated[Path, Argument(help="The run of `heads fit` to start from. Its head, targets and loss carry over.")],
     features: Annotated[Path, Option(help="The cache that the run was fitted on.")],
     dataset: Annotated[
-        str | None, choice("The dataset to read the media from", DATASET_NAMES, then="The default is the cache's.")
+        str | None, choice("The dataset of the media. The default is the cache's.", DATASET_NAMES)
     ] = None,
     root: shared.Root = None,
     manifest: shared.Manifest = None,
@@ -170,9 +158,7 @@ def tune(
 
 def study(
     recipe: Annotated[str, Argument(help=f"A recipe's TOML file, or one that we ship: {', '.join(shipped())}.")],
-    dataset: Annotated[
-        str | None, choice("The dataset to study", DATASET_NAMES, then="The default is easycom.")
-    ] = None,
+    dataset: Annotated[str | None, choice("The dataset to study. The default is easycom.", DATASET_NAMES)] = None,
     root: shared.Root = None,
     manifest: shared.Manifest = None,
     out: Annotated[
@@ -186,9 +172,9 @@ def study(
     weights: Annotated[
         list[str] | None, Option(help="Load a model from a local checkpoint, as in qwen3b=FOLDER. It may be repeated.")
     ] = None,
-    backbone: Annotated[str | None, choice("Override the recipe's backbone in every arm", BACKBONE_NAMES)] = None,
+    backbone: Annotated[str | None, choice("Override the recipe's backbone in every arm.", BACKBONE_NAMES)] = None,
     frame_tokens: Annotated[int | None, Option(help="Override the most tokens per video frame in every arm.")] = None,
-    dtype: Annotated[str | None, choice("Override the backbone's precision in every arm", DTYPES)] = None,
+    dtype: Annotated[str | None, choice("Override the backbone's precision in every arm.", DTYPES)] = None,
     seeds: Annotated[str | None, Option(help="Override the recipe's seeds in every arm, as in 0,1,2.")] = None,
     epochs: Annotated[int | None, Option(help="Override the recipe's number of epochs in every arm.")] = None,
     device: shared.Device = None,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from egocache.constants import STEPS_PER_SECOND
 from heads.labels.controls import READ_LABELS
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
@@ -38,7 +39,7 @@ def statistics_of(run: Run) -> Statistics:
     return {
         kind: {
             "mean_map": metrics[f"mean_map{suffix}"],
-            **{f"map_{h}": value for h, value in zip(metrics["horizons"], metrics[f"map{suffix}"], strict=True)},
+            **{f"map_{step / STEPS_PER_SECOND}": value for step, value in enumerate(metrics[f"map{suffix}"], 1)},
             "wearer_ap_0.2": metrics[f"ap{suffix}"]["wearer"][0],
             **metrics.get("events", {}).get(kind, {}),
         }

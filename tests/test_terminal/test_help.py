@@ -36,10 +36,10 @@ def test_help_lists_the_choices_of_the_tables(command, table):
 @pytest.mark.parametrize("option", ["--fusion", "--label-rule", "--eval", "--modality", "--loss"])
 def test_a_bad_choice_is_refused_with_those_that_the_help_lists(option):
     result = run("heads", "fit", "--features", "cache", "--fusion", "global", option, "other")
-    allowed = result.err.partition(f"{option} other: choose from ")[2].split(", ")
+    allowed = result.err.partition(f"{option} other: choose from ")[2]
     (text,) = (each.help for each in COMMANDS["fit"].params if option in each.opts)
     assert result.status == 1
-    assert f": {', '.join(allowed[:-1])} or {allowed[-1]}." in text
+    assert text.endswith(f". Choose from {allowed}.")
 
 
 def test_version_and_completion(monkeypatch):

@@ -8,8 +8,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
-from commands import fit, run
+from commands import extract, fit, run
 
+import egocache
 import heads
 from heads.reporting.terminal import describe_briefly, describe_info, describe_run
 
@@ -36,9 +37,10 @@ def test_a_fit_prints_at_most_25_lines(talks, narrow, flags):
     assert "(s)" not in result.out + result.err
 
 
-def test_a_tuning_prints_at_most_25_lines_or_json(sample, cache_copy, narrow):
-    fit(cache_copy, "frozen", "global", epochs=1, calibrate=True)
-    command = "tune", "frozen", "--features", cache_copy, "--root", sample, "--upper", 1, "--no-audit"
+def test_a_tuning_prints_at_most_25_lines_or_json(narrow):
+    egocache.write_sample("data", 0.15, 144)
+    fit(extract(egocache.Inputs(dataset="easycom", root="data"), "cache", streams=["global"]), "frozen", "global")
+    command = "tune", "frozen", "--features", "cache", "--root", "data", "--upper", 1, "--no-audit"
     result = run("heads", *command)
     assert ("Verdict:" in result.out, (result.out + result.err).count("\n") <= 25) == (True, True)
     printed = printed_json(*command)
