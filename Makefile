@@ -13,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/egocache extract --dataset easycom --root demo/easycom --backbone tiny --context 2 --frame-tokens 8 --out demo/cache
 	$(DEMO_FIT) --audio-delay 1 --out demo/delayed-audio
 	$(DEMO_FIT) --out demo/recent-audio
-	$(BIN)/heads compare demo/delayed-audio demo/recent-audio
+	$(BIN)/heads compare demo/delayed-audio demo/recent-audio | grep -E '^A:|^Measure|mAP|^Does|SYNTHETIC'
 	$(BIN)/heads report demo/delayed-audio demo/recent-audio --out demo/report.html
 
 # The tests free and take large arrays all the time, so malloc is told to keep them.
