@@ -8,7 +8,6 @@ from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.reporting.score_tables import DENSE, describe_counts
 from heads.reporting.table import MIN_MINUTES, Cell, Number, Table, number
 from heads.scores.metrics import DESCRIPTIVE
-from heads.wording import plural
 
 Comparisons = Mapping[tuple[str, str], Comparison]  # by the names of A and B
 
@@ -71,11 +70,13 @@ def verdict(comparison: Comparison) -> str:
 
 
 def _method(comparison: Comparison) -> str:
-    return (
-        f"A difference is B minus A, averaged over seeds. Its 95% interval comes from {comparison.resamples:,} paired "
-        f"resamples of {plural(comparison.clusters, comparison.clustered_by.removesuffix('s'))}, and leaves out the "
-        f"variation between seeds. {describe_counts(comparison.counts)}"
+    interval = (
+        f"Its 95% interval comes from {comparison.resamples:,} paired resamples of {comparison.clusters} "
+        f"{comparison.clustered_by}, and leaves out the variation between seeds."
     )
+    if comparison.clusters == 1:
+        interval = "There is too little data to resample, so it has no interval."
+    return f"A difference is B minus A, averaged over seeds. {interval} {describe_counts(comparison.counts)}"
 
 
 def _note(comparisons: Comparisons) -> str:
