@@ -12,7 +12,7 @@ import egocache
 from egocache import EgocacheError, Inputs, choose_device
 from egocache.constants import BLOCK_STEPS, STEPS_PER_SECOND
 from heads.batches.corpus import CachePaths
-from heads.devices import within_memory
+from heads.devices import device_name, for_the_backbone, within_memory
 from heads.fitting import fit
 from heads.live.session import Live
 from heads.runs.folder import Run
@@ -29,7 +29,7 @@ EASYCOM_TRAINING_ROWS, MAX_MINUTES = 72_405, 60
 def run_benchmark(backbone: str, minutes: float, device: str | None, scratch: Path | None) -> Timings:
     if not 0.2 <= minutes <= MAX_MINUTES:
         raise EgocacheError(f"--minutes {minutes:g}: give a length from 0.2 to {MAX_MINUTES}")
-    execution = Execution(device=str(chosen := choose_device(device)), progress=False)
+    execution = Execution(device=str(chosen := choose_device(device)), progress=False, audit=False)
     with tempfile.TemporaryDirectory(prefix="heads-bench-", dir=scratch) as name, within_memory():
         folder = Path(name)
         log.info("making weights, a cache and a head ...")
@@ -37,8 +37,7 @@ def run_benchmark(backbone: str, minutes: float, device: str | None, scratch: Pa
         egocache.write_sample(folder / "sample", minutes)
         inputs = Inputs(dataset="easycom", root=folder / "sample")
         settings = egocache.Settings(backbone=backbone, weights=weights)
-        extracting = egocache.Execution(devices=[str(chosen)], audit=False, progress=False)
-        cache = egocache.extract(inputs, settings, folder / "cache", execution=extracting).cache
+        cache = egocache.extract(inputs, settings, folder / "cache", execution=for_the_backbone(execution)).cache
         fusion = "sva" if "visual" in settings.streams else "global+audio"
         run = fit(cache, Settings(fusion=fusion, epochs=1), folder / "run", execution=execution)
         log.info("timing live decisions and tuning ...")
@@ -46,9 +45,9 @@ def run_benchmark(backbone: str, minutes: float, device: str | None, scratch: Pa
             "backbone": backbone,
             "fusion": fusion,
             "random_weights": True,
-            "device": torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else chosen.type,
+            "device": device_name(chosen),
             "live": measure_live(run, weights, chosen, round(minutes * 60 * STEPS_PER_SECOND / 3)),
-            "tuning": measure_tuning(run, cache, inputs, weights, Tuning(), execution),
+            "tuning": measure_tuning(run, cache, inputs, weights, execution),
         }
 
 
@@ -86,15 +85,12 @@ def measure_live(run: Run, weights: Path | None, device: torch.device, steps: in
     }
 
 
-def measure_tuning(
-    run: Run, cache: Path, inputs: Inputs, weights: Path | None, tuning: Tuning, execution: Execution
-) -> Timings:
+def measure_tuning(run: Run, cache: Path, inputs: Inputs, weights: Path | None, execution: Execution) -> Timings:
     """Time one epoch, including its decoding, towers and checkpoints."""
     _peak_memory(device := choose_device(execution.device))
-    trainer = PlannedTuning(run, CachePaths(cache), inputs, tuning, weights).prepare(execution)
+    trainer = PlannedTuning(run, CachePaths(cache), inputs, Tuning(), weights).prepare(execution)
     started = time.perf_counter()
-    with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-        trainer.run(TuningCheckpoint(Path(scratch, "checkpoint"), {}), progress=False)
+    trainer.run(TuningCheckpoint(cache.with_name("checkpoint"), {}), progress=False)
     per_row = (time.perf_counter() - started) / trainer.seen
     return {
         "blocks": trainer.seen / BLOCK_STEPS,
@@ -104,18 +100,15 @@ def measure_tuning(
     }
 
 
-def tabulate(figures: Timings) -> str:
-    live, tuning = (
-        figures[name]
-        | {"peak": "" if (gb := figures[name]["gpu_memory_gb"]) is None else f", {gb:.1f} GB of GPU memory"}
-        for name in ("live", "tuning")
+def tabulate(timings: Timings) -> str:
+    def peak(part: Timings) -> str:
+        return "" if part["gpu_memory_gb"] is None else f", {part['gpu_memory_gb']:.1f} GB of GPU memory"
+
+    live, tuning = timings["live"], timings["tuning"]
+    return (
+        f"{timings['backbone']} with RANDOM WEIGHTS and {timings['fusion']}, on {timings['device']}\n"
+        f"live    P50 {live['p50_ms']:.1f} ms, P95 {live['p95_ms']:.1f} ms, worst {live['worst_ms']:.0f} ms over "
+        f"{live['decisions']} decisions; {live['decisions_a_second']:.1f} a second{peak(live)}\n"
+        f"tuning  {tuning['block_ms']:.0f} ms a block, or {tuning['easycom_epoch_minutes']:.1f} minutes an EasyCom "
+        f"epoch{peak(tuning)}"
     )
-    lines = (
-        "{backbone} with RANDOM WEIGHTS and {fusion}, on {device}".format(**figures),
-        "live    P50 {p50_ms:.1f} ms, P95 {p95_ms:.1f} ms, worst {worst_ms:.0f} ms over {decisions} decisions; "
-        "{decisions_a_second:.1f} a second{peak}".format(**live),
-        "tuning  {block_ms:.0f} ms a block, or {easycom_epoch_minutes:.1f} minutes an EasyCom epoch{peak}".format(
-            **tuning
-        ),
-    )
-    return "\n".join(lines)

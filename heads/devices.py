@@ -18,6 +18,10 @@ def with_device(execution: Execution | None) -> Execution:
     return replace(execution, device=str(egocache.choose_device(execution.device)))
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 def for_the_backbone(execution: Execution) -> egocache.Execution:
     devices = [execution.device] if execution.device else []
     return egocache.Execution(

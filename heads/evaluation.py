@@ -76,15 +76,14 @@ class PlannedEvaluation:
             },
         }
 
+    @within_memory()
     def run(self, reservation: Reservation, execution: Execution) -> Run:
         corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)
         truth = truth_of(corpus.scored, settings)
-        with within_memory():
-            verify(corpus)
-            feed = Feed(corpus.scored, corpus.shapes, settings, device, execution.memory, self.counterfactual)
-            forecasts = forecast(self._heads, feed)
+        verify(corpus)
+        feed = Feed(corpus.scored, corpus.shapes, settings, device, execution.memory, self.counterfactual)
+        forecasts = forecast(self._heads, feed)
         if broken := [name for name in forecasts if not np.isfinite(forecasts[name].probabilities).all()]:
             raise EgocacheError(f"{self._cache}: the run's heads give scores that are not finite for {broken[0]}")
-        record = self.record | {"provenance": provenance(device, execution.memory if feed.streamed else None)}
-        write_results(reservation.draft, record, truth, forecasts)
+        write_results(reservation.draft, self.record | {"provenance": provenance(feed)}, truth, forecasts)
         return commit_run(reservation)

@@ -58,10 +58,10 @@ class PlannedFit:
         self.record = describe(corpus, settings) | {"folds": [[each.id for each in fold] for fold in self._folds]}
 
     def run(self, reservation: Reservation, execution: Execution) -> Run:
-        with within_memory():
-            self.write(reservation.draft, execution)
+        self.write(reservation.draft, execution)
         return commit_run(reservation)
 
+    @within_memory()
     def write(self, draft: Path, execution: Execution, trained: list[Head] | None = None) -> None:
         """Write the run into the folder `draft`. If heads are given as `trained`, they are scored as they are."""
         corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)
@@ -86,7 +86,7 @@ class PlannedFit:
         if dev:
             record["calibration"] = calibrate(dev, settings.seeds, joined(forecasts, dev))
         record.setdefault("parameters", sum(parameter.numel() for parameter in heads[0].parameters()))
-        record["provenance"] = provenance(device, execution.memory if feed.streamed else None)
+        record["provenance"] = provenance(feed)
         write_results(draft, record, truth, forecasts)
 
     def _rounds(self) -> Iterator[tuple[str, list[JoinedRecording], list[list[JoinedRecording]]]]:
@@ -110,9 +110,7 @@ def _require_unseen(corpus: Corpus, cache: object) -> None:
                 f"{cache}: its adapter was trained on {names[0]}, so a head can't {use} that; tune with --calibrate"
             )
         if None in seen.values():
-            log.warning(
-                f"the adapter doesn't say what it was trained on; make sure that a head may {use} these recordings"
-            )
+            log.warning(f"the adapter doesn't list its training data; make sure that a head may {use} these recordings")
 
 
 def make_folds(recordings: Sequence[JoinedRecording], count: int, cache: object) -> list[list[JoinedRecording]]:

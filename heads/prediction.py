@@ -49,8 +49,9 @@ def predict(
 ) -> list[Decision]:
     """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it."""
     agent, execution = Agent(run, seed, recall, adapter), with_device(execution)
-    if missing := [path for path in (media, audio, boxes) if path is not None and not Path(path).is_file()]:
-        raise EgocacheError(f"{missing[0]}: there is no such file")
+    for path in filter(None, (media, audio, boxes)):
+        if not Path(path).is_file():
+            raise EgocacheError(f"{path}: is not a file to forecast from. {egocache.explain_path(path)}")
     if out is not None and Path(out).suffix.lower() != ".csv":
         raise EgocacheError(f"--out {out}: give a name that ends in .csv")
     video = (source := egocache.LiveSource(Path(media))).picture is not None

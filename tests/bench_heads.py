@@ -49,12 +49,8 @@ def main():
                 printed = log.read()
             if status:
                 sys.exit(printed)
-            progress = [line for line in printed.splitlines() if line.startswith("training")][-1].partition("[")[2]
             note = ", streamed" * ("they stream" in printed)
-            print(
-                f"{command}: {elapsed:.1f} s, {usage.ru_maxrss * 1024e-9:.1f} GB of host memory{note} [{progress}",
-                flush=True,
-            )
+            print(f"{command}: {elapsed:.1f} s, {usage.ru_maxrss * 1024e-9:.1f} GB of host memory{note}", flush=True)
 
 
 if __name__ == "__main__":

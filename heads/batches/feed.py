@@ -37,7 +37,7 @@ class Feed:
         counterfactual: Counterfactual | None = None,
     ) -> None:
         self.recordings, self.shapes, self.settings, self.device = recordings, shapes, settings, device
-        self.rows = sum(each.cutoffs for each in recordings)
+        self.memory, self.rows = memory, sum(each.cutoffs for each in recordings)
         self._inputs = {each.id: _read(RecordingView(each, shapes, settings, counterfactual)) for each in recordings}
         self._chunks = [Chunk(self._inputs[each.id], range(each.cutoffs)) for each in recordings]
         room = budget = memory * 1e9

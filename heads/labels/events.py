@@ -31,6 +31,7 @@ class EventRules:
 
 PROTOCOL = EventRules()
 DEFAULT_RECALL = 80
+EXCLUSIONS = ("onset_short", "onset_soon", "yield_short", "yield_resumed", "yield_unanswered", "chain_no_exchange")
 
 
 class Span(NamedTuple):
@@ -93,9 +94,7 @@ def find_events(timeline: Timeline) -> Events:
     segments = spans_by_person(timeline, rules.bridged_gap)
     own = [Span(0, 0), *segments.get(timeline.wearer, []), Span(end, end)]
     others = sorted((span, person) for person in segments.keys() - {timeline.wearer} for span in segments[person])
-    excluded = dict.fromkeys(
-        ("onset_short", "onset_soon", "yield_short", "yield_resumed", "yield_unanswered", "chain_no_exchange"), 0
-    )
+    excluded = dict.fromkeys(EXCLUSIONS, 0)
     onsets, yields = [], []
     pauses = [Span(before.stop, after.start) for before, after in itertools.pairwise(own)]
     heard = list(_clipped(others, pauses))

@@ -10,8 +10,8 @@ from msgspec import Meta
 
 from egocache import EgocacheError
 from heads.labels.controls import CONTROLS
-from heads.labels.events import PROTOCOL
-from heads.labels.targets import HORIZONS
+from heads.labels.events import EXCLUSIONS, PROTOCOL
+from heads.labels.targets import CLASSES, HORIZONS
 from heads.settings import Settings, with_gated
 
 AT_AN_ENTRY = ("false_entries", "false_entry_count", "false_entries_in_silence", "onset_recall", "onset_latency")
@@ -24,6 +24,8 @@ Scores = dict[str, float | None]
 Curve = Annotated[list[float | None], Meta(min_length=HORIZONS, max_length=HORIZONS)]
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 InnerPath = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}$")]  # it can't lead out of the run
+ByClass: Any = msgspec.defstruct("ByClass", [(name, Curve) for name in CLASSES])
+Excluded: Any = msgspec.defstruct("Excluded", [(name, int) for name in EXCLUSIONS])
 
 
 class StreamModel(TypedDict):
@@ -91,12 +93,6 @@ class Record(RecordOfFormat1):
     calibrated_on: list[str]
 
 
-class ByClass(TypedDict):
-    background: Curve
-    wearer: Curve
-    others: Curve
-
-
 class Counts(TypedDict):
     minutes: float
     onsets: int
@@ -105,15 +101,6 @@ class Counts(TypedDict):
     exchange_minutes: float
     silence_minutes: float
     hold_minutes: float
-
-
-class Excluded(TypedDict):
-    onset_short: int
-    onset_soon: int
-    yield_short: int
-    yield_resumed: int
-    yield_unanswered: int
-    chain_no_exchange: int
 
 
 class OverSeeds(TypedDict):

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 
 from egocache.constants import STEPS_PER_SECOND
 from heads.batches.corpus import Corpus, JoinedRecording
+from heads.batches.feed import Feed
+from heads.devices import device_name
 from heads.labels.targets import CLASSES
 from heads.labels.timelines import timeline_of, write_timelines
 from heads.labels.truth import Truth
@@ -52,12 +53,12 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
     }
 
 
-def provenance(device: torch.device, streamed_within: float | None) -> dict[str, Any]:
+def provenance(feed: Feed) -> dict[str, Any]:
     return {
         "command": typed_command(),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "streamed_within_gb": streamed_within,
+        "device": device_name(feed.device),
+        "streamed_within_gb": feed.memory if feed.streamed else None,
         **{name: version(name) for name in ("egocache", "torch", "scipy")},
     }
 
