@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from egocache import EgocacheError
+from egocache import EgocacheError, counted
 from heads.labels.events import PROTOCOL
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.labels.truth import Truth
@@ -15,7 +15,7 @@ from heads.scores.bootstrap import BLOCK_MINUTES, FEW, Resamples, choose_cluster
 from heads.scores.metrics import nan_to_none
 from heads.scores.thresholds import Measures
 from heads.settings import RESAMPLES
-from heads.wording import log, plural
+from heads.wording import log
 
 MIN_RESAMPLES, MAX_RESAMPLES = 100, 100_000
 # The width of a measure's range, by a part of its name. Every other measure is a percentage.
@@ -74,7 +74,7 @@ class Bootstrap:
             )
         if self.clusters < FEW:
             effect = "there is no interval" if self.clusters == 1 else "the intervals are unreliable"
-            self.warnings.append(f"only {plural(self.clusters, 'cluster')}, so {effect}")
+            self.warnings.append(f"only {counted(self.clusters, 'cluster')}, so {effect}")
 
     def compare(self, a: Measures, b: Measures, warnings: tuple[str, ...] = ()) -> Comparison:
         measures = {}

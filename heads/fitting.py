@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors.torch import save
 
-from egocache import EgocacheError, choose_device
+from egocache import EgocacheError, choose_device, counted
 from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, open_corpus, verify
 from heads.batches.feed import Feed
 from heads.devices import within_memory
@@ -22,7 +22,7 @@ from heads.scores.metrics import calibrate, require_onsets
 from heads.settings import Execution, Settings
 from heads.training.inference import RecordingForecast, forecast
 from heads.training.loop import train
-from heads.wording import log, plural
+from heads.wording import log
 
 
 def fit(
@@ -66,7 +66,8 @@ class PlannedFit:
         """Write the run into the folder `draft`. If heads are given as `trained`, they are scored as they are."""
         corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)
         record: dict[str, Any] = dict(self.record)
-        if dev := truth_of(corpus.calibration, settings) if corpus.calibration else None:
+        dev = truth_of(corpus.calibration, settings) if corpus.calibration else None
+        if dev and not trained:  # a tuning has checked this before it trained
             require_onsets(dev, self._cache)
         truth = truth_of(corpus.scored, settings)
         verify(corpus)
@@ -119,7 +120,7 @@ def make_folds(recordings: Sequence[JoinedRecording], count: int, cache: object)
     for each in recordings:
         lengths[each.main.group] += each.cutoffs
     if len(lengths) < count:
-        raise EgocacheError(f"--folds {count}: {cache} has only {plural(len(lengths), 'group')} in train and dev")
+        raise EgocacheError(f"--folds {count}: {cache} has only {counted(len(lengths), 'group')} in train and dev")
     sizes, fold_of = [0] * count, {}
     for group in sorted(lengths, key=lambda group: (-lengths[group], group)):
         fold_of[group] = sizes.index(min(sizes))

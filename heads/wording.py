@@ -18,11 +18,6 @@ class TakenError(EgocacheError):
         self.cause = cause
 
 
-def plural(count: int, noun: str) -> str:
-    """For example, "1 onset" and "1,026 onsets"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def flag(setting: str) -> str:
     """The command-line option of a setting, such as `--batch-size` for `batch_size`."""
     return "--" + setting.replace("_", "-")

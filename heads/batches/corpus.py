@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, open_cache
+from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, counted, open_cache
 from egocache.constants import STREAM_OF, UNKNOWN_PERSON
 from heads.batches.vectors import Shapes
 from heads.fusions import BOX_ARRAYS, VISION_ARRAYS
 from heads.labels import targets
 from heads.settings import Settings, Splits
-from heads.wording import log, plural
+from heads.wording import log
 
 READ_WITH = {  # the masks and indices that are read with each array
     "global": ("global_valid",),
@@ -147,7 +147,7 @@ def _open_caches(paths: CachePaths, arrays: Sequence[str], settings: Settings) -
 def _require_finished(cache: Cache, streams: Sequence[str], main: Cache) -> None:
     if unfinished := [name for name in cache.unfinished(streams) if name in main.expected]:
         raise EgocacheError(
-            f"{cache.path}: is unfinished or out of date in {plural(len(unfinished), 'recording')}, such as "
+            f"{cache.path}: is unfinished or out of date in {counted(len(unfinished), 'recording')}, such as "
             f"{unfinished[0]}. Fix or remove any that can't be read, and run the same `egocache extract` again"
         )
 
@@ -165,7 +165,7 @@ def _labelled(cache: Cache, splits: tuple[str, ...]) -> list[CachedRecording]:
     if not any(recording.cutoffs > 1 for recording in labelled):
         raise EgocacheError(f"{cache.path}: no {names} recording has speech labels and lasts at least 0.4 s")
     if left := [recording.id for recording in members if recording.wearer is None]:
-        log.warning(f"leaving out {plural(len(left), f'{names} recording')} with no labels, such as {left[0]}")
+        log.warning(f"leaving out {counted(len(left), f'{names} recording')} with no labels, such as {left[0]}")
     return labelled
 
 

@@ -11,14 +11,14 @@ from typer import Argument, Option
 
 import egocache
 import heads
-from egocache import EgocacheError
+from egocache import EgocacheError, counted
 from egocache.constants import BACKBONE_NAMES
 from heads.commands import options as shared
 from heads.commands.options import choice
 from heads.commands.output import show
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
-from heads.wording import log, plural
+from heads.wording import log
 
 MAX_SPEED = 1000
 MARKS = ("random_weights", "synthetic")  # a line of `live` has each only if it is true
@@ -65,7 +65,7 @@ def predict(
     )
     picture, actions = out.with_suffix(".png"), Counter(each.action for each in decisions if each.action)
     data = {"table": out, "picture": picture, "cutoffs": len(decisions), "actions": dict(actions), **marks([fitted])}
-    show(as_json, data, f"Wrote {plural(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}")
+    show(as_json, data, f"Wrote {counted(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}")
 
 
 def live(

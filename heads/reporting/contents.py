@@ -6,6 +6,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
+from egocache import counted
 from heads.batches.counterfactuals import KINDS
 from heads.comparison import Bootstrap, mismatches
 from heads.labels.controls import CONTROLS, control_scores
@@ -23,7 +24,6 @@ from heads.runs.folder import Run, record_of
 from heads.runs.reader import LoadedRun
 from heads.scores.metrics import DESCRIPTIVE
 from heads.settings import Settings
-from heads.wording import plural
 
 BASICS = (
     "Every 0.2 s, a run forecasts whether the camera's wearer, other people or nobody (background) will be speaking "
@@ -91,9 +91,9 @@ class Contents:
                 "Data and runs": [score_tables.count_table(truth.counts(), truth.excluded()), run_table(runs)],
             }
         about = (
-            f"This page shows {plural(len(runs), 'run')} on {record_of(self._first.run)['dataset']} data, scored on "
-            f"{scored_part(self._first.run)}: {plural(len(truth.timelines), 'recording')} from "
-            f"{plural(len({each.group for each in truth.timelines}), 'conversation')}, "
+            f"This page shows {counted(len(runs), 'run')} on {record_of(self._first.run)['dataset']} data, scored on "
+            f"{scored_part(self._first.run)}: {counted(len(truth.timelines), 'recording')} from "
+            f"{counted(len({each.group for each in truth.timelines}), 'conversation')}, "
             f"{truth.counts()['minutes']:,.1f} minutes in all. {BASICS}"
         )
         return Page(self._outline.title, about, self._caveats, sections)

@@ -6,12 +6,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from egocache import counted
 from heads.labels.events import DEFAULT_RECALL
 from heads.reporting.score_tables import Runs, statistics_of
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
 from heads.runs.folder import Run, as_run, record_of
 from heads.scores.metrics import DESCRIPTIVE, FEW_ONSETS
-from heads.wording import plural
 
 FEW_MINUTES = 1  # of exchange, below which no verdict on false entries is given
 Scores = dict[str, dict[str, Any]]  # by measure: the run's "mean" and "std" over seeds, and what it is set beside
@@ -117,7 +117,7 @@ def _gap(score: Mapping[str, Any], name: str, beside: str) -> str | None:
 def _on_interruptions(counts: Mapping[str, Any], entries: Mapping[str, Any], recall: Mapping[str, Any]) -> str:
     if counts["onsets"] < FEW_ONSETS or counts["exchange_minutes"] < FEW_MINUTES:
         return (
-            f"With {plural(counts['onsets'], 'onset')} and {counts['exchange_minutes']:.1f} minutes of talk between "
+            f"With {counted(counts['onsets'], 'onset')} and {counts['exchange_minutes']:.1f} minutes of talk between "
             "others, there is too little data to say whether it interrupts less than the controls."
         )
     if None in (entries["mean"], recall["mean"], entries["control"], recall["control"]):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from egocache import counted
 from egocache.constants import STEPS_PER_SECOND
 from heads.labels.controls import READ_LABELS
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
@@ -10,7 +11,6 @@ from heads.labels.targets import CLASSES
 from heads.reporting.table import Cell, Number, Table, number
 from heads.runs.folder import Run
 from heads.scores.metrics import DESCRIPTIVE
-from heads.wording import plural
 
 Runs = Mapping[str, Run]
 Statistics = Mapping[str, Any]  # the "mean" and the "std" over seeds, each by measure
@@ -84,7 +84,7 @@ def _mean_count(count: float | None) -> Cell:
 
 
 def describe_counts(counts: Mapping[str, Any]) -> str:
-    onsets, yields, exchanges = (plural(counts[f"{kind}s"], kind) for kind in ("onset", "yield", "exchange"))
+    onsets, yields, exchanges = (counted(counts[f"{kind}s"], kind) for kind in ("onset", "yield", "exchange"))
     return f"The data hold {onsets}, {yields} and {exchanges} ({counts['exchange_minutes']:,.1f} minutes of exchange)."
 
 
@@ -172,7 +172,7 @@ def yield_table(runs: Runs) -> Table:
     ]
     counts = _counts(runs)
     note = (
-        f"The data hold {plural(counts['yields'], 'yield')}. False yields are the percent of cutoffs below the "
+        f"The data hold {counted(counts['yields'], 'yield')}. False yields are the percent of cutoffs below the "
         f"threshold in the {counts['hold_minutes']:,.1f} minutes where the wearer keeps speaking. The threshold was "
         f"set for {PROTOCOL.false_yields}%."
     )

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from egocache import counted
 from heads.comparison import Comparison
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import CLASSES
@@ -14,7 +15,6 @@ from heads.reporting.table import TEXT_WIDTH, Cell, Number, Table, as_text, numb
 from heads.runs.caveats import caveats, counterfactual_of, marked, names_of, scored_part
 from heads.runs.folder import Run
 from heads.scores.metrics import DESCRIPTIVE
-from heads.wording import plural
 
 MAIN_SCORES = {
     "map_0.2": "mAP at 0.2 s (%)",
@@ -60,18 +60,21 @@ def _heading(run: Run) -> str:
     seeds = f"mean +/- SD of {len(settings.seeds)} seeds" if settings.seeds[1:] else "1 seed"
     return (
         f"{marked(settings.fusion, run)}{', held' * settings.hold}{f', {change}' if change else ''}, "
-        f"scored on {scored_part(run)}: {plural(run.metrics['pairs'][0], 'cutoff')}, {seeds}"
+        f"scored on {scored_part(run)}: {counted(run.metrics['pairs'][0], 'cutoff')}, {seeds}"
     )
 
 
 def describe_info(run: Run) -> str:
     """What `run_info` holds, as labelled lines."""
     info = run_info(run)
-    uses = (f"{use.replace('_', ' ')} {plural(n, 'recording')}" for use, n in info["recordings"].items() if n)
+    uses = (f"{use.replace('_', ' ')} {counted(n, 'recording')}" for use, n in info["recordings"].items() if n)
     made_by = "a Python call, not the heads command" if info["created"] else NOT_RECORDED
     facts = [
         ("Run", info["path"]),
-        ("Model", f"{info['fusion']}, with {plural(info['parameters'], 'trainable parameter')}. {info['description']}"),
+        (
+            "Model",
+            f"{info['fusion']}, with {counted(info['parameters'], 'trainable parameter')}. {info['description']}",
+        ),
         *([("LoRA", _listed(info["tuning"]))] if info["tuning"] else []),
         *(("Features", f"{name} ({_stream(**stream)})") for name, stream in info["features"].items()),
         *([] if info["features"] else [("Features", "none")]),

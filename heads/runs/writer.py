@@ -25,6 +25,7 @@ from heads.settings import Settings, as_stored
 from heads.training.inference import RecordingForecast
 
 MARKS = ("random_weights", "synthetic", "deployable")  # every file of results carries these
+VERSIONS = {name: version(name) for name in ("egocache", "torch", "scipy")}
 MODEL_KEYS = ("width", "backbone", "source", "random_weights", "licence")
 
 
@@ -59,7 +60,7 @@ def provenance(feed: Feed) -> dict[str, Any]:
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": device_name(feed.device),
         "streamed_within_gb": feed.memory if feed.streamed else None,
-        **{name: version(name) for name in ("egocache", "torch", "scipy")},
+        **VERSIONS,
     }
 
 

@@ -20,7 +20,9 @@ def average_precision(
     levels = np.unique(scores[positive])  # precision counts only at the scores of positives
     level = levels.searchsorted(scores)  # the highest threshold that admits each row
 
-    def by_level(chosen: np.ndarray) -> csr_array:
+    def by_level(chosen: np.ndarray) -> csr_array | np.ndarray:
+        if resamples.counts.shape[1] == 1:  # a sparse matrix of one column would take most of the time to build
+            return np.bincount(level[chosen], minlength=len(levels))[:, None].astype(np.float32)
         ones = np.ones(np.count_nonzero(chosen), np.float32)  # exact up to 2^24 rows
         return csr_array((ones, (level[chosen], cluster[chosen])), (len(levels), resamples.counts.shape[1]))
 

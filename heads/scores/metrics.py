@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from egocache import EgocacheError
+from egocache import EgocacheError, counted
 from egocache.constants import STEPS_PER_SECOND
 from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import PROTOCOL
@@ -16,7 +16,7 @@ from heads.labels.truth import Truth
 from heads.scores.average_precision import ap_table, boundary_measures, dense_measures
 from heads.scores.bootstrap import Resamples
 from heads.scores.thresholds import Measures, Thresholds, at_thresholds, choose_thresholds
-from heads.wording import log, plural
+from heads.wording import log
 
 DESCRIPTIVE = "descriptive_"  # before the name of a measure whose threshold was chosen on the scored recordings
 FEW_ONSETS = 20
@@ -37,7 +37,7 @@ def require_onsets(dev: Truth, cache: object) -> None:
             "there is none. Put more recordings in dev, or leave out --calibrate"
         )
     if onsets < FEW_ONSETS:
-        log.warning(f"dev has only {plural(onsets, 'onset')}, so its thresholds are rough")
+        log.warning(f"dev has only {counted(onsets, 'onset')}, so its thresholds are rough")
 
 
 def calibrate(dev: Truth, seeds: Sequence[int], probabilities: np.ndarray) -> dict[str, Any]:

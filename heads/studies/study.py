@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import egocache
-from egocache import EgocacheError, Inputs, Summary
+from egocache import EgocacheError, Inputs, Summary, counted
 from heads.batches.corpus import CachePaths, open_corpus
 from heads.batches.counterfactuals import arrays_for
 from heads.devices import for_the_backbone, with_device
@@ -29,7 +29,7 @@ from heads.studies.caches import CachePlanner, short_hash
 from heads.studies.disk import run_size
 from heads.studies.recipe import Arm, Recipe, read_recipe
 from heads.tuning import PlannedTuning
-from heads.wording import blaming, log, plural
+from heads.wording import blaming, log
 
 REPORT_FILE, RUNS_FOLDER = "report.html", "runs"
 
@@ -204,7 +204,7 @@ class StudyRunner:
 
 def _task_of(arm: Arm) -> str:
     if arm.of is None:
-        return f"fit {arm.settings.fusion}, {plural(len(arm.settings.seeds), 'seed')}"
+        return f"fit {arm.settings.fusion}, {counted(len(arm.settings.seeds), 'seed')}"
     return f"tune {arm.of}, and extract again" if arm.tuning else f"score {arm.of} under {arm.counterfactual}"
 
 

@@ -166,7 +166,7 @@ def test_a_run_on_other_boxes_is_another_run(sample_copy, cache_copy):
 
 
 def test_the_sample_s_voices_can_be_learned(tmp_path):
-    write_sample(tmp_path / "sample", 2, 36)
+    write_sample(tmp_path / "sample", 2, 144)
     cache = extract(Inputs(dataset="easycom", root="sample"), "cache", streams=["audio"])
     metrics = fit(cache, fusion="audio", epochs=12).metrics
     assert metrics["ap"]["wearer"][0] > metrics["share"]["wearer"][0] + 25

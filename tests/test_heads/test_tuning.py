@@ -25,11 +25,33 @@ from egocache.backbones.weights.lora import CONFIG, HISTORY, TENSORS
 from egocache.datasets import read_dataset
 from egocache.media.blocks import read_blocks
 from egocache.media.decoders import Decoders
+from egocache.sample import write_sample
 from heads import Tuning
 from heads.runs.folder import record_of
 from heads.training import lora
 
 QUIET = heads.Execution(progress=False, audit=False)
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    """Five files of 3 s, each with an onset of the wearer, and their cache."""
+    write_sample(root := tmp_path_factory.mktemp("short"), 0.25, 144)
+    for number, path in enumerate(sorted(root.glob("*/Speech_Transcriptions/*/*.json"))):
+        turns = [(3, 2, 12 + 2 * number), (2, 24 + 2 * number, 46), (4, 48, 58 - number)]
+        speech = [{"Participant_ID": person, "Start_Frame": start, "End_Frame": end} for person, start, end in turns]
+        path.write_text(json.dumps(speech))
+    return root, extract(Inputs(dataset="easycom", root=root), tmp_path_factory.mktemp("cache")).path
+
+
+@pytest.fixture
+def root(short):
+    return short[0]
+
+
+@pytest.fixture
+def cache_copy(short, tmp_path):
+    return shutil.copytree(short[1], tmp_path / "cache")
 
 
 @pytest.fixture
@@ -154,16 +176,16 @@ def frozen(cache_copy):
     return fit(cache_copy, "frozen", "pooled", batch_size=20, calibrate=True, layers=2)
 
 
-def tune(frozen, sample, out="tuned", **options):
-    return heads.tune(frozen, "cache", Inputs(dataset="easycom", root=sample), Tuning(**options), out, execution=QUIET)
+def tune(frozen, root, out="tuned", **options):
+    return heads.tune(frozen, "cache", Inputs(dataset="easycom", root=root), Tuning(**options), out, execution=QUIET)
 
 
-def test_a_flipped_bit_in_a_run_s_adapter_stops_the_extraction(frozen, sample):
+def test_a_flipped_bit_in_a_run_s_adapter_stops_the_extraction(frozen, root):
     def refusal(adapter):
-        flags = "--dataset", "easycom", "--root", sample, *SMALL_FLAGS, "--dry-run"
+        flags = "--dataset", "easycom", "--root", root, *SMALL_FLAGS, "--dry-run"
         return run("egocache", "extract", *flags, "--adapter", adapter).err
 
-    tune(frozen, sample, upper=1)
+    tune(frozen, root, upper=1)
     assert "error" not in refusal("tuned")
     for name, place in ((TENSORS, -4), (CONFIG, 20), (HISTORY, 20)):
         flip(Path("tuned/adapter", name), place)
@@ -176,9 +198,9 @@ def test_a_flipped_bit_in_a_run_s_adapter_stops_the_extraction(frozen, sample):
     assert "is not the adapter that its run was tuned to" in refusal("tuned")
 
 
-def test_the_adapter_alone_learns_and_its_run_is_valid_for_the_adapted_cache(cache_copy, sample):
+def test_the_adapter_alone_learns_and_its_run_is_valid_for_the_adapted_cache(cache_copy, root):
     frozen = fit(cache_copy, "frozen", "global", batch_size=20, epochs=1, lr=3e-5)
-    tuned = tune(frozen, sample, fixed_head=True, epochs=6, lr=5e-3)
+    tuned = tune(frozen, root, fixed_head=True, epochs=6, lr=5e-3)
     (adapted,) = Path().glob("cache-lora-*")
     assert len({(each.path / "seed-0/head.safetensors").read_bytes() for each in (frozen, tuned)}) == 1
     assert tuned.parameters == 5 * 16 * (4 * 64 + 64 + 32 + 32 + 64)
@@ -195,11 +217,11 @@ def test_the_adapter_alone_learns_and_its_run_is_valid_for_the_adapted_cache(cac
         with pytest.raises(EgocacheError, match="its adapter was trained on session-04"):
             fit(adapted, fusion="global", **options)
     with pytest.raises(EgocacheError, match="fit it with --calibrate too"):
-        tune(frozen, sample, "other", calibrate=True)
+        tune(frozen, root, "other", calibrate=True)
 
 
-def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, sample):
-    flags = "frozen", "--features", "cache", "--root", sample, "--upper", 2, "--calibrate"
+def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, root):
+    flags = "frozen", "--features", "cache", "--root", root, "--upper", 2, "--calibrate"
     result = run("heads", "tune", *flags)
     assert result.status == 0, result.err
     adapted, tuned = egocache.open_cache(result.out.split()[-1]), heads.open_run("runs/frozen-lora")
@@ -210,27 +232,27 @@ def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, samp
     }
     assert fit(adapted, calibrate=True).thresholds
     assert heads.evaluate(tuned, adapted.path, counterfactual="jitter").thresholds == tuned.thresholds
-    again = "--dataset", "easycom", "--root", sample, *SMALL_FLAGS, "--streams", "global,audio", "--out", adapted.path
+    again = "--dataset", "easycom", "--root", root, *SMALL_FLAGS, "--streams", "global,audio", "--out", adapted.path
     assert "Extracted 0 cutoffs" in run("egocache", "extract", *again, "--adapter", tuned.path).out
     assert "tuning:" not in run("heads", "tune", *flags).err
-    media = next(sample.glob("Main/Video*/Session_1/*")), "--out", "f.csv"
+    media = next(root.glob("Main/Video*/Session_1/*")), "--out", "f.csv"
     assert run("heads", "predict", tuned.path, *media).status == 0
 
 
-def test_a_cache_with_head_boxes_and_no_people_is_audited_and_tuned_by_the_audit_s_advice(sample, monkeypatch):
-    cache = extract(Inputs(dataset="easycom", root=sample, boxes="head"), "cache", streams=["global", "audio"])
-    assert run("egocache", "audit", "cache", "--root", sample, "--samples", 1).status == 0
+def test_a_cache_with_head_boxes_and_no_people_is_audited_and_tuned_by_the_audit_s_advice(root, monkeypatch):
+    cache = extract(Inputs(dataset="easycom", root=root, boxes="head"), "cache", streams=["global", "audio"])
+    assert run("egocache", "audit", "cache", "--root", root, "--samples", 1).status == 0
     fit(cache, "frozen", epochs=1)
     monkeypatch.setattr("egocache.backbones.qwen.vision.ROPE_THETA", 9000.0)
-    command = "heads", "tune", "frozen", "--features", "cache", "--root", sample, "--upper", 1
+    command = "heads", "tune", "frozen", "--features", "cache", "--root", root, "--upper", 1
     assert "With --no-audit" in run(*command).err
     adapted = egocache.open_cache(run(*command, "--no-audit", "--plain").out.split()[-1])
     assert [each.boxes_id for each in adapted.recordings.values()] == [e.boxes_id for e in cache.recordings.values()]
 
 
-def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, sample, monkeypatch):
+def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, root, monkeypatch):
     monkeypatch.setattr(lora, "GROUP_MINUTES", 1)
-    whole, learn, calls = tune(frozen, sample, "whole", epochs=2), lora.LoraTrainer._learn, []
+    whole, learn, calls = tune(frozen, root, "whole", epochs=2), lora.LoraTrainer._learn, []
 
     def stopping(self, *arguments):
         calls.append(len(self.losses))
@@ -240,23 +262,23 @@ def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, sample, monkeypatch):
 
     monkeypatch.setattr(lora.LoraTrainer, "_learn", stopping)
     with pytest.raises(KeyboardInterrupt):
-        tune(frozen, sample, epochs=2)
+        tune(frozen, root, epochs=2)
     with pytest.raises(EgocacheError, match="belongs to a tuning with other settings"):
-        tune(frozen, sample, epochs=3)
+        tune(frozen, root, epochs=3)
     shutil.copy("tuned.checkpoint", "whole.checkpoint")  # as a kill just after the commit leaves it
-    assert (tune(frozen, sample, "whole", epochs=2), Path("whole.checkpoint").exists()) == (whole, False)
+    assert (tune(frozen, root, "whole", epochs=2), Path("whole.checkpoint").exists()) == (whole, False)
     Path("runs").mkdir()
     shutil.copy("tuned.checkpoint", "runs/frozen-lora.checkpoint")
     with monkeypatch.context() as patch:
         patch.setattr(lora.LoraTrainer, "_learn", learn)
-        assert tune(frozen, sample, None, upper=1).path.name == "frozen-lora-2"
-    resumed = tune(frozen, sample, epochs=2)
+        assert tune(frozen, root, None, upper=1).path.name == "frozen-lora-2"
+    resumed = tune(frozen, root, epochs=2)
     assert (calls, Path("tuned.checkpoint").exists()) == ([0, 1, 2, 3, 3], False)
     assert resumed.streams == whole.streams
     assert resumed.predictions(0).equals(whole.predictions(0))
 
 
-def test_out_of_memory_means_recomputing_and_then_a_clear_error(frozen, sample, monkeypatch, caplog):
+def test_out_of_memory_means_recomputing_and_then_a_clear_error(frozen, root, monkeypatch, caplog):
     states = Tunable._states
 
     def crowded(self, *arguments):
@@ -267,15 +289,17 @@ def test_out_of_memory_means_recomputing_and_then_a_clear_error(frozen, sample, 
     monkeypatch.setattr(Tunable, "_states", crowded)
     room = False
     with pytest.raises(EgocacheError, match="fewer layers with --upper"):
-        tune(frozen, sample)
+        tune(frozen, root)
     room = True
-    assert record_of(tune(frozen, sample))["tuning_losses"][0] > 0
+    assert record_of(tune(frozen, root))["tuning_losses"][0] > 0
     assert "computed twice" in caplog.text
 
 
-def test_what_cannot_be_tuned_is_refused(frozen, sample_copy):
+def test_what_cannot_be_tuned_is_refused(frozen, root):
+    copy = shutil.copytree(root, Path("easycom"))
+
     def refusal(name, *flags):
-        result = run("heads", "tune", name, "--features", "cache", "--root", sample_copy, *flags)
+        result = run("heads", "tune", name, "--features", "cache", "--root", copy, *flags)
         assert (result.status, Path(f"runs/{name}-lora").exists()) == (1, False)
         return result.err
 
@@ -285,6 +309,6 @@ def test_what_cannot_be_tuned_is_refused(frozen, sample_copy):
     assert "has only 0" in refusal("frozen", "--seed", 3)
     assert "diverged" in refusal("frozen", "--lr", 1000, "--alpha", 1e38)
     assert "no --hold" in refusal(fit("cache", "held", hold=True).path)
-    first, second = sorted(sample_copy.glob("Main/Video*/Session_5/*"))[:2]
+    first, second = sorted(copy.glob("Main/Video*/Session_5/*"))[:2]
     first.write_bytes(second.read_bytes())
     assert "was made from other media" in refusal("frozen")

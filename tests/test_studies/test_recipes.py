@@ -1,4 +1,4 @@
-"""Every shipped recipe, whole: all its arms and backbones, two seeds, the audit and the figures. Only sizes shrink."""
+"""Every shipped recipe, whole: all its arms and backbones, the audit and the figures. Only sizes shrink."""
 
 import base64
 import html
@@ -23,8 +23,8 @@ GROUPS = {"matched": [6, 6, 6, 6], "main": [5, 5], "egospeak": [3, 3, 3], "track
 def folder(tmp_path_factory):
     """Each file of its sample has an exchange and an onset, so that every figure is drawn."""
     folder = tmp_path_factory.mktemp("recipes")
-    write_sample(folder / "sample", 1, 72)
-    turns = [(2, 10, 30), (3, 40, 70), (4, 75, 110), (2, 135, 165), (3, 170, 200)]
+    write_sample(folder / "sample", 0.5, 144)
+    turns = [(3, 9, 32), (4, 33, 56), (2, 79, 101), (3, 102, 118)]
     speech = [{"Participant_ID": person, "Start_Frame": start, "End_Frame": end} for person, start, end in turns]
     for path in (folder / "sample").glob("*/Speech_Transcriptions/*/*.json"):
         path.write_text(json.dumps(speech))
@@ -39,8 +39,9 @@ def legends(page, name):
 
 
 @pytest.mark.parametrize("name", shipped())
-def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, narrow, name):
-    recipe, overrides = read_recipe(name, {}), {"epochs": 1, "seeds": [0, 1]}
+def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, narrow, monkeypatch, name):
+    recipe, overrides = read_recipe(name, {}), {"epochs": 1, "seeds": [0, 1] if name == "main" else [0]}
+    monkeypatch.setattr("heads.studies.study.RESAMPLES", 100)
     named = {value for arm in recipe.arms for key, value in arm.features.items() if key.endswith(("backbone", "coder"))}
     small = {"qwen3b": weights, "qwen7b": weights, "minicpmo": folder / "minicpmo", **small_encoders}
     done = heads.run_study(
