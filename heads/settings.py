@@ -93,6 +93,7 @@ class Settings:
     def adapter(self) -> bool:
         return self.gated
 
+    # The properties below are for use inside the package, and are not part of the public API.
     @property
     def row(self) -> Fusion:
         """The fusion's row in the table of fusions."""

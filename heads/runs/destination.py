@@ -60,14 +60,11 @@ def commit_run(reservation: Reservation) -> Run:
 
 def find_folder(default: Path, record: Mapping[str, Any]) -> Path:
     """The folder that `reserve_run` would take if no other command were running. This writes nothing."""
-
-    def is_free(folder: Path) -> bool:
+    for folder in _numbered(default):
         with suppress(TakenError):
             _require_free(folder, record)
-            return True
-        return False
-
-    return next(filter(is_free, _numbered(default)))
+            break
+    return folder
 
 
 def is_finished(folder: Path, record: Mapping[str, Any]) -> bool:

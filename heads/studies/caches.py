@@ -72,10 +72,8 @@ class CachePlanner:
         backbone = keys.get(f"{sense}_backbone") or keys.get("backbone", DEFAULT_BACKBONE)
         encoder = keys.get(f"{sense}_encoder")
         # Only the settings that decide this stream and are not at their defaults go into the cache's name.
-        defaults = {
-            each.name: each.default for each in fields(egocache.Settings) if each.name in STREAM_SETTINGS[stream]
-        }
-        own = {key: keys[key] for key, default in defaults.items() if keys.get(key, default) != default}
+        deciding = [each for each in fields(egocache.Settings) if each.name in STREAM_SETTINGS[stream]]
+        own = {each.name: keys[each.name] for each in deciding if keys.get(each.name, each.default) != each.default}
         model: dict[str, Any] = {"backbone": backbone, "weights": self._weights.get(backbone)}
         if encoder:
             model = {f"{sense}_encoder": encoder, "weights": self._weights.get(encoder)}

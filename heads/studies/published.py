@@ -29,7 +29,7 @@ class PublishedScore(NamedTuple):
     status: str  # "published" or "historical"
 
 
-def read_figures(recipe: Recipe) -> list[PublishedScore]:
+def read_scores(recipe: Recipe) -> list[PublishedScore]:
     def entries(table: object, allowed: Mapping[str, object] | None) -> Iterator[tuple[str, object]]:
         if not isinstance(table, dict):
             raise EgocacheError('write figures as [published.easycom] and then "Arm" = { "map_0.2" = 81.7 }')
@@ -37,18 +37,18 @@ def read_figures(recipe: Recipe) -> list[PublishedScore]:
             raise EgocacheError(f"{min(unknown)!r} is not one of {', '.join(map(repr, allowed))}")
         yield from table.items()
 
-    figures = []
+    scores = []
     with blaming(recipe.path):
-        for status, table in recipe.figures.items():
+        for status, table in recipe.published.items():
             for dataset, rows in entries(table, COMPLETE):
                 for row, values in entries(rows, None):
                     for measure, value in entries(values, MEASURES):
                         if not isinstance(value, int | float) or not 0 <= value <= 100:
                             raise EgocacheError(f"{row}: {measure} = {value!r}: give a number in percent")
-                        figures.append(PublishedScore(dataset, row, measure, value, status))
-        if figures and not recipe.source:
+                        scores.append(PublishedScore(dataset, row, measure, value, status))
+        if scores and not recipe.source:
             raise EgocacheError("give the source of its published figures")
-    return figures
+    return scores
 
 
 def why_withheld(caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool) -> str | None:
@@ -67,13 +67,13 @@ def why_withheld(caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
 
 
 def beside_ours(
-    figures: list[PublishedScore], source: str, caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
+    scores: list[PublishedScore], source: str, caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
 ) -> list[Table | str]:
-    if not (figures := [each for each in figures if each.dataset == caches[0].dataset]):
+    if not (scores := [each for each in scores if each.dataset == caches[0].dataset]):
         return []
     if cause := why_withheld(caches, runs, changed):
         return [f"No published figure is shown beside these, because {cause}."]
-    order = list(dict.fromkeys([*runs, *(each.row for each in figures)]))
+    order = list(dict.fromkeys([*runs, *(each.row for each in scores)]))
     rows: list[list[Cell]] = [
         [
             marked(row, runs[row]) if row in runs else row,
@@ -82,7 +82,7 @@ def beside_ours(
             Number(value, 2),
             status,
         ]
-        for _, row, key, value, status in sorted(figures, key=lambda each: order.index(each.row))
+        for _, row, key, value, status in sorted(scores, key=lambda each: order.index(each.row))
     ]
     header = ["Run", "Measure", "Ours", "Theirs", "Their figure is"]
     return [Table("published", "Beside the published figures", header, rows, NOTE.format(source=source))]

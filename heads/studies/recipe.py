@@ -28,8 +28,8 @@ KEY_TYPES: dict[str, Any] = {
 }
 TYPE_NAMES: dict[Any, str] = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
 TYPE_NAMES |= {Sequence[int]: "whole numbers, such as [0, 1, 2]", dict: "a [table]"}
-FIGURE_TABLES = ("published", "historical")
-SECTIONS = {"title": str, "source": str, "defaults": dict, "arms": dict, **dict.fromkeys(FIGURE_TABLES, dict)}
+SCORE_TABLES = ("published", "historical")
+SECTIONS = {"title": str, "source": str, "defaults": dict, "arms": dict, **dict.fromkeys(SCORE_TABLES, dict)}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Recipe:
     title: str
     source: str  # where the published figures come from
     arms: tuple[Arm, ...]
-    figures: Mapping[str, Mapping[str, Any]]  # by "published" or "historical", then dataset, row and measure
+    published: Mapping[str, Mapping[str, Any]]  # by "published" or "historical", then dataset, row and measure
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -81,8 +81,8 @@ def read_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
             if len(arms) > MAX_ARMS:
                 raise EgocacheError(f"has more than {MAX_ARMS} arms")
         _check_together(arms)
-    figures = {kind: content.get(kind, {}) for kind in FIGURE_TABLES}
-    return Recipe(path, content.get("title", path.stem), content.get("source", ""), tuple(arms), figures)
+    scores = {kind: content.get(kind, {}) for kind in SCORE_TABLES}
+    return Recipe(path, content.get("title", path.stem), content.get("source", ""), tuple(arms), scores)
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def run_study(
     """Run a recipe, or resume it. `overrides` replace keys in every arm, and `weights` maps models to local folders."""
     overrides, weights, execution = overrides or {}, weights or {}, with_device(execution)
     written = read_recipe(recipe, overrides)
-    figures = published.read_figures(written)
+    scores = published.read_scores(written)
     folder = Path(out or Path("studies", f"{inputs.name}-{written.path.stem}"))
     runner = StudyRunner(written, inputs, CachePlanner(Path(caches), inputs, weights), folder, execution, extract)
     if unused := weights.keys() - {each.model for each in runner.caches}:
@@ -82,7 +82,7 @@ def run_study(
         fitted = runner.run()
 
         used = [egocache.open_cache(each.path) for each in runner.caches]
-        extras = published.beside_ours(figures, written.source, used, fitted, bool(overrides))
+        extras = published.beside_ours(scores, written.source, used, fitted, bool(overrides))
         changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
         caveats = [f"Not the recipe as written: in every arm, {changes}."] * bool(changes)
         runner.say("writing the report")
@@ -115,9 +115,8 @@ class StudyRunner:
         for each in self.caches:
             missing = each.missing()
             if self._extract:
-                summaries[each.path] = each.extract(
-                    self._inputs, missing or each.streams, self._extracting, dry_run=True
-                )
+                streams = missing or each.streams
+                summaries[each.path] = each.extract(self._inputs, streams, self._extracting, dry_run=True)
             elif missing:
                 raise EgocacheError(f"{each.path}: has no finished {missing[0]} stream, and --no-extract adds none")
             if missing:

@@ -58,7 +58,7 @@ def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders
     assert len((files / "findings.csv").read_text().splitlines()[1:]) == len(recipe.pairs)
     assert "Not the recipe as written" in page
     assert 'id="published"' not in page
-    assert ("No published figure is shown" in page) == bool(published.read_figures(recipe))
+    assert ("No published figure is shown" in page) == bool(published.read_scores(recipe))
 
     groups = in_groups(done.runs)
     assert list(map(len, groups)) == GROUPS.get(name, list(map(len, groups)))

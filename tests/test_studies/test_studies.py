@@ -102,7 +102,7 @@ def test_the_7b_arms_borrow_the_3b_s_audio(sample):
 
 
 def test_published_figures_need_the_real_dataset_and_weights(deaf_and_keen):
-    theirs = published.read_figures(read_recipe("main", {}))
+    theirs = published.read_scores(read_recipe("main", {}))
     real = replace(deaf_and_keen[0], random_weights=False, synthetic=False)
 
     def shown(run=real, count=24, source="Qwen/Qwen2.5-Omni-3B@f75b40e", changed=False):
