@@ -22,7 +22,7 @@ TEST, DEV = "session-01_00-00-000", "session-04_00-00-000"
 
 
 @pytest.mark.parametrize("fusion", ["global", "audio", "global+audio", "pooled", "sva", "tsva", "person-audio"])
-def test_the_run_folder_and_scikit_learn_s_map_on_its_predictions(sample_cache, fusion):
+def test_the_run_folder_and_scikit_learn_s_map_on_its_predictions(sample_cache, narrow, fusion):
     result = run("heads", "fit", "--features", sample_cache.path, "--fusion", fusion, "--seeds", "0,5", "--out", "run")
     metrics, by_seed = json.loads(Path("run/metrics.json").read_text()), []
     for seed in (0, 5):
@@ -57,7 +57,7 @@ def test_the_run_folder_and_scikit_learn_s_map_on_its_predictions(sample_cache, 
 
 
 @pytest.mark.parametrize("memory", [8, 3e-4], ids=["resident", "streamed"])
-def test_a_seed_gives_the_same_numbers_alone_or_among_others(sample_cache, memory):
+def test_a_seed_gives_the_same_numbers_alone_or_among_others(sample_cache, narrow, memory):
     state = torch.get_rng_state()
     alone, together = (fit(sample_cache, fusion="tsva", seeds=seeds, memory=memory) for seeds in ([1], [0, 1]))
     assert alone.predictions(1).equals(together.predictions(1))
@@ -71,7 +71,7 @@ def test_a_seed_gives_the_same_numbers_alone_or_among_others(sample_cache, memor
 @pytest.mark.parametrize(
     "option", [{"epochs": 2}, {"lr": 1e-3}, {"batch_size": 7}, {"layers": 1}, {"hold": True}, {"label_rule": "any"}]
 )
-def test_every_option_has_an_effect_and_is_recorded(sample_cache, option):
+def test_every_option_has_an_effect_and_is_recorded(sample_cache, narrow, option):
     default, changed = fit(sample_cache), fit(sample_cache, **option)
     assert not changed.predictions(0).equals(default.predictions(0))
     assert option.items() <= vars(heads.open_run(changed.path).settings).items()
@@ -113,7 +113,7 @@ def test_an_unfinished_cache_or_an_absent_stream_stops_the_fit(sample):
         fit("cache")
 
 
-def test_caches_of_the_same_media_join(sample, sample_copy, sample_cache):
+def test_caches_of_the_same_media_join(sample, sample_copy, sample_cache, narrow):
     inputs = Inputs(dataset="easycom", root=sample)
     parts = {stream: extract(inputs, stream, streams=[stream]).path for stream in ("global", "audio", "visual")}
     joined = fit(parts["global"], fusion="sva", audio_from=parts["audio"], visual_from=parts["visual"])
