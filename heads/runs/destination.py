@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,7 @@ def _holds(folder: Path, record: Mapping[str, Any]) -> bool:
 def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
     """How this run differs from the one in the folder. A setting that an older release lacked counts as its default."""
     (then, settings), now = read_record(folder / RUN_FILE), json.loads(json.dumps(record))
-    found = list(changes(vars(settings), vars(Settings(**now["settings"]))).values())
+    found = list(changes(asdict(settings), asdict(Settings(**now["settings"]))).values())
     # A tuned run's streams are unknown until it is trained. They follow from its `tuning`, which says where it started.
     for part in ("tuning",) if now["tuning"] else ("tuning", "evaluation"):
         if bool(then.get(part)) != bool(now[part]):
