@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands import run
+from commands import fit, run
 from planted import forged
 from test_runs.test_shared_runs import reseal
 
@@ -33,7 +33,7 @@ WRONG = [None, "0.5", [], {}, -1, 0.5, True, [None], ...]  # ... takes the entry
         ("egocache.store.format.array_layouts", "egocache info {talks}"),
         ("egocache.store.format.folder_name", "egocache verify {talks}"),
         ("egocache.datasets.easycom.labels.Utterance", "egocache extract --dataset easycom --root {sample} {tiny}"),
-        ("egocache.backbones.qwen.sizes.language_shapes", "egocache extract --dataset easycom --root {sample} {tiny}"),
+        ("egocache.backbones.qwen.sizes.weight_and_bias", "egocache extract --dataset easycom --root {sample} {tiny}"),
     ],
 )
 def test_a_bug_surfaces_as_what_it_is(deaf_and_keen, talks, sample, weights, monkeypatch, kind, broken, command):
@@ -77,14 +77,15 @@ def refusals(path, use, count, checksum=False):
 
 
 @pytest.mark.parametrize("name", ["run.json", "metrics.json"])
-def test_no_wrong_entry_in_a_run_ends_in_a_traceback(deaf_and_keen, name):
+def test_no_wrong_entry_in_a_run_ends_in_a_traceback(talks, name):
     def use():
         reseal(Path("run"))
         describe_run(opened := heads.open_run("run"))
         describe_info(opened)
         describe_runs({"run": opened})
 
-    assert refusals(shutil.copytree(deaf_and_keen[1].path, Path("run")) / name, use, 400) in range(100, 390)
+    fit(talks, "run", "persistence", seeds=(0, 1), calibrate=True)  # a rule has no large file to hash each time
+    assert refusals(Path("run", name), use, 250) in range(60, 245)
 
 
 @pytest.mark.parametrize("name", ["cache.json", "recordings/*/recording.json"])

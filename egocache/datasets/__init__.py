@@ -1,4 +1,4 @@
-"""Every way of naming recordings. A new dataset is one file and one line in `DATASETS`."""
+"""Every way of naming recordings. A new dataset is a reader, a line in `DATASETS`, and its name in `settings`."""
 
 import os
 from dataclasses import dataclass

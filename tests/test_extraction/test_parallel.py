@@ -96,7 +96,7 @@ def test_a_stream_that_another_command_adds_meanwhile_is_kept(monkeypatch):
 
 
 def test_a_job_array_on_submitit_s_local_executor(inputs, sample_cache, tmp_path):
-    execution = Execution(devices=["cpu"], progress=False)
+    execution = Execution(devices=["cpu"], progress=False, audit=False)
     jobs, logs = submit(inputs, Settings(**SMALL), tmp_path / "cache", execution, Slurm(jobs=2, cores=1), "local")
     assert [job.result().extracted for job in jobs] == [90, 60]
     assert logs == tmp_path / "cache-slurm"
