@@ -66,7 +66,7 @@ class Bootstrap:
         self._truth, self.resamples = truth, Resamples.draw(cluster, resamples, seed)
         self.clusters = int(cluster.max()) + 1
         self.warnings = []
-        if self.kind == "blocks":
+        if self.kind == "blocks" and self.clusters > 1:
             groups = len({timeline.group for timeline in truth.timelines})
             self.warnings.append(
                 f"too few conversations ({groups}) to resample, so the clusters are blocks of about {BLOCK_MINUTES} "

@@ -24,6 +24,8 @@ def folder(tmp_path_factory):
     """Each file of its sample has an exchange and an onset, so that every figure is drawn."""
     folder = tmp_path_factory.mktemp("recipes")
     write_sample(folder / "sample", 0.5, 144)
+    for path in (folder / "sample").glob("*/*/Session_5/0[24]-*"):
+        path.unlink()  # one file for each split is enough
     turns = [(3, 9, 32), (4, 33, 56), (2, 79, 101), (3, 102, 118)]
     speech = [{"Participant_ID": person, "Start_Frame": start, "End_Frame": end} for person, start, end in turns]
     for path in (folder / "sample").glob("*/Speech_Transcriptions/*/*.json"):
