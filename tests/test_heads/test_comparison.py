@@ -104,7 +104,7 @@ def test_a_keener_head_interrupts_less(deaf_and_keen, caplog):
     assert found["mean_map"].difference == pytest.approx(keen.metrics["mean_map"] - deaf.metrics["mean_map"])
     assert found["false_entries_80"].b == pytest.approx(keen.metrics["events"]["mean"]["false_entries_80"])
     assert found["false_entries_80"].difference < -20
-    assert "only 2 cluster(s), so the intervals are unreliable" in caplog.text
+    assert "only 2 clusters, so the intervals are unreliable" in caplog.text
     back = heads.compare(keen, deaf).measures["mean_map"]
     assert (back.low, back.high) == pytest.approx((-found["mean_map"].high, -found["mean_map"].low))
 
