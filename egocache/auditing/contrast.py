@@ -11,7 +11,7 @@ import numpy as np
 
 from egocache.auditing.checks import Check
 
-MISSED_LIMIT, SPREAD_LIMIT = 0.5, 0.75  # true bfloat16 rows of trained weights reached 0.3 and 0.5
+MISSED_LIMIT, SPREAD_LIMIT = 0.35, 0.75  # true bfloat16 rows of trained weights reached 0.25 and 0.5
 # Differences below this share of a row's length can't be told from rounding, in the arithmetic or in storage.
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.03}
 
@@ -36,13 +36,14 @@ def check_contrast(array: str, stretches: Sequence[RowPairs], dtype: str) -> Ite
 
 
 def missed_change(stored: np.ndarray, true: np.ndarray, rounding: float) -> float:
-    """The largest share of a true change between neighbouring rows that the stored rows don't make.
+    """The share of the true changes between neighbouring rows that the stored rows don't make.
 
-    It is near 0 for rounding, which neighbours mostly share and which points elsewhere. It is near 1 for constant or
-    late rows, and near 2 for swapped ones.
+    It is near 0 for rounding, which neighbours mostly share and which points elsewhere, and near 1 for constant or late
+    rows. A swap misses only one change, but twice over, so half of the worst single share counts if that is larger.
     """
     change, error = np.diff(true, axis=0), np.diff(stored - true, axis=0)
-    return _worst(np.abs((error * change).sum(1)), _squares(change) + rounding**2 * _squares(true[1:]))
+    missed, whole = np.abs((error * change).sum(1)), _squares(change) + rounding**2 * _squares(true[1:])
+    return max(_worst(missed.sum(keepdims=True), whole.sum()), _worst(missed, whole) / 2)
 
 
 def over_spread(stored: np.ndarray, true: np.ndarray, rounding: float) -> float:

@@ -1,5 +1,6 @@
 """A model's calls as CUDA graphs. For one cutoff, launching the kernels takes longer than running them."""
 
+import gc
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -60,7 +61,9 @@ class GraphedModel(Model):
             tables.append(upload(array))
             return tables[-1]
 
+        collecting = gc.isenabled()
         try:
+            gc.disable()  # a collection could free an earlier model's graphs, which CUDA forbids while recording
             ops.upload = keep
             call(*arguments)
             again = iter(tables)
@@ -69,4 +72,6 @@ class GraphedModel(Model):
                 outputs = call(*arguments)
         finally:
             del ops.upload
+            if collecting:
+                gc.enable()
         self._graphs[key] = graph, arguments, outputs, tables

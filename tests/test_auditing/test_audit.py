@@ -216,7 +216,10 @@ def test_the_measures_of_contrast_by_hand():
     true = np.array([[100, 0], [100, 3], [100, 0], [100, 3.0]])
     assert missed_change(true + np.array([1, 1]), true, 0) == 0
     assert missed_change(np.full((4, 2), 100), true, 0) == 1
-    assert missed_change(true[[1, 0, 2, 3]], true, 0) == 2
+    assert missed_change(true[[1, 0, 2, 3]], true, 0) == 1
+    ramp = np.arange(100.0, 111)[:, None]
+    assert missed_change(ramp[[1, 0, *range(2, 11)]], ramp, 0) == 1  # 3 of 10 steps in all, but 2 in the first
+    assert missed_change(ramp + (ramp == 105) / 2, ramp, 0) == 0.25  # one row that rounding moved by half a step
     assert over_spread(true + np.array([3, 0]), true, 0) == pytest.approx(3 / 4.5**0.5)
     assert missed_change(true * np.nan, true, 0) > 1e9 < over_spread(true * np.nan, true, 0)
 

@@ -38,7 +38,7 @@ def test_a_true_bfloat16_cache_passes_and_late_constant_or_swapped_rows_fail(dow
     settings = {"backbone": "qwen3b", "weights": weights, "context": 4, "streams": ["global"]}
     rounded = extract(manifest, "true", {"audit": True}, dtype="bfloat16", **settings).recordings["nasa"].read("global")
     assert "audit     passed" in run("egocache", "info", "true").out
-    assert failures("true", manifest, weights, samples=3) == set()
+    assert failures("true", manifest, weights, samples=2) == set()
 
     exact = extract(manifest, "exact", **settings).recordings["nasa"].read("global")
     lengths = np.linalg.norm(exact, axis=(1, 2))

@@ -4,12 +4,11 @@ import csv
 import gc
 import itertools
 import json
-import os
 import socket
 import threading
-import time
 import tracemalloc
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,10 +19,11 @@ from commands import extract, fit, run
 from media_files import noise_frames, noise_wav, rttm_line, write_media, write_text, write_wav
 from test_backbones.test_minicpm import SMALL
 
+import egocache
 import heads
 from egocache import EgocacheError, LiveFeatures, LiveSource
 from egocache.backbones.checkpoint import RandomCheckpoint
-from egocache.live.ordering import MediaPiece, in_order
+from egocache.live.ordering import MediaPiece
 from heads.live import pacing
 from heads.live.controller import Controller
 
@@ -236,62 +236,6 @@ def test_an_odd_rate_gives_the_cache_s_rows_as_soon_as_the_sound_reaches_each_cu
     assert [cutoff.time for cutoff in live.wait_until(3.2)] == [3.2]
 
 
-@pytest.mark.parametrize("size", [0, 8_000, 300_000], ids=["never starts", "stops at once", "stops later"])
-@pytest.mark.parametrize("kind", ["tcp", "pipe"])
-def test_a_silent_stream_is_an_error_after_one_timeout(monkeypatch, kind, size):
-    monkeypatch.setattr("egocache.live.source.TIMEOUT", 1)
-    data, over = noise_wav("a.wav", 13).read_bytes()[:size], threading.Event()
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        source = f"tcp://127.0.0.1:{server.getsockname()[1]}" if kind == "tcp" else os.mkfifo("pipe") or "pipe"
-
-        def send():
-            with server.accept()[0].makefile("wb") if kind == "tcp" else Path("pipe").open("wb") as sink:
-                sink.write(data)
-                sink.flush()
-                over.wait(4)
-
-        threading.Thread(target=send, daemon=True).start()
-        last = time.monotonic()
-        with pytest.raises(EgocacheError, match=f"{source}: sent no sound or picture for 1 s"):
-            for _ in LiveSource(source):
-                last = time.monotonic()
-        over.set()
-    assert 1 <= time.monotonic() - last < 1.8
-
-
-def test_a_slow_reader_is_not_taken_for_a_silent_stream(monkeypatch):
-    monkeypatch.setattr("egocache.live.source.TIMEOUT", 0.5)
-    source = LiveSource("sine=duration=1", format="lavfi")
-    time.sleep(1)
-    assert max(piece.end for piece in source) == 1
-
-
-def test_sound_waits_for_its_frames_unless_they_have_stalled():
-    def order(text):
-        times = {"s": itertools.count(), "f": itertools.count()}
-        pieces = [
-            MediaPiece(t := Fraction(next(times[x])), t + (x == "s"), *((x, None) if x == "s" else (None, x)))
-            for x in text
-        ]
-        return "".join(each.sound or each.picture or "." for each in in_order(iter(pieces), True, True, 2))
-
-    assert order("sssfff") == "fsfsfs"
-    assert order("fsssssf") == "fsssssf"
-    assert order("sffffff") == "fsff.f.f.f.."
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_nothing_from_the_old_clock_holds_up_the_new(seed):
-    random, lead = np.random.default_rng(seed), seed % 9 - 4
-    times = [Fraction(n, 5) for count in random.integers(20, 300, 3) for n in range(count)]
-    sounds = [(n, MediaPiece(t, t + Fraction(1, 5), "s")) for n, t in enumerate(times)]
-    frames = [(n + lead + 0.5, MediaPiece(t, t, picture="f")) for n, t in enumerate(times)]
-    pieces = (piece for _, piece in sorted(sounds + frames, key=lambda pair: pair[0]))
-    text = "".join(each.sound or each.picture or "" for each in in_order(pieces, True, True, 2))
-    assert len(text) >= 2 * len(times) - 8
-    assert "s" * 7 not in text and "f" * 7 not in text
-
-
 @pytest.fixture
 def clock(monkeypatch):
     """Time passes only by sleeping."""
@@ -338,9 +282,9 @@ def test_what_a_stream_sent_while_the_model_loaded_is_not_acted_on(sva, clock, c
 def test_another_channel_than_the_run_s_draws_a_notice(sample, sample_cache, caplog):
     fitted, sound = fit(sample_cache, fusion="audio"), next(sample.glob("Main/Glasses*/Session_1/*"))
     heads.predict(fitted, sound, channel=2)
-    assert "heard channel" not in caplog.text
+    assert "trained on channel" not in caplog.text
     heads.predict(fitted, sound)
-    assert "heard channel 2, and now gets the mean of 6" in caplog.text
+    assert "trained on channel 2, and now gets the mean of 6" in caplog.text
 
 
 def test_bad_input_to_the_class(sva):
@@ -380,14 +324,28 @@ def test_bad_input_to_the_commands(sva, cache, study, command):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_every_call_is_replayed(sva):
     live = heads.Live(sva, rate=RATE, picture=PICTURE)
-    ((_, model, _),) = live._features._steps._models
+    ((_, model, _),) = live._features._rows._models
     # The original holds the weights, so it has to stay alive.
     model.original, model._model = model._model, SimpleNamespace(summarise=model._model.summarise)
     np.testing.assert_allclose(forecasts(play(live))[:55], offline(sva), atol=2e-4)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_earlier_session_is_not_collected_while_a_graph_is_recorded(sva, monkeypatch):
+    earlier, begin = [heads.Live(sva)], torch.cuda.CUDAGraph.capture_begin
+
+    def begin_and_let_go(*arguments, **options):
+        begin(*arguments, **options)
+        earlier.clear()
+        if gc.isenabled():  # as Python may do at any moment
+            gc.collect()
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_and_let_go)
+    assert len(heads.Live(sva).add_sound(SOUND[:3200])) == 1
+
+
 def test_the_benchmark(narrow, monkeypatch):
-    monkeypatch.setattr("egocache.sample.picture.FULL_HEIGHT", 36)
+    monkeypatch.setattr(egocache, "write_sample", partial(egocache.write_sample, height=144))
     figures = json.loads(run("heads", "bench", "--backbone", "tiny", "--minutes", 0.2, "--scratch", ".", "--json").out)
     assert 0 < figures["live"]["p50_ms"] <= figures["live"]["p95_ms"] <= figures["live"]["worst_ms"]
     assert (figures["live"]["decisions"], figures["tuning"]["blocks"]) == (20, 4.8)

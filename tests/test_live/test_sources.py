@@ -1,0 +1,72 @@
+"""Streams that stall or fall silent, and the order in which their pieces are handed on."""
+
+import itertools
+import os
+import socket
+import threading
+import time
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+from media_files import noise_wav
+
+from egocache import EgocacheError, LiveSource
+from egocache.live.ordering import MediaPiece, in_order
+
+
+@pytest.mark.parametrize("size", [0, 8_000, 300_000], ids=["never starts", "stops at once", "stops later"])
+@pytest.mark.parametrize("kind", ["tcp", "pipe"])
+def test_a_silent_stream_is_an_error_after_one_timeout(monkeypatch, kind, size):
+    monkeypatch.setattr("egocache.live.source.TIMEOUT", 1)
+    data, over = noise_wav("a.wav", 13).read_bytes()[:size], threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        source = f"tcp://127.0.0.1:{server.getsockname()[1]}" if kind == "tcp" else os.mkfifo("pipe") or "pipe"
+
+        def send():
+            with server.accept()[0].makefile("wb") if kind == "tcp" else Path("pipe").open("wb") as sink:
+                sink.write(data)
+                sink.flush()
+                over.wait(4)
+
+        threading.Thread(target=send, daemon=True).start()
+        last = time.monotonic()
+        with pytest.raises(EgocacheError, match=f"{source}: sent no sound or picture for 1 s"):
+            for _ in LiveSource(source):
+                last = time.monotonic()
+        over.set()
+    assert 1 <= time.monotonic() - last < 1.8
+
+
+def test_a_slow_reader_is_not_taken_for_a_silent_stream(monkeypatch):
+    monkeypatch.setattr("egocache.live.source.TIMEOUT", 0.5)
+    source = LiveSource("sine=duration=1", format="lavfi")
+    time.sleep(1)
+    assert max(piece.end for piece in source) == 1
+
+
+def test_sound_waits_for_its_frames_unless_they_have_stalled():
+    def order(text):
+        times = {"s": itertools.count(), "f": itertools.count()}
+        pieces = [
+            MediaPiece(t := Fraction(next(times[x])), t + (x == "s"), *((x, None) if x == "s" else (None, x)))
+            for x in text
+        ]
+        return "".join(each.sound or each.picture or "." for each in in_order(iter(pieces), True, True, 2))
+
+    assert order("sssfff") == "fsfsfs"
+    assert order("fsssssf") == "fsssssf"
+    assert order("sffffff") == "fsff.f.f.f.."
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_nothing_from_the_old_clock_holds_up_the_new(seed):
+    random, lead = np.random.default_rng(seed), seed % 9 - 4
+    times = [Fraction(n, 5) for count in random.integers(20, 300, 3) for n in range(count)]
+    sounds = [(n, MediaPiece(t, t + Fraction(1, 5), "s")) for n, t in enumerate(times)]
+    frames = [(n + lead + 0.5, MediaPiece(t, t, picture="f")) for n, t in enumerate(times)]
+    pieces = (piece for _, piece in sorted(sounds + frames, key=lambda pair: pair[0]))
+    text = "".join(each.sound or each.picture or "" for each in in_order(pieces, True, True, 2))
+    assert len(text) >= 2 * len(times) - 8
+    assert "s" * 7 not in text and "f" * 7 not in text
