@@ -6,6 +6,7 @@ from .command_line import CommandLine as CommandLine
 from .datasets import Inputs as Inputs
 from .devices import choose_device as choose_device
 from .errors import EgocacheError as EgocacheError
+from .extraction.job import RecordingLabels as RecordingLabels
 from .extraction.job import Summary as Summary
 from .extraction.job import extract as extract
 from .features.identity import settings_for as settings_for

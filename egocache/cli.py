@@ -193,7 +193,8 @@ def _show_summary(summary: "egocache.Summary", dry_run: bool, as_json: bool) -> 
     disk = f"{summary.cache} needs {format_size(summary.size)} of disk; {format_size(summary.free_space)} is free"
     done = f"Extracted {summary.extracted:,} cutoffs to {summary.cache}"
     lines = [summary.overview, "", amounts, disk, *summary.setups] if dry_run else [amounts, done]
-    _show(as_json, asdict(summary) | {"hours": summary.hours}, *(lines if summary.recordings else ()))
+    data = {name: value for name, value in vars(summary).items() if name != "labels"}
+    _show(as_json, data | {"hours": summary.hours}, *(lines if summary.recordings else ()))
     if summary.faults:
         listed = (f"  {name}: {cause}" for name, cause in summary.faults.items())
         raise EgocacheError("\n".join([f"{counted(len(summary.faults), 'recording')} can't be used:", *listed]))

@@ -114,13 +114,17 @@ def _require_unseen(corpus: Corpus, cache: object) -> None:
             log.warning(f"the adapter doesn't list its training data; make sure that a head may {use} these recordings")
 
 
+def require_groups(groups: int, folds: int, cache: object) -> None:
+    if groups < folds:
+        raise EgocacheError(f"--folds {folds}: {cache} has only {counted(groups, 'group')} in train and dev")
+
+
 def make_folds(recordings: Sequence[JoinedRecording], count: int, cache: object) -> list[list[JoinedRecording]]:
     """Give each whole group, longest first, to the shortest fold so far. Every seed and fusion gets the same folds."""
     lengths: Counter[str] = Counter()
     for each in recordings:
         lengths[each.main.group] += each.cutoffs
-    if len(lengths) < count:
-        raise EgocacheError(f"--folds {count}: {cache} has only {counted(len(lengths), 'group')} in train and dev")
+    require_groups(len(lengths), count, cache)
     sizes, fold_of = [0] * count, {}
     for group in sorted(lengths, key=lambda group: (-lengths[group], group)):
         fold_of[group] = sizes.index(min(sizes))

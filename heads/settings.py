@@ -17,6 +17,7 @@ CHOICES = {
     "modality": ("both", "audio", "visual"),
     "loss": ("ce", "bce"),
 }
+FIELD_OF = {"gated": "adapter"}  # the field keeps the name that released programs and stored runs use
 STEP_SECONDS = 1 / STEPS_PER_SECOND
 RESAMPLES = 1000
 MAX_SEEDS, MAX_FOLDS, MAX_COUNT, MAX_LR, MAX_ASD_WEIGHT = 32, 100, 100_000, 1000, 1000
@@ -32,7 +33,7 @@ class Splits(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What to train and how to score it. `adapter` is an older name for `gated`, and still works."""
+    """What to train and how to score it. `gated=` and `.gated` are the clearer name of the field `adapter`."""
 
     fusion: str
     seeds: Sequence[int] = (0,)  # one head is trained for each
@@ -48,7 +49,7 @@ class Settings:
     audio_delay: float = 0  # read the local audio from this many seconds earlier
     history: float | None = None  # seconds of the past to read, where the fusion takes it; default: the fusion's
     modality: str = "both"  # or "audio" or "visual", for EgoSpeak's models
-    gated: bool = False  # add local features to the global state through a gate that starts at zero
+    adapter: bool = False  # add local features to the global state through a gate that starts at zero
     loss: str = "ce"  # EgoSpeak's cross-entropy, or "bce" for class-balanced binary cross-entropy
     asd_weight: float = 0  # the weight of the active-speaker loss
 
@@ -79,7 +80,7 @@ class Settings:
         applies = {"audio_delay": "audio" in self.arrays, "history": self.row.history is not None}
         applies |= {name: name in self.row.options for name in ("modality", "gated", "loss", "asd_weight")}
         for name in applies:
-            if not applies[name] and getattr(self, name) != getattr(Settings, name):
+            if not applies[name] and getattr(self, name) != getattr(Settings, FIELD_OF.get(name, name)):
                 raise EgocacheError(f"{flag(name)} has nothing to act on in {self.fusion}")
         require_multiple("audio_delay", self.audio_delay, STEP_SECONDS)
         if not 0 <= self.asd_weight <= MAX_ASD_WEIGHT:
@@ -90,8 +91,8 @@ class Settings:
             raise EgocacheError(f"--history {self.history}: give {STEP_SECONDS} to {self.row.max_history} seconds")
 
     @property
-    def adapter(self) -> bool:
-        return self.gated
+    def gated(self) -> bool:
+        return self.adapter
 
     # The properties below are for use inside the package, and are not part of the public API.
     @property
@@ -112,30 +113,27 @@ class Settings:
         return Splits(training, ("dev",) * self.calibrate, (self.eval,))
 
 
-def _accepting_adapter(initialise: Callable[..., None]) -> Callable[..., None]:
-    """`adapter` is not a field, so that `dataclasses.replace` passes it on only when its caller gave it."""
+def _accepting_gated(initialise: Callable[..., None]) -> Callable[..., None]:
+    """`gated` is not a field, so that `dataclasses.replace` passes it on only when its caller gave it."""
 
     @wraps(initialise)
     def accepting(self: Settings, **given: Any) -> None:
-        initialise(self, **with_gated(given))
+        initialise(self, **as_fields(given))
 
     return accepting
 
 
-Settings.__init__ = _accepting_adapter(Settings.__init__)  # type: ignore[method-assign]
+Settings.__init__ = _accepting_gated(Settings.__init__)  # type: ignore[method-assign]
 
 
-def with_gated(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The same keys, with the older `adapter` renamed to `gated`."""
-    renamed = dict(given)
-    if "adapter" in renamed:
-        renamed["gated"] = renamed.pop("adapter")
-    return renamed
+def as_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The same values under the names of the fields. If both names of a setting are given, the newer one wins."""
+    return {FIELD_OF.get(name, name): given[name] for name in sorted(given, key=FIELD_OF.__contains__)}
 
 
-def as_stored(settings: Settings) -> dict[str, Any]:
-    """The settings as run.json holds them. There `gated` keeps its older name, so every release can read it."""
-    return {"adapter" if name == "gated" else name: value for name, value in asdict(settings).items()}
+def as_shown(settings: Settings) -> dict[str, Any]:
+    """The settings under the names that we show to users."""
+    return {"gated" if name == "adapter" else name: value for name, value in asdict(settings).items()}
 
 
 def require_multiple(name: str, seconds: float, step: float, lowest: float = 0) -> None:

@@ -20,12 +20,24 @@ from egocache.features.identity import identify_streams, layouts, stream_setting
 from egocache.features.placement import place
 from egocache.media.decoders import usable_cores
 from egocache.progress import progress_bar
-from egocache.recordings import Dataset
+from egocache.recordings import Dataset, Speech
 from egocache.settings import Execution, Settings, by_model, model_of, release_of
 from egocache.store.destination import check_destination, stored_dtype, update_index
 from egocache.store.format import ArrayLayout, Stream
 
 SECONDS_A_LINE = 60  # a redirected log has no progress bar, and gets a line this often
+
+
+@dataclass(frozen=True)
+class RecordingLabels:
+    """The labels that a cache will hold for one recording. They are known before any feature is extracted."""
+
+    split: str
+    group: str
+    cutoffs: int
+    wearer: int
+    speech: Sequence[Speech]
+    has_boxes: bool
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Summary:
     setups: Sequence[str] = ()  # a sentence for each model and device: its dtype, kernels and memory
     overview: str = ""  # a table of each recording's speakers, minutes of speech and box coverage
     synthetic: bool = False  # the recordings come from `egocache sample`
+    labels: Mapping[str, RecordingLabels] = field(default_factory=dict, repr=False)  # of each labelled recording
 
     @property
     def hours(self) -> float:
@@ -156,7 +169,12 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
     cutoffs = sum(by_split.values())
     counts = len(dataset.recordings), cutoffs, by_split, blocks
     table = overview(dataset.recordings)
-    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic)
+    labels = {
+        each.id: RecordingLabels(each.split, each.group, each.cutoffs, marks.wearer, marks.speech, marks.tracks > 0)
+        for each in dataset.recordings
+        if (marks := each.annotations).wearer is not None and marks.speech is not None
+    }
+    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic, labels)
 
 
 def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> list[tuple[Settings, Weights]]:

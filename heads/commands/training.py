@@ -88,7 +88,7 @@ def fit(
         audio_delay=audio_delay,
         history=history,
         modality=modality,
-        gated=gated,
+        adapter=gated,
         loss=loss,
         asd_weight=asd_weight,
     )

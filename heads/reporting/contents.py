@@ -1,7 +1,7 @@
 """The sections of a report, and the tables, figures and paragraphs in each."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 from matplotlib.figure import Figure
@@ -23,7 +23,7 @@ from heads.runs.caveats import caveats, counterfactual_of, scored_part
 from heads.runs.folder import Run, record_of
 from heads.runs.reader import LoadedRun
 from heads.scores.metrics import DESCRIPTIVE
-from heads.settings import Settings
+from heads.settings import Settings, as_shown
 
 BASICS = (
     "Every 0.2 s, a run forecasts whether the camera's wearer, other people or nobody (background) will be speaking "
@@ -190,8 +190,8 @@ class Contents:
 def run_table(runs: Mapping[str, Run]) -> Table:
     rows: list[list[Cell]] = []
     for name, run in runs.items():
-        defaults = asdict(Settings(fusion=run.settings.fusion))
-        changed = [f"{key} {value}" for key, value in asdict(run.settings).items() if value != defaults[key]]
+        defaults = as_shown(Settings(fusion=run.settings.fusion))
+        changed = [f"{key} {value}" for key, value in as_shown(run.settings).items() if value != defaults[key]]
         changed += [f"counterfactual {change}"] if (change := counterfactual_of(run)) else []
         tuning = (record_of(run).get("tuning") or {}).items()
         changed += [

@@ -1,7 +1,6 @@
 """What a run is and how it did, as plain data. `heads info`, `fit` and `tune` print this."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,6 +11,7 @@ from heads.reporting.score_tables import Runs, statistics_of
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
 from heads.runs.folder import Run, as_run, record_of
 from heads.scores.metrics import DESCRIPTIVE, FEW_ONSETS
+from heads.settings import as_shown
 
 FEW_MINUTES = 1  # of exchange, below which no verdict on false entries is given
 Scores = dict[str, dict[str, Any]]  # by measure: the run's "mean" and "std" over seeds, and what it is set beside
@@ -37,7 +37,7 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
         "dataset": record["dataset"],
         "recordings": {use: len(record.get(use, ())) for use in ("trained_on", "calibrated_on", "scored_on")},
         "split": scored_part(run),
-        "settings": asdict(run.settings),
+        "settings": as_shown(run.settings),
         "tuning": {key: value for key, value in (record.get("tuning") or {}).items() if key != "from"} or None,
         "counterfactual": change and change._asdict(),
         **{key: made.get(key) for key in ("command", "created", "device", "egocache")},

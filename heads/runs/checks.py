@@ -12,7 +12,7 @@ from egocache import EgocacheError
 from heads.labels.controls import CONTROLS
 from heads.labels.events import EXCLUSIONS, PROTOCOL
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.settings import Settings, with_gated
+from heads.settings import Settings
 
 AT_AN_ENTRY = ("false_entries", "false_entry_count", "false_entries_in_silence", "onset_recall", "onset_latency")
 AT_A_THRESHOLD = [
@@ -152,7 +152,7 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
     typed(path, record, RecordOfFormat1 if record["format_version"] == 1 else Record)
     if record["format_version"] >= 3:
         _require(path, "files", record.get("files", ()), ["metrics.json"])
-    given = with_gated(record["settings"])
+    given = record["settings"]
     if unknown := given.keys() - {field.name for field in fields(Settings)}:
         raise damaged(path, f"this egocache has no setting {min(unknown)!r}; it may need an upgrade")
     settings: Settings = typed(path, given, Settings, strict=False)

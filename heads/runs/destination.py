@@ -5,7 +5,6 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from egocache import EgocacheError
 from heads.runs import outputs
 from heads.runs.folder import RUN_FILE, Run, files_as_written, open_run, read_record, record_hashes
 from heads.runs.outputs import Reservation
-from heads.settings import Settings
+from heads.settings import Settings, as_shown
 from heads.training.checkpoint import TuningCheckpoint
 from heads.wording import TakenError, changes, log
 
@@ -82,7 +81,7 @@ def _holds(folder: Path, record: Mapping[str, Any]) -> bool:
 def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
     """How this run differs from the one in the folder. A setting that an older release lacked counts as its default."""
     (then, settings), now = read_record(folder / RUN_FILE), json.loads(json.dumps(record))
-    found = list(changes(asdict(settings), asdict(Settings(**now["settings"]))).values())
+    found = list(changes(as_shown(settings), as_shown(Settings(**now["settings"]))).values())
     # A tuned run's streams are unknown until it is trained. They follow from its `tuning`, which says where it started.
     for part in ("tuning",) if now["tuning"] else ("tuning", "evaluation"):
         if bool(then.get(part)) != bool(now[part]):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -21,7 +22,7 @@ from heads.labels.truth import Truth
 from heads.runs import folder
 from heads.runs.provenance import typed_command
 from heads.scores.metrics import score_run
-from heads.settings import Settings, as_stored
+from heads.settings import Settings
 from heads.training.inference import RecordingForecast
 
 MARKS = ("random_weights", "synthetic", "deployable")  # every file of results carries these
@@ -33,7 +34,7 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
     """As much of run.json as is known before any training."""
     return {
         "format_version": folder.FORMAT_VERSION,
-        "settings": as_stored(settings),
+        "settings": asdict(settings),
         "streams": {name: stream.id for name, stream in corpus.streams.items()},
         "stream_settings": {name: dict(stream.settings) for name, stream in corpus.streams.items()},
         "models": {name: {key: getattr(stream, key) for key in MODEL_KEYS} for name, stream in corpus.streams.items()},

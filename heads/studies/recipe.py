@@ -14,7 +14,7 @@ import msgspec
 import egocache
 from egocache import EgocacheError
 from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
-from heads.settings import Settings, Tuning, require_tunable, with_gated
+from heads.settings import Settings, Tuning, as_fields, require_tunable
 from heads.wording import blaming
 
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
@@ -23,7 +23,7 @@ KEY_TYPES: dict[str, Any] = {
     **{key: get_type_hints(egocache.Settings)[key] for key in FEATURE_KEYS},
     **get_type_hints(Settings),
     **get_type_hints(Tuning),
-    **{"audio_backbone": str, "visual_backbone": str, "adapter": bool},
+    **{"audio_backbone": str, "visual_backbone": str, "gated": bool},
     **{"of": str, "counterfactual": str, "amount": float, "lora": bool},
 }
 TYPE_NAMES: dict[Any, str] = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
@@ -138,7 +138,7 @@ def _arm(pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earli
         return _derived(name, keys, baselines, earlier)
     if stray := keys.keys() & {"lora", "rank", "alpha", "upper", "fixed_head", "seed"}:
         raise EgocacheError(f"{min(stray)} is for an arm with `of` and `lora = true`")
-    keys = with_gated(keys) | with_gated(overrides)
+    keys = as_fields(keys) | as_fields(overrides)
     if "backbone" in overrides:
         keys = {key: value for key, value in keys.items() if not key.endswith("_backbone")}
     if "fusion" not in keys:

@@ -14,7 +14,10 @@ from heads.batches.corpus import CachePaths, open_corpus
 from heads.batches.counterfactuals import arrays_for
 from heads.devices import for_the_backbone, with_device
 from heads.evaluation import PlannedEvaluation
-from heads.fitting import PlannedFit
+from heads.fitting import PlannedFit, require_groups
+from heads.fusions import BOX_ARRAYS
+from heads.labels.timelines import Timeline
+from heads.labels.truth import Truth
 from heads.reporting.contents import Outline
 from heads.reporting.report import check_page, write_named
 from heads.reporting.table import Cell, Number, Table, as_text, printable
@@ -175,10 +178,8 @@ class StudyRunner:
 
     def _check_arm(self, arm: Arm, summaries: Mapping[Path, Summary]) -> None:
         paths, splits = self._paths[arm.name], arm.settings.splits
-        if self._extract:  # the extraction may change the labels, so only the splits are known yet
-            for names in filter(None, splits):
-                if not summaries[Path(paths.main)].cutoffs_by_split.keys() & set(names):
-                    raise EgocacheError(f"it needs {' or '.join(names)} recordings, and there are none")
+        if self._extract:  # the extraction will bring the cache's labels up to date, so the inputs' are checked
+            _check_labels(arm, summaries[Path(paths.main)], paths.main)
         else:
             read = Splits((), (), splits.scored) if arm.counterfactual else splits
             if calibration := open_corpus(paths, arm.settings, read, arrays_for(arm.counterfactual)).calibration:
@@ -199,6 +200,24 @@ class StudyRunner:
 
     def _default_folder(self, arm: Arm) -> Path:
         return self._folder / RUNS_FOLDER / _slug(arm.name)
+
+
+def _check_labels(arm: Arm, summary: Summary, cache: object) -> None:
+    settings = arm.settings
+    training, calibration, scored = (
+        [each for each in summary.labels.values() if each.split in names] for names in settings.splits
+    )
+    for names, found in zip(settings.splits, (training, calibration, scored), strict=True):
+        if names and not found:
+            raise EgocacheError(f"it needs {' or '.join(names)} recordings with speech labels, and there are none")
+    require_groups(len({each.group for each in training}), settings.folds or 1, cache)
+    if calibration:
+        timelines = [Timeline("", each.group, each.cutoffs, each.wearer, each.speech) for each in calibration]
+        if not (dev := Truth(timelines, settings.label_rule)).onsets.rows.size:
+            require_onsets(dev, cache)
+    read = scored if arm.counterfactual else (*training, *calibration, *scored)
+    if BOX_ARRAYS & {*settings.arrays, *arrays_for(arm.counterfactual)} and not any(each.has_boxes for each in read):
+        raise EgocacheError("no recording has boxes, and this needs them; add a boxes column")
 
 
 def _task_of(arm: Arm) -> str:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from commands import extract, fit, run
 from planted import talking, write_cache
+from safetensors.torch import load_file, save_file
+from test_runs.test_shared_runs import reseal
 
 import heads
 from egocache import EgocacheError, Inputs
@@ -105,3 +107,12 @@ def test_eval_refuses_other_streams_and_changed_heads(sample, sample_cache):
     head.write_bytes(head.read_bytes()[:-1] + b"\1")
     assert f"{head}: doesn't match" in run("heads", "eval", "run", "--features", sample_cache.path).err
     assert not Path("runs").exists()
+
+
+def test_a_head_whose_scores_overflow_is_refused_and_nothing_is_written(talks, narrow):
+    path = fit(talks, "run", "audio", epochs=1).path / "seed-0/head.safetensors"
+    save_file({key: 1e30 * weight for key, weight in load_file(path).items()}, path)
+    reseal(Path("run"))
+    with pytest.raises(EgocacheError, match="scores that are not finite"):
+        heads.evaluate("run", talks, "again")
+    assert not Path("again").exists()

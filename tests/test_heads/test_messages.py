@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -24,6 +24,7 @@ def test_either_name_sets_and_clears_the_gate(name):
     plain, gated = Settings(fusion="sva"), Settings(fusion="sva", gated=True)
     assert Settings(fusion="sva", **{name: True}) == replace(plain, **{name: True}) == gated != plain
     assert replace(gated, **{name: False}) == plain
+    assert asdict(gated)["adapter"] is True
     assert (getattr(replace(gated, epochs=1), name), getattr(plain, name)) == (True, False)
 
 

@@ -193,11 +193,13 @@ def test_a_dry_run_refuses_a_folder_that_the_study_could_not_write(sample, mine,
     assert (result.status, message in result.err) == (1, True), result.err
 
 
-def test_a_dry_run_refuses_labels_that_an_arm_cannot_use():
+@pytest.mark.parametrize("extracted", [False, True])
+def test_a_dry_run_refuses_labels_that_an_arm_cannot_use(extracted):
     write_text("a.rttm", rttm_line("me", 0, 0.5))
     rows = (f"{split},{noise_wav('a.wav', 1)},a.rttm,me,{split}" for split in ("train", "dev"))
     inputs = Inputs(manifest=write_text("m.csv", "id,audio,labels,wearer,split", *rows, "test,a.wav,,,test"))
-    extract(inputs, "caches/m-tiny", frame_tokens=144)
+    if extracted:
+        extract(inputs, "caches/m-tiny", frame_tokens=144)
     for keys, message in [
         ('fusion = "audio"', "test recordings? (with|has) speech labels"),
         ('fusion = "audio"\nfolds = 3', "has only 2 groups"),
@@ -206,7 +208,7 @@ def test_a_dry_run_refuses_labels_that_an_arm_cannot_use():
     ]:
         Path("r.toml").write_text(f'[arms.A]\nbackbone = "tiny"\n{keys}')
         with pytest.raises(EgocacheError, match=message):
-            heads.run_study("r.toml", inputs, extract=False, dry_run=True)
+            heads.run_study("r.toml", inputs, extract=not extracted, dry_run=True)
 
 
 def test_what_would_stop_a_study_later_stops_it_first(sample_copy):
