@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+# pip would spend minutes compiling modules that we never import. Python compiles and keeps those that we do.
+INSTALL := $(BIN)/pip install --quiet --no-compile --editable
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all lint
 
 # Two heads of the same size: one hears the last second, and the other the second before that. The synthetic
 # speakers have different voices and keep talking for a while, so the one with the fresh sound should win.
@@ -17,10 +21,14 @@ demo: .venv/installed
 	$(BIN)/heads report demo/delayed-audio demo/recent-audio --out demo/report.html
 
 # The tests free and take large arrays all the time, so malloc is told to keep them.
-test: export MALLOC_MMAP_THRESHOLD_ = 1000000000
-test: export MALLOC_TRIM_THRESHOLD_ = 1000000000
+PYTEST := MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000 OMP_NUM_THREADS=1 \
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/installed-dev
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,9 +39,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@ .venv/installed

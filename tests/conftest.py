@@ -1,8 +1,10 @@
+import functools
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +22,19 @@ from heads.models import egospeak, fused, parts, people
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tiny_is_hashed_once():
+    """Its weights follow from a seed, and hashing them would take a third of each of the many small extractions."""
+    digest = RandomCheckpoint._digest
+    of_tiny = functools.cache(lambda part: digest(RandomCheckpoint(TINY), part))
+
+    def remembered(self, part):
+        return of_tiny(part) if (type(self), self.sizes) == (RandomCheckpoint, TINY) else digest(self, part)
+
+    with mock.patch.object(RandomCheckpoint, "_digest", remembered):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -195,6 +195,7 @@ def test_a_path_in_the_wrong_place_is_told_what_it_is(command, path, said):
     assert result.err.startswith(f"error: {path}: ") and said in result.err
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True
@@ -208,5 +209,5 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
 
     assert python("-c", "import egocache; print(egocache.__file__)").startswith(str(tmp_path))
     python("-m", "egocache", "sample", "data/easycom", "--minutes", "0.1", "--height", "144")
-    assert "Extracted 30 cutoffs" in python("-m", "egocache", "extract", "--dataset", "easycom", "--backbone", "tiny")
+    assert "Extracted 30 cutoffs" in python("-m", "egocache", "extract", "--dataset", "easycom", *SMALL_FLAGS)
     assert "mean mAP" in python("-m", "heads", "fit", "--features", "caches/easycom-tiny", "--fusion", "sva")

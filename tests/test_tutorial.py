@@ -20,6 +20,7 @@ def wording(text):
     return " ".join(VARYING.sub("#", text).split())
 
 
+@pytest.mark.slow
 def test_the_commands_print_what_the_page_shows(capsys, monkeypatch):
     page = PAGE.read_text()
     steps = re.findall(r"```sh\n([^`]*)```[^`]*```text\n(.*?)```", page, re.DOTALL)

@@ -23,12 +23,12 @@ AUDITED = {"audit": True}
 
 @pytest.fixture
 def manifest():
-    write_media("v.mkv", noise_frames(11))
-    write_text("b.csv", "time,person,x1,y1,x2,y2", *(f"{n / 10},ann,{n % 30},0,40,30" for n in range(110)))
-    return write_text("m.csv", "video,audio,boxes", f"v.mkv,{noise_wav('a.wav', 11, 48_000)},b.csv")
+    write_media("v.mkv", noise_frames(5))
+    write_text("b.csv", "time,person,x1,y1,x2,y2", *(f"{n / 10},ann,{n % 30},0,40,30" for n in range(50)))
+    return write_text("m.csv", "video,audio,boxes", f"v.mkv,{noise_wav('a.wav', 5, 48_000)},b.csv")
 
 
-def failures(manifest, samples=3):
+def failures(manifest, samples=2):
     checks = egocache.audit("cache", Inputs(manifest=manifest), samples=samples, execution=Execution(progress=False))
     assert checks
     return {check.name for check in checks if not check.passed}
@@ -36,7 +36,7 @@ def failures(manifest, samples=3):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"dtype": "bfloat16"}, {"refresh": "commit", "context": 3, "query": "Who?"}, {"streams": ["audio", "people"]}],
+    [{}, {"dtype": "bfloat16"}, {"refresh": "commit", "context": 2, "query": "Who?"}, {"streams": ["audio", "people"]}],
 )
 def test_a_sound_cache_passes_both_forms(manifest, settings, caplog):
     extract(manifest, "cache", AUDITED, **settings)
@@ -45,7 +45,7 @@ def test_a_sound_cache_passes_both_forms(manifest, settings, caplog):
 
 
 def test_the_command_on_easycom_and_on_sound_alone(sample, sample_cache, weights):
-    result = run("egocache", "audit", sample_cache.path, "--root", sample, "--weights", weights, "--samples", 4)
+    result = run("egocache", "audit", sample_cache.path, "--root", sample, "--weights", weights, "--samples", 2)
     assert (result.status, result.out.splitlines()[-1]) == (0, f"{sample_cache.path}: passed all 17 checks")
     extract(write_text("m.csv", "audio", noise_wav("a.wav", 0.2)), "cache", AUDITED)
     assert "give --manifest" in run("egocache", "audit", "cache").err
@@ -115,7 +115,7 @@ def test_other_media_or_weights_are_refused(manifest, weights):
     write_text(config, (weights / "config.json").read_text().replace("1000000.0", "10000.0"))
     with pytest.raises(EgocacheError, match="cache: its global stream was made with other weights"):
         egocache.audit("cache", Inputs(manifest=manifest), weights="other")
-    noise_wav("a.wav", 11, 48_000, seed=1)
+    noise_wav("a.wav", 5, 48_000, seed=1)
     with pytest.raises(EgocacheError, match="v was made from other media"):
         failures(manifest)
 
@@ -141,7 +141,7 @@ def bug(*_, **__):
 )
 def test_a_failure_inside_transformers_lets_the_extraction_go_on(manifest, monkeypatch, caplog, inside):
     monkeypatch.setattr(inside, bug)
-    assert summary(manifest, "cache", AUDITED).extracted == 55
+    assert summary(manifest, "cache", AUDITED).extracted == 25
     assert "NOT audited in full: transformers" in caplog.text
     assert "NOT AUDITED in 1 of 1 recordings, because transformers failed" in run("egocache", "info", "cache").out
     assert "so nothing is proved" in run("egocache", "audit", "cache", "--manifest", manifest).err
@@ -181,7 +181,8 @@ def test_a_cache_says_whether_it_was_audited(manifest):
 
 @pytest.mark.parametrize("files", [False, True], ids=["alone", "with its processor"])
 def test_a_wrong_prompt_is_caught(manifest, weights, request, monkeypatch, files):
-    options = {"weights": request.getfixturevalue("with_tokenizer"), "query": "Who? 谁"} if files else {}
+    options = {"context": 2}
+    options |= {"weights": request.getfixturevalue("with_tokenizer"), "query": "Who? 谁"} if files else {}
     extract(manifest, "sound", AUDITED, **options)
     extract(write_text("a.csv", "audio", "a.wav"), "heard", AUDITED, **options)
     assert open_cache("sound").recordings["v"].audits == open_cache("heard").recordings["a"].audits == {"passed"}

@@ -23,6 +23,7 @@ from egocache.backbones.weights import hub
 from test_backbones.test_causality import first_change, record
 
 AUDIO = ("wav2vec2", "wav2vec2-mean", "whisper")
+SIZES = ["small_encoders", pytest.param("real", marks=pytest.mark.slow)]
 ALL = (*AUDIO, "resnet50")
 
 
@@ -56,7 +57,7 @@ def stock_rows(name, folder, windows):
         yield torch.cat([0 * frames[:1], frames])[-10:].flatten() if name == "wav2vec2" else frames.mean(0)
 
 
-@pytest.mark.parametrize("size", ["small_encoders", "real"])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", AUDIO)
 def test_each_window_is_encoded_alone(request, name, size):
     folder = request.getfixturevalue(size)[name]
@@ -72,7 +73,7 @@ def test_each_window_is_encoded_alone(request, name, size):
         assert (got - expected).norm() < 2e-3 * expected.norm()
 
 
-@pytest.mark.parametrize("size", ["small_encoders", "real"])
+@pytest.mark.parametrize("size", SIZES)
 @torch.no_grad()
 def test_resnet_s_grid_averages_to_its_pooled_output(request, size):
     folder, frames = request.getfixturevalue(size)["resnet50"], noise_frames(1, size=(64, 128))
@@ -86,7 +87,7 @@ def test_resnet_s_grid_averages_to_its_pooled_output(request, size):
     assert (tokens.mean((0, 1)) - expected).norm() < 2e-3 * expected.norm()
 
 
-@pytest.mark.parametrize("size", ["small_encoders", "real"])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", ALL)
 def test_the_audit_passes_an_encoder_and_catches_a_fault_in_its_preprocessing(request, monkeypatch, name, size):
     settings = only(name, request.getfixturevalue(size)[name])
@@ -139,6 +140,7 @@ def test_a_cache_from_a_local_copy_is_audited_on_the_hub_s_weights(small_encoder
     assert "passed all" in run("egocache", "audit", "cache", "--manifest", manifest, "--samples", 1).out
 
 
+@pytest.mark.slow
 def test_real_whisper_tells_speech_from_background_in_real_meetings(real, data):
     clips = data / "ami" / "clips"
     with (clips / "manifest.csv").open(encoding="utf-8") as file:

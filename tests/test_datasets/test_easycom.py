@@ -42,7 +42,7 @@ def test_the_whole_dataset_gives_the_paper_s_counts(tmp_path, monkeypatch):
             (path := file_path(tmp_path, AUDIO, number, stem)).parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             lengths[path] = seconds
-    monkeypatch.setattr(reader, "probe_audio", lambda path: AudioSource(path, 0, 0, lengths[path], 0, 48_000, 6))
+    monkeypatch.setattr(reader, "require_audio", lambda path: AudioSource(path, 0, 0, lengths[path], 0, 48_000, 6))
     monkeypatch.setenv("EASYCOM_ROOT", str(tmp_path))
     result = run("egocache", "extract", "--dataset", "easycom", "--backbone", "qwen3b", "--dry-run")
     assert result.status == 0

@@ -23,6 +23,7 @@ def test_the_generated_files_form_one_unbroken_recording(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_benchmark_measures_every_stage_and_cleans_up(monkeypatch):
     # Each new process spends ten seconds on imports, so only one stage gets its own.
     apart = bench._in_own_process

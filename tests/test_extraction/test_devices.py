@@ -108,6 +108,7 @@ def test_a_card_that_this_pytorch_has_no_code_for(manifest, card, command):
 
 
 @pytest.mark.skipif(not (torch.version.cuda or "").startswith("13") or not shutil.which("gcc"), reason="needs CUDA 13")
+@pytest.mark.slow
 def test_an_old_driver_is_named(manifest):
     """The real CUDA runtime, over a stand-in for a driver of CUDA 12.2."""
     source = write_text(

@@ -38,6 +38,7 @@ def test_shares_cover_everything_once_evenly_and_in_any_order(seed):
     assert share_out(recordings[::-1], count) == shares
 
 
+@pytest.mark.slow
 def test_several_workers_equal_one(inputs, sample_cache):
     assert_same_arrays(extract(inputs, "cache", {"devices": ["cpu", "cpu"]}), sample_cache, ROUNDING)
 
@@ -48,6 +49,7 @@ def test_shards_add_up_to_the_whole(inputs, sample_cache):
     assert_same_arrays(extract(inputs, "cache", {"shard": (1, 3)}), sample_cache, ROUNDING)
 
 
+@pytest.mark.slow
 def test_two_people_starting_the_same_command_do_each_recording_once(sample, sample_cache):
     command = [sys.executable, "-m", "egocache", "extract", "--dataset", "easycom", "--root", sample, *SMALL_FLAGS]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
@@ -95,6 +97,7 @@ def test_a_stream_that_another_command_adds_meanwhile_is_kept(monkeypatch):
     assert (set(cache.streams), cache.unfinished()) == ({"audio", "global"}, ())
 
 
+@pytest.mark.slow
 def test_a_job_array_on_submitit_s_local_executor(inputs, sample_cache, tmp_path):
     execution = Execution(devices=["cpu"], progress=False, audit=False)
     jobs, logs = submit(inputs, Settings(**SMALL), tmp_path / "cache", execution, Slurm(jobs=2, cores=1), "local")

@@ -43,6 +43,7 @@ def test_forbidding_the_model_stops_an_extraction_that_needs_it(short, monkeypat
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "Ctrl-C"])
+@pytest.mark.slow
 def test_an_interruption_loses_only_unstored_minutes(long, how):
     manifest, whole = long
     command = [sys.executable, "-m", "egocache", "extract", "--manifest", manifest, "--out", "cache", *SMALL_FLAGS]

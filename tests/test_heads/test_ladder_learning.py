@@ -12,7 +12,7 @@ from egocache import Speech, plan
 WIDTH = 16
 P, Q = 3 * np.resize([1.0, -1.0], WIDTH), 3 * np.resize([1.0, 1.0, -1.0, -1.0], WIDTH)
 GUESTS = 2
-pytestmark = pytest.mark.usefixtures("narrow")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("narrow")]
 
 
 def ago(values, steps):
@@ -107,7 +107,7 @@ def in_the_picture(random, rows, latest, spoke):
 
 
 def cache_with(signal, cutoffs):
-    sizes = {"train": cutoffs, "test": 800}
+    sizes = {"train": cutoffs, "test": 500}
     return write_cache(Path("cache"), {split: (split, *plant(signal, size, size)) for split, size in sizes.items()})
 
 

@@ -198,6 +198,7 @@ def test_a_flipped_bit_in_a_run_s_adapter_stops_the_extraction(frozen, root):
     assert "is not the adapter that its run was tuned to" in refusal("tuned")
 
 
+@pytest.mark.slow
 def test_the_adapter_alone_learns_and_its_run_is_valid_for_the_adapted_cache(cache_copy, root):
     frozen = fit(cache_copy, "frozen", "global", batch_size=20, epochs=1, lr=3e-5)
     tuned = tune(frozen, root, fixed_head=True, epochs=6, lr=5e-3)
@@ -220,6 +221,7 @@ def test_the_adapter_alone_learns_and_its_run_is_valid_for_the_adapted_cache(cac
         tune(frozen, root, "other", calibrate=True)
 
 
+@pytest.mark.slow
 def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, root):
     flags = "frozen", "--features", "cache", "--root", root, "--upper", 2, "--calibrate"
     result = run("heads", "tune", *flags)
@@ -239,6 +241,7 @@ def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, root
     assert run("heads", "predict", tuned.path, *media).status == 0
 
 
+@pytest.mark.slow
 def test_a_cache_with_head_boxes_and_no_people_is_audited_and_tuned_by_the_audit_s_advice(root, monkeypatch):
     cache = extract(Inputs(dataset="easycom", root=root, boxes="head"), "cache", streams=["global", "audio"])
     assert run("egocache", "audit", "cache", "--root", root, "--samples", 1).status == 0
@@ -250,6 +253,7 @@ def test_a_cache_with_head_boxes_and_no_people_is_audited_and_tuned_by_the_audit
     assert [each.boxes_id for each in adapted.recordings.values()] == [e.boxes_id for e in cache.recordings.values()]
 
 
+@pytest.mark.slow
 def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, root, monkeypatch):
     monkeypatch.setattr(lora, "GROUP_MINUTES", 1)
     whole, learn, calls = tune(frozen, root, "whole", epochs=2), lora.LoraTrainer._learn, []

@@ -344,6 +344,7 @@ def test_an_earlier_session_is_not_collected_while_a_graph_is_recorded(sva, monk
     assert len(heads.Live(sva).add_sound(SOUND[:3200])) == 1
 
 
+@pytest.mark.slow
 def test_the_benchmark(narrow, monkeypatch):
     monkeypatch.setattr(egocache, "write_sample", partial(egocache.write_sample, height=144))
     figures = json.loads(run("heads", "bench", "--backbone", "tiny", "--minutes", 0.2, "--scratch", ".", "--json").out)

@@ -50,6 +50,7 @@ def page(tmp_path_factory):
     return heads.write_report(runs, folder / "report.html", resamples=100)
 
 
+@pytest.mark.slow
 def test_the_page_alone_in_a_browser(page):
     browser, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (browser and driver):

@@ -40,6 +40,7 @@ def legends(page, name):
     return [set(map(html.unescape, re.findall(r">([^<]+)</text>", base64.b64decode(x).decode()))) for x in pictures]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped())
 def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, narrow, monkeypatch, name):
     recipe, overrides = read_recipe(name, {}), {"epochs": 1, "seeds": [0, 1] if name == "main" else [0]}
