@@ -34,7 +34,7 @@ def test_thresholds_come_from_dev_alone_and_the_head_from_train_alone():
 
 
 def test_frozen_thresholds_reach_their_recall_on_dev(talks, deaf_and_keen):
-    on_dev = heads.evaluate(deaf_and_keen[1], talks, split="dev")
+    on_dev = heads.evaluate(deaf_and_keen[1], talks, split="dev", execution=heads.Execution(device="cpu"))
     assert on_dev.thresholds == deaf_and_keen[1].thresholds
     for measures in on_dev.metrics["events"]["seeds"].values():
         for aim in (70, 80, 90):
