@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import special  # scipy.stats would add a second to the start of every command
 
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.labels.truth import Truth
@@ -65,11 +65,11 @@ def interval(whole: float, drawn: np.ndarray, clusters: int, limit: float = np.i
     defined = drawn[~np.isnan(drawn)]
     if clusters < 2 or np.isnan(whole) or len(defined) < MIN_DEFINED * len(drawn):
         return None
-    reach = np.sqrt(clusters / (clusters - 1)) * stats.t.isf((1 - CONFIDENCE) / 2, clusters - 1)
+    reach = np.sqrt(clusters / (clusters - 1)) * -special.stdtrit(clusters - 1, (1 - CONFIDENCE) / 2)
     if clusters < FEW:
         low, high = np.clip([whole - reach * defined.std(), whole + reach * defined.std()], -limit, limit)
     else:
-        low, high = np.quantile(defined, stats.norm.cdf([-reach, reach]))
+        low, high = np.quantile(defined, special.ndtr([-reach, reach]))
     return float(low), float(high)
 
 
