@@ -1,4 +1,4 @@
-"""Reads rows straight from Zarr v3 shards, several times faster than zarr's general reader.
+"""Reads and writes Zarr v3 shards directly, several times faster than zarr's general code.
 
 Only the one codec chain that we write is accepted, so a cache can't name code to run.
 """
@@ -19,6 +19,7 @@ from egocache.validation import Malformed, entry, parse_json
 INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 DTYPES = ("bool", *INTEGERS, "float16", "float32", "float64")
 CHECKSUM_BYTES = 4
+FILL_VALUES = {"f": np.nan, "i": -1, "b": False}  # plain zarr reads a missing shard as these, so none looks like data
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,17 @@ class ShardedArray:
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def encode(self, shard: int, rows: np.ndarray) -> memoryview:
+        """A shard's file: its chunks, then the offset and size of each. A checksum follows every part."""
+        count = min(self.shard_rows, self.shape[0] - shard * self.shard_rows)
+        padded = np.full((count + -count % self.chunk_rows, *self.shape[1:]), FILL_VALUES[self.dtype.kind], self.dtype)
+        padded[:count] = rows
+        chunks = padded.view(np.uint8).reshape(-1, self.chunk_rows * self.row_bytes)
+        size, index = chunks.shape[1] + CHECKSUM_BYTES, np.full((self.shard_rows // self.chunk_rows, 2), -1, "<i8")
+        index[: len(chunks)] = [(number * size, size) for number in range(len(chunks))]
+        parts = ((x, np.array([google_crc32c.value(x)], "<u4")) for x in (*chunks, index.view(np.uint8).ravel()))
+        return np.concatenate([each.view(np.uint8) for pair in parts for each in pair]).data
 
     def file(self, shard: int) -> str:
         return shard_file(self.name, shard, len(self.shape))

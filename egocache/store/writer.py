@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from egocache.store.files import write_atomically
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import ArrayLayout, Stream
 from egocache.store.reader import CachedRecording, array_metadata
+from egocache.store.shards import FILL_VALUES, ShardedArray
 from egocache.store.sources import check_unchanged, describe_recording
 
 
@@ -80,7 +82,6 @@ class RecordingWriter:
         (self._folder / format.SUSPECT_MARK).unlink(missing_ok=True)
         self._delete(name for name in ours if _array_of(name) not in (None, *valid) and name not in record["files"])
         self._write_annotations()
-        self._encoded: dict[str, Any] = {}
         self._arrays = self._write_metadata(foreign_metadata)
         self._commit()
 
@@ -180,37 +181,17 @@ class RecordingWriter:
             raise EgocacheError(
                 f"{self._folder / name}: the model gave a value that is NaN or too large for {rows.dtype}"
             )
-        size = format.SHARD_ROWS[layout.dimensions[0]]
-        self._arrays[array][shard * size : (shard + 1) * size] = rows
-        return self._encoded.pop(name.removeprefix(f"{format.FEATURES}/")).as_numpy_array().data
+        return self._arrays[array].encode(shard, rows)
 
-    def _write_metadata(self, foreign: Mapping[str, metadata.Record]) -> dict[str, zarr.Array]:
-        """zarr encodes into memory, and we place the files: it would neither sync nor hash them."""
-        store = MemoryStore(self._encoded)
-        group = zarr.create_group(store, zarr_format=3)
-        arrays = {}
-        for name, layout in self._layouts.items():
-            shard_rows, others = format.SHARD_ROWS[layout.dimensions[0]], layout.shape[1:]
-            arrays[name] = group.create_array(
-                name,
-                shape=layout.shape,
-                dtype=layout.dtype,
-                shards=(shard_rows, *others),
-                chunks=(format.CHUNK_ROWS.get(name, shard_rows), *others),
-                compressors=Crc32cCodec(),
-                # Plain zarr reads a missing shard as this, so it must not look like data.
-                fill_value={"f": np.nan, "i": -1, "b": False}[np.dtype(layout.dtype).kind],
-                dimension_names=layout.dimensions,
-                config={"write_empty_chunks": True},
-            )
-        own = {array: self._encoded[f"{array}/zarr.json"].to_bytes() for array in arrays}
+    def _write_metadata(self, foreign: Mapping[str, metadata.Record]) -> dict[str, ShardedArray]:
+        own = {array: _zarr_metadata(array, layout) for array, layout in self._layouts.items()}
         # The group repeats each array's metadata, which lets xarray open a cache without listing it.
         repeated = metadata.group_metadata({**foreign, **{array: json.loads(data) for array, data in own.items()}})
         files = {format.metadata_file(array): data for array, data in own.items()}
         for name, data in (files | {format.GROUP_FILE: json.dumps(repeated).encode()}).items():
             if name not in self._record["files"]:
                 self._write(name, data)
-        return arrays
+        return {array: ShardedArray.parse(array, data) for array, data in own.items()}
 
     def _write_annotations(self) -> None:
         speech, boxes = self.recording.annotations.speech, self.recording.annotations.boxes
@@ -244,6 +225,25 @@ class RecordingWriter:
         if self._record != self._committed:
             write_atomically(self._folder / format.RECORDING_FILE, format.encode_json(self._record), self._folder)
             self._committed = copy.deepcopy(self._record)
+
+
+@lru_cache
+def _zarr_metadata(array: str, layout: ArrayLayout) -> bytes:
+    """zarr describes the array in memory, and we place the files: it would neither sync nor hash them."""
+    files: dict[str, Any] = {}
+    shard_rows, others = format.SHARD_ROWS[layout.dimensions[0]], layout.shape[1:]
+    zarr.create_array(
+        MemoryStore(files),
+        shape=layout.shape,
+        dtype=layout.dtype,
+        shards=(shard_rows, *others),
+        chunks=(format.CHUNK_ROWS.get(array, shard_rows), *others),
+        compressors=Crc32cCodec(),
+        fill_value=FILL_VALUES[np.dtype(layout.dtype).kind],
+        dimension_names=layout.dimensions,
+        zarr_format=3,
+    )
+    return files["zarr.json"].to_bytes()
 
 
 def _stale_streams(old: metadata.Record | None, new: metadata.Record, damage: str | None) -> tuple[set[str], str]:

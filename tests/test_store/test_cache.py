@@ -9,7 +9,7 @@ import xarray
 import zarr
 from commands import extract, run
 from media_files import noise_frames, noise_wav, write_media, write_text
-from planted import noise, write_cache
+from planted import noise, talking, write_cache
 from scipy.io import wavfile
 
 from egocache import EgocacheError, open_cache
@@ -63,6 +63,19 @@ def test_any_range_of_rows_equals_zarr_s(tmp_path):
         whole = group[name][:]
         for start, stop in [(0, 0), (299, 301), (-5, None), *random.integers(0, len(whole) + 9, (12, 2))]:
             assert np.array_equal(recording.read(name, start, stop), whole[start:stop])
+
+
+@pytest.mark.parametrize("cutoffs", [1, 300, 333])
+def test_the_shards_are_byte_for_byte_those_that_zarr_writes(tmp_path, cutoffs):
+    rows, _ = talking(0, cutoffs)
+    ours = write_cache(tmp_path / "c", {"r": ("train", rows, None)}) / "recordings/r/features.zarr"
+    for name, array in zarr.open_group(ours, mode="r").arrays():
+        theirs = {}
+        like = zarr.from_array(theirs, data=array, fill_value=array.fill_value, config={"write_empty_chunks": True})
+        like[:] = rows.get(name, array[:])
+        shards = {key: data.to_bytes() for key, data in theirs.items() if key != "zarr.json"}
+        assert len(shards) == -(-cutoffs // 300)
+        assert {key: (ours / name / key).read_bytes() for key in shards} == shards, name
 
 
 def test_every_file_is_listed_with_its_hash_and_none_holds_a_path_or_a_transcript(sample, sample_cache):
