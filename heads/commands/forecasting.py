@@ -14,7 +14,7 @@ import heads
 from egocache import EgocacheError, counted
 from egocache.constants import BACKBONE_NAMES
 from heads.commands import options as shared
-from heads.commands.options import choice
+from heads.commands.options import choice, pass_on
 from heads.commands.output import show
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
@@ -50,19 +50,7 @@ def predict(
     from heads.reporting.overview import marks
 
     fitted, out = heads.open_run(run), out or Path(f"{media.stem}-forecast.csv")
-    decisions = heads.predict(
-        fitted,
-        media,
-        out,
-        audio=audio,
-        boxes=boxes,
-        channel=channel,
-        seed=seed,
-        recall=recall,
-        weights=weights,
-        adapter=adapter,
-        execution=heads.Execution(device=device),
-    )
+    decisions = pass_on(locals(), heads.predict, run=fitted, execution=heads.Execution(device=device))
     picture, actions = out.with_suffix(".png"), Counter(each.action for each in decisions if each.action)
     data = {"table": out, "picture": picture, "cutoffs": len(decisions), "actions": dict(actions), **marks([fitted])}
     show(as_json, data, f"Wrote {counted(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}")
@@ -109,16 +97,7 @@ def live(
         signal.signal(signal.SIGINT, before)
     note_channel(fitted, opened, channel)
     arrivals, decided = Arrivals(opened, speed), False
-    session = heads.Live(
-        fitted,
-        rate=opened.rate,
-        picture=opened.picture,
-        seed=seed,
-        recall=recall,
-        weights=weights,
-        adapter=adapter,
-        device=device,
-    )
+    session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture)
     log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
     marks = {name: True for name in MARKS if getattr(fitted, name)}
     write = json.dumps if as_json or not sys.stdout.isatty() else _labelled

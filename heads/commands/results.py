@@ -12,7 +12,7 @@ from egocache import EgocacheError, constants
 from heads import Execution
 from heads.batches.counterfactuals import KINDS, choose_counterfactual
 from heads.commands import options as shared
-from heads.commands.options import choice
+from heads.commands.options import choice, pass_on
 from heads.commands.output import show, show_report
 from heads.runs.caveats import names_of
 from heads.settings import RESAMPLES
@@ -58,20 +58,10 @@ def evaluate(
         amounts: Sequence[float | None] = [None] if amount is None else _parse_amounts(amount)
         for each in amounts:  # so that a bad amount is refused before any run is written
             choose_counterfactual(counterfactual, each, fitted.settings)
-        scored = [
-            heads.evaluate(
-                fitted,
-                features,
-                out / f"{counterfactual}-{each:g}" if out and amounts[1:] else out,
-                split=split,
-                counterfactual=counterfactual,
-                amount=each,
-                audio_from=audio_from,
-                visual_from=visual_from,
-                execution=Execution(device=device, memory=memory),
-            )
-            for each in amounts
-        ]
+        scored, execution = [], pass_on(locals(), Execution)
+        for each in amounts:
+            folder = out / f"{counterfactual}-{each:g}" if out and amounts[1:] else out
+            scored.append(pass_on(locals(), heads.evaluate, run=fitted, out=folder, amount=each, execution=execution))
         wrote = ["Wrote " + " ".join(str(each.path) for each in scored)]
     if len(scored) == 1:
         show(as_json, heads.run_info(scored[0]) | {"metrics": scored[0].metrics}, describe_run(scored[0]), *wrote)

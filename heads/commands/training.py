@@ -11,7 +11,7 @@ from egocache import EgocacheError
 from egocache.constants import BACKBONE_NAMES, DATASET_NAMES, DTYPES
 from heads import Execution, Settings, Tuning
 from heads.commands import options as shared
-from heads.commands.options import choice, inputs_of, parse_seeds
+from heads.commands.options import choice, inputs_of, parse_seeds, pass_on
 from heads.commands.output import show, show_report, show_trained
 from heads.fusions import FUSIONS
 from heads.settings import CHOICES
@@ -73,27 +73,8 @@ def fit(
     as_json: shared.Json = False,
 ) -> None:
     """Train a head on a cache, score it, and print its main scores beside the prior and the best control."""
-    settings = Settings(
-        fusion=fusion,
-        seeds=parse_seeds(seeds),
-        epochs=epochs,
-        lr=lr,
-        batch_size=batch_size,
-        layers=layers,
-        hold=hold,
-        label_rule=label_rule,
-        eval=split,
-        calibrate=calibrate,
-        folds=folds,
-        audio_delay=audio_delay,
-        history=history,
-        modality=modality,
-        adapter=gated,
-        loss=loss,
-        asd_weight=asd_weight,
-    )
-    execution = Execution(device=device, memory=memory)
-    run = heads.fit(features, settings, out, audio_from=audio_from, visual_from=visual_from, execution=execution)
+    settings = pass_on(locals(), Settings, seeds=parse_seeds(seeds), eval=split, adapter=gated)
+    run = pass_on(locals(), heads.fit, settings=settings, execution=pass_on(locals(), Execution))
     show_trained(as_json, run, f"Wrote {run.path}")
 
 
@@ -136,21 +117,8 @@ def tune(
 
     if manifest is None and dataset is None and "manifest" in (dataset := egocache.open_cache(features).dataset):
         raise EgocacheError(f"{features}: was made from a manifest, so give --manifest")
-    tuning = Tuning(
-        rank=rank, alpha=alpha, upper=upper, fixed_head=fixed_head, epochs=epochs, lr=lr, seed=seed, calibrate=calibrate
-    )
-    tuned = heads.tune(
-        run,
-        features,
-        inputs_of(dataset, root, manifest),
-        tuning,
-        out,
-        cache=cache,
-        weights=weights,
-        audio_from=audio_from,
-        visual_from=visual_from,
-        execution=Execution(device=device, plain=plain, audit=audit),
-    )
+    tuning, execution = pass_on(locals(), Tuning), pass_on(locals(), Execution)
+    tuned = pass_on(locals(), heads.tune, inputs=inputs_of(dataset, root, manifest), tuning=tuning, execution=execution)
     adapter, adapted = tuned.path / ADAPTER_FOLDER, cache or features.parent / record_of(tuned)["adapted_cache"]
     wrote = f"Wrote {tuned.path}. Its adapter is {adapter}, and its features are {adapted}"
     show_trained(as_json, tuned, wrote, adapter=adapter, adapted_cache=adapted)
@@ -191,17 +159,10 @@ def study(
         raise EgocacheError(f"--weights {bad[0]}: name the model too, as in qwen3b={bad[0]}")
     given: dict[str, object] = {"backbone": backbone, "frame_tokens": frame_tokens, "dtype": dtype, "epochs": epochs}
     given["seeds"] = None if seeds is None else parse_seeds(seeds)
-    done = heads.run_study(
-        recipe,
-        inputs_of(dataset, root, manifest),
-        out,
-        caches=caches,
-        overrides={key: value for key, value in given.items() if value is not None},
-        weights={model: Path(path).expanduser() for model, path in (each.split("=", 1) for each in weights or ())},
-        extract=extract,
-        execution=Execution(device=device, memory=memory, plain=plain, audit=audit),
-        dry_run=dry_run,
-    )
+    overrides = {key: value for key, value in given.items() if value is not None}
+    folders = {model: Path(path).expanduser() for model, path in (each.split("=", 1) for each in weights or ())}
+    inputs, execution = inputs_of(dataset, root, manifest), pass_on(locals(), Execution)
+    done = pass_on(locals(), heads.run_study, inputs=inputs, overrides=overrides, weights=folders, execution=execution)
     plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size}
     if done.report:
         show_report(as_json, done.report, plan | runs_info(done.runs), describe_runs(done.runs))
