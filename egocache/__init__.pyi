@@ -11,9 +11,9 @@ from .extraction.job import Summary as Summary
 from .extraction.job import extract as extract
 from .features.identity import settings_for as settings_for
 from .live.clock import LiveFeatures as LiveFeatures
-from .live.ordering import MediaPiece as MediaPiece
 from .live.rows import Cutoff as Cutoff
 from .live.source import LiveSource as LiveSource
+from .live.source import MediaPiece as MediaPiece
 from .progress import progress_bar as progress_bar
 from .recordings import Speech as Speech
 from .sample import write_sample as write_sample

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,6 +50,11 @@ def _split(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
+def _filled(kind: Any, options: dict[str, Any], **parsed: Any) -> Any:
+    """A dataclass made from the options that are named after its fields."""
+    return kind(**{field.name: options[field.name] for field in fields(kind) if field.name in options} | parsed)
+
+
 def _show(as_json: bool, data: Any, *lines: object) -> None:
     if as_json:
         program.print_json(data)
@@ -66,9 +71,8 @@ def sample(
 ) -> None:
     """Write a small synthetic dataset in EasyCom's real layout."""
     egocache.write_sample(folder, minutes, height)
-    text = (
-        f"Wrote {minutes:g} synthetic minutes. Next: egocache extract --dataset easycom --root {folder} --backbone tiny"
-    )
+    command = f"egocache extract --dataset easycom --root {folder} --backbone tiny"
+    text = f"Wrote {minutes:g} synthetic minutes. Next: {command}"
     _show(as_json, {"folder": folder, "minutes": minutes, "synthetic": True}, text)
 
 
@@ -132,45 +136,23 @@ def extract(
     jobs: Annotated[int | None, _option(SLURM, "The number of jobs, each with one GPU. The default is 4.")] = None,
     partition: Annotated[str | None, _option(SLURM, "The SLURM partition to submit the jobs to.")] = None,
     account: Annotated[str | None, _option(SLURM, "The SLURM account to charge the jobs to.")] = None,
-    time: Annotated[int | None, _option(SLURM, "Minutes before a job is queued again. The default is 60.")] = None,
+    minutes: Annotated[
+        int | None, _option(SLURM, "Minutes before a job is queued again. The default is 60.", "--time")
+    ] = None,
     cores: Annotated[int | None, _option(SLURM, "The number of cores for each job. The default is 16.")] = None,
     memory: Annotated[int | None, _option(SLURM, "Host memory for each job, in GB. The default is 16.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run the model at every 200-ms cutoff and write a cache. Run it again to resume, or to add streams."""
+    options = {name: value for name, value in locals().items() if value is not None}
     if not (share := re.fullmatch(r"(\d+)/(\d{1,5})", shard)):
         raise EgocacheError(f"--shard {shard}: give i/n, such as 0/4")
-    inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest, boxes=boxes, channel=channel)
-    settings = Settings(
-        backbone=backbone,
-        audio_encoder=audio_encoder,
-        visual_encoder=visual_encoder,
-        weights=weights,
-        adapter=adapter,
-        streams=STREAMS if streams is None else _split(streams),
-        refresh=refresh,
-        context=context,
-        layers=layers,
-        frame_tokens=frame_tokens,
-        query=query,
-        dtype=dtype,
-    )
-    taken = int(share[1]), int(share[2])
-    execution = Execution(
-        devices=_split(devices), shard=taken, batch=batch, gpu_memory=gpu_memory, plain=plain, audit=audit
-    )
-    asked = {
-        "jobs": jobs,
-        "partition": partition,
-        "account": account,
-        "minutes": time,
-        "cores": cores,
-        "memory": memory,
-    }
-    given: dict[str, Any] = {name: value for name, value in asked.items() if value is not None}
-    if given and not slurm:
-        raise EgocacheError("--jobs, --partition, --account, --time, --cores and --memory go with --slurm")
+    inputs = _filled(egocache.Inputs, options)
+    settings = _filled(Settings, options, streams=STREAMS if streams is None else _split(streams))
+    execution = _filled(Execution, options, devices=_split(devices), shard=(int(share[1]), int(share[2])))
     if not slurm:
+        if {jobs, partition, account, minutes, cores, memory} != {None}:
+            raise EgocacheError("--jobs, --partition, --account, --time, --cores and --memory go with --slurm")
         _show_summary(egocache.extract(inputs, settings, out, execution=execution, dry_run=dry_run), dry_run, as_json)
         return
     from egocache.extraction.slurm import Slurm, submit, survey_for_jobs
@@ -178,7 +160,7 @@ def extract(
     if dry_run:
         _show_summary(survey_for_jobs(inputs, settings, out, execution)[2], dry_run, as_json)
         return
-    submitted, logs = submit(inputs, settings, out, execution, Slurm(**given))
+    submitted, logs = submit(inputs, settings, out, execution, _filled(Slurm, options))
     ids = [job.job_id for job in submitted]
     text = f"Submitted {', '.join(ids)}. Logs: {logs}. Once a job has started, `egocache info` shows the progress."
     _show(as_json, {"jobs": ids, "logs": logs}, text)
@@ -277,10 +259,8 @@ def audit(
     inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest)
     execution = Execution(devices=[device] if device else [])
     checks = egocache.audit(cache, inputs, weights=weights, adapter=adapter, samples=samples, execution=execution)
-    failed, listed = (
-        sum(not each.passed for each in checks),
-        [asdict(each) | {"passed": each.passed} for each in checks],
-    )
+    failed = sum(not each.passed for each in checks)
+    listed = [asdict(each) | {"passed": each.passed} for each in checks]
     verdict = [] if failed else [f"{cache}: passed all {len(checks)} checks"]
     _show(as_json, {"cache": cache, "passed": not failed, "checks": listed}, *checks, *verdict)
     if failed:

@@ -74,9 +74,8 @@ class Settings:
         if self.adapter is not None and "global" not in self.streams:
             raise EgocacheError("--adapter changes only the global stream, so ask for that")
         for field in release_of(self).architecture.fixed:
-            if getattr(self, field) != getattr(Settings, field) and not (
-                field == "frame_tokens" and self.visual_encoder
-            ):
+            used = field == "frame_tokens" and self.visual_encoder
+            if not used and getattr(self, field) != getattr(Settings, field):
                 raise EgocacheError(f"--{field.replace('_', '-')} has nothing to act on in {model_of(self)}")
         if self.backbone is None:
             if self.weights is not None and self.audio_encoder and self.visual_encoder:

@@ -26,9 +26,8 @@ from egocache.extraction.batching import Batcher
 from egocache.extraction.resume import shard_blocks
 from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same, settings_for
-from egocache.features.loading import load_model
+from egocache.features.loading import load_model, place
 from egocache.features.origin import find_origin, require_same_media
-from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.media.prefetch import Background, started_ahead

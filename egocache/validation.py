@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -28,6 +29,12 @@ def parse_json(data: bytes | str, object_hook: Callable[[dict[str, Any]], Any] |
         return json.loads(data, object_hook=object_hook)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Malformed(f"it is cut short or is not JSON: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise Malformed("there is no such file")
+    return typed(parse_json(path.read_bytes()), dict)
 
 
 def typed(value: Any, kind: Any, strict: bool = True) -> Any:

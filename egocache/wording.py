@@ -32,9 +32,8 @@ def explain_path(path: str | Path) -> str:
         return f"It is a file, and its folder is {FOLDERS[path.name]}"
     if is_media(path):
         return f"It is a recording, which `heads predict` takes with a run. {LIST_THEM}"
-    return "It is a file" + ". If it lists recordings, give it to `egocache extract --manifest`" * (
-        path.suffix == ".csv"
-    )
+    hint = ". If it lists recordings, give it to `egocache extract --manifest`"
+    return "It is a file" + hint * (path.suffix == ".csv")
 
 
 def is_media(path: Path) -> bool:

@@ -11,12 +11,10 @@ import numpy as np
 import torch
 
 from egocache import plan
-from egocache.auditing.blame import describe_failure, raised_by_transformers
-from egocache.auditing.checks import Check, relative_error, worst_of_each
+from egocache.auditing.checks import Check, describe_failure, raised_by_transformers, relative_error, worst_of_each
 from egocache.auditing.contrast import RowPairs, check_contrast
-from egocache.auditing.future import check_future
 from egocache.auditing.model import LAYER_LIMIT, check_model
-from egocache.auditing.moments import AuditedCutoff, choose_moments
+from egocache.auditing.moments import AuditedCutoff, check_future, choose_moments
 from egocache.backbones.interface import Model, Past, Reference, Weights, open_weights
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, running_on

@@ -12,8 +12,15 @@ import torch
 from torch import Tensor
 
 from egocache import plan
-from egocache.auditing.blame import describe_failure, raised_by_transformers
-from egocache.auditing.checks import LAYER_CUTOFF, Check, noise, relative_error, worst_of_each
+from egocache.auditing.checks import (
+    LAYER_CUTOFF,
+    Check,
+    describe_failure,
+    noise,
+    raised_by_transformers,
+    relative_error,
+    worst_of_each,
+)
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
 from egocache.backbones.transformer.layers import Layer, Residual
@@ -32,9 +39,8 @@ Size = Picture | None  # of the frames
 def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Size]) -> Audit:
     """Stops on any disagreement, and on any exception but one from inside transformers."""
     untried, checks, failure = ops.device.type == "mps", list[Check](), None
-    advice = (
-        "Give --device cpu." if untried else "Try --plain. With --no-audit, the command goes on without this check."
-    )
+    skipping = "Try --plain. With --no-audit, the command goes on without this check."
+    advice = "Give --device cpu." if untried else skipping
     try:
         for check in check_model(checkpoint, ops, settings, pictures):
             checks.append(check)
@@ -88,7 +94,8 @@ class _Comparing(Loader):
 
     def __init__(self, outputs: dict[str, Tensor], checks: list[Check], checkpoint: Checkpoint, ops: Ops, part: str):
         super().__init__(checkpoint, ops, part)
-        self._outputs, self._checks, self._part = outputs, checks, part
+        self._outputs, self._checks = outputs, checks
+        self._title = f"{self.sizes.part_names.get(part)}, a layer in float32"
 
     def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Residual]]:
         def run(layer: str, *arguments: Any, **options: Any) -> Residual:
@@ -97,9 +104,7 @@ class _Comparing(Loader):
             if len(expected) == len(arguments[1].residual):  # or the prompts differ, which must fail the check
                 expected = expected[options.get("keep", slice(None))]
             error = relative_error(got, expected, each_vector=True)
-            self._checks.append(
-                Check(f"{self.sizes.part_names[self._part]}, a layer in float32", error, LAYER_LIMIT, layer)
-            )
+            self._checks.append(Check(self._title, error, LAYER_LIMIT, layer))
             return Residual.of(expected if math.isfinite(error) else got)
 
         return [partial(run, f"{name}.{number}") for number in range(count)]

@@ -37,12 +37,9 @@ def check_prompts(
         inputs = stock.cutoff_inputs(*media, cutoff, settings.context, settings.refresh, query)
         processed = stock.processed_ids(*media, cutoff, settings.context, settings.query)
         seen = (tree.visibility.start <= last) & (last < tree.visibility.end)
+        theirs = (inputs["input_ids"] if processed is None else processed).T.numpy()
         for name, got, expected in (
-            (
-                "token ids that differ",
-                tokens[seen, None],
-                (inputs["input_ids"] if processed is None else processed).T.numpy(),
-            ),
+            ("token ids that differ", tokens[seen, None], theirs),
             ("positions that differ", positions[seen], stock.positions(inputs)[:, 0].T.numpy()),
         ):
             wrong = int((got != expected).any(1).sum()) if got.shape == expected.shape else math.inf

@@ -21,7 +21,7 @@ class Architecture:
     """What all sizes of one model have in common."""
 
     name: str  # part of its streams' ids
-    opener: str  # a function from `Settings` to its `Weights`, which give the model and the stock reference
+    opener: str  # what turns `Settings` into its `Weights`, which give the model and the stock reference
     streams: tuple[str, ...]
     _: KW_ONLY
     # From a picture's height and width, and `frame_tokens`, to the size that frames are decoded at.
@@ -77,42 +77,28 @@ MINICPM = Architecture(
     earshot=minicpm_sizes.BUFFER_SECONDS // plan.BLOCK_SECONDS + 1,  # a sound may begin in the block before
     recipe=2,
 )
+_ENCODERS = "egocache.backbones.encoders"
 RESNET = Architecture(
-    "resnet50",
-    "egocache.backbones.encoders:Resnet.open",
-    ("visual", "people"),
-    frame_size=_resnet_size,
-    token_pixels=RESNET_STRIDE,
+    "resnet50", f"{_ENCODERS}:Resnet", ("visual", "people"), frame_size=_resnet_size, token_pixels=RESNET_STRIDE
 )
+_QWEN_3B = "Qwen/Qwen2.5-Omni-3B", "f75b40e3da2003cdd6e1829b1f420ca70797c34e", "Qwen Research (non-commercial)"
+_QWEN_7B = "Qwen/Qwen2.5-Omni-7B", "ae9e1690543ffd5c0221dc27f79834d0294cba00", "Apache-2.0"
+_MINICPM_O = "openbmb/MiniCPM-o-4_5", "503e754207c94da6bb26850b4469f367c9ea3582", "Apache-2.0"
 BACKBONES = {
-    "qwen3b": Release(
-        QWEN,
-        qwen_sizes.QWEN_3B,
-        "Qwen/Qwen2.5-Omni-3B",
-        "f75b40e3da2003cdd6e1829b1f420ca70797c34e",
-        "Qwen Research (non-commercial)",
-    ),
-    "qwen7b": Release(
-        QWEN, qwen_sizes.QWEN_7B, "Qwen/Qwen2.5-Omni-7B", "ae9e1690543ffd5c0221dc27f79834d0294cba00", "Apache-2.0"
-    ),
-    "minicpmo": Release(
-        MINICPM,
-        minicpm_sizes.MINICPM_O,
-        "openbmb/MiniCPM-o-4_5",
-        "503e754207c94da6bb26850b4469f367c9ea3582",
-        "Apache-2.0",
-    ),
+    "qwen3b": Release(QWEN, qwen_sizes.QWEN_3B, *_QWEN_3B),
+    "qwen7b": Release(QWEN, qwen_sizes.QWEN_7B, *_QWEN_7B),
+    "minicpmo": Release(MINICPM, minicpm_sizes.MINICPM_O, *_MINICPM_O),
     "tiny": Release(QWEN, qwen_sizes.TINY),
 }
 _WAV2VEC2 = "facebook/wav2vec2-base-960h", "22aad52d435eb6dbaf354bdad9b0da84ce7d6156", "Apache-2.0"
 _WHISPER = "openai/whisper-base", "e37978b90ca9030d5170a5c07aadb050351a65bb", "Apache-2.0"
 _RESNET = "microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19", "Apache-2.0"
 AUDIO_ENCODERS = {
-    name: Release(Architecture(name, opener, ("audio",)), EncoderSizes(width), *origin)
+    name: Release(Architecture(name, f"{_ENCODERS}:{opener}", ("audio",)), EncoderSizes(width), *origin)
     for name, opener, width, origin in (
-        ("wav2vec2", "egocache.backbones.encoders:Wav2vec2.open", 5120, _WAV2VEC2),
-        ("wav2vec2-mean", "egocache.backbones.encoders:Wav2vec2Mean.open", 512, _WAV2VEC2),
-        ("whisper", "egocache.backbones.encoders:Whisper.open", 512, _WHISPER),
+        ("wav2vec2", "Wav2vec2", 5120, _WAV2VEC2),
+        ("wav2vec2-mean", "Wav2vec2Mean", 512, _WAV2VEC2),
+        ("whisper", "Whisper", 512, _WHISPER),
     )
 }
 VISUAL_ENCODERS = {"resnet50": Release(RESNET, EncoderSizes(2048), *_RESNET)}

@@ -8,7 +8,7 @@ import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -28,7 +28,7 @@ from egocache.backbones.weights.lora import PROJECTION, Adapter
 from egocache.errors import EgocacheError
 from egocache.settings import Settings, release_of
 from egocache.store import format
-from egocache.validation import entry, parse_json, refusing, typed
+from egocache.validation import entry, read_json, refusing
 from egocache.wording import explain_path
 
 INDEX = "model.safetensors.index.json"
@@ -73,7 +73,7 @@ class Checkpoint(Weights):
         parts, load = self.sizes.needed_parts(streams, video), partial(loader, self, ops)
         return resolve_name(self.sizes.model)(self.sizes, ops, parts, self.tokenize(query), load)
 
-    def reference(self, device: torch.device) -> AbstractContextManager[Reference]:
+    def _reference(self, device: torch.device) -> Reference:
         return resolve_name(self.sizes.reference)(self, device)
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
@@ -145,7 +145,7 @@ class FolderCheckpoint(Checkpoint):
         if not path.is_file():
             raise EgocacheError(f"{folder}: has no config.json, so it is not a checkpoint. {explain_path(folder)}")
         with refusing(f"{path}: is not a {kind.title} config that can be run"):
-            config = kind.hub_config(typed(parse_json(path.read_bytes()), dict))
+            config = kind.hub_config(read_json(path))
             for section in (config, config.get("thinker_config")):
                 if isinstance(section, dict) and section.get("quantization_config"):
                     method = entry(section, "quantization_config").get("quant_method", "an unnamed method")
@@ -194,7 +194,7 @@ def needed_shards(folder: Path, sizes: Layout) -> list[str]:
     if not (folder / INDEX).is_file():
         return ["model.safetensors"]
     with refusing(f"{folder / INDEX}: is not a safetensors index"):
-        weight_map = entry(parse_json((folder / INDEX).read_bytes()), "weight_map", dict[str, str])
+        weight_map = entry(read_json(folder / INDEX), "weight_map", dict[str, str])
     needed = sizes.needed_shapes()
     return sorted({name for key, name in weight_map.items() if sizes.hub_key(key) in needed})
 
@@ -214,6 +214,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
     if settings.adapter is not None:
         checkpoint.adapter = Adapter(Path(settings.adapter))
         checkpoint.adapter.require_fit(checkpoint.sizes.text)
+    checkpoint.tokenize(settings.query)  # a query that can't be used is refused before any work
     return checkpoint
 
 

@@ -1,10 +1,9 @@
 """Local encoders that need no omni model. They are stock transformers' modules, and get each window alone."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,16 +13,15 @@ from torch.nn import functional
 
 from egocache import plan
 from egocache.backbones import stock_encoders
-from egocache.backbones.interface import Model, Reference, Weights
+from egocache.backbones.interface import Model, Reference, Weights, quiet_transformers
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
-from egocache.backbones.weights.quiet import quiet_transformers
 from egocache.devices import exact_convolutions
 from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
 from egocache.settings import Settings, release_of
 from egocache.store.format import digest
-from egocache.validation import Malformed, entry, parse_json, refusing, typed
+from egocache.validation import entry, read_json, refusing
 from egocache.wording import first_line
 
 FILES = CONFIG, PROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
@@ -37,19 +35,13 @@ class Encoder(Weights):
     arithmetic: ClassVar[tuple[str, ...]]  # the settings, of model or processor, that the weights' shapes don't show
     stock_class: ClassVar[type[stock_encoders.StockEncoder]]  # what the audit holds it to
 
-    @classmethod
-    def open(cls, settings: Settings) -> Self:
-        if (folder := settings.weights) is None:
-            (folder,) = {hub.fetch(release_of(settings), name).parent for name in FILES}
-        return cls(Path(folder))
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.settings = folder, dict[str, Any]()
+    def __init__(self, settings: Settings) -> None:
+        if (given := settings.weights) is None:
+            (given,) = {hub.fetch(release_of(settings), name).parent for name in FILES}
+        self.folder, self.settings = (folder := Path(given)), dict[str, Any]()
         for path in (folder / PROCESSOR, folder / CONFIG):
-            with refusing(f"{path}: is missing or damaged"):
-                if not path.is_file():
-                    raise Malformed(f"a checkpoint has {', '.join(FILES)}")
-                self.settings |= typed(parse_json(path.read_bytes()), dict)
+            with refusing(f"{path}: is missing or damaged (a checkpoint has {', '.join(FILES)})"):
+                self.settings |= read_json(path)
         if (found := self.settings.get("model_type")) != self.kind:
             raise EgocacheError(f"{folder}: holds a model of the type {found!r}, and not {self.kind!r}")
         with refusing(f"{folder / CONFIG}: doesn't give the model's sizes"):
@@ -78,10 +70,8 @@ class Encoder(Weights):
             raise EgocacheError(f"{self.folder / TENSORS}: lacks {len(missing)} weights, first {missing[0]}")
         return model.eval().to(device)
 
-    @contextmanager
-    def reference(self, device: torch.device) -> Iterator[Reference]:
-        with exact_convolutions(), quiet_transformers():
-            yield self.stock_class(self.folder, self.stock("AutoModel", device))
+    def _reference(self, device: torch.device) -> Reference:
+        return self.stock_class(self.folder, self.stock("AutoModel", device))
 
 
 class AudioEncoder(Encoder):

@@ -1,8 +1,8 @@
 """What an extraction asks of any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.ops import Ops
+from egocache.devices import exact_convolutions
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, release_of
 
@@ -82,9 +83,28 @@ class Weights(ABC):
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model: ...
 
     @abstractmethod
-    def reference(self, device: torch.device) -> AbstractContextManager[Reference]: ...
+    def _reference(self, device: torch.device) -> Reference: ...
+
+    @contextmanager
+    def reference(self, device: torch.device) -> Iterator[Reference]:
+        with exact_convolutions(), quiet_transformers():
+            yield self._reference(device)
 
 
 def open_weights(settings: Settings) -> Weights:
     """The weights of the one model that `settings` name. They are downloaded unless the settings give a folder."""
     return resolve_name(release_of(settings).architecture.opener)(settings)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Keep transformers' progress bars and advice out of our output."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)

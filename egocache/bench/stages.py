@@ -4,7 +4,6 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,16 +14,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from egocache import plan
-from egocache.backbones.interface import open_weights
-from egocache.backbones.weights.quiet import quiet_transformers
+from egocache.backbones.interface import open_weights, quiet_transformers
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, device_name, running_on
 from egocache.errors import EgocacheError
 from egocache.extraction.batching import Batcher
 from egocache.extraction.job import extract
 from egocache.features.featurizer import Featurizer
-from egocache.features.loading import load_model
-from egocache.features.placement import place
+from egocache.features.loading import load_model, place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.recordings import Recording
@@ -45,8 +42,7 @@ def _recordings(inputs: Inputs) -> list[Recording]:
 
 def _decode(recording: Recording, settings: Settings, blocks: int, decoders: Decoders | None = None) -> Iterator[Block]:
     size = frame_size_of(settings, recording.picture)
-    with closing(read_blocks(recording, range(blocks), size, decoders or Decoders(usable_cores()))) as decoded:
-        yield from decoded
+    return read_blocks(recording, range(blocks), size, decoders or Decoders(usable_cores()))
 
 
 def _finish(device: torch.device) -> float:

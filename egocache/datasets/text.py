@@ -1,21 +1,25 @@
-"""Text tables as people and spreadsheets save them."""
+"""Text files: tables as people and spreadsheets save them, a public dataset's JSON, and our own listing of it."""
 
 import csv
 import io
 import itertools
 import re
+import tomllib
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import charset_normalizer
 
 from egocache.errors import EgocacheError
+from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 from egocache.plan import MICROSECONDS
+from egocache.validation import parse_json, refusing
 
 MAX_TEXT_MEGABYTES = 256
 MAX_TITLE_LINES = 20
@@ -185,3 +189,23 @@ def _rows(path: Path, header: list[str], records: Iterator[_CsvRecord]) -> Itera
             raise EgocacheError(f"{where}: has more cells than the header; quote any value that holds the delimiter")
         if any(cells) and [cell.casefold() for cell in cells] != header:
             yield Row(where, dict(zip(header, cells, strict=False)), marks)
+
+
+def read_listing(dataset: str) -> dict[str, Any]:
+    package = Path(__file__).parents[1]
+    # A wheel holds manifests/ inside the package; a checkout holds it beside.
+    folder = package / "manifests" if (package / "manifests").is_dir() else package.parent / "manifests"
+    return tomllib.loads((folder / f"{dataset}.toml").read_text("utf-8"))
+
+
+@contextmanager
+def open_json(
+    path: Path, dataset: str, shrink: Callable[[dict[str, Any]], Any] | None = None, megabytes: int = MAX_TEXT_MEGABYTES
+) -> Iterator[Any]:
+    """The file's content. If the block finds it `Malformed`, the error names the file."""
+    check_size(path, megabytes)
+    if is_lfs_pointer(path):
+        raise EgocacheError(f"{path}: is {LFS_CAUSE}")
+    with refusing(f"{path}: is not in {dataset}'s JSON format"):
+        # Some transcripts are cp1252. Only their words differ, and we don't read those.
+        yield parse_json(path.read_text("utf-8-sig", errors="replace"), shrink)

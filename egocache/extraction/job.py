@@ -17,7 +17,7 @@ from egocache.errors import EgocacheError, log
 from egocache.extraction.parallel import run_workers, share_out
 from egocache.extraction.worker import Assignment
 from egocache.features.identity import identify_streams, layouts, stream_settings
-from egocache.features.placement import place
+from egocache.features.loading import place
 from egocache.media.decoders import usable_cores
 from egocache.progress import progress_bar
 from egocache.recordings import Dataset, Speech
@@ -145,7 +145,7 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
     for part in parts:
         width, depth = release_of(part).sizes.width, release_of(part).sizes.depth
         if part.weights is not None:
-            (checkpoint := open_weights(part)).tokenize(part.query)
+            checkpoint = open_weights(part)
             width, depth = checkpoint.width, checkpoint.depth
         if part.backbone and not 1 <= part.layers <= depth:
             raise EgocacheError(f"--layers {part.layers}: give a number from 1 to the model's {depth}")
@@ -183,7 +183,6 @@ def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> list[tuple[
         log.warning(f"{name} is left out: {cause}")
     models, streams = [(part, open_weights(part)) for part in by_model(settings)], dict[str, Stream]()
     for part, checkpoint in models:
-        checkpoint.tokenize(part.query)
         streams |= identify_streams(part, dataset, checkpoint)
     if any(checkpoint.random for _, checkpoint in models):
         log.warning("the weights are random: the cache will show that the pipeline works, and nothing about accuracy")

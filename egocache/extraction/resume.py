@@ -56,28 +56,26 @@ def _parsed_streams(root: Path, _version: tuple[int, ...]) -> Mapping[str, Strea
     return read_index(LocalFolder(root)).streams
 
 
+@dataclass
 class Claim:
     """Locks a recording and starts to decode it in the background. Whoever does the last write releases the lock."""
 
-    def __init__(
-        self,
-        root: Path,
-        recording: Recording,
-        lock: Lock,
-        settings: Settings,
-        all_streams: Collection[str],
-        lead_in: Callable[[int], int],
-        decoders: Decoders,
-    ) -> None:
-        self.recording, self.lock = recording, lock
+    root: Path
+    recording: Recording
+    lock: Lock
+    settings: Settings
+    all_streams: Collection[str]
+    lead_in: Callable[[int], int]
+    decoders: Decoders
+
+    def __post_init__(self) -> None:
         self.todo: Future[Missing | None] = Future()  # None where another process holds the recording
-        self._root, self._settings, self._all_streams, self._lead_in = root, settings, all_streams, lead_in
-        self.blocks = Background(self._decode(decoders, decoders.next_in_line()), SHARD_BLOCKS)
+        self.blocks = Background(self._decode(self.decoders.next_in_line()), SHARD_BLOCKS)
 
     def close(self) -> None:
         self.blocks.close()
 
-    def _decode(self, decoders: Decoders, place: int) -> Generator[Block, None, None]:
+    def _decode(self, place: int) -> Generator[Block, None, None]:
         try:
             self.todo.set_result(todo := self._take())
         except Exception as error:
@@ -85,22 +83,22 @@ class Claim:
             return
         if todo is None:
             return
-        size = frame_size_of(self._settings, self.recording.picture) if todo.streams != ["audio"] else None
+        size = frame_size_of(self.settings, self.recording.picture) if todo.streams != ["audio"] else None
         sound = "global" in todo.streams or "audio" in todo.streams
         for stretch in todo.stretches:
             blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)
-            yield from read_blocks(self.recording, blocks, size, decoders, place, sound, earshot_of(self._settings))
+            yield from read_blocks(self.recording, blocks, size, self.decoders, place, sound, earshot_of(self.settings))
 
     def _take(self) -> Missing | None:
         if not self.lock.take():
             return None
-        streams = _current_streams(self._root)
+        streams = _current_streams(self.root)
         arrays = {
             name: layouts(name, stream.backbone, stream.settings, stream.width, self.recording)
             for name, stream in streams.items()
         }
-        writer = RecordingWriter(self._root, self.recording, streams, arrays, self._settings.streams, self._all_streams)
-        missing = {name: writer.missing_shards(name) for name in self._settings.streams}
+        writer = RecordingWriter(self.root, self.recording, streams, arrays, self.settings.streams, self.all_streams)
+        missing = {name: writer.missing_shards(name) for name in self.settings.streams}
         from_tokens = writer.stored().is_finished("visual") and can_pool(streams)
         pool_again = missing.pop("people", []) if from_tokens else []
         stretches = []
@@ -108,7 +106,7 @@ class Claim:
         for _, run in itertools.groupby(shards, lambda shard: shard - shards.index(shard)):
             consecutive = list(run)
             first = consecutive[0] * SHARD_BLOCKS
-            stretches.append(ShardRun(range(self._lead_in(first), first), consecutive))
+            stretches.append(ShardRun(range(self.lead_in(first), first), consecutive))
         # Streams share batches, so mending one to the bit takes the others too. Adding one doesn't.
         mending = any(shards and writer.is_begun(name) for name, shards in missing.items())
         return Missing(writer, [name for name in missing if missing[name] or mending], stretches, pool_again)

@@ -92,7 +92,7 @@ def submit(
         begin_cache(dataset, settings, root)
     else:  # the first job begins it, in the dtype that suits its card
         for part in by_model(settings):
-            open_weights(part).tokenize(part.query)
+            open_weights(part)
     optional = {"slurm_partition": slurm.partition, "slurm_account": slurm.account, "gpus_per_node": int(on_gpu)}
     executor.update_parameters(
         name="egocache",

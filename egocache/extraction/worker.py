@@ -110,9 +110,8 @@ class Worker:
                 batches = [rows for _, rows in self._batcher.run(featurize, claim.blocks, stretch.lead_in, True)]
                 for shard in stretch.shards:
                     before, batches = batches[-1] if batches else None, []
-                    for cutoffs, rows in self._batcher.run(
-                        featurize, claim.blocks, shard_blocks(shard, claim.recording)
-                    ):
+                    blocks = shard_blocks(shard, claim.recording)
+                    for cutoffs, rows in self._batcher.run(featurize, claim.blocks, blocks):
                         batches.append(rows)
                         self._report(cutoffs, 0)
                         left -= cutoffs

@@ -69,10 +69,9 @@ class Featurizer:
             doubled = [FramePair(slot, slot) for slot in slots]
         tokens = dict(self.history.tokens)
         shown = dict.fromkeys(segment for window in windows for segment in window if segment not in tokens)
-        sounds = list(dict.fromkeys([*(s for s in shown if isinstance(s, Sound) and s.start >= first_step), *recent]))
-        pairs = list(
-            dict.fromkeys([*doubled, *(s for s in shown if isinstance(s, FramePair) and s.first >= first_slot)])
-        )
+        new_sounds = (each for each in shown if isinstance(each, Sound) and each.start >= first_step)
+        new_pairs = (each for each in shown if isinstance(each, FramePair) and each.first >= first_slot)
+        sounds, pairs = list(dict.fromkeys([*new_sounds, *recent])), list(dict.fromkeys([*doubled, *new_pairs]))
 
         frame_valid = np.concatenate([block.frame_valid for block in blocks])[slots.start - first_slot :][: len(slots)]
         rows = {"frame_valid": torch.from_numpy(frame_valid)}

@@ -103,9 +103,8 @@ def settings_for(
         if stream.source == LOCAL_WEIGHTS or (stream.random_weights and RELEASES[stream.backbone].repository)
     ]
     # Trained weights from a folder may be a copy of the hub's, and their hash will tell.
-    if weights is None and (
-        random := [s.backbone for s in streams.values() if s.random_weights and s.backbone in local]
-    ):
+    random = [stream.backbone for stream in streams.values() if stream.random_weights and stream.backbone in local]
+    if weights is None and random:
         raise EgocacheError(f"the features came from a local checkpoint of {random[0]}, so give --weights DIR")
     if adapter is None and any("adapter" in stream.settings for stream in streams.values()):
         raise EgocacheError("the features were made with an adapter, so give --adapter DIR")

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from egocache import plan
-from egocache.devices import choose_devices
 from egocache.errors import EgocacheError
 from egocache.features.identity import settings_for
 from egocache.live.rows import Corners, Cutoff, RowMaker
@@ -52,10 +51,9 @@ class LiveFeatures:
             raise EgocacheError(f"a rate of {rate} Hz: give a whole number from {MIN_RATE} to {MAX_RATE}")
         if picture is not None and (len(picture) != 2 or not all(1 <= side <= MAX_SIDE for side in picture)):
             raise EgocacheError(f"a picture of {picture}: give a height and a width, up to {MAX_SIDE}")
-        execution = execution or Execution()
         self._rate, self._picture, self._boxed = int(rate), picture, boxes
         parts = settings_for(streams, weights=weights, adapter=adapter)
-        self._rows = RowMaker(streams, parts, picture, choose_devices(execution.devices)[0], execution.plain)
+        self._rows = RowMaker(streams, parts, picture, execution or Execution())
         self._frames: deque[tuple[Fraction, Frame]] = deque()
         self._boxes: deque[tuple[Fraction, Mapping[Hashable, Corners]]] = deque()
         self._restart(Fraction(0))

@@ -1,7 +1,6 @@
 """Each model over the current block as it grows, with the featurizer that extraction uses."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,12 +8,12 @@ import numpy as np
 import torch
 
 from egocache import plan
-from egocache.backbones.interface import Model, open_weights
+from egocache.backbones.interface import Model, Picture, open_weights
+from egocache.devices import choose_devices
 from egocache.errors import EgocacheError, log
-from egocache.features import placement
 from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same
-from egocache.features.loading import load_model
+from egocache.features.loading import load_model, place
 from egocache.live.cuda_graphs import GraphedModel
 from egocache.media.blocks import Block
 from egocache.media.video import resize
@@ -40,31 +39,23 @@ class RowMaker:
     """Turns each 200 ms of sound, and the frames before it, into the rows of one cutoff."""
 
     def __init__(
-        self,
-        streams: Mapping[str, Stream],
-        parts: Sequence[Settings],
-        picture: tuple[int, int] | None,
-        device: torch.device,
-        plain: bool,
+        self, streams: Mapping[str, Stream], parts: Sequence[Settings], picture: Picture | None, execution: Execution
     ) -> None:
-        self._streams, self._picture, self._device = streams, picture, device
+        self._streams, self._picture, self._device = streams, picture, choose_devices(execution.devices)[0]
         self._models: list[tuple[Settings, Model, np.ndarray | None]] = []
         try:
-            with self._on_device():
-                self._models += (self._load(settings, plain) for settings in parts)
+            with torch.accelerator.device_index(self._device.index):
+                self._models += (self._load(settings, execution.plain) for settings in parts)
             if replayed := [model for _, model, _ in self._models if isinstance(model, GraphedModel)]:
                 self._rehearse(max(settings.context for settings in parts))
                 for model in replayed:
                     model.recording = False
         except torch.OutOfMemoryError:
-            raise EgocacheError(f"{device}: out of GPU memory while loading the weights") from None
-
-    def _on_device(self) -> torch.cuda.device | nullcontext[None]:
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+            raise EgocacheError(f"{self._device}: out of GPU memory while loading the weights") from None
 
     def _load(self, settings: Settings, plain: bool) -> tuple[Settings, Model, np.ndarray | None]:
         """Load one model, and set aside room for one block's frames at its size."""
-        log.info(placement.place(settings, self._device, Execution(batch=1, plain=plain)))
+        log.info(place(settings, self._device, Execution(batch=1, plain=plain)))
         require_same(self._streams, settings, checkpoint := open_weights(settings), "the run")
         model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
         if self._device.type == "cuda" and settings.backbone and not plain:
@@ -87,10 +78,10 @@ class RowMaker:
         self._in_view: list[list[np.ndarray]] = [[], []]  # the vectors in the last two slots
 
     def show(self, slot: int, picture: np.ndarray | None, boxes: Mapping[Hashable, Corners] | None) -> None:
-        place = slot % plan.BLOCK_SLOTS
-        self._frame_valid[place], self._boxes[place] = picture is not None, boxes
+        index = slot % plan.BLOCK_SLOTS
+        self._frame_valid[index], self._boxes[index] = picture is not None, boxes
         for frames in (frames for _, _, frames in self._models if frames is not None):
-            frames[place] = 0 if picture is None else resize(picture, frames.shape[1:3])
+            frames[index] = 0 if picture is None else resize(picture, frames.shape[1:3])
 
     def take(self, samples: np.ndarray, real: bool, skip: bool) -> list[Cutoff]:
         """Take one step's sound. Any new slot that its cutoff sees must have been shown first."""
@@ -107,7 +98,7 @@ class RowMaker:
     def _compute(self, stop: int, skipped: bool) -> list[Cutoff]:
         arrays: dict[str, np.ndarray] = {}
         index, tokens = plan.count_blocks(stop) - 1, None
-        with self._on_device():
+        with torch.accelerator.device_index(self._device.index):
             for (settings, _, frames), featurize in zip(self._models, self._featurizers, strict=True):
                 block = Block(index, stop, self._sound.ravel(), self._real, frames, self._frame_valid)
                 for name, rows in featurize([block], skipped, self._done).items():
@@ -128,10 +119,10 @@ class RowMaker:
         of_slots, people = arrays.keys() & {"frame_valid", "visual"}, {}
         rows = {name: arrays[name][number - self._done - 1] for name in arrays.keys() - of_slots}
         if (slot := plan.new_slot(number)) is not None:
-            place = slot - plan.count_slots(self._done)
-            rows |= {name: arrays[name][place] for name in of_slots}
+            index = slot - plan.count_slots(self._done)
+            rows |= {name: arrays[name][index] for name in of_slots}
             if tokens is not None and rows["frame_valid"]:
-                people = self._people(tokens[place], self._boxes[slot % plan.BLOCK_SLOTS])
+                people = self._people(tokens[index], self._boxes[slot % plan.BLOCK_SLOTS])
             self._in_view = [self._in_view[1], [vector for _, vector in people.values()]]
             people = {} if self._boxes[slot % plan.BLOCK_SLOTS] is None else people
         if stream := self._streams.get("people"):

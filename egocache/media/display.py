@@ -1,6 +1,7 @@
 """A decoded frame as a player shows it. Extraction and live use both see frames through here."""
 
 import threading
+from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
 
@@ -68,25 +69,20 @@ class Display:
         return upright[:, ::-1] if look.mirrored else upright
 
 
-class _StandardRange:
+@lru_cache(maxsize=4)  # all decoders share one, since its colour table takes seconds to build
+def _standard_range(width: int, height: int, format: str, _transfer: int) -> Callable[[av.VideoFrame], av.VideoFrame]:
     """HDR's reference white becomes white, and what is brighter is clipped."""
+    graph, turn = av.filter.Graph(), threading.Lock()
+    graph.link_nodes(
+        graph.add_buffer(width=width, height=height, format=av.VideoFormat(format), time_base=Fraction(1)),
+        graph.add("scale", "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"),
+        graph.add("format", "rgb24"),
+        graph.add("buffersink"),
+    ).configure()
 
-    def __init__(self, width: int, height: int, format: str) -> None:
-        self._graph, self._turn = av.filter.Graph(), threading.Lock()
-        self._graph.link_nodes(
-            self._graph.add_buffer(width=width, height=height, format=av.VideoFormat(format), time_base=Fraction(1)),
-            self._graph.add("scale", "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"),
-            self._graph.add("format", "rgb24"),
-            self._graph.add("buffersink"),
-        ).configure()
+    def convert(frame: av.VideoFrame) -> av.VideoFrame:
+        with turn:
+            graph.vpush(frame)
+            return graph.vpull()
 
-    def __call__(self, frame: av.VideoFrame) -> av.VideoFrame:
-        with self._turn:
-            self._graph.vpush(frame)
-            return self._graph.vpull()
-
-
-@lru_cache(maxsize=4)
-def _standard_range(width: int, height: int, format: str, _transfer: int) -> _StandardRange:
-    """All decoders share one, since its colour table takes seconds to build."""
-    return _StandardRange(width, height, format)
+    return convert

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -68,16 +69,13 @@ class Background(Generic[T]):
 
 def started_ahead(start: Callable[[T], C], items: Iterable[T], count: int) -> Generator[C, None, None]:
     """Yield `start(item)` in order with `count` of them running, and close each when the reader moves on."""
-    running: deque[C] = deque()
+    running, waiting = deque[C](), map(start, items)
     try:
-        for item in items:
-            running.append(start(item))
-            if len(running) == count:
-                yield running[0]
-                running.popleft().close()
+        running.extend(islice(waiting, count))
         while running:
             yield running[0]
             running.popleft().close()
+            running.extend(islice(waiting, 1))
     finally:
         for started in running:
             started.close()

@@ -1,11 +1,12 @@
 """What a media file holds, from its headers."""
 
 import itertools
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import av
 from av.codec.hwaccel import HWAccel
@@ -13,7 +14,6 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
 from egocache.errors import EgocacheError, log
-from egocache.media import chunks
 from egocache.media.display import look_of, shown_size
 from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
 from egocache.wording import counted
@@ -33,6 +33,7 @@ MP3_LENGTH_TAGS = (b"Xing", b"Info", b"VBRI")
 MP3_MAX_FRAME_BYTES = 2881
 # Recorders write tags in any encoding. PyAV 18, the last for Python 3.11, must be told to allow that; 19 can't be.
 LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+BYTE_ORDERS: dict[str, Literal["little", "big"]] = {"wav": "little", "aiff": "big"}
 
 
 def is_lfs_pointer(path: Path) -> bool:
@@ -92,14 +93,14 @@ def probe_audio(path: Path, track: int | None = None) -> AudioSource | None:
         start, end = _extent(path, stream.index)
         # An MP3 file has no clock. What FFmpeg gives as its start is the encoder's delay.
         offset = -start if container == "mp3" else Fraction(0)
-        if container in chunks.BYTE_ORDERS and stream.codec_context.name.startswith("pcm_"):
+        if container in BYTE_ORDERS and stream.codec_context.name.startswith("pcm_"):
             _refuse_undeclared_sound(path, media, end - start)
         return AudioSource(path, stream.index, start, end, offset, rate, channels, track, container=container)
 
 
 def _refuse_undeclared_sound(path: Path, media: InputContainer, declared: Fraction) -> None:
     a_second, first = (media.streams.audio[0].bit_rate or 0) // 8, next(media.demux(audio=0)).pos or 0
-    more = chunks.bytes_unaccounted_for(path, container_of(media), first + int(declared * a_second))
+    more = _bytes_unaccounted_for(path, container_of(media), first + int(declared * a_second))
     if more > MAX_DAMAGE * a_second > 0:
         raise MediaError(
             f"{path}: its header declares {float(declared):.1f} s, but about {more / a_second:.1f} s more follow. "
@@ -205,4 +206,38 @@ def _refuse_stand_ins(path: Path) -> None:
         raise MediaError(f"{path}: {error.strerror}") from None
     if cause:
         raise MediaError(f"{path}: is {cause}")
-    chunks.refuse_cut_riff(path)
+    _refuse_cut_riff(path)
+
+
+def _refuse_cut_riff(path: Path) -> None:
+    """FFmpeg shortens a cut WAV or AVI in silence, which would shift every file placed after it."""
+    size, position = path.stat().st_size, 0
+    with path.open("rb") as file:
+        # A large AVI is a row of RIFF chunks. A large WAV is an RF64, whose length comes later in the header.
+        while len(header := file.read(28)) == 28 and header.startswith((b"RIFF", b"RF64")):
+            kind, short, long = struct.unpack("<4sI12xQ", header)
+            declared = long if kind == b"RF64" else short
+            if not declared or (kind == b"RIFF" and declared >= 0x7FFF0000):  # written to a pipe
+                return
+            if position + declared > size:
+                raise MediaError(f"{path}: is truncated: {size} of {position + declared + 8} bytes")
+            position = file.seek(position + 8 + declared + declared % 2)
+
+
+def _bytes_unaccounted_for(path: Path, kind: str, sound_end: int) -> int:
+    """How many follow the declared sound and are no chunk, tag or padding.
+
+    A recorder that loses power leaves a header that it last updated long before.
+    """
+    size, position = path.stat().st_size, sound_end + sound_end % 2
+    with path.open("rb") as file:
+        while file.seek(position) + 8 <= size:
+            name, length = file.read(4), int.from_bytes(file.read(4), BYTE_ORDERS[kind])
+            if name.startswith(b"ID3"):
+                return 0
+            is_chunk = name.replace(b" ", b"").replace(b"_", b"").isalnum() and name not in (b"RIFF", b"FORM")
+            if not is_chunk or position + 8 + length > size:
+                file.seek(position)
+                return size - position if any(part.strip(b"\0") for part in iter(lambda: file.read(2**20), b"")) else 0
+            position += 8 + length + length % 2
+    return 0

@@ -10,8 +10,8 @@ from egocache.store import format
 from egocache.store.files import INDEX_LOCK, lock
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import Stream
-from egocache.store.metadata import Index, read_index, read_record, recording_folder
-from egocache.store.ownership import existing_index, stored_streams
+from egocache.store.metadata import Index, read_index
+from egocache.store.ownership import existing_index, found_at
 from egocache.store.sources import glance_at
 
 
@@ -47,14 +47,8 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
             "It still opens and trains heads; to extract again, choose another folder for the cache"
         )
     if differences:
-        raise EgocacheError(
-            "\n".join(
-                [
-                    f"{root}: was made with other settings; match them or choose another folder for the cache",
-                    *differences,
-                ]
-            )
-        )
+        heading = f"{root}: was made with other settings; match them or choose another folder for the cache"
+        raise EgocacheError("\n".join([heading, *differences]))
     return index
 
 
@@ -72,35 +66,24 @@ def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) ->
     with lock(root, INDEX_LOCK):
         old = check_destination(root, dataset, {name: stream.settings for name, stream in streams.items()})
         inputs = dict.fromkeys(dataset.faults) | {each.id: glance_at(each)["inputs_id"] for each in dataset.recordings}
-        expected = tuple(sorted(inputs))
+        streams, unknown = ({**streams, **old.streams}, old.unknown) if old else (streams, {})
+        new = Index(dataset.name, dataset.synthetic, dataset.licence, streams, dict(sorted(inputs.items())), unknown)
         if old is None:
-            _check_orphans(LocalFolder(root), expected, streams)
-        elif left := sorted(set(old.expected) - set(expected)):
+            _check_orphans(LocalFolder(root), new)
+        elif left := sorted(set(old.expected) - set(inputs)):
             log.warning(f"no longer in the input, so taken off the cache's list (the files stay): {', '.join(left)}")
-        new = Index(
-            dataset.name,
-            dataset.synthetic,
-            dataset.licence,
-            {**streams, **(old.streams if old else {})},
-            {name: inputs[name] for name in expected},
-            old.unknown if old else {},
-        )
         if new != old:
             LocalFolder(root).write(format.CACHE_FILE, new.encode())
 
 
-def _check_orphans(root: LocalFolder, expected: tuple[str, ...], streams: Mapping[str, Stream]) -> None:
+def _check_orphans(root: LocalFolder, index: Index) -> None:
     """A lost cache.json is written anew only by a command that accounts for all that the recordings hold."""
-    for name in expected:
-        try:
-            record = read_record(root, name, streams)
-        except DamageError:
-            record = None
-        held = set(record["streams"]) if record else stored_streams(recording_folder(root, name), None)
+    for name in index.expected:
+        _, held = found_at(root, name, index)
         if unknown := sorted(held - set(format.STREAMS)):
             raise EgocacheError(
                 f"{root}: lost its cache.json, and holds {unknown[0]} from a later egocache; upgrade to restore it"
             )
-        if held - streams.keys():
-            needed = ",".join(stream for stream in format.STREAMS if stream in held or stream in streams)
+        if held - index.streams.keys():
+            needed = ",".join(stream for stream in format.STREAMS if stream in held or stream in index.streams)
             raise EgocacheError(f"{root}: lost its cache.json; give --streams {needed} to restore it")

@@ -108,22 +108,14 @@ def array_layouts(
     return layouts
 
 
-def fullest_layouts(stream: str) -> dict[str, ArrayLayout]:
-    """Every array that the stream can have, each at its smallest."""
-    return array_layouts(stream, 1, 1, 1, (1, 1), 1)
-
-
-def known_arrays() -> set[str]:
-    return {array for stream in STREAMS for array in fullest_layouts(stream)}
-
-
-def own_arrays(stream: str) -> set[str]:
-    """The arrays that the stream shares with no other stream."""
-    return set(fullest_layouts(stream)).difference(*(fullest_layouts(other) for other in STREAMS if other != stream))
-
-
+_ARRAYS = {stream: set(array_layouts(stream, 1, 1, 1, (1, 1), 1)) for stream in STREAMS}  # all that each can have
+KNOWN_ARRAYS = set[str]().union(*_ARRAYS.values())
 # Which stream holds each array of features. The axes and `frame_valid` are shared, so they have none.
-STREAM_OF = {array: stream for stream in STREAMS for array in sorted(own_arrays(stream))}
+STREAM_OF = {
+    array: stream
+    for stream, own in _ARRAYS.items()
+    for array in sorted(own.difference(*(_ARRAYS[other] for other in STREAMS if other != stream)))
+}
 
 
 def count_shards(cutoffs: int) -> int:

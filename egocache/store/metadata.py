@@ -102,16 +102,9 @@ class Index:
     def encode(self) -> bytes:
         streams = {name: asdict(self.streams[name]) for name in format.STREAMS if name in self.streams}
         streams = {name: {k: v for k, v in own.items() if k != "name"} for name, own in streams.items()}
-        return format.encode_json(
-            {
-                "origin": {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence},
-                "streams": {**streams, **self.unknown},
-                "recordings": [
-                    {"id": name, "folder": format.folder_name(name), "inputs_id": id}
-                    for name, id in self.inputs.items()
-                ],
-            }
-        )
+        origin = {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence}
+        listed = [{"id": name, "folder": format.folder_name(name), "inputs_id": id} for name, id in self.inputs.items()]
+        return format.encode_json({"origin": origin, "streams": {**streams, **self.unknown}, "recordings": listed})
 
 
 @contextmanager
@@ -192,12 +185,7 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
             raise Malformed("it is another recording's, or its split is unknown")
         if record["pooling"] == "boxes":
             within("the picture's shorter side", min(record["picture"] or [0]), 1, 2**31)
-        _names(
-            record["group"],
-            record["media_id"],
-            record["inputs_id"],
-            *(source["sha256"] for source in record["sources"]),
-        )
+        _names(record["group"], record["media_id"], record["inputs_id"], *(s["sha256"] for s in record["sources"]))
         within("the number of cutoffs", record["cutoffs"], 1, MAX_CUTOFFS)
         within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
         unknown = record["streams"].keys() - set(format.STREAMS)
@@ -276,9 +264,7 @@ def listed_size(folder: Folder, record: Record, name: str) -> int:
     return record["files"][name]["size"]
 
 
-def check_size(where: Folder, found: int | None, listed: int) -> None:
-    if found is None:
-        raise DamageError(where, "is missing")
+def check_size(where: Folder, found: int, listed: int) -> None:
     if found != listed:
         raise DamageError(where, f"is truncated: {found} of {listed} bytes" if found < listed else "has grown")
 
@@ -294,6 +280,15 @@ def read_listed(folder: Folder, record: Record, name: str) -> bytes:
     return b"".join(pieces)
 
 
+def damage_to(folder: Folder, record: Record, name: str) -> str | None:
+    """How a listed file fails its recorded size or hash. None if it doesn't."""
+    try:
+        check_listed(folder, record, name)
+    except DamageError as error:
+        return error.problem
+    return None
+
+
 def check_listed(folder: Folder, record: Record, name: str, keep: Callable[[bytes], None] | None = None) -> None:
     """Hold a file to its recorded size and hash, a piece at a time."""
     size, found, digest = listed_size(folder, record, name), 0, hashlib.sha256()
@@ -305,7 +300,7 @@ def check_listed(folder: Folder, record: Record, name: str, keep: Callable[[byte
                 if keep:
                     keep(piece)
     except FileNotFoundError:
-        check_size(folder / name, None, size)
+        raise DamageError(folder / name, "is missing") from None
     check_size(folder / name, found, size)
     if digest.hexdigest() != record["files"][name]["sha256"]:
         raise DamageError(folder / name, "doesn't match its recorded hash")

@@ -66,17 +66,17 @@ def check_replaceable(folder: Folder, old: Record | None, new: Record) -> None:
     else:
         doubtful = [] if _may_replace(folder, format.RECORDING_FILE, True) else [format.RECORDING_FILE]
     for name in doubtful:
-        if folder.read(name, 0) is not None and not _is_as_listed(folder, new, name):
+        # An interrupted `copy` leaves files that are as the new record lists them.
+        if folder.read(name, 0) is not None and (name not in new["files"] or metadata.damage_to(folder, new, name)):
             raise MediaError(f"{folder / name}: is in the way, and nothing shows that egocache wrote it; move it away")
 
 
-def _is_as_listed(folder: Folder, record: Record, name: str) -> bool:
-    """An interrupted `copy` leaves such files."""
+def found_at(root: Folder, name: str, index: Index) -> tuple[Record | None, set[str]]:
+    """A recording that may be there already: its record unless that is lost or damaged, and its streams."""
     with suppress(DamageError):
-        if name in record["files"]:
-            metadata.check_listed(folder, record, name)
-            return True
-    return False
+        if record := metadata.read_record(root, name, index.streams):
+            return record, set(record["streams"])
+    return None, stored_streams(metadata.recording_folder(root, name), None, index.unknown)
 
 
 def stored_streams(folder: Folder, record: Record | None, unknown: Collection[str] = ()) -> set[str]:
@@ -85,11 +85,8 @@ def stored_streams(folder: Folder, record: Record | None, unknown: Collection[st
     if record is None and not is_our_recording(folder):
         return set()
     arrays = {name for name in features.names() if (features / name / "c").is_folder()}
-    stored = {stream for stream in format.STREAMS if arrays & format.own_arrays(stream)}
-    if record is not None:
-        return {
-            stream
-            for stream in record["streams"]
-            if stream in stored or metadata.is_finished(record, stream) or stream not in format.STREAMS
-        }
-    return stored | set(unknown if arrays - format.known_arrays() else ())
+    stored = {stream for array, stream in format.STREAM_OF.items() if array in arrays}
+    if record is None:
+        return stored | set(unknown if arrays - format.KNOWN_ARRAYS else ())
+    begun = stored | (record["streams"].keys() - set(format.STREAMS))
+    return {stream for stream in record["streams"] if stream in begun or metadata.is_finished(record, stream)}

@@ -76,9 +76,7 @@ class CachedRecording:
         for shard in opened.shards(start, stop)[1:] if isinstance(self._folder, LocalFolder) else ():
             with self._open_shard(opened.file(shard)):
                 pass
-        rows = opened.read(
-            start, stop, self._open_shard, lambda name: DamageError(self._folder / name, "fails its checksum")
-        )
+        rows = opened.read(start, stop, self._open_shard)
         if array == "slots" and not np.array_equal(rows, format.slot_rows(range(start + 1, stop + 1))):
             raise DamageError(self._folder / f"{format.FEATURES}/slots", "names slots that its cutoffs may not see")
         return rows
@@ -163,17 +161,16 @@ class CachedRecording:
 
     @contextmanager
     def _open_shard(self, name: str) -> Iterator[BinaryIO]:
-        if not isinstance(self._folder, LocalFolder):
-            yield io.BytesIO(metadata.read_listed(self._folder, self._record, name))
-            return
-        size = metadata.listed_size(self._folder, self._record, name)
+        folder, size = self._folder, metadata.listed_size(self._folder, self._record, name)
+        local = isinstance(folder, LocalFolder)
         try:
-            file = self._folder.open(name)
+            with folder.open(name) if local else io.BytesIO(metadata.read_listed(folder, self._record, name)) as file:
+                metadata.check_size(folder / name, file.seek(0, io.SEEK_END), size)
+                yield file
         except FileNotFoundError:
             raise DamageError(self._folder / name, "is missing") from None
-        with file:
-            metadata.check_size(self._folder / name, file.seek(0, io.SEEK_END), size)
-            yield file
+        except Malformed as error:
+            raise DamageError(self._folder / name, str(error)) from None
 
 
 @dataclass(frozen=True)

@@ -72,37 +72,29 @@ class ShardedArray:
     def shards(self, start: int, stop: int) -> range:
         return range(start // self.shard_rows, -(-stop // self.shard_rows))
 
-    def read(
-        self,
-        start: int,
-        stop: int,
-        open_shard: Callable[[str], AbstractContextManager[BinaryIO]],
-        damaged: Callable[[str], Exception],
-    ) -> np.ndarray:
+    def read(self, start: int, stop: int, open_shard: Callable[[str], AbstractContextManager[BinaryIO]]) -> np.ndarray:
+        """A failed checksum raises `Malformed` while its file is open."""
         chunk_bytes = self.chunk_rows * self.row_bytes
         chunks = range(start // self.chunk_rows, -(-stop // self.chunk_rows))
         a_shard = self.shard_rows // self.chunk_rows
         out = np.empty((len(chunks), chunk_bytes), np.uint8)
         for shard in self.shards(start, stop):
-            with open_shard(name := self.file(shard)) as file:
+            with open_shard(self.file(shard)) as file:
                 length = file.seek(0, io.SEEK_END)
                 file.seek(max(0, length - 16 * a_shard - CHECKSUM_BYTES))
                 index = file.read()
-                if len(index) != 16 * a_shard + CHECKSUM_BYTES or not _intact(
-                    index[:-CHECKSUM_BYTES], index[-CHECKSUM_BYTES:]
-                ):
-                    raise damaged(name)
+                _check(index[:-CHECKSUM_BYTES], index[-CHECKSUM_BYTES:], len(index) == 16 * a_shard + CHECKSUM_BYTES)
                 places = np.frombuffer(index, "<i8", 2 * a_shard).reshape(-1, 2).tolist()
                 for chunk in range(max(chunks.start, shard * a_shard), min(chunks.stop, (shard + 1) * a_shard)):
                     offset, size = places[chunk % a_shard]
                     target = out[chunk - chunks.start]
                     file.seek(min(max(0, offset), length))
                     file.readinto(target.data)  # type: ignore[attr-defined]
-                    if size != chunk_bytes + CHECKSUM_BYTES or not _intact(target, file.read(CHECKSUM_BYTES)):
-                        raise damaged(name)
+                    _check(target, file.read(CHECKSUM_BYTES), size == chunk_bytes + CHECKSUM_BYTES)
         skipped = chunks.start * self.chunk_rows
         return out.view(self.dtype).reshape(-1, *self.shape[1:])[start - skipped : stop - skipped]
 
 
-def _intact(data: bytes | np.ndarray, checksum: bytes) -> bool:
-    return google_crc32c.value(data).to_bytes(CHECKSUM_BYTES, "little") == checksum
+def _check(data: bytes | np.ndarray, checksum: bytes, right_size: bool) -> None:
+    if not right_size or google_crc32c.value(data).to_bytes(CHECKSUM_BYTES, "little") != checksum:
+        raise Malformed("fails its checksum")

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from egocache.progress import for_each_recording
 from egocache.recordings import SPLITS
 from egocache.store import format, metadata, ownership
 from egocache.store.files import INDEX_LOCK
-from egocache.store.folders import DamageError, Folder, open_destination, open_folder
+from egocache.store.folders import Folder, open_destination, open_folder
 from egocache.store.metadata import Index, Record
 from egocache.store.reader import Cache, CachedRecording, array_metadata, open_cache, read_records
 from egocache.wording import counted
@@ -134,17 +133,9 @@ def _check_target(target: Folder, index: Index) -> None:
         ours = {str(each) for each in ownership.recording_folders(target) if ownership.is_our_recording(each)}
         begun = [name for name in index.expected if str(metadata.recording_folder(target, name)) in ours]
         streams = {*index.streams, *index.unknown}
-        same = len(begun) == len(ours) and all(_found(target, name, index)[1] <= streams for name in begun)
+        same = len(begun) == len(ours) and all(ownership.found_at(target, name, index)[1] <= streams for name in begun)
     if not same:
         raise EgocacheError(f"{target}: holds other files or another cache; choose a new folder")
-
-
-def _found(target: Folder, name: str, index: Index) -> tuple[Record | None, set[str]]:
-    """A recording at the destination: its record unless that is lost or damaged, and its streams."""
-    with suppress(DamageError):
-        if record := metadata.read_record(target, name, index.streams):
-            return record, set(record["streams"])
-    return None, ownership.stored_streams(metadata.recording_folder(target, name), None, index.unknown)
 
 
 def _assemble_recording(origins: Sequence[SourceCache], index: Index, name: str, target: Folder) -> None:
@@ -166,15 +157,13 @@ def _assemble_recording(origins: Sequence[SourceCache], index: Index, name: str,
         "files": {file: origin.records[name]["files"][file] for file, origin in source_of.items()},
     }
     folder = metadata.recording_folder(target, name)
-    there, streams = _found(target, name, index)
+    there, streams = ownership.found_at(target, name, index)
     if differing := (there and metadata.differences(there, record)) or "streams" * bool(streams - giver.keys()):
         raise EgocacheError(f"{folder}: is there already, and differs in its {differing}; choose a new folder")
     ownership.check_replaceable(folder, there, record)
 
     for file in sorted(source_of, key=lambda file: file != ownership.FIRST_FILE):
-        try:
-            metadata.check_listed(folder, record, file)
-        except DamageError:
+        if metadata.damage_to(folder, record, file):
             source = metadata.recording_folder(source_of[file].root, name)
             folder.write(file, metadata.read_listed(source, record, file))
     copied = CachedRecording(folder, record, index.streams)

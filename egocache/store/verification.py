@@ -20,23 +20,21 @@ def verify(cache: str | Path, *, progress: bool = True) -> list[str]:
         index = metadata.read_index(root := open_folder(cache))
     except DamageError as error:
         return [error.problem]
-    found = for_each_recording("verifying", lambda name: _problems(root, index, name), index.expected, 8, progress)
-    return [problem for problems in found for problem in problems]
+
+    def problems(name: str) -> list[str]:
+        try:
+            return _problems(root, index, name)
+        except DamageError as error:
+            return [error.problem]
+
+    return [each for own in for_each_recording("verifying", problems, index.expected, 8, progress) for each in own]
 
 
 def _problems(root: Folder, index: Index, name: str) -> list[str]:
-    folder, problems = metadata.recording_folder(root, name), []
-    try:
-        record = metadata.read_record(root, name, index.streams)
-    except DamageError as error:
-        return [error.problem]
-    if record is None:
+    folder = metadata.recording_folder(root, name)
+    if (record := metadata.read_record(root, name, index.streams)) is None:
         return [f"{folder / format.RECORDING_FILE}: is missing, or {name} was never started"]
-    for file in record["files"]:
-        try:
-            metadata.check_listed(folder, record, file)
-        except DamageError as error:
-            problems.append(error.problem)
+    problems = [problem for file in record["files"] if (problem := metadata.damage_to(folder, record, file))]
     if problems and isinstance(folder, LocalFolder):
         with suppress(OSError):
             folder.write(format.SUSPECT_MARK, b"")
@@ -48,15 +46,12 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
         return problems
     # Hashes can be forged along with the files, so read what they describe.
     recording = CachedRecording(folder, record, index.streams)
-    try:
-        for array in recording.arrays:
-            recording.shape(array)
-        expected = array_metadata(folder, record, record["streams"])
-        with metadata.well_formed(folder / format.GROUP_FILE):
-            if parse_json(metadata.read_listed(folder, record, format.GROUP_FILE)) != metadata.group_metadata(expected):
-                raise Malformed("it disagrees with the arrays' own metadata")
-        recording.speech()
-        recording.boxes()
-    except DamageError as error:
-        return [error.problem]
+    for array in recording.arrays:
+        recording.shape(array)
+    expected = array_metadata(folder, record, record["streams"])
+    with metadata.well_formed(folder / format.GROUP_FILE):
+        if parse_json(metadata.read_listed(folder, record, format.GROUP_FILE)) != metadata.group_metadata(expected):
+            raise Malformed("it disagrees with the arrays' own metadata")
+    recording.speech()
+    recording.boxes()
     return []

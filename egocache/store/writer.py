@@ -125,9 +125,7 @@ class RecordingWriter:
         """The files of our own arrays in a folder of ours whose recording.json is lost."""
         if not ownership.is_our_recording(LocalFolder(self._folder)):
             return set()
-        paths = (
-            path for array in format.known_arrays() for path in (self._folder / format.FEATURES / array).rglob("*")
-        )
+        paths = (path for array in format.KNOWN_ARRAYS for path in (self._folder / format.FEATURES / array).rglob("*"))
         names = (path.relative_to(self._folder).as_posix() for path in paths if path.is_file())
         return set(filter(metadata.FILE_NAME.fullmatch, names))
 
@@ -211,10 +209,7 @@ class RecordingWriter:
     def _is_whole(self, record: metadata.Record, name: str) -> bool:
         """Judge a file by its size, which is quick, or by its hash where `verify` has found damage."""
         path = self._folder / name
-        try:
-            if self._suspect:
-                metadata.check_listed(LocalFolder(self._folder), record, name)
-        except DamageError:
+        if self._suspect and metadata.damage_to(LocalFolder(self._folder), record, name):
             return False
         return path.is_file() and path.stat().st_size == record["files"][name]["size"]
 

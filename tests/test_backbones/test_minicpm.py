@@ -21,8 +21,7 @@ from egocache.auditing.model import check_model
 from egocache.backbones.checkpoint import FolderCheckpoint, RandomCheckpoint
 from egocache.backbones.interface import Past
 from egocache.backbones.minicpm import model, stock
-from egocache.backbones.minicpm.audio import heard_in
-from egocache.backbones.minicpm.mels import StreamingMels
+from egocache.backbones.minicpm.audio import StreamingMels, heard_in
 from egocache.backbones.minicpm.sizes import MINICPM_O, Sizes, frame_size
 from egocache.backbones.minicpm.stock import SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE
 from egocache.backbones.minicpm.vision import table_places
@@ -197,7 +196,7 @@ def test_the_reference_has_constants_of_its_own(small, request, monkeypatch, fil
         patch.setitem(model.TEXT, "listen", (151706, 151684))
         assert "language model, a layer in float32" in failures()
     with monkeypatch.context() as patch:
-        patch.setattr("egocache.backbones.minicpm.mels.SPAN", 7)
+        patch.setattr("egocache.backbones.minicpm.audio.SPAN", 7)
         assert "audio tower, a layer in float32" in failures()
     monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
     assert failures((9, 16)) == {"frame sizes that differ"}

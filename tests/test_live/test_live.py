@@ -23,7 +23,7 @@ import egocache
 import heads
 from egocache import EgocacheError, LiveFeatures, LiveSource
 from egocache.backbones.checkpoint import RandomCheckpoint
-from egocache.live.ordering import MediaPiece
+from egocache.live.source import MediaPiece
 from heads.live import pacing
 from heads.live.controller import Controller
 

@@ -13,7 +13,7 @@ import pytest
 from media_files import noise_wav
 
 from egocache import EgocacheError, LiveSource
-from egocache.live.ordering import MediaPiece, in_order
+from egocache.live.source import MediaPiece, in_order
 
 
 @pytest.mark.parametrize("size", [0, 8_000, 300_000], ids=["never starts", "stops at once", "stops later"])

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from egocache.backbones.interface import Model
-from egocache.backbones.minicpm.audio import AudioTower, UnitSound, heard_in
-from egocache.backbones.minicpm.mels import StreamingMels
+from egocache.backbones.minicpm.audio import AudioTower, StreamingMels, UnitSound, heard_in
 from egocache.backbones.minicpm.sizes import Sizes
 from egocache.backbones.minicpm.vision import VisionTower
 from egocache.backbones.transformer.language import LanguageModel

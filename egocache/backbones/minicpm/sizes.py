@@ -44,7 +44,7 @@ class Sizes(Layout):
     title = "MiniCPM-o 4.5"
     model = "egocache.backbones.minicpm.model:Backbone"
     stock_model = "egocache.backbones.minicpm.stock:stock_model"
-    reference = "egocache.backbones.minicpm.stock:streamed_stock"
+    reference = "egocache.backbones.minicpm.stock:StockParts"
     part_names: ClassVar = {"apm": "audio tower", "vpm": "vision tower", "llm.model": "language model"}
     stream_parts: ClassVar = {
         "global": (*AUDIO_PARTS, *VISION_PARTS, "llm.model"),

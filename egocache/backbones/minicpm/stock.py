@@ -1,7 +1,6 @@
 """The reference: stock parts, one pass a cutoff. It shares no code or constant with the fast path."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +14,8 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
-from egocache.backbones.weights.lazy_stock import load_when_called, without_weights
-from egocache.backbones.weights.quiet import quiet_transformers
-from egocache.devices import exact_convolutions
-from egocache.validation import parse_json, refusing, typed
+from egocache.backbones.weights.lazy_stock import load_lazily
+from egocache.validation import read_json, refusing, typed
 
 SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE = {49, 58}
 # Each piece of the duplex prompt, with its ids for a checkpoint that comes without its tokenizer.
@@ -68,31 +65,17 @@ def stock_model(config: dict[str, Any]) -> Any:
     return model.eval()
 
 
-@contextmanager
-def streamed_stock(checkpoint: Checkpoint, device: torch.device) -> Iterator["StockParts"]:
-    with without_weights():
-        model = stock_model(checkpoint.config)
-    del model.llm.lm_head
-    # A module that reads a child's weights without calling it can't be streamed.
-    held = {key: checkpoint.merged(key).to(device) for key in model.state_dict() if key.startswith("resampler.")}
-    model.load_state_dict(held, strict=False, assign=True)
-    for name, module in model.named_modules():
-        if not name.startswith("resampler"):
-            load_when_called(module, name, checkpoint, device)
-    processor, ids = Processor(), PIECES
-    with exact_convolutions(), quiet_transformers():
+class StockParts(Reference):
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        # A module that reads a child's weights without calling it can't be streamed.
+        self.model = model = load_lazily(checkpoint, stock_model, device, held=("resampler",))
+        self._device, self._processor, self._ids = device, Processor(), PIECES
         if checkpoint.folder and (path := checkpoint.folder / "preprocessor_config.json").is_file():
             with refusing(f"{path}: is not a MiniCPM-o processor's config"):
-                processor = typed(parse_json(path.read_bytes()), Processor)
+                self._processor = typed(read_json(path), Processor)
         if checkpoint.has_files("tokenizer_config.json", "vocab.json", "merges.txt"):
             tokenizer = Qwen2Tokenizer.from_pretrained(checkpoint.folder)
-            ids = {text: tokenizer(text, add_special_tokens=False)["input_ids"] for text in PIECES}
-        yield StockParts(model.to(device), device, processor, ids)
-
-
-class StockParts(Reference):
-    def __init__(self, model: Any, device: torch.device, processor: Processor, ids: dict[str, list[int]]) -> None:
-        self.model, self._device, self._processor, self._ids = model, device, processor, ids
+            self._ids = {text: tokenizer(text, add_special_tokens=False)["input_ids"] for text in PIECES}
         self._filters = audio_utils.mel_filter_bank(
             201, model.apm.config.num_mel_bins, 0, 8000, 16_000, "slaney", "slaney"
         )

@@ -43,7 +43,7 @@ class Sizes(Layout):
     window_pixels: int = 112
 
     title, prefix = "Qwen2.5-Omni", "thinker."
-    model = "egocache.backbones.qwen.model:Backbone"
+    model = "egocache.backbones.qwen.thinker:Backbone"
     stock_model = "egocache.backbones.qwen.stock:stock_model"
     reference = "egocache.backbones.qwen.stock:streamed_stock"
     part_names: ClassVar = {"audio_tower": "audio tower", "visual": "vision tower", "model": "language model"}

@@ -1,8 +1,7 @@
 """The reference: stock transformers, one forward pass a cutoff. It shares no code or constant with the fast path."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,7 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
-from egocache.backbones.weights.lazy_stock import load_when_called, without_weights
-from egocache.backbones.weights.quiet import quiet_transformers
-from egocache.devices import exact_convolutions
+from egocache.backbones.weights.lazy_stock import load_lazily
 
 # The default chat template, for a checkpoint that comes without its processor.
 IM_START, IM_END, NEWLINE, SYSTEM, USER, ASSISTANT = 151644, 151645, 198, 8948, 872, 77091
@@ -34,16 +31,11 @@ def stock_model(config: dict[str, Any]) -> Any:
     return StockModel(thinker)
 
 
-@contextmanager
-def streamed_stock(checkpoint: Checkpoint, device: torch.device) -> Iterator["StockThinker"]:
-    with without_weights():
-        model = stock_model(checkpoint.config)
+def streamed_stock(checkpoint: Checkpoint, device: torch.device) -> "StockThinker":
+    model = load_lazily(checkpoint, stock_model, device)
     model.lm_head = nn.Identity()
-    for name, module in model.named_modules():
-        load_when_called(module, checkpoint.sizes.hub_key(name), checkpoint, device)
     whole = checkpoint.has_files("tokenizer_config.json", "chat_template.*", "*processor_config.json")
-    with exact_convolutions(), quiet_transformers():
-        yield StockThinker(model.to(device), checkpoint.folder if whole else None)
+    return StockThinker(model, checkpoint.folder if whole else None)
 
 
 def _window(

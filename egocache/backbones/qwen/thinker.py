@@ -1,16 +1,20 @@
-"""Windows in the chat template, with their positions in time and space."""
+"""The three parts on one device, and their windows in the chat template, with positions in time and space."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from egocache.backbones.interface import Model
+from egocache.backbones.qwen.audio import AudioTower
 from egocache.backbones.qwen.sizes import POSITIONS_PER_SECOND, Sizes
+from egocache.backbones.qwen.vision import VisionTower
 from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.transformer.tree import Tree, pack
 from egocache.plan import FramePair, Segment
 
@@ -20,6 +24,20 @@ AFTER_QUERY = (151645, 198, 151644, 77091, 198)
 AUDIO_START, AUDIO_END, VISION_START, VISION_END = 151647, 151648, 151652, 151653
 
 PromptPart = tuple[Segment | str, int]  # what it is, and its first position in time
+
+
+class Backbone(Model):
+    def __init__(
+        self, sizes: Sizes, ops: Ops, parts: Collection[str], query: Sequence[int], load: Callable[[str], Loader]
+    ) -> None:
+        self.ops = ops
+        if "audio_tower" in parts:
+            self.hear = AudioTower(load("audio_tower"), sizes)
+        if "visual" in parts:
+            self.see = VisionTower(load("visual"), sizes)
+        if "model" in parts:
+            self.think = thinker = Thinker(load("model"), sizes, query)
+            self.language = thinker.language
 
 
 class Thinker:

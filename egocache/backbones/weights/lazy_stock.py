@@ -1,6 +1,6 @@
 """Stock transformers in float32, holding one module's weights at a time, so that it fits wherever the model does."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,16 +9,23 @@ from torch import Tensor, nn
 from egocache.backbones.checkpoint import Checkpoint
 
 
-def without_weights() -> AbstractContextManager[Any]:
-    """Modules that are built inside it have their buffers, and parameters without storage."""
+def load_lazily(
+    checkpoint: Checkpoint, build: Callable[[dict[str, Any]], Any], device: torch.device, held: tuple[str, ...] = ()
+) -> Any:
+    """Build a stock model from the checkpoint's config. Only the parts named in `held` keep their weights."""
     registered: Any = nn.modules.module.register_module_parameter_registration_hook
-    handle: AbstractContextManager[Any] = registered(
-        lambda _module, _name, parameter: nn.Parameter(parameter.to("meta"), requires_grad=False)
-    )
-    return handle
+    # Modules that are built in here have their buffers, and parameters without storage.
+    with registered(lambda _module, _name, parameter: nn.Parameter(parameter.to("meta"), requires_grad=False)):
+        model = build(checkpoint.config)
+    weights = {key: checkpoint.merged(key).to(device) for key in model.state_dict() if key.startswith(held)}
+    model.load_state_dict(weights, strict=False, assign=True)
+    for name, module in model.named_modules():
+        if not name.startswith(held):
+            _load_when_called(module, checkpoint.sizes.hub_key(name), checkpoint, device)
+    return model.to(device)
 
 
-def load_when_called(module: Any, key: str, checkpoint: Checkpoint, device: torch.device) -> None:
+def _load_when_called(module: Any, key: str, checkpoint: Checkpoint, device: torch.device) -> None:
     # One NaN, shaped like the weight: it takes no memory, and can't be used by mistake without showing.
     nan = torch.full((), torch.nan, device=device)
     absent = {name: nan.expand(each.shape) for name, each in module.named_parameters(recurse=False)}

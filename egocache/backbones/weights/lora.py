@@ -16,7 +16,7 @@ from egocache.backbones.weights import hub
 from egocache.backbones.weights.layout import Stack, attention_shapes
 from egocache.errors import EgocacheError
 from egocache.store.format import digest
-from egocache.validation import Malformed, entry, parse_json, refusing
+from egocache.validation import Malformed, entry, read_json, refusing
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 HISTORY = "egocache.json"  # ours: the files' hashes, the weights under it, and the recordings that it saw
@@ -91,7 +91,7 @@ def _read_history(folder: Path) -> tuple[str | None, list[str] | None]:
     if not (folder / HISTORY).is_file():
         return None, None
     with refusing(f"{folder / HISTORY}: is damaged"):
-        history = parse_json((folder / HISTORY).read_bytes())
+        history = read_json(folder / HISTORY)
         base, saw = entry(history, "weights", str), sorted(entry(history, "saw", list[str]))
         if history.keys() & {"files", "checksum"}:
             if history.pop("checksum", None) != digest(history):
@@ -104,9 +104,9 @@ def _read_history(folder: Path) -> tuple[str | None, list[str] | None]:
 
 def _digest_in_run(folder: Path) -> str | None:
     """What the tuned run round it records. That protects an adapter with no hashes of its own too."""
-    if (folder := folder.resolve()).name == "adapter" and (path := folder.with_name("run.json")).is_file():
+    if (folder := folder.resolve()).name == "adapter":
         with suppress(Malformed):  # other tools write a run.json too
-            streams = entry(parse_json(path.read_bytes()), "stream_settings")
+            streams = entry(read_json(folder.with_name("run.json")), "stream_settings")
             return entry(entry(streams, "global"), "adapter", str)
     return None
 
@@ -117,9 +117,7 @@ def _hash_file(path: Path) -> str:
 
 def _read_scale(path: Path) -> float:
     with refusing(f"{path}: is not a peft adapter's config"):
-        if not path.is_file():
-            raise Malformed("there is no such file")
-        config = parse_json(path.read_bytes())
+        config = read_json(path)
         odd = ["peft_type"] * (entry(config, "peft_type", str) != "LORA")
         odd += [name for name in VARIANTS if config.get(name)]
         odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in KEEP_THE_WEIGHTS)

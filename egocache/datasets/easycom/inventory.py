@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
-from egocache.datasets.documents import read_listing
+from egocache.datasets.text import read_listing
 
 AUDIO = "Glasses_Microphone_Array_Audio"
 VIDEO = "Video_Compressed"

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from egocache.datasets.documents import open_json
 from egocache.datasets.easycom.inventory import BOXES, FRAME_RATE, file_path
+from egocache.datasets.text import open_json
 from egocache.media.probe import is_lfs_pointer
 from egocache.plan import MICROSECONDS
 from egocache.recordings import AudioSource, Box, Utterance, VideoSource

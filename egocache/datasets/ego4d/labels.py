@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from egocache.datasets.documents import open_json
+from egocache.datasets.text import open_json
 from egocache.plan import MICROSECONDS
 from egocache.recordings import Utterance
 from egocache.validation import Malformed, entry, typed

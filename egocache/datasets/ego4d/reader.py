@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from egocache.datasets.documents import read_listing
 from egocache.datasets.ego4d.labels import WEARER, Clip, read_clips
 from egocache.datasets.manifest.agreement import are_astray
 from egocache.datasets.manifest.labels import CORNERS
+from egocache.datasets.text import read_listing
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import probe_audio, require_video
 from egocache.plan import MICROSECONDS
