@@ -14,7 +14,7 @@ DEMO_FIT := $(BIN)/heads fit --features demo/cache --fusion audio --calibrate --
 demo: .venv/installed
 	rm -rf demo
 	$(BIN)/egocache sample demo/easycom --minutes 7 --height 144
-	$(BIN)/egocache extract --dataset easycom --root demo/easycom --backbone tiny --context 2 --frame-tokens 8 --out demo/cache
+	$(BIN)/egocache extract --dataset easycom --root demo/easycom --backbone tiny --streams audio --out demo/cache
 	$(DEMO_FIT) --audio-delay 1 --out demo/delayed-audio
 	$(DEMO_FIT) --out demo/recent-audio
 	$(BIN)/heads compare demo/delayed-audio demo/recent-audio | grep -E '^A:|^Measure|mAP|^Does|SYNTHETIC'
