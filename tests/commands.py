@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import multiprocessing
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -15,6 +16,9 @@ from egocache import Execution, Inputs, Settings
 
 SMALL = {"backbone": "tiny", "frame_tokens": 8, "dtype": "float32"}
 SMALL_FLAGS = ("--backbone", "tiny", "--frame-tokens", "8", "--dtype", "float32", "--no-audit")
+# Real processes that needn't each import PyTorch.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["heads.cli", "heads.studies.study", "egocache.cli", "egocache.extraction.job"])
 
 
 def summary(inputs, out, execution=None, **settings):

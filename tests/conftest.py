@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -6,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from commands import extract, fit
@@ -15,8 +17,10 @@ from egocache import Inputs
 from egocache.backbones import AUDIO_ENCODERS, VISUAL_ENCODERS
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
+from egocache.media import resample
 from egocache.sample import write_sample
 from heads.models import egospeak, fused, parts, people
+from heads.reporting import figures
 
 # Triton reads this once, when it is first imported. Without a GPU its kernels then run on NumPy.
 if not torch.cuda.is_available():
@@ -24,16 +28,41 @@ if not torch.cuda.is_available():
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
+def pytest_collection_finish():
+    """Spares the garbage collector from walking all that PyTorch and transformers define, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def tiny_is_hashed_once():
-    """Its weights follow from a seed, and hashing them would take a third of each of the many small extractions."""
-    digest = RandomCheckpoint._digest
-    of_tiny = functools.cache(lambda part: digest(RandomCheckpoint(TINY), part))
+def tiny_is_made_once():
+    """Its weights follow from a seed. Drawing and hashing them again would slow each of the many small extractions."""
 
-    def remembered(self, part):
-        return of_tiny(part) if (type(self), self.sizes) == (RandomCheckpoint, TINY) else digest(self, part)
+    def once(method, copy):
+        of_tiny = functools.cache(functools.partial(method, RandomCheckpoint(TINY)))
 
-    with mock.patch.object(RandomCheckpoint, "_digest", remembered):
+        def remembered(self, key):
+            return copy(of_tiny(key)) if (type(self), self.sizes) == (RandomCheckpoint, TINY) else method(self, key)
+
+        return mock.patch.object(RandomCheckpoint, method.__name__, remembered)
+
+    with once(RandomCheckpoint._digest, str), once(RandomCheckpoint.tensor, torch.clone):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def the_same_sound_is_filtered_once():
+    """Many tests read the same few files. SciPy's result is kept for each exact set of arguments."""
+    upfirdn = resample.upfirdn
+
+    @functools.lru_cache(256)
+    def filtered(taps, samples, dtype, up, down):
+        return upfirdn(np.frombuffer(taps), np.frombuffer(samples, dtype), up, down)
+
+    def remembered(taps, samples, up, down):
+        return filtered(taps.tobytes(), samples.tobytes(), samples.dtype, up, down).copy()
+
+    with mock.patch.object(resample, "upfirdn", remembered):
         yield
 
 
@@ -133,7 +162,7 @@ def deaf_and_keen(talks, tmp_path_factory):
     """Two calibrated runs on it: one that reads only noise, and one that gets the hint."""
     folder = tmp_path_factory.mktemp("runs")
     return [
-        fit(talks, folder / name, fusion, seeds=(0, 1), calibrate=True, lr=1e-3)
+        fit(talks, folder / name, fusion, seeds=(0, 1), calibrate=True, epochs=2, lr=2e-3)
         for name, fusion in (("deaf", "global"), ("keen", "sva"))
     ]
 
@@ -167,3 +196,23 @@ def narrow(monkeypatch):
         monkeypatch.setattr(module, "LOCAL_WIDTH", 32)
     monkeypatch.setattr(fused, "GLOBAL_WIDTH", 32)
     monkeypatch.setattr(fused, "HIDDEN_WIDTH", 64)
+
+
+@pytest.fixture
+def standard_fonts(monkeypatch):
+    """The same figures in a font that every PDF reader has. Embedding our own takes a third of a report's time."""
+    monkeypatch.setitem(figures.STYLE, "pdf.use14corefonts", True)
+
+
+@pytest.fixture
+def widened_products(monkeypatch):
+    """bfloat16 products, summed in float32 and rounded once. PyTorch's own are far slower on many CPUs."""
+    linear = torch.nn.functional.linear
+
+    def widened(inputs, weight, bias=None):
+        if (inputs.dtype, inputs.device.type) != (torch.bfloat16, "cpu"):
+            return linear(inputs, weight, bias)
+        assert weight.dtype == torch.bfloat16
+        return linear(inputs.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
+
+    monkeypatch.setattr(torch.nn.functional, "linear", widened)

@@ -19,13 +19,14 @@ from egocache.media import blocks
 from egocache.plan import Sound
 
 AUDITED = {"audit": True}
+pytestmark = pytest.mark.usefixtures("widened_products")
 
 
 @pytest.fixture
 def manifest():
-    write_media("v.mkv", noise_frames(5))
-    write_text("b.csv", "time,person,x1,y1,x2,y2", *(f"{n / 10},ann,{n % 30},0,40,30" for n in range(50)))
-    return write_text("m.csv", "video,audio,boxes", f"v.mkv,{noise_wav('a.wav', 5, 48_000)},b.csv")
+    write_media("v.mkv", noise_frames(3))
+    write_text("b.csv", "time,person,x1,y1,x2,y2", *(f"{n / 10},ann,{n % 30},0,40,30" for n in range(30)))
+    return write_text("m.csv", "video,audio,boxes", f"v.mkv,{noise_wav('a.wav', 3, 48_000)},b.csv")
 
 
 def failures(manifest, samples=2):
@@ -69,7 +70,7 @@ def test_both_forms_catch_one_wrong_position(manifest, monkeypatch, dtype):
 
 def test_a_fault_smaller_than_bfloat16_s_noise_is_pinned_on_its_tower(manifest, monkeypatch):
     monkeypatch.setattr(vision, "ROPE_THETA", 9000.0)
-    extract(manifest, "cache", dtype="bfloat16", frame_tokens=144)
+    extract(manifest, "cache", dtype="bfloat16", frame_tokens=144, streams=["audio", "visual"])
     failed = failures(manifest, 1)
     assert "vision tower, a layer in float32" in failed
     assert not failed & {"stored visual against stock", "audio tower, a layer in float32"}
@@ -115,7 +116,7 @@ def test_other_media_or_weights_are_refused(manifest, weights):
     write_text(config, (weights / "config.json").read_text().replace("1000000.0", "10000.0"))
     with pytest.raises(EgocacheError, match="cache: its global stream was made with other weights"):
         egocache.audit("cache", Inputs(manifest=manifest), weights="other")
-    noise_wav("a.wav", 5, 48_000, seed=1)
+    noise_wav("a.wav", 3, 48_000, seed=1)
     with pytest.raises(EgocacheError, match="v was made from other media"):
         failures(manifest)
 
@@ -141,7 +142,7 @@ def bug(*_, **__):
 )
 def test_a_failure_inside_transformers_lets_the_extraction_go_on(manifest, monkeypatch, caplog, inside):
     monkeypatch.setattr(inside, bug)
-    assert summary(manifest, "cache", AUDITED).extracted == 25
+    assert summary(manifest, "cache", AUDITED).extracted == 15
     assert "NOT audited in full: transformers" in caplog.text
     assert "NOT AUDITED in 1 of 1 recordings, because transformers failed" in run("egocache", "info", "cache").out
     assert "so nothing is proved" in run("egocache", "audit", "cache", "--manifest", manifest).err
@@ -179,7 +180,9 @@ def test_a_cache_says_whether_it_was_audited(manifest):
     assert egocache.copy("cache", "part", streams=["audio"]).recordings["v"].audits == {"passed"}
 
 
-@pytest.mark.parametrize("files", [False, True], ids=["alone", "with its processor"])
+@pytest.mark.parametrize(
+    "files", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["alone", "with its processor"]
+)
 def test_a_wrong_prompt_is_caught(manifest, weights, request, monkeypatch, files):
     options = {"context": 2}
     options |= {"weights": request.getfixturevalue("with_tokenizer"), "query": "Who? 谁"} if files else {}

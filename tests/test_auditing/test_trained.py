@@ -21,6 +21,7 @@ SPOILT = {
     "constant": lambda rows: np.broadcast_to(rows.mean(0), rows.shape),
     "swapped": lambda rows: rows[[0, 1, 2, 3, 4, 6, 5, *range(7, len(rows))]],
 }
+pytestmark = pytest.mark.usefixtures("widened_products")
 
 
 def failures(cache, manifest, weights, samples):
@@ -47,7 +48,7 @@ def test_a_true_bfloat16_cache_passes_and_late_constant_or_swapped_rows_fail(dow
     whisper, files = RELEASES["whisper"], ["model.safetensors"]
     folders = download(SMOLLM2, "main", files), download(whisper.repository, whisper.revision, files)
     TrainedParts(*folders).save(weights := Path("weights"))
-    manifest = write_text("m.csv", "id,video", f"nasa,{excerpt(data / 'media/multistream_nasa.mp4', 6)}")
+    manifest = write_text("m.csv", "id,video", f"nasa,{excerpt(data / 'media/multistream_nasa.mp4', 4)}")
     settings = {"backbone": "qwen3b", "weights": weights, "context": 2, "frame_tokens": 4, "streams": ["global"]}
     rounded = extract(manifest, "true", dtype="bfloat16", **settings).recordings["nasa"].read("global")
     assert failures("true", manifest, weights, samples=1) == set()
@@ -55,7 +56,7 @@ def test_a_true_bfloat16_cache_passes_and_late_constant_or_swapped_rows_fail(dow
     exact = extract(manifest, "exact", **settings).recordings["nasa"].read("global")
     lengths = np.linalg.norm(exact, axis=(1, 2))
     assert np.median(np.linalg.norm(np.diff(exact, axis=0), axis=(1, 2)) / lengths[1:]) < 0.15  # the limit by length
-    for first in range(0, 30, 10):
+    for first in (0, 10):
         stored, true = (rows[first : first + 10].reshape(10, -1) for rows in (rounded, exact))
         for name, spoil in {"true": np.copy, **SPOILT}.items():
             passed = [

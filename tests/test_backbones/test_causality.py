@@ -9,28 +9,28 @@ from scipy.io import wavfile
 from egocache import Inputs
 from egocache.datasets.easycom.inventory import AUDIO, VIDEO
 
-SECONDS = 11
 
-
-def record(folder, changed=(), since_ms=0, rate=48_000, **settings):
+def record(folder, changed=(), since_ms=0, rate=48_000, seconds=7, **settings):
     def both(make, kind, count):
-        return [*make(0)[:count], *make(int(kind in changed))[count:]]
+        past, future = make(0)[:count], make(int(kind in changed))[count:]
+        return np.concatenate([past, future]) if kind == "sound" else past + future
 
     def sound(seed):
         # The future is far louder, which would move any floor or gain taken from it.
-        return np.random.default_rng(seed).integers(-1, 2, (SECONDS * rate, 1)) * (2**30 if seed else 2**20)
+        return np.random.default_rng(seed).integers(-1, 2, (seconds * rate, 1)) * (2**30 if seed else 2**20)
 
     def boxes(seed):
         # In the future, B has moved and A has joined, whose name sorts first.
         people = [["B,10,5,30,20"], ["A,0,0,9,9", "B,40,5,60,20"]][seed]
-        return ["\n".join(f"{ms / 1000},{box}" for box in people) for ms in range(0, 1000 * SECONDS, 50)]
+        return ["\n".join(f"{ms / 1000},{box}" for box in people) for ms in range(0, 1000 * seconds, 50)]
 
     folder.mkdir()
-    write_wav(folder / "a.wav", np.array(both(sound, "sound", since_ms * rate // 1000), np.int32), rate)
-    write_media(folder / "v.mkv", both(lambda seed: noise_frames(SECONDS, seed), "picture", since_ms // 50))
+    write_wav(folder / "a.wav", both(sound, "sound", since_ms * rate // 1000).astype(np.int32), rate)
+    write_media(folder / "v.mkv", both(lambda seed: noise_frames(seconds, seed), "picture", since_ms // 50))
     write_text(folder / "b.csv", "time,person,x1,y1,x2,y2", *both(boxes, "boxes", since_ms // 50))
     manifest = write_text(folder / "m.csv", "id,video,audio,boxes", "r,v.mkv,a.wav,b.csv")
-    return {array: values for (_, array), values in arrays(extract(manifest, folder / "cache", **settings)).items()}
+    cache = extract(manifest, folder / "cache", **settings)
+    return {array: values for (_, array), values in arrays(cache).items()}
 
 
 def first_change(before, after):
@@ -45,12 +45,14 @@ def first_change(before, after):
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return record(tmp_path_factory.mktemp("causality") / "original")
+    return record(tmp_path_factory.mktemp("causality") / "original", context=4)
 
 
-@pytest.mark.parametrize("cutoff", [1, 5, 10, 23, 41, 42, 44, 46, 47, 48, 49, 50])
+@pytest.mark.parametrize("cutoff", [1, 5, 10, 13, 21, 22, 24, 26, 27, 28, 29, 30])
 def test_all_media_at_every_block_phase(original, tmp_path, cutoff):
-    changes = first_change(original, record(tmp_path / "changed", ("sound", "picture", "boxes"), 200 * cutoff))
+    changes = first_change(
+        original, record(tmp_path / "changed", ("sound", "picture", "boxes"), 200 * cutoff, context=4)
+    )
     slot = -(-200 * cutoff // 500)
     # Row r is cutoff r + 1, so row `cutoff` is the next.
     assert (changes["global"], changes["audio"]) == (cutoff, cutoff)
@@ -58,20 +60,23 @@ def test_all_media_at_every_block_phase(original, tmp_path, cutoff):
 
 
 def test_a_frame_stamped_at_the_cutoff_belongs_to_the_next(original, tmp_path):
-    changes = first_change(original, record(tmp_path / "changed", ("picture",), 3000))
+    changes = first_change(original, record(tmp_path / "changed", ("picture",), 3000, context=4))
     assert (changes["global"], changes["pooled"], changes["visual"], changes["audio"]) == (15, 15, 6, None)
 
 
 def test_a_box_stamped_at_the_cutoff_belongs_to_the_next(original, tmp_path):
-    changes = first_change(original, record(tmp_path / "changed", ("boxes",), 3000))
+    changes = first_change(original, record(tmp_path / "changed", ("boxes",), 3000, context=4))
     assert (changes["pooled"], changes["person"], changes["global"], changes["visual"]) == (15, 6, None, None)
 
 
-@pytest.mark.parametrize("options", [{"refresh": "commit", "context": 5}, {"rate": 44_100}, {"dtype": "bfloat16"}])
+@pytest.mark.parametrize(
+    "options", [{"refresh": "commit", "context": 3}, {"rate": 44_100}, {"dtype": "bfloat16", "context": 2}]
+)
 def test_other_settings_and_rates(tmp_path, options):
-    before, after = (record(tmp_path / str(len(kinds)), kinds, 8600, **options) for kinds in ((), ("sound", "picture")))
+    kinds = (), ("sound", "picture")
+    before, after = (record(tmp_path / str(len(each)), each, 4600, seconds=5, **options) for each in kinds)
     changes = first_change(before, after)
-    assert (changes["global"], changes["audio"]) == (43, 43)
+    assert (changes["global"], changes["audio"]) == (23, 23)
 
 
 def test_state_crosses_a_file_boundary_but_not_a_redacted_gap(sample_copy, sample_cache, tmp_path):

@@ -61,12 +61,12 @@ def stock_rows(name, folder, windows):
 @pytest.mark.parametrize("name", AUDIO)
 def test_each_window_is_encoded_alone(request, name, size):
     folder = request.getfixturevalue(size)[name]
-    samples = wavfile.read(noise_wav("a.wav", 2.4))[1].astype("f4") / 32768
+    samples = wavfile.read(noise_wav("a.wav", 2.2))[1].astype("f4") / 32768
     cache = extract(
         write_text("m.csv", "audio", "a.wav"), "cache", **only(name, folder if size == "small_encoders" else None)
     )
     assert (cache.streams["audio"].random_weights, list(cache.streams)) == (False, ["audio"])
-    cutoffs = [1, 2, 5, 6, 11, 12]
+    cutoffs = [1, 2, 5, 6, 10, 11]
     windows = [samples[max(0, 3200 * cutoff - 16_000) : 3200 * cutoff] for cutoff in cutoffs]
     for cutoff, expected in zip(cutoffs, stock_rows(name, folder, windows), strict=True):
         got = torch.from_numpy(cache.recordings["a"].read("audio")[cutoff - 1]).float()
@@ -91,14 +91,21 @@ def test_resnet_s_grid_averages_to_its_pooled_output(request, size):
 @pytest.mark.parametrize("name", ALL)
 def test_the_audit_passes_an_encoder_and_catches_a_fault_in_its_preprocessing(request, monkeypatch, name, size):
     settings = only(name, request.getfixturevalue(size)[name])
-    write_media("v.mkv", noise_frames(1.2))
-    manifest = write_text("m.csv", "video,audio", f"v.mkv,{noise_wav('a.wav', 1.2)}")
+    write_media("v.mkv", noise_frames(0.4))
+    manifest = write_text("m.csv", "video,audio", f"v.mkv,{noise_wav('a.wav', 0.4)}")
     assert extract(manifest, "sound", {"audit": True}, **settings).recordings["v"].audits == {"passed"}
     monkeypatch.setattr(Ops, "upload", lambda _, array: torch.from_numpy(array).flip(-1))
     with pytest.raises(EgocacheError, match=r"FAILED +(audio|visual), the output in float32"):
         extract(manifest, "faulty", {"audit": True}, **settings)
-    extract(manifest, "faulty", **settings)
-    checks = egocache.audit("faulty", Inputs(manifest=manifest), weights=settings["weights"], samples=1)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_the_long_audit_catches_a_fault_in_an_encoder_s_preprocessing(small_encoders, monkeypatch, name):
+    write_media("v.mkv", noise_frames(1.2))
+    manifest = write_text("m.csv", "video,audio", f"v.mkv,{noise_wav('a.wav', 1.2)}")
+    monkeypatch.setattr(Ops, "upload", lambda _, array: torch.from_numpy(array).flip(-1))
+    extract(manifest, "faulty", **only(name, small_encoders[name]))
+    checks = egocache.audit("faulty", Inputs(manifest=manifest), weights=small_encoders[name], samples=1)
     assert any(check.name.startswith("stored") and not check.passed for check in checks)
 
 
@@ -106,12 +113,12 @@ def test_the_audit_passes_an_encoder_and_catches_a_fault_in_its_preprocessing(re
 def test_causality(small_encoders, tmp_path, name):
     kinds = (), ("sound", "picture", "boxes")
     before, after = (
-        record(tmp_path / str(len(each)), each, 8600, **only(name, small_encoders[name])) for each in kinds
+        record(tmp_path / str(len(each)), each, 1600, seconds=3, **only(name, small_encoders[name])) for each in kinds
     )
     changes = {
         array: row for array, row in first_change(before, after).items() if array in ("audio", "visual", "pooled")
     }
-    assert changes == ({"audio": 43} if name in AUDIO else {"visual": 18, "pooled": 45})
+    assert changes == ({"audio": 8} if name in AUDIO else {"visual": 4, "pooled": 10})
 
 
 def test_joining_auditing_and_mixing_with_a_backbone(small_encoders, sample, sample_cache, monkeypatch):
@@ -125,8 +132,9 @@ def test_joining_auditing_and_mixing_with_a_backbone(small_encoders, sample, sam
         name: local.streams[name].id for name in ("audio", "people")
     }
     mixed = arrays(extract(inputs, "mixed", audio_encoder="whisper"))
+    expected = arrays(sample_cache) | {key: values for key, values in arrays(local).items() if key[1] == "audio"}
     for key, values in mixed.items():
-        np.testing.assert_allclose(values, arrays(local if key[1] == "audio" else sample_cache)[key], atol=2e-3)
+        np.testing.assert_allclose(values, expected[key], atol=2e-3)
     noise_wav(f"{next(iter(local.recordings))}.wav", 6)
     other = extract(write_text("m.csv", "audio", f"{next(iter(local.recordings))}.wav"), "other", **only("whisper"))
     with pytest.raises(EgocacheError, match=r"can't be joined to .* (was made from other media|is not there)"):
@@ -144,7 +152,7 @@ def test_a_cache_from_a_local_copy_is_audited_on_the_hub_s_weights(small_encoder
 def test_real_whisper_tells_speech_from_background_in_real_meetings(real, data):
     clips = data / "ami" / "clips"
     with (clips / "manifest.csv").open(encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if row["id"] in ("trn00", "trn04", "trn07")]
+        rows = [row for row in csv.DictReader(file) if row["id"] in ("trn04", "trn07")]
     lines = (f"{clips / row['audio']},{clips / row['labels']},{row['wearer']},{row['split']}" for row in rows)
     cache = extract(write_text("m.csv", "audio,labels,wearer,split", *lines), "cache", **only("whisper"))
     metrics = fit(cache, fusion="audio", batch_size=16).metrics

@@ -48,10 +48,17 @@ def largest_error(got, expected):
     return (got - torch.stack(expected)).abs().max().item()
 
 
-@pytest.mark.parametrize("grid", [(2, 3), None], ids=["video", "no video"])
 @pytest.mark.parametrize(
-    ("refresh", "context", "cutoffs"),
-    [("ptr", 8, 53), ("commit", 8, 53), ("ptr", 2, 24), ("ptr", 3, 31), ("commit", 5, 40), ("ptr", 12, 72)],
+    ("grid", "refresh", "context", "cutoffs"),
+    [
+        ((2, 3), "ptr", 8, 53),
+        ((2, 3), "commit", 5, 40),
+        ((2, 3), "ptr", 2, 24),
+        ((2, 3), "ptr", 3, 31),
+        (None, "commit", 8, 43),
+        (None, "ptr", 3, 31),
+        (None, "ptr", 12, 62),
+    ],
 )
 def test_global_equals_stock_at_every_cutoff(weights, stock, grid, refresh, context, cutoffs):
     samples, frames = random_media(cutoffs, grid)

@@ -1,5 +1,6 @@
 """MiniCPM-o against its authors' outputs on tiny random weights, and against stock parts run once a cutoff."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -46,7 +47,9 @@ def small(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def parts(small):
-    with FolderCheckpoint(small["weights"], Sizes).reference(CPU) as reference:
+    checkpoint = FolderCheckpoint(small["weights"], Sizes)
+    checkpoint.tensor = functools.cache(checkpoint.tensor)  # or each of the many passes reads all the files
+    with checkpoint.reference(CPU) as reference:
         return reference
 
 
@@ -115,7 +118,7 @@ def test_frames_and_their_position_table(parts):
     assert differing == SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE
 
 
-@pytest.mark.parametrize(("grid", "context", "cutoffs"), [((1, 2), 8, 47), (None, 3, 27), ((2, 1), 2, 21)])
+@pytest.mark.parametrize(("grid", "context", "cutoffs"), [((1, 2), 8, 47), (None, 3, 22), ((2, 1), 2, 21)])
 def test_the_tree_equals_a_plain_pass_a_cutoff(small, parts, grid, context, cutoffs):
     samples, frames = random_media(cutoffs, grid)
     got = featurize(small["weights"], samples, frames, cutoffs, batch=2, backbone="minicpmo", context=context)
@@ -204,8 +207,9 @@ def test_the_reference_has_constants_of_its_own(small, request, monkeypatch, fil
 
 def test_causality_at_the_phases_of_a_unit(small, tmp_path, monkeypatch):
     monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
+    small = small | {"seconds": 5, "context": 2}
     before = record(tmp_path / "before", **small)
-    for cutoff in (1, 5, 43, 44, 45):
+    for cutoff in (1, 5, 13, 14, 15):
         changes = first_change(before, record(tmp_path / str(cutoff), ("sound", "picture"), 200 * cutoff, **small))
         assert (changes["global"], changes["audio"]) == (cutoff, cutoff)
     # A unit shows its first slot, so a picture that changes later waits for the next unit.
@@ -226,15 +230,15 @@ def test_a_redone_minute_gets_its_whole_window(small):
     samples = np.random.default_rng(0).integers(-3, 4, 62 * 16_000, np.int16)
     samples[42 * 16_000 :][:800] *= 10_000  # before the window, and still in the buffer
     manifest = write_text("m.csv", "audio", write_wav("a.wav", samples, 16_000))
-    whole, mended = (extract(manifest, name, {"batch": 1}, **small) for name in ("whole", "mended"))
-    (mended.path / "recordings/a/features.zarr/global/c/1/0/0").unlink()
+    whole = extract(manifest, "whole", {"batch": 1}, **small)
+    (shutil.copytree("whole", Path("mended")) / "recordings/a/features.zarr/global/c/1/0/0").unlink()
     assert_same_arrays(extract(manifest, "mended", {"batch": 1}, **small), whole)
-    checks = egocache.audit("whole", egocache.Inputs(manifest=manifest), weights=small["weights"], samples=3)
+    checks = egocache.audit("whole", egocache.Inputs(manifest=manifest), weights=small["weights"], samples=2)
     assert [str(check) for check in checks if not check.passed] == []
 
 
 def test_the_commands_and_both_audits(small, monkeypatch):
-    write_media("v.mkv", noise_frames(3), [(0, np.random.default_rng(0).integers(-999, 999, 144_000, np.int16))])
+    write_media("v.mkv", noise_frames(2), [(0, np.random.default_rng(0).integers(-999, 999, 96_000, np.int16))])
     flags = "--manifest", write_text("m.csv", "video", "v.mkv"), "--weights", small["weights"]
     assert "NOT audited" not in (result := run("egocache", "extract", *flags, "--backbone", "minicpmo")).err
     assert result.out.endswith("caches/m-minicpmo\n")

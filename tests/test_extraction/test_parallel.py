@@ -1,16 +1,16 @@
 import os
 import re
 import subprocess
-import sys
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import submitit
-from commands import SMALL, SMALL_FLAGS, assert_same_arrays, extract, run, summary
+from commands import PROCESSES, SMALL, SMALL_FLAGS, assert_same_arrays, extract, run, summary
 from media_files import noise_wav, write_text
 
 from egocache import Execution, Inputs, Settings, open_cache
@@ -51,11 +51,11 @@ def test_shards_add_up_to_the_whole(inputs, sample_cache):
 
 @pytest.mark.slow
 def test_two_people_starting_the_same_command_do_each_recording_once(sample, sample_cache):
-    command = [sys.executable, "-m", "egocache", "extract", "--dataset", "easycom", "--root", sample, *SMALL_FLAGS]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    printed = [process.communicate()[0] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0]
-    assert sum(int(re.search(r"Extracted (\d+)", out)[1]) for out in printed) == 150
+    command = "egocache", "extract", "--dataset", "easycom", "--root", sample, *SMALL_FLAGS
+    with ProcessPoolExecutor(2, PROCESSES) as pool:
+        results = [each.result() for each in [pool.submit(run, *command) for _ in range(2)]]
+    assert [each.status for each in results] == [0, 0]
+    assert sum(int(re.search(r"Extracted (\d+)", each.out)[1]) for each in results) == 150
     assert_same_arrays(open_cache("caches/easycom-tiny"), sample_cache, ROUNDING)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from commands import SMALL_FLAGS, assert_same_arrays, extract, run, summary
+from commands import PROCESSES, SMALL_FLAGS, assert_same_arrays, extract, run, summary
 from media_files import grey, noise_frames, noise_wav, rttm_line, write_media, write_text
 
 from egocache import EgocacheError, Inputs, open_cache
@@ -26,10 +26,10 @@ def long(tmp_path_factory):
     """Three shards: 125 s, with a box that is in view across both boundaries."""
     folder = tmp_path_factory.mktemp("long")
     noise_wav(folder / "a.wav", 125, 48_000)
-    write_media(folder / "v.mp4", [(ms, grey(ms % 251)) for ms in range(0, 125_000, 100)], codec="libx264", g="25")
+    write_media(folder / "v.mp4", [(ms, grey(ms % 251)) for ms in range(0, 125_000, 250)], codec="libx264", g="11")
     write_text(folder / "b.csv", "time,person,x1,y1,x2,y2", *(f"{n / 2},ann,0,0,{9 + n % 40},30" for n in range(250)))
     manifest = write_text(folder / "m.csv", "video,audio,boxes", "v.mp4,a.wav,b.csv")
-    return manifest, extract(manifest, folder / "cache")
+    return manifest, extract(manifest, folder / "cache", context=4)
 
 
 def forbid_loading(monkeypatch):
@@ -42,22 +42,33 @@ def test_forbidding_the_model_stops_an_extraction_that_needs_it(short, monkeypat
         extract(short, "cache")
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "Ctrl-C"])
+def wait_for_a_stored_minute(running):
+    record = Path("cache/recordings/v/recording.json")
+    while running() and not (record.exists() and "global/c/0" in record.read_text()):
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("how", ["kill", "Ctrl-C"])
 @pytest.mark.slow
 def test_an_interruption_loses_only_unstored_minutes(long, how):
     manifest, whole = long
-    command = [sys.executable, "-m", "egocache", "extract", "--manifest", manifest, "--out", "cache", *SMALL_FLAGS]
-    record = Path("cache/recordings/v/recording.json")
-    # A shell's background job would hand down an ignored SIGINT.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not (record.exists() and "global/c/0" in record.read_text()):
-            time.sleep(0.01)
-        process.send_signal(how)
-        assert "Traceback" not in process.communicate()[1]
-    assert process.returncode != 0
+    command = "egocache", "extract", "--manifest", manifest, "--out", "cache", "--context", "4", *SMALL_FLAGS
+    if how == "kill":
+        (child := PROCESSES.Process(target=run, args=command)).start()
+        wait_for_a_stored_minute(child.is_alive)
+        child.kill()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+    else:
+        # A shell's background job would hand down an ignored SIGINT.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with subprocess.Popen([sys.executable, "-m", *command], stderr=subprocess.PIPE, text=True) as process:
+            wait_for_a_stored_minute(lambda: process.poll() is None)
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate()[1]
+        assert process.returncode != 0
     assert open_cache("cache").unfinished() == ("v",)
-    assert summary(manifest, "cache").extracted in (325, 25)
+    assert summary(manifest, "cache", context=4).extracted in (325, 25)
     assert_same_arrays(open_cache("cache"), whole)
 
 
@@ -66,14 +77,14 @@ def test_only_a_missing_shard_is_redone_and_to_the_bit(long, array, redone):
     manifest, whole = long
     shutil.copytree(whole.path, "cache")
     Path("cache/recordings/v/features.zarr", array).unlink()
-    assert summary(manifest, "cache").extracted == redone
+    assert summary(manifest, "cache", context=4).extracted == redone
     assert_same_arrays(open_cache("cache"), whole)
 
 
 @pytest.fixture
 def short():
-    write_media("v.mkv", noise_frames(5))
-    noise_wav("a.wav", 5)
+    write_media("v.mkv", noise_frames(2.2))
+    noise_wav("a.wav", 2.2)
     write_text("a.rttm", rttm_line("me", 0, 1), rttm_line("ann", 1, 1))
     write_text("b.csv", "time,person,x1,y1,x2,y2", "1,ann,0,0,20,20")
     return write_text("m.csv", "video,audio,boxes,labels,wearer,split", "v.mkv,a.wav,b.csv,a.rttm,me,train")
@@ -137,8 +148,8 @@ def test_streams_can_be_added_one_at_a_time(short):
 
 def test_changed_labels_and_boxes_need_no_model(short, monkeypatch):
     extract(short, "cache")
-    write_text("a.rttm", rttm_line("me", 2, 1), rttm_line("ann", 3, 1))
-    write_text("b.csv", "time,person,x1,y1,x2,y2", "2,bo,9,9,50,30", "2,ann,0,0,20,20")
+    write_text("a.rttm", rttm_line("me", 0.5, 1), rttm_line("ann", 1.5, 0.5))
+    write_text("b.csv", "time,person,x1,y1,x2,y2", "1.5,bo,9,9,50,30", "1.5,ann,0,0,20,20")
     short.write_text(short.read_text().replace("me,train", "ann,test"))
     fresh = extract(short, "fresh")
     forbid_loading(monkeypatch)
@@ -150,22 +161,24 @@ def test_changed_labels_and_boxes_need_no_model(short, monkeypatch):
 
 def test_changed_media_is_extracted_again_but_touched_media_is_not(short):
     extract(short, "cache")
-    noise_wav("a.wav", 5)
+    noise_wav("a.wav", 2.2)
     assert summary(short, "cache").extracted == 0
-    noise_wav("a.wav", 5, seed=1)
-    assert summary(short, "cache").extracted == 25
+    noise_wav("a.wav", 2.2, seed=1)
+    assert summary(short, "cache").extracted == 11
     assert_same_arrays(open_cache("cache"), extract(short, "fresh"))
 
 
 def test_recordings_come_and_go(short, caplog):
     extract(write_text("n.csv", "id,audio", "a,a.wav", "b,a.wav"), "cache")
-    assert summary(write_text("n.csv", "id,audio", "b,a.wav", "c,a.wav"), "cache").extracted == 25
+    assert summary(write_text("n.csv", "id,audio", "b,a.wav", "c,a.wav"), "cache").extracted == 11
     assert list(open_cache("cache").recordings) == ["b", "c"]
     assert "(the files stay): a" in caplog.text
 
 
 @pytest.mark.parametrize("fits", [2, 0])
 def test_out_of_memory_means_a_smaller_batch(short, monkeypatch, caplog, fits):
+    write_media("v.mkv", noise_frames(4.2))
+    noise_wav("a.wav", 4.2)
     whole, think = extract(short, "whole"), Thinker.__call__
 
     def cramped(self, windows, *rest):
@@ -209,13 +222,13 @@ def test_a_finished_recording_whose_video_goes_is_unfinished_and_loses_nothing(s
 def test_other_content_under_the_same_name_size_and_time_is_noticed(short):
     extract(short, "cache")
     time = Path("a.wav").stat().st_mtime_ns
-    os.utime(noise_wav("a.wav", 5, seed=1), ns=(time, time))
-    assert summary(short, "cache").extracted == 25
+    os.utime(noise_wav("a.wav", 2.2, seed=1), ns=(time, time))
+    assert summary(short, "cache").extracted == 11
 
 
 def test_media_that_changes_during_the_run_is_not_stored(short, monkeypatch):
     think = Thinker.__call__
-    monkeypatch.setattr(Thinker, "__call__", lambda *arguments: noise_wav("a.wav", 5, seed=1) and think(*arguments))
+    monkeypatch.setattr(Thinker, "__call__", lambda *arguments: noise_wav("a.wav", 2.2, seed=1) and think(*arguments))
     assert "changed while it was being extracted" in summary(short, "cache").faults["v"]
     assert not Path("cache/recordings/v/features.zarr/global/c").exists()
 
@@ -223,7 +236,7 @@ def test_media_that_changes_during_the_run_is_not_stored(short, monkeypatch):
 def test_people_are_pooled_from_stored_tokens_only_if_those_are_theirs(short, monkeypatch):
     for name, tokens in (("same", 8), ("other", 2)):
         extract(short, name, streams=["visual"], frame_tokens=tokens)
-    assert summary(short, "other", streams=["people"]).extracted == 25
+    assert summary(short, "other", streams=["people"]).extracted == 11
     forbid_loading(monkeypatch)
     pooled = (extract(short, name, streams=["people"]).recordings["v"].read("pooled") for name in ("same", "other"))
     assert np.array_equal(*pooled)

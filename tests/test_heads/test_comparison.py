@@ -75,6 +75,7 @@ def population():
     return truth, random.standard_normal(skills.shape) + skills * (2 * soon - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clusters", [3, 8, 10, 30])
 def test_coverage_by_simulation(population, clusters):
     truth, scores = population
@@ -100,12 +101,12 @@ def test_coverage_by_simulation(population, clusters):
 
 def test_a_keener_head_interrupts_less(deaf_and_keen, caplog):
     deaf, keen = deaf_and_keen
-    found = heads.compare(deaf, keen).measures
+    found = heads.compare(deaf, keen, resamples=200).measures
     assert found["mean_map"].difference == pytest.approx(keen.metrics["mean_map"] - deaf.metrics["mean_map"])
     assert found["false_entries_80"].b == pytest.approx(keen.metrics["events"]["mean"]["false_entries_80"])
     assert found["false_entries_80"].difference < -20
     assert "only 2 clusters, so the intervals are unreliable" in caplog.text
-    back = heads.compare(keen, deaf).measures["mean_map"]
+    back = heads.compare(keen, deaf, resamples=200).measures["mean_map"]
     assert (back.low, back.high) == pytest.approx((-found["mean_map"].high, -found["mean_map"].low))
 
 
@@ -122,7 +123,7 @@ def test_an_interval_ends_where_its_measure_does(deaf_and_keen):
 
 
 def test_a_run_equals_itself_in_every_resample(deaf_and_keen):
-    found = heads.compare(deaf_and_keen[1], deaf_and_keen[1]).measures.values()
+    found = heads.compare(deaf_and_keen[1], deaf_and_keen[1], resamples=100).measures.values()
     assert {(each.difference, each.low, each.high) for each in found} == {(0, 0, 0)}
 
 

@@ -25,7 +25,7 @@ def cache_of(name, **seeds):
     return write_cache(Path(name), recordings)
 
 
-def test_thresholds_come_from_dev_alone_and_the_head_from_train_alone():
+def test_thresholds_come_from_dev_alone_and_the_head_from_train_alone(narrow):
     caches = cache_of("a"), cache_of("b", test=1), cache_of("c", dev=1)
     base, other_test, other_dev = (fit(cache, fusion="audio", calibrate=True) for cache in caches)
     assert len({(each.path / "seed-0/head.safetensors").read_bytes() for each in (base, other_test, other_dev)}) == 1
@@ -48,7 +48,7 @@ def test_calibrating_needs_an_onset_in_dev():
         fit(write_cache(Path("cache"), recordings), calibrate=True)
 
 
-def test_folds_score_each_group_with_heads_that_never_saw_it_and_never_read_test():
+def test_folds_score_each_group_with_heads_that_never_saw_it_and_never_read_test(narrow):
     base, changed = cache_of("a"), cache_of("b", dev=1)
     shutil.rmtree(base / "recordings/test/features.zarr")
     (base / "recordings/test/speech.parquet").unlink()

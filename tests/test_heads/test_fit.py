@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import average_precision_score
 
 import heads
-from egocache import EgocacheError, Inputs
+from egocache import EgocacheError, Inputs, copy
 from egocache.sample import write_sample
 
 CLASSES = ("background", "wearer", "others")
@@ -114,8 +114,8 @@ def test_an_unfinished_cache_or_an_absent_stream_stops_the_fit(sample):
 
 
 def test_caches_of_the_same_media_join(sample, sample_copy, sample_cache, narrow):
-    inputs = Inputs(dataset="easycom", root=sample)
-    parts = {stream: extract(inputs, stream, streams=[stream]).path for stream in ("global", "audio", "visual")}
+    parts = {stream: copy(sample_cache.path, stream, streams=[stream]).path for stream in ("global", "visual")}
+    parts["audio"] = extract(Inputs(dataset="easycom", root=sample), "audio", streams=["audio"]).path
     joined = fit(parts["global"], fusion="sva", audio_from=parts["audio"], visual_from=parts["visual"])
     whole = fit(sample_cache, fusion="sva")
     assert joined.streams == whole.streams
@@ -152,10 +152,12 @@ def test_a_cache_with_nothing_to_train_or_score(rows, message):
         fit(extract(write_text("m.csv", "id,audio,labels,wearer,split", *lines), "cache"))
 
 
+@pytest.mark.slow
 def test_speech_against_background_is_learned_from_real_meetings(data):
-    assert run("egocache", "extract", "--manifest", data / "ami/clips/manifest.csv", *SMALL_FLAGS).status == 0
+    flags = "--manifest", data / "ami/clips/manifest.csv", "--context", 2, "--out", "cache", *SMALL_FLAGS
+    assert run("egocache", "extract", *flags).status == 0
     for fusion, margin in (("audio", 25), ("global+audio", 15)):
-        metrics = fit("caches/clips-tiny", fusion=fusion).metrics
+        metrics = fit("cache", fusion=fusion).metrics
         assert metrics["ap"]["background"][0] > metrics["share"]["background"][0] + margin
 
 
@@ -165,6 +167,7 @@ def test_a_run_on_other_boxes_is_another_run(sample_copy, cache_copy):
     assert fit(extract(Inputs(dataset="easycom", root=sample_copy), cache_copy), fusion="pooled").path != first.path
 
 
+@pytest.mark.slow
 def test_the_sample_s_voices_can_be_learned(tmp_path):
     write_sample(tmp_path / "sample", 2, 144)
     cache = extract(Inputs(dataset="easycom", root="sample"), "cache", streams=["audio"])

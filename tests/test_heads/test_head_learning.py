@@ -41,10 +41,11 @@ def recording(place, seed, cutoffs):
     ],
 )
 def test_planted_signal(tmp_path, narrow, place, able, simpler):
-    sizes = {"train": 6000 if place == "change" else 3000, "test": 1000}
+    sizes = {"train": 3000 if place == "change" else 1500, "test": 1000}
     parts = {split: (split, *recording(place, seed, size)) for seed, (split, size) in enumerate(sizes.items())}
     cache = write_cache(tmp_path / "cache", parts)
-    learned, unable = (heads.fit(cache, heads.Settings(fusion=fusion, lr=3e-3)).metrics for fusion in (able, simpler))
+    settings = (heads.Settings(fusion=fusion, lr=3e-3, batch_size=64) for fusion in (able, simpler))
+    learned, unable = (heads.fit(cache, each).metrics for each in settings)
     assert learned["ap"]["wearer"][0] > 95
     assert unable["ap"]["wearer"][0] < unable["share"]["wearer"][0] + 8
     # No row knows a coin that is tossed a second later.

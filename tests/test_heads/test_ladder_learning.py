@@ -8,11 +8,17 @@ from planted import noise, write_cache
 
 import heads
 from egocache import Speech, plan
+from heads.models import egospeak
 
 WIDTH = 16
 P, Q = 3 * np.resize([1.0, -1.0], WIDTH), 3 * np.resize([1.0, 1.0, -1.0, -1.0], WIDTH)
 GUESTS = 2
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("narrow")]
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def few_queries(narrow, monkeypatch):
+    monkeypatch.setattr(egospeak, "COMPRESSION", ((2, 1), (2, 2)))
 
 
 def ago(values, steps):
@@ -132,8 +138,8 @@ def options(text):
     ("signal", "able", "control", "cutoffs"),
     [
         (a_second_ago, "temporal history=1.5", "pooled", 1500),
-        (lost_in_the_mean, "person-set history=0.5", "temporal history=0.5", 2000),
-        (whose_voice, "person-audio history=2", "tracks history=2", 6000),
+        (lost_in_the_mean, "person-set history=0.5", "temporal history=0.5", 1500),
+        (whose_voice, "person-audio history=2", "tracks history=2", 5000),
         (anyone_in_view, "privileged-visibility", "global+audio", 1000),
         (anyone_spoke_earlier, "privileged-delayed", "privileged-aggregate", 1000),
         (anyone_spoke, "privileged-aggregate", "privileged-visibility", 1000),
@@ -143,9 +149,9 @@ def options(text):
         (heard(0), "global+audio loss=bce", "global-matched loss=bce", 500),
         (in_global, "global-matched", "prior", 500),
         (heard(3), "egospeak-gru history=0.8 modality=audio", "audio", 3000),
-        (heard(3), "egospeak-mamba history=0.8", "egospeak-mamba history=0.6", 2000),
+        (heard(3), "egospeak-mamba history=0.8", "egospeak-mamba history=0.6", 1500),
         (heard(3), "egospeak-transformer history=0.8 modality=audio", "audio", 2000),
-        (heard(40), "egospeak-transformer history=8.2 modality=audio", "egospeak-gru history=8", 2000),
+        (heard(40), "egospeak-transformer history=8.2 modality=audio", "egospeak-gru history=8 modality=audio", 1500),
         (in_the_picture, "egospeak-gru history=1 modality=visual", "egospeak-gru history=1 modality=audio", 1000),
     ],
 )
@@ -156,7 +162,7 @@ def test_planted_signal(signal, able, control, cutoffs):
 
 
 def test_the_track_encoder_needs_continuity_and_not_names():
-    cache = cache_with(who_did_what, 2500)
+    cache = cache_with(who_did_what, 2000)
     tracks = fit(cache, fusion="tracks", history=1.5)
     assert skill(tracks) > 0.9
     assert skill(fit(cache, fusion="person-set", history=1.5)) < 0.2

@@ -188,7 +188,7 @@ def test_balanced_bce_worked_by_hand():
     assert balanced(scores.logit(), truth, shares).item() == pytest.approx(expected)
 
 
-def test_the_active_speaker_loss_finds_who_speaks():
+def test_the_active_speaker_loss_finds_who_speaks(narrow):
     def recording(seed, cutoffs):
         rows, _ = talking(seed, cutoffs)
         speaking = np.random.default_rng(seed).random(rows["person_valid"].shape) < 0.5
@@ -196,7 +196,7 @@ def test_the_active_speaker_loss_finds_who_speaks():
         return rows, tuple(Speech(int(k), 500_000 * int(j), 500_000 * int(j + 1)) for j, k in np.argwhere(speaking))
 
     cache = write_cache(Path("cache"), {"train": ("train", *recording(0, 900)), "test": ("test", *recording(1, 200))})
-    trained = fit(cache, fusion="tracks", history=0.5, asd_weight=1, lr=1e-3, epochs=2)
+    trained = fit(cache, fusion="tracks", history=0.5, asd_weight=1, lr=3e-3, epochs=2)
     corpus, (batch,) = read(cache, trained.settings)
     head = build_head(trained.settings, corpus.shapes).eval()
     head.load_state_dict(load_file(trained.path / "seed-0/head.safetensors"))
@@ -220,7 +220,7 @@ def test_the_rules_worked_by_hand():
     assert scores("silence-timeout") == pytest.approx([s / (1 + s) for s in (0, 0, *np.arange(9) / 5)])
 
 
-def test_every_output_marks_a_probe(talks, deaf_and_keen):
+def test_every_output_marks_a_probe(talks, deaf_and_keen, standard_fonts):
     flags = "--features", talks, "--fusion", "privileged-aggregate", "--calibrate", "--epochs", 1, "--out", "probe"
     printed = [run("heads", "fit", *flags), run("heads", "eval", "probe")]
     printed += [
@@ -239,7 +239,7 @@ def test_every_output_marks_a_probe(talks, deaf_and_keen):
     assert [path for path in naming if "not deployable" not in path.read_text().lower()] == []
 
 
-def test_a_curve_from_the_command_line(talks):
+def test_a_curve_from_the_command_line(talks, narrow, standard_fonts):
     fitted = fit(talks, "run", "pooled", calibrate=True, epochs=1)
     flags = "--features", talks, "--counterfactual", "dropout", "--amount", "0,0.5", "--out", "curve"
     assert "COUNTERFACTUAL" in run("heads", "eval", "run", *flags).out

@@ -35,8 +35,10 @@ QUIET = heads.Execution(progress=False, audit=False)
 
 @pytest.fixture(scope="module")
 def short(tmp_path_factory):
-    """Five files of 3 s, each with an onset of the wearer, and their cache."""
+    """Four files of 3 s, each with an onset of the wearer, and their cache."""
     write_sample(root := tmp_path_factory.mktemp("short"), 0.25, 144)
+    for path in root.glob("*/*/Session_5/02-*"):
+        path.unlink()
     for number, path in enumerate(sorted(root.glob("*/Speech_Transcriptions/*/*.json"))):
         turns = [(3, 2, 12 + 2 * number), (2, 24 + 2 * number, 46), (4, 48, 58 - number)]
         speech = [{"Participant_ID": person, "Start_Frame": start, "End_Frame": end} for person, start, end in turns]
@@ -172,7 +174,7 @@ def test_bad_adapters_are_named(clip):
 
 
 @pytest.fixture
-def frozen(cache_copy):
+def frozen(cache_copy, narrow):
     return fit(cache_copy, "frozen", "pooled", batch_size=20, calibrate=True, layers=2)
 
 

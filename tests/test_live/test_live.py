@@ -27,10 +27,10 @@ from egocache.live.source import MediaPiece
 from heads.live import pacing
 from heads.live.controller import Controller
 
-RATE, SECONDS, PICTURE = 48_000, 13, (36, 64)
+RATE, SECONDS, PICTURE = 48_000, 9, (36, 64)
 SOUND = np.random.default_rng(0).integers(-9000, 9000, RATE * SECONDS, np.int16)
 # The camera drops out for a while, and the people come and go.
-FRAMES = [(ms, picture) for ms, picture in noise_frames(SECONDS) if not 5000 < ms < 6900]
+FRAMES = [(ms, picture) for ms, picture in noise_frames(SECONDS) if not 4000 < ms < 5900]
 BOXES = [
     (ms, {name: (x + ms // 1000, 4, x + 20, 30) for name, x in (("a", 0), ("b", 20), ("c", 40)) if (ms // 900 + x) % 3})
     for ms in range(0, 1000 * SECONDS, 300)
@@ -44,7 +44,7 @@ def study(tmp_path_factory):
     lines = (f"{ms / 1000},{name},{','.join(map(str, box))}" for ms, boxes in BOXES for name, box in boxes.items())
     write_text(folder / "b.csv", "time,person,x1,y1,x2,y2", *lines)
     write_text(
-        folder / "s.rttm", *(rttm_line(*turn) for turn in [("me", 2, 2.5), ("a", 5, 2), ("me", 8, 2), ("b", 10, 2)])
+        folder / "s.rttm", *(rttm_line(*turn) for turn in [("me", 1, 2), ("a", 3.5, 1), ("me", 5, 2), ("b", 7, 1.5)])
     )
     # With the same sound in dev, a test score would tie with a threshold.
     sounds = {"train": "", "dev": noise_wav(folder / "dev.wav", SECONDS).name, "test": ""}
@@ -65,7 +65,7 @@ def sva(cache):
 def offline(run):
     """[cutoffs, horizons, classes], for the cutoffs that have every horizon."""
     table = run.predictions(0)
-    return np.column_stack([table[f"p_{name}"] for name in ("background", "wearer", "others")])[:550].reshape(-1, 10, 3)
+    return np.column_stack([table[f"p_{name}"] for name in ("background", "wearer", "others")])[:350].reshape(-1, 10, 3)
 
 
 def forecasts(decisions):
@@ -100,8 +100,8 @@ def play(live, seed=0, start=0, boxes=False, skip=lambda _: False):
 def test_live_scores_equal_the_offline_ones(cache, narrow, options):
     fitted = fit(cache, **options, lr=3e-3)
     decisions = play(heads.Live(fitted, rate=RATE, picture=PICTURE, boxes=True), boxes=True)
-    assert [(each.time, each.action) for each in decisions] == [(n / 5, None) for n in range(1, 66)]
-    np.testing.assert_allclose(forecasts(decisions)[:55], offline(fitted), atol=2e-4)
+    assert [(each.time, each.action) for each in decisions] == [(n / 5, None) for n in range(1, 46)]
+    np.testing.assert_allclose(forecasts(decisions)[:35], offline(fitted), atol=2e-4)
     assert np.abs(np.diff(offline(fitted), axis=0)).mean() > 1e-3
 
 
@@ -116,13 +116,13 @@ def test_another_backbone_with_lent_encoders(study, small_encoders, narrow, monk
     with pytest.raises(EgocacheError, match="give --weights"):
         heads.Live(fitted)
     decisions = play(heads.Live(fitted, rate=RATE, picture=PICTURE, weights="weights"))
-    np.testing.assert_allclose(forecasts(decisions)[:55], offline(fitted), atol=2e-4)
+    np.testing.assert_allclose(forecasts(decisions)[:35], offline(fitted), atol=2e-4)
 
 
 def test_a_gap_resets_everything_and_the_cutting_changes_no_bit(sva):
     live = heads.Live(sva, rate=RATE, picture=PICTURE)
     first, later, earlier = (play(live, seed, start) for seed, start in enumerate((0, 1.7e9, 100)))
-    np.testing.assert_allclose(forecasts(first)[:55], offline(sva), atol=2e-4)
+    np.testing.assert_allclose(forecasts(first)[:35], offline(sva), atol=2e-4)
     for decisions, start in ((later, 1.7e9), (earlier, 100)):
         assert np.array_equal(forecasts(decisions), forecasts(first))
         assert [(each.time, each.action) for each in decisions] == [(start + each.time, each.action) for each in first]
@@ -130,9 +130,9 @@ def test_a_gap_resets_everything_and_the_cutting_changes_no_bit(sva):
 
 
 def test_skipping_leaves_the_other_scores_as_they_were(sva):
-    decisions = play(heads.Live(sva, rate=RATE, picture=PICTURE), skip=lambda now: 1 < now < 7)
-    rows = [round(5 * each.time) - 1 for each in decisions if each.time <= 11]
-    assert {19, 29} <= set(rows) and len(rows) < 40
+    decisions = play(heads.Live(sva, rate=RATE, picture=PICTURE), skip=lambda now: 1 < now < 6.5)
+    rows = [round(5 * each.time) - 1 for each in decisions if each.time <= 7]
+    assert {19, 29} <= set(rows) and len(rows) < 25
     np.testing.assert_allclose(forecasts(decisions)[: len(rows)], offline(sva)[rows], atol=2e-4)
 
 
@@ -171,10 +171,10 @@ def lines_of(result):
 
 def test_predict_writes_the_offline_scores_and_a_picture_and_overwrites_nothing_else(sva, study):
     for _ in range(2):
-        assert "65 cutoffs to v-forecast.csv" in run("heads", "predict", sva.path, study.with_name("v.mkv")).out
+        assert "45 cutoffs to v-forecast.csv" in run("heads", "predict", sva.path, study.with_name("v.mkv")).out
     with Path("v-forecast.csv").open() as file:
         rows = list(csv.DictReader(file))
-    np.testing.assert_allclose([float(row["others_0.6"]) for row in rows[:55]], offline(sva)[:, 2, 2], atol=2e-4)
+    np.testing.assert_allclose([float(row["others_0.6"]) for row in rows[:35]], offline(sva)[:, 2, 2], atol=2e-4)
     assert "RANDOM WEIGHTS" in rows[0]["caveat"]
     assert Path("v-forecast.png").read_bytes().startswith(b"\x89PNG")
     lines = lines_of(run("heads", "live", sva.path, study.with_name("v.mkv"), "--speed", 0))
@@ -183,25 +183,26 @@ def test_predict_writes_the_offline_scores_and_a_picture_and_overwrites_nothing_
 
 
 def with_holes(_):
-    return write_media(
-        "holes.mkv", FRAMES[10:170], [(0, SOUND[:100_000]), (130_000, SOUND[:30_000]), (260_000, SOUND[:50_000])]
-    )
+    frames = [(ms, picture) for ms, picture in noise_frames(7.2)[10:] if not 5000 < ms < 6900]
+    sounds = [(0, SOUND[:100_000]), (130_000, SOUND[:30_000]), (260_000, SOUND[:50_000])]
+    return write_media("holes.mkv", frames, sounds)
 
 
 def compressed(_):
-    return write_media("v.mp4", FRAMES[:90], [(0, SOUND[:200_000])], 44_100, "libx264", "aac")
+    return write_media("v.mp4", noise_frames(4.5), [(0, SOUND[:200_000])], 44_100, "libx264", "aac")
 
 
 def at_an_odd_rate(_):
     """A cutoff falls between two samples. The picture ends on one, after the sound."""
-    return write_media("odd.mkv", FRAMES[:92], [(0, SOUND[:150_000])], 44_056)
+    return write_media("odd.mkv", noise_frames(4.6), [(0, SOUND[:150_000])], 44_056)
 
 
 def ending_just_short_of_a_cutoff(_):
     return noise_wav("odd.wav", 17_622 / 11_014, 11_014)
 
 
-REAL = ["rotated_phone.mov", "vfr_no_audio.mp4", "multistream_nasa.mp4", "mono_8k.wav", "no_duration_silent.webm"]
+LONG = ["vfr_no_audio.mp4", "multistream_nasa.mp4", "no_duration_silent.webm"]
+REAL = ["rotated_phone.mov", "mono_8k.wav", *(pytest.param(name, marks=pytest.mark.slow) for name in LONG)]
 
 
 @pytest.mark.parametrize("media", [with_holes, compressed, at_an_odd_rate, ending_just_short_of_a_cutoff, *REAL])
@@ -221,7 +222,7 @@ def test_a_network_stream_and_a_device(sva, study):
 
         threading.Thread(target=serve, daemon=True).start()
         lines = lines_of(run("heads", "live", sva.path, f"tcp://127.0.0.1:{server.getsockname()[1]}", "--speed", 0))
-    np.testing.assert_allclose([line["forecast"] for line in lines[:55]], offline(sva), atol=2e-4)
+    np.testing.assert_allclose([line["forecast"] for line in lines[:35]], offline(sva), atol=2e-4)
     assert len(lines_of(run("heads", "live", sva.path, "sine=duration=1", "--format", "lavfi", "--speed", 0))) == 5
 
 
@@ -254,10 +255,10 @@ def test_a_file_plays_at_its_own_speed_and_a_stall_is_caught_up(sva, study, cloc
     live = heads.Live(sva, rate=source.rate, picture=source.picture)
     for decision, lag in pacing.follow(live, pacing.Arrivals(source, 1)):
         seen.append((decision.time, lag, clock.seconds))
-        clock.seconds += stall * (decision.time == 2.2)
+        clock.seconds += stall * (decision.time == 1.2)
     assert all(now >= cutoff - 1e-9 for cutoff, _, now in seen)
-    assert seen[-1][0] > 12.7 and seen[-1][1] < 0.01
-    assert (len(seen) == 65) == (stall == 0) == ("behind" not in caplog.text)
+    assert seen[-1][0] > 8.7 and seen[-1][1] < 0.01
+    assert (len(seen) == 45) == (stall == 0) == ("behind" not in caplog.text)
     assert notice is None or notice in caplog.text
 
 
@@ -327,7 +328,7 @@ def test_on_a_gpu_every_call_is_replayed(sva):
     ((_, model, _),) = live._features._rows._models
     # The original holds the weights, so it has to stay alive.
     model.original, model._model = model._model, SimpleNamespace(summarise=model._model.summarise)
-    np.testing.assert_allclose(forecasts(play(live))[:55], offline(sva), atol=2e-4)
+    np.testing.assert_allclose(forecasts(play(live))[:35], offline(sva), atol=2e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,6 +1,5 @@
 """Runs, reports and forecasts arrive whole, one command at a time, and over nothing of the user's."""
 
-import multiprocessing
 import os
 import resource
 import signal
@@ -10,16 +9,14 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from commands import fit, run
+from commands import PROCESSES, fit, run
 from media_files import noise_wav
 from planted import talking, write_cache
 
 import heads
 from egocache import EgocacheError
 
-# Real processes that needn't each import PyTorch.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["heads.cli", "heads.studies.study", "egocache.cli", "torch._dynamo"])
+pytestmark = pytest.mark.usefixtures("standard_fonts")
 
 
 @pytest.fixture(scope="module")

@@ -45,7 +45,7 @@ def page(tmp_path_factory):
     names = {"train": "train", "dev": "dev", GROUP: "test", "other": "test"}
     cache = write_cache(folder / "cache", {name: (split, *talking(len(name), 450)) for name, split in names.items()})
     fusions = {"base": "global", RUN_NAME: "tsva"}
-    runs = [fit(cache, folder / name, fusion, calibrate=True, epochs=2, lr=1e-3) for name, fusion in fusions.items()]
+    runs = [fit(cache, folder / name, fusion, calibrate=True, epochs=1, lr=2e-3) for name, fusion in fusions.items()]
     shutil.rmtree(cache)
     return heads.write_report(runs, folder / "report.html", resamples=100)
 
@@ -210,7 +210,7 @@ def test_a_figure_is_drawn_once_for_each_format():
     assert (len(draws), rendered.svg[:5], rendered.pdf[:5]) == (2, b"<?xml", b"%PDF-")
 
 
-def test_a_run_with_no_events_still_gets_a_page():
+def test_a_run_with_no_events_still_gets_a_page(narrow, standard_fonts):
     recordings = {
         split: (split, noise(np.random.default_rng(0), 4), speech_in_bins([2])) for split in ("train", "test")
     }
@@ -221,7 +221,7 @@ def test_a_run_with_no_events_still_gets_a_page():
     assert not re.search(r">-?nan\b", Path("report.html").read_text())
 
 
-def test_nothing_of_the_user_s_is_overwritten():
+def test_nothing_of_the_user_s_is_overwritten(standard_fonts):
     one_onset = noise(np.random.default_rng(0), 20), speech_in_bins([0] * 10 + [1] * 5)
     fit(write_cache(Path("cache"), {split: (split, *one_onset) for split in ("train", "test")}), "run", "prior")
     command = "heads", "report", "run", "--resamples", 100

@@ -31,8 +31,18 @@ def inputs(sample):
     return Inputs(dataset="easycom", root=sample)
 
 
+@pytest.fixture(scope="module")
+def one_session(sample, tmp_path_factory):
+    """The sample's first recording alone, and its cache."""
+    folder = tmp_path_factory.mktemp("one")
+    shutil.copytree(sample, folder / "sample", ignore=shutil.ignore_patterns("Session_[45]"))
+    inputs = Inputs(dataset="easycom", root=folder / "sample")
+    return inputs, extract(inputs, folder / "cache", context=2)
+
+
 @pytest.mark.parametrize("spoil", SPOILS, ids=["missing", "truncated", "altered"])
-def test_verify_names_any_damaged_file(cache_copy, spoil):
+def test_verify_names_any_damaged_file(one_session, spoil):
+    cache_copy = shutil.copytree(one_session[1].path, Path("cache").absolute())
     assert egocache.verify(cache_copy) == []
     for path in files(cache_copy / "recordings" / FIRST):
         whole = path.read_bytes()
@@ -55,15 +65,23 @@ def test_verify_names_any_damaged_file(cache_copy, spoil):
         ("../../cache.json", 0),
     ],
 )
-def test_extract_then_redoes_only_that_part(inputs, sample_cache, cache_copy, spoil, name, redone):
+def test_extract_then_redoes_only_that_part(one_session, spoil, name, redone):
+    inputs, whole = one_session
+    cache_copy = shutil.copytree(whole.path, Path("cache").absolute())
     spoil(cache_copy / "recordings" / FIRST / name)
     result = run("egocache", "verify", cache_copy)
     assert result.status == 1
     assert name.lstrip("./") in result.err
-    assert summary(inputs, cache_copy).extracted == redone
+    assert summary(inputs, cache_copy, context=2).extracted == redone
     assert run("egocache", "verify", cache_copy).status == 0
+    assert_same_arrays(open_cache(cache_copy), whole)
+    assert len(files(cache_copy)) == len(files(whole.path))
+
+
+def test_mending_one_recording_leaves_the_others_alone(inputs, sample_cache, cache_copy):
+    (cache_copy / "recordings" / FIRST / "recording.json").unlink()
+    assert summary(inputs, cache_copy).extracted == 30
     assert_same_arrays(open_cache(cache_copy), sample_cache)
-    assert len(files(cache_copy)) == len(files(sample_cache.path))
 
 
 @pytest.mark.parametrize(

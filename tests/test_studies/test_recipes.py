@@ -31,6 +31,7 @@ def folder(tmp_path_factory):
     for path in (folder / "sample").glob("*/Speech_Transcriptions/*/*.json"):
         path.write_text(json.dumps(speech))
     RandomCheckpoint(SMALL_MINICPM).save(folder / "minicpmo")
+    (folder / "minicpmo/preprocessor_config.json").write_text('{"scale_resolution": 56}')
     return folder
 
 
@@ -41,10 +42,12 @@ def legends(page, name):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("narrow", "standard_fonts")
 @pytest.mark.parametrize("name", shipped())
-def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, narrow, monkeypatch, name):
-    recipe, overrides = read_recipe(name, {}), {"epochs": 1, "seeds": [0, 1] if name == "main" else [0]}
+def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, monkeypatch, name):
+    recipe, overrides = read_recipe(name, {}), {"epochs": 1, "seeds": [0, 1]}
     monkeypatch.setattr("heads.studies.study.RESAMPLES", 100)
+    monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
     named = {value for arm in recipe.arms for key, value in arm.features.items() if key.endswith(("backbone", "coder"))}
     small = {"qwen3b": weights, "qwen7b": weights, "minicpmo": folder / "minicpmo", **small_encoders}
     done = heads.run_study(

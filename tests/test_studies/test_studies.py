@@ -27,6 +27,7 @@ fusion = "global+audio"
 context = [2, 8]
 against = "G {context}"
 """
+pytestmark = pytest.mark.usefixtures("standard_fonts")
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,7 @@ def test_only_what_differs_and_is_missing_is_extracted(sample):
     assert (planned.count("is fitted"), planned.count("extract ")) == (4, 0)
 
 
-def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches, monkeypatch):
+def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches, narrow, monkeypatch):
     fitting = PlannedFit.run
 
     def stop_at_audio(self, reservation, execution):
