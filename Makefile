@@ -9,12 +9,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Two heads of the same size: one hears the last second, and the other the second before that. The synthetic
 # speakers have different voices and keep talking for a while, so the one with the fresh sound should win.
+# The audit is left out, since importing transformers for it is slow on a first run.
 DEMO_FIT := $(BIN)/heads fit --features demo/cache --fusion audio --calibrate --seeds 0,1,2 --epochs 30 --lr 0.002
 
 demo: .venv/installed
 	rm -rf demo
 	$(BIN)/egocache sample demo/easycom --minutes 7 --height 144
-	$(BIN)/egocache extract --dataset easycom --root demo/easycom --backbone tiny --streams audio --out demo/cache
+	$(BIN)/egocache extract --dataset easycom --root demo/easycom --backbone tiny --streams audio --no-audit --out demo/cache
 	$(DEMO_FIT) --audio-delay 1 --out demo/delayed-audio
 	$(DEMO_FIT) --out demo/recent-audio
 	$(BIN)/heads compare demo/delayed-audio demo/recent-audio | grep -E '^A:|^Measure|mAP|^Does|SYNTHETIC'
