@@ -121,6 +121,7 @@ def test_causality(small_encoders, tmp_path, name):
     assert changes == ({"audio": 8} if name in AUDIO else {"visual": 4, "pooled": 10})
 
 
+@pytest.mark.slow
 def test_joining_auditing_and_mixing_with_a_backbone(small_encoders, sample, sample_cache, monkeypatch):
     monkeypatch.setattr(hub, "fetch", lambda release, file: small_encoders[release.architecture.name] / file)
     flags = "--dataset", "easycom", "--root", sample, "--frame-tokens", 8

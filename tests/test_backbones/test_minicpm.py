@@ -216,6 +216,7 @@ def test_causality_at_the_phases_of_a_unit(small, tmp_path, monkeypatch):
     assert first_change(before, record(tmp_path / "seen", ("picture",), 3200, **small))["global"] == 20
 
 
+@pytest.mark.slow
 def test_the_fused_kernels_pass_the_short_audit(small, monkeypatch):
     kernels = pytest.importorskip("egocache.backbones.transformer.kernels")
     monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 28)
@@ -226,6 +227,7 @@ def test_the_fused_kernels_pass_the_short_audit(small, monkeypatch):
     assert len(checks) == 5
 
 
+@pytest.mark.slow
 def test_a_redone_minute_gets_its_whole_window(small):
     samples = np.random.default_rng(0).integers(-3, 4, 62 * 16_000, np.int16)
     samples[42 * 16_000 :][:800] *= 10_000  # before the window, and still in the buffer

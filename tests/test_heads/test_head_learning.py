@@ -29,6 +29,7 @@ def recording(place, seed, cutoffs):
     return rows, speech_in_bins([0, *(by_cutoff[:-1] > 0)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "able", "simpler"),
     [

@@ -88,6 +88,7 @@ def test_a_fresh_adapter_changes_nothing(clip):
     np.testing.assert_allclose(states(model).detach(), frozen.recordings["v"].read("global"), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("upper", "recompute"), [(None, False), (2, True)])
 def test_states_and_gradients_equal_peft_s_on_a_stock_pass_a_cutoff(clip, weights, upper, recompute):
     model, stock = tunable(clip, upper=upper), StockThinker.load(weights)

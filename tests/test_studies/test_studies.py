@@ -62,6 +62,7 @@ def test_only_what_differs_and_is_missing_is_extracted(sample):
     assert (planned.count("is fitted"), planned.count("extract ")) == (4, 0)
 
 
+@pytest.mark.slow
 def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches, narrow, monkeypatch):
     fitting = PlannedFit.run
 
