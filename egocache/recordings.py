@@ -216,7 +216,7 @@ def align(
 
 
 def anonymise(
-    utterances: Iterable[Utterance] | None, wearer: str | None, boxes: Iterable[Box] | None, where: Path
+    utterances: Iterable[Utterance] | None, wearer: str | None, boxes: Iterable[Box] | None, where: object
 ) -> Annotations:
     """Number people by their first box, then by their first utterance, so that later events never renumber a track."""
     numbers: dict[str, int] = {}

@@ -79,6 +79,9 @@ class Row:
     where: str  # file and line, for messages
     cells: dict[str, str]
     marks: dict[str, str] = field(default_factory=dict)  # shared by a table's rows: a number with each of "." and ","
+    # Only a row from Python has these: the parts of a cell that was a list, and a table given in place of a file.
+    lists: dict[str, list[str]] = field(default_factory=dict)
+    tables: dict[str, "GivenTable"] = field(default_factory=dict)
 
     def get(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -106,6 +109,21 @@ class Row:
         return round(self.number(column, " (in seconds)") * MICROSECONDS)
 
 
+@dataclass(frozen=True, eq=False)
+class GivenTable:
+    """Rows from Python, which are read just as those of a CSV file are."""
+
+    where: str
+    rows: Callable[[], Iterator[Row]]
+    suffix = ".csv"
+
+    def __str__(self) -> str:
+        return self.where
+
+
+Table = Path | GivenTable
+
+
 class _CsvRecord(NamedTuple):
     """What the CSV rules make one row of. A quoted cell can run over several lines."""
 
@@ -115,12 +133,15 @@ class _CsvRecord(NamedTuple):
 
 
 def read_table(
-    path: Path, required: Sequence[tuple[str, ...]], values: re.Pattern[str] = NUMBER, hint: str = ""
+    path: Table, required: Sequence[tuple[str, ...]], values: re.Pattern[str] = NUMBER, hint: str = ""
 ) -> Iterator[Row]:
     """The rows under the first line that names one column from each group in `required`.
 
     The last group's cells look like `values`. That tells a row from a line of text inside a quoted cell.
     """
+    if isinstance(path, GivenTable):
+        yield from path.rows()
+        return
     text = read_text(path)
     for delimiter in ",;\t|":
         records = _records(path, text, delimiter)

@@ -5,12 +5,11 @@ What mostly can't fit is refused, unless the manifest states its unit. What only
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from egocache.datasets.manifest.labels import BoxesInFile, SpeechInFile, is_one_of
-from egocache.datasets.text import Row
+from egocache.datasets.text import Row, Table
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import frame_times
 from egocache.plan import MICROSECONDS
@@ -56,13 +55,13 @@ def place_boxes(row: Row, file: BoxesInFile, names: Sequence[str], media: Record
         yield Box(int(time), file.people[int(person)], *own.tolist())
 
 
-def _note_other_recording(row: Row, path: Path, named: Sequence[str], names: Sequence[str]) -> None:
+def _note_other_recording(row: Row, path: Table, named: Sequence[str], names: Sequence[str]) -> None:
     if named and not any(is_one_of(theirs, names) for theirs in named):
         log.warning(f"{row.where}: {path} says that it is for {named[0]!r}, but it is used for {names[0]!r}")
 
 
 def _place_times(
-    row: Row, column: str, path: Path, written: np.ndarray, media: Recording, has_unit: bool = False
+    row: Row, column: str, path: Table, written: np.ndarray, media: Recording, has_unit: bool = False
 ) -> np.ndarray:
     """[n, 2] starts and ends, from millionths of the column's unit to microseconds."""
     stated = row.get(column).casefold()
@@ -109,7 +108,7 @@ def _from_frames(row: Row, numbers: np.ndarray, media: Recording) -> np.ndarray:
     return (np.interp(numbers, np.arange(len(times)), times) + beyond) * MICROSECONDS
 
 
-def _note_early_end(path: Path, last_us: int, media: Recording) -> None:
+def _note_early_end(path: Table, last_us: int, media: Recording) -> None:
     last, length = last_us / MICROSECONDS, float(media.duration)
     if last < min(EARLY_END * length, length - OVERRUN_SECONDS):
         log.warning(
@@ -118,7 +117,7 @@ def _note_early_end(path: Path, last_us: int, media: Recording) -> None:
         )
 
 
-def _place_corners(row: Row, path: Path, written: np.ndarray, media: Recording) -> np.ndarray:
+def _place_corners(row: Row, path: Table, written: np.ndarray, media: Recording) -> np.ndarray:
     assert media.picture is not None
     shown, stated = np.array(media.picture[::-1]), row.get("box_unit").casefold()
     stored = size = (shown / media.video[0].stretch).round()
@@ -153,7 +152,7 @@ def _size(size: np.ndarray) -> str:
     return " x ".join(f"{side:.5g}" for side in size.round(2))
 
 
-def _note_dominant_speaker(path: Path, speech: Sequence[Utterance], media: Recording) -> None:
+def _note_dominant_speaker(path: Table, speech: Sequence[Utterance], media: Recording) -> None:
     """A tier of coded segments, or a classifier's class for all speech, would otherwise pass for a person."""
     length, spans = int(media.duration * MICROSECONDS), dict[str, list[tuple[int, int]]]()
     for said in speech:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from egocache.datasets.manifest.tiers import TierFile, choose_speakers, read_elan, read_textgrid
-from egocache.datasets.text import Row, as_person, as_printable, parse_microseconds, read_table, read_text
+from egocache.datasets.text import Row, Table, as_person, as_printable, parse_microseconds, read_table, read_text
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Utterance
 from egocache.wording import counted, some_of
@@ -32,7 +32,7 @@ T = TypeVar("T")
 class SpeechInFile(NamedTuple):
     """One file's speech in one recording."""
 
-    path: Path
+    path: Table
     speech: list[Utterance]
     has_unit: bool  # its format fixes the unit of its times
     named: tuple[str, ...]  # the recordings or media that it says it is for
@@ -41,7 +41,7 @@ class SpeechInFile(NamedTuple):
 class BoxesInFile(NamedTuple):
     """One file's boxes in one recording, in the file's own units."""
 
-    path: Path
+    path: Table
     people: list[str]
     rows: np.ndarray  # [boxes, 6]: time in millionths, the person's place in `people`, and the corners
     named: tuple[str, ...]
@@ -62,10 +62,10 @@ class LabelFiles:
         self._tiered, self._speech, self._boxes = cache(_read_tiered), cache(_read_speech), cache(_read_boxes)
 
     def speech(
-        self, paths: Sequence[Path], names: Sequence[str], media: Sequence[Path], tiers: Sequence[str] = ()
+        self, paths: Sequence[Table], names: Sequence[str], media: Sequence[Path], tiers: Sequence[str] = ()
     ) -> tuple[list[SpeechInFile], list[str]]:
         """The speech in each file, and the speakers. One who has a tier, or is in `tiers`, may never speak."""
-        tiered = [self._tiered(path) for path in paths if path.suffix.lower() in TIERED]
+        tiered = [self._tiered(path) for path in paths if isinstance(path, Path) and path.suffix.lower() in TIERED]
         flat = [self._flat(path, names) for path in paths if path.suffix.lower() not in TIERED]
         tier_names = {tier.name for file in tiered for tier in file.tiers}
         flat_names = sorted({each.speaker for said in flat for each in said.speech if each.speaker})
@@ -91,11 +91,11 @@ class LabelFiles:
             raise EgocacheError(f"{paths[0]}: has too many utterances; the limit is {MAX_UTTERANCES:,} a recording")
         return found, speakers
 
-    def _flat(self, path: Path, names: Sequence[str]) -> SpeechInFile:
+    def _flat(self, path: Table, names: Sequence[str]) -> SpeechInFile:
         name, speech = _choose_recording(path, self._speech(path), names) or ("", [])
         return SpeechInFile(path, speech, False, _named(name))
 
-    def boxes(self, path: Path, names: Sequence[str]) -> BoxesInFile:
+    def boxes(self, path: Table, names: Sequence[str]) -> BoxesInFile:
         name, (people, values) = _choose_recording(path, self._boxes(path), names) or ("", ({}, array("d")))
         return BoxesInFile(path, list(people), np.array(values).reshape(-1, 6), _named(name))
 
@@ -104,7 +104,7 @@ def _named(name: str) -> tuple[str, ...]:
     return () if name in UNNAMED else (name,)
 
 
-def _choose_recording(path: Path, by_name: Mapping[str, T], names: Sequence[str]) -> tuple[str, T] | None:
+def _choose_recording(path: Table, by_name: Mapping[str, T], names: Sequence[str]) -> tuple[str, T] | None:
     """`names` are what the row's recording may be called, the likeliest first."""
     if len(by_name) <= 1:
         return next(iter(by_name.items()), None)
@@ -125,12 +125,13 @@ def _read_tiered(path: Path) -> TierFile:
     return file
 
 
-def _read_speech(path: Path) -> dict[str, list[Utterance]]:
+def _read_speech(path: Table) -> dict[str, list[Utterance]]:
     """Read the speech in an RTTM file or a table, grouped by the recording that it names."""
     if path.suffix.lower() not in (".rttm", *TABLES):
         raise EgocacheError(f"{path}: speech labels must be an .rttm, .TextGrid, .eaf or .csv file")
     by_recording: dict[str, list[Utterance]] = {}
-    for recording, said in _rttm_rows(path) if path.suffix.lower() == ".rttm" else _table_rows(path):
+    rows = _rttm_rows(path) if isinstance(path, Path) and path.suffix.lower() == ".rttm" else _table_rows(path)
+    for recording, said in rows:
         by_recording.setdefault(recording, []).append(said)
     if unknown := sum(said.speaker is None for speech in by_recording.values() for said in speech):
         log.warning(f"{path}: names no speaker in {counted(unknown, 'row')}; that speech counts as not the wearer's")
@@ -145,7 +146,7 @@ def _with_recordings(rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
         yield as_printable(recording), row
 
 
-def _table_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
+def _table_rows(path: Table) -> Iterator[tuple[str, Utterance]]:
     for recording, row in _with_recordings(read_table(path, [("speaker",), ("start",), ("end",)], hint=ELAN_HINT)):
         start, end = row.microseconds("start"), row.microseconds("end")
         speaker = as_person(row.get("speaker"))
@@ -170,7 +171,7 @@ def _rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
         yield as_printable(fields[1]), Utterance(as_person(fields[7]), start, start + length)
 
 
-def _read_boxes(path: Path) -> dict[str, tuple[dict[str, int], array]]:
+def _read_boxes(path: Table) -> dict[str, tuple[dict[str, int], array]]:
     """By recording: each person's number, and the values of `BoxesInFile.rows`. Millions of tuples would not fit."""
     by_recording: dict[str, tuple[dict[str, int], array]] = {}
     for recording, row in _with_recordings(read_table(path, [(name,) for name in ("time", "person", *CORNERS)])):

@@ -4,7 +4,7 @@ import difflib
 import itertools
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from egocache.datasets.manifest.agreement import place_boxes, place_speech
 from egocache.datasets.manifest.labels import LabelFiles, SpeechInFile
-from egocache.datasets.text import FILE_NAME, Row, as_name, as_person, as_printable, parse_number, read_table
+from egocache.datasets.text import FILE_NAME, Row, Table, as_name, as_person, as_printable, parse_number, read_table
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import probe_audio, require_audio, require_video
 from egocache.recordings import (
@@ -46,7 +46,12 @@ SAME_START = Fraction(1, 10)  # an encoder's delay is less
 def read_manifest(path: Path, channel: int | None) -> Dataset:
     if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
         raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
-    rows = list(itertools.islice(read_table(path, [MEDIA], FILE_NAME), MAX_ROWS + 1))
+    return read_rows(path, read_table(path, [MEDIA], FILE_NAME), path.parent, channel)
+
+
+def read_rows(path: Path | str, listed: Iterable[Row], folder: Path, channel: int | None) -> Dataset:
+    """The recordings in a manifest's rows, whose files are relative to `folder`. `path` names them in messages."""
+    rows = list(itertools.islice(listed, MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
         raise EgocacheError(f"{path}: lists too many recordings; the limit is {MAX_ROWS:,}")
     if not rows:
@@ -57,10 +62,10 @@ def read_manifest(path: Path, channel: int | None) -> Dataset:
     dataset = Dataset("manifest", None, channel=channel)
     seen, label_files = dict[str, Row](), LabelFiles()
     for row in rows:
-        name = _recording_id(row, path.parent)
+        name = _recording_id(row, folder)
         if (other := seen.setdefault(name.casefold(), row)) is not row:
             raise EgocacheError(f"{row.where}: the id {name!r} is taken by {other.where}; give each row its own id")
-        dataset.add(name, partial(_read_row, row, path.parent, name, channel, label_files))
+        dataset.add(name, partial(_read_row, row, folder, name, channel, label_files))
     tested = {recording.group for recording in dataset.recordings if recording.split == "test"}
     for recording in dataset.recordings:
         if recording.split != "test" and recording.group in tested:
@@ -82,8 +87,12 @@ def _split(cell: str) -> list[str]:
 
 def _paths(row: Row, column: str, folder: Path) -> list[Path]:
     """A file's own name may hold a separator."""
-    parts = _split(cell := row.get(column))
-    if cell and (_is_file(_path(cell, folder)) or not all(Path(part).suffix for part in parts)):
+    parts = row.lists.get(column) or _split(row.get(column))
+    if (
+        column not in row.lists
+        and (cell := row.get(column))
+        and (_is_file(_path(cell, folder)) or not all(Path(part).suffix for part in parts))
+    ):
         parts = [cell]
     if len(parts) > MAX_FILES:
         raise EgocacheError(f"{row.where}: {column} lists {len(parts):,} files; the limit is {MAX_FILES:,}")
@@ -96,6 +105,10 @@ def _files(row: Row, column: str, folder: Path) -> list[Path]:
         fault = MediaError if column in MEDIA else EgocacheError
         raise fault(f"{row.where}: {column} names {missing[0]}, and there is no such file")
     return paths
+
+
+def _tables(row: Row, column: str, folder: Path) -> list[Table]:
+    return [row.tables[column]] if column in row.tables else [*_files(row, column, folder)]
 
 
 def _first_media(row: Row, folder: Path) -> list[Path]:
@@ -132,8 +145,8 @@ def _read_row(row: Row, folder: Path, name: str, channel: int | None, label_file
     first, wearer = _first_media(row, folder), as_person(row.get("wearer"))
     names = [name, *(path.stem for path in first), *(path.name for path in first)]
     # These are read before the media, so that a mistake in them stops the run even where the media is bad.
-    said = _read_speech(row, label_files, _files(row, "labels", folder), names, first)
-    box_files = _files(row, "boxes", folder)
+    said = _read_speech(row, label_files, _tables(row, "labels", folder), names, first)
+    box_files = _tables(row, "boxes", folder)
     if box_files and (len(box_files) > 1 or not row.get("video")):
         raise EgocacheError(f"{row.where}: boxes must be one file, and need a video")
     sighted = label_files.boxes(box_files[0], names) if box_files else None
@@ -155,11 +168,12 @@ def _note_twins(row: Row, people: Sequence[str]) -> None:
 
 
 def _read_speech(
-    row: Row, files: LabelFiles, paths: list[Path], names: list[str], media: list[Path]
+    row: Row, files: LabelFiles, paths: list[Table], names: list[str], media: list[Path]
 ) -> list[SpeechInFile]:
     if not paths:
         return []
-    said, speakers = files.speech(paths, names, media, _split(as_name(row.get("tiers"))))
+    tiers = row.lists.get("tiers") or _split(row.get("tiers"))
+    said, speakers = files.speech(paths, names, media, list(map(as_name, tiers)))
     wearer = as_person(row.get("wearer"))
     if wearer not in speakers and (any(file.speech for file in said) or speakers or not wearer):
         raise EgocacheError(

@@ -1,0 +1,78 @@
+"""Recordings described in Python, as the rows of a manifest. From there on, the manifest's own checks apply."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+from egocache.datasets.manifest.labels import CORNERS
+from egocache.datasets.manifest.reader import MEDIA
+from egocache.datasets.text import GivenTable, Row
+from egocache.errors import EgocacheError
+
+# The columns that may hold a table in place of its file, and those that may hold several names.
+TABLE_COLUMNS = {"labels": ("speaker", "start", "end"), "boxes": ("time", "person", *CORNERS)}
+LIST_COLUMNS = (*MEDIA, *TABLE_COLUMNS, "tiers")
+
+
+def as_descriptions(recordings: Any) -> tuple[dict[str, Any], ...]:
+    """A copy in which every generator has become a list, since the inputs may be read more than once."""
+    if not _is_several(recordings):
+        raise EgocacheError(f"recordings is {recordings!r:.60}; give a list with a dict for each recording")
+    listed = list(recordings)
+    for number, each in enumerate(listed):
+        if not isinstance(each, Mapping):
+            raise EgocacheError(f"recordings[{number}] is {each!r:.60}; give a dict such as {{'audio': 'a.wav'}}")
+    return tuple({key: list(value) if _is_several(value) else value for key, value in each.items()} for each in listed)
+
+
+def described_rows(recordings: Sequence[Mapping[str, Any]]) -> Iterator[Row]:
+    for number, described in enumerate(recordings):
+        row = Row(f"recordings[{number}]", {})
+        for key, value in described.items():
+            column, where = str(key).casefold(), f"{row.where}[{key!r}]"
+            if column not in LIST_COLUMNS or not isinstance(value, list):
+                row.cells[column] = _cell(value, where)
+            elif column in TABLE_COLUMNS and not (value and _are_paths(value)):
+                row.tables[column] = GivenTable(where, partial(_table_rows, value, TABLE_COLUMNS[column], where))
+            elif column in MEDIA and not _are_paths(value):
+                raise EgocacheError(f"{where} must name files; to use samples or frames, save them in a file first")
+            else:
+                row.lists[column] = list(dict.fromkeys(filter(None, (_cell(part, where) for part in value))))
+                row.cells[column] = "|".join(row.lists[column])
+        yield row
+
+
+def _table_rows(rows: list[Any], columns: tuple[str, ...], table: str) -> Iterator[Row]:
+    for number, given in enumerate(rows):
+        where, values = f"{table}[{number}]", list(given) if _is_several(given) else []
+        if isinstance(given, Mapping):
+            values = [given[column] for column in columns if column in given]
+        if len(values) != len(columns):
+            raise EgocacheError(f"{where} is {given!r:.80}; give ({', '.join(columns)}), or a dict with those keys")
+        yield Row(where, {column: _cell(value, where) for column, value in zip(columns, values, strict=True)})
+
+
+def _are_paths(values: list[Any]) -> bool:
+    return all(isinstance(value, str | os.PathLike) for value in values)
+
+
+def _is_several(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) and getattr(value, "ndim", 1) > 0
+    )
+
+
+def _cell(value: Any, where: str) -> str:
+    """The value as a CSV file would hold it. None and NaN are empty cells, as they are in pandas."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if value is None or isinstance(value, str | os.PathLike):
+        return os.fsdecode(value or "").strip()
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal):
+        raise EgocacheError(f"{where} holds {value!r:.60}; give text, a path or a number")
+    if isinstance(value, Integral):
+        return str(value)
+    return "" if math.isnan(value) else repr(round(float(value), 12))
