@@ -40,6 +40,11 @@ Root = Annotated[
 Manifest = Annotated[Path | None, _option(INPUT, "A CSV file that lists your own recordings, in place of --dataset.")]
 Weights = Annotated[Path | None, _option(FEATURES, "A folder with the model's checkpoint, in place of a download.")]
 Adapter = Annotated[Path | None, _option(FEATURES, "A LoRA adapter in peft's format, or a run of `heads tune`.")]
+OWN_ENCODER = (
+    "It may be your own function, as FILE.py:NAME, a model for transformers, as hf:NAME or hf:NAME:layer=N, "
+    "or a small model that is built in."
+)
+MADE_BY = "The function that made the {} stream, as FILE.py:NAME, or the folder of its model, as hf:FOLDER."
 DEVICE_HELP = f"Where to run: {DEVICE_NAMES}. The default is the first GPU, or else the CPU."
 Device = Annotated[str | None, _option(RUNNING, DEVICE_HELP)]
 GpuMemory = Annotated[float | None, _option(RUNNING, "The most GPU memory that a worker may use, in GB.")]
@@ -95,10 +100,11 @@ def extract(
         str | None, _option(FEATURES, "The omni model to run; tiny has random weights.", choices=BACKBONES)
     ] = None,
     audio_encoder: Annotated[
-        str | None, _option(FEATURES, "A small model that makes the audio stream instead.", choices=AUDIO_ENCODERS)
+        str | None, _option(FEATURES, f"An encoder that makes the audio stream. {OWN_ENCODER}", choices=AUDIO_ENCODERS)
     ] = None,
     visual_encoder: Annotated[
-        str | None, _option(FEATURES, "A small model that makes visual and people instead.", choices=VISUAL_ENCODERS)
+        str | None,
+        _option(FEATURES, f"An encoder that makes visual and people. {OWN_ENCODER}", choices=VISUAL_ENCODERS),
     ] = None,
     weights: Weights = None,
     adapter: Adapter = None,
@@ -249,6 +255,8 @@ def audit(
     manifest: Manifest = None,
     weights: Weights = None,
     adapter: Adapter = None,
+    audio_encoder: Annotated[str | None, _option(FEATURES, MADE_BY.format("audio"))] = None,
+    visual_encoder: Annotated[str | None, _option(FEATURES, MADE_BY.format("visual or people"))] = None,
     samples: Annotated[int, Option(help="The number of cutoffs to compute again.")] = 6,
     device: Device = None,
     as_json: Json = False,
@@ -258,7 +266,10 @@ def audit(
         raise EgocacheError(f"{cache}: was made from a manifest, so give --manifest")
     inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest)
     execution = Execution(devices=[device] if device else [])
-    checks = egocache.audit(cache, inputs, weights=weights, adapter=adapter, samples=samples, execution=execution)
+    encoders = {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder}
+    checks = egocache.audit(
+        cache, inputs, weights=weights, adapter=adapter, **encoders, samples=samples, execution=execution
+    )
     failed = sum(not each.passed for each in checks)
     listed = [asdict(each) | {"passed": each.passed} for each in checks]
     verdict = [] if failed else [f"{cache}: passed all {len(checks)} checks"]

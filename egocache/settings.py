@@ -1,13 +1,25 @@
 """Settings that decide the features, apart from those that only decide how the work is done."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from egocache.backbones import AUDIO_ENCODERS, BACKBONES, RELEASES, VISUAL_ENCODERS, Release
+from egocache.backbones import (
+    AUDIO_ENCODERS,
+    BACKBONES,
+    CUSTOM_ENCODERS,
+    FUNCTION,
+    HUB,
+    RELEASES,
+    VISUAL_ENCODERS,
+    Release,
+)
+from egocache.backbones.names import HubName, names_hub_model
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError
 from egocache.store.format import SHARD_BLOCKS, STREAMS
+from egocache.user_code import Code, names_code
 
 REFRESH_POLICIES, DTYPES = ("ptr", "commit"), ("bfloat16", "float32")
 DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d"), ("face", "head")  # for help texts: their tables would import FFmpeg
@@ -15,6 +27,7 @@ BACKBONE_NAMES = tuple(BACKBONES)
 MAX_QUERY_LENGTH = 2000
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
 GLOBAL_ONLY = ("refresh", "context", "layers", "query", "adapter")
+EncoderChoice = str | Callable[..., Any] | Code | None
 
 
 def _choose(flag: str, value: object, choices: Sequence[str]) -> None:
@@ -32,8 +45,9 @@ class Settings:
     """What to extract. Each field is part of the id of the streams that it affects."""
 
     backbone: str | None = None  # "qwen3b", "qwen7b", "minicpmo" or "tiny"
-    audio_encoder: str | None = None  # "wav2vec2", "wav2vec2-mean" or "whisper" gives `audio`
-    visual_encoder: str | None = None  # "resnet50" gives `visual` and `people`
+    # Either encoder may also be "hf:NAME", "FILE:NAME", "module:NAME" or a function. Nothing is imported until it runs.
+    audio_encoder: EncoderChoice = None  # "wav2vec2", "wav2vec2-mean" or "whisper" gives `audio`
+    visual_encoder: EncoderChoice = None  # "resnet50" gives `visual` and `people`
     weights: str | Path | None = None  # a local checkpoint in the hub's layout, of the backbone or the only encoder
     adapter: str | Path | None = None  # a peft LoRA adapter for the backbone's language model
     streams: Sequence[str] = STREAMS  # if left out, all that the models give
@@ -57,10 +71,7 @@ class Settings:
             raise EgocacheError(f"--query is {len(self.query)} characters long; the limit is {MAX_QUERY_LENGTH}")
 
     def _check_models(self) -> None:
-        for field, table in MODEL_FIELDS.items():
-            if getattr(self, field) is not None:
-                _choose(field.replace("_", "-"), getattr(self, field), list(table))
-        if not (models := _model_by_stream(self)):
+        if not (models := _field_by_stream(self)):
             raise EgocacheError("give a --backbone, or an --audio-encoder or --visual-encoder")
         if self.streams is STREAMS and len(models) < len(STREAMS):
             object.__setattr__(self, "streams", tuple(stream for stream in STREAMS if stream in models))
@@ -69,17 +80,23 @@ class Settings:
             if stream not in models:
                 other = {"global": "backbone", "audio": "audio-encoder"}.get(stream, "visual-encoder")
                 raise EgocacheError(f"--streams: {model_of(self)} gives no {stream} stream; name a --{other} for it")
-        if idle := {self.audio_encoder, self.visual_encoder} - {None, *(models[stream] for stream in self.streams)}:
-            raise EgocacheError(f"--streams {','.join(self.streams)}: leaves {idle.pop()} nothing to do")
+        for field in ENCODER_FIELDS:
+            if getattr(self, field) is not None and field not in map(models.get, self.streams):
+                idle = name_of(getattr(self, field))
+                raise EgocacheError(f"--streams {','.join(self.streams)}: leaves {idle} nothing to do")
         if self.adapter is not None and "global" not in self.streams:
             raise EgocacheError("--adapter changes only the global stream, so ask for that")
-        for field in release_of(self).architecture.fixed:
-            used = field == "frame_tokens" and self.visual_encoder
-            if not used and getattr(self, field) != getattr(Settings, field):
-                raise EgocacheError(f"--{field.replace('_', '-')} has nothing to act on in {model_of(self)}")
+        fixed = [_release(field, getattr(self, field)).architecture.fixed for field in _named_fields(self)]
+        sized = self.visual_encoder is not None and "frame_tokens" not in fixed[-1]
+        for field in fixed[0 if self.backbone else -1]:
+            if not (field == "frame_tokens" and sized) and getattr(self, field) != getattr(Settings, field):
+                idle = name_of(self.backbone or self.visual_encoder)
+                raise EgocacheError(f"--{field.replace('_', '-')} has nothing to act on in {idle}")
         if self.backbone is None:
             if self.weights is not None and self.audio_encoder and self.visual_encoder:
                 raise EgocacheError("--weights is one model's folder, so extract one encoder at a time")
+            if self.weights is not None and names_code(self.audio_encoder or self.visual_encoder):
+                raise EgocacheError(f"--weights has nothing to act on in {model_of(self)}, which is a function")
             if changed := [field for field in GLOBAL_ONLY if getattr(self, field) != getattr(Settings, field)]:
                 raise EgocacheError(f"--{changed[0]} acts on the global stream, which needs a --backbone")
             if self.dtype == "bfloat16":
@@ -87,20 +104,44 @@ class Settings:
 
 
 MODEL_FIELDS = {"backbone": BACKBONES, "audio_encoder": AUDIO_ENCODERS, "visual_encoder": VISUAL_ENCODERS}
+ENCODER_FIELDS = ("audio_encoder", "visual_encoder")
 
 
-def _model_by_stream(settings: Settings) -> dict[str, str]:
-    """The model that makes each stream. Where an encoder is named, it takes the backbone's place."""
-    names = filter(None, (getattr(settings, field) for field in MODEL_FIELDS))
-    return {stream: name for name in names for stream in RELEASES[name].architecture.streams}
+def _named_fields(settings: Settings) -> list[str]:
+    return [field for field in MODEL_FIELDS if getattr(settings, field) is not None]
+
+
+def _release(field: str, choice: Any) -> Release:
+    """The table's row for what one field of `Settings` names."""
+    if field in ENCODER_FIELDS and names_hub_model(choice):
+        place, revision, _ = HubName.parse(choice)
+        return replace(CUSTOM_ENCODERS[field, HUB], repository=str(place), revision=revision)
+    if field in ENCODER_FIELDS and names_code(choice):
+        return CUSTOM_ENCODERS[field, FUNCTION]
+    others = ["hf:NAME", "FILE.py:FUNCTION"] * (field in ENCODER_FIELDS)
+    _choose(field.replace("_", "-"), choice, [*MODEL_FIELDS[field], *others])
+    return RELEASES[choice]
+
+
+def _field_by_stream(settings: Settings) -> dict[str, str]:
+    """The field that names the model of each stream. Where an encoder is named, it takes the backbone's place."""
+    releases = {field: _release(field, getattr(settings, field)) for field in _named_fields(settings)}
+    return {stream: field for field, release in releases.items() for stream in release.architecture.streams}
+
+
+def name_of(choice: Any) -> str:
+    """What messages and caches call a model."""
+    if names_hub_model(choice):
+        return HubName.parse(choice).label
+    return choice.name if isinstance(choice, Code) else getattr(choice, "__name__", str(choice))
 
 
 def model_of(settings: Settings) -> str:
-    return str(settings.backbone or settings.audio_encoder or settings.visual_encoder)
+    return name_of(getattr(settings, _named_fields(settings)[0]))
 
 
 def release_of(settings: Settings) -> Release:
-    return RELEASES[model_of(settings)]
+    return _release(field := _named_fields(settings)[0], getattr(settings, field))
 
 
 def frame_size_of(settings: Settings, picture: tuple[int, int] | None) -> tuple[int, int] | None:
@@ -115,17 +156,18 @@ def earshot_of(settings: Settings) -> int:
 
 def by_model(settings: Settings) -> list[Settings]:
     """Settings that each name one model, with its share of the streams. Each is a pass over the recordings."""
-    models, parts = _model_by_stream(settings), []
+    fields, parts = _field_by_stream(settings), []
     for field in MODEL_FIELDS:
-        name = getattr(settings, field)
-        if not (streams := [stream for stream in settings.streams if models[stream] == name]):
+        if not (streams := [stream for stream in settings.streams if fields[stream] == field]):
             continue
+        choice = getattr(settings, field)
+        fixed = {each: getattr(Settings, each) for each in _release(field, choice).architecture.fixed}
         if field == "backbone":
-            fixed = {each: getattr(Settings, each) for each in release_of(settings).architecture.fixed}
             parts.append(replace(settings, audio_encoder=None, visual_encoder=None, streams=streams, **fixed))
         else:
-            own = {field: name, "weights": None if settings.backbone else settings.weights}
-            parts.append(Settings(**own, streams=streams, frame_tokens=settings.frame_tokens, dtype="float32"))
+            own = {field: choice, "frame_tokens": settings.frame_tokens, **fixed}
+            own["weights"] = None if settings.backbone else settings.weights
+            parts.append(Settings(**own, streams=streams, dtype="float32"))
     return parts
 
 

@@ -24,7 +24,7 @@ from egocache.features.loading import load_model
 from egocache.features.origin import find_origin, require_same_media
 from egocache.progress import progress_bar
 from egocache.recordings import Dataset, Recording
-from egocache.settings import Execution
+from egocache.settings import EncoderChoice, Execution
 from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, open_cache
 
@@ -39,6 +39,8 @@ def audit(
     *,
     weights: str | Path | None = None,
     adapter: str | Path | None = None,
+    audio_encoder: EncoderChoice = None,
+    visual_encoder: EncoderChoice = None,
     samples: int = 6,
     execution: Execution | None = None,
 ) -> list[Check]:
@@ -49,11 +51,15 @@ def audit(
     device, opened = choose_devices(execution.devices)[0], open_cache(cache)
     if unfinished := opened.unfinished():
         raise EgocacheError(f"{opened.path}: is unfinished in {unfinished[0]}; run the same `egocache extract` again")
+    parts = settings_for(
+        opened.streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
+    )
     _, dataset = find_origin(inputs, opened)
     recordings = _choose_recordings(opened, dataset, samples)
     checks = []
-    for settings in settings_for(opened.streams, weights=weights, adapter=adapter):
-        require_same(opened.streams, settings, checkpoint := open_weights(settings), opened.path)
+    for settings in parts:
+        checkpoint = open_weights(settings, [recording.picture for recording in recordings])
+        require_same(opened.streams, settings, checkpoint, opened.path)
         moments = choose_moments(opened, recordings, settings, samples)
         try:
             with running_on(device, execution.gpu_memory):
@@ -82,7 +88,7 @@ def _check_moments(
     if ops.dtype != torch.float32:
         del model  # both need not fit at once
         model, _ = load_model(checkpoint, replace(settings, dtype="float32"), device, pictures, execution.plain, False)
-    return [*checks, *_check_rows(each("comparing rows"), expected, model)]
+    return [*checks, *_check_rows(each("comparing rows"), expected, model, checkpoint.reference_name)]
 
 
 def _choose_recordings(cache: Cache, dataset: Dataset, count: int) -> list[Recording]:
@@ -129,7 +135,7 @@ def _stock_rows(moment: AuditedCutoff, stock: Reference, query: Sequence[int]) -
 
 
 def _check_rows(
-    moments: Iterable[AuditedCutoff], by_stock: list[dict[str, torch.Tensor]], exact: Model
+    moments: Iterable[AuditedCutoff], by_stock: list[dict[str, torch.Tensor]], exact: Model, against: str
 ) -> Iterator[Check]:
     """Stock gives one row a pass. The float32 model, held to it there, gives the true rows of the whole block."""
     stretches: dict[tuple[str, str], list[RowPairs]] = defaultdict(list)
@@ -140,8 +146,8 @@ def _check_rows(
             first, true = computed[array]
             stored, at = moment.stored.read(array, first, first + len(true)).astype("f4"), moment.row(array) - first
             errors = [relative_error(torch.from_numpy(each[at]), row) for each in (stored, true)]
-            yield Check(f"stored {array} against stock", errors[0], ROW_LIMITS[dtype], where)
-            yield Check("rows made again in float32 against stock", errors[1], LAYER_LIMIT, f"{array} in {where}")
+            yield Check(f"stored {array} against {against}", errors[0], ROW_LIMITS[dtype], where)
+            yield Check(f"rows made again in float32 against {against}", errors[1], LAYER_LIMIT, f"{array} in {where}")
             if stored.shape == true.shape:  # or the first of those checks has failed
                 stretch = RowPairs(stored.reshape(len(true), -1), true.reshape(len(true), -1), where)
                 stretches[array, dtype].append(stretch)

@@ -12,6 +12,7 @@ from torch import Tensor
 from egocache import plan
 from egocache.wording import first_line
 
+FUNCTION_CALLER = "egocache.backbones.function"  # whatever fails below it is the user's to see in full
 LAYER_CUTOFF = 13  # it sees a completed block, and a tail with a pair of frames
 
 
@@ -63,6 +64,8 @@ def raised_by_transformers(error: BaseException) -> bool:
     if isinstance(error, ImportError) and (error.name or "").startswith("transformers"):
         return True
     owners = [_owner(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(frame.f_globals.get("__name__") == FUNCTION_CALLER for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return False
     return [owner for owner in owners if owner in ("egocache", "transformers")][-1:] == ["transformers"]
 
 

@@ -22,6 +22,7 @@ from egocache.auditing.checks import (
     worst_of_each,
 )
 from egocache.backbones.checkpoint import Checkpoint
+from egocache.backbones.function import Function
 from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
 from egocache.backbones.transformer.layers import Layer, Residual
 from egocache.backbones.transformer.loader import Loader
@@ -38,6 +39,9 @@ Size = Picture | None  # of the frames
 
 def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Size]) -> Audit:
     """Stops on any disagreement, and on any exception but one from inside transformers."""
+    if isinstance(checkpoint, Function):  # it has no stock version
+        checkpoint.require_repeatable()
+        return "passed"
     untried, checks, failure = ops.device.type == "mps", list[Check](), None
     skipping = "Try --plain. With --no-audit, the command goes on without this check."
     advice = "Give --device cpu." if untried else skipping

@@ -10,12 +10,13 @@ import torch
 
 from egocache import plan
 from egocache.auditing.checks import Check
+from egocache.backbones import FUNCTION
 from egocache.backbones.interface import Model
 from egocache.features.featurizer import Featurizer
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.recordings import Recording
-from egocache.settings import Settings, earshot_of, frame_size_of
+from egocache.settings import Settings, earshot_of, frame_size_of, release_of
 from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, CachedRecording
 
@@ -106,7 +107,9 @@ def check_future(moment: AuditedCutoff, model: Model) -> Iterator[Check]:
     moved = [name for name in before if not same_until(name, moment.row(name))]
     yield Check("streams that the future changes", len(moved), 0, f"{', '.join(moved)} in {moment}" if moved else "")
     # Without this, a change that never reached the model would pass the check above.
-    changed = [name for name in ("global", "audio", "visual") if name in before]
+    # A function may rightly give the same row for noise, so for one it is enough that the decoded sound changes.
+    watched = ("sound",) if release_of(moment.settings).architecture.name == FUNCTION else ("global", "audio", "visual")
+    changed = [name for name in watched if name in before]
     later = [name for name in changed if len(before[name].until(moment.row(name))) < len(before[name].values)]
     deaf = [name for name in later if same_until(name, moment.row(name) + 1)]
     yield Check("next rows that it leaves unchanged", len(deaf), 0, f"{', '.join(deaf)} in {moment}" if deaf else "")

@@ -5,7 +5,7 @@ Rows name their code as "module:name", so that importing the table doesn't impor
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from egocache import plan
 from egocache.backbones.minicpm import sizes as minicpm_sizes
@@ -36,7 +36,7 @@ class Architecture:
 
 
 class EncoderSizes(NamedTuple):
-    width: int
+    width: int = 0  # 0 where it is only known once the encoder has been tried
     depth: int = 0  # it gives no hidden states
 
 
@@ -55,6 +55,10 @@ def _resnet_size(picture: tuple[int, int], frame_tokens: int) -> tuple[int, int]
     """ResNet takes any size. We choose the one that gives Qwen's grid, so that the two can be compared."""
     rows, columns = qwen_sizes.frame_grid(picture, frame_tokens)
     return rows * RESNET_STRIDE, columns * RESNET_STRIDE
+
+
+def _full_size(picture: tuple[int, int], _frame_tokens: int) -> tuple[int, int]:
+    return picture
 
 
 _CHECKPOINT = "egocache.backbones.checkpoint:open_checkpoint"
@@ -103,3 +107,18 @@ AUDIO_ENCODERS = {
 }
 VISUAL_ENCODERS = {"resnet50": Release(RESNET, EncoderSizes(2048), *_RESNET)}
 RELEASES = BACKBONES | AUDIO_ENCODERS | VISUAL_ENCODERS
+
+# The rows for encoders that the user brings, by the field of `Settings` that names one.
+FUNCTION, HUB = "function", "hf"
+# With an earshot, even the windows before the point of resuming hold their true sound.
+_HEARING: dict[str, Any] = {"streams": ("audio",), "earshot": 1}
+_SEEING: dict[str, Any] = {"streams": ("visual", "people"), "frame_size": _full_size, "fixed": ("frame_tokens",)}
+CUSTOM_ENCODERS = {
+    (field, name): Release(Architecture(name, f"egocache.backbones.{opener}", **own), EncoderSizes())
+    for field, name, opener, own in (
+        ("audio_encoder", FUNCTION, "function:Function", _HEARING),
+        ("audio_encoder", HUB, "hf:HubAudio", _HEARING),
+        ("visual_encoder", FUNCTION, "function:Function", _SEEING),
+        ("visual_encoder", HUB, "hf:HubVisual", _SEEING),
+    )
+}

@@ -68,6 +68,19 @@ class Weights(ABC):
     random = False
     width: int  # of its vectors
     depth = 0  # how many hidden states it has
+    reference_name = "stock"  # in the names of the audit's checks
+
+    def measure(self, pictures: Collection[Picture | None]) -> None:  # noqa: B027
+        """Find the width, and the grid for each size of picture, where the model's row doesn't give them."""
+
+    def grid(self, picture: Picture) -> tuple[int, int] | None:
+        """The rows and columns of tokens that were measured. None where the model's row has a rule for them."""
+        return None
+
+    def origin(self, settings: Settings) -> tuple[str | None, str | None]:
+        """The repository and revision that the weights came from, or None for a folder, and their licence."""
+        release = release_of(settings)
+        return None if settings.weights else f"{release.repository}@{release.revision}", release.licence
 
     def tokenize(self, text: str) -> list[int]:
         return []
@@ -91,9 +104,14 @@ class Weights(ABC):
             yield self._reference(device)
 
 
-def open_weights(settings: Settings) -> Weights:
-    """The weights of the one model that `settings` name. They are downloaded unless the settings give a folder."""
-    return resolve_name(release_of(settings).architecture.opener)(settings)
+def open_weights(settings: Settings, pictures: Collection[Picture | None] = ()) -> Weights:
+    """The weights of the one model that `settings` name. They are downloaded unless the settings give a folder.
+
+    `pictures` are the sizes of the frames that it will see.
+    """
+    weights: Weights = resolve_name(release_of(settings).architecture.opener)(settings)
+    weights.measure(pictures)
+    return weights
 
 
 @contextmanager

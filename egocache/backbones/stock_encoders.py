@@ -1,14 +1,17 @@
 """The local encoders' references. They share no preprocessing, windowing or pooling with `encoders`."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.signal import resample_poly
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.interface import NO_PAST, Past, Reference
+from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
 
 
 class StockEncoder(Reference):
@@ -59,3 +62,50 @@ class StockResnet(StockEncoder):
     def visual(self, frame: np.ndarray) -> Tensor:
         pixels = self._prepare(frame, do_resize=False, input_data_format="channels_last", return_tensors="pt")
         return self._model(pixels["pixel_values"].to(self._model.device)).last_hidden_state[0].movedim(0, -1).cpu()
+
+
+class StockHubAudio(Reference):
+    """One window at a time, with no batch round it."""
+
+    def __init__(self, processor: Any, model: Any, layer: int | None) -> None:
+        self._prepare, self._model, self._layer = processor, model, layer
+
+    @torch.inference_mode()
+    def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
+        rate = self._prepare.sampling_rate
+        sound = samples if rate == 16_000 else resample_poly(samples, rate, 16_000).astype(np.float32)
+        states = _alone(self._model, self._prepare(sound, sampling_rate=rate, return_tensors="pt"), self._layer)
+        if states.ndim == 3:
+            return states.mean((1, 2))
+        share = len(sound) / (getattr(self._prepare, "n_samples", None) or len(sound))
+        return states[torch.arange(len(states)) < share * len(states) - 1e-3].mean(0)
+
+
+class StockHubVisual(Reference):
+    """One frame at a time. It is told the grid, since transformers has no general way to say what that is."""
+
+    def __init__(self, processor: Any, model: Any, layer: int | None, grid: Callable[[Picture], Any]) -> None:
+        self._prepare, self._model, self._layer, self._grid = processor, model, layer, grid
+
+    @torch.inference_mode()
+    def visual(self, frame: np.ndarray) -> Tensor:
+        from transformers import ViTImageProcessor
+
+        planes, options = torch.from_numpy(frame).movedim(-1, 0), dict[str, Any](input_data_format="channels_first")
+        height, width = self._prepare(planes, **options)["pixel_values"][0].shape[1:]
+        resize = ViTImageProcessor(size={"height": height, "width": width}, do_rescale=False, do_normalize=False)
+        resize.resample = getattr(self._prepare, "resample", None) or resize.resample
+        small = resize(planes, **options)["pixel_values"][0]
+        options |= dict.fromkeys(("do_resize", "do_center_crop", "do_pad"), False)
+        states = _alone(self._model, self._prepare(small, return_tensors="pt", **options), self._layer)
+        rows, columns = self._grid(frame.shape[:2])
+        if states.ndim == 2:
+            return states[len(states) - rows * columns :].reshape(rows, columns, -1)
+        return states.permute(1, 2, 0) if states.shape[1:] == (rows, columns) else states
+
+
+def _alone(model: Any, inputs: Any, layer: int | None) -> Tensor:
+    taken = inspect.signature(model.forward).parameters
+    arguments = {name: value.to(next(model.parameters()).device) for name, value in inputs.items() if name in taken}
+    output = model(**arguments, output_hidden_states=True, return_dict=True)
+    return (output.last_hidden_state if layer is None else output.hidden_states[layer])[0].cpu()

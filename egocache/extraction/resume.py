@@ -4,21 +4,24 @@ import itertools
 import os
 from collections.abc import Callable, Collection, Generator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from egocache import plan
-from egocache.features.identity import can_pool, layouts
+from egocache.errors import EgocacheError
+from egocache.features.identity import Grid, can_pool, is_custom, layouts
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.media.prefetch import Background
+from egocache.media.video import is_large
 from egocache.recordings import Recording
 from egocache.settings import Settings, earshot_of, frame_size_of
 from egocache.store.files import Lock
-from egocache.store.folders import LocalFolder
+from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import CACHE_FILE, SHARD_BLOCKS, Stream
-from egocache.store.metadata import read_index
+from egocache.store.metadata import read_index, read_record
 from egocache.store.writer import RecordingWriter
 
 
@@ -67,10 +70,12 @@ class Claim:
     all_streams: Collection[str]
     lead_in: Callable[[int], int]
     decoders: Decoders
+    grid: Grid | None  # where this pass has a custom encoder to measure it on
 
     def __post_init__(self) -> None:
         self.todo: Future[Missing | None] = Future()  # None where another process holds the recording
-        self.blocks = Background(self._decode(self.decoders.next_in_line()), SHARD_BLOCKS)
+        ahead = 2 if is_large(frame_size_of(self.settings, self.recording.picture)) else SHARD_BLOCKS
+        self.blocks = Background(self._decode(self.decoders.next_in_line()), ahead)
 
     def close(self) -> None:
         self.blocks.close()
@@ -89,15 +94,34 @@ class Claim:
             blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)
             yield from read_blocks(self.recording, blocks, size, self.decoders, place, sound, earshot_of(self.settings))
 
+    def _grid(self, streams: Mapping[str, Stream]) -> Grid | None:
+        """The grid of a custom encoder's `visual` stream: as measured in its own pass, and else as it was stored."""
+        if not ("visual" in streams and is_custom(streams["visual"].settings) and self.recording.picture):
+            return None
+        record = None
+        with suppress(DamageError):
+            record = read_record(LocalFolder(self.root), self.recording.id, streams)
+        stored = record["streams"].get("visual", {}).get("grid") if record else None
+        if "visual" not in self.settings.streams:
+            return stored and (stored[0], stored[1])
+        if record and stored and record["picture"] == list(self.recording.picture) and tuple(stored) != self.grid:
+            raise EgocacheError(
+                f"{self.root}: holds a grid of {stored[0]} x {stored[1]} for {self.recording.id}, and "
+                f"{streams['visual'].backbone} now gives another; choose another folder for the cache"
+            )
+        return self.grid
+
     def _take(self) -> Missing | None:
         if not self.lock.take():
             return None
         streams = _current_streams(self.root)
+        grid = self._grid(streams)
         arrays = {
-            name: layouts(name, stream.backbone, stream.settings, stream.width, self.recording)
+            name: layouts(name, stream.backbone, stream.settings, stream.width, self.recording, grid)
             for name, stream in streams.items()
         }
-        writer = RecordingWriter(self.root, self.recording, streams, arrays, self.settings.streams, self.all_streams)
+        wanted = self.settings.streams
+        writer = RecordingWriter(self.root, self.recording, streams, arrays, wanted, self.all_streams, grid)
         missing = {name: writer.missing_shards(name) for name in self.settings.streams}
         from_tokens = writer.stored().is_finished("visual") and can_pool(streams)
         pool_again = missing.pop("people", []) if from_tokens else []

@@ -8,7 +8,7 @@ from egocache.backbones.interface import open_weights
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError, log
-from egocache.extraction.job import Summary, begin_cache, cache_path, extract, survey, with_dtype
+from egocache.extraction.job import Summary, begin_cache, extract, survey, with_dtype, with_encoders
 from egocache.recordings import Dataset
 from egocache.settings import Execution, Settings, by_model
 
@@ -56,7 +56,7 @@ def survey_for_jobs(
     inputs: Inputs, settings: Settings, out: Path | None, execution: Execution
 ) -> tuple[Settings, Dataset, Summary]:
     """The login node doesn't know the jobs' cards, so the dtype stays open unless something else decides it."""
-    root, on_cpu = cache_path(inputs, settings, out), list(execution.devices) == ["cpu"]
+    (settings, root), on_cpu = with_encoders(inputs, settings, out), list(execution.devices) == ["cpu"]
     settings = with_dtype(settings, root, "float32" if on_cpu else None)
     dataset, summary = survey(inputs, with_dtype(settings, root, "float32"), root)
     dtype = settings.dtype or ("bfloat16 from Ampere on, else float32" if settings.backbone else "float32")
@@ -92,7 +92,7 @@ def submit(
         begin_cache(dataset, settings, root)
     else:  # the first job begins it, in the dtype that suits its card
         for part in by_model(settings):
-            open_weights(part)
+            open_weights(part, [recording.picture for recording in dataset.recordings])
     optional = {"slurm_partition": slurm.partition, "slurm_account": slurm.account, "gpus_per_node": int(on_gpu)}
     executor.update_parameters(
         name="egocache",

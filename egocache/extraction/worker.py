@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 from egocache import plan
+from egocache.backbones.custom import OutputError
 from egocache.backbones.interface import Model, Weights
 from egocache.devices import device_name, running_on
-from egocache.errors import log
+from egocache.errors import EgocacheError, log
 from egocache.extraction.batching import Batcher, PendingRows
 from egocache.extraction.resume import Claim, Missing, shard_blocks
 from egocache.features.featurizer import Featurizer
@@ -65,8 +66,8 @@ class Worker:
         decoders = Decoders(job.cores, None if job.execution.plain else job.device.index)
 
         def claim(recording: Recording) -> Claim:
-            own = locks[recording.id]
-            return Claim(job.root, recording, own, job.settings, job.all_streams, self._batcher.lead_in, decoders)
+            own, grid = locks[recording.id], recording.picture and job.checkpoint.grid(recording.picture)
+            return Claim(job.root, recording, own, job.settings, job.all_streams, self._batcher.lead_in, decoders, grid)
 
         def extract_all(recordings: Sequence[Recording]) -> list[Recording]:
             with closing(started_ahead(claim, recordings, CLAIMS_AT_ONCE)) as claims:
@@ -119,6 +120,8 @@ class Worker:
                     self._write(self._store, todo, shard, before, batches)
             for shard in todo.pool_again:
                 self._write(self._pool_again, todo, shard)
+        except OutputError as error:
+            raise EgocacheError(f"{claim.recording.id}: {error}") from None
         except MediaError as error:
             log.warning(f"{claim.recording.id} failed: {error}")
             self._faults[claim.recording.id] = str(error)

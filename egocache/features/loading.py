@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from egocache.auditing.model import audit_before_use
+from egocache.backbones import FUNCTION, HUB
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import Model, Picture, Weights, open_weights
 from egocache.backbones.transformer.kernel_choice import why_not_fused
@@ -37,12 +38,17 @@ class Placement:
     batch: int  # blocks a pass
     memory: float  # about how many bytes it needs
     available: float  # infinite where that is unknown
+    architecture: str
 
     def __str__(self) -> str:
+        if self.architecture == FUNCTION:
+            return f"{self.model} is called with one NumPy array at a time, and its results are stored in float16."
         device = f"{self.device} ({device_name(self.device)})" if self.device.type == "cuda" else self.device
         where = {"cpu": "the CPU", "mps": "mps (untried)"}.get(self.device.type, device)
         has = f" of the {self.available / 1e9:.1f} GB there" if self.available < math.inf else ""
         text = f"{self.model} runs on {where} in {self.dtype}, with {self.kernels}. "
+        if self.architecture == HUB:  # whose size is not known here
+            return text.rstrip()
         text += f"It needs about {self.memory / 1e9:.0f} GB of memory{has}."
         if self.memory > self.available:
             text += " That may not fit; if it fails, choose a smaller backbone or a larger card."
@@ -54,7 +60,11 @@ class Placement:
 def place(settings: Settings, device: torch.device, execution: Execution, training: bool = False) -> Placement:
     """`settings` name one model and its dtype. Of a local checkpoint, only the headers are read."""
     sizes, stored_bytes = release_of(settings).sizes, 2
-    if settings.weights is not None and isinstance(checkpoint := open_weights(settings), Checkpoint):
+    if (
+        settings.backbone
+        and settings.weights is not None
+        and isinstance(checkpoint := open_weights(settings), Checkpoint)
+    ):
         sizes, stored_bytes = checkpoint.sizes, checkpoint.stored_bytes
     item = getattr(torch, str(settings.dtype)).itemsize
     tokens = (settings.context + 2) * settings.frame_tokens + 25 * settings.context + 350  # a block
@@ -75,8 +85,8 @@ def place(settings: Settings, device: torch.device, execution: Execution, traini
     budget, fixed = GPU_TOKEN_BUDGET if device.type == "cuda" else CPU_TOKEN_BUDGET, weights + OVERHEAD
     fitting = (size for size in BATCH_SIZES if size * tokens <= budget and fixed + size * a_block <= available)
     batch = execution.batch or next(fitting, 1)
-    memory = fixed + batch * a_block
-    return Placement(model_of(settings), device, str(settings.dtype), kernels, batch, memory, available)
+    memory, architecture = fixed + batch * a_block, release_of(settings).architecture.name
+    return Placement(model_of(settings), device, str(settings.dtype), kernels, batch, memory, available, architecture)
 
 
 def _count_weights(sizes: Layout, streams: Collection[str]) -> int:

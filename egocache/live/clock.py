@@ -17,7 +17,7 @@ from egocache.live.rows import Corners, Cutoff, RowMaker
 from egocache.media.audio import MAX_AMPLITUDE, MAX_LATENESS, Jitter, as_float
 from egocache.media.probe import MAX_RATE, MAX_SIDE, MIN_RATE
 from egocache.media.resample import CausalResampler
-from egocache.settings import Execution
+from egocache.settings import EncoderChoice, Execution
 from egocache.store.format import Stream
 
 GAP = Fraction(1)  # seconds without sound that start a new recording
@@ -44,6 +44,8 @@ class LiveFeatures:
         boxes: bool = False,
         weights: str | Path | None = None,
         adapter: str | Path | None = None,
+        audio_encoder: EncoderChoice = None,
+        visual_encoder: EncoderChoice = None,
         execution: Execution | None = None,
     ) -> None:
         """`picture` is the frames' height and width. Without `boxes`, people are pooled from whole frames."""
@@ -51,9 +53,11 @@ class LiveFeatures:
             raise EgocacheError(f"a rate of {rate} Hz: give a whole number from {MIN_RATE} to {MAX_RATE}")
         if picture is not None and (len(picture) != 2 or not all(1 <= side <= MAX_SIDE for side in picture)):
             raise EgocacheError(f"a picture of {picture}: give a height and a width, up to {MAX_SIDE}")
-        self._rate, self._picture, self._boxed = int(rate), picture, boxes
-        parts = settings_for(streams, weights=weights, adapter=adapter)
-        self._rows = RowMaker(streams, parts, picture, execution or Execution())
+        self._rate, self._picture, self._boxed = int(rate), picture and (picture[0], picture[1]), boxes
+        parts = settings_for(
+            streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
+        )
+        self._rows = RowMaker(streams, parts, self._picture, execution or Execution())
         self._frames: deque[tuple[Fraction, Frame]] = deque()
         self._boxes: deque[tuple[Fraction, Mapping[Hashable, Corners]]] = deque()
         self._restart(Fraction(0))

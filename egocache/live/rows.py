@@ -56,7 +56,7 @@ class RowMaker:
     def _load(self, settings: Settings, plain: bool) -> tuple[Settings, Model, np.ndarray | None]:
         """Load one model, and set aside room for one block's frames at its size."""
         log.info(place(settings, self._device, Execution(batch=1, plain=plain)))
-        require_same(self._streams, settings, checkpoint := open_weights(settings), "the run")
+        require_same(self._streams, settings, checkpoint := open_weights(settings, [self._picture]), "the run")
         model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
         if self._device.type == "cuda" and settings.backbone and not plain:
             model = GraphedModel(model)

@@ -21,12 +21,18 @@ from egocache.media.prefetch import Background, started_ahead
 from egocache.recordings import MediaError, VideoSource
 
 FRAMES_AHEAD = 128  # a little over a one-minute file, so that several can decode at once
+# A custom encoder gets frames at full size, and few of those fit in memory. No other model's are so large.
+LARGE_PIXELS, LARGE_AHEAD = 800_000, 8
 MAX_LANES, GPU_LANES = 16, 7  # files or pieces decoded at once
 SPARE_DECODERS = 3  # each holds about 100 MB, also in a recording that waits its turn
 MAX_THREADS = 16
 GPU_ERRORS = (MediaError, RuntimeError)  # FFmpeg's; PyAV's and PyTorch's
 
 SmallFrame = tuple[Fraction, np.ndarray]  # a frame's time in the recording, and its small upright picture
+
+
+def is_large(size: tuple[int, int] | None) -> bool:
+    return size is not None and size[0] * size[1] > LARGE_PIXELS
 
 
 def read_slots(
@@ -138,7 +144,8 @@ class _FrameReader:
                         return
                     yield frame
 
-        return started_ahead(lambda part: Background(in_turn(*part), FRAMES_AHEAD), enumerate(parts), self.lanes)
+        ahead = LARGE_AHEAD if is_large(self.size) else FRAMES_AHEAD
+        return started_ahead(lambda part: Background(in_turn(*part), ahead), enumerate(parts), self.lanes)
 
 
 def _joined_at_seams(parts: Iterable[Iterator[SmallFrame]]) -> Iterator[SmallFrame]:

@@ -46,25 +46,33 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
             f"{root}: was made by a release that computed these features differently, so nothing can be added to it. "
             "It still opens and trains heads; to extract again, choose another folder for the cache"
         )
+    for name, own in settings.items():
+        if index.streams[name].settings.get("code") not in (None, own.get("code")) and "code" in own:
+            raise EgocacheError(
+                f"{root}: its {name} stream was made by {index.streams[name].backbone}, and this is other code. "
+                "Give the function as it was then, or choose another folder for the cache"
+            )
     if differences:
         heading = f"{root}: was made with other settings; match them or choose another folder for the cache"
         raise EgocacheError("\n".join([heading, *differences]))
     return index
 
 
-def stored_dtype(root: Path, backbone: str, streams: Collection[str]) -> str | None:
-    """The dtype in which a cache there began any of these streams with this backbone."""
+def begun_streams(root: Path, backbone: str, streams: Collection[str]) -> list[Stream]:
+    """Those of these streams that a cache there began with this model."""
     try:
         begun = read_index(LocalFolder(root)).streams if (root / format.CACHE_FILE).is_file() else {}
     except DamageError:
-        return None
-    own = (stream for name, stream in begun.items() if name in streams and stream.backbone == backbone)
-    return next((stream.settings.get("dtype") for stream in own), None)
+        return []
+    return [stream for name, stream in begun.items() if name in streams and stream.backbone == backbone]
 
 
 def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) -> None:
     with lock(root, INDEX_LOCK):
         old = check_destination(root, dataset, {name: stream.settings for name, stream in streams.items()})
+        for name in streams.keys() & (old.streams if old else ()):
+            if old and (then := old.streams[name].width) != (now := streams[name].width):
+                raise EgocacheError(f"{root}: its {name} stream has a width of {then}, and would now have {now}")
         inputs = dict.fromkeys(dataset.faults) | {each.id: glance_at(each)["inputs_id"] for each in dataset.recordings}
         streams, unknown = ({**streams, **old.streams}, old.unknown) if old else (streams, {})
         new = Index(dataset.name, dataset.synthetic, dataset.licence, streams, dict(sorted(inputs.items())), unknown)

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from egocache.features.identity import is_custom
 from egocache.plan import MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
 from egocache.recordings import MAX_TRACKS, SPLITS, covered
+from egocache.store.format import Stream
 from egocache.store.reader import Cache, CachedRecording
 from egocache.wording import counted, format_size
 
 SHARES = "{wearer:9.1%}{others:9.1%}{background:12.1%}"
+HASHES = ("weights", "code", "adapter_saw")  # too long for the table of streams
 NOT_AUDITED = {
     "skipped": "NOT AUDITED in {}, which were extracted without it",
     "incomplete": "NOT AUDITED in {}, because transformers failed as the reference",
@@ -48,19 +51,17 @@ def describe(cache: Cache, recordings: bool = False) -> str:
         f"origin    {cache.dataset}" + ", SYNTHETIC sample data" * cache.synthetic,
         f"licence   media: {cache.licence or ('none' if cache.synthetic else 'unknown; ask whoever recorded it')}",
         *dict.fromkeys(f"licence   weights: {stream.licence}" for stream in streams if stream.licence),
-        *dict.fromkeys(
-            f"weights   {s.backbone}, from {s.source}" + ": RANDOM WEIGHTS, so scores mean nothing" * s.random_weights
-            for s in streams
-        ),
+        *dict.fromkeys(map(_made_by, streams)),
         f"state     {state if unfinished else 'finished'}",
-        *(f"audit     {line}" for line in _audits(known["audits"], len(cache.recordings))),
+        *(f"audit     {line}" for line in _audits(known["audits"], cache)),
     ]
     if "people" in cache.streams and (whole := sum(each["pooling"] == "whole-frame" for each in known["recordings"])):
         lines.append(f"pooling   whole frames in {counted(whole, 'recording')}, which had no box file")
 
     lines += ["", f"{'stream':8}{'id':34}{'width':7}settings"]
     for stream in streams:
-        given = {key: value for key, value in stream.settings.items() if key not in ("weights", "adapter_saw")}
+        hidden = (*HASHES, *["frame_tokens"] * is_custom(stream.settings))  # it has no effect on a custom encoder
+        given = {key: value for key, value in stream.settings.items() if key not in hidden}
         shown = (f"{key}={value!r}" for key, value in given.items() if value is not None)
         lines.append(f"{stream.name:8}{stream.id:34}{stream.width:<7}{' '.join(shown)}")
 
@@ -73,6 +74,13 @@ def describe(cache: Cache, recordings: bool = False) -> str:
     lines += ["", *_recordings_table(known["recordings"])] if recordings else []
     # A cache may come from a stranger, and a terminal obeys control characters.
     return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
+
+
+def _made_by(stream: Stream) -> str:
+    if "code" in stream.settings:
+        return f"function  {stream.backbone}, whose source has the SHA-256 {stream.settings['code']!s:.16}"
+    warning = ": RANDOM WEIGHTS, so scores mean nothing" * stream.random_weights
+    return f"weights   {stream.backbone}, from {stream.source}{warning}"
 
 
 def _boxes_row(boxes: dict[str, Any] | None) -> str:
@@ -94,11 +102,13 @@ def _recordings_table(recordings: list[dict[str, Any]]) -> Iterator[str]:
         yield f"{each['id']:{width}}  {each['split']:5}{minutes:9.2f}  {labels:8}{boxes:7}{finished:10}{each['group']}"
 
 
-def _audits(counts: Counter[str], recordings: int) -> list[str]:
+def _audits(counts: Counter[str], cache: Cache) -> list[str]:
     if counts.keys() == {"passed"}:
-        return ["passed: the model agreed with stock transformers before every extraction"]
+        found = {False: "the model agreed with stock transformers", True: "the function repeated its results"}
+        kinds = sorted({"code" in stream.settings for stream in cache.streams.values()})
+        return [f"passed: {' and '.join(found[kind] for kind in kinds)} before every extraction"]
     return [
-        f"{words.format(f'{counts[outcome]} of {recordings} recordings')}; `egocache audit` can check them"
+        f"{words.format(f'{counts[outcome]} of {len(cache.recordings)} recordings')}; `egocache audit` can check them"
         for outcome, words in NOT_AUDITED.items()
         if counts[outcome]
     ]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from egocache.errors import EgocacheError
 from egocache.recordings import MAX_CUTOFFS, SPLITS
@@ -18,6 +18,7 @@ from egocache.wording import explain_path
 
 MAX_JSON_BYTES, MAX_FILE_BYTES = 64 * 10**6, 2 * 10**9
 MAX_RECORDINGS, MAX_WIDTH, MAX_LAYERS, MAX_NAME = 100_000, 16_384, 256, 1000
+MAX_GRID_TOKENS = 2**16
 MAX_RANK, MAX_DEPTH = 8, 4  # of a later release's arrays, and of the paths of its other files
 NAME = re.compile(r"[a-z][a-z0-9_-]{0,99}")  # of a stream or an array
 FILE_NAME = re.compile(
@@ -62,6 +63,7 @@ class _StreamEntry(TypedDict):
     id: str
     arrays: dict[str, int]
     provenance: list[dict[str, Any]]
+    grid: NotRequired[tuple[int, int]]
 
 
 class _RecordingFile(TypedDict):
@@ -201,6 +203,8 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
                 for rank in own["arrays"].values():
                     within("an array's number of dimensions", rank, 1, MAX_RANK)
                 continue
+            rows, columns = own.get("grid", (1, 1))
+            within("the number of tokens a frame", rows * max(0, columns), 1, MAX_GRID_TOKENS)
             least, most = (ranks(format.array_layouts(name, 1, 1, 1, *rest)) for rest in ((None, 0), ((1, 1), 1)))
             if not least.items() <= own["arrays"].items() <= most.items():
                 raise Malformed(f"the {name} stream has other arrays than it should")

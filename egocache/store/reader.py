@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Speech
 from egocache.store import format, metadata
@@ -146,7 +145,7 @@ class CachedRecording:
         stream, free = self._stream_of[array.name], (*array.shape[1:], 1, 1)
         grid = (free[0], free[1]) if array.name == "visual" else (1, 1)
         tracks = free[0] if array.name.startswith("person") else 1
-        within("the number of tokens a frame", grid[0] * grid[1], 1, MAX_FRAME_TOKENS)
+        within("the number of tokens a frame", grid[0] * grid[1], 1, metadata.MAX_GRID_TOKENS)
         within("the number of tracks", tracks, 1, MAX_TRACKS)
         layers = stream.settings["layers"] if stream.name == "global" else 0
         layout = format.array_layouts(stream.name, stream.width, self.cutoffs, layers, grid, tracks)[array.name]

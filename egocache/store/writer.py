@@ -39,10 +39,12 @@ class RecordingWriter:
         layouts: Mapping[str, Mapping[str, ArrayLayout]],
         wanted: Collection[str],
         remade: Collection[str] = (),
+        grid: tuple[int, int] | None = None,
     ) -> None:
         """`streams` and `layouts` cover every stream of the cache that this release knows.
 
         `wanted` are those to begin if absent, and `remade` any others that the same command makes in another pass.
+        A custom encoder's `grid` is recorded, so that a later command can add a stream without running that encoder.
         """
         self.recording, self._streams = recording, streams
         self._folder = root / "recordings" / format.folder_name(recording.id)
@@ -65,6 +67,8 @@ class RecordingWriter:
             for name in streams
             if name in kept or name in wanted
         }
+        if grid and "visual" in record["streams"]:
+            record["streams"]["visual"] = record["streams"]["visual"] | {"grid": list(grid)}
         self._layouts = {array: layout for name in record["streams"] for array, layout in layouts[name].items()}
         record["streams"] |= foreign
         valid = {array for entry in kept.values() for array in entry["arrays"]}

@@ -21,7 +21,7 @@ class StudyCache:
     """One cache that a study needs, with the streams that its arms read from it."""
 
     path: Path
-    settings: egocache.Settings
+    settings: Any  # the `egocache.Settings` that make it, or None for a cache that is taken as it is
     streams: set[str] = field(default_factory=set)
 
     @property

@@ -19,10 +19,12 @@ from heads.wording import blaming
 
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
 FEATURE_KEYS = ("backbone", "audio_encoder", "visual_encoder", "refresh", "context", "frame_tokens", "query", "dtype")
+CODE_KEYS = ("fusion", "audio_encoder", "visual_encoder")
 KEY_TYPES: dict[str, Any] = {
     **{key: get_type_hints(egocache.Settings)[key] for key in FEATURE_KEYS},
     **get_type_hints(Settings),
     **get_type_hints(Tuning),
+    **dict.fromkeys(CODE_KEYS, str),
     **{"audio_backbone": str, "visual_backbone": str, "gated": bool},
     **{"of": str, "counterfactual": str, "amount": float, "lora": bool},
 }

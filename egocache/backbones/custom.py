@@ -1,0 +1,123 @@
+"""What the user's functions and `hf:` models share: each window or frame goes in alone, and each result is checked."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egocache import plan
+from egocache.backbones.interface import Model, Picture, Weights
+from egocache.backbones.transformer.ops import Ops
+from egocache.errors import EgocacheError, log
+from egocache.plan import FramePair, Sound
+from egocache.settings import Settings, model_of
+from egocache.store.format import SHARD_ROWS
+from egocache.store.metadata import MAX_FILE_BYTES, MAX_GRID_TOKENS, MAX_WIDTH
+
+USUAL_PICTURE = 360, 640  # tried where no recording has video
+FLOAT16 = np.finfo(np.float16)
+Shape = tuple[int, ...]
+
+
+class OutputError(EgocacheError):
+    """An encoder gave something that can't be stored. Whoever knows the recording adds its name."""
+
+
+def noise_for(picture: Picture | None, seed: int = 0) -> np.ndarray:
+    """A frame of that size, or else a second of sound."""
+    random = np.random.default_rng(seed)
+    if picture:
+        return random.integers(0, 256, (*picture, 3), np.uint8)
+    return random.uniform(-0.5, 0.5, plan.SAMPLE_RATE).astype(np.float32)
+
+
+class CustomEncoder(Weights):
+    """No table knows its width or its grid, so they are found by trying it on noise."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.name, self.hears = model_of(settings), "audio" in settings.streams
+        self._shapes: dict[Picture | None, Shape] = {}  # of one result, by the size of the picture
+        self._warned = False
+
+    @abstractmethod
+    def _encode(self, inputs: Sequence[np.ndarray], device: torch.device) -> Sequence[np.ndarray]:
+        """Each window of samples to [width], or each frame to [rows, columns, width]."""
+
+    def measure(self, pictures: Collection[Picture | None]) -> None:
+        tried: list[Picture | None] = [None] if self.hears else [*filter(None, pictures)] or [USUAL_PICTURE]
+        for picture in dict.fromkeys(tried):
+            what = f"a test frame of {picture[1]} x {picture[0]} pixels" if picture else "a test second of noise"
+            (result,) = self._encode([noise_for(picture)], torch.device("cpu"))
+            self._require_storable(result.shape, what)
+            if self._shapes and result.shape[-1] != self.width:
+                raise OutputError(
+                    f"{self.name} gave vectors of {result.shape[-1]} numbers for {what}, and of {self.width} for a "
+                    "picture of another size. The grid may follow the picture's size, but the width must not"
+                )
+            self._shapes[picture], self.width = result.shape, result.shape[-1]
+        if self.hears:
+            (result,) = self._encode([noise_for(None)[: plan.STEP_SAMPLES]], torch.device("cpu"))
+            self._require_shape(result, None, "a test window of 0.2 s, which is how a recording starts")
+
+    def grid(self, picture: Picture) -> tuple[int, int] | None:
+        return None if self.hears else (self._shapes[picture][0], self._shapes[picture][1])
+
+    def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
+        def run(inputs: list[np.ndarray], picture: Picture | None, places: list[str]) -> Tensor:
+            results = self._encode(inputs, ops.device)
+            for given, result, place in zip(inputs, results, places, strict=True):
+                self._require_shape(result, picture, place)
+                self._require_finite(result, given, place)
+            return ops.upload(np.stack(results).astype(np.float32))
+
+        def hear(samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Sequence[Tensor]:
+            steps = samples.reshape(-1, plan.STEP_SAMPLES)
+            windows = [steps[sound.start - first_step : sound.stop - first_step].ravel() for sound in sounds]
+            places = [f"the sound before {sound.stop / plan.STEPS_PER_SECOND:g} s" for sound in sounds]
+            return run(windows, None, places).split(1)
+
+        def see(frames: np.ndarray, first_slot: int, pairs: Sequence[FramePair]) -> Tensor:
+            places = [f"the frame at {pair.first / plan.SLOTS_PER_SECOND:g} s" for pair in pairs]
+            return run([frames[pair.first - first_slot] for pair in pairs], frames.shape[1:3], places)
+
+        model = Model()
+        model.ops, model.hear, model.see = ops, hear, see
+        return model
+
+    def _require_storable(self, shape: Shape, what: str) -> None:
+        gave = f"{self.name} gave the shape {list(shape)} for {what}"
+        if len(shape) != (1 if self.hears else 3) or not all(shape):
+            vector = "one vector, [width]. A single number x is [x]"
+            grid = "a grid, [rows, columns, width]. One vector v for the whole frame is v[None, None]"
+            raise OutputError(f"{gave}, and must give {vector if self.hears else grid}")
+        most = MAX_FILE_BYTES // (FLOAT16.dtype.itemsize * SHARD_ROWS["frame_time"]) - 100  # leaves room for checksums
+        if shape[-1] > MAX_WIDTH or np.prod(shape[:-1]) > MAX_GRID_TOKENS or np.prod(shape) > most:
+            raise OutputError(
+                f"{gave}. A cache holds at most {MAX_WIDTH:,} numbers in a vector, {MAX_GRID_TOKENS:,} vectors in a "
+                f"grid and {most:,} numbers for a frame"
+            )
+
+    def _require_shape(self, result: np.ndarray, picture: Picture | None, place: str) -> None:
+        if result.shape != (expected := self._shapes[picture]):
+            raise OutputError(
+                f"{self.name} gave the shape {list(result.shape)} for {place}, and {list(expected)} for "
+                f"{'a test frame of the same size' if picture else 'a test second of noise'}. Its shape must not change"
+            )
+
+    def _require_finite(self, result: np.ndarray, given: np.ndarray, place: str) -> None:
+        if not np.isfinite(result).all():
+            blank = f", which is {'digital silence' if self.hears else 'black'}, as a hole in the media also is"
+            raise OutputError(f"{self.name} gave NaN or infinity for {place}{'' if given.any() else blank}")
+        if (largest := np.abs(result).max()) > FLOAT16.max:
+            raise OutputError(
+                f"{self.name} gave {largest:g} for {place}, and a cache's float16 holds at most {FLOAT16.max:,.0f}. "
+                "Scale the values down, or take their logarithm"
+            )
+        if 0 < largest < FLOAT16.smallest_normal and not self._warned:
+            self._warned = True
+            log.warning(
+                f"{self.name} gave nothing above {largest:.2g} for {place}, and a cache's float16 keeps few digits of "
+                "such small values. Scale them up, or take their logarithm"
+            )
