@@ -4,6 +4,7 @@ from .auditing.checks import Check as Check
 from .backbones.checkpoint import write_random_weights as write_random_weights
 from .command_line import CommandLine as CommandLine
 from .datasets import Inputs as Inputs
+from .datasets.text import read_rows as read_rows
 from .devices import choose_device as choose_device
 from .errors import EgocacheError as EgocacheError
 from .extraction.job import RecordingLabels as RecordingLabels
@@ -31,5 +32,9 @@ from .store.transfer import merge as merge
 from .store.verification import verify as verify
 from .tuning import Tunable as Tunable
 from .tuning import TuningPass as TuningPass
+from .user_code import Code as Code
+from .user_code import load_code as load_code
+from .user_code import names_code as names_code
+from .user_code import running as running
 from .wording import counted as counted
 from .wording import explain_path as explain_path

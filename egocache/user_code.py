@@ -22,6 +22,7 @@ import numpy as np
 
 from egocache.errors import EgocacheError
 
+STANDARD_LIBRARY = Path(ast.__file__).parent
 CONSTANTS = (int, float, str, bytes, tuple, type(None))
 
 
@@ -200,7 +201,8 @@ def _neighbours(module: ModuleType, statement: ast.AST) -> Iterator[tuple[Module
             wanted = {base: None if "*" in taken else taken} | {f"{base}.{name}": None for name in wanted}
         for name, names in wanted.items():
             top, folder = name.partition(".")[0], Path(str(module.__file__)).parent
-            beside = folder.name != "site-packages" and any((folder / f"{top}{end}").exists() for end in (".py", ""))
+            is_library = folder.name in ("site-packages", "dist-packages") or folder == STANDARD_LIBRARY
+            beside = not is_library and any((folder / f"{top}{end}").exists() for end in (".py", ""))
             is_own = top == package.partition(".")[0] if package else beside
             if is_own and top not in ("egocache", "heads") and (found := _unloaded(name)):
                 yield found, names

@@ -11,6 +11,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "fit": training.fit,
     "info": results.info,
     "eval": results.evaluate,
+    "score": results.score,
+    "pairs": results.pairs,
     "compare": results.compare,
     "report": results.report,
     "study": training.study,

@@ -1,6 +1,8 @@
 """`evaluate`: score a run's heads and thresholds on a cache. Nothing is trained or chosen."""
 
 import hashlib
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from heads.devices import within_memory
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import Run, as_run, record_of
 from heads.runs.outputs import Reservation
-from heads.runs.weights import count_seen, head_bytes, load_head, require_heads, require_same_streams
+from heads.runs.weights import count_seen, head_bytes, load_head, require_same_streams, shapes_of, with_code
 from heads.runs.writer import describe, provenance, truth_of, write_results
 from heads.settings import Execution, Splits
 from heads.training.inference import forecast
@@ -31,11 +33,16 @@ def evaluate(
     amount: float | None = None,
     audio_from: str | Path | None = None,
     visual_from: str | Path | None = None,
+    with_: str | Path | Iterable[str | Path] = (),
+    fusion: object = None,
     execution: Execution | None = None,
 ) -> Run:
-    """Score a fitted run on a split of a cache (default: the one it was scored on), and write that as a new run."""
-    run = as_run(run)
-    planned = PlannedEvaluation(run, CachePaths(features, audio_from, visual_from), split, counterfactual, amount)
+    """Score a fitted run on a split of a cache (default: the one it was scored on), and write that as a new run.
+
+    If the run's head is a user's own, name its code as `fusion`.
+    """
+    run, paths = with_code(as_run(run), fusion), CachePaths.given(features, audio_from, visual_from, with_)
+    planned = PlannedEvaluation(run, paths, split, counterfactual, amount)
     suffix = planned.counterfactual or f"on {Path(features).resolve().name}"
     default = Path("runs", f"{run.path.resolve().name}-{str(suffix).replace(' ', '-', 1)}")
     with reserve_run(out, default, planned.record) as reservation:
@@ -48,11 +55,12 @@ class PlannedEvaluation:
     def __init__(self, run: Run, paths: CachePaths, split: str | None, kind: str | None, amount: float | None) -> None:
         if (split := split or run.settings.eval) not in (*SPLITS, "all"):
             raise EgocacheError(f"--eval {split}: choose from {', '.join(reversed(SPLITS))}, all")
-        require_heads(run)
         self._settings, self._cache = run.settings, paths.main
         self.counterfactual = change = choose_counterfactual(kind, amount, run.settings)
         splits = Splits((), (), SPLITS if split == "all" else (split,))
-        self._corpus = corpus = open_corpus(paths, run.settings, splits, arrays_for(change))
+        corpus = open_corpus(paths, run.settings, splits, arrays_for(change))
+        trained = {key: shape for key, shape in shapes_of(run).items() if key == "grid"}
+        self._corpus = corpus = replace(corpus, shapes={**corpus.shapes, **trained})
         if change and not run.thresholds:
             log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
         require_same_streams(run, corpus.streams, paths.main)

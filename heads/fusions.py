@@ -1,22 +1,50 @@
 """The table of fusions. A fusion is one system that `--fusion` names: which features it reads, and with which head.
 
-To add one, write its reader and its head, and add a row here. No other code looks at a fusion's name.
+To add one, write its reader and its head, and add a row here. No other code looks at a fusion's name. A user's own
+head gets a row from `own_row`, and that row travels with its name, as a `CustomFusion`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
+
+from egocache import Code, EgocacheError
+from egocache.constants import STEPS_PER_SECOND, STREAM_OF
 
 CUTOFF_ARRAYS = ("global", "audio", "pooled")  # the arrays that hold one vector for each cutoff
 VISION_ARRAYS = frozenset({"visual", "pooled", "person", "person_valid"})
 BOX_ARRAYS = frozenset({"person", "person_valid"})  # the arrays that only a recording with boxes has
-MAX_SECONDS = 600
+READABLE = (*CUTOFF_ARRAYS, "visual", "person")  # what a user's head may read
+MAX_SECONDS, MAX_PEOPLE_SECONDS = 600, 30
+# An array of a `--with` cache has that cache's number after its name. The main cache is the first.
+ADDED = re.compile(r"(audio|visual|pooled|people)(_[1-9]\d?)")
+
+
+def split_added(name: str) -> tuple[str, str]:
+    """The name of an array or stream in its own cache, and its suffix: "audio_2" gives "audio" and "_2"."""
+    return (found[1], found[2]) if (found := ADDED.fullmatch(name)) else (name, "")
+
+
+def stream_of(array: str) -> str:
+    stored, suffix = split_added(array)
+    return STREAM_OF[stored] + suffix
+
+
+def vector_arrays(arrays: Sequence[str]) -> list[str]:
+    """Those that a head gets as one vector for each cutoff."""
+    return [array for array in arrays if array in CUTOFF_ARRAYS or ADDED.fullmatch(array)]
 
 
 def lazy(name: str, **options: Any) -> Callable[..., Any]:
     """Stand in for `heads.MODULE:NAME` with these options. It is imported when called, so the table needs no torch."""
-    return lambda *arguments: resolve_name(f"heads.{name}")(*arguments, **options)
+    return partial(_call, name, **options)
+
+
+def _call(name: str, *arguments: Any, **options: Any) -> Any:
+    return resolve_name(f"heads.{name}")(*arguments, **options)
 
 
 READ_VECTORS, FUSED_HEAD = lazy("batches.readers:read_vectors"), lazy("models.fused:FusedHead")
@@ -27,7 +55,7 @@ class Fusion:
     summary: str
     arrays: tuple[str, ...]  # the arrays of a cache that it reads
     reader: Callable[..., Any] = READ_VECTORS  # takes a `RecordingView`, gives `HeadInputs`
-    model: Callable[..., Any] = FUSED_HEAD  # takes the settings and the shapes, gives a `Head`
+    model: Callable[..., Any] = FUSED_HEAD  # takes the settings and the shapes, gives a `FusionHead`
     # The settings that it takes besides those of every fusion. `hold`, `layers` and `audio_delay` go with the arrays.
     options: tuple[str, ...] = ("loss",)
     history: float | None = None  # the default of `--history`, in seconds; None if it doesn't take that option
@@ -36,6 +64,54 @@ class Fusion:
     averages_frames: bool = False  # it reads only the mean of a frame's tokens, so a live session keeps only that
     has_attention: bool = False  # its runs store the attention over visual tokens
     reads_labels: bool = False  # it is given past speech labels, so it can't be deployed
+    reads_grid: bool = False  # its visual tokens keep their rows and columns
+    added: tuple[str, ...] = ()  # the arrays of `--with` caches, such as "audio_2"
+    standardised: tuple[str, ...] = ()  # the arrays that a user's function made, whose entries have units of their own
+    source: str | None = None  # for a user's head, the hash of its code
+    code: Code | None = None  # that code, once the user has named it
+    outside: bool = False  # its predictions were made outside egocache, so they may have used the future
+
+
+class CustomFusion(str):
+    """A fusion's name together with a row that is not in the table."""
+
+    row: Fusion
+
+    @classmethod
+    def of(cls, name: str, row: Fusion) -> str:
+        if FUSIONS.get(name) == row:
+            return str(name)
+        (named := cls(name)).row = row
+        return named
+
+    def __deepcopy__(self, memo: object) -> "CustomFusion":
+        return self
+
+
+def has_row(fusion: object) -> bool:
+    return isinstance(fusion, CustomFusion) or fusion in FUSIONS
+
+
+def row_of(fusion: str) -> Fusion:
+    return fusion.row if isinstance(fusion, CustomFusion) else FUSIONS[fusion]
+
+
+def own_row(reads: Any, history: Any, source: str | None = None, code: Code | None = None) -> Fusion:
+    """The row of a user's head, from its `reads` and `history`."""
+    arrays = (reads,) if isinstance(reads, str) else tuple(reads) if isinstance(reads, Sequence) else ()
+    if not arrays or any(array not in READABLE for array in arrays):
+        raise EgocacheError(f"reads is {reads!r:.80}; name one or more of {', '.join(READABLE)}")
+    most = MAX_PEOPLE_SECONDS if "person" in arrays else MAX_SECONDS
+    if history is not None and not (isinstance(history, int | float) and 1 / STEPS_PER_SECOND <= history <= most):
+        raise EgocacheError(f"history is {history!r:.80}; give 0.2 to {most} seconds, or None for the latest row alone")
+    arrays = tuple(dict.fromkeys(arrays))
+    reader, model = lazy("batches.readers:read_rows"), lazy("models.own:OwnHead")
+    row = Fusion(f"A user's own head, which reads {', '.join(arrays)}.", arrays, reader, model, history=history)
+    return replace(row, max_history=most, reads_grid=True, source=source, code=code)
+
+
+def outside_row(reads_labels: bool) -> Fusion:
+    return Fusion("It was made by another program.", (), options=(), reads_labels=reads_labels, outside=True)
 
 
 GLOBAL_AND_AUDIO = ("global", "audio")
@@ -59,7 +135,7 @@ def _people(summary: str, merge: str | None = None, each_hears: bool = False) ->
         _with_branch("people:PeopleBranch", merge=merge, each_hears=each_hears),
         GATED if merge == "first" else (*GATED, "asd_weight"),
         history=8,
-        max_history=30,
+        max_history=MAX_PEOPLE_SECONDS,
         lookback=2,  # a track's age at the start of the history reaches as far back again
     )
 
@@ -114,3 +190,4 @@ FUSIONS = {
     "privileged-per-person": _privileged("Adds which people in view spoke in the last second."),
     "privileged-aggregate": _privileged("Adds whether anyone in view spoke in the last second.", merged=True),
 }
+FUSION_CHOICES = (*FUSIONS, "FILE.py:NAME", "module:NAME")

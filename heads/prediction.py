@@ -3,7 +3,7 @@
 import csv
 import tempfile
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from heads.batches.feed import Feed
 from heads.devices import for_the_backbone, with_device, within_memory
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
-from heads.live.agent import Agent, note_channel
+from heads.live.agent import Agent, StreamSet, note_channel
 from heads.live.session import Decision
 from heads.reporting.figures import COLOURS, WIDTH, styled
 from heads.reporting.table import printable
@@ -45,10 +45,17 @@ def predict(
     recall: int = DEFAULT_RECALL,
     weights: str | Path | None = None,
     adapter: str | Path | None = None,
+    fusion: object = None,
+    audio_encoder: object = None,
+    visual_encoder: object = None,
     execution: Execution | None = None,
 ) -> list[Decision]:
-    """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it."""
-    agent, execution = Agent(run, seed, recall, adapter), with_device(execution)
+    """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it.
+
+    `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
+    """
+    agent, execution = Agent(run, fusion, seed, recall), with_device(execution)
+    sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
     for path in filter(None, (media, audio, boxes)):
         if not Path(path).is_file():
             raise EgocacheError(f"{path}: is not a file to forecast from. {egocache.explain_path(path)}")
@@ -66,12 +73,8 @@ def predict(
     ):
         if reservation:
             outputs.require_ours(_files_of_forecast(reservation.output).values(), _files_as_written(reservation.output))
-        manifest = Path(scratch, "manifest.csv")
-        with manifest.open("w", encoding="utf-8", newline="") as file:
-            paths = (path and Path(path).absolute() for path in files.values())
-            csv.writer(file, quoting=csv.QUOTE_ALL).writerows([["id", *files], ["media", *paths]])
-        inputs = egocache.Inputs(manifest=manifest, channel=channel)
-        forecasts = _extract_and_forecast(agent, inputs, Path(scratch, "cache"), weights, execution)
+        inputs = egocache.Inputs(recordings=[{"id": "media", **files}], channel=channel)
+        forecasts = _extract_and_forecast(agent, sets, inputs, Path(scratch), execution)
         decisions = [
             Decision(number / STEPS_PER_SECOND, scores, agent.controller.act(number, float(scores[0, WEARER])))
             for number, scores in enumerate(forecasts, 1)
@@ -82,18 +85,21 @@ def predict(
 
 
 def _extract_and_forecast(
-    agent: Agent, inputs: egocache.Inputs, folder: Path, weights: str | Path | None, execution: Execution
+    agent: Agent, sets: Mapping[str, StreamSet], inputs: egocache.Inputs, scratch: Path, execution: Execution
 ) -> np.ndarray:
     settings, device = agent.run.settings, egocache.choose_device(execution.device)
     # These weights were already audited when the run's features were extracted.
-    extracting = for_the_backbone(replace(execution, audit=False))
-    for part in egocache.settings_for(agent.streams, weights=weights, adapter=agent.adapter):
-        if faults := egocache.extract(inputs, part, folder, execution=extracting).faults:
-            raise EgocacheError(faults["media"])
-    cache = egocache.open_cache(folder)
-    require_same_streams(agent.run, cache.streams, weights or "the model", quietly=True)
-    recording = cache.recordings["media"]
-    sources = {array: recording for array in settings.arrays if array in recording.arrays}
+    extracting, sources = for_the_backbone(replace(execution, audit=False)), dict[str, egocache.CachedRecording]()
+    parts = {suffix: egocache.settings_for(streams, **options) for suffix, (streams, options) in sets.items()}
+    for suffix in sets:
+        for part in parts[suffix]:
+            if faults := egocache.extract(inputs, part, scratch / f"cache{suffix}", execution=extracting).faults:
+                raise EgocacheError(faults["media"])
+        cache = egocache.open_cache(scratch / f"cache{suffix}")
+        streams = {name + suffix: stream for name, stream in cache.streams.items()}
+        require_same_streams(agent.run, streams, sets[suffix].options.get("weights") or "the model", quietly=True)
+        recording = cache.recordings["media"]
+        sources |= {array + suffix: recording for array in recording.arrays if array + suffix in settings.arrays}
     joined = JoinedRecording("media", recording, np.zeros((recording.cutoffs, HORIZONS, len(CLASSES)), bool), sources)
     with within_memory():
         feed = Feed([joined], agent.shapes, settings, device, execution.memory)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import wraps
 from typing import Any, NamedTuple
 
-from egocache import EgocacheError
+from egocache import EgocacheError, names_code
 from egocache.constants import STEPS_PER_SECOND
-from heads.fusions import FUSIONS, MAX_SECONDS, Fusion
+from heads.fusions import FUSION_CHOICES, MAX_SECONDS, CustomFusion, Fusion, has_row, row_of, split_added
 from heads.wording import flag
 
 CHOICES = {
@@ -35,7 +35,7 @@ class Splits(NamedTuple):
 class Settings:
     """What to train and how to score it. `gated=` and `.gated` are the clearer name of the field `adapter`."""
 
-    fusion: str
+    fusion: Any  # a built-in name, or your own `Head`: as FILE:NAME, as module:NAME, or the class
     seeds: Sequence[int] = (0,)  # one head is trained for each
     epochs: int = 4
     lr: float = 3e-4  # the peak learning rate, reached after the warm-up
@@ -54,7 +54,9 @@ class Settings:
     asd_weight: float = 0  # the weight of the active-speaker loss
 
     def __post_init__(self) -> None:
-        for name, allowed in {"fusion": FUSIONS, **CHOICES}.items():
+        if not (self.is_loaded or names_code(self.fusion)):
+            raise EgocacheError(f"--fusion {self.fusion}: choose from {', '.join(FUSION_CHOICES)}")
+        for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise EgocacheError(f"{flag(name)} {getattr(self, name)}: choose from {', '.join(allowed)}")
         for name in ("epochs", "batch_size", "layers"):
@@ -66,7 +68,8 @@ class Settings:
         distinct = {seed for seed in self.seeds if 0 <= seed < 2**32}
         if not 1 <= len(self.seeds) == len(distinct) <= MAX_SEEDS:
             raise EgocacheError(f"--seeds: give 1 to {MAX_SEEDS} different whole numbers below 2^32, such as 0,1,2")
-        self._check_fusion_options()
+        if self.is_loaded:
+            self._check_fusion_options()
         if self.folds is not None:
             if not 2 <= self.folds <= MAX_FOLDS:
                 raise EgocacheError(f"--folds {self.folds}: give 2 to {MAX_FOLDS}")
@@ -77,7 +80,10 @@ class Settings:
     def _check_fusion_options(self) -> None:
         if "global" not in self.row.arrays and (self.hold or self.layers):
             raise EgocacheError(f"--hold and --layers act on the global stream, which {self.fusion} doesn't read")
-        applies = {"audio_delay": "audio" in self.arrays, "history": self.row.history is not None}
+        applies = {
+            "audio_delay": any(split_added(array)[0] == "audio" for array in self.arrays),
+            "history": self.row.history is not None,
+        }
         applies |= {name: name in self.row.options for name in ("modality", "gated", "loss", "asd_weight")}
         for name in applies:
             if not applies[name] and getattr(self, name) != getattr(Settings, FIELD_OF.get(name, name)):
@@ -96,14 +102,21 @@ class Settings:
 
     # The properties below are for use inside the package, and are not part of the public API.
     @property
+    def is_loaded(self) -> bool:
+        """False while `fusion` only names a user's code. Making a `Settings` never imports that."""
+        return has_row(self.fusion)
+
+    @property
     def row(self) -> Fusion:
-        """The fusion's row in the table of fusions."""
-        return FUSIONS[self.fusion]
+        return row_of(self.fusion)
 
     @property
     def arrays(self) -> tuple[str, ...]:
-        """The arrays of a cache that the head reads."""
-        return tuple(array for array in self.row.arrays if self.modality in ("both", array))
+        """The arrays that the head reads."""
+        return (*(array for array in self.row.arrays if self.modality in ("both", array)), *self.row.added)
+
+    def with_row(self, **changes: Any) -> "Settings":
+        return replace(self, fusion=CustomFusion.of(self.fusion, replace(self.row, **changes)))
 
     @property
     def splits(self) -> Splits:
@@ -142,6 +155,8 @@ def require_multiple(name: str, seconds: float, step: float, lowest: float = 0) 
 
 
 def require_tunable(settings: Settings) -> None:
+    if settings.row.source or settings.row.added:
+        raise EgocacheError("tuning needs a built-in head that was fitted without --with")
     if "global" not in settings.arrays or settings.hold or settings.folds:
         raise EgocacheError("tuning needs a run that reads global at every cutoff, with no --hold or --folds")
 

@@ -157,6 +157,11 @@ def read_table(
     raise EgocacheError(f"{path}: found no CSV header line with the columns {wanted}{hint}")
 
 
+def read_rows(path: str | Path, columns: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Each row of a CSV file that has these columns, as text by lower-case column name. The last must hold numbers."""
+    return (row.cells for row in read_table(Path(path), [(column,) for column in columns]))
+
+
 def _records(path: Path, text: str, delimiter: str) -> Iterator[_CsvRecord]:
     taken: list[str] = []
 

@@ -4,18 +4,18 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, counted, open_cache
 from egocache.constants import STREAM_OF, UNKNOWN_PERSON
 from heads.batches.vectors import Shapes
-from heads.fusions import BOX_ARRAYS, VISION_ARRAYS
+from heads.fusions import BOX_ARRAYS, VISION_ARRAYS, split_added, stream_of
 from heads.labels import targets
 from heads.settings import Settings, Splits
 from heads.wording import log
@@ -28,17 +28,38 @@ READ_WITH = {  # the masks and indices that are read with each array
     "person": ("person_valid", "slots"),
     "person_valid": ("slots",),
 }
+BRANCHES = ("audio", "visual", "pooled")  # the array of each local stream that `--with` adds
+MAX_ADDED = 16
 
 
 class CachePaths(NamedTuple):
-    """The main cache gives the labels, and every stream that doesn't come from `--audio-from` or `--visual-from`."""
+    """The main cache gives the labels, and every stream that doesn't come from one of the others."""
 
     main: str | Path
     audio: str | Path | None = None
     visual: str | Path | None = None
+    added: Sequence[str | Path] = ()
+
+    @classmethod
+    def given(cls, main: str | Path, audio: Any, visual: Any, added: str | Path | Iterable[str | Path]) -> "CachePaths":
+        return cls(main, audio, visual, (added,) if isinstance(added, str | Path) else tuple(added))
 
     def holding(self, array: str) -> str | Path:
+        if suffix := split_added(array)[1]:
+            return self.added[int(suffix[1:]) - 2]
         return {"global": None, "audio": self.audio}.get(array, self.visual) or self.main
+
+
+def added_arrays(paths: CachePaths) -> tuple[str, ...]:
+    """One array for each local stream of each `--with` cache."""
+    if len(paths.added) > MAX_ADDED:
+        raise EgocacheError(f"--with: give at most {MAX_ADDED} caches")
+    arrays = []
+    for number, cache in enumerate(map(_open_local, paths.added), 2):
+        if not (own := [f"{array}_{number}" for array in BRANCHES if STREAM_OF[array] in cache.streams]):
+            raise EgocacheError(f"--with {cache.path}: has no audio, visual or people stream to add")
+        arrays += own
+    return tuple(arrays)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,15 +105,19 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
         assert recording.wearer is not None
         active = targets.activity(speech[name], recording.wearer, recording.cutoffs, settings.label_rule)
         sources = {array: _counterpart(recording, main, cache) for array, cache in caches.items()}
-        present = {array: source for array, source in sources.items() if array in source.arrays}
+        present = {array: source for array, source in sources.items() if split_added(array)[0] in source.arrays}
         joined[name] = JoinedRecording(name, recording, targets.forecasts(active), present)
 
-    if VISION_ARRAYS & set(arrays) and (blind := sum(recording.pooling is None for recording in used.values())):
+    if VISION_ARRAYS & {split_added(array)[0] for array in arrays} and (
+        blind := sum(recording.pooling is None for recording in used.values())
+    ):
         log.warning(f"{blind} of {len(used)} recordings have no video, so their vision is masked")
     if boxed := next((array for array in arrays if array in BOX_ARRAYS), None):
         _check_boxes(list(joined.values()), boxed, settings, caches[boxed])
-    streams = {STREAM_OF[array]: cache.streams[STREAM_OF[array]] for array, cache in caches.items()}
-    shapes: dict[str, tuple[int, ...]] = {array: (streams[STREAM_OF[array]].width,) for array in arrays}
+    streams = {stream_of(array): cache.streams[STREAM_OF[split_added(array)[0]]] for array, cache in caches.items()}
+    shapes: dict[str, tuple[int, ...]] = {array: (streams[stream_of(array)].width,) for array in arrays}
+    if settings.row.reads_grid and "visual" in arrays:
+        shapes["grid"] = widest_grid(each.sources["visual"] for each in joined.values() if "visual" in each.sources)
     if "global" in arrays:
         stored = streams["global"].settings["layers"]
         if (settings.layers or stored) > stored:
@@ -114,28 +139,41 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
     return Corpus(training, calibration, scored, shapes, streams, main.dataset, main.synthetic, *digests, identities)
 
 
+def widest_grid(recordings: Iterable[CachedRecording]) -> tuple[int, ...]:
+    """The rows and columns of the smallest grid that holds each of these recordings' grids."""
+    return tuple(np.max([(1, 1), *(each.shape("visual")[1:3] for each in recordings)], 0).tolist())
+
+
 def verify(corpus: Corpus) -> None:
     """Hash every file that will be read, so that damage is found now and not after the training."""
     recordings = dict.fromkeys([*corpus.training, *corpus.calibration, *corpus.scored])
     longest_first = sorted(recordings, key=lambda recording: -recording.cutoffs)
-    arrays = [(source, array) for recording in longest_first for array, source in recording.sources.items()]
+    arrays = [(source, split_added(array)[0]) for each in longest_first for array, source in each.sources.items()]
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda job: job[0].verify([job[1], *READ_WITH[job[1]]]), arrays))
 
 
+def _open_local(path: str | Path) -> Cache:
+    if is_url(path):
+        raise EgocacheError(f"{path}: heads read a cache many times, so `egocache copy` it to a folder first")
+    return open_cache(path)
+
+
 def _open_caches(paths: CachePaths, arrays: Sequence[str], settings: Settings) -> tuple[Cache, dict[str, Cache]]:
     """The main cache, and the cache of each array."""
-    if urls := list(filter(is_url, paths)):
-        raise EgocacheError(f"{urls[0]}: heads read a cache many times, so `egocache copy` it to a folder first")
-    main = open_cache(paths.main)
+    main = _open_local(paths.main)
     caches = dict.fromkeys(arrays, main)
+    if (added := added_arrays(paths)) != settings.row.added:
+        then, now = (", ".join(each) or "nothing" for each in (settings.row.added, added))
+        raise EgocacheError(f"--with added {then} to this run, and now adds {now}; give such caches in the same order")
+    caches |= {array: open_cache(paths.holding(array)) for array in added}
     for sense, path, served in (("audio", paths.audio, {"audio"}), ("visual", paths.visual, VISION_ARRAYS)):
         if path is not None:
             if not served & set(arrays):
                 raise EgocacheError(f"--{sense}-from: the fusion {settings.fusion} reads no {sense} stream")
-            caches |= dict.fromkeys(served & set(arrays), open_cache(path))
+            caches |= dict.fromkeys(served & set(arrays), _open_local(path))
     for array, cache in caches.items():
-        if (stream := STREAM_OF[array]) not in cache.streams:
+        if (stream := STREAM_OF[split_added(array)[0]]) not in cache.streams:
             raise EgocacheError(
                 f"{cache.path}: has no {stream} stream, only {', '.join(cache.streams)}; `egocache extract` can add it"
             )

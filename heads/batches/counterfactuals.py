@@ -9,7 +9,7 @@ import numpy as np
 from egocache import EgocacheError
 from egocache.constants import MAX_TRACKS, SLOTS_PER_SECOND
 from heads.batches.people import People
-from heads.fusions import VISION_ARRAYS
+from heads.fusions import VISION_ARRAYS, split_added
 from heads.settings import STEP_SECONDS, Settings, require_multiple
 
 
@@ -50,11 +50,13 @@ def choose_counterfactual(kind: str | None, amount: float | None, settings: Sett
         return None
     if kind not in KINDS:
         raise EgocacheError(f"--counterfactual {kind}: choose from {', '.join(KINDS)}")
-    seen, row = VISION_ARRAYS.intersection(settings.arrays), KINDS[kind]
+    seen, row = VISION_ARRAYS & {split_added(array)[0] for array in settings.arrays}, KINDS[kind]
     if not seen or settings.row.reads_labels:
         raise EgocacheError(f"--counterfactual changes local vision, which {settings.fusion} doesn't read")
     if seen == {"visual"} and row.needs_boxes:
         raise EgocacheError(f"--counterfactual {kind}: {settings.fusion} reads no boxes; choose shift or remove")
+    if row.needs_boxes and any(split_added(array)[0] == "pooled" for array in settings.row.added):
+        raise EgocacheError(f"--counterfactual {kind}: can't change a --with cache's boxes; choose shift or remove")
     if amount is None:
         return Counterfactual(kind, row.default)
     if row.unit is None:

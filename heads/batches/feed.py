@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ import torch
 from egocache import EgocacheError
 from heads.batches.corpus import JoinedRecording
 from heads.batches.counterfactuals import Counterfactual
-from heads.batches.loading import Chunk, LoadedRows
+from heads.batches.loading import Batch, Chunk, LoadedRows
 from heads.batches.readers import HeadInputs, RecordingView
 from heads.batches.vectors import Shapes, steps_in
 from heads.settings import Settings
@@ -40,6 +41,7 @@ class Feed:
         self.memory, self.rows = memory, sum(each.cutoffs for each in recordings)
         self._inputs = {each.id: _read(RecordingView(each, shapes, settings, counterfactual)) for each in recordings}
         self._chunks = [Chunk(self._inputs[each.id], range(each.cutoffs)) for each in recordings]
+        self._whole: LoadedRows | None = None
         room = budget = memory * 1e9
         if device.type == "cuda":
             torch.cuda.empty_cache()
@@ -59,7 +61,8 @@ class Feed:
     def loads(self, epochs: int, shuffle: bool) -> Iterator[LoadedRows]:
         """Every row once in each epoch. A load may be used only until the next is asked for."""
         if not self.streamed:
-            yield from [self._load(self._chunks)] * epochs
+            self._whole = self._whole or self._load(self._chunks)
+            yield from [self._whole] * epochs
             return
         # The order of the chunks is the same for every seed, so that all of them train from one reading.
         random, size, groups = np.random.default_rng(0), len(self._chunks), []
@@ -76,6 +79,25 @@ class Feed:
                     coming = ahead.submit(self._load, following)
                 yield loaded
                 loaded.free()
+
+    def batches(self) -> Iterator[Batch]:
+        """Every row once, in order."""
+        for loaded in self.loads(1, shuffle=False):
+            yield from map(loaded.batch, torch.arange(len(loaded), device=self.device).split(self.settings.batch_size))
+
+    def free(self) -> None:
+        self._whole = None
+
+    @cached_property
+    def moments(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """The mean and the standard deviation of each entry of the arrays that are standardised."""
+        sums = {array: torch.zeros(3, self.shapes[array][-1]).double() for array in self.settings.row.standardised}
+        for batch in self.batches() if sums else ():
+            for array, total in sums.items():
+                seen = batch[array][batch[f"{array}_valid"]].cpu().double()
+                total += torch.stack([(seen**power).sum(0) for power in range(3)])
+        means = {array: total / total[0].clamp(min=1) for array, total in sums.items()}
+        return {array: (mean, (square - mean**2).clamp(min=0).sqrt()) for array, (_, mean, square) in means.items()}
 
     def load(self, parts: Sequence[tuple[str, range]]) -> LoadedRows:
         """These rows of these recordings, in this order."""

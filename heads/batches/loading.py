@@ -53,6 +53,7 @@ class LoadedRows:
             ranges = list(map(_range_of, numbers))
             *offsets, size = np.cumsum([1, *map(len, ranges)]).tolist()  # masked places point at vector 0
             self._vectors[name] = held = torch.empty((size, *like.shape), dtype=_dtype(name), device=device)
+            held[0] = 0
             count = max(1, BYTES_PER_READ // held[0].nbytes)
             for chunk, own, needed, offset in zip(chunks, numbers, ranges, offsets, strict=True):
                 shift = offset - needed.start
@@ -68,7 +69,7 @@ class LoadedRows:
         return self._count
 
     def batch(self, chosen: Tensor | slice) -> Batch:
-        """A head's inputs for the chosen rows. A masked vector may hold anything, even NaN."""
+        """A head's inputs for the chosen rows. A masked vector holds zeros."""
         batch = {name: rows[chosen] for name, rows in self._extras.items()}
         for name, vectors in self._vectors.items():
             places = self._places[name][chosen]
@@ -80,6 +81,14 @@ class LoadedRows:
 
     def free(self) -> None:
         self._vectors, self._places, self._extras, self._labels = {}, {}, {}, {}
+
+
+def plain_copy(batch: Batch) -> Batch:
+    """A batch for code that isn't ours: in float32, and safe to change in place."""
+    return {
+        name: each.to(torch.float32 if each.is_floating_point() else each.dtype, copy=True)
+        for name, each in batch.items()
+    }
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -9,9 +9,9 @@ from egocache.constants import SLOTS_PER_SECOND, STEPS_PER_SECOND
 from heads.batches import vectors
 from heads.batches.corpus import JoinedRecording
 from heads.batches.counterfactuals import Counterfactual, changed
-from heads.batches.people import MAX_LANES, People, Speakers, people_in, person_vectors, pooled_again
+from heads.batches.people import MAX_LANES, People, Speakers, in_lanes, people_in, person_vectors, pooled_again
 from heads.batches.vectors import ByRow, Shapes, Vectors, lookup, steps_in
-from heads.fusions import CUTOFF_ARRAYS
+from heads.fusions import split_added, vector_arrays
 from heads.settings import Settings
 
 WORKING_STEPS, LONG_STRIDE = 40, 4  # EgoSpeak's Transformer reads every step of the last 8 s, and every fourth before
@@ -45,17 +45,20 @@ class RecordingView:
         return changed(people, self.counterfactual, self.recording.id) if self.counterfactual else people
 
     def cutoff_vectors(self) -> dict[str, Vectors]:
-        """Those of `global`, `audio` and `pooled` that the fusion reads."""
-        return {array: self._by_cutoff(array) for array in self.settings.arrays if array in CUTOFF_ARRAYS}
+        """The arrays that give the fusion one vector for each cutoff."""
+        return {array: self.by_cutoff(array) for array in vector_arrays(self.settings.arrays)}
 
-    def _by_cutoff(self, array: str) -> Vectors:
-        sources, settings = self.recording.sources, self.settings
-        stored = vectors.by_cutoff(sources[array], array, self.shapes[array])
-        if array == "global":
+    def by_cutoff(self, array: str) -> Vectors:
+        """An array as one vector for each cutoff. For visual tokens, that is the mean of the latest frame's."""
+        sources, settings, (kind, _) = self.recording.sources, self.settings, split_added(array)
+        if kind == "visual":
+            return vectors.frame_means(sources.get(array), self.shapes[array]).seen_from(self.vision_rows)
+        stored = vectors.by_cutoff(sources[array], kind, self.shapes[array])
+        if kind == "global":
             return stored.seen_from(vectors.latest_boundary) if settings.hold else stored
-        if array == "audio":
+        if kind == "audio":
             return stored.seen_from(lambda rows: rows - steps_in(settings.audio_delay))
-        if self.counterfactual and "person" in sources:
+        if array == "pooled" and self.counterfactual and "person" in sources:
             stored = pooled_again(self.people(), sources, stored.shape)
         return stored.seen_from(self.vision_rows)
 
@@ -67,6 +70,35 @@ def read_nothing(view: RecordingView) -> HeadInputs:
 
 def read_vectors(view: RecordingView) -> HeadInputs:
     return HeadInputs(view.cutoff_vectors())
+
+
+def read_rows(view: RecordingView) -> HeadInputs:
+    """What a user's `Head` gets: each array at every step of the history, oldest first, or at the cutoff alone."""
+    settings, sources, inputs, extras = view.settings, view.recording.sources, view.cutoff_vectors(), {}
+    lags, steps = np.arange(max(1, steps_in(settings.history))), slice(None, None, -1) if settings.history else 0
+    if "visual" in settings.arrays:
+        grid = vectors.token_grid(sources.get("visual"), view.shapes["grid"], view.shapes["visual"])
+        inputs["visual"] = grid.seen_from(view.vision_rows)
+    inputs = {array: each.seen_from(lambda rows: (rows[:, None] - lags)[:, steps]) for array, each in inputs.items()}
+    if "person" in settings.arrays:
+        people = view.people()
+        corners = np.column_stack([people.boxes[edge] for edge in ("x1", "y1", "x2", "y2")]).astype("f4")
+
+        def at(rows: np.ndarray) -> np.ndarray:
+            seen = lookup(people.by_slot, people.latest_slot(view.vision_rows(rows[:, None] - lags)))
+            lanes = in_lanes(seen, people.track)
+            # There are always as many lanes, or their number would tell of people who come later.
+            return np.pad(lanes, [(0, 0), (0, 0), (0, MAX_LANES - lanes.shape[2])], constant_values=-1)[:, steps]
+
+        inputs["person"] = person_vectors(people, sources, view.shapes["person"])._replace(at=at)
+        extras["person_box"] = lambda rows: lookup(corners, at(rows), 0)
+    return HeadInputs(inputs, extras)
+
+
+def row_shapes(settings: Settings, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+    """The shape that `read_rows` gives each array at one step."""
+    places = {"visual": shapes.get("grid", ()), "person": (MAX_LANES,)}
+    return {array: (*places.get(array, ()), *shapes[array]) for array in settings.arrays}
 
 
 def read_tokens(view: RecordingView, slots: int) -> HeadInputs:
@@ -108,7 +140,6 @@ def read_history(view: RecordingView, long_memory: bool = False) -> HeadInputs:
         lags = np.concatenate([lags[:WORKING_STEPS], lags[WORKING_STEPS::LONG_STRIDE]])
     steps = view.cutoff_vectors()
     if "visual" in view.settings.arrays:
-        means = vectors.frame_means(view.recording.sources.get("visual"), view.shapes["visual"])
-        steps["visual"] = means.seen_from(view.vision_rows)
+        steps["visual"] = view.by_cutoff("visual")
     history = {array: each.seen_from(lambda rows: rows[:, None] - lags) for array, each in steps.items()}
     return HeadInputs(history, {"begun": lambda rows: rows[:, None] >= lags})

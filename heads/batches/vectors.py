@@ -11,7 +11,7 @@ from egocache.constants import BLOCK_STEPS, STEPS_PER_SECOND
 
 SLOTS_AT_ONCE = 60  # visual tokens are read this many slots at a time, to bound the memory
 
-Shapes = Mapping[str, tuple[int, ...]]  # the shape of one vector of each array
+Shapes = Mapping[str, tuple[int, ...]]  # the shape of one vector of each array, and the `grid` if that is kept
 # Maps an array of rows, of any shape, to a value for each. A negative row lies before the recording and sees nothing.
 ByRow = Callable[[np.ndarray], np.ndarray]
 
@@ -70,6 +70,17 @@ def tokens(source: CachedRecording | None, slots: int, shape: tuple[int, ...]) -
         return whole[start % grid :][: stop - start]
 
     return Vectors(at, read, shape)
+
+
+def token_grid(source: CachedRecording | None, least: tuple[int, ...], shape: tuple[int, ...]) -> Vectors:
+    """Each row sees the latest slot's tokens as [rows, columns]. A grid smaller than `least` is padded."""
+    flat, grid = tokens(source, 1, shape), source.shape("visual")[1:3] if source else (1, 1)
+    padding = [(0, max(0, wanted - own)) for wanted, own in zip(least, grid, strict=True)]
+
+    def at(rows: np.ndarray) -> np.ndarray:
+        return np.pad(flat.at(rows).reshape(*rows.shape, *grid), [(0, 0)] * rows.ndim + padding, constant_values=-1)
+
+    return flat._replace(at=at)
 
 
 def frame_means(source: CachedRecording | None, shape: tuple[int, ...]) -> Vectors:

@@ -28,6 +28,9 @@ Recall = Annotated[int, choice("Use the entry threshold that caught this percent
 Adapter = Annotated[
     Path | None, Option(help="The LoRA adapter that the features were made with, if any. A tuned run has its own.")
 ]
+ENCODER = "Your own {} function, as FILE.py:NAME, if it made the run's features. It may be repeated."
+AudioEncoder = Annotated[list[str] | None, Option(help=ENCODER.format("audio"))]
+VisualEncoder = Annotated[list[str] | None, Option(help=ENCODER.format("visual"))]
 
 
 def predict(
@@ -43,6 +46,9 @@ def predict(
     recall: Recall = DEFAULT_RECALL,
     weights: shared.Weights = None,
     adapter: Adapter = None,
+    fusion: shared.OwnHead = None,
+    audio_encoder: AudioEncoder = None,
+    visual_encoder: VisualEncoder = None,
     device: shared.Device = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -72,6 +78,9 @@ def live(
     recall: Recall = DEFAULT_RECALL,
     weights: shared.Weights = None,
     adapter: Adapter = None,
+    fusion: shared.OwnHead = None,
+    audio_encoder: AudioEncoder = None,
+    visual_encoder: VisualEncoder = None,
     device: shared.Device = None,
     as_json: Annotated[
         bool, Option("--json", help="Print one JSON object a line, as is always done into a pipe or a file.")

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import egocache
 from egocache import EgocacheError, constants
+from heads.settings import CHOICES
 
 Result = TypeVar("Result")
 
@@ -24,6 +25,16 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON, and noth
 AudioFrom = Annotated[Path | None, Option(help="Take the audio stream from this other cache of the same media.")]
 VisualFrom = Annotated[
     Path | None, Option(help="Take the visual and people streams from this other cache of the same media.")
+]
+With = Annotated[
+    list[Path] | None,
+    Option("--with", help="Add the local streams of this other cache of the same media as inputs. It may be repeated."),
+]
+OwnHead = Annotated[
+    str | None, Option(help="The code of your own head, as FILE.py:NAME, if the run has one. A run never runs code.")
+]
+LabelRule = Annotated[
+    str, choice("How much of a 0.2-s bin must hold speech to count as active.", CHOICES["label_rule"])
 ]
 Device = Annotated[
     str | None, Option(help=f"The device to run on: {constants.DEVICE_NAMES}. The default is a GPU if there is one.")

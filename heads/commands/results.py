@@ -1,5 +1,6 @@
-"""The commands that read saved runs: `info`, `eval`, `compare` and `report`."""
+"""The commands that score and show results: `info`, `eval`, `score`, `pairs`, `compare` and `report`."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -8,16 +9,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 import heads
-from egocache import EgocacheError, constants
-from heads import Execution
+from egocache import EgocacheError, constants, counted
+from heads import Execution, Settings
 from heads.batches.counterfactuals import KINDS, choose_counterfactual
 from heads.commands import options as shared
 from heads.commands.options import choice, pass_on
-from heads.commands.output import show, show_report
+from heads.commands.output import show, show_report, show_trained
 from heads.runs.caveats import names_of
-from heads.settings import RESAMPLES
+from heads.settings import CHOICES, RESAMPLES
 
 MAX_AMOUNTS = 32
+Labels = Annotated[Path, Option(help="The cache that gives the recordings and their labels. No features are read.")]
+Split = Annotated[str, choice("The split to score.", CHOICES["eval"], "--eval")]
 
 
 def info(run: shared.RunFolder, as_json: shared.Json = False) -> None:
@@ -43,6 +46,8 @@ def evaluate(
     ] = None,
     audio_from: shared.AudioFrom = None,
     visual_from: shared.VisualFrom = None,
+    with_: shared.With = None,
+    fusion: shared.OwnHead = None,
     device: shared.Device = None,
     memory: shared.Memory = Execution.memory,
     as_json: shared.Json = False,
@@ -51,14 +56,14 @@ def evaluate(
     from heads.reporting.overview import runs_info
     from heads.reporting.terminal import describe_run, describe_runs
 
-    if features is None and any((out, split, counterfactual, amount, audio_from, visual_from)):
+    if features is None and any((out, split, counterfactual, amount, audio_from, visual_from, with_)):
         raise EgocacheError("give --features: scoring a run again needs the cache")
     scored, wrote = [fitted := heads.open_run(run)], []
     if features is not None:
         amounts: Sequence[float | None] = [None] if amount is None else _parse_amounts(amount)
         for each in amounts:  # so that a bad amount is refused before any run is written
             choose_counterfactual(counterfactual, each, fitted.settings)
-        scored, execution = [], pass_on(locals(), Execution)
+        scored, execution, with_ = [], pass_on(locals(), Execution), with_ or []
         for each in amounts:
             folder = out / f"{counterfactual}-{each:g}" if out and amounts[1:] else out
             scored.append(pass_on(locals(), heads.evaluate, run=fitted, out=folder, amount=each, execution=execution))
@@ -78,6 +83,32 @@ def _parse_amounts(text: str) -> list[float]:
     if len(amounts) > MAX_AMOUNTS:
         raise EgocacheError(f"--amount: give at most {MAX_AMOUNTS}")
     return amounts
+
+
+def score(
+    table: Annotated[Path, Argument(help="A CSV or Parquet file of predictions, laid out as `heads pairs` does.")],
+    features: Labels,
+    out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/CACHE-TABLE.")] = None,
+    split: Split = Settings.eval,
+    label_rule: shared.LabelRule = Settings.label_rule,
+    as_json: shared.Json = False,
+) -> None:
+    """Score another program's predictions, and write them as a run that can be compared with any other."""
+    run = pass_on(locals(), heads.score)
+    show_trained(as_json, run, f"Wrote {run.path}")
+
+
+def pairs(
+    features: Labels,
+    out: Annotated[Path, Option(help="The CSV or Parquet file to write.")] = Path("pairs.csv"),
+    split: Split = Settings.eval,
+    as_json: shared.Json = False,
+) -> None:
+    """Write the empty table for `heads score`, with a row for each cutoff and horizon of dev and test."""
+    rows = heads.pairs(features, out, split=split).num_rows
+    then = shlex.join(["heads", "score", str(out), "--features", str(features), *["--eval", split] * (split != "test")])
+    wrote = f"Wrote {counted(rows, 'row')} to {out}. Fill in the scores from 0 to 1, and run: {then}"
+    show(as_json, {"table": out, "rows": rows}, wrote)
 
 
 def compare(

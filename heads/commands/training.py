@@ -13,7 +13,7 @@ from heads import Execution, Settings, Tuning
 from heads.commands import options as shared
 from heads.commands.options import choice, inputs_of, parse_seeds, pass_on
 from heads.commands.output import show, show_report, show_trained
-from heads.fusions import FUSIONS
+from heads.fusions import FUSION_CHOICES
 from heads.settings import CHOICES
 from heads.studies.recipe import shipped
 
@@ -25,7 +25,7 @@ LearningRate = Annotated[float, Option(help="The peak learning rate, which is re
 
 def fit(
     features: Annotated[Path, Option(help="The cache to train and score on, as written by `egocache extract`.")],
-    fusion: Annotated[str, choice("The head to train, which also decides the streams that are read.", FUSIONS)],
+    fusion: Annotated[str, choice("The head to train: one of ours, or a class of your own.", FUSION_CHOICES)],
     out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/CACHE-FUSION.")] = None,
     seeds: Annotated[str, Option(help="Train one head for each of these seeds, as in 0,1,2.")] = "0",
     epochs: Epochs = Settings.epochs,
@@ -37,9 +37,7 @@ def fit(
     hold: Annotated[
         bool, Option("--hold", help="Refresh the global stream only at the end of each 2-s block, not every 0.2 s.")
     ] = False,
-    label_rule: Annotated[
-        str, choice("How much of a 0.2-s bin must hold speech to count as active.", CHOICES["label_rule"])
-    ] = Settings.label_rule,
+    label_rule: shared.LabelRule = Settings.label_rule,
     calibrate: Annotated[
         bool, Option("--calibrate", help="Keep dev out of training, and choose the entry and yield thresholds on it.")
     ] = False,
@@ -68,13 +66,14 @@ def fit(
     ] = Settings.asd_weight,
     audio_from: shared.AudioFrom = None,
     visual_from: shared.VisualFrom = None,
+    with_: shared.With = None,
     device: shared.Device = None,
     memory: shared.Memory = Execution.memory,
     as_json: shared.Json = False,
 ) -> None:
     """Train a head on a cache, score it, and print its main scores beside the prior and the best control."""
     settings = pass_on(locals(), Settings, seeds=parse_seeds(seeds), eval=split, adapter=gated)
-    run = pass_on(locals(), heads.fit, settings=settings, execution=pass_on(locals(), Execution))
+    run = pass_on(locals(), heads.fit, settings=settings, with_=with_ or (), execution=pass_on(locals(), Execution))
     show_trained(as_json, run, f"Wrote {run.path}")
 
 
@@ -129,6 +128,12 @@ def study(
     dataset: Annotated[str | None, choice("The dataset to study. The default is easycom.", DATASET_NAMES)] = None,
     root: shared.Root = None,
     manifest: shared.Manifest = None,
+    features: Annotated[
+        Path | None, Option(help="Fit every arm on this finished cache, in place of --dataset or --manifest.")
+    ] = None,
+    allow_code: Annotated[
+        bool, Option("--allow-code", help="Run the Python code that the recipe names. Read that code first.")
+    ] = False,
     out: Annotated[
         Path | None, Option(help="The folder for the runs and the report. The default is studies/DATASET-RECIPE.")
     ] = None,
@@ -161,7 +166,8 @@ def study(
     given["seeds"] = None if seeds is None else parse_seeds(seeds)
     overrides = {key: value for key, value in given.items() if value is not None}
     folders = {model: Path(path).expanduser() for model, path in (each.split("=", 1) for each in weights or ())}
-    inputs, execution = inputs_of(dataset, root, manifest), pass_on(locals(), Execution)
+    inputs = inputs_of(dataset, root, manifest) if dataset or root or manifest or not features else None
+    execution = pass_on(locals(), Execution)
     done = pass_on(locals(), heads.run_study, inputs=inputs, overrides=overrides, weights=folders, execution=execution)
     plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size}
     if done.report:

@@ -1,19 +1,30 @@
 """One head of a run, ready for new media: its weights, its controller, and how to make its features."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from egocache import EgocacheError, LiveSource, Stream
+from egocache import EgocacheError, LiveSource, Stream, load_code, names_code
+from egocache.constants import LOCAL_WEIGHTS
+from heads.fusions import split_added
 from heads.live.controller import Controller
 from heads.runs.caveats import caveats
 from heads.runs.folder import Run, as_run, record_of
-from heads.runs.weights import choose_seed, load_head
+from heads.runs.weights import choose_seed, load_head, shapes_of, with_code
 from heads.runs.writer import MODEL_KEYS
-from heads.wording import log
+from heads.wording import flag, log
+
+
+class StreamSet(NamedTuple):
+    """Streams that are made together: the run's main ones, or those of one `--with` cache."""
+
+    streams: dict[str, Stream]
+    options: dict[str, Any]  # the weights, adapter and encoders to give to egocache
 
 
 class Agent:
-    def __init__(self, run: Run | str | Path, seed: int | None, recall: int, adapter: str | Path | None) -> None:
-        self.run = run = as_run(run)
+    def __init__(self, run: Run | str | Path, fusion: object, seed: int | None, recall: int) -> None:
+        self.run = run = with_code(as_run(run), fusion)
         record = record_of(run)
         if not run.deployable or not run.streams:
             raise EgocacheError(
@@ -21,24 +32,50 @@ class Agent:
             )
         if "models" not in record:
             raise EgocacheError(f"{run.path}: is in an old format that doesn't name its models; fit it again")
-        seed = choose_seed(run, seed)
-        self.shapes = {array: tuple(shape) for array, shape in record["shapes"].items()}
-        self.streams = {
-            name: Stream(name, identity, record["stream_settings"][name], *map(record["models"][name].get, MODEL_KEYS))
-            for name, identity in run.streams.items()
-        }
+        seed, self.shapes = choose_seed(run, seed), shapes_of(run)
         self.head = load_head(run, seed, self.shapes)
-        self.adapter = adapter or (run.path if record.get("tuning") else None)
         self.controller, self.caveats = Controller(run, seed, recall), caveats([run])
         for caveat in self.caveats:
             log.warning(caveat)
 
+    def stream_sets(self, weights: object, adapter: object, encoders: Mapping[str, Any]) -> dict[str, StreamSet]:
+        """The sets by their suffix. `encoders` has the user's `audio_encoder` and `visual_encoder`, one or several."""
+        record, sets = record_of(self.run), dict[str, StreamSet]()
+        for key, identity in self.run.streams.items():
+            name, suffix = split_added(key)
+            stream = Stream(name, identity, record["stream_settings"][key], *map(record["models"][key].get, MODEL_KEYS))
+            sets.setdefault(suffix, StreamSet({}, {})).streams[name] = stream
+        every = list(sets.values())
+        local = [own for own in every if any(stream.source == LOCAL_WEIGHTS for stream in own.streams.values())]
+        (local or every)[0].options["weights"] = weights
+        every[0].options["adapter"] = adapter or (self.run.path if record.get("tuning") else None)
+        for option, given in encoders.items():
+            _share_out(option, given if isinstance(given, list | tuple) else [given] * (given is not None), every)
+        return sets
+
     def note_missing(self, video: bool, boxes: bool) -> None:
-        if not video and self.streams.keys() & {"visual", "people"}:
+        if not video and {split_added(name)[0] for name in self.run.streams} & {"visual", "people"}:
             log.warning("there is no video, so the head's vision is masked")
-        elif not boxes and "people" in self.streams:
+        elif not boxes and "people" in self.run.streams:
             effect = "whole frames are pooled" if "pooled" in self.shapes else "nobody is in view"
             log.warning(f"no boxes are given, so {effect}")
+
+
+def _share_out(option: str, given: Sequence[Any], sets: Sequence[StreamSet]) -> None:
+    """Give each encoder to the sets whose stream it made. One that made none goes where egocache can say why."""
+    names = ("audio",) if option == "audio_encoder" else ("visual", "people")
+    made = [(own, stream.settings) for own in sets for name, stream in own.streams.items() if name in names]
+    strays = []
+    for encoder in (load_code(each) if names_code(each) else each for each in given):
+        matching = [own for own, settings in made if settings.get("code", "") == getattr(encoder, "sha256", None)]
+        strays += [encoder] * (not matching)
+        for own in matching:
+            own.options[option] = encoder
+    for encoder in strays:
+        free = (own for own, settings in made if option not in own.options and "encoder" in settings)
+        if not (taker := next(free, None)):
+            raise EgocacheError(f"{flag(option)} {getattr(encoder, 'name', encoder)}: made none of this run's streams")
+        taker.options[option] = encoder
 
 
 def note_channel(run: Run, source: LiveSource, channel: int | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,20 +13,21 @@ from heads.batches.corpus import JoinedRecording
 from heads.batches.loading import Batch, Chunk, LoadedRows
 from heads.batches.readers import RecordingView
 from heads.batches.vectors import Shapes, mean_token, steps_in
+from heads.fusions import split_added
 from heads.settings import Settings
 
 
 class RecentCutoffs:
-    """`shape`, `read` and `sightings` are those of `CachedRecording`."""
+    """The rows of one set of streams. `shape`, `read` and `sightings` are those of `CachedRecording`."""
 
-    def __init__(self, settings: Settings, shapes: Shapes) -> None:
-        self._settings, self._shapes = replace(settings, asd_weight=0), shapes  # that loss would need labels
+    def __init__(self, settings: Settings, shapes: Shapes, is_added: bool) -> None:
+        self._shapes, self._averages_frames = shapes, settings.row.averages_frames or is_added
         seconds = (settings.history or 0) * settings.row.lookback + settings.audio_delay
         self._needed = steps_in(seconds) + 2 * BLOCK_STEPS
         self._cutoffs: list[Cutoff] = []
 
     def add(self, cutoff: Cutoff) -> None:
-        if self._settings.row.averages_frames and "visual" in cutoff.rows:
+        if self._averages_frames and "visual" in cutoff.rows:
             cutoff = replace(cutoff, rows={**cutoff.rows, "visual": mean_token(cutoff.rows["visual"])[None, None]})
         if cutoff.number == 1:
             self._cutoffs.clear()
@@ -35,14 +36,11 @@ class RecentCutoffs:
             del self._cutoffs[:BLOCK_STEPS]
         self._cutoffs.append(cutoff)
 
-    def batch(self, device: torch.device) -> Batch:
-        """A batch of one row, for the latest cutoff."""
-        source, count = cast(CachedRecording, self), len(self._cutoffs)
-        present = {*self._cutoffs[0].rows, *["person"] * bool(self._tracks())}
-        sources = {array: source for array in self._settings.arrays if array in present}
-        recording = JoinedRecording("live", source, np.zeros((count, 0)), sources)
-        inputs = self._settings.row.reader(RecordingView(recording, self._shapes, self._settings))
-        return LoadedRows([Chunk(inputs, range(count - 1, count))], device).batch(slice(None))
+    def __len__(self) -> int:
+        return len(self._cutoffs)
+
+    def has(self, array: str) -> bool:
+        return bool(self._tracks()) if array == "person" else array in self._cutoffs[0].rows
 
     def _slots(self) -> list[Cutoff]:
         return [cutoff for cutoff in self._cutoffs if "frame_valid" in cutoff.rows]
@@ -74,3 +72,15 @@ class RecentCutoffs:
         tracks, slots = self._tracks(), enumerate(self._slots())
         rows = [(number, tracks[who], *box) for number, slot in slots for who, (box, _) in slot.people.items()]
         return dict(zip(("slot", "person", "x1", "y1", "x2", "y2"), np.array(rows).T, strict=True))
+
+
+def latest_batch(
+    recent: Mapping[str, RecentCutoffs], settings: Settings, shapes: Shapes, device: torch.device
+) -> Batch:
+    """A batch of one row, for the latest cutoff. `recent` is by the suffix of the arrays' names."""
+    places = {array: split_added(array) for array in settings.arrays}
+    sources: Any = {array: recent[suffix] for array, (name, suffix) in places.items() if recent[suffix].has(name)}
+    count = len(recent[""])
+    recording = JoinedRecording("live", cast(CachedRecording, recent[""]), np.zeros((count, 0)), sources)
+    inputs = settings.row.reader(RecordingView(recording, shapes, settings))
+    return LoadedRows([Chunk(inputs, range(count - 1, count))], device).batch(slice(None))

@@ -1,8 +1,9 @@
 """Takes media as it arrives, and gives a decision every 200 ms."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from egocache.constants import SAMPLE_RATE
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
 from heads.live.agent import Agent
-from heads.live.history import RecentCutoffs
+from heads.live.history import RecentCutoffs, latest_batch
 from heads.runs.folder import Run
 
 Time = float | Fraction
@@ -43,52 +44,60 @@ class Live:
         recall: int = DEFAULT_RECALL,
         weights: str | Path | None = None,
         adapter: str | Path | None = None,
+        fusion: object = None,
+        audio_encoder: object = None,
+        visual_encoder: object = None,
         device: str | None = None,
     ) -> None:
-        """`picture` is the frames' height and width; leave it out for sound alone."""
-        self._agent = agent = Agent(run, seed, recall, adapter)
+        """`picture` is the frames' height and width; leave it out for sound alone.
+
+        `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
+        """
+        self._agent = agent = Agent(run, fusion, seed, recall)
         agent.note_missing(picture is not None, boxes)
-        self._device = choose_device(device)
-        self._head, self._recent = agent.head.to(self._device), RecentCutoffs(agent.run.settings, agent.shapes)
-        self._features = egocache.LiveFeatures(
-            agent.streams,
-            rate=rate,
-            picture=picture,
-            boxes=boxes,
-            weights=weights,
-            adapter=agent.adapter,
-            execution=egocache.Execution(devices=[str(self._device)]),
-        )
+        sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
+        self._device, self._settings = choose_device(device), replace(agent.run.settings, asd_weight=0)  # no labels
+        self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
+        self._recent = {suffix: RecentCutoffs(self._settings, agent.shapes, bool(suffix)) for suffix in sets}
+        self._features = [
+            egocache.LiveFeatures(streams, rate=rate, picture=picture, boxes=boxes, execution=execution, **options)
+            for streams, options in sets.values()
+        ]
 
     def add_frame(self, picture: np.ndarray | Callable[[], np.ndarray], time: Time) -> None:
         """Add upright RGB bytes [height, width, 3], or a function that is called for them only if they are needed."""
-        self._features.add_frame(picture, time)
+        picture = cache(picture) if callable(picture) else picture
+        for features in self._features:
+            features.add_frame(picture, time)
 
     def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
         """Add each person's box: x1, y1, x2 and y2 in the picture's pixels."""
-        self._features.add_boxes(boxes, time)
+        for features in self._features:
+            features.add_boxes(boxes, time)
 
     def add_sound(self, samples: np.ndarray, time: Time | None = None, *, skip: bool = False) -> list[Decision]:
         """Add mono samples from `time`, or after the last ones. With `skip`, decide only at block boundaries."""
-        return self._decide(self._features.add_sound(samples, time, skip=skip))
+        return self._decide([features.add_sound(samples, time, skip=skip) for features in self._features])
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Decision]:
         """Move the clock on where there is no sound."""
-        return self._decide(self._features.wait_until(time, skip=skip))
+        return self._decide([features.wait_until(time, skip=skip) for features in self._features])
 
     def reset(self, time: Time = 0) -> None:
         """Start a new recording, whose zero is at this time. A gap of over a second does so by itself."""
-        self._features.reset(time)
+        for features in self._features:
+            features.reset(time)
 
     @torch.inference_mode()
-    def _decide(self, cutoffs: Iterable[Cutoff]) -> list[Decision]:
+    def _decide(self, by_set: Iterable[Iterable[Cutoff]]) -> list[Decision]:
         decisions, controller = [], self._agent.controller
-        for cutoff in cutoffs:
-            self._recent.add(cutoff)
+        for together in zip(*by_set, strict=True):
+            for recent, cutoff in zip(self._recent.values(), together, strict=True):
+                recent.add(cutoff)
             if cutoff.number == 1:
                 controller.reset()
             if not cutoff.skipped:
-                logits = self._head(self._recent.batch(self._device)).logits
+                logits = self._head(latest_batch(self._recent, self._settings, self._agent.shapes, self._device))
                 forecast = self._head.probabilities(logits)[0].cpu().numpy()
                 action = controller.act(cutoff.number, float(forecast[0, WEARER]))
                 decisions.append(Decision(cutoff.time, forecast, action))

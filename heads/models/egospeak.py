@@ -11,7 +11,7 @@ from heads.batches.loading import Batch
 from heads.batches.readers import WORKING_STEPS
 from heads.batches.vectors import Shapes
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.models.parts import Head, HeadOutput, normalised, time_code
+from heads.models.parts import FusionHead, time_code
 from heads.settings import Settings
 
 WIDE, NARROW, ATTENTION_HEADS = 2048, 1024, 16
@@ -19,7 +19,7 @@ COMPRESSION = ((16, 1), (32, 2))  # queries and layers of each stage of the long
 DROPOUT = 0.2
 
 
-class EgoSpeakHead(Head):
+class EgoSpeakHead(FusionHead):
     """`network` maps [rows, steps, inputs], and which steps lie in the recording, to [rows, horizons, its width]."""
 
     def __init__(self, settings: Settings, shapes: Shapes, network: Callable[[int], Any]) -> None:
@@ -27,9 +27,9 @@ class EgoSpeakHead(Head):
         self.temporal = network(sum(shapes[array][0] for array in settings.arrays))
         self.classes = nn.Linear(self.temporal.width, len(CLASSES))
 
-    def forward(self, batch: Batch) -> HeadOutput:
-        steps = torch.cat([normalised(batch[array], batch[f"{array}_valid"]) for array in self.settings.arrays], dim=2)
-        return HeadOutput(self.classes(self.temporal(steps, batch["begun"])))
+    def forward(self, batch: Batch) -> Tensor:
+        batch = self.normalised(batch)
+        return self.classes(self.temporal(torch.cat([batch[array] for array in self.reads], dim=2), batch["begun"]))
 
 
 def _front(inputs: int, width: int) -> nn.Sequential:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from heads.batches.loading import Batch
 from heads.batches.vectors import Shapes
-from heads.fusions import CUTOFF_ARRAYS
+from heads.fusions import vector_arrays
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.models.parts import LOCAL_WIDTH, BranchOutput, Head, HeadOutput, Projection
+from heads.models.parts import LOCAL_WIDTH, BranchOutput, FusionHead, HeadOutput, Projection
 from heads.settings import Settings
 
 GLOBAL_WIDTH, HIDDEN_WIDTH = 2048, 512
@@ -45,15 +45,14 @@ class MatchedBranch(Projection):
         return BranchOutput(super().forward(batch["global"][:, -1], batch["global_valid"]))
 
 
-class FusedHead(Head):
+class FusedHead(FusionHead):
     """`branch` builds a module that adds one more vector. Its weights are stored under its `key`."""
 
     use_cuda_graph = True
 
     def __init__(self, settings: Settings, shapes: Shapes, branch: Callable[..., Any] | None = None) -> None:
         super().__init__(settings, shapes)
-        names = [name for name in settings.arrays if name in CUTOFF_ARRAYS]
-        widths = {name: GLOBAL_WIDTH if name == "global" else LOCAL_WIDTH for name in names}
+        widths = {name: GLOBAL_WIDTH if name == "global" else LOCAL_WIDTH for name in vector_arrays(settings.arrays)}
         self.branches = nn.ModuleDict({name: Projection(shapes[name], width) for name, width in widths.items()})
         joined, self._branch_key = sum(width + 1 for width in widths.values()), None
         if branch:
@@ -70,7 +69,11 @@ class FusedHead(Head):
             nn.Linear(HIDDEN_WIDTH, HORIZONS * len(CLASSES)),
         )
 
-    def forward(self, batch: Batch) -> HeadOutput:
+    def forward(self, batch: Batch) -> Tensor:
+        return self.outputs(batch).logits
+
+    def outputs(self, batch: Batch) -> HeadOutput:
+        batch = self.normalised(batch)
         joined = torch.cat([branch(batch[name], batch[f"{name}_valid"]) for name, branch in self.branches.items()], 1)
         attention = speaking = None
         if self._branch_key:

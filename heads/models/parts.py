@@ -1,12 +1,13 @@
 """The interface of a head, and the layers that several heads share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from heads.batches.feed import Feed
 from heads.batches.loading import Batch
 from heads.batches.vectors import Shapes
 from heads.settings import Settings
@@ -21,23 +22,68 @@ class HeadOutput(NamedTuple):
 
 
 class Head(nn.Module):
-    """Maps a batch to a `HeadOutput`. A head that has no parameters is not trained."""
+    """A forecasting head. Subclass it, and give your class as the `fusion`: see docs/your-own-idea.md.
+
+    It is built as `YourHead(shapes)`, where `shapes[array]` is the shape of that array at one step. `forward(batch)`
+    gets `batch[array]` as [rows, steps, *shape], oldest step first, and a mask `batch[array + "_valid"]`. It returns
+    logits as [rows, 10 horizons, 3 classes]. The classes are background, wearer and others.
+    """
+
+    reads: tuple[str, ...] = ()  # any of "global", "audio", "pooled", "visual" and "person"
+    history: float | None = None  # the seconds of steps that end at the cutoff; with None there is no axis of steps
+
+    def __init__(self, shapes: Shapes | None = None) -> None:
+        super().__init__()
+
+
+class FusionHead(Head):
+    """A head with what training and scoring need besides its logits. One that has no parameters is not trained."""
 
     use_cuda_graph = False  # replaying a training step helps a head that has many small kernels
 
     def __init__(self, settings: Settings, shapes: Shapes) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings, self.reads, self.history = settings, settings.arrays, settings.history
+        self.scales = nn.ModuleDict({array: Standardiser(shapes[array][-1]) for array in settings.row.standardised})
 
-    def set_shares(self, shares: Tensor) -> None:
-        """Called before training, with how often each class is active in the training data: [horizons, classes]."""
+    @property
+    def stored(self) -> nn.Module:
+        """The module whose state a run stores."""
+        return self
+
+    def prepare(self, feed: Feed, shares: Tensor) -> None:
+        """Called before training, with its rows and with how often each class is active: [horizons, classes]."""
+        for array, (mean, deviation) in feed.moments.items():
+            self.scales[array].load_state_dict({"mean": mean, "deviation": deviation})
+
+    def normalised(self, batch: Batch) -> Batch:
+        """The batch with its vectors on a common scale. A masked vector becomes zeros, even if it held NaN."""
+
+        scales: dict[str, Any] = dict(self.scales.items())
+        scales["sound"] = scales.get("audio", normalised)
+        masks = {name: batch[f"{name}_valid"] for name in batch if f"{name}_valid" in batch}
+        return batch | {name: scales.get(name, normalised)(batch[name], valid) for name, valid in masks.items()}
+
+    def outputs(self, batch: Batch) -> HeadOutput:
+        return HeadOutput(self(batch))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.settings.loss == "bce" else logits.softmax(-1)
 
 
+class Standardiser(nn.Module):
+    """Scales each entry by its spread in training. Normalising each vector would erase a feature of one number."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mean, self.deviation = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+
+    def forward(self, values: Tensor, valid: Tensor) -> Tensor:
+        return torch.where(valid[..., None] & (self.deviation > 0), (values - self.mean) / self.deviation, 0)
+
+
 class BranchOutput(NamedTuple):
-    """What a branch adds to `FusedHead`. A branch is called with the head's other vectors, joined, and the batch."""
+    """What a branch adds to `FusedHead`. It is called with the head's other vectors, joined, and a normalised batch."""
 
     vector: Tensor  # [rows, LOCAL_WIDTH + 1]; the last entry is 1 if the branch had any valid input
     attention: Tensor | None = None
@@ -50,7 +96,7 @@ def with_validity(vector: Tensor, shown: Tensor) -> Tensor:
 
 
 def normalised(values: Tensor, valid: Tensor) -> Tensor:
-    """Give each vector zero mean and unit variance. A masked vector becomes zeros, even if it held NaN."""
+    """Give each vector zero mean and unit variance. Layers of `global` differ in scale, so each counts alone."""
     kept = torch.where(valid.view(*valid.shape, *[1] * (values.ndim - valid.ndim)), values, 0)
     return functional.layer_norm(kept.float(), values.shape[-1:])
 
@@ -70,7 +116,7 @@ def last_state(cell: nn.GRUCell, steps: Tensor, valid: Tensor) -> Tensor:
 
 
 class Projection(nn.Module):
-    """Projects one vector for each row. Layers of `global` differ in scale, so each is normalised alone."""
+    """Projects one vector for each row."""
 
     def __init__(self, shape: tuple[int, ...], width: int) -> None:
         super().__init__()
@@ -79,7 +125,7 @@ class Projection(nn.Module):
     def forward(self, values: Tensor, valid: Tensor) -> Tensor:
         """Takes [rows, *shape] and its mask [rows]. Gives [rows, width + 1], whose last entry is the mask."""
         bit = valid[:, None].float()
-        return torch.cat([self.projection(normalised(values, valid).flatten(1)) * bit, bit], dim=1)
+        return torch.cat([self.projection(values.flatten(1)) * bit, bit], dim=1)
 
 
 class TokenAttention(nn.Module):
@@ -133,7 +179,7 @@ class VisualBranch(nn.Module):
 
     def forward(self, context: Tensor, batch: Batch) -> BranchOutput:
         valid = batch["visual_valid"]
-        tokens, shown = normalised(batch["visual"], valid), valid.any(1)
+        tokens, shown = batch["visual"], valid.any(1)
         grid = self.temporal(tokens, valid) if self.temporal else tokens[:, 0]
         attended, weights = self.attention(context, grid, shown)
         return BranchOutput(with_validity(attended, shown), weights)

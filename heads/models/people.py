@@ -14,7 +14,6 @@ from heads.models.parts import (
     BranchOutput,
     TokenAttention,
     last_state,
-    normalised,
     time_code,
     with_validity,
 )
@@ -54,7 +53,7 @@ class PeopleBranch(nn.Module):
         """`batch["person"]` is [rows, slots, lanes, width], newest slot first."""
         valid = batch["person_valid"]
         detail = torch.where(valid, batch["person_detail"], 0)[..., None]
-        people = self.person(normalised(batch["person"], valid)) + self.detail(detail)
+        people = self.person(batch["person"]) + self.detail(detail)
         people = people + time_code(batch["person_lag"], LOCAL_WIDTH)[:, :, None]
         if self._merge == "first":
             people, valid = _merged(people, valid)
@@ -74,7 +73,7 @@ class PeopleBranch(nn.Module):
     def _hear(self, queries: Tensor, batch: Batch) -> Tensor:
         valid = batch["sound_valid"]
         lags = torch.arange(valid.shape[1], device=valid.device) / STEPS_PER_SECOND
-        sound = self.sound(normalised(batch["sound"], valid)) + time_code(lags, LOCAL_WIDTH)
+        sound = self.sound(batch["sound"]) + time_code(lags, LOCAL_WIDTH)
         return self.hearing(queries, sound, sound, key_padding_mask=~valid, need_weights=False)[0]
 
 

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
+from heads.batches.feed import Feed
 from heads.batches.loading import Batch
 from heads.batches.vectors import Shapes
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.models.parts import Head, HeadOutput
+from heads.models.parts import FusionHead
 from heads.settings import Settings
 
 
-class Rule(Head):
+class Rule(FusionHead):
     """Repeats at every horizon the scores that its reader gives."""
 
-    def forward(self, batch: Batch) -> HeadOutput:
-        return HeadOutput(batch["scores"].logit()[:, None].expand(-1, HORIZONS, -1))
+    def forward(self, batch: Batch) -> Tensor:
+        return batch["scores"].logit()[:, None].expand(-1, HORIZONS, -1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -29,8 +30,8 @@ class Prior(Rule):
         super().__init__(settings, shapes)
         self.register_buffer("shares", torch.zeros(HORIZONS, len(CLASSES)))
 
-    def set_shares(self, shares: Tensor) -> None:
+    def prepare(self, feed: Feed, shares: Tensor) -> None:
         self.shares.copy_(shares)
 
-    def forward(self, batch: Batch) -> HeadOutput:
-        return HeadOutput(self.shares.logit().expand(len(batch["row"]), -1, -1))
+    def forward(self, batch: Batch) -> Tensor:
+        return self.shares.logit().expand(len(batch["row"]), -1, -1)

@@ -83,6 +83,7 @@ class Contents:
                 ],
                 "Horizons": [*self._horizons(), score_tables.horizon_table(runs)],
                 "Events": [TERMS, *self._trade_off(), *entries, score_tables.yield_table(runs)],
+                "Training": self._learning(),
                 "Counterfactuals": self._curves(),
                 "Conversations": [score_tables.conversation_table(runs)],
                 "Errors": [*error_tables(truth, self._scores, self._groups, self._about_thresholds)],
@@ -110,8 +111,10 @@ class Contents:
     def _render(self, figure: Figure, name: str, title: str, note: str) -> PagePart:
         return figures.render(figure, name, title, note, " ".join(self._caveats))
 
-    def _for_each_group(self, draw: Callable[[list[str]], Figure], name: str, title: str, note: str) -> list[PagePart]:
-        drawn = list(map(draw, self._groups))
+    def _for_each_group(
+        self, draw: Callable[[list[str]], Figure], name: str, title: str, note: str, groups: list[list[str]]
+    ) -> list[PagePart]:
+        drawn = list(map(draw, groups))
         if len(drawn) == 1:
             return [self._render(drawn[0], name, title, note)]
         figures.share_scales(drawn)
@@ -123,7 +126,16 @@ class Contents:
 
     def _horizons(self) -> list[PagePart]:
         draw, note = partial(figures.ap_by_horizon, self._runs), "A band is one standard deviation over seeds."
-        return self._for_each_group(draw, "ap-by-horizon", "AP against horizon", note)
+        return self._for_each_group(draw, "ap-by-horizon", "AP against horizon", note, self._groups)
+
+    def _learning(self) -> list[PagePart]:
+        groups = [group for group in self._groups if any(self._runs[name].learning_curve for name in group)]
+        note = (
+            "The loss is the mean over an epoch. Dev is scored only where it is held out. The last epoch is always "
+            "kept. A band is one standard deviation over seeds and folds."
+        )
+        draw = partial(figures.learning_curves, self._runs)
+        return self._for_each_group(draw, "learning", "Training by epoch", note, groups) if groups else []
 
     def _trade_off(self) -> list[PagePart]:
         if not (self._truth.exchange_rows.size and self._truth.onsets.rows.size):
@@ -135,7 +147,7 @@ class Contents:
             "Rings mark the thresholds that a calibrated run froze on dev, for 70, 80 and 90% recall."
         )
         draw = partial(figures.entries_by_recall, curves, self._runs)
-        return self._for_each_group(draw, "entries-by-recall", "False entries against onset recall", note)
+        return self._for_each_group(draw, "entries-by-recall", "False entries against onset recall", note, self._groups)
 
     def _curves(self) -> list[PagePart]:
         curves: dict[tuple[str, str], dict[float, Run]] = {}
@@ -197,6 +209,7 @@ def run_table(runs: Mapping[str, Run]) -> Table:
         changed += [
             f"LoRA {key} {value}" for key, value in tuning if value and key not in ("from", "seed", "calibrate")
         ]
+        changed += [f"code {source[:8]}"] if (source := run.settings.row.source) else []
         streams = ", ".join(f"{stream} {identity[:8]}" for stream, identity in run.streams.items())
         rows.append([name, run.settings.fusion, streams or "none", "; ".join(changed) or "none"])
     return Table("runs", "The runs", ["Run", "Fusion", "Streams, by id", "Settings other than the defaults"], rows)

@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
 from egocache.constants import SLOTS_PER_SECOND
@@ -23,6 +24,7 @@ from heads.labels.targets import CLASSES
 from heads.labels.truth import Truth
 from heads.reporting.attention import AttentionSummary
 from heads.reporting.moments import Moment
+from heads.reporting.overview import by_epoch
 from heads.reporting.score_tables import Runs, ap_curve, statistics_of
 from heads.reporting.table import printable
 from heads.reporting.thresholded import ThresholdedScores
@@ -122,6 +124,25 @@ def ap_by_horizon(runs: Runs, group: Sequence[str]) -> Figure:
             if name in group:
                 _band(axes, run.metrics["horizons"], mean, sd, style["color"])
         axes.set(title=kind, xlabel="horizon (s)", xticks=[0.2, 1, 2], ylabel="AP (%)" * (kind == "mAP"))
+    _legend(figure, lines)
+    return figure
+
+
+def learning_curves(runs: Runs, group: Sequence[str]) -> Figure:
+    styles = {name: style for name, style in _styles(group, next(iter(runs))).items() if runs[name].learning_curve}
+    figure, lines = _with_legend(2.6, len(styles)), {}
+    titles = {"loss": "training loss"}
+    if any(np.isfinite(by_epoch(run, "dev_mean_map")).any() for run in runs.values()):
+        titles["dev_mean_map"] = "mean mAP on dev (%)"
+    for axes, (key, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
+        for name, style in styles.items():
+            values = by_epoch(runs[name], key)
+            epochs, mean = range(1, len(values) + 1), values.mean(1)
+            (lines[name],) = axes.plot(epochs, mean, marker=".", **style)
+            if name in group and values.shape[1] > 1:
+                _band(axes, epochs, mean, values.std(1, ddof=1), style["color"])
+        axes.set(title=title, xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _legend(figure, lines)
     return figure
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from egocache import counted
 from heads.labels.events import DEFAULT_RECALL
 from heads.reporting.score_tables import Runs, statistics_of
@@ -23,7 +25,8 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
     made, change, scores = record.get("provenance", {}), counterfactual_of(run), _main_scores(run)
     return {
         "path": str(run.path),
-        "fusion": run.settings.fusion,
+        "fusion": str(run.settings.fusion),
+        "code": run.settings.row.source,
         "description": run.settings.row.summary,
         "parameters": run.parameters,
         "features": {
@@ -41,6 +44,7 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
         "tuning": {key: value for key, value in (record.get("tuning") or {}).items() if key != "from"} or None,
         "counterfactual": change and change._asdict(),
         **{key: made.get(key) for key in ("command", "created", "device", "egocache")},
+        "learning_curve": run.learning_curve,
         "scores": scores,
         "counts": run.metrics.get("events", {}).get("counts"),
         "verdict": _verdict(run, scores),
@@ -58,8 +62,17 @@ def marks(runs: Collection[Run]) -> dict[str, Any]:
         "random_weights": any(run.random_weights for run in runs),
         "synthetic": any(run.synthetic for run in runs),
         "deployable": all(run.deployable for run in runs),
+        "causality_checked": not any(run.settings.row.outside for run in runs),
         "caveats": caveats(runs),
     }
+
+
+def by_epoch(run: Run, key: str) -> np.ndarray:
+    """One entry of its learning curve, as [epochs, heads]. There is a head for each seed and fold."""
+    epochs: dict[int, list[float | None]] = {}
+    for entry in run.learning_curve:
+        epochs.setdefault(entry["epoch"], []).append(entry[key])
+    return np.array(list(zip(*zip(*epochs.values(), strict=False), strict=False)), float)
 
 
 def _main_scores(run: Run) -> Scores:

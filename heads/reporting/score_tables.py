@@ -110,7 +110,7 @@ def main_table(runs: Runs) -> Table:
     rows: list[list[Cell]] = [
         [
             name,
-            Number(runs[name].parameters, 0) if name in runs else None,
+            Number(runs[name].parameters, 0) if name in runs and not runs[name].settings.row.outside else None,
             *(cell(statistics, measure, 2) for measure in DENSE),
             *_entries_and_recall(statistics, prefix, counts["onsets"], counts["exchange_minutes"]),
             cell(statistics, f"{prefix}onset_latency_{DEFAULT_RECALL}", 2),

@@ -102,13 +102,13 @@ def as_csv(table: Table, caveats: str) -> str:
         columns.append(["Caveat", *[caveats] * len(table.rows)])
     file = io.StringIO()
     rows = (
-        [_not_a_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in zip(*columns, strict=True)
+        [not_a_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in zip(*columns, strict=True)
     )
     csv.writer(file).writerows(rows)
     return file.getvalue()
 
 
-def _not_a_formula(text: str) -> str:
+def not_a_formula(text: str) -> str:
     """Quote text that a spreadsheet would run as a formula. Some spreadsheets also start a cell at a semicolon."""
     return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", printable(text))
 

@@ -5,12 +5,14 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from egocache import counted
 from heads.comparison import Comparison
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import CLASSES
 from heads.reporting import differences, score_tables
-from heads.reporting.overview import run_info
+from heads.reporting.overview import by_epoch, run_info
 from heads.reporting.table import TEXT_WIDTH, Cell, Number, Table, as_text, number, printable
 from heads.runs.caveats import caveats, counterfactual_of, marked, names_of, scored_part
 from heads.runs.folder import Run
@@ -24,6 +26,8 @@ MAIN_SCORES = {
     f"false_entries_{DEFAULT_RECALL}": "False entries a minute",
     f"onset_recall_{DEFAULT_RECALL}": "Onset recall (%)",
 }
+LEARNING = {"loss": ("Training loss", 4), "dev_mean_map": ("Dev mean mAP", 1)}  # each with its name and digits
+BRIEF_EPOCHS = 7
 NOT_RECORDED = "not recorded by the release that wrote this run"
 
 
@@ -32,7 +36,18 @@ def describe_briefly(run: Run) -> str:
     info = run_info(run)
     rest = f"For every score, run: heads eval {shlex.quote(str(run.path))}"
     verdict = textwrap.fill(f"Verdict: {info['verdict']}", TEXT_WIDTH)
-    return "\n".join([as_text(_main_scores(run, info)), "", verdict, *info["caveats"], rest])
+    return "\n".join([as_text(_main_scores(run, info)), *_learning(run), "", verdict, *info["caveats"], rest])
+
+
+def _learning(run: Run) -> list[str]:
+    """The loss and the dev score, as the mean over the heads, at a few evenly spaced epochs."""
+    lines = []
+    for key, (name, digits) in LEARNING.items():
+        if np.isfinite(values := by_epoch(run, key)).any():
+            shown = np.unique(np.linspace(0, len(values) - 1, BRIEF_EPOCHS).round().astype(int))
+            cells = (f"{epoch + 1}: {values[epoch].mean():.{digits}f}" for epoch in shown)
+            lines.append(f"{name} by epoch".ljust(24) + "".join(cell.rjust(12) for cell in cells))
+    return lines
 
 
 def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
@@ -57,10 +72,11 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
 
 def _heading(run: Run) -> str:
     settings, change = run.settings, counterfactual_of(run)
-    seeds = f"mean +/- SD of {len(settings.seeds)} seeds" if settings.seeds[1:] else "1 seed"
+    seeds = f", mean +/- SD of {len(settings.seeds)} seeds" if settings.seeds[1:] else ", 1 seed"
+    seeds = "" if settings.row.outside else seeds
     return (
         f"{marked(settings.fusion, run)}{', held' * settings.hold}{f', {change}' if change else ''}, "
-        f"scored on {scored_part(run)}: {counted(run.metrics['pairs'][0], 'cutoff')}, {seeds}"
+        f"scored on {scored_part(run)}: {counted(run.metrics['pairs'][0], 'cutoff')}{seeds}"
     )
 
 
@@ -69,12 +85,11 @@ def describe_info(run: Run) -> str:
     info = run_info(run)
     uses = (f"{use.replace('_', ' ')} {counted(n, 'recording')}" for use, n in info["recordings"].items() if n)
     made_by = "a Python call, not the heads command" if info["created"] else NOT_RECORDED
+    size = f", with {counted(info['parameters'], 'trainable parameter')}" * (not run.settings.row.outside)
     facts = [
         ("Run", info["path"]),
-        (
-            "Model",
-            f"{info['fusion']}, with {counted(info['parameters'], 'trainable parameter')}. {info['description']}",
-        ),
+        ("Model", f"{info['fusion']}{size}. {info['description']}"),
+        *([("Code", f"SHA-256 {info['code']}")] if info["code"] else []),
         *([("LoRA", _listed(info["tuning"]))] if info["tuning"] else []),
         *(("Features", f"{name} ({_stream(**stream)})") for name, stream in info["features"].items()),
         *([] if info["features"] else [("Features", "none")]),
@@ -98,7 +113,8 @@ def _stream(id: str, model: Mapping[str, Any] | None, settings: Mapping[str, Any
         return f"id {id[:8]}; its model was {NOT_RECORDED}"
     # A user's query is worth showing, but the other long values are hashes and fixed descriptions.
     short = {key: value for key, value in settings.items() if len(str(value)) <= 16 or key == "query"}
-    return f"id {id[:8]}, from {model['backbone']} with weights from {model['source']}; {_listed(short)}"
+    origin = f"code {str(settings['code'])[:8]}" if "code" in settings else f"weights from {model['source']}"
+    return f"id {id[:8]}, from {model['backbone']} with {origin}; {_listed(short)}"
 
 
 def _listed(settings: Mapping[str, Any]) -> str:
@@ -120,6 +136,10 @@ def describe_run(run: Run) -> str:
         tables += [*(score_tables.entry_table(named, prefix) for prefix in prefixes), score_tables.yield_table(named)]
         tables += [score_tables.count_table(events["counts"], events["excluded"])]
         tables += [score_tables.conversation_table(named)]
+    if run.learning_curve:
+        means = zip(*(by_epoch(run, key).mean(1) for key in LEARNING), strict=True)
+        rows = [[Number(epoch, 0), number(loss, 4), number(dev, 2)] for epoch, (loss, dev) in enumerate(means, 1)]
+        tables.append(Table("epochs", "By epoch", ["Epoch", *(name for name, _ in LEARNING.values())], rows))
     return "\n\n".join([*map(as_text, tables), *caveats([run])])
 
 

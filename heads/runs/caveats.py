@@ -17,6 +17,8 @@ def _of_one(run: Run) -> list[str]:
         found.append(f"{' and '.join(causes)}: these scores show that the pipeline works. They are not accuracy.")
     if not run.deployable:
         found.append(f"NOT DEPLOYABLE: {run.settings.fusion} is a probe that is given past labels.")
+    if run.settings.row.outside:
+        found.append("NOT CHECKED FOR CAUSALITY: another program made these predictions, and may have used the future.")
     if counterfactual_of(run):
         found.append("COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video.")
     seen = (record.get("evaluation") or {}).get("seen", {})
@@ -36,7 +38,7 @@ def counterfactual_of(run: Run) -> Counterfactual | None:
 
 def marked(name: str, run: Run) -> str:
     """The name for a row of a table. It carries its own warning, since a row may be copied without the rest."""
-    return name if run.deployable else f"{name} (not deployable)"
+    return name + " (not deployable)" * (not run.deployable) + " (causality not checked)" * run.settings.row.outside
 
 
 def scored_part(run: Run) -> str:

@@ -1,7 +1,7 @@
 """What run.json and metrics.json must hold. They are checked once, as they are read, and trusted after that."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, NotRequired, TypedDict
 
@@ -9,10 +9,12 @@ import msgspec
 from msgspec import Meta
 
 from egocache import EgocacheError
+from heads.fusions import ADDED, FUSIONS, CustomFusion, outside_row, own_row
 from heads.labels.controls import CONTROLS
 from heads.labels.events import EXCLUSIONS, PROTOCOL
 from heads.labels.targets import CLASSES, HORIZONS
 from heads.settings import Settings
+from heads.wording import blaming
 
 AT_AN_ENTRY = ("false_entries", "false_entry_count", "false_entries_in_silence", "onset_recall", "onset_latency")
 AT_A_THRESHOLD = [
@@ -24,6 +26,7 @@ Scores = dict[str, float | None]
 Curve = Annotated[list[float | None], Meta(min_length=HORIZONS, max_length=HORIZONS)]
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 InnerPath = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}$")]  # it can't lead out of the run
+OneLine = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,300}\Z")]
 ByClass: Any = msgspec.defstruct("ByClass", [(name, Curve) for name in CLASSES])
 Excluded: Any = msgspec.defstruct("Excluded", [(name, int) for name in EXCLUSIONS])
 
@@ -66,6 +69,24 @@ class Provenance(TypedDict, total=False):
     egocache: str
 
 
+class OwnCode(TypedDict):
+    sha256: str
+    reads: list[str]
+    history: float | None
+
+
+class OutsidePredictions(TypedDict):
+    sha256: str
+
+
+class Epoch(TypedDict):
+    seed: int
+    fold: int | None
+    epoch: int
+    loss: float | None
+    dev_mean_map: float | None
+
+
 class RecordOfFormat1(TypedDict):
     settings: dict[str, Any]
     streams: dict[str, str]
@@ -86,6 +107,11 @@ class RecordOfFormat1(TypedDict):
     tuning: NotRequired[dict[str, Any] | None]
     adapted_cache: NotRequired[str]
     provenance: NotRequired[Provenance]
+    code: NotRequired[OwnCode | None]
+    added: NotRequired[list[Annotated[str, Meta(pattern=rf"^(?!people){ADDED.pattern}\Z")]]]
+    standardised: NotRequired[list[str]]
+    predictions: NotRequired[OutsidePredictions | None]
+    learning_curve: NotRequired[list[Epoch]]
 
 
 class Record(RecordOfFormat1):
@@ -117,7 +143,7 @@ class EventScores(OverSeeds):
 class MetricsOfFormat1(TypedDict):
     horizons: Curve
     pairs: Annotated[list[int], Meta(min_length=HORIZONS)]
-    mean_map: float
+    mean_map: float | None
     mean_map_std: float | None
     map: Curve
     map_std: Curve
@@ -155,8 +181,10 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
     given = record["settings"]
     if unknown := given.keys() - {field.name for field in fields(Settings)}:
         raise damaged(path, f"this egocache has no setting {min(unknown)!r}; it may need an upgrade")
-    settings: Settings = typed(path, given, Settings, strict=False)
+    settings = settings_in(path, record)
     _require(path, "shapes", record["shapes"], settings.arrays)
+    _require(path, "shapes", record["shapes"], ["grid"] * (settings.row.reads_grid and "visual" in settings.arrays))
+    _require(path, "its fusion", settings.arrays, settings.row.standardised)
     if "models" in record:
         for key in ("models", "stream_settings"):
             _require(path, key, record.get(key, ()), record["streams"])
@@ -171,6 +199,22 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
         for name, own in thresholds.items():
             _require(path, f"thresholds.{name}", own, ["yield", *(f"entry_{recall}" for recall in PROTOCOL.recalls)])
     return settings
+
+
+def settings_in(path: Path, record: Mapping[str, Any]) -> Settings:
+    """A run's settings. A user's head gets the row that the run describes, and its code is not imported."""
+    name = typed(path, record["settings"].get("fusion"), OneLine)
+    if code := record.get("code"):
+        with blaming(f"{path}: is not as `heads fit` writes it"):
+            row = own_row(code["reads"], code["history"], code["sha256"] or "?")
+    elif record.get("predictions"):
+        row = outside_row(not record.get("deployable"))
+    elif name in FUSIONS:
+        row = FUSIONS[name]
+    else:
+        raise damaged(path, f"this egocache has no fusion {name!r}; it may need an upgrade")
+    row = replace(row, added=tuple(record.get("added", ())), standardised=tuple(record.get("standardised", ())))
+    return typed(path, record["settings"] | {"fusion": CustomFusion.of(name, row)}, Settings, strict=False)
 
 
 def check_metrics(path: Path, metrics: Mapping[str, Any], record: Mapping[str, Any]) -> None:

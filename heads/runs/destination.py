@@ -10,9 +10,10 @@ from typing import Any
 
 from egocache import EgocacheError
 from heads.runs import outputs
+from heads.runs.checks import settings_in
 from heads.runs.folder import RUN_FILE, Run, files_as_written, open_run, read_record, record_hashes
 from heads.runs.outputs import Reservation
-from heads.settings import Settings, as_shown
+from heads.settings import as_shown
 from heads.training.checkpoint import TuningCheckpoint
 from heads.wording import TakenError, changes, log
 
@@ -20,6 +21,8 @@ COMMAND_OF = {"tuning": "tune", "evaluation": "eval"}
 HASHED = {  # what to say of the entries whose values would mean nothing to a reader
     "labels_digest": "the recordings, their labels or their splits differ",
     "media_digest": "the media, channels or boxes that are read differ",
+    "code": "the head's code differs",
+    "predictions": "the predictions differ",
     "heads": "other heads are scored",
     "from": "the tuning starts from another head, or from other features or labels",
 }
@@ -81,7 +84,8 @@ def _holds(folder: Path, record: Mapping[str, Any]) -> bool:
 def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
     """How this run differs from the one in the folder. A setting that an older release lacked counts as its default."""
     (then, settings), now = read_record(folder / RUN_FILE), json.loads(json.dumps(record))
-    found = list(changes(as_shown(settings), as_shown(Settings(**now["settings"]))).values())
+    found = list(changes(as_shown(settings), as_shown(settings_in(folder, now))).values())
+    found += [HASHED[key] for key in ("code", "predictions") if then.get(key) != now[key]]
     # A tuned run's streams are unknown until it is trained. They follow from its `tuning`, which says where it started.
     for part in ("tuning",) if now["tuning"] else ("tuning", "evaluation"):
         if bool(then.get(part)) != bool(now[part]):

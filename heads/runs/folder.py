@@ -47,6 +47,11 @@ class Run:
         """False if the head is given speech labels, which a live system would not have."""
         return not self.settings.row.reads_labels
 
+    @property
+    def learning_curve(self) -> list[dict[str, Any]]:
+        """For each epoch of each head: its `seed`, `fold`, `epoch`, training `loss` and `dev_mean_map`."""
+        return list(map(dict, self._record.get("learning_curve", ())))
+
     def predictions(self, seed: int) -> pa.Table:
         """One seed's forecasts and targets, with a row for each scored pair of cutoff and horizon."""
         return read_table(self, seed_folder(self.path, seed) / PREDICTIONS_FILE, PREDICTION_COLUMNS)

@@ -61,15 +61,18 @@ def load_run(run: Run) -> LoadedRun:
         table = run.predictions(seed)
         scores, labels = (np.column_stack([table[f"{kind}_{name}"] for name in CLASSES]) for kind in "py")
         path = folder.seed_folder(run.path, seed) / folder.PREDICTIONS_FILE
-        if not ((scores >= 0) & (scores <= 1)).all():
+        left_out = np.isnan(scores) & run.settings.row.outside
+        if not (left_out | ((scores >= 0) & (scores <= 1))).all():
             raise damaged(path, "it has scores that are NaN or outside 0 to 1")
         if not np.array_equal(labels, truth.targets[counted]):
             raise EgocacheError(f"{path}: is not of the recordings in {folder.TIMELINES_FILE}")
         own[counted] = scores
+    if np.isnan(entry_scores(probabilities)).any():
+        raise damaged(run.path, "its predictions lack the wearer's score at 0.2 s")
     if not folder.has_hashes(run):
         whole = Resamples.plain(len(truth.targets))
         found = np.mean([dense_measures(own, truth.targets, whole)["mean_map"] for own in probabilities])
-        if abs(found - run.metrics["mean_map"]) > ROUNDING:
+        if abs(found - (run.metrics["mean_map"] or 0)) > ROUNDING:
             raise damaged(run.path, f"its predictions don't give the scores in its {folder.METRICS_FILE}")
     return LoadedRun(run, truth, probabilities)
 

@@ -25,16 +25,20 @@ from heads.scores.metrics import score_run
 from heads.settings import Settings
 from heads.training.inference import RecordingForecast
 
-MARKS = ("random_weights", "synthetic", "deployable")  # every file of results carries these
+MARKS = ("random_weights", "synthetic", "deployable", "causality_checked")  # every file of results carries these
 VERSIONS = {name: version(name) for name in ("egocache", "torch", "scipy")}
 MODEL_KEYS = ("width", "backbone", "source", "random_weights", "licence")
 
 
 def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
     """As much of run.json as is known before any training."""
+    row = settings.row
     return {
         "format_version": folder.FORMAT_VERSION,
         "settings": asdict(settings),
+        "code": row.source and {"sha256": row.source, "reads": row.arrays, "history": row.history},
+        "added": row.added,
+        "standardised": row.standardised,
         "streams": {name: stream.id for name, stream in corpus.streams.items()},
         "stream_settings": {name: dict(stream.settings) for name, stream in corpus.streams.items()},
         "models": {name: {key: getattr(stream, key) for key in MODEL_KEYS} for name, stream in corpus.streams.items()},
@@ -48,19 +52,21 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
         "scored_on": [each.id for each in corpus.scored],
         "random_weights": any(stream.random_weights for stream in corpus.streams.values()),
         "synthetic": corpus.synthetic,
-        "deployable": not settings.row.reads_labels,
+        "deployable": not row.reads_labels,
+        "causality_checked": not row.outside,
+        "predictions": None,
         "calibration": None,
         "evaluation": None,
         "tuning": None,
     }
 
 
-def provenance(feed: Feed) -> dict[str, Any]:
+def provenance(feed: Feed | None) -> dict[str, Any]:
     return {
         "command": typed_command(),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "device": device_name(feed.device),
-        "streamed_within_gb": feed.memory if feed.streamed else None,
+        "device": device_name(feed.device) if feed else "cpu",
+        "streamed_within_gb": feed.memory if feed and feed.streamed else None,
         **VERSIONS,
     }
 
@@ -94,17 +100,21 @@ def write_results(
     folder.write_json(draft / folder.RUN_FILE, {**record, "attention": attention})
 
 
-def _predictions(truth: Truth, probabilities: np.ndarray) -> pa.Table:
+def pair_columns(truth: Truth) -> dict[str, Any]:
+    """The recording, time and horizon of each scored pair."""
     row, horizon = np.nonzero(truth.targets.any(2))
-    return pa.table(
-        {
-            "recording": pa.array([timeline.id for timeline in truth.timelines]).take(truth.recording[row]),
-            "time": truth.cutoff[row] / STEPS_PER_SECOND,
-            "horizon": (horizon + 1) / STEPS_PER_SECOND,
-            **{f"p_{name}": probabilities[row, horizon, kind] for kind, name in enumerate(CLASSES)},
-            **{f"y_{name}": truth.targets[row, horizon, kind] for kind, name in enumerate(CLASSES)},
-        }
-    )
+    return {
+        "recording": pa.array([timeline.id for timeline in truth.timelines]).take(truth.recording[row]),
+        "time": truth.cutoff[row] / STEPS_PER_SECOND,
+        "horizon": (horizon + 1) / STEPS_PER_SECOND,
+    }
+
+
+def _predictions(truth: Truth, probabilities: np.ndarray) -> pa.Table:
+    columns, scored = pair_columns(truth), truth.targets.any(2)
+    for prefix, values in (("p", probabilities[scored]), ("y", truth.targets[scored])):
+        columns |= {f"{prefix}_{name}": own for name, own in zip(CLASSES, values.T, strict=True)}
+    return pa.table(columns)
 
 
 def _attention(recording: str, forecast: RecordingForecast, head: int) -> pa.Table:

@@ -37,14 +37,20 @@ def average_precision(
     return np.concatenate(results)
 
 
+def given_scores(probabilities: np.ndarray) -> np.ndarray:
+    """Which scores there are, as [classes, horizons]. Those that another program left out are NaN."""
+    return ~np.isnan(probabilities.sum(0)).T
+
+
 def ap_table(
     probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples, dtype: type = np.float32
 ) -> np.ndarray:
-    """AP as [classes, horizons, resamples], from two [rows, horizons, classes]. NaN where a class is never active."""
-    table = np.empty((len(CLASSES), HORIZONS, len(resamples)))
+    """AP as [classes, horizons, resamples], from two [rows, horizons, classes]. It is NaN where there is none."""
+    table = np.full((len(CLASSES), HORIZONS, len(resamples)), np.nan)
+    given = given_scores(probabilities)
     for horizon in range(HORIZONS):
         rows = np.flatnonzero(targets[:, horizon].any(1))
-        for kind in range(len(CLASSES)):
+        for kind in np.flatnonzero(given[:, horizon]):
             pairs = probabilities[:, horizon, kind], targets[:, horizon, kind]
             table[kind, horizon] = average_precision(*pairs, rows, resamples, dtype)
     return table
@@ -53,12 +59,13 @@ def ap_table(
 def dense_measures(probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples) -> Measures:
     """The measures over all cutoffs, as opposed to those at events. A class that is never active is left out."""
     table = ap_table(probabilities, targets, resamples)
-    by_horizon = _mean(table)
+    unknown = np.where(given_scores(probabilities), 0, np.nan)[..., None]  # a mean that needs one of these is unknown
+    by_horizon, by_class = _mean(table) + unknown.sum(0), _mean(table.swapaxes(0, 1)) + unknown.sum(1)
     return {
-        "mean_map": _mean(by_horizon),
+        "mean_map": _mean(by_horizon) + unknown.sum(),
         **{f"map_{(horizon + 1) / STEPS_PER_SECOND}": values for horizon, values in enumerate(by_horizon)},
         "wearer_ap_0.2": table[WEARER, 0],
-        **{f"mean_{name}_ap": _mean(values) for name, values in zip(CLASSES, table, strict=True)},
+        **{f"mean_{name}_ap": values for name, values in zip(CLASSES, by_class, strict=True)},
     }
 
 

@@ -13,7 +13,7 @@ from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import PROTOCOL
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
-from heads.scores.average_precision import ap_table, boundary_measures, dense_measures
+from heads.scores.average_precision import ap_table, boundary_measures, dense_measures, given_scores
 from heads.scores.bootstrap import Resamples
 from heads.scores.thresholds import Measures, Thresholds, at_thresholds, choose_thresholds
 from heads.wording import log
@@ -114,7 +114,10 @@ def ap_by_horizon(seeds: Sequence[int], probabilities: np.ndarray, targets: np.n
 
     whole, pairs = Resamples.plain(len(targets)), targets.any(2).sum(0)
     ap = np.ma.masked_invalid([ap_table(own, targets, whole, np.float64)[..., 0] for own in probabilities])
-    scores = {"mean_map": ap.mean(1).mean(1), "map": ap.mean(1), "ap": ap}
+    complete = given_scores(probabilities[0]).all(0)  # a mean that needs a score which was left out is undefined
+    by_horizon = np.ma.masked_where(np.tile(~complete, (len(seeds), 1)), ap.mean(1))
+    overall = by_horizon.mean(1) if complete.all() else np.ma.masked_all(len(seeds))
+    scores = {"mean_map": overall, "map": by_horizon, "ap": ap}
     metrics = {"horizons": [horizon / STEPS_PER_SECOND for horizon in range(1, HORIZONS + 1)], "pairs": pairs.tolist()}
     for name, by_seed in scores.items():
         spread = by_seed.std(0, ddof=1) if len(seeds) > 1 else np.ma.masked_all(by_seed.shape[1:])
@@ -140,4 +143,4 @@ def _over_seeds(by_seed: Sequence[Measures]) -> dict[str, dict[str, float | None
 
 
 def nan_to_none(value: float) -> float | None:
-    return None if np.isnan(value) else float(value)
+    return float(value) if np.isfinite(value) else None

@@ -1,13 +1,14 @@
 """Decides which cache holds each arm's streams. A cache is named for its settings, so arms and studies share it."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import egocache
-from egocache import EgocacheError, Inputs
+from egocache import EgocacheError, Inputs, load_code, names_code
 from egocache.constants import STREAM_OF, STREAM_SETTINGS
 from heads.batches.corpus import CachePaths
 from heads.batches.counterfactuals import arrays_for
@@ -26,17 +27,20 @@ class StudyCache:
 
     @property
     def model(self) -> str | None:
-        return self.settings.backbone or self.settings.audio_encoder or self.settings.visual_encoder
+        return self.settings and (self.settings.backbone or self.settings.audio_encoder or self.settings.visual_encoder)
 
     def missing(self) -> list[str]:
         """The streams that are absent or unfinished."""
+        if self.settings is None:
+            return []
         if not (self.path / "cache.json").exists():
             return sorted(self.streams)
         cache = egocache.open_cache(self.path)
         for name in self.streams & cache.streams.keys():
             stored = {**cache.streams[name].settings, "backbone": cache.streams[name].backbone}
             asked = {**vars(self.settings), "backbone": self.model}
-            for key in ("backbone", *["dtype"] * bool(self.settings.backbone), *STREAM_SETTINGS[name]):
+            named = ["backbone"] * (_label(self.model) == self.model)  # another model's hash is in the cache's name
+            for key in (*named, *["dtype"] * bool(self.settings.backbone), *STREAM_SETTINGS[name]):
                 if (found := stored.get(key)) != (wanted := asked[key]):
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
@@ -54,7 +58,7 @@ class StudyCache:
 
 class CachePlanner:
     def __init__(self, folder: Path, inputs: Inputs, weights: Mapping[str, str | Path]) -> None:
-        self._folder, self._weights, self._prefix = folder, weights, inputs.name
+        self._folder, self._weights, self.name = folder, weights, inputs.name
         self.caches: dict[Path, StudyCache] = {}
 
     def provide(self, arm: Arm) -> CachePaths:
@@ -63,8 +67,8 @@ class CachePlanner:
         arrays = (*arm.settings.arrays, *arrays_for(arm.counterfactual)) or ("audio",)
         paths = {STREAM_OF[array]: self._enter(STREAM_OF[array], arm) for array in arrays}
         main = next(iter(paths.values()))
-        lent = paths.get("audio"), paths.get("visual") or paths.get("people")
-        return CachePaths(main, *(None if path == main else path for path in lent))
+        audio, visual = paths.get("audio"), paths.get("visual") or paths.get("people")
+        return CachePaths(main, None if audio == main else audio, None if visual == main else visual)
 
     def _enter(self, stream: str, arm: Arm) -> Path:
         keys: dict[str, Any] = {**arm.features, "layers": max(arm.settings.layers or 0, egocache.Settings.layers)}
@@ -79,10 +83,43 @@ class CachePlanner:
             model = {f"{sense}_encoder": encoder, "weights": self._weights.get(encoder)}
         settings = egocache.Settings(**model, **own)
         marks = (f"{key}-{short_hash(value) if key == 'query' else value}" for key, value in own.items())
-        path = self._folder / "-".join([self._prefix, encoder or backbone, *marks]).replace("frame_tokens", "tokens")
+        path = self._folder / "-".join([self.name, _label(encoder or backbone), *marks]).replace(
+            "frame_tokens", "tokens"
+        )
         settings = replace(settings, dtype=None if encoder else keys.get("dtype") or _dtype_of(path))
         self.caches.setdefault(path, StudyCache(path, settings)).streams.add(stream)
         return path
+
+
+class GivenCache:
+    """Stands in for the planner where every arm reads one cache that exists."""
+
+    def __init__(self, path: Path) -> None:
+        self._cache, self.name = egocache.open_cache(path), path.resolve().name
+        self.caches = {path: StudyCache(path, None, set(self._cache.streams))}
+
+    def provide(self, arm: Arm) -> CachePaths:
+        """An arm that says how its features are made must agree with the cache, or its name would mislead."""
+        for name in {STREAM_OF[array] for array in arm.settings.arrays} & self._cache.streams.keys():
+            stream, sense = self._cache.streams[name], "visual" if name == "people" else name
+            asked = {key: value for key, value in arm.features.items() if key in STREAM_SETTINGS[name]}
+            models = (arm.features.get(key) for key in (f"{sense}_encoder", f"{sense}_backbone", "backbone"))
+            if model := next(filter(None, models), None):
+                asked["model"] = getattr(model, "name", model)
+            for key, wanted in asked.items():
+                if (found := {**stream.settings, "model": stream.backbone}.get(key)) != wanted:
+                    raise EgocacheError(
+                        f"asks for the {key} {wanted!r}, and the {name} stream of {self._cache.path} has {found!r}. "
+                        "With --features, leave such keys out of the recipe"
+                    )
+        return CachePaths(next(iter(self.caches)))
+
+
+def _label(model: Any) -> str:
+    """A model's part of a folder's name. Changed code gets another folder, so its old features are never read."""
+    if names_code(model):
+        return f"{(code := load_code(model)).name.rpartition(':')[2]}-{code.sha256[:8]}"
+    return "-".join([*re.findall(r"\w+", model)[-4:], short_hash(model)]) if ":" in model else model
 
 
 def _dtype_of(path: Path) -> str | None:

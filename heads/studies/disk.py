@@ -23,9 +23,10 @@ def run_size(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary]) -> 
         known = summaries[path].widths.get(stream) if path in summaries else None
         layers = (settings.layers or egocache.Settings.layers,) * (array == "global")
         shapes[array] = (*layers, known or egocache.open_cache(path).streams[stream].width)
-    with torch.device("meta"):
-        weights = settings.row.model(settings, shapes).state_dict().values()
-    head = 0 if arm.counterfactual else sum(tensor.nbytes for tensor in weights)
+    head = 0  # a counterfactual stores none, and the size of a user's head is unknown until it has run
+    if not (arm.counterfactual or settings.row.source):
+        with torch.device("meta"):
+            head = sum(tensor.nbytes for tensor in settings.row.model(settings, shapes).state_dict().values())
     if main in summaries:
         cutoffs, cache_size = list(summaries[main].cutoffs_by_split.items()), summaries[main].size
     else:

@@ -1,9 +1,10 @@
 """Reads a recipe's TOML file into a list of arms. An arm is one run of a study: see docs/studies.md."""
 
+import functools
 import itertools
 import math
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -12,7 +13,7 @@ import charset_normalizer
 import msgspec
 
 import egocache
-from egocache import EgocacheError
+from egocache import Code, EgocacheError, load_code, names_code
 from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
 from heads.settings import Settings, Tuning, as_fields, require_tunable
 from heads.wording import blaming
@@ -65,11 +66,18 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.toml"))}
 
 
-def read_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
+def read_recipe(name: str | Path, overrides: Mapping[str, Any], allow_code: bool = False) -> Recipe:
     """A file, or a shipped recipe by its name. The overrides replace those keys in every arm."""
     if not (path := Path(name) if Path(name).is_file() else shipped().get(str(name))):
         raise EgocacheError(f"{name}: is neither a file nor one of the recipes {', '.join(shipped())}")
-    _check_keys(overrides, KEY_TYPES)
+    _check_keys({key: value for key, value in overrides.items() if not callable(value)}, KEY_TYPES)
+
+    @functools.cache
+    def load(named: str) -> Code:
+        if not allow_code:
+            raise EgocacheError(f"names the code {named!r}. If you have read that and trust it, give --allow-code")
+        return load_code(str(path.parent / named) if named.rpartition(":")[0].endswith(".py") else named)
+
     with blaming(path):
         content = _parse(path)
         _check_keys(content, SECTIONS)
@@ -79,7 +87,7 @@ def read_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
                 if not isinstance(own, dict):
                     raise EgocacheError(f'start each arm with a line such as [arms."{pattern}"]')
                 keys = own if "of" in own else _with_defaults(own, content.get("defaults", {}))
-                arms += [_arm(pattern, keys | chosen, overrides, arms) for chosen in _grid(pattern, keys)]
+                arms += [_arm(pattern, keys | chosen, overrides, arms, load) for chosen in _grid(pattern, keys)]
             if len(arms) > MAX_ARMS:
                 raise EgocacheError(f"has more than {MAX_ARMS} arms")
         _check_together(arms)
@@ -126,7 +134,9 @@ def _grid(pattern: str, keys: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
-def _arm(pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earlier: list[Arm]) -> Arm:
+def _arm(
+    pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earlier: list[Arm], load: Callable[[str], Code]
+) -> Arm:
     against = keys.pop("against", [])
     _check_keys(keys, KEY_TYPES)
 
@@ -140,12 +150,17 @@ def _arm(pattern: str, keys: dict[str, Any], overrides: Mapping[str, Any], earli
         return _derived(name, keys, baselines, earlier)
     if stray := keys.keys() & {"lora", "rank", "alpha", "upper", "fixed_head", "seed"}:
         raise EgocacheError(f"{min(stray)} is for an arm with `of` and `lora = true`")
+    keys |= {key: load(keys[key]) for key in CODE_KEYS if key not in overrides and names_code(keys.get(key))}
     keys = as_fields(keys) | as_fields(overrides)
     if "backbone" in overrides:
         keys = {key: value for key, value in keys.items() if not key.endswith("_backbone")}
     if "fusion" not in keys:
         raise EgocacheError("give its fusion")
     settings = Settings(**{field.name: keys.pop(field.name) for field in fields(Settings) if field.name in keys})
+    if not settings.is_loaded:
+        from heads.models.own import with_head_loaded  # it needs torch, which listing the recipes doesn't
+
+        settings = with_head_loaded(settings)
     return Arm(name, settings, keys, tuple(baseline for baseline in baselines if baseline != name))
 
 

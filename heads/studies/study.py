@@ -24,11 +24,12 @@ from heads.reporting.table import Cell, Number, Table, as_text, printable
 from heads.runs import outputs
 from heads.runs.destination import find_folder, is_finished, reserve_run
 from heads.runs.folder import Run, open_run
+from heads.runs.weights import with_code
 from heads.runs.writer import truth_of
 from heads.scores.metrics import require_onsets
 from heads.settings import RESAMPLES, Execution, Splits
 from heads.studies import published
-from heads.studies.caches import CachePlanner, short_hash
+from heads.studies.caches import CachePlanner, GivenCache, short_hash
 from heads.studies.disk import run_size
 from heads.studies.recipe import Arm, Recipe, read_recipe
 from heads.tuning import PlannedTuning
@@ -58,9 +59,11 @@ class Study:
 
 def run_study(
     recipe: str | Path,
-    inputs: Inputs,
+    inputs: Inputs | None = None,
     out: str | Path | None = None,
     *,
+    features: str | Path | None = None,
+    allow_code: bool = False,
     caches: str | Path = "caches",
     overrides: Mapping[str, Any] | None = None,
     weights: Mapping[str, str | Path] | None = None,
@@ -68,12 +71,23 @@ def run_study(
     execution: Execution | None = None,
     dry_run: bool = False,
 ) -> Study:
-    """Run a recipe, or resume it. `overrides` replace keys in every arm, and `weights` maps models to local folders."""
+    """Run a recipe, or resume it, on the recordings of `inputs` or on the finished cache `features`.
+
+    `overrides` replace keys in every arm, and `weights` maps models to local folders. A recipe that names Python code
+    is refused without `allow_code`.
+    """
     overrides, weights, execution = overrides or {}, weights or {}, with_device(execution)
-    written = read_recipe(recipe, overrides)
+    written = read_recipe(recipe, overrides, allow_code)
     scores = published.read_scores(written)
-    folder = Path(out or Path("studies", f"{inputs.name}-{written.path.stem}"))
-    runner = StudyRunner(written, inputs, CachePlanner(Path(caches), inputs, weights), folder, execution, extract)
+    planner: CachePlanner | GivenCache
+    if features and not inputs:
+        planner, extract = GivenCache(Path(features)), False
+    elif inputs and not features:
+        planner = CachePlanner(Path(caches), inputs, weights)
+    else:
+        raise EgocacheError("give either --features, or the recordings with --dataset or --manifest")
+    folder = Path(out or Path("studies", f"{planner.name}-{written.path.stem}"))
+    runner = StudyRunner(written, inputs, planner, folder, execution, extract)
     if unused := weights.keys() - {each.model for each in runner.caches}:
         raise EgocacheError(f"--weights: no arm of {written.path} uses {min(unused)}")
     planned = runner.plan()
@@ -95,7 +109,13 @@ def run_study(
 
 class StudyRunner:
     def __init__(
-        self, recipe: Recipe, inputs: Inputs, planner: CachePlanner, folder: Path, execution: Execution, extract: bool
+        self,
+        recipe: Recipe,
+        inputs: Any,
+        planner: CachePlanner | GivenCache,
+        folder: Path,
+        execution: Execution,
+        extract: bool,
     ) -> None:
         self._recipe, self._inputs, self._folder, self._execution = recipe, inputs, folder, execution
         self._paths: dict[str, CachePaths] = {}
@@ -139,7 +159,7 @@ class StudyRunner:
                         tasks.append(StudyTask(arm.name, "is fitted", 0))
                         continue
                 if arm.tuning and not self._extract:
-                    raise EgocacheError("tuning needs the media, so leave out --no-extract")
+                    raise EgocacheError("tuning needs the media, so it can't go with --no-extract or --features")
             tasks.append(StudyTask(arm.name, _task_of(arm), run_size(arm, paths, summaries)))
         size, free = sum(task.size for task in tasks), min(map(_free_space, (self._folder, self.caches[0].path)))
         note = f"It needs about {size / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
@@ -184,7 +204,7 @@ class StudyRunner:
             read = Splits((), (), splits.scored) if arm.counterfactual else splits
             if calibration := open_corpus(paths, arm.settings, read, arrays_for(arm.counterfactual)).calibration:
                 require_onsets(truth_of(calibration, arm.settings), paths.main)
-        if tuning := arm.tuning:
+        if (tuning := arm.tuning) and self._inputs:
             egocache.Tunable.check(self._settings_of(paths), rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
 
     def _prepare(self, arm: Arm, fitted: Mapping[str, Run]) -> PlannedFit | PlannedEvaluation | PlannedTuning:
@@ -192,7 +212,7 @@ class StudyRunner:
         if arm.of and arm.tuning:
             return PlannedTuning(fitted[arm.of], paths, self._inputs, arm.tuning, self._settings_of(paths).weights)
         if arm.of and arm.counterfactual:
-            return PlannedEvaluation(fitted[arm.of], paths, None, *arm.counterfactual)
+            return PlannedEvaluation(with_code(fitted[arm.of], arm.settings.row.code), paths, None, *arm.counterfactual)
         return PlannedFit(paths, arm.settings)
 
     def _settings_of(self, paths: CachePaths) -> egocache.Settings:

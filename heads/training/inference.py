@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from heads.batches.feed import Feed
-from heads.models.parts import Head
+from heads.models.parts import FusionHead
 
 
 class RecordingForecast(NamedTuple):
@@ -18,19 +18,17 @@ class RecordingForecast(NamedTuple):
 
 
 @torch.no_grad()
-def forecast(heads: Sequence[Head], feed: Feed) -> dict[str, RecordingForecast]:
+def forecast(heads: Sequence[FusionHead], feed: Feed) -> dict[str, RecordingForecast]:
     """The forecasts for each of the feed's recordings, by its id."""
     videos = [each.sources.get("visual") for each in feed.recordings]
     grids = [video.shape("visual")[1:3] if video else (0, 0) for video in videos]
     widest, scores, weights = 1 + max(map(math.prod, grids)), [], []
     heads = [head.to(feed.device) for head in heads]
-    for loaded in feed.loads(1, shuffle=False):
-        for chosen in torch.arange(len(loaded), device=feed.device).split(feed.settings.batch_size):
-            batch = loaded.batch(chosen)
-            outputs = [head(batch) for head in heads]
-            scores.append(heads[0].probabilities(torch.stack([output.logits for output in outputs])))
-            if own := [output.attention for output in outputs if output.attention is not None]:
-                weights.append(torch.nn.functional.pad(torch.stack(own).half(), (0, widest - own[0].shape[1])))
+    for batch in feed.batches():
+        outputs = [head.outputs(batch) for head in heads]
+        scores.append(heads[0].probabilities(torch.stack([output.logits for output in outputs])))
+        if own := [output.attention for output in outputs if output.attention is not None]:
+            weights.append(torch.nn.functional.pad(torch.stack(own).half(), (0, widest - own[0].shape[1])))
     probabilities = torch.cat(scores, dim=1).cpu().numpy()
     attention = torch.cat(weights, dim=1).cpu().numpy() if weights else None
     forecasts, start = {}, 0

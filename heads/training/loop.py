@@ -13,7 +13,7 @@ from egocache import progress_bar
 from heads.batches.feed import Feed
 from heads.batches.loading import LoadedRows
 from heads.devices import seeded, training_on
-from heads.models.parts import Head
+from heads.models.parts import FusionHead
 from heads.training.losses import class_shares, objective
 
 ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.05}
@@ -40,7 +40,7 @@ class AdamW:
         return [*self._means, *self._squares, *self._steps]
 
     def step(self, loss: Tensor) -> None:
-        self.apply([each.contiguous() for each in torch.autograd.grad(loss, self._parameters)])
+        self.apply([each.contiguous() for each in torch.autograd.grad(loss, self._parameters, materialize_grads=True)])
 
     def apply(self, gradients: list[Tensor]) -> None:
         with torch.no_grad():
@@ -51,11 +51,12 @@ class AdamW:
 class SeedTrainer:
     """Trains the head of one seed."""
 
-    def __init__(self, head: Head, seed: int, feed: Feed, shares: Tensor) -> None:
+    def __init__(self, head: FusionHead, seed: int, feed: Feed, shares: Tensor) -> None:
         self._head, self._seed, self._shares = head, seed, shares
         self._settings, self._device = feed.settings, feed.device
         self._seen, self._total = 0, feed.rows * feed.settings.epochs
-        self._optimizer = AdamW(list(head.parameters()))
+        self._optimizer = AdamW(trainable(head))
+        self._summed_loss = torch.zeros((), device=feed.device)
 
     def learn(self, loaded: LoadedRows, bar: tqdm) -> None:
         """Take one pass over the loaded rows, in a random order."""
@@ -64,7 +65,9 @@ class SeedTrainer:
 
         def step(chosen: Tensor) -> None:
             batch = loaded.batch(chosen)
-            self._optimizer.step(objective(self._head(batch), batch, loaded.labels(chosen), settings, self._shares))
+            loss = objective(self._head.outputs(batch), batch, loaded.labels(chosen), settings, self._shares)
+            self._summed_loss.add_(loss.detach(), alpha=len(chosen))
+            self._optimizer.step(loss)
 
         with seeded(self._device, self._seed, self._seen + 1):
             full_step: Callable[[Tensor], None] = step
@@ -76,6 +79,16 @@ class SeedTrainer:
                 (full_step if len(chosen) == size else step)(chosen)
                 self._seen += len(chosen)
                 bar.update(len(chosen))
+
+    def take_loss(self) -> float:
+        """The sum of the rows' losses since the last call."""
+        summed = float(self._summed_loss)
+        self._summed_loss.zero_()
+        return summed
+
+
+def trainable(head: FusionHead) -> list[Tensor]:
+    return [each for each in head.parameters() if each.requires_grad]
 
 
 def _as_graph(step: Callable[[Tensor], None], like: Tensor) -> Callable[[Tensor], None]:
@@ -92,19 +105,26 @@ def _as_graph(step: Callable[[Tensor], None], like: Tensor) -> Callable[[Tensor]
     return replay
 
 
-def train(feed: Feed, progress: bool) -> list[Head]:
-    """A head for each seed, as it is after the last epoch."""
-    settings, device, heads = feed.settings, feed.device, []
+def train(
+    feed: Feed, progress: bool, after_epoch: Callable[[int, list[FusionHead], list[float]], None]
+) -> list[FusionHead]:
+    """A head for each seed, as it is after the last epoch. `after_epoch` gets each epoch's heads and mean losses."""
+    settings, device, heads, seen = feed.settings, feed.device, [], 0
     shares = class_shares(feed.recordings).to(device)
     for seed in settings.seeds:
         with seeded(device, seed):
             heads.append(settings.row.model(settings, feed.shapes).to(device))
-        heads[-1].set_shares(shares)
-    if list(heads[0].parameters()):
+            heads[-1].prepare(feed, shares)
+    if trainable(heads[0]):
         trainers = [SeedTrainer(head, seed, feed, shares) for head, seed in zip(heads, settings.seeds, strict=True)]
         total = feed.rows * settings.epochs * len(trainers)
         with training_on(device), progress_bar("training", "rows", total=total, shown=progress) as bar:
             for loaded in feed.loads(settings.epochs, shuffle=True):
-                for trainer in trainers:
+                for head, trainer in zip(heads, trainers, strict=True):
+                    head.train()
                     trainer.learn(loaded, bar)
+                if not (seen := seen + len(loaded)) % feed.rows:
+                    losses = [trainer.take_loss() / feed.rows for trainer in trainers]
+                    bar.set_postfix(loss=f"{sum(losses) / len(losses):.4f}", refresh=False)
+                    after_epoch(seen // feed.rows, [head.eval() for head in heads], losses)
     return [head.eval() for head in heads]

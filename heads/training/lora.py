@@ -15,7 +15,7 @@ from heads.batches.feed import Feed
 from heads.batches.loading import LoadedRows
 from heads.devices import seeded, training_on
 from heads.labels.targets import ROWS_PER_MINUTE
-from heads.models.parts import Head
+from heads.models.parts import FusionHead
 from heads.settings import Tuning
 from heads.training.checkpoint import TuningCheckpoint
 from heads.training.loop import AdamW, learning_rate
@@ -26,7 +26,7 @@ MAX_GRADIENT_NORM = 1.0
 
 
 class LoraTrainer:
-    def __init__(self, model: Tunable, head: Head, feed: Feed, tuning: Tuning) -> None:
+    def __init__(self, model: Tunable, head: FusionHead, feed: Feed, tuning: Tuning) -> None:
         self.model, self.head, self._feed, self._settings, self._tuning = model, head, feed, feed.settings, tuning
         head.to(model.device).train(not tuning.fixed_head).requires_grad_(not tuning.fixed_head)
         self.parameters = [*model.parameters.values(), *(each for each in head.parameters() if each.requires_grad)]
@@ -88,7 +88,7 @@ class LoraTrainer:
         def attempt() -> tuple[Tensor, list[Tensor]]:
             batch = loaded.batch(rows)
             batch["global"] = one.states()[:, -batch["global"].shape[1] :]
-            loss = objective(self.head(batch), batch, loaded.labels(rows), self._settings, self._shares)
+            loss = objective(self.head.outputs(batch), batch, loaded.labels(rows), self._settings, self._shares)
             return loss.detach(), list(torch.autograd.grad(loss, self.parameters))
 
         # Try again outside the handler, whose traceback would keep the failed pass in memory.

@@ -95,14 +95,14 @@ def test_masked_inputs_cannot_affect_the_output_and_every_valid_one_does(name):
     for array in arrays:
         leading = (32, 2 if name == "tsva" else 1, 3) if array == "visual" else (32,)
         batch |= {array: torch.randn(*leading, *SHAPES[array]), f"{array}_valid": torch.rand(leading) < 0.4}
-    clean = head(batch).logits
+    clean = head(batch)
     for array in arrays:
         valid = batch[f"{array}_valid"]
         for filler in (torch.nan, torch.inf, 1e4):
             spoiled = batch[array].clone()
             spoiled[~valid] = filler
-            assert torch.equal(head(batch | {array: spoiled}).logits, clean)
-        changed = (head(batch | {array: -batch[array]}).logits != clean).flatten(1).any(1)
+            assert torch.equal(head(batch | {array: spoiled}), clean)
+        changed = (head(batch | {array: -batch[array]}) != clean).flatten(1).any(1)
         assert torch.equal(changed, valid.view(32, -1).any(1))
 
 

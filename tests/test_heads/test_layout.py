@@ -13,13 +13,24 @@ from test_layout import MODULES, imported_by
 import heads
 from heads.batches.readers import HeadInputs, read_history
 from heads.fusions import CUTOFF_ARRAYS, FUSIONS, Fusion
-from heads.models.parts import Head, HeadOutput, normalised
+from heads.models.parts import FusionHead, normalised
 from heads.models.rules import Rule
 
 LAYERS = [
     *("wording", "fusions", "settings", "devices"),
     *("labels", "batches", "models", "training", "scores", "runs", "live"),
-    *("fitting", "evaluation", "comparison", "reporting", "prediction", "tuning", "benchmark", "studies"),
+    *(
+        "fitting",
+        "evaluation",
+        "comparison",
+        "reporting",
+        "prediction",
+        "scoring",
+        "examples",
+        "tuning",
+        "benchmark",
+        "studies",
+    ),
     *("commands", "cli", "__main__"),
 ]
 OURS = [module for module in MODULES if module.startswith("heads.")]
@@ -61,13 +72,13 @@ def test_nothing_outside_the_table_branches_on_a_fusion_s_name():
     assert found == []
 
 
-class SumOfHistory(Head):
+class SumOfHistory(FusionHead):
     def __init__(self, settings, shapes):
         super().__init__(settings, shapes)
         self.linear = torch.nn.Linear(*shapes["audio"], 30)
 
     def forward(self, batch):
-        return HeadOutput(self.linear(normalised(batch["audio"], batch["audio_valid"]).sum(1)).view(-1, 10, 3))
+        return self.linear(normalised(batch["audio"], batch["audio_valid"]).sum(1)).view(-1, 10, 3)
 
 
 def test_a_new_head_needs_only_its_row(sample, monkeypatch):

@@ -62,7 +62,7 @@ def logits(cache, settings, change=None, memory=8):
     corpus, batches = read(cache, settings, change, memory)
     torch.manual_seed(0)
     head = build_head(settings, corpus.shapes).eval()
-    return torch.cat([head(batch).logits for batch in batches])[-CUTOFFS:]
+    return torch.cat([head(batch) for batch in batches])[-CUTOFFS:]
 
 
 def equal_rows(a, b):
@@ -142,12 +142,12 @@ def test_lanes_worked_by_hand():
 def test_lanes_have_no_order_and_masked_people_no_effect(twins, fusion):
     corpus, (batch,) = read(twins["same"], settings := Settings(fusion=fusion, history=1.5))
     head = build_head(settings, corpus.shapes).eval()
-    clean, names = head(batch).logits, ("person", "person_valid", "person_detail")
-    assert equal_rows(clean, head(batch | {name: batch[name].roll(1, 2) for name in names}).logits).all()
+    clean, names = head(batch), ("person", "person_valid", "person_detail")
+    assert equal_rows(clean, head(batch | {name: batch[name].roll(1, 2) for name in names})).all()
     for name, mask in (("person", "person_valid"), ("person_detail", "person_valid"), ("sound", "sound_valid")):
         assert not batch[mask].all()
         batch[name][~batch[mask]] = torch.nan
-    assert torch.equal(head(batch).logits, clean)
+    assert torch.equal(head(batch), clean)
 
 
 def parameters(shapes=REAL_SHAPES, **options):
@@ -177,8 +177,8 @@ def test_mamba_s_sum_equals_the_stock_block_s_scan(narrow):
 def test_a_fresh_adapter_passes_the_global_state_alone(twins):
     corpus, (batch,) = read(twins["same"], settings := Settings(fusion="pooled", adapter=True))
     head = build_head(settings, corpus.shapes).eval()
-    alone = head.mlp(head.branches["global"](batch["global"], batch["global_valid"]))
-    assert torch.equal(head(batch).logits.flatten(1), alone)
+    alone = head.mlp(head.branches["global"](head.normalised(batch)["global"], batch["global_valid"]))
+    assert torch.equal(head(batch).flatten(1), alone)
 
 
 def test_balanced_bce_worked_by_hand():
@@ -202,7 +202,7 @@ def test_the_active_speaker_loss_finds_who_speaks(narrow):
     head.load_state_dict(load_file(trained.path / "seed-0/head.safetensors"))
     shown, now = batch["person_valid"][:, 0], batch["person"][:, 0].float()
     planted = (now[..., ::2] - now[..., 1::2]).mean(-1) > 1.5
-    assert ((head(batch).speaking > 0) == planted)[shown].float().mean() > 0.9
+    assert ((head.outputs(batch).speaking > 0) == planted)[shown].float().mean() > 0.9
 
 
 def test_the_rules_worked_by_hand():

@@ -93,7 +93,7 @@ def test_the_files_hold_the_runs_numbers_and_no_path(page):
     assert float(row["False entries a minute"]) == keen.metrics["events"]["mean"]["false_entries_80"]
     assert "not accuracy" in row["Caveat"]
     assert all((files / f"{path.stem}.{kind}").is_file() for path in files.glob("*.csv") for kind in ("md", "tex"))
-    assert [path.read_bytes()[:5] for path in files.glob("*.pdf")] == [b"%PDF-"] * 7
+    assert [path.read_bytes()[:5] for path in files.glob("*.pdf")] == [b"%PDF-"] * 8
     assert str(page.parent) not in page.read_text()
 
 

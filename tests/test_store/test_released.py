@@ -54,7 +54,7 @@ def test_the_run_opens_and_its_head_still_gives_its_predictions(cache):
     batch = {name: torch.from_numpy(cache.recordings["Heard é"].read(name)) for name in ("audio", "audio_valid")}
     table = stored.predictions(0)
     first = table["p_wearer"].to_numpy()[table["horizon"].to_numpy() == 0.2]
-    np.testing.assert_allclose(head(batch).logits.softmax(-1)[:-1, 0, 1].detach(), first, atol=1e-5)
+    np.testing.assert_allclose(head(batch).softmax(-1)[:-1, 0, 1].detach(), first, atol=1e-5)
 
 
 def test_today_s_commands_take_the_cache(cache):
@@ -97,3 +97,21 @@ def test_every_head_keeps_the_keys_and_shapes_that_runs_store(options, layout):
     assert (
         hashlib.sha256(json.dumps(sorted((k, x.shape) for k, x in state.items())).encode()).hexdigest()[:16] == layout
     )
+
+
+THIRD = RELEASED.with_name("format-3")
+
+
+def test_a_run_of_a_user_s_head_still_takes_the_same_code(cache):
+    shutil.copy(THIRD / "mine.py.txt", "mine.py")
+    stored, again = (
+        heads.open_run(THIRD / "own-head"),
+        heads.evaluate(THIRD / "own-head", cache.path, fusion="mine.py:Mine"),
+    )
+    np.testing.assert_allclose(again.predictions(0)["p_wearer"], stored.predictions(0)["p_wearer"], atol=1e-5)
+    assert [entry["epoch"] for entry in stored.learning_curve] == [1, 2]
+
+
+def test_a_run_of_outside_predictions_is_still_compared():
+    measures = heads.compare(THIRD / "own-head", THIRD / "predictions").measures
+    assert (measures["wearer_ap_0.2"].difference, measures["mean_map"].b) == (0, None)

@@ -1,0 +1,116 @@
+"""`score` turns another program's predictions into a run, and `pairs` lists the rows that they need."""
+
+import csv
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from egocache import Cache, EgocacheError, open_cache
+from heads.batches.corpus import CachePaths, open_corpus
+from heads.fusions import CustomFusion, outside_row
+from heads.reporting.table import not_a_formula
+from heads.runs import outputs
+from heads.runs.destination import commit_run, reserve_run
+from heads.runs.folder import Run
+from heads.runs.outside import SCORES, OutsideTable
+from heads.runs.writer import describe, pair_columns, provenance, truth_of, write_results
+from heads.scores.average_precision import given_scores
+from heads.scores.metrics import calibrate, require_onsets
+from heads.settings import Settings, Splits
+from heads.training.inference import RecordingForecast
+from heads.wording import log
+
+
+def score(
+    table: Any,
+    features: str | Path,
+    out: str | Path | None = None,
+    *,
+    split: str = Settings.eval,
+    label_rule: str = Settings.label_rule,
+) -> Run:
+    """Score predictions against the labels of the cache `features`, and write them as a run.
+
+    `table` is a CSV or Parquet file, or anything that `pyarrow.table` takes, such as a dict of columns. If it covers
+    dev, thresholds are chosen there.
+    """
+    cache = open_cache(features)
+    given = OutsideTable(table, {name: each.cutoffs for name, each in cache.recordings.items()})
+    has_dev = given.covers(_labelled(cache, "dev"))
+    settings = _settings(split, label_rule, reads_labels=not given.marks.get("deployable", True))
+    corpus = open_corpus(CachePaths(features), settings, Splits((), ("dev",) * has_dev, (split,)))
+    if not given.covers(_labelled(cache, split)):
+        advice = "to score dev, give --eval dev" if has_dev else "fill in the table that `heads pairs` writes"
+        raise EgocacheError(f"{given.name}: has no score for a {split} recording of {features}; {advice}")
+    probabilities = given.probabilities(truth := truth_of(corpus.scored, settings))
+    digest, calibration = hashlib.sha256(np.nan_to_num(probabilities, nan=-1).tobytes()), None
+    if has_dev:
+        on_dev = given.probabilities(dev := truth_of(corpus.calibration, settings), events_only=True)
+        digest.update(np.nan_to_num(on_dev, nan=-1).tobytes())
+        if dev.onsets.rows.size:
+            require_onsets(dev, features)
+            calibration = calibrate(dev, settings.seeds, on_dev[None])
+    if not calibration:
+        cause = "dev has no onset" if has_dev else "the table has no scores for dev"
+        log.warning(f"{cause}, so the thresholds are chosen on the scored recordings, and are only descriptive")
+        corpus = replace(corpus, calibration=[])
+    if not given_scores(probabilities).all():
+        log.warning("the table leaves out some classes or horizons, so a mean over them is shown as a dash")
+    record = describe(corpus, replace(settings, calibrate=bool(calibration))) | {
+        "predictions": {"sha256": digest.hexdigest()},
+        "calibration": calibration,
+        "parameters": 0,
+        "random_weights": given.marks.get("random_weights", False),
+    }
+    forecasts = {
+        each.id: RecordingForecast(probabilities[None, truth.rows_of(number)], None, ())
+        for number, each in enumerate(truth.timelines)
+    }
+    default = Path("runs", f"{Path(features).resolve().name}-{Path(given.name).stem.removeprefix('the ')}")
+    with reserve_run(out, default, record) as reservation:
+        write_results(reservation.draft, record | {"provenance": provenance(None)}, truth, forecasts)
+        return commit_run(reservation)
+
+
+def pairs(features: str | Path, out: str | Path | None = None, *, split: str = Settings.eval) -> pa.Table:
+    """The table for `score`, with its scores empty: every scored pair of dev and of `split`.
+
+    With `out`, it is also written there as CSV or Parquet.
+    """
+    settings = _settings(split, Settings.label_rule)
+    splits = ("dev", split) if split != "dev" and _labelled(open_cache(features), "dev") else (split,)
+    recordings = open_corpus(CachePaths(features), settings, Splits((), (), splits)).scored
+    if not any(each.main.split == split for each in recordings):
+        raise EgocacheError(f"{features}: has no {split} recording with speech labels")
+    columns = pair_columns(truth_of(recordings, settings))
+    table = pa.table(columns | dict.fromkeys(SCORES, pa.nulls(len(columns["time"]), pa.float32())))
+    if out is not None:
+        _write(table, Path(out))
+    return table
+
+
+def _settings(split: str, label_rule: str, reads_labels: bool = False) -> Settings:
+    return Settings(fusion=CustomFusion.of("predictions", outside_row(reads_labels)), eval=split, label_rule=label_rule)
+
+
+def _labelled(cache: Cache, split: str) -> list[str]:
+    return [name for name, each in cache.recordings.items() if each.split == split and each.wearer is not None]
+
+
+def _write(table: pa.Table, out: Path) -> None:
+    if out.suffix.lower() not in (".csv", ".parquet"):
+        raise EgocacheError(f"--out {out}: give a name that ends in .csv or .parquet")
+    with outputs.reserve(out) as reservation:
+        if out.suffix.lower() == ".parquet":
+            pq.write_table(table, reservation.draft)
+        else:
+            names, *others = table.to_pydict().values()
+            safe = {name: not_a_formula(name) for name in set(names)}
+            with reservation.draft.open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([table.column_names, *zip(map(safe.get, names), *others, strict=True)])
+        reservation.commit({out: outputs.hash_file(reservation.draft)})  # one that has been filled in is left alone
