@@ -20,6 +20,13 @@ def wording(text):
     return " ".join(VARYING.sub("#", text).split())
 
 
+def assert_as_shown(shown, out, err):
+    for note in re.findall(r"^note: .*", shown, re.MULTILINE):
+        assert wording(note) in wording(err)
+    excerpts = re.split(r"^\.\.\.$", re.sub(r"^note: .*", "", shown, flags=re.MULTILINE), flags=re.MULTILINE)
+    assert re.fullmatch(".*".join(re.escape(wording(each)) for each in excerpts), wording(out)), out
+
+
 @pytest.mark.slow
 def test_the_commands_print_what_the_page_shows(capsys, monkeypatch):
     page = PAGE.read_text()
@@ -32,9 +39,6 @@ def test_the_commands_print_what_the_page_shows(capsys, monkeypatch):
             with pytest.raises(SystemExit) as stopped:
                 PROGRAMS[sys.argv[0]]()
             assert not stopped.value.code, command
-            out, err = map(wording, capsys.readouterr())
-        for note in re.findall(r"^note: .*", shown, re.MULTILINE):
-            assert wording(note) in err, command
-        excerpts = re.sub(r"^note: .*", "", shown, flags=re.MULTILINE).split("\n...\n")
-        assert re.fullmatch(".*".join(re.escape(wording(each)) for each in excerpts), out), (command, out)
+            out, err = capsys.readouterr()
+        assert_as_shown(shown, out, err)
     assert "SYNTHETIC DATA" in Path("report.html").read_text()
