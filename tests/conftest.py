@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from commands import extract, fit
@@ -17,7 +16,6 @@ from egocache import Inputs
 from egocache.backbones import AUDIO_ENCODERS, VISUAL_ENCODERS
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
-from egocache.media import resample
 from egocache.sample import write_sample
 from heads.models import egospeak, fused, parts, people
 from heads.reporting import figures
@@ -47,22 +45,6 @@ def tiny_is_made_once():
         return mock.patch.object(RandomCheckpoint, method.__name__, remembered)
 
     with once(RandomCheckpoint._digest, str), once(RandomCheckpoint.tensor, torch.clone):
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def the_same_sound_is_filtered_once():
-    """Many tests read the same few files. SciPy's result is kept for each exact set of arguments."""
-    upfirdn = resample.upfirdn
-
-    @functools.lru_cache(256)
-    def filtered(taps, samples, dtype, up, down):
-        return upfirdn(np.frombuffer(taps), np.frombuffer(samples, dtype), up, down)
-
-    def remembered(taps, samples, up, down):
-        return filtered(taps.tobytes(), samples.tobytes(), samples.dtype, up, down).copy()
-
-    with mock.patch.object(resample, "upfirdn", remembered):
         yield
 
 

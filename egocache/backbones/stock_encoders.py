@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.signal import resample_poly
 from torch import Tensor
 from torch.nn import functional
 
@@ -72,6 +71,8 @@ class StockHubAudio(Reference):
 
     @torch.inference_mode()
     def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
+        from scipy.signal import resample_poly  # it takes a second to import, which the other encoders are spared
+
         rate = self._prepare.sampling_rate
         sound = samples if rate == 16_000 else resample_poly(samples, rate, 16_000).astype(np.float32)
         states = _alone(self._model, self._prepare(sound, sampling_rate=rate, return_tensors="pt"), self._layer)

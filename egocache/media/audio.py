@@ -102,7 +102,7 @@ def read_sound(
     rate = sources[0].rate if sources else plan.SAMPLE_RATE
     resample = CausalResampler(rate)
     lead_in = max(0, first_block - 1)  # fills the resampler's history
-    # Each has a thread, since resampling alone takes most of the time that the model does.
+    # Decoding and resampling each have a thread, so that neither holds up the model.
     with closing(Background(_gather(sources, channel, rate, lead_in), BLOCKS_AHEAD)) as blocks:
         resampled = ((resample(samples), real) for samples, real in blocks)
         with closing(Background(resampled, BLOCKS_AHEAD)) as ready:

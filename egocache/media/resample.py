@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.signal import firwin, upfirdn
+from numpy.lib.stride_tricks import sliding_window_view
 
 from egocache.plan import SAMPLE_RATE
 
@@ -11,22 +11,31 @@ DELAY_SECONDS = 0.004
 
 
 class CausalResampler:
-    """A linear-phase low-pass filter that is never centred: its whole length lies in the past."""
+    """A linear-phase low-pass filter that is never centred: its whole length lies in the past.
+
+    It equals SciPy's `firwin` and `upfirdn`, which are slower to run and would add a second to every command's start.
+    """
 
     def __init__(self, rate: int) -> None:
         common = math.gcd(rate, SAMPLE_RATE)
         self._up, self._down = SAMPLE_RATE // common, rate // common
         taps = 2 * round(DELAY_SECONDS * rate * self._up) + 1
-        edge = 0.95 * min(rate, SAMPLE_RATE) / 2
-        self._filter = self._up * firwin(taps, edge, window=("kaiser", 8.6), fs=rate * self._up)
-        # A whole number of periods, so that every piece starts at phase zero.
-        self._history = np.zeros(self._down * math.ceil(taps / (self._up * self._down)), np.float32)
+        edge = 0.95 * min(rate, SAMPLE_RATE) / (rate * self._up)  # as a share of the upsampled sound's band
+        weights = np.sinc(edge * (np.arange(taps) - taps // 2)) * np.kaiser(taps, 8.6)
+        weights = np.pad(self._up * weights / weights.sum(), (0, -taps % self._up))
+        # Upsampling puts zeros between the samples, so an output meets only one row of these, oldest sample first.
+        self._phases = np.ascontiguousarray(weights.reshape(-1, self._up)[::-1].T)
+        self._history = np.zeros(self._phases.shape[1])
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """Resample the next piece, which must give a whole number of samples."""
         if self._up == self._down:
             return samples
         joined = np.concatenate([self._history, samples])
-        first, stop = (len(part) * self._up // self._down for part in (self._history, joined))
-        self._history = joined[-len(self._history) :]
-        return upfirdn(self._filter, joined, self._up, self._down)[first:stop].astype(np.float32)
+        self._history = joined[len(samples) :]
+        windows = sliding_window_view(joined, len(self._history))[1:]  # each ends at one of the new samples
+        periods = np.empty((len(samples) // self._down, self._up), np.float32)
+        for output in range(self._up):
+            newest, phase = divmod(output * self._down, self._up)
+            periods[:, output] = np.vecdot(windows[newest :: self._down], self._phases[phase])
+        return periods.ravel()

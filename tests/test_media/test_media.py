@@ -1,4 +1,5 @@
 import itertools
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -7,6 +8,7 @@ import pytest
 from commands import extract, summary
 from media_files import grey, noise_frames, noise_wav, write_media, write_text, write_wav
 from PIL import Image
+from scipy import signal
 
 from egocache.bench.files import write_easycom_like
 from egocache.datasets import Inputs, read_dataset
@@ -41,6 +43,16 @@ def test_resampling_uses_no_later_input(rate):
     impulse = np.zeros(rate, np.float32)
     impulse[rate // 5] = 1
     assert np.flatnonzero(CausalResampler(rate)(impulse))[0] in (3200, 3201)
+
+
+@pytest.mark.parametrize("rate", RATES)
+def test_resampling_in_pieces_equals_scipy_s_on_the_whole(rate):
+    samples, resample = np.random.default_rng(0).normal(size=rate).astype(np.float32), CausalResampler(rate)
+    up, down = Fraction(16_000, rate).as_integer_ratio()
+    taps, edge = 2 * round(0.004 * rate * up) + 1, 0.95 * min(rate, 16_000) / 2
+    expected = signal.upfirdn(up * signal.firwin(taps, edge, window=("kaiser", 8.6), fs=rate * up), samples, up, down)
+    got = np.concatenate([resample(piece) for piece in np.split(samples, [down, rate // 5])])
+    np.testing.assert_allclose(got, expected[:16_000], 1e-7, 1e-12)
 
 
 def test_resampling_does_not_alias():
