@@ -24,6 +24,8 @@ from heads.reporting import figures
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+# No folder can be made there, so nothing is remembered. A passed audit would hide a fault that a test plants after it.
+os.environ["EGOCACHE_HOME"] = os.devnull
 
 
 def pytest_collection_finish():

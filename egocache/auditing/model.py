@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache import plan
+from egocache import plan, user_cache
 from egocache.auditing.checks import (
     LAYER_CUTOFF,
     Check,
@@ -21,6 +21,7 @@ from egocache.auditing.checks import (
     relative_error,
     worst_of_each,
 )
+from egocache.auditing.conditions import audit_conditions
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.function import Function
 from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
@@ -43,6 +44,9 @@ def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures
         checkpoint.require_repeatable()
         return "passed"
     untried, checks, failure = ops.device.type == "mps", list[Check](), None
+    conditions = None if untried else audit_conditions(checkpoint, ops, settings, pictures)
+    if conditions and user_cache.recall("audits", conditions):
+        return "passed"
     skipping = "Try --plain. With --no-audit, the command goes on without this check."
     advice = "Give --device cpu." if untried else skipping
     try:
@@ -62,7 +66,11 @@ def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures
         raise EgocacheError(f"mps is used only after an audit, and {failure}. {advice}")
     if failure:
         log.warning(f"the weights were NOT audited in full: {failure}")
-    return "incomplete" if failure else "passed"
+        return "incomplete"
+    # A file that was edited while the audit ran may not be the one that it read.
+    if conditions and conditions == audit_conditions(checkpoint, ops, settings, pictures):
+        user_cache.remember("audits", conditions, "passed")
+    return "passed"
 
 
 def check_model(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Size]) -> Iterator[Check]:

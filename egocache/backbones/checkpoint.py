@@ -6,7 +6,7 @@ import math
 import re
 import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -37,19 +37,18 @@ TOKENIZER_FILES = ("tokenizer_config.json", "vocab.json", "merges.txt")
 PROCESSOR_FILES = (*TOKENIZER_FILES, "chat_template.json", "preprocessor_config.json")
 RANDOM_MARK = "egocache_random_weights"
 FIRST_CONTROL_TOKEN = 151643
-THREADS = 8
 
 
 class Checkpoint(Weights):
     """The weights of a backbone, which runs on our own layers."""
 
-    folder: Path | None = None
     stored_bytes = 2  # of one weight
 
     def __init__(self, sizes: Layout, config: dict[str, Any]) -> None:
         self.sizes, self.config, self.shapes = sizes, config, sizes.shapes()
         self.width, self.depth, self.random = sizes.width, sizes.depth, bool(config.get(RANDOM_MARK))
         self.adapter: Adapter | None = None
+        self._digests: dict[str, str] = {}  # of the parts that were hashed so far
 
     @abstractmethod
     def tensor(self, key: str) -> torch.Tensor: ...
@@ -77,7 +76,8 @@ class Checkpoint(Weights):
         return resolve_name(self.sizes.reference)(self, device)
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
-        parts = {part: self._digest(part) for part in self.sizes.needed_parts(streams)}
+        parts = self._digests
+        parts |= {part: self._digest(part) for part in self.sizes.needed_parts(streams) - parts.keys()}
         found: dict[str, dict[str, Any]] = {
             stream: {"weights": format.digest([parts[part] for part in self.sizes.stream_parts[stream]])[:32]}
             for stream in streams
@@ -91,9 +91,11 @@ class Checkpoint(Weights):
     def _digest(self, part: str) -> str:
         """A hash of one part's weights and arithmetic, however its files are named or sharded."""
         keys = sorted(key for key in self.sizes.needed_shapes() if key.startswith(f"{self.sizes.prefix}{part}."))
-        with ThreadPoolExecutor(THREADS) as pool:
-            hashes = list(pool.map(lambda key: hub.hash_tensor(self.tensor(key)), keys))
-        return hashlib.sha256(json.dumps([self.sizes.arithmetic(part), hashes]).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([self.sizes.arithmetic(part), self._hashes(keys)]).encode()).hexdigest()
+
+    def _hashes(self, keys: Sequence[str]) -> list[str]:
+        with ThreadPoolExecutor(hub.THREADS) as pool:
+            return list(pool.map(lambda key: hub.hash_tensor(self.tensor(key)), keys))
 
 
 class RandomCheckpoint(Checkpoint):
@@ -127,7 +129,7 @@ class RandomCheckpoint(Checkpoint):
         for number, part in enumerate(parts, 1):
             name = f"model-{number:05d}-of-{len(parts):05d}.safetensors"
             keys = [key for key in self.shapes if part_of[key] == part]
-            with ThreadPoolExecutor(THREADS) as pool:
+            with ThreadPoolExecutor(hub.THREADS) as pool:
                 save_file(dict(zip(keys, pool.map(self.tensor, keys), strict=True)), folder / name, {"format": "pt"})
             weight_map |= dict.fromkeys(keys, name)
         (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
@@ -169,6 +171,14 @@ class FolderCheckpoint(Checkpoint):
 
     def tensor(self, key: str) -> torch.Tensor:
         return hub.read_tensor(*self._places[key])
+
+    def _hashes(self, keys: Sequence[str]) -> list[str]:
+        places = [self._places[key] for key in keys]
+        by_file = {
+            path: hub.hash_tensors(path, [saved for file, saved in places if file == path])
+            for path in dict.fromkeys(path for path, _ in places)
+        }
+        return [by_file[path][saved] for path, saved in places]
 
     def tokenize(self, text: str) -> list[int]:
         if not text:

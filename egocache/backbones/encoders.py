@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -30,6 +31,7 @@ STEP_FRAMES = 10  # both audio encoders give a frame every 20 ms
 
 
 class Encoder(Weights):
+    folder: Path
     kind: ClassVar[str]  # the config's model_type
     part: ClassVar[str]  # what the keys of the weights that are used have in them
     arithmetic: ClassVar[tuple[str, ...]]  # the settings, of model or processor, that the weights' shapes don't show
@@ -52,9 +54,12 @@ class Encoder(Weights):
     def _width(self) -> int: ...
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
-        hashes = [hub.hash_tensor(hub.read_tensor(self.folder / TENSORS, key)) for key in self._keys]
-        weights = digest([[self.settings.get(name) for name in self.arithmetic], hashes])[:32]
-        return {stream: {"weights": weights} for stream in streams}
+        return {stream: {"weights": self._digest} for stream in streams}
+
+    @cached_property
+    def _digest(self) -> str:
+        hashes = hub.hash_tensors(self.folder / TENSORS, self._keys)
+        return digest([[self.settings.get(name) for name in self.arithmetic], [hashes[key] for key in self._keys]])[:32]
 
     def stock(self, name: str, device: torch.device, **changes: Any) -> Any:
         import transformers

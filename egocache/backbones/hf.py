@@ -37,7 +37,7 @@ class HubEncoder(CustomEncoder):
         named = HubName.parse(str(settings.audio_encoder or settings.visual_encoder))
         folder = settings.weights or (named.place if isinstance(named.place, Path) else None)
         self._files = Pretrained(self.name, release_of(settings), Path(folder) if folder else None)
-        self._layer = named.layer
+        self.folder, self._layer = self._files.folder, named.layer
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker loads its own."""
@@ -48,8 +48,7 @@ class HubEncoder(CustomEncoder):
         return f"{release.repository}@{release.revision}" if self._files.on_the_hub else None, self._files.licence
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
-        weights = self._files.digest()
-        return {stream: {"weights": weights, "layer": self._layer} for stream in streams}
+        return {stream: {"weights": self._files.digest, "layer": self._layer} for stream in streams}
 
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
         self._encoder.to(ops.device)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class Weights(ABC):
     """A model's weights, whose names and shapes have been checked but whose values are not yet read."""
 
     random = False
+    folder: Path | None = None  # of its files
     width: int  # of its vectors
     depth = 0  # how many hidden states it has
     reference_name = "stock"  # in the names of the audit's checks

@@ -1,6 +1,8 @@
 """Files in the layout of huggingface.co."""
 
 import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from http.client import responses
 from pathlib import Path
 
@@ -10,8 +12,11 @@ from safetensors import SafetensorError, safe_open
 from egocache.backbones import Release
 from egocache.errors import EgocacheError
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
+from egocache.user_cache import once_for_file
 from egocache.wording import first_line
 
+THREADS = 8
+HASH_RECIPE = 1  # raise it if `hash_tensor` changes, so that remembered hashes are dropped
 ADVICE = {
     (401, 403): "Log in with `hf auth login`, or ask whether a proxy or mirror blocks this model.",
     (429, *range(500, 600)): "Try again later.",
@@ -61,3 +66,13 @@ def read_tensor(path: Path, key: str) -> torch.Tensor:
 
 def hash_tensor(tensor: torch.Tensor) -> str:
     return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
+
+
+def hash_tensors(path: Path, keys: Sequence[str]) -> dict[str, str]:
+    """The hash of each of these weights. They are read only if the file is new to this user, or has changed."""
+
+    def read_and_hash() -> dict[str, str]:
+        with ThreadPoolExecutor(THREADS) as pool:
+            return dict(zip(keys, pool.map(lambda key: hash_tensor(read_tensor(path, key)), keys), strict=True))
+
+    return once_for_file("hashes", path, [HASH_RECIPE, sorted(keys)], read_and_hash)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -105,9 +106,12 @@ class Pretrained:
         for path in self._shards():
             yield from ((key, hub.read_tensor(path, key)) for key in hub.read_header(path))
 
+    @cached_property
     def digest(self) -> str:
         """A hash of the weights, the config and the preprocessing, however the files are sharded."""
-        hashes = {key: hub.hash_tensor(tensor) for key, tensor in self._tensors()}
+        hashes: dict[str, str] = {}
+        for path in self._shards():
+            hashes |= hub.hash_tensors(path, list(hub.read_header(path)))
         return digest([self._config, self._preprocessing, hashes])[:32]
 
     def processor(self, kind: str) -> Any:
