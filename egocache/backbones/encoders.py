@@ -15,6 +15,7 @@ from torch.nn import functional
 from egocache import plan
 from egocache.backbones import stock_encoders
 from egocache.backbones.interface import Model, Reference, Weights, quiet_transformers
+from egocache.backbones.last_frames import LastFrames
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
 from egocache.devices import exact_convolutions
@@ -117,10 +118,11 @@ class Wav2vec2Mean(AudioEncoder):
         return self.stock("Wav2Vec2Model", device, num_hidden_layers=1).feature_extractor
 
     def _encode(self, module: nn.Module, clips: np.ndarray, ops: Ops) -> Tensor:
-        sound = ops.upload(clips)
-        if self.settings.get("do_normalize", True):
-            sound = functional.layer_norm(sound, sound.shape[1:], eps=1e-7)
-        return module(sound).mT
+        return module(self._normalised(ops.upload(clips))).mT
+
+    def _normalised(self, sound: Tensor) -> Tensor:
+        wanted = self.settings.get("do_normalize", True)
+        return functional.layer_norm(sound, sound.shape[1:], eps=1e-7) if wanted else sound
 
 
 class Wav2vec2(Wav2vec2Mean):
@@ -134,9 +136,12 @@ class Wav2vec2(Wav2vec2Mean):
     def _width(self) -> int:
         return STEP_FRAMES * super()._width()
 
+    def _build(self, device: torch.device) -> nn.Module:
+        return LastFrames(super()._build(device), STEP_FRAMES)
+
     def _encode(self, module: nn.Module, clips: np.ndarray, ops: Ops) -> Tensor:
-        frames = functional.pad(super()._encode(module, clips, ops), (0, 0, STEP_FRAMES, 0))
-        return frames[:, -STEP_FRAMES:].flatten(1)[:, None]
+        frames = module(self._normalised(torch.from_numpy(clips)), ops)
+        return functional.pad(frames, (0, 0, STEP_FRAMES - frames.shape[1], 0)).flatten(1)[:, None]
 
 
 class Whisper(AudioEncoder):

@@ -18,6 +18,7 @@ import egocache
 from egocache import EgocacheError, Inputs, Settings
 from egocache.backbones import RELEASES
 from egocache.backbones.encoders import FILES
+from egocache.backbones.last_frames import LastFrames
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
 from test_backbones.test_causality import first_change, record
@@ -71,6 +72,27 @@ def test_each_window_is_encoded_alone(request, name, size):
     for cutoff, expected in zip(cutoffs, stock_rows(name, folder, windows), strict=True):
         got = torch.from_numpy(cache.recordings["a"].read("audio")[cutoff - 1]).float()
         assert (got - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("norm", ["group", "layer", pytest.param("real", marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_wav2vec2_s_last_frames_equal_those_of_the_whole_window(request, norm):
+    if norm == "real":
+        stock = transformers.AutoModel.from_pretrained(request.getfixturevalue("real")["wav2vec2"]).feature_extractor
+    else:
+        torch.manual_seed(0)
+        config = transformers.Wav2Vec2Config(conv_dim=[8] * 7, conv_bias=True, feat_extract_norm=norm)
+        stock = transformers.models.wav2vec2.modeling_wav2vec2.Wav2Vec2FeatureEncoder(config)
+        for weight in stock.parameters():  # a new norm's weights are all alike
+            weight += 0.1 * torch.randn_like(weight)
+    noise, times = torch.randn(16_000, generator=torch.Generator().manual_seed(0)), torch.arange(16_000) / 16_000
+    bang, hum = noise * torch.where(times < 0.1, 3, 0.01), torch.sin(314 * times) + noise / 100
+    clips = torch.stack([noise, bang, hum, noise + 2, 0 * noise])
+    for length in range(3200, 16_001, 3200):
+        expected = stock(clips[:, :length]).mT[:, -10:]
+        got = LastFrames(stock, 10)(clips[:, :length], Ops(torch.device("cpu"), torch.float32))
+        assert got.shape == expected.shape
+        assert ((got - expected).norm(dim=(1, 2)) < 1e-4 * expected.norm(dim=(1, 2))).all()
 
 
 @pytest.mark.parametrize("size", SIZES)
