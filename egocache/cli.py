@@ -1,5 +1,6 @@
 """The `egocache` command. It parses and prints; the work is elsewhere."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, fields
@@ -116,11 +117,14 @@ def extract(
         _option(
             FEATURES,
             "How new sound is encoded. Partial-tail refresh (ptr) encodes the unfinished 2-s block again at every "
-            "cutoff, and commit encodes each 200 ms once.",
+            "cutoff, and commit encodes each 200 ms once. Give both, joined by a comma, for a cache of each.",
             choices=REFRESH_POLICIES,
         ),
     ] = Settings.refresh,
-    context: Annotated[int, _option(FEATURES, "How far back the model sees, from 2 to 12 seconds.")] = Settings.context,
+    context: Annotated[
+        str,
+        _option(FEATURES, "How far back the model sees, from 2 to 12 s. A list such as 2,4,8 gives a cache for each."),
+    ] = str(Settings.context),
     layers: Annotated[int, _option(FEATURES, "How many of the model's last hidden states to keep.")] = Settings.layers,
     frame_tokens: Annotated[int, _option(FEATURES, "The most visual tokens in one frame.")] = Settings.frame_tokens,
     query: Annotated[str, _option(FEATURES, "Text that the model reads after the media.")] = Settings.query,
@@ -154,7 +158,11 @@ def extract(
     if not (share := re.fullmatch(r"(\d+)/(\d{1,5})", shard)):
         raise EgocacheError(f"--shard {shard}: give i/n, such as 0/4")
     inputs = _filled(egocache.Inputs, options)
-    settings = _filled(Settings, options, streams=STREAMS if streams is None else _split(streams))
+    if not re.fullmatch(r"\s*[+-]?\d{1,9}(\s*,\s*\d{1,9})*[\s,]*", context):
+        raise EgocacheError(f"--context {context}: give a whole number of seconds, or several such as 2,4,8")
+    options["streams"] = STREAMS if streams is None else _split(streams)
+    grid = itertools.product(dict.fromkeys(_split(refresh) or [""]), dict.fromkeys(map(int, _split(context))))
+    settings = [_filled(Settings, options, refresh=policy, context=seconds) for policy, seconds in grid]
     execution = _filled(Execution, options, devices=_split(devices), shard=(int(share[1]), int(share[2])))
     if not slurm:
         if {jobs, partition, account, minutes, cores, memory} != {None}:
@@ -172,17 +180,18 @@ def extract(
     _show(as_json, {"jobs": ids, "logs": logs}, text)
 
 
-def _show_summary(summary: "egocache.Summary", dry_run: bool, as_json: bool) -> None:
+def _show_summary(summaries: list["egocache.Summary"], dry_run: bool, as_json: bool) -> None:
+    summary = summaries[0]
     splits = ", ".join(f"{summary.cutoffs_by_split[s]:,} {s}" for s in SPLITS if s in summary.cutoffs_by_split)
     amounts = (
         f"{counted(summary.recordings, 'recording')}, {summary.hours:.2f} hours, {summary.cutoffs:,} cutoffs "
         f"({splits}), {summary.whole_blocks:,} whole blocks"
     )
-    disk = f"{summary.cache} needs {format_size(summary.size)} of disk; {format_size(summary.free_space)} is free"
-    done = f"Extracted {summary.extracted:,} cutoffs to {summary.cache}"
-    lines = [summary.overview, "", amounts, disk, *summary.setups] if dry_run else [amounts, done]
-    data = {name: value for name, value in vars(summary).items() if name != "labels"}
-    _show(as_json, data | {"hours": summary.hours}, *(lines if summary.recordings else ()))
+    disk = (f"{s.cache} needs {format_size(s.size)} of disk; {format_size(s.free_space)} is free" for s in summaries)
+    done = (f"Extracted {each.extracted:,} cutoffs to {each.cache}" for each in summaries)
+    lines = [summary.overview, "", amounts, *disk, *summary.setups] if dry_run else [amounts, *done]
+    data = [{name: own for name, own in vars(s).items() if name != "labels"} | {"hours": s.hours} for s in summaries]
+    _show(as_json, data if data[1:] else data[0], *(lines if summary.recordings else ()))
     if summary.faults:
         listed = (f"  {name}: {cause}" for name, cause in summary.faults.items())
         raise EgocacheError("\n".join([f"{counted(len(summary.faults), 'recording')} can't be used:", *listed]))

@@ -44,7 +44,7 @@ CHECKOUT = Path(__file__).parents[1]
     ],
 )
 def test_extract_checks_everything_before_the_weights(sample, monkeypatch, flags, message):
-    monkeypatch.setattr(job, "begin_cache", None)
+    monkeypatch.setattr(job, "begin_caches", None)
     result = run(
         "egocache", "extract", "--dataset", "easycom", "--root", sample, "--backbone", "qwen3b", *flags.split()
     )

@@ -59,6 +59,7 @@ def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Pat
     figures |= _in_own_process(stages.decoding, inputs, settings, execution)
     figures |= _in_own_process(stages.model_alone, inputs, settings, execution)
     figures |= _in_own_process(stages.files_to_cache, inputs, settings, execution, cache, time.time())
+    figures |= _in_own_process(stages.six_contexts, inputs, settings, execution, cache)
     stock &= release_of(settings).architecture.stock_class is not None
     figures |= _in_own_process(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
     steady = figures["files_to_cache_ms"]
@@ -82,6 +83,7 @@ def tabulate(figures: Figures) -> str:
         ("decoding alone", "decode_ms", "{:.1f} ms a block"),
         ("files to cache", "files_to_cache_ms", "{:.1f} ms a block, over the second half"),
         ("  against stock", "times_stock", "{:.1f} times as fast"),
+        ("six contexts", "six_contexts_ms", "{:.1f} ms a block, from files to six caches in one pass"),
         ("matrix ceiling", "matrix_tflop_per_s", "{:.3g} TFLOP/s"),
         ("  model's share", "share_of_ceiling", "{:.0%}"),
         ("start-up", "start_up_s", "{:.0f} s to the first stored minute, compilation included"),

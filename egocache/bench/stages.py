@@ -18,8 +18,8 @@ from egocache.backbones.interface import open_weights, quiet_transformers
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, device_name, running_on
 from egocache.errors import EgocacheError
-from egocache.extraction.batching import Batcher
-from egocache.extraction.job import extract
+from egocache.extraction.batching import Batcher, Featurizers
+from egocache.extraction.job import Summary, extract
 from egocache.features.featurizer import Featurizer
 from egocache.features.loading import load_model, place
 from egocache.media.blocks import Block, read_blocks
@@ -80,7 +80,8 @@ def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Fig
     batch = place(settings, device, execution).batch
     with running_on(device, execution.gpu_memory):
         model, _ = load_model(open_weights(settings), settings, device, [recording.picture], execution.plain, False)
-        featurize, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, batch)
+        featurizer, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, batch)
+        featurize = Featurizers({"": (featurizer, frame_size_of(settings, recording.picture))})
         done = 0
 
         def run(count: int) -> None:
@@ -143,29 +144,46 @@ def stock_loop(inputs: Inputs, settings: Settings, execution: Execution) -> Figu
 def files_to_cache(inputs: Inputs, settings: Settings, execution: Execution, out: Path, launched: float) -> Figures:
     """The real extraction, with nothing compiled beforehand. The times come from the files that it writes."""
     os.environ["TRITON_CACHE_DIR"] = str(out.with_name("kernels"))
-    summary = extract(inputs, settings, out, execution=execution)
+    summary, first_stored, steady = _extract_timed(inputs, [settings], [out], execution)
+    (device,) = choose_devices(execution.devices)
+    return {
+        "minutes": summary.hours * 60,
+        "total_s": time.time() - launched,
+        "start_up_s": first_stored - launched,
+        "files_to_cache_ms": steady,
+        "host_memory_gb": _peak_host_memory(),
+        "gpu_memory_gb": torch.cuda.max_memory_reserved(device) / 1e9 if device.type == "cuda" else None,
+    }
+
+
+def six_contexts(inputs: Inputs, settings: Settings, execution: Execution, out: Path) -> Figures:
+    """The extraction of `heads study matched`: `global` at six contexts, and `audio` once, in one pass."""
+    variants = [replace(settings, context=seconds, streams=["global"]) for seconds in (2, 4, 6, 10, 12)]
+    variants.append(replace(settings, streams=["global", "audio"]))
+    folders = [out.with_name(f"context-{each.context}") for each in variants]
+    return {"six_contexts_ms": _extract_timed(inputs, variants, folders, execution)[2]}
+
+
+def _extract_timed(
+    inputs: Inputs, settings: list[Settings], folders: list[Path], execution: Execution
+) -> tuple[Summary, float, float | None]:
+    """Gives the last cache's summary, the time at which its first minute was stored, and the steady ms a block."""
+    *_, summary = extract(inputs, settings, folders, execution=execution)
     if summary.faults:
         raise EgocacheError("; ".join(summary.faults.values()))
+    recordings = summary.cache / "recordings"
     shards = sorted(
         (
-            (out / "recordings" / format.folder_name(name) / format.shard_file("global", shard, 3)).stat().st_mtime,
+            (recordings / format.folder_name(name) / format.shard_file("global", shard, 3)).stat().st_mtime,
             len(format.shard_cutoffs(shard, recording.cutoffs)) / plan.BLOCK_STEPS,
         )
-        for name, recording in open_cache(out).recordings.items()
+        for name, recording in open_cache(summary.cache).recordings.items()
         for shard in range(format.count_shards(recording.cutoffs))
     )
     # Decoding gets ahead while the model loads, which would flatter the first half.
     halfway, *rest = shards[(len(shards) - 1) // 2 :]
     later = sum(blocks for _, blocks in rest)
-    (device,) = choose_devices(execution.devices)
-    return {
-        "minutes": summary.hours * 60,
-        "total_s": time.time() - launched,
-        "start_up_s": shards[0][0] - launched,
-        "files_to_cache_ms": 1000 * (shards[-1][0] - halfway[0]) / later if later else None,
-        "host_memory_gb": _peak_host_memory(),
-        "gpu_memory_gb": torch.cuda.max_memory_reserved(device) / 1e9 if device.type == "cuda" else None,
-    }
+    return summary, shards[0][0], 1000 * (shards[-1][0] - halfway[0]) / later if later else None
 
 
 def _peak_host_memory() -> float | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from egocache import plan
 from egocache.errors import EgocacheError, log
-from egocache.features.featurizer import Featurizer
+from egocache.features.featurizer import Featurizer, History
 from egocache.features.loading import BATCH_SIZES
 from egocache.media.blocks import Block
 from egocache.settings import Settings, release_of
@@ -23,7 +23,9 @@ class PendingRows:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = {
-            name: tensor.to(torch.float16 if name == "visual" else tensor.dtype).to("cpu", non_blocking=tensor.is_cuda)
+            name: tensor.to(torch.float16 if name.endswith("visual") else tensor.dtype).to(
+                "cpu", non_blocking=tensor.is_cuda
+            )
             for name, tensor in tensors.items()
         }
         self._copied = None
@@ -35,6 +37,29 @@ class PendingRows:
         if self._copied is not None:
             self._copied.synchronize()
         return {name: tensor.numpy() for name, tensor in self._tensors.items()}
+
+
+class Featurizers:
+    """Several models over the same blocks, each at its own frame size. An array's name starts with its model's key."""
+
+    def __init__(self, parts: Mapping[str, tuple[Featurizer, tuple[int, int] | None]]) -> None:
+        self._parts = parts
+
+    @property
+    def history(self) -> list[History]:
+        return [featurizer.history for featurizer, _ in self._parts.values()]
+
+    @history.setter
+    def history(self, histories: Sequence[History]) -> None:
+        for (featurizer, _), history in zip(self._parts.values(), histories, strict=True):
+            featurizer.history = history
+
+    def __call__(self, blocks: Sequence[Block], context_only: bool = False) -> dict[str, Tensor]:
+        return {
+            key + name: rows
+            for key, (featurize, size) in self._parts.items()
+            for name, rows in featurize([block.at_size(size) for block in blocks], context_only).items()
+        }
 
 
 class Batcher:
@@ -51,7 +76,7 @@ class Batcher:
         return needed - needed % SHARD_BLOCKS % self.size
 
     def run(
-        self, featurize: Featurizer, blocks: Iterator[Block], span: range, context_only: bool = False
+        self, featurize: Featurizers, blocks: Iterator[Block], span: range, context_only: bool = False
     ) -> Iterator[tuple[int, PendingRows]]:
         """Take the blocks of `span`, which lies within one shard. Yields each batch's count of cutoffs and its rows."""
         waiting: list[Block] = []

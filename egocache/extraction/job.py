@@ -3,10 +3,12 @@
 import re
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from egocache import plan
 from egocache.backbones.interface import Weights, open_weights
@@ -18,6 +20,7 @@ from egocache.datasets.overview import overview
 from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError, log
 from egocache.extraction.parallel import require_sendable, run_workers, share_out
+from egocache.extraction.passes import ModelWork, Output, covering, group_by_model, plan_passes
 from egocache.extraction.worker import Assignment
 from egocache.features.identity import identify_streams, layouts, stream_settings
 from egocache.features.loading import place
@@ -26,9 +29,13 @@ from egocache.progress import progress_bar
 from egocache.recordings import Dataset, Speech
 from egocache.settings import ENCODER_FIELDS, Execution, Settings, by_model, model_of, release_of
 from egocache.store.destination import begun_streams, check_destination, update_index
-from egocache.store.format import ArrayLayout, Stream
+from egocache.store.format import CACHE_FILE, ArrayLayout, Stream
 from egocache.user_code import load_code, names_code
+from egocache.wording import counted
 
+MAX_CACHES = 256
+# The settings that a list may vary, and what a folder's name calls them.
+NAMED = {"refresh": "refresh", "context": "context", "layers": "layers", "frame_tokens": "tokens"}
 SECONDS_A_LINE = 60  # a redirected log has no progress bar, and gets a line this often
 
 
@@ -68,47 +75,98 @@ class Summary:
         return self.cutoffs / plan.STEPS_PER_SECOND / 3600
 
 
+Folder = str | Path | None
+
+
+@overload
+def extract(
+    inputs: Inputs, settings: Settings, out: Folder = None, *, execution: Execution | None = None, dry_run: bool = False
+) -> Summary: ...
+
+
+@overload
 def extract(
     inputs: Inputs,
-    settings: Settings,
-    out: str | Path | None = None,
+    settings: Sequence[Settings],
+    out: Folder | Sequence[Folder] = None,
     *,
     execution: Execution | None = None,
     dry_run: bool = False,
-) -> Summary:
+) -> list[Summary]: ...
+
+
+def extract(
+    inputs: Inputs, settings: Any, out: Any = None, *, execution: Execution | None = None, dry_run: bool = False
+) -> Summary | list[Summary]:
     """Write the cache, or go on with it. A dry run checks the inputs and writes nothing.
+
+    A list of settings gives a cache and a summary for each, and shares the work between them. `out` is then a list of
+    folders, or the start of their names.
 
     A dry run loads and downloads no model either, except a function or an `hf:` model, which it tries on noise.
     A recording whose media is bad doesn't stop the others: look at `Summary.faults`.
     """
+    if isinstance(settings, Settings):
+        return extract(inputs, [settings], [out], execution=execution, dry_run=dry_run)[0]
     execution = execution or Execution()
     devices = choose_devices(execution.devices)
-    settings, root = with_encoders(inputs, settings, out)
-    settings = with_dtype(settings, root, default_dtype(devices))
-    if len(devices) > 1:
-        require_sendable(settings)
-    dataset, summary = survey(inputs, settings, root)
-    placements = {model_of(part): [place(part, each, execution) for each in devices] for part in by_model(settings)}
-    summary = replace(summary, setups=[str(each) for own in placements.values() for each in own])
+    caches = {
+        root: with_dtype(own, root, default_dtype(devices)) for root, own in name_caches(inputs, settings, out).items()
+    }
+    for own in caches.values() if len(devices) > 1 else ():
+        require_sendable(own)
+    dataset, summaries = survey_all(inputs, caches)
+    for outputs in group_by_model(outputs_of(caches)):
+        setups = [str(place(covering(outputs), each, execution)) for each in devices]
+        for root in dict.fromkeys(each.root for each in outputs):
+            summaries[root] = replace(summaries[root], setups=[*summaries[root].setups, *setups])
     if dry_run or not dataset.recordings:
-        return summary
-    for setup in summary.setups:
+        return list(summaries.values())
+    for setup in dict.fromkeys(setup for each in summaries.values() for setup in each.setups):
         log.info(setup)
     index, count = execution.shard
-    mine = share_out(dataset.recordings, count)[index]
-    for part, checkpoint in begin_cache(dataset, settings, summary.cache):
-        own = placements[model_of(part)]
-        cores = max(1, usable_cores() // len(own))
+    mine, faults = share_out(dataset.recordings, count)[index], dict(dataset.faults)
+    extracted, cores = Counter[Path](), max(1, usable_cores() // len(devices))
+    for models in plan_passes(begin_caches(dataset, caches)):
+        leading = models[0].settings
+        batches = {own: execution.batch or models[0].batch(place(leading, own, execution).batch) for own in devices}
         assignments = [
-            Assignment(root, share, part, execution, checkpoint, each.device, each.batch, cores, settings.streams)
-            for each, share in zip(own, share_out(mine, len(own)), strict=True)
+            Assignment(share, models, execution, device, batches[device], cores)
+            for device, share in zip(devices, share_out(mine, len(devices)), strict=True)
             if share
         ]
-        title = "extracting" if part.backbone else f"extracting {model_of(part)}"
-        extracted, faults = _run_with_progress(assignments, title, execution.progress)
-        summary = replace(summary, extracted=max(summary.extracted, extracted), faults={**summary.faults, **faults})
+        title = "extracting" if leading.backbone else f"extracting {model_of(leading)}"
+        done, failed = _run_with_progress(assignments, title, execution.progress)
+        extracted, faults = extracted | done, faults | failed
         mine = [recording for recording in mine if recording.id not in faults]
-    return summary
+    return [replace(each, extracted=extracted[root], faults=faults) for root, each in summaries.items()]
+
+
+def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Folder | Sequence[Folder]) -> dict[Path, Settings]:
+    """Each cache's folder, with its settings as `with_encoders` gives them."""
+    if not 1 <= len(settings) <= MAX_CACHES:
+        raise EgocacheError(f"give 1 to {MAX_CACHES} settings to extract, and not {len(settings)}")
+    if out is None or isinstance(out, str | Path):
+        varying = [name for name in NAMED if len({getattr(each, name) for each in settings}) > 1]
+        starts = (cache_path(inputs, each, out) for each in settings)
+        out = [f"{start}{_marks(each, varying)}" for start, each in zip(starts, settings, strict=True)]
+    if len(out) != len(settings):
+        raise EgocacheError(
+            f"there are {counted(len(settings), 'setting')}, so give as many folders, and not {len(out)}"
+        )
+    named = [with_encoders(inputs, each, folder) for each, folder in zip(settings, out, strict=True)]
+    if twice := [root for root, count in Counter(root.resolve() for _, root in named).items() if count > 1]:
+        raise EgocacheError(f"{twice[0]}: two of the settings would go into this one cache; give each its own folder")
+    return {root: own for own, root in named}
+
+
+def _marks(settings: Settings, names: Sequence[str]) -> str:
+    changed = (name for name in names if getattr(settings, name) != getattr(Settings, name))
+    return "".join(f"-{NAMED[name]}-{getattr(settings, name)}" for name in changed)
+
+
+def outputs_of(caches: Mapping[Path, Settings]) -> list[Output]:
+    return [Output(root, part, own.streams) for root, own in caches.items() for part in by_model(own)]
 
 
 def with_encoders(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[Settings, Path]:
@@ -149,15 +207,18 @@ def with_dtype(settings: Settings, root: Path, default: str | None) -> Settings:
     return replace(settings, dtype=next(begun, None) or default)
 
 
-def _run_with_progress(assignments: Sequence[Assignment], title: str, shown: bool) -> tuple[int, dict[str, str]]:
-    """Returns how many cutoffs went through the model, and why each failed recording did."""
+def _run_with_progress(
+    assignments: Sequence[Assignment], title: str, shown: bool
+) -> tuple[Counter[Path], dict[str, str]]:
+    """Returns how many cutoffs went through the model for each cache, and why each failed recording did."""
     left = sum(recording.cutoffs for each in assignments for recording in each.recordings)
-    extracted, last_line = 0, time.monotonic()
+    extracted, last_line, by_cache = 0, time.monotonic(), Counter[Path]()
     with progress_bar(title, "cutoffs", total=left, shown=shown) as bar:
 
-        def report(done: int, skipped: int) -> None:
+        def report(done: int, skipped: int, roots: Sequence[Path]) -> None:
             nonlocal extracted, left, last_line
             extracted, left = extracted + done, left - done - skipped
+            by_cache.update(dict.fromkeys(roots, done))
             bar.total = extracted + left
             bar.update(done)
             if shown and bar.disable and time.monotonic() - last_line > SECONDS_A_LINE:
@@ -165,10 +226,22 @@ def _run_with_progress(assignments: Sequence[Assignment], title: str, shown: boo
                 log.info(f"{title}: {extracted:,} cutoffs are done, and {left:,} are left")
 
         faults = run_workers(assignments, report)
-    return extracted, faults
+    return by_cache, faults
 
 
-def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Summary]:
+def survey_all(inputs: Inputs, caches: Mapping[Path, Settings]) -> tuple[Dataset, dict[Path, Summary]]:
+    read = cache(partial(read_dataset, inputs))
+    summaries = {root: _survey(read, settings, root) for root, settings in caches.items()}
+    needed, first = (
+        sum(each.size for root, each in summaries.items() if not (root / CACHE_FILE).exists()),
+        next(iter(summaries)),
+    )
+    if needed > (free := summaries[first].free_space):
+        log.warning(f"{first}: the new features need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+    return read(), summaries
+
+
+def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summary:
     """Check the recordings, local weights and the destination, without reading a weight of a model in the table."""
     parts, widths = by_model(settings), dict[str, int]()
     for part in parts:
@@ -179,7 +252,7 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
         if part.backbone and not 1 <= part.layers <= depth:
             raise EgocacheError(f"--layers {part.layers}: give a number from 1 to the model's {depth}")
         widths |= dict.fromkeys(part.streams, width)
-    dataset = read_dataset(inputs)
+    dataset = read()
     pictures = [recording.picture for recording in dataset.recordings]
     custom: dict[str, Weights] = {}
     for part in (part for part in parts if not widths[part.streams[0]]):
@@ -187,7 +260,7 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
     widths |= {name: encoder.width for name, encoder in custom.items()}
     streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
     models = {name: model_of(part) for part in parts for name in part.streams}
-    existing = check_destination(root, dataset, streams)
+    check_destination(root, dataset, streams)
 
     size, by_split = 0, dict[str, int]()
     for recording in dataset.recordings:
@@ -198,8 +271,6 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
         size += sum(layout.bytes for layout in arrays.values())
         by_split[recording.split] = by_split.get(recording.split, 0) + recording.cutoffs
     free = shutil.disk_usage(next(path for path in (root, *root.absolute().parents) if path.exists())).free
-    if existing is None and size > free:
-        log.warning(f"{root}: the cache needs {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
     blocks = sum(recording.cutoffs // plan.BLOCK_STEPS for recording in dataset.recordings)
     cutoffs = sum(by_split.values())
     counts = len(dataset.recordings), cutoffs, by_split, blocks
@@ -209,18 +280,21 @@ def survey(inputs: Inputs, settings: Settings, root: Path) -> tuple[Dataset, Sum
         for each in dataset.recordings
         if (marks := each.annotations).wearer is not None and marks.speech is not None
     }
-    return dataset, Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic, labels)
+    return Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic, labels)
 
 
-def begin_cache(dataset: Dataset, settings: Settings, root: Path) -> list[tuple[Settings, Weights]]:
-    """Fetch and hash each model's weights, and enter the streams and recordings in cache.json."""
+def begin_caches(dataset: Dataset, caches: Mapping[Path, Settings]) -> list[ModelWork]:
+    """Fetch and hash each model's weights, and enter the streams and recordings in each cache.json."""
     for name, cause in dataset.faults.items():
         log.warning(f"{name} is left out: {cause}")
-    pictures = [recording.picture for recording in dataset.recordings]
-    models, streams = [(part, open_weights(part, pictures)) for part in by_model(settings)], dict[str, Stream]()
-    for part, checkpoint in models:
-        streams |= identify_streams(part, dataset, checkpoint)
-    if any(checkpoint.random for _, checkpoint in models):
+    pictures, models = [recording.picture for recording in dataset.recordings], []
+    streams: dict[Path, dict[str, Stream]] = {root: {} for root in caches}
+    for outputs in group_by_model(outputs_of(caches)):
+        models.append(ModelWork(settings := covering(outputs), open_weights(settings, pictures), outputs))
+        for each in outputs:
+            streams[each.root] |= identify_streams(each.settings, dataset, models[-1].checkpoint)
+    if any(model.checkpoint.random for model in models):
         log.warning("the weights are random: the cache will show that the pipeline works, and nothing about accuracy")
-    update_index(root, dataset, streams)
+    for root, own in streams.items():
+        update_index(root, dataset, own)
     return models

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,13 +11,14 @@ from pathlib import Path
 
 from egocache import plan
 from egocache.errors import EgocacheError
+from egocache.extraction.passes import ModelWork, Output
 from egocache.features.identity import Grid, can_pool, is_custom, layouts
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.media.prefetch import Background
 from egocache.media.video import is_large
 from egocache.recordings import Recording
-from egocache.settings import Settings, earshot_of, frame_size_of
+from egocache.settings import earshot_of, frame_size_of
 from egocache.store.files import Lock
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import CACHE_FILE, SHARD_BLOCKS, Stream
@@ -34,13 +35,24 @@ class ShardRun:
 
 
 @dataclass(frozen=True)
-class Missing:
-    """What is still missing in one recording."""
+class Gap:
+    """What one output still lacks in one recording."""
 
+    model: int  # its place in the pass
+    output: Output
     writer: RecordingWriter
     streams: list[str]  # that need the model
-    stretches: list[ShardRun]
+    shards: list[int]  # in which they do
     pool_again: list[int]  # shards of `people` to make from stored tokens
+
+
+@dataclass(frozen=True)
+class Missing:
+    """What is still missing in one recording, in any of the caches."""
+
+    gaps: list[Gap]
+    stretches: list[ShardRun]
+    sizes: dict[int, tuple[int, int] | None]  # of the frames, for each model that has to run
 
 
 def shard_blocks(shard: int, recording: Recording) -> range:
@@ -54,31 +66,32 @@ def _current_streams(root: Path) -> Mapping[str, Stream]:
     return _parsed_streams(root.absolute(), (stat.st_ino, stat.st_size, stat.st_ctime_ns))
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=64)
 def _parsed_streams(root: Path, _version: tuple[int, ...]) -> Mapping[str, Stream]:
     return read_index(LocalFolder(root)).streams
 
 
 @dataclass
 class Claim:
-    """Locks a recording and starts to decode it in the background. Whoever does the last write releases the lock."""
+    """Locks a recording in every cache, and starts to decode it. Whoever does the last write calls `release`."""
 
-    root: Path
     recording: Recording
-    lock: Lock
-    settings: Settings
-    all_streams: Collection[str]
+    locks: Mapping[Path, Lock]  # by cache
+    models: Sequence[ModelWork]
     lead_in: Callable[[int], int]
     decoders: Decoders
-    grid: Grid | None  # where this pass has a custom encoder to measure it on
 
     def __post_init__(self) -> None:
         self.todo: Future[Missing | None] = Future()  # None where another process holds the recording
-        ahead = 2 if is_large(frame_size_of(self.settings, self.recording.picture)) else SHARD_BLOCKS
-        self.blocks = Background(self._decode(self.decoders.next_in_line()), ahead)
+        sizes = [size for each in self.models if (size := frame_size_of(each.settings, self.recording.picture))]
+        self.blocks = Background(self._decode(self.decoders.next_in_line()), 2 if is_large(sizes) else SHARD_BLOCKS)
 
     def close(self) -> None:
         self.blocks.close()
+
+    def release(self) -> None:
+        for each in self.locks.values():
+            each.release()
 
     def _decode(self, place: int) -> Generator[Block, None, None]:
         try:
@@ -88,49 +101,62 @@ class Claim:
             return
         if todo is None:
             return
-        size = frame_size_of(self.settings, self.recording.picture) if todo.streams != ["audio"] else None
-        sound = "global" in todo.streams or "audio" in todo.streams
+        sound = any(name in gap.streams for gap in todo.gaps for name in ("global", "audio"))
+        earshot, sizes = max(earshot_of(each.settings) for each in self.models), list(filter(None, todo.sizes.values()))
         for stretch in todo.stretches:
             blocks = range(stretch.lead_in.start, shard_blocks(stretch.shards[-1], self.recording).stop)
-            yield from read_blocks(self.recording, blocks, size, self.decoders, place, sound, earshot_of(self.settings))
+            yield from read_blocks(self.recording, blocks, None, self.decoders, place, sound, earshot, sizes)
 
-    def _grid(self, streams: Mapping[str, Stream]) -> Grid | None:
+    def _take(self) -> Missing | None:
+        # Every process takes them in the same order, so two can't each hold what the other waits for.
+        if not all(self.locks[root].take() for root in sorted(self.locks, key=Path.resolve)):
+            self.release()
+            return None
+        gaps = [gap for root in self.locks for gap in self._gaps_in(root)]
+        stretches, shards = [], sorted({shard for gap in gaps for shard in gap.shards})
+        for _, run in itertools.groupby(shards, lambda shard: shard - shards.index(shard)):
+            consecutive = list(run)
+            first = consecutive[0] * SHARD_BLOCKS
+            stretches.append(ShardRun(range(self.lead_in(first), first), consecutive))
+        seeing, picture = {gap.model for gap in gaps if set(gap.streams) - {"audio"}}, self.recording.picture
+        running = sorted({gap.model for gap in gaps if gap.shards})
+        sizes = {n: frame_size_of(self.models[n].settings, picture) if n in seeing else None for n in running}
+        return Missing(gaps, stretches, sizes)
+
+    def _gaps_in(self, root: Path) -> list[Gap]:
+        outputs = [(n, each) for n, model in enumerate(self.models) for each in model.outputs if each.root == root]
+        streams, wanted = _current_streams(root), [name for _, each in outputs for name in each.settings.streams]
+        maker = next((self.models[n] for n, each in outputs if "visual" in each.settings.streams), None)
+        grid = self._grid(root, streams, maker)
+        arrays = {
+            name: layouts(name, stream.backbone, stream.settings, stream.width, self.recording, grid)
+            for name, stream in streams.items()
+        }
+        writer = RecordingWriter(root, self.recording, streams, arrays, wanted, outputs[0][1].all_streams, grid)
+        from_tokens, gaps = writer.stored().is_finished("visual") and can_pool(streams), []
+        for number, output in outputs:
+            missing = {name: writer.missing_shards(name) for name in output.settings.streams}
+            pool_again = missing.pop("people", []) if from_tokens else []
+            # Streams share batches, so mending one to the bit takes the others too. Adding one doesn't.
+            mending = any(shards and writer.is_begun(name) for name, shards in missing.items())
+            needed, shards = [name for name in missing if missing[name] or mending], set().union(*missing.values())
+            gaps.append(Gap(number, output, writer, needed, sorted(shards), pool_again))
+        return gaps
+
+    def _grid(self, root: Path, streams: Mapping[str, Stream], maker: ModelWork | None) -> Grid | None:
         """The grid of a custom encoder's `visual` stream: as measured in its own pass, and else as it was stored."""
         if not ("visual" in streams and is_custom(streams["visual"].settings) and self.recording.picture):
             return None
         record = None
         with suppress(DamageError):
-            record = read_record(LocalFolder(self.root), self.recording.id, streams)
+            record = read_record(LocalFolder(root), self.recording.id, streams)
         stored = record["streams"].get("visual", {}).get("grid") if record else None
-        if "visual" not in self.settings.streams:
+        if maker is None:
             return stored and (stored[0], stored[1])
-        if record and stored and record["picture"] == list(self.recording.picture) and tuple(stored) != self.grid:
+        grid = maker.checkpoint.grid(self.recording.picture)
+        if record and stored and record["picture"] == list(self.recording.picture) and tuple(stored) != grid:
             raise EgocacheError(
-                f"{self.root}: holds a grid of {stored[0]} x {stored[1]} for {self.recording.id}, and "
+                f"{root}: holds a grid of {stored[0]} x {stored[1]} for {self.recording.id}, and "
                 f"{streams['visual'].backbone} now gives another; choose another folder for the cache"
             )
-        return self.grid
-
-    def _take(self) -> Missing | None:
-        if not self.lock.take():
-            return None
-        streams = _current_streams(self.root)
-        grid = self._grid(streams)
-        arrays = {
-            name: layouts(name, stream.backbone, stream.settings, stream.width, self.recording, grid)
-            for name, stream in streams.items()
-        }
-        wanted = self.settings.streams
-        writer = RecordingWriter(self.root, self.recording, streams, arrays, wanted, self.all_streams, grid)
-        missing = {name: writer.missing_shards(name) for name in self.settings.streams}
-        from_tokens = writer.stored().is_finished("visual") and can_pool(streams)
-        pool_again = missing.pop("people", []) if from_tokens else []
-        stretches = []
-        shards = sorted({shard for shards in missing.values() for shard in shards})
-        for _, run in itertools.groupby(shards, lambda shard: shard - shards.index(shard)):
-            consecutive = list(run)
-            first = consecutive[0] * SHARD_BLOCKS
-            stretches.append(ShardRun(range(self.lead_in(first), first), consecutive))
-        # Streams share batches, so mending one to the bit takes the others too. Adding one doesn't.
-        mending = any(shards and writer.is_begun(name) for name, shards in missing.items())
-        return Missing(writer, [name for name in missing if missing[name] or mending], stretches, pool_again)
+        return grid

@@ -1,5 +1,6 @@
 """An extraction as a SLURM job array, a share of the recordings a job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from egocache.backbones.interface import open_weights
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError, log
-from egocache.extraction.job import Summary, begin_cache, extract, survey, with_dtype, with_encoders
+from egocache.extraction.job import Summary, begin_caches, extract, name_caches, survey_all, with_dtype
 from egocache.recordings import Dataset
 from egocache.settings import Execution, Settings, by_model
 
@@ -28,22 +29,22 @@ class Slurm:
 @dataclass(frozen=True)
 class SlurmTask:
     inputs: Inputs
-    settings: Settings
-    out: Path
+    caches: dict[Path, Settings]
     execution: Execution
 
-    def __call__(self) -> Summary:
-        settings = with_dtype(self.settings, self.out, default_dtype(choose_devices(self.execution.devices)))
+    def __call__(self) -> list[Summary]:
+        roots, default = list(self.caches), default_dtype(choose_devices(self.execution.devices))
+        settings = [with_dtype(own, root, default) for root, own in self.caches.items()]
         try:
-            summary = extract(self.inputs, settings, self.out, execution=self.execution)
+            summaries = extract(self.inputs, settings, roots, execution=self.execution)
         except EgocacheError:
             # A job on another kind of card may have begun the cache while this one was hashing the weights.
-            if (begun := with_dtype(self.settings, self.out, settings.dtype)) == settings:
+            if (begun := [with_dtype(own, root, default) for root, own in self.caches.items()]) == settings:
                 raise
-            summary = extract(self.inputs, begun, self.out, execution=self.execution)
-        if summary.faults:
-            raise EgocacheError("; ".join(f"{name}: {cause}" for name, cause in summary.faults.items()))
-        return summary
+            summaries = extract(self.inputs, begun, roots, execution=self.execution)
+        if summaries[0].faults:
+            raise EgocacheError("; ".join(f"{name}: {cause}" for name, cause in summaries[0].faults.items()))
+        return summaries
 
     def checkpoint(self) -> Any:
         """submitit calls this on pre-emption or timeout. The cache is the checkpoint, so the same call resumes."""
@@ -53,19 +54,25 @@ class SlurmTask:
 
 
 def survey_for_jobs(
-    inputs: Inputs, settings: Settings, out: Path | None, execution: Execution
-) -> tuple[Settings, Dataset, Summary]:
+    inputs: Inputs, settings: Sequence[Settings], out: Path | None, execution: Execution
+) -> tuple[dict[Path, Settings], Dataset, list[Summary]]:
     """The login node doesn't know the jobs' cards, so the dtype stays open unless something else decides it."""
-    (settings, root), on_cpu = with_encoders(inputs, settings, out), list(execution.devices) == ["cpu"]
-    settings = with_dtype(settings, root, "float32" if on_cpu else None)
-    dataset, summary = survey(inputs, with_dtype(settings, root, "float32"), root)
-    dtype = settings.dtype or ("bfloat16 from Ampere on, else float32" if settings.backbone else "float32")
+    on_cpu, named = list(execution.devices) == ["cpu"], name_caches(inputs, settings, out)
+    caches = {root: with_dtype(own, root, "float32" if on_cpu else None) for root, own in named.items()}
+    dataset, summaries = survey_all(inputs, {root: with_dtype(own, root, "float32") for root, own in caches.items()})
+    first = next(iter(caches.values()))
+    dtype = first.dtype or ("bfloat16 from Ampere on, else float32" if first.backbone else "float32")
     setup = f"Each job runs on {'the CPU' if on_cpu else 'one GPU'} in {dtype}. Its log gives its kernels and memory."
-    return settings, dataset, replace(summary, setups=[setup])
+    return caches, dataset, [replace(each, setups=[setup]) for each in summaries.values()]
 
 
 def submit(
-    inputs: Inputs, settings: Settings, out: Path | None, execution: Execution, slurm: Slurm, cluster: str = "slurm"
+    inputs: Inputs,
+    settings: Sequence[Settings],
+    out: Path | None,
+    execution: Execution,
+    slurm: Slurm,
+    cluster: str = "slurm",
 ) -> tuple[list[Any], Path]:
     """Check the inputs and fetch the weights here, since compute nodes may have no network. Gives jobs and logs."""
     try:
@@ -77,10 +84,10 @@ def submit(
     if min(slurm.jobs, slurm.minutes, slurm.cores, slurm.memory) < 1:
         raise EgocacheError("--jobs, --time, --cores and --memory must be at least 1")
     on_gpu = list(execution.devices) != ["cpu"]
-    settings, dataset, summary = survey_for_jobs(inputs, settings, out, execution)
+    caches, dataset, (summary, *_) = survey_for_jobs(inputs, settings, out, execution)
     if not dataset.recordings:
         raise EgocacheError("; ".join(dataset.faults.values()))
-    root = summary.cache.resolve()
+    root, caches = summary.cache.resolve(), {path.resolve(): own for path, own in caches.items()}
     # Beside the cache, not in it: submitit's files are pickles and hold absolute paths.
     logs = root.with_name(f"{root.name}-slurm")
     try:
@@ -88,10 +95,10 @@ def submit(
     except RuntimeError:
         raise EgocacheError("--slurm: found no srun on the PATH, so this is not a SLURM login node") from None
     log.info(*summary.setups)
-    if settings.dtype or not settings.backbone:
-        begin_cache(dataset, settings, root)
+    if all(own.dtype or not own.backbone for own in caches.values()):
+        begin_caches(dataset, caches)
     else:  # the first job begins it, in the dtype that suits its card
-        for part in by_model(settings):
+        for part in by_model(caches[root]):
             open_weights(part, [recording.picture for recording in dataset.recordings])
     optional = {"slurm_partition": slurm.partition, "slurm_account": slurm.account, "gpus_per_node": int(on_gpu)}
     executor.update_parameters(
@@ -105,9 +112,7 @@ def submit(
     )
     count = min(slurm.jobs, len(dataset.recordings))
     devices = ["cuda" if on_gpu else "cpu"]
-    shares = [
-        SlurmTask(inputs, settings, root, replace(execution, shard=(i, count), devices=devices)) for i in range(count)
-    ]
+    shares = [SlurmTask(inputs, caches, replace(execution, shard=(i, count), devices=devices)) for i in range(count)]
     try:
         return executor.submit_array(shares), logs
     except submitit.core.utils.FailedJobError as error:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,58 +15,59 @@ import torch
 
 from egocache import plan
 from egocache.backbones.custom import OutputError
-from egocache.backbones.interface import Model, Weights
+from egocache.backbones.interface import Model
 from egocache.devices import device_name, running_on
 from egocache.errors import EgocacheError, log
-from egocache.extraction.batching import Batcher, PendingRows
-from egocache.extraction.resume import Claim, Missing, shard_blocks
+from egocache.extraction.batching import Batcher, Featurizers, PendingRows
+from egocache.extraction.passes import ModelWork
+from egocache.extraction.resume import Claim, Gap, Missing, shard_blocks
 from egocache.features.featurizer import Featurizer
 from egocache.features.loading import load_model
 from egocache.media.decoders import Decoders
 from egocache.media.prefetch import started_ahead
 from egocache.recordings import MediaError, Recording
-from egocache.settings import Execution, Settings
+from egocache.settings import Execution
 from egocache.store import format
 from egocache.store.files import lock
+from egocache.store.format import Audit
 from egocache.store.pooling import pool_people
 from egocache.wording import counted
 
 CLAIMS_AT_ONCE = 3  # the later ones keep the cores busy as a recording ends
 
-# Told how many cutoffs were just extracted, and how many turned out to need nothing or to have failed.
-Report = Callable[[int, int], None]
+# Told how many cutoffs were just extracted, how many turned out to need nothing or to have failed, and which caches
+# the former were for.
+Report = Callable[[int, int, Sequence[Path]], None]
 
 
 @dataclass(frozen=True)
 class Assignment:
-    root: Path
     recordings: Sequence[Recording]
-    settings: Settings  # of one model
+    models: Sequence[ModelWork]  # of one pass. The first has the longest context, and sets the batch.
     execution: Execution
-    checkpoint: Weights
     device: torch.device
     batch: int
     cores: int
-    all_streams: Sequence[str]  # that the command makes, in this model's pass or another's
 
 
 class Worker:
     def __init__(self, assignment: Assignment, report: Report) -> None:
         self._job, self._report = assignment, report
-        self._batcher = Batcher(assignment.settings, assignment.batch)
+        self._batcher = Batcher(assignment.models[0].settings, assignment.batch)
         self._writing = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
+        self._loaded: dict[int, tuple[Model, Audit]] = {}
         self._faults: dict[str, str] = {}
 
     def run(self) -> dict[str, str]:
         """Returns the cause for each recording that failed."""
         job = self._job
-        locks = {recording.id: lock(job.root, format.folder_name(recording.id)) for recording in job.recordings}
+        roots = dict.fromkeys(each.root for model in job.models for each in model.outputs)
+        locks = {own.id: {root: lock(root, format.folder_name(own.id)) for root in roots} for own in job.recordings}
         decoders = Decoders(job.cores, None if job.execution.plain else job.device.index)
 
         def claim(recording: Recording) -> Claim:
-            own, grid = locks[recording.id], recording.picture and job.checkpoint.grid(recording.picture)
-            return Claim(job.root, recording, own, job.settings, job.all_streams, self._batcher.lead_in, decoders, grid)
+            return Claim(recording, locks[recording.id], job.models, self._batcher.lead_in, decoders)
 
         def extract_all(recordings: Sequence[Recording]) -> list[Recording]:
             with closing(started_ahead(claim, recordings, CLAIMS_AT_ONCE)) as claims:
@@ -84,21 +84,35 @@ class Worker:
         finally:
             if job.device.type == "cuda":
                 gc.unfreeze()
-            for taken in locks.values():
+            for taken in (each for own in locks.values() for each in own.values()):
                 taken.release()
         return self._faults
 
-    @cached_property
-    def _model(self) -> Model:
-        job = self._job
-        pictures = list(dict.fromkeys(recording.picture for recording in job.recordings))
-        plain, audit = job.execution.plain, job.execution.audit
-        model, self._audit = load_model(job.checkpoint, job.settings, job.device, pictures, plain, audit)
-        if job.device.type == "cuda":
-            # A full collection over all that is imported stops every thread for longer than the GPU has work queued.
-            gc.collect()
-            gc.freeze()
-        return model
+    def _model(self, number: int) -> Model:
+        job, work = self._job, self._job.models[number]
+        if number not in self._loaded:
+            pictures = list(dict.fromkeys(recording.picture for recording in job.recordings))
+            refreshes = {each.settings.refresh for each in work.outputs if "global" in each.settings.streams}
+            plain, audit = job.execution.plain, job.execution.audit
+            self._loaded[number] = load_model(
+                work.checkpoint, work.settings, job.device, pictures, plain, audit, refreshes
+            )
+            if job.device.type == "cuda":
+                # A full collection over every import stops all threads for longer than the GPU has work queued.
+                gc.collect()
+                gc.freeze()
+        return self._loaded[number][0]
+
+    def _featurizers(self, todo: Missing) -> Featurizers:
+        """A model's arrays are named "MODEL/audio" and so on, and the `global` of each gap "MODEL/GAP"."""
+        parts = {}
+        for number, size in todo.sizes.items():
+            own = {str(place): gap for place, gap in enumerate(todo.gaps) if gap.model == number}
+            variants = {name: gap.output.settings for name, gap in own.items() if "global" in gap.streams}
+            streams = {name for gap in own.values() for name in gap.streams}
+            work = self._job.models[number]
+            parts[f"{number}/"] = Featurizer(self._model(number), work.settings, streams, variants, work.split), size
+        return Featurizers(parts)
 
     def _extract(self, claim: Claim) -> bool:
         """Extract what one recording lacks. Returns False if another process holds it."""
@@ -107,26 +121,28 @@ class Worker:
             if (todo := claim.todo.result()) is None:
                 return False
             for stretch in todo.stretches:
-                featurize = Featurizer(self._model, self._job.settings, todo.streams)
+                featurize = self._featurizers(todo)
                 batches = [rows for _, rows in self._batcher.run(featurize, claim.blocks, stretch.lead_in, True)]
                 for shard in stretch.shards:
                     before, batches = batches[-1] if batches else None, []
-                    blocks = shard_blocks(shard, claim.recording)
+                    blocks, gaps = shard_blocks(shard, claim.recording), [g for g in todo.gaps if shard in g.shards]
                     for cutoffs, rows in self._batcher.run(featurize, claim.blocks, blocks):
                         batches.append(rows)
-                        self._report(cutoffs, 0)
+                        self._report(cutoffs, 0, list(dict.fromkeys(gap.output.root for gap in gaps)))
                         left -= cutoffs
-                    todo.writer.check_sources()
+                    for gap in gaps:
+                        gap.writer.check_sources()
                     self._write(self._store, todo, shard, before, batches)
-            for shard in todo.pool_again:
-                self._write(self._pool_again, todo, shard)
+            for gap in todo.gaps:
+                for shard in gap.pool_again:
+                    self._write(self._pool_again, gap, shard)
         except OutputError as error:
             raise EgocacheError(f"{claim.recording.id}: {error}") from None
         except MediaError as error:
             log.warning(f"{claim.recording.id} failed: {error}")
             self._faults[claim.recording.id] = str(error)
-        self._writing.submit(claim.lock.release)
-        self._report(0, left)
+        self._writing.submit(claim.release)
+        self._report(0, left, ())
         return True
 
     def _write(self, task: Callable[..., None], *arguments: object) -> None:
@@ -146,29 +162,36 @@ class Worker:
             name: np.concatenate([earlier.get(name, first)[-1:], *(part[name] for part in parts)])
             for name, first in parts[0].items()
         }
-        rows = {name: each[1:] for name, each in recent.items()}
-        if "people" in todo.streams:
-            rows |= self._pool(todo, shard, recent)
-        provenance = {
-            "device": device_name(self._job.device),
-            "kernels": self._model.ops.name,
-            "batch": self._batcher.size,
-            "audit": self._audit,
-            **{"egocache": version("egocache"), "torch": str(torch.__version__), "av": av.__version__},
-        }
-        todo.writer.write_shard(shard, rows, todo.streams, provenance)
+        for place, gap in enumerate(todo.gaps):
+            if shard not in gap.shards:
+                continue
+            prefix, (model, audit) = f"{gap.model}/", self._loaded[gap.model]
+            own = {name.removeprefix(prefix): each for name, each in recent.items() if name.startswith(prefix)}
+            rows = {"global" if name == str(place) else name: each[1:] for name, each in own.items()}
+            if "people" in gap.streams:
+                rows |= self._pool(gap, shard, own)
+            provenance = {
+                "device": device_name(self._job.device),
+                "kernels": model.ops.name,
+                "batch": self._batcher.size,
+                "audit": audit,
+                **{"egocache": version("egocache"), "torch": str(torch.__version__), "av": av.__version__},
+            }
+            gap.writer.write_shard(shard, rows, gap.streams, provenance)
 
-    def _pool_again(self, todo: Missing, shard: int) -> None:
-        stored = todo.writer.stored()
+    def _pool_again(self, gap: Gap, shard: int) -> None:
+        stored = gap.writer.stored()
         cutoffs = format.shard_cutoffs(shard, stored.cutoffs)
         slots = np.arange(plan.recent_slots(cutoffs[0])[0], plan.count_slots(cutoffs[-1])).clip(0)
         names = {"visual", "frame_valid"} & set(stored.arrays)
         recent = {name: stored.read(name, slots[0], slots[-1] + 1)[slots - slots[0]] for name in names}
-        todo.writer.write_shard(shard, self._pool(todo, shard, recent), ["people"], None)
+        gap.writer.write_shard(shard, self._pool(gap, shard, recent), ["people"], None)
 
-    def _pool(self, todo: Missing, shard: int, recent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _pool(self, gap: Gap, shard: int, recent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """`recent` starts one slot before the shard. Before the first shard, any filler will do there."""
-        recording, valid = todo.writer.recording, recent["frame_valid"]
+        recording, valid = gap.writer.recording, recent["frame_valid"]
         valid[0] &= shard > 0
         cutoffs = format.shard_cutoffs(shard, recording.cutoffs)
-        return pool_people(recording, cutoffs, recent.get("visual"), valid, self._job.checkpoint.width)
+        return pool_people(
+            recording, cutoffs, recent.get("visual"), valid, self._job.models[gap.model].checkpoint.width
+        )

@@ -1,6 +1,7 @@
 """Decoded blocks to features, a batch at a time."""
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,15 +29,27 @@ class Encoded(NamedTuple):
     """Some cutoffs after the towers and before the language model."""
 
     rows: dict[str, Tensor]  # of every array but `global`
-    windows: list[list[Segment]]
+    windows: list[list[Segment]]  # of each cutoff, for one variant after another
     tokens: Mapping[Segment, Tensor]
 
 
 class Featurizer:
-    """Runs over consecutive blocks of one recording."""
+    """Runs over consecutive blocks of one recording.
 
-    def __init__(self, model: Model, settings: Settings, streams: Collection[str]) -> None:
-        self._model, self._settings, self._streams = model, settings, streams
+    `variants` gives several `global` arrays at once, by name. Their settings may differ in context, refresh and layers.
+    A call of the language model is about as large as the largest variant's alone, divided by `split`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        streams: Collection[str],
+        variants: Mapping[str, Settings] | None = None,
+        split: float = 1,
+    ) -> None:
+        self._model, self._streams, self._split = model, streams, split
+        self._variants = (variants or {"global": settings}) if "global" in streams else {}
         self._unit = release_of(settings).architecture.unit
         silence = np.zeros(max(1, earshot_of(settings)) * plan.BLOCK_SAMPLES, np.float32)
         self.history = History(silence, np.zeros(plan.BLOCK_STEPS, bool), {})
@@ -50,19 +63,50 @@ class Featurizer:
         """
         rows, windows, tokens = self.encode(blocks, done)
         if windows and not context_only:
-            rows["global"] = self._model.think(windows, tokens, self._settings.layers)
-            rows["global_valid"] = torch.ones(len(windows), dtype=torch.bool)
+            count = len(windows) // len(self._variants)
+            states = self._think(windows, tokens, count).split(count)
+            rows |= {
+                name: own[:, -each.layers :] for (name, each), own in zip(self._variants.items(), states, strict=True)
+            }
+            rows["global_valid"] = torch.ones(count, dtype=torch.bool)
         return rows
+
+    def _think(self, windows: list[list[Segment]], tokens: Mapping[Segment, Tensor], count: int) -> Tensor:
+        """Windows that start at the same time share their tokens, whatever their variant, so they share a call."""
+        layers = max(each.layers for each in self._variants.values())
+        if len(self._variants) == self._split == 1:
+            return self._model.think(windows, tokens, layers)
+        lengths = {segment: own.shape[:-1].numel() for segment, own in tokens.items()}
+
+        def by_start(chosen: Iterable[Sequence[Segment]]) -> Iterator[tuple[list[Sequence[Segment]], int]]:
+            for together in (list(each) for _, each in itertools.groupby(chosen, _start)):
+                yield together, sum(map(lengths.__getitem__, set().union(*together)))
+
+        alone = (windows[first : first + count] for first in range(0, len(windows), count))
+        limit = max(sum(size for _, size in by_start(own)) for own in alone) / self._split
+        distinct, calls, room = sorted(dict.fromkeys(map(tuple, windows)), key=_start), [], 0.0
+        for together, size in by_start(distinct):
+            if size > room:
+                calls.append(list[Sequence[Segment]]())
+                room = limit
+            calls[-1] += together
+            room -= size
+        states = torch.cat([self._model.think(call, tokens, layers) for call in calls])
+        places = {window: place for place, window in enumerate(distinct)}
+        return states[self._model.ops.upload(np.array([places[tuple(window)] for window in windows]))]
 
     @torch.no_grad()
     def encode(self, blocks: Sequence[Block], done: int = 0) -> Encoded:
-        settings, streams, video = self._settings, self._streams, blocks[0].frames is not None
+        streams, video = self._streams, blocks[0].frames is not None
         first_step, first_slot = blocks[0].index * plan.BLOCK_STEPS, blocks[0].index * plan.BLOCK_SLOTS
         cutoffs = range(max(first_step, done) + 1, blocks[-1].stop + 1)
         slots = range(plan.count_slots(cutoffs[0] - 1), plan.count_slots(cutoffs[-1]))
-        windows, recent, doubled = [], [], []
-        if "global" in streams:
-            windows = [plan.window(cutoff, settings.context, settings.refresh, video, self._unit) for cutoff in cutoffs]
+        windows = [
+            plan.window(cutoff, each.context, each.refresh, video, self._unit)
+            for each in self._variants.values()
+            for cutoff in cutoffs
+        ]
+        recent, doubled = [], []
         if "audio" in streams:
             recent = [plan.recent_sound(cutoff) for cutoff in cutoffs]
         if video and ("visual" in streams or "people" in streams):
@@ -95,8 +139,9 @@ class Featurizer:
             if doubled:
                 rows["visual"] = self._zero_invalid(seen[: len(doubled)], frame_valid)
 
-        # The last window holds every completed unit that a later one can. Its tail is never shown again.
-        committed = {segment: tokens[segment] for segment in (windows[-1] if windows else ()) if segment in tokens}
+        # A variant's last window holds every completed unit that a later one can. Its tail is never shown again.
+        last = windows[len(cutoffs) - 1 :: len(cutoffs)]
+        committed = {segment: tokens[segment] for window in last for segment in window if segment in tokens}
         if blocks[-1].stop % plan.BLOCK_STEPS:
             self.history = History(before, self.history.real_audio, committed)
         else:
@@ -105,3 +150,7 @@ class Featurizer:
 
     def _zero_invalid(self, rows: Tensor, valid: np.ndarray) -> Tensor:
         return torch.where(self._model.ops.upload(valid).view(-1, *[1] * (rows.ndim - 1)), rows, 0)
+
+
+def _start(window: Sequence[Segment]) -> int:
+    return next(segment.start for segment in window if isinstance(segment, Sound))

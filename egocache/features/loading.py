@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -103,11 +103,18 @@ def load_model(
     pictures: Collection[Picture | None],
     plain: bool,
     audit: bool,
+    refreshes: Collection[str] = (),
 ) -> tuple[Model, Audit]:
-    """`pictures` are the sizes of the recordings that it will see, with None for one that has no video."""
+    """`pictures` are the sizes of the recordings that it will see, with None for one that has no video.
+
+    It is audited with each policy in `refreshes`, besides that of `settings`.
+    """
     try:
         ops = checkpoint.choose_ops(device, getattr(torch, str(settings.dtype)), plain)
-        outcome = audit_before_use(checkpoint, ops, settings, pictures) if audit or device.type == "mps" else "skipped"
+        outcome: Audit = "skipped"
+        for refresh in sorted({settings.refresh, *refreshes}) if audit or device.type == "mps" else ():
+            found = audit_before_use(checkpoint, ops, replace(settings, refresh=refresh), pictures)
+            outcome = outcome if outcome == "incomplete" else found
         return checkpoint.load(ops, settings.streams, any(pictures), settings.query), outcome
     except torch.OutOfMemoryError:
         raise EgocacheError(f"{device}: out of GPU memory while loading the weights") from None

@@ -1,16 +1,16 @@
 """Sound and frames side by side, two seconds at a time."""
 
 import itertools
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from egocache import plan
 from egocache.media.audio import read_sound
 from egocache.media.decoders import Decoders
-from egocache.media.video import read_slots
+from egocache.media.video import Sizes, read_slots
 from egocache.recordings import Recording
 
 SPLIT_BLOCKS = 15  # fewer come sooner from one decoder
@@ -25,6 +25,10 @@ class Block:
     frames: np.ndarray | None  # [4, height, width, 3] uint8, black where invalid; None without video
     frame_valid: np.ndarray  # [4] bool
     earlier: np.ndarray | None = None  # the sound before it, where that was asked for and no block has given it
+    by_size: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)  # its frames at each decoded size
+
+    def at_size(self, size: tuple[int, int] | None) -> "Block":
+        return replace(self, frames=self.by_size[size] if size else None)
 
 
 def read_blocks(
@@ -35,22 +39,25 @@ def read_blocks(
     place: int = 0,
     sound: bool = True,
     earshot: int = 0,
+    other_sizes: Sizes = (),
 ) -> Generator[Block, None, None]:
-    """Decode consecutive blocks. The video is left alone without a `frame_size`, and the audio without `sound`.
+    """Decode consecutive blocks. The video is left alone if no size is given, and the audio without `sound`.
 
     The first block also carries the sound of up to `earshot` blocks before it.
     """
     earshot = min(earshot, blocks.start)
     sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start - earshot)
-    video = recording.video if frame_size else ()
+    sizes = list(dict.fromkeys(filter(None, [frame_size, *other_sizes])))
+    video = recording.video if sizes else ()
     first_slot, split = blocks.start * plan.BLOCK_SLOTS, len(blocks) >= SPLIT_BLOCKS
-    with closing(sounds), closing(read_slots(video, frame_size or (0, 0), first_slot, decoders, place, split)) as slots:
+    with closing(sounds), closing(read_slots(video, sizes, first_slot, decoders, place, split)) as slots:
         earlier = np.concatenate([each for each, _ in itertools.islice(sounds, earshot)]) if earshot else None
         for index, (samples, real_audio) in zip(blocks, sounds, strict=False):
             shown = list(itertools.islice(slots, plan.BLOCK_SLOTS))
-            frames = None
-            if frame_size:
-                frames = np.stack([np.zeros((*frame_size, 3), np.uint8) if f is None else f for f in shown])
-            stop = min((index + 1) * plan.BLOCK_STEPS, recording.cutoffs)
-            yield Block(index, stop, samples, real_audio, frames, np.array([f is not None for f in shown]), earlier)
+            by_size = {
+                size: np.stack([np.zeros((*size, 3), np.uint8) if each is None else each[number] for each in shown])
+                for number, size in enumerate(sizes)
+            }
+            stop, valid = min((index + 1) * plan.BLOCK_STEPS, recording.cutoffs), np.array(list(map(bool, shown)))
+            yield Block(index, stop, samples, real_audio, None, valid, earlier, by_size).at_size(frame_size)
             earlier = None

@@ -28,28 +28,29 @@ SPARE_DECODERS = 3  # each holds about 100 MB, also in a recording that waits it
 MAX_THREADS = 16
 GPU_ERRORS = (MediaError, RuntimeError)  # FFmpeg's; PyAV's and PyTorch's
 
-SmallFrame = tuple[Fraction, np.ndarray]  # a frame's time in the recording, and its small upright picture
+Sizes = Sequence[tuple[int, int]]  # heights and widths
+SmallFrame = tuple[Fraction, list[np.ndarray]]  # a frame's time in the recording, and its upright picture at each size
 
 
-def is_large(size: tuple[int, int] | None) -> bool:
-    return size is not None and size[0] * size[1] > LARGE_PIXELS
+def is_large(sizes: Sizes) -> bool:
+    return sum(height * width for height, width in sizes) > LARGE_PIXELS
 
 
 def read_slots(
     sources: Sequence[VideoSource],
-    size: tuple[int, int],
+    sizes: Sizes,
     first_slot: int,
     decoders: Decoders,
     place: int = 0,
     split: bool = True,
-) -> Generator[np.ndarray | None, None, None]:
-    """Yield without end each slot's frame [height, width, 3], or None where the slot is invalid.
+) -> Generator[list[np.ndarray] | None, None, None]:
+    """Yield without end each slot's frame [height, width, 3] at each size, or None where the slot is invalid.
 
     With `split`, a lone file is decoded in pieces at once. That reads minutes ahead, and gives the same frames.
     """
     since = Fraction(first_slot, plan.SLOTS_PER_SECOND) - plan.MAX_FRAME_AGE
     sources = [source for source in sources if source.offset + source.end >= since]
-    reading = _FrameReader(size, since, decoders, place, _suits_gpu(sources, size, decoders))
+    reading = _FrameReader(sizes, since, decoders, place, _suits_gpu(sources, sizes, decoders))
     split = split and len(sources) == 1 and reading.lanes > 1 and sources[0].codec.startswith(SPLIT_CODECS)
     with closing(reading.split(sources[0]) if split else reading.files(sources)) as frames:
         latest, upcoming = None, next(frames, None)
@@ -63,7 +64,7 @@ def read_slots(
 class _FrameReader:
     """The frames that some slot shows, in order, from several decoders at once."""
 
-    size: tuple[int, int]
+    sizes: Sizes
     since: Fraction
     decoders: Decoders
     place: int
@@ -78,8 +79,8 @@ class _FrameReader:
 
         def decode(source: VideoSource) -> Generator[SmallFrame, None, None]:
             if self.on_gpu:
-                return _from_gpu(source, self.size, self.since, threads, self.decoders)
-            return _shown(source, self.size, self.since, threads)
+                return _from_gpu(source, self.sizes, self.since, threads, self.decoders)
+            return _shown(source, self.sizes, self.since, threads)
 
         with closing(self._at_once(map(decode, sources))) as files:
             yield from itertools.chain.from_iterable(files)
@@ -117,7 +118,7 @@ class _FrameReader:
             engine = self.decoders.engine() if self.on_gpu else None
             threads = 1 if engine else self._threads(1) if endless else threads
             decoder = Decoder(source, threads, engine, midway=piece.first > 0)
-        frames, shrink = decode_piece(piece, decoder, source, self.since), _shrinker(source, self.size, self.on_gpu)
+        frames, shrink = decode_piece(piece, decoder, source, self.since), _shrinker(source, self.sizes, self.on_gpu)
         if piece.opening is not None:
             key = next(frames)
             yield shrink(key)
@@ -144,7 +145,7 @@ class _FrameReader:
                         return
                     yield frame
 
-        ahead = LARGE_AHEAD if is_large(self.size) else FRAMES_AHEAD
+        ahead = LARGE_AHEAD if is_large(self.sizes) else FRAMES_AHEAD
         return started_ahead(lambda part: Background(in_turn(*part), ahead), enumerate(parts), self.lanes)
 
 
@@ -166,18 +167,18 @@ def _joined_at_seams(parts: Iterable[Iterator[SmallFrame]]) -> Iterator[SmallFra
 
 
 def _same(one: SmallFrame | None, other: SmallFrame | None) -> bool:
-    return one is not None and other is not None and one[0] == other[0] and np.array_equal(one[1], other[1])
+    return one is not None and other is not None and one[0] == other[0] and all(map(np.array_equal, one[1], other[1]))
 
 
-def _suits_gpu(sources: Sequence[VideoSource], size: tuple[int, int], decoders: Decoders) -> bool:
+def _suits_gpu(sources: Sequence[VideoSource], sizes: Sizes, decoders: Decoders) -> bool:
     """Whether the GPU takes these files, and gives to the bit the first frame that the cores give."""
     fitting = (source.codec in GPU_CODECS and source.height * source.width >= GPU_MIN_PIXELS for source in sources)
     if decoders.gpu is None or not sources or not all(fitting):
         return False
     first = sources[0]
-    expected = next(_shown(first, size, first.offset + first.start, 1), None)
+    expected = next(_shown(first, sizes, first.offset + first.start, 1), None)
     try:
-        got = next(_shown(first, size, first.offset + first.start, 1, decoders.engine()), None)
+        got = next(_shown(first, sizes, first.offset + first.start, 1, decoders.engine()), None)
         if not _same(got, expected):
             raise MediaError(f"{first.path}: its first frame comes out otherwise")
     except GPU_ERRORS as error:
@@ -188,23 +189,23 @@ def _suits_gpu(sources: Sequence[VideoSource], size: tuple[int, int], decoders: 
 
 
 def _from_gpu(
-    source: VideoSource, size: tuple[int, int], since: Fraction, threads: int, decoders: Decoders
+    source: VideoSource, sizes: Sizes, since: Fraction, threads: int, decoders: Decoders
 ) -> Generator[SmallFrame, None, None]:
     """Decode on the GPU. If it fails, perhaps for lack of memory, the CPU goes on and decides if the file is bad."""
     last = None
     try:
-        for last in _shown(source, size, since, 1, decoders.engine()):
+        for last in _shown(source, sizes, since, 1, decoders.engine()):
             yield last
     except GPU_ERRORS as error:
-        rest = _shown(source, size, last[0] if last else since, threads)
+        rest = _shown(source, sizes, last[0] if last else since, threads)
         yield from (frame for frame in rest if last is None or frame[0] > last[0])
         decoders.note_failure(error)
 
 
 def _shown(
-    source: VideoSource, size: tuple[int, int], since: Fraction, threads: int, engine: HWAccel | None = None
+    source: VideoSource, sizes: Sizes, since: Fraction, threads: int, engine: HWAccel | None = None
 ) -> Generator[SmallFrame, None, None]:
-    shrink = _shrinker(source, size, engine is not None)
+    shrink = _shrinker(source, sizes, engine is not None)
     yield from map(shrink, _frames_in_use(decode_wanted(source, since, threads, engine), since))
 
 
@@ -215,14 +216,15 @@ def _frames_in_use(frames: Iterable[TimedFrame], since: Fraction) -> Iterator[Ti
             yield winner
 
 
-def _shrinker(source: VideoSource, size: tuple[int, int], from_gpu: bool) -> Callable[[TimedFrame], SmallFrame]:
+def _shrinker(source: VideoSource, sizes: Sizes, from_gpu: bool) -> Callable[[TimedFrame], SmallFrame]:
     to_planes, display = VideoReformatter(), Display(source.look, source.path)
 
     def shrink(decoded: TimedFrame) -> SmallFrame:
         time, frame = decoded
         # The GPU interleaves the colour planes, and FFmpeg converts that layout with other rounding.
         frame = to_planes.reformat(frame, format="yuv420p", threads=1) if from_gpu else frame
-        return time, resize(display(frame)[:, source.banner :], size)
+        picture = display(frame)[:, source.banner :]
+        return time, [resize(picture, size) for size in sizes]
 
     return shrink
 

@@ -38,8 +38,9 @@ def test_the_benchmark_measures_every_stage_and_cleans_up(monkeypatch):
         "egocache", "bench", "--backbone", "tiny", "--device", "cpu", "--video", video, "--scratch", ".", "--json"
     )
     figures = json.loads(result.out)
-    for name in ("stock_ms", "model_ms", "decode_ms", "files_to_cache_ms", "tflop_a_block", "host_memory_gb"):
+    for name in ("stock_ms", "model_ms", "decode_ms", "files_to_cache_ms", "six_contexts_ms", "tflop_a_block"):
         assert figures[name] > 0
+    assert figures["host_memory_gb"] > 0
     assert figures["times_stock"] == pytest.approx(figures["stock_ms"] / figures["files_to_cache_ms"])
     assert (figures["video"]["width"], round(figures["minutes"], 1)) == (4000, 1.1)
     assert "RANDOM WEIGHTS" in tabulate(figures)

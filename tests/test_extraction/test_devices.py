@@ -160,9 +160,9 @@ def test_a_job_on_a_card_without_bfloat16_is_not_given_it(manifest):
     settings, execution = Settings(**SMALL | {"dtype": None}), Execution(audit=False, progress=False)
     inputs = Inputs(manifest=manifest)
     assert "bfloat16 from Ampere on, else float32" in dry_run(manifest, "--slurm")
-    (job,), _ = slurm.submit(inputs, settings, Path("cache"), execution, slurm.Slurm(cores=1), "debug")
+    (job,), _ = slurm.submit(inputs, [settings], Path("cache"), execution, slurm.Slurm(cores=1), "debug")
     (share := job._submission.function).execution.devices[:] = ["cpu"]
-    assert share().extracted == 5
+    assert share()[0].extracted == 5
     assert egocache.open_cache("cache").streams["global"].settings["dtype"] == "float32"
 
 
@@ -174,7 +174,7 @@ def test_a_job_follows_one_that_began_the_cache_on_another_kind_of_card(manifest
 
     monkeypatch.setattr(slurm, "extract", after_the_other)
     execution = Execution(devices=["cpu"], audit=False, progress=False)
-    slurm.SlurmTask(Inputs(manifest=manifest), Settings(**SMALL | {"dtype": None}), Path("cache"), execution)()
+    slurm.SlurmTask(Inputs(manifest=manifest), {Path("cache"): Settings(**SMALL | {"dtype": None})}, execution)()
     assert [stream.settings["dtype"] for stream in egocache.open_cache("cache").streams.values()] == ["bfloat16"] * 4
 
 

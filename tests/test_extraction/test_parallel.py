@@ -100,8 +100,8 @@ def test_a_stream_that_another_command_adds_meanwhile_is_kept(monkeypatch):
 @pytest.mark.slow
 def test_a_job_array_on_submitit_s_local_executor(inputs, sample_cache, tmp_path):
     execution = Execution(devices=["cpu"], progress=False, audit=False)
-    jobs, logs = submit(inputs, Settings(**SMALL), tmp_path / "cache", execution, Slurm(jobs=2, cores=1), "local")
-    assert [job.result().extracted for job in jobs] == [90, 60]
+    jobs, logs = submit(inputs, [Settings(**SMALL)], tmp_path / "cache", execution, Slurm(jobs=2, cores=1), "local")
+    assert [job.result()[0].extracted for job in jobs] == [90, 60]
     assert logs == tmp_path / "cache-slurm"
     assert_same_arrays(open_cache("cache"), sample_cache, ROUNDING)
 
@@ -124,6 +124,6 @@ def test_a_real_job_array_survives_pre_emption():
         time.sleep(0.1)
     # SLURM pre-empts a job by ending and queueing it again.
     subprocess.run(["scontrol", "requeue", jobs[0].job_id], check=True)
-    resumed, undisturbed = (job.result().extracted for job in jobs)
+    resumed, undisturbed = (job.result()[0].extracted for job in jobs)
     assert 0 < resumed < undisturbed == 3000
     assert_same_arrays(open_cache("cache"), extract(manifest, "whole"), ROUNDING)

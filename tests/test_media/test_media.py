@@ -28,7 +28,8 @@ def sound_of(path, channel=None, blocks=1, first=0):
 
 
 def slots_of(path, count, size=(36, 64), first=0, decoders=None):
-    return list(itertools.islice(read_slots([probe_video(path)], size, first, decoders or Decoders()), count))
+    slots = read_slots([probe_video(path)], [size], first, decoders or Decoders())
+    return [frames and frames[0] for frames in itertools.islice(slots, count)]
 
 
 @pytest.mark.parametrize("rate", RATES)

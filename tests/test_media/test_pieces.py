@@ -67,8 +67,8 @@ def film(name, kind, seed=0, count=200, size=SIZE, **options):
 
 def slots(path, split, first=0, decoders=None):
     source = probe_video(path)
-    frames = video.read_slots([source], SIZE, first, decoders or Decoders(3), split=split)
-    return [f if f is None else f.tobytes() for f in itertools.islice(frames, int(2 * source.end) + 4 - first)]
+    frames = video.read_slots([source], [SIZE], first, decoders or Decoders(3), split=split)
+    return [f if f is None else f[0].tobytes() for f in itertools.islice(frames, int(2 * source.end) + 4 - first)]
 
 
 def packets_of(path):

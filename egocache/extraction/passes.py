@@ -1,0 +1,74 @@
+"""Groups the work for several caches into passes. A pass decodes the media once, and runs each of its models once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from egocache.backbones import FUNCTION, HUB
+from egocache.backbones.interface import Weights
+from egocache.settings import Settings, release_of
+from egocache.store.format import SHARD_BLOCKS, STREAMS
+
+SHARED = ("context", "refresh", "layers", "streams")  # settings that differ only in these can share a loaded model
+# With several `global` streams, the windows that straddle two batches are partly computed twice. So a batch is made
+# this many times as long, which the towers have the memory for, and the language model takes it in several calls.
+LONGER_BATCH = 2.5
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one model adds to one cache."""
+
+    root: Path
+    settings: Settings  # of that model alone
+    all_streams: Sequence[str]  # that the command makes in this cache, with any model
+
+
+@dataclass(frozen=True)
+class ModelWork:
+    """One model, and everything that it is run for."""
+
+    settings: Settings  # which cover those of every output
+    checkpoint: Weights
+    outputs: Sequence[Output]
+
+    @property
+    def split(self) -> float:
+        return LONGER_BATCH if sum("global" in each.settings.streams for each in self.outputs) > 1 else 1
+
+    def batch(self, alone: int) -> int:
+        """The blocks in a batch, given the number that would suit one output alone."""
+        return max(size for size in range(1, int(alone * self.split) + 1) if not SHARD_BLOCKS % size)
+
+
+def group_by_model(outputs: Iterable[Output]) -> list[list[Output]]:
+    groups: dict[object, list[Output]] = {}
+    for each in outputs:
+        key = tuple(getattr(each.settings, field.name) for field in fields(Settings) if field.name not in SHARED)
+        groups.setdefault(key, []).append(each)
+    return list(groups.values())
+
+
+def covering(outputs: Sequence[Output]) -> Settings:
+    """The settings to load, place and audit their model with: every stream, the longest context, the most layers."""
+    own = [each.settings for each in outputs]
+    streams = [name for name in STREAMS if any(name in each.streams for each in own)]
+    longest = max(own, key=lambda each: ("global" in each.streams, each.context))
+    return replace(longest, streams=streams, layers=max(each.layers for each in own))
+
+
+def plan_passes(models: Iterable[ModelWork]) -> list[list[ModelWork]]:
+    """The local encoders join the first backbone. Two backbones might not fit on the device together."""
+    passes, riding = [], []
+    for each in models:
+        # A custom visual encoder gets frames at full size, so it can't take a backbone's batches.
+        is_large = each.settings.visual_encoder and release_of(each.settings).architecture.name in (FUNCTION, HUB)
+        if each.settings.backbone or is_large:
+            passes.append([each])
+        else:
+            riding.append(each)
+    if host := next((own for own in passes if own[0].settings.backbone), None):
+        host += riding
+    elif riding:
+        passes.insert(0, riding)
+    return passes
