@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,7 @@ from egocache import EgocacheError, Inputs, load_code, names_code
 from egocache.constants import STREAM_OF, STREAM_SETTINGS
 from heads.batches.corpus import CachePaths
 from heads.batches.counterfactuals import arrays_for
-from heads.studies.recipe import Arm
-
-DEFAULT_BACKBONE = "qwen3b"
+from heads.studies.recipe import DEFAULT_BACKBONE, Arm
 
 
 @dataclass
@@ -45,15 +43,17 @@ class StudyCache:
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
 
-    def extract(
-        self, inputs: Inputs, streams: Iterable[str], execution: egocache.Execution, dry_run: bool
-    ) -> egocache.Summary:
-        settings = replace(self.settings, streams=sorted(streams))
-        summary = egocache.extract(inputs, settings, self.path, execution=execution, dry_run=dry_run)
-        if summary.faults:
-            causes = (f"  {name}: {cause}" for name, cause in summary.faults.items())
-            raise EgocacheError("\n".join(["a study needs every recording; fix or remove these:", *causes]))
-        return summary
+
+def extract_together(
+    inputs: Inputs, wanted: Sequence[tuple[StudyCache, Iterable[str]]], execution: egocache.Execution, dry_run: bool
+) -> dict[Path, egocache.Summary]:
+    """Extract these streams of these caches in one call, so that they share their decoding and their models."""
+    settings, paths = [replace(each.settings, streams=sorted(own)) for each, own in wanted], [c.path for c, _ in wanted]
+    summaries = egocache.extract(inputs, settings, paths, execution=execution, dry_run=dry_run)
+    if summaries[0].faults:
+        causes = (f"  {name}: {cause}" for name, cause in summaries[0].faults.items())
+        raise EgocacheError("\n".join(["a study needs every recording; fix or remove these:", *causes]))
+    return dict(zip(paths, summaries, strict=True))
 
 
 class CachePlanner:

@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import charset_normalizer
 import msgspec
@@ -18,6 +18,7 @@ from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
 from heads.settings import Settings, Tuning, as_fields, require_tunable
 from heads.wording import blaming
 
+DEFAULT_BACKBONE = "qwen3b"
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
 FEATURE_KEYS = ("backbone", "audio_encoder", "visual_encoder", "refresh", "context", "frame_tokens", "query", "dtype")
 CODE_KEYS = ("fusion", "audio_encoder", "visual_encoder")
@@ -30,9 +31,14 @@ KEY_TYPES: dict[str, Any] = {
     **{"of": str, "counterfactual": str, "amount": float, "lora": bool},
 }
 TYPE_NAMES: dict[Any, str] = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
-TYPE_NAMES |= {Sequence[int]: "whole numbers, such as [0, 1, 2]", dict: "a [table]"}
+TYPE_NAMES |= {
+    Sequence[int]: "whole numbers, such as [0, 1, 2]",
+    dict: "a [table]",
+    list[str]: 'names, such as ["main"]',
+}
 SCORE_TABLES = ("published", "historical")
 SECTIONS = {"title": str, "source": str, "defaults": dict, "arms": dict, **dict.fromkeys(SCORE_TABLES, dict)}
+INCLUDING = {"title": str, "include": list[str]}  # the sections of a recipe that is made of others
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,20 @@ class Recipe:
     source: str  # where the published figures come from
     arms: tuple[Arm, ...]
     published: Mapping[str, Mapping[str, Any]]  # by "published" or "historical", then dataset, row and measure
+    included: tuple["StudyTable", ...] = ()
+
+    @property
+    def tables(self) -> Sequence["StudyTable"]:
+        return self.included or [StudyTable(self, {arm.name: arm.name for arm in self.arms})]
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
         return [(baseline, arm.name) for arm in self.arms for baseline in arm.against]
+
+
+class StudyTable(NamedTuple):
+    recipe: Recipe
+    rows: Mapping[str, str]  # for each of its arms, that arm's name in the whole study
 
 
 def shipped() -> dict[str, Path]:
@@ -66,7 +82,9 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.toml"))}
 
 
-def read_recipe(name: str | Path, overrides: Mapping[str, Any], allow_code: bool = False) -> Recipe:
+def read_recipe(
+    name: str | Path, overrides: Mapping[str, Any], allow_code: bool = False, nested: bool = False
+) -> Recipe:
     """A file, or a shipped recipe by its name. The overrides replace those keys in every arm."""
     if not (path := Path(name) if Path(name).is_file() else shipped().get(str(name))):
         raise EgocacheError(f"{name}: is neither a file nor one of the recipes {', '.join(shipped())}")
@@ -80,7 +98,13 @@ def read_recipe(name: str | Path, overrides: Mapping[str, Any], allow_code: bool
 
     with blaming(path):
         content = _parse(path)
-        _check_keys(content, SECTIONS)
+        _check_keys(content, INCLUDING if "include" in content and not nested else SECTIONS)
+        if "include" in content:
+            names = (own if (own := path.parent / each).is_file() else each for each in content["include"])
+            parts = [
+                read_recipe(each, overrides, allow_code, nested=True) for each in itertools.islice(names, MAX_ARMS + 1)
+            ]
+            return _joined(path, content.get("title", path.stem), parts)
         arms: list[Arm] = []
         for pattern, own in content.get("arms", {}).items():
             with blaming(f"arm {pattern}"):
@@ -88,11 +112,45 @@ def read_recipe(name: str | Path, overrides: Mapping[str, Any], allow_code: bool
                     raise EgocacheError(f'start each arm with a line such as [arms."{pattern}"]')
                 keys = own if "of" in own else _with_defaults(own, content.get("defaults", {}))
                 arms += [_arm(pattern, keys | chosen, overrides, arms, load) for chosen in _grid(pattern, keys)]
-            if len(arms) > MAX_ARMS:
-                raise EgocacheError(f"has more than {MAX_ARMS} arms")
+            _check_count(arms)
         _check_together(arms)
     scores = {kind: content.get(kind, {}) for kind in SCORE_TABLES}
     return Recipe(path, content.get("title", path.stem), content.get("source", ""), tuple(arms), scores)
+
+
+def _joined(path: Path, title: str, parts: Sequence[Recipe]) -> Recipe:
+    """One study for several recipes. An arm that two of them share is there once, under its first name."""
+    arms: dict[str, Arm] = {}
+    tables = []
+    for part in parts:
+        rows: dict[str, str] = {}
+        for arm in (replace(each, against=(), of=each.of and rows[each.of]) for each in part.arms):
+            same = (name for name, other in arms.items() if _what_it_is(other) == _what_it_is(arm))
+            free = (name for name in (arm.name, f"{arm.name} ({part.path.stem})") if name not in arms)
+            if not (name := next(itertools.chain(same, free), None)):
+                raise EgocacheError(f"two arms are named {arm.name}")
+            rows[arm.name], arms[name] = name, arms.get(name, replace(arm, name=name))
+        for arm, name in zip(part.arms, rows.values(), strict=True):
+            against = dict.fromkeys([*arms[name].against, *(rows[each] for each in arm.against)])
+            arms[name] = replace(arms[name], against=tuple(each for each in against if each != name))
+        tables.append(StudyTable(part, rows))
+        _check_count(arms)
+    _check_together(list(arms.values()))
+    return Recipe(path, title, "", tuple(arms.values()), {}, tuple(tables))
+
+
+def _what_it_is(arm: Arm) -> Arm:
+    """The arm without its name, and without the keys that only repeat a default."""
+    backbone = arm.features.get("backbone", DEFAULT_BACKBONE)
+    defaults = {key: getattr(egocache.Settings, key) for key in FEATURE_KEYS}
+    defaults |= {"backbone": DEFAULT_BACKBONE, "audio_backbone": backbone, "visual_backbone": backbone}
+    features = {key: value for key, value in arm.features.items() if value != defaults.get(key)}
+    return replace(arm, name="", against=(), features={**features, "code": arm.settings.row.source})
+
+
+def _check_count(arms: Sized) -> None:
+    if len(arms) > MAX_ARMS:
+        raise EgocacheError(f"has more than {MAX_ARMS} arms")
 
 
 def _parse(path: Path) -> dict[str, Any]:

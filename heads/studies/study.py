@@ -20,8 +20,10 @@ from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.reporting.contents import Outline
 from heads.reporting.report import check_page, write_named
+from heads.reporting.score_tables import main_table
 from heads.reporting.table import Cell, Number, Table, as_text, printable
 from heads.runs import outputs
+from heads.runs.caveats import marked
 from heads.runs.destination import find_folder, is_finished, reserve_run
 from heads.runs.folder import Run, open_run
 from heads.runs.weights import with_code
@@ -29,7 +31,7 @@ from heads.runs.writer import truth_of
 from heads.scores.metrics import require_onsets
 from heads.settings import RESAMPLES, Execution, Splits
 from heads.studies import published
-from heads.studies.caches import CachePlanner, GivenCache, short_hash
+from heads.studies.caches import CachePlanner, GivenCache, extract_together, short_hash
 from heads.studies.disk import run_size
 from heads.studies.recipe import Arm, Recipe, read_recipe
 from heads.tuning import PlannedTuning
@@ -78,7 +80,7 @@ def run_study(
     """
     overrides, weights, execution = overrides or {}, weights or {}, with_device(execution)
     written = read_recipe(recipe, overrides, allow_code)
-    scores = published.read_scores(written)
+    scores = [published.read_scores(table) for table, _ in written.tables]
     planner: CachePlanner | GivenCache
     if features and not inputs:
         planner, extract = GivenCache(Path(features)), False
@@ -99,7 +101,14 @@ def run_study(
         fitted = runner.run()
 
         used = [egocache.open_cache(each.path) for each in runner.caches]
-        extras = published.beside_ours(scores, written.source, used, fitted, bool(overrides))
+        extras: list[Table | str] = []
+        for number, ((table, rows), own) in enumerate(zip(written.tables, scores, strict=True), 1):
+            runs, mark = {row: fitted[arm] for row, arm in rows.items()}, f"-{number}" * bool(written.included)
+            if written.included:
+                results = main_table({marked(row, run): run for row, run in runs.items()})
+                extras.append(replace(results, name=f"table{mark}", title=table.title))
+            beside = published.beside_ours(own, table.source, used, runs, bool(overrides))
+            extras += [replace(each, name=each.name + mark) if isinstance(each, Table) else each for each in beside]
         changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
         caveats = [f"Not the recipe as written: in every arm, {changes}."] * bool(changes)
         runner.say("writing the report")
@@ -135,12 +144,12 @@ class StudyRunner:
         """Say what there is to do, and find now what would stop the study hours later. This writes nothing."""
         self._check_folders()
         tasks, summaries, unfinished = [], {}, set()
-        for each in self.caches:
-            missing = each.missing()
-            if self._extract:
-                streams = missing or each.streams
-                summaries[each.path] = each.extract(self._inputs, streams, self._extracting, dry_run=True)
-            elif missing:
+        lacking = [(each, each.missing()) for each in self.caches]
+        if self._extract:
+            wanted = [(each, missing or each.streams) for each, missing in lacking]
+            summaries = extract_together(self._inputs, wanted, self._extracting, dry_run=True)
+        for each, missing in lacking:
+            if missing and not self._extract:
                 raise EgocacheError(f"{each.path}: has no finished {missing[0]} stream, and --no-extract adds none")
             if missing:
                 unfinished.add(each.path)
@@ -170,9 +179,9 @@ class StudyRunner:
 
     def run(self) -> dict[str, Run]:
         # A finished cache is passed to `extract` too, which brings its labels up to date.
-        for each in self.caches if self._extract else ():
-            self.say(f"cache {each.path}")
-            each.extract(self._inputs, each.streams, self._extracting, dry_run=False)
+        if self._extract:
+            self.say(f"extracting {counted(len(self.caches), 'cache')}")
+            extract_together(self._inputs, [(each, each.streams) for each in self.caches], self._extracting, False)
         fitted: dict[str, Run] = {}
         for number, arm in enumerate(self._recipe.arms, 1):
             with blaming(f"arm {arm.name}"):

@@ -1,15 +1,17 @@
 """Every shipped recipe, whole: all its arms and backbones, the audit and the figures. Only sizes shrink."""
 
 import base64
+import csv
 import html
 import json
 import re
+from pathlib import Path
 
 import pytest
 from test_backbones.test_minicpm import SMALL as SMALL_MINICPM
 
 import heads
-from egocache import Inputs
+from egocache import EgocacheError, Inputs
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.sample import write_sample
 from heads.reporting.grouping import in_groups
@@ -45,7 +47,7 @@ def legends(page, name):
 @pytest.mark.usefixtures("narrow", "standard_fonts")
 @pytest.mark.parametrize("name", shipped())
 def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, monkeypatch, name):
-    recipe, overrides = read_recipe(name, {}), {"epochs": 1, "seeds": [0, 1]}
+    recipe = read_recipe(name, overrides := {"epochs": 1, "seeds": [0, 1]})
     monkeypatch.setattr("heads.studies.study.RESAMPLES", 100)
     monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
     named = {value for arm in recipe.arms for key, value in arm.features.items() if key.endswith(("backbone", "coder"))}
@@ -64,7 +66,11 @@ def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders
     assert len((files / "findings.csv").read_text().splitlines()[1:]) == len(recipe.pairs)
     assert "Not the recipe as written" in page
     assert 'id="published"' not in page
-    assert ("No published figure is shown" in page) == bool(published.read_scores(recipe))
+    assert ("No published figure is shown" in page) == any(published.read_scores(table) for table, _ in recipe.tables)
+    for number, (_, rows) in enumerate(recipe.included, 1):
+        table = list(csv.reader((files / f"table-{number}.csv").read_text("utf-8-sig").splitlines()))[1:]
+        shown = {row[0].removesuffix(" (not deployable)"): row[1] for row in table if not row[0].startswith("control")}
+        assert shown == {row: str(done.runs[arm].parameters) for row, arm in rows.items()}
 
     groups = in_groups(done.runs)
     assert list(map(len, groups)) == GROUPS.get(name, list(map(len, groups)))
@@ -75,3 +81,19 @@ def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders
                 recipe.arms[0].name,
             }
     assert {path.read_bytes()[:5] for path in files.glob("*.pdf")} == {b"%PDF-"}
+
+
+def test_an_arm_that_two_recipes_share_is_there_once_and_keeps_its_comparisons():
+    paper = read_recipe("paper", {})
+    assert (len(paper.arms), sum(len(rows) for _, rows in paper.tables)) == (51, 54)
+    for table, rows in paper.tables:
+        assert {(rows[a], rows[b]) for a, b in table.pairs} <= set(paper.pairs)
+    Path("mine.toml").write_text(
+        '[arms.G]\nfusion = "audio"\n[arms.H]\nfusion = "global"\nseeds = [0, 1, 2]\ncontext = 8'
+    )
+    Path("both.toml").write_text('include = ["main", "mine.toml"]')
+    assert read_recipe("both.toml", {}).tables[1].rows == {"G": "G (mine)", "H": "G"}
+    for text, message in (('["both.toml"]', "no key 'include'"), ("[]", "has no arm"), ('"main"', "give names")):
+        Path("both.toml").write_text(f"include = {text}")
+        with pytest.raises(EgocacheError, match=message):
+            read_recipe("both.toml", {})
