@@ -42,7 +42,7 @@ def choose_devices(names: Sequence[str]) -> list[torch.device]:
 def _default_device() -> torch.device:
     found, problem = _look_for_cuda()
     if problem:
-        log.warning(f"the GPU is NOT used, so this runs on the CPU, which is far slower. {problem}")
+        _warn_once(f"the GPU is NOT used, so this runs on the CPU, which is far slower. {problem}")
     return torch.device("cuda", 0) if found else torch.device("cpu")
 
 
@@ -95,7 +95,7 @@ def _try_an_operation(device: torch.device) -> None:
     except RuntimeError as error:
         raise EgocacheError(f"{device} ({device_name(device)}) can't be used. {_diagnose(device, error)}") from None
     if device.type == "mps":
-        _warn_of_mps()
+        _warn_once("mps is UNTRIED: egocache has never run on an Apple GPU, so each model is audited before it is used")
 
 
 def _diagnose(device: torch.device, error: RuntimeError) -> str:
@@ -113,16 +113,12 @@ def _diagnose(device: torch.device, error: RuntimeError) -> str:
 
 
 @cache
-def _warn_of_mps() -> None:
-    log.warning("mps is UNTRIED: egocache has never run on an Apple GPU, so each model is audited before it is used")
+def _warn_once(text: str) -> None:
+    log.warning(text)
 
 
 def is_ampere_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= AMPERE
-
-
-def default_dtype(devices: Sequence[torch.device]) -> str:
-    return "bfloat16" if all(map(is_ampere_or_later, devices)) else "float32"
 
 
 def device_name(device: torch.device) -> str:

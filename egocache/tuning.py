@@ -26,8 +26,9 @@ from egocache.extraction.batching import Batcher
 from egocache.extraction.resume import shard_blocks
 from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same, settings_for
-from egocache.features.loading import load_model, place
+from egocache.features.loading import load_model
 from egocache.features.origin import find_origin, require_same_media
+from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.media.prefetch import Background, started_ahead
@@ -77,7 +78,7 @@ class Tunable:
         (self._settings,) = settings_for({"global": cache.streams["global"]}, weights=weights)
         self.check(self._settings, rank=rank, alpha=alpha, upper=upper)
         self.device = choose_device(*execution.devices[:1])
-        log.info(place(self._settings, self.device, replace(execution, batch=1), training=True))
+        log.info(place(self._settings, str(self.device), replace(execution, batch=1), training=True))
         checkpoint = open_checkpoint(self._settings)
         require_same(cache.streams, self._settings, checkpoint, cache.path)
 

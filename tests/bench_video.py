@@ -16,7 +16,7 @@ from egocache import write_random_weights
 from egocache.bench import measure
 from egocache.bench.files import X264, grainy
 from egocache.datasets import Inputs
-from egocache.devices import choose_devices, default_dtype
+from egocache.hardware import default_dtype, device_names
 from egocache.sample.picture import Scene
 from egocache.settings import Execution, Settings
 
@@ -102,7 +102,7 @@ def main():
     arguments = parser.parse_args()
     execution = Execution(audit=not arguments.no_audit, progress=False)
     with tempfile.TemporaryDirectory() as name:
-        scratch, dtype = Path(name), default_dtype(choose_devices([]))
+        scratch, dtype = Path(name), default_dtype(device_names([]))
         settings = Settings(backbone=arguments.backbone, weights=scratch / "weights", dtype=dtype)
         # Apart, since a child's peak memory starts from its parent's.
         with ProcessPoolExecutor() as pool:

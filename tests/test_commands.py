@@ -18,7 +18,7 @@ import egocache
 import egocache.cli
 from egocache.backbones import BACKBONES
 from egocache.datasets import BOX_KINDS, DATASETS
-from egocache.extraction import job
+from egocache.extraction import running
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -44,7 +44,7 @@ CHECKOUT = Path(__file__).parents[1]
     ],
 )
 def test_extract_checks_everything_before_the_weights(sample, monkeypatch, flags, message):
-    monkeypatch.setattr(job, "begin_caches", None)
+    monkeypatch.setattr(running, "begin_caches", None)
     result = run(
         "egocache", "extract", "--dataset", "easycom", "--root", sample, "--backbone", "qwen3b", *flags.split()
     )
@@ -153,7 +153,7 @@ def test_info_lists_the_recordings_when_asked(sample_cache):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_bars_are_for_a_terminal_and_quiet_hides_them_with_the_notices(monkeypatch, terminal):
     monkeypatch.setattr(commands.Screen, "isatty", lambda _: terminal)
-    monkeypatch.setattr(job, "SECONDS_A_LINE", 0)
+    monkeypatch.setattr(running, "SECONDS_A_LINE", 0)
     flags = "extract", "--manifest", write_text("m.csv", "audio", noise_wav("a.wav", 1)), *SMALL_FLAGS, "--out"
     loud = run("egocache", *flags, "loud")
     assert "note: the weights are random" in loud.err

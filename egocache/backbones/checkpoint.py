@@ -23,15 +23,13 @@ from egocache.backbones.transformer.kernel_choice import choose_ops
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
+from egocache.backbones.weights.headers import INDEX, needed_shards, read_headers
 from egocache.backbones.weights.layout import Layout
 from egocache.backbones.weights.lora import PROJECTION, Adapter
 from egocache.errors import EgocacheError
 from egocache.settings import Settings, release_of
 from egocache.store import format
-from egocache.validation import entry, read_json, refusing
-from egocache.wording import explain_path
 
-INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "vocab.json", "merges.txt")
 # What the audit's reference reads, where the checkpoint has them.
 PROCESSOR_FILES = (*TOKENIZER_FILES, "chat_template.json", "preprocessor_config.json")
@@ -41,8 +39,6 @@ FIRST_CONTROL_TOKEN = 151643
 
 class Checkpoint(Weights):
     """The weights of a backbone, which runs on our own layers."""
-
-    stored_bytes = 2  # of one weight
 
     def __init__(self, sizes: Layout, config: dict[str, Any]) -> None:
         self.sizes, self.config, self.shapes = sizes, config, sizes.shapes()
@@ -142,32 +138,9 @@ class FolderCheckpoint(Checkpoint):
     folder: Path
 
     def __init__(self, folder: Path, kind: type[Layout]) -> None:
-        self.folder = folder
-        path = folder / "config.json"
-        if not path.is_file():
-            raise EgocacheError(f"{folder}: has no config.json, so it is not a checkpoint. {explain_path(folder)}")
-        with refusing(f"{path}: is not a {kind.title} config that can be run"):
-            config = kind.hub_config(read_json(path))
-            for section in (config, config.get("thinker_config")):
-                if isinstance(section, dict) and section.get("quantization_config"):
-                    method = entry(section, "quantization_config").get("quant_method", "an unnamed method")
-                    raise _quantised(path, str(method))
-            sizes = kind.from_config(config)
-        super().__init__(sizes, config)
-        self._places: dict[str, tuple[Path, str]] = {}  # each weight's file, and its key there
-        owners = {key.partition(".")[0] for key in self.shapes}
-        for name in needed_shards(folder, sizes):
-            shapes = hub.read_header(folder / name)
-            if any(saved.endswith(".qweight") for saved in shapes):
-                raise _quantised(folder / name, "GPTQ" if any(saved.endswith(".g_idx") for saved in shapes) else "AWQ")
-            for saved, shape in shapes.items():
-                if (key := sizes.hub_key(saved)).partition(".")[0] in owners and shape != self.shapes.get(key):
-                    wanted = f"the shape {self.shapes[key]}" if key in self.shapes else "no such key"
-                    raise EgocacheError(f"{folder / name}: {saved} has the shape {shape}; config.json implies {wanted}")
-                self._places[key] = folder / name, saved
-        if missing := [key for key in self.sizes.needed_shapes() if key not in self._places]:
-            raise EgocacheError(f"{folder}: lacks {len(missing)} of the model's weights, first {missing[0]}")
-        self.stored_bytes = self.tensor(next(key for key in self._places if "q_proj" in key)).itemsize
+        headers = read_headers(folder, kind)
+        super().__init__(headers.sizes, headers.config)
+        self.folder, self._places = folder, headers.places
 
     def tensor(self, key: str) -> torch.Tensor:
         return hub.read_tensor(*self._places[key])
@@ -191,22 +164,6 @@ class FolderCheckpoint(Checkpoint):
         if max(ids, default=0) >= FIRST_CONTROL_TOKEN:
             raise EgocacheError(f"--query {text!r}: holds one of the model's control tokens; give plain text")
         return list(ids)
-
-
-def _quantised(path: Path, method: str) -> EgocacheError:
-    return EgocacheError(
-        f"{path}: these weights are quantised with {method.upper()}, and egocache runs only unquantised ones. "
-        "Leave out --weights to download the original checkpoint"
-    )
-
-
-def needed_shards(folder: Path, sizes: Layout) -> list[str]:
-    if not (folder / INDEX).is_file():
-        return ["model.safetensors"]
-    with refusing(f"{folder / INDEX}: is not a safetensors index"):
-        weight_map = entry(read_json(folder / INDEX), "weight_map", dict[str, str])
-    needed = sizes.needed_shapes()
-    return sorted({name for key, name in weight_map.items() if sizes.hub_key(key) in needed})
 
 
 def open_checkpoint(settings: Settings) -> Checkpoint:

@@ -19,8 +19,8 @@ from egocache.bench import stages
 from egocache.bench.files import write_easycom_like
 from egocache.bench.stages import Figures
 from egocache.datasets import Inputs
-from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError, log
+from egocache.hardware import default_dtype, device_names
 from egocache.media.probe import require_video
 from egocache.settings import Execution, Settings, release_of
 
@@ -36,8 +36,8 @@ def run_benchmark(
         raise EgocacheError(f"--minutes {minutes:g}: give a length from 0.1 to {MAX_MINUTES}")
     if video is not None:
         require_video(video)
-    devices = choose_devices(execution.devices)
-    if devices[0].type == "cpu" and release_of(settings).repository:
+    devices = device_names(execution.devices)
+    if devices[0] == "cpu" and release_of(settings).repository:
         log.warning("on a CPU this takes days and 40 GB of memory; try --backbone tiny --minutes 2")
     with tempfile.TemporaryDirectory(prefix="egocache-bench-", dir=scratch) as name:
         folder = Path(name)

@@ -21,7 +21,8 @@ from egocache.errors import EgocacheError
 from egocache.extraction.batching import Batcher, Featurizers
 from egocache.extraction.job import Summary, extract
 from egocache.features.featurizer import Featurizer
-from egocache.features.loading import load_model, place
+from egocache.features.loading import load_model
+from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.recordings import Recording
@@ -77,7 +78,7 @@ def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Fig
     """Decoded blocks in host memory to rows in host memory, with the context full."""
     (device,), dtype = choose_devices(execution.devices), getattr(torch, str(settings.dtype))
     decoded = list(_decode(recording := _recordings(inputs)[0], settings, 4))
-    batch = place(settings, device, execution).batch
+    batch = place(settings, str(device), execution).batch
     with running_on(device, execution.gpu_memory):
         model, _ = load_model(open_weights(settings), settings, device, [recording.picture], execution.plain, False)
         featurizer, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, batch)

@@ -11,7 +11,7 @@ from torch import Tensor
 from egocache import plan
 from egocache.errors import EgocacheError, log
 from egocache.features.featurizer import Featurizer, History
-from egocache.features.loading import BATCH_SIZES
+from egocache.features.placement import BATCH_SIZES
 from egocache.media.blocks import Block
 from egocache.settings import Settings, release_of
 from egocache.store.format import SHARD_BLOCKS

@@ -1,42 +1,43 @@
-"""An extraction from start to end: check everything, fix the streams' ids, then run the workers."""
+"""An extraction from start to end: check everything, and then run it.
+
+The checks import torch only where they must try a GPU or a model, so a dry run or a mistake is answered quickly.
+"""
 
 import re
 import shutil
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from egocache import plan
-from egocache.backbones.interface import Weights, open_weights
 from egocache.backbones.names import PINNED, HubName, names_hub_model
+from egocache.backbones.weights.headers import read_headers
+from egocache.backbones.weights.hub import resolve_revision
+from egocache.backbones.weights.layout import Layout
 from egocache.backbones.weights.lora import Adapter
-from egocache.backbones.weights.pretrained import resolve_revision
 from egocache.datasets import Inputs, read_dataset
 from egocache.datasets.overview import overview
-from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError, log
-from egocache.extraction.parallel import require_sendable, run_workers, share_out
-from egocache.extraction.passes import ModelWork, Output, covering, group_by_model, plan_passes
-from egocache.extraction.worker import Assignment
-from egocache.features.identity import identify_streams, layouts, stream_settings
-from egocache.features.loading import place
-from egocache.media.decoders import usable_cores
-from egocache.progress import progress_bar
+from egocache.extraction.passes import covering, group_by_model, outputs_of, require_sendable
+from egocache.features.identity import layouts, stream_settings
+from egocache.features.placement import place
+from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset, Speech
 from egocache.settings import ENCODER_FIELDS, Execution, Settings, by_model, model_of, release_of
-from egocache.store.destination import begun_streams, check_destination, update_index
-from egocache.store.format import CACHE_FILE, ArrayLayout, Stream
+from egocache.store.destination import begun_streams, check_destination
+from egocache.store.format import CACHE_FILE, ArrayLayout
 from egocache.user_code import load_code, names_code
 from egocache.wording import counted
+
+if TYPE_CHECKING:
+    from egocache.backbones.interface import Weights
 
 MAX_CACHES = 256
 # The settings that a list may vary, and what a folder's name calls them.
 NAMED = {"refresh": "refresh", "context": "context", "layers": "layers", "frame_tokens": "tokens"}
-SECONDS_A_LINE = 60  # a redirected log has no progress bar, and gets a line this often
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def extract(
     if isinstance(settings, Settings):
         return extract(inputs, [settings], [out], execution=execution, dry_run=dry_run)[0]
     execution = execution or Execution()
-    devices = choose_devices(execution.devices)
+    devices = device_names(execution.devices)
     caches = {
         root: with_dtype(own, root, default_dtype(devices)) for root, own in name_caches(inputs, settings, out).items()
     }
@@ -124,21 +125,9 @@ def extract(
         return list(summaries.values())
     for setup in dict.fromkeys(setup for each in summaries.values() for setup in each.setups):
         log.info(setup)
-    index, count = execution.shard
-    mine, faults = share_out(dataset.recordings, count)[index], dict(dataset.faults)
-    extracted, cores = Counter[Path](), max(1, usable_cores() // len(devices))
-    for models in plan_passes(begin_caches(dataset, caches)):
-        leading = models[0].settings
-        batches = {own: execution.batch or models[0].batch(place(leading, own, execution).batch) for own in devices}
-        assignments = [
-            Assignment(share, models, execution, device, batches[device], cores)
-            for device, share in zip(devices, share_out(mine, len(devices)), strict=True)
-            if share
-        ]
-        title = "extracting" if leading.backbone else f"extracting {model_of(leading)}"
-        done, failed = _run_with_progress(assignments, title, execution.progress)
-        extracted, faults = extracted | done, faults | failed
-        mine = [recording for recording in mine if recording.id not in faults]
+    from egocache.extraction.running import fill_caches
+
+    extracted, faults = fill_caches(dataset, caches, devices, execution)
     return [replace(each, extracted=extracted[root], faults=faults) for root, each in summaries.items()]
 
 
@@ -163,10 +152,6 @@ def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Folder | Sequ
 def _marks(settings: Settings, names: Sequence[str]) -> str:
     changed = (name for name in names if getattr(settings, name) != getattr(Settings, name))
     return "".join(f"-{NAMED[name]}-{getattr(settings, name)}" for name in changed)
-
-
-def outputs_of(caches: Mapping[Path, Settings]) -> list[Output]:
-    return [Output(root, part, own.streams) for root, own in caches.items() for part in by_model(own)]
 
 
 def with_encoders(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[Settings, Path]:
@@ -207,28 +192,6 @@ def with_dtype(settings: Settings, root: Path, default: str | None) -> Settings:
     return replace(settings, dtype=next(begun, None) or default)
 
 
-def _run_with_progress(
-    assignments: Sequence[Assignment], title: str, shown: bool
-) -> tuple[Counter[Path], dict[str, str]]:
-    """Returns how many cutoffs went through the model for each cache, and why each failed recording did."""
-    left = sum(recording.cutoffs for each in assignments for recording in each.recordings)
-    extracted, last_line, by_cache = 0, time.monotonic(), Counter[Path]()
-    with progress_bar(title, "cutoffs", total=left, shown=shown) as bar:
-
-        def report(done: int, skipped: int, roots: Sequence[Path]) -> None:
-            nonlocal extracted, left, last_line
-            extracted, left = extracted + done, left - done - skipped
-            by_cache.update(dict.fromkeys(roots, done))
-            bar.total = extracted + left
-            bar.update(done)
-            if shown and bar.disable and time.monotonic() - last_line > SECONDS_A_LINE:
-                last_line = time.monotonic()
-                log.info(f"{title}: {extracted:,} cutoffs are done, and {left:,} are left")
-
-        faults = run_workers(assignments, report)
-    return by_cache, faults
-
-
 def survey_all(inputs: Inputs, caches: Mapping[Path, Settings]) -> tuple[Dataset, dict[Path, Summary]]:
     read = cache(partial(read_dataset, inputs))
     summaries = {root: _survey(read, settings, root) for root, settings in caches.items()}
@@ -245,10 +208,7 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     """Check the recordings, local weights and the destination, without reading a weight of a model in the table."""
     parts, widths = by_model(settings), dict[str, int]()
     for part in parts:
-        width, depth = release_of(part).sizes.width, release_of(part).sizes.depth
-        if width and part.weights is not None:
-            checkpoint = open_weights(part)
-            width, depth = checkpoint.width, checkpoint.depth
+        width, depth = _width_and_depth(part)
         if part.backbone and not 1 <= part.layers <= depth:
             raise EgocacheError(f"--layers {part.layers}: give a number from 1 to the model's {depth}")
         widths |= dict.fromkeys(part.streams, width)
@@ -256,7 +216,7 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     pictures = [recording.picture for recording in dataset.recordings]
     custom: dict[str, Weights] = {}
     for part in (part for part in parts if not widths[part.streams[0]]):
-        custom |= dict.fromkeys(part.streams, open_weights(part, pictures))
+        custom |= dict.fromkeys(part.streams, _open(part, pictures))
     widths |= {name: encoder.width for name, encoder in custom.items()}
     streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
     models = {name: model_of(part) for part in parts for name in part.streams}
@@ -283,18 +243,19 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     return Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic, labels)
 
 
-def begin_caches(dataset: Dataset, caches: Mapping[Path, Settings]) -> list[ModelWork]:
-    """Fetch and hash each model's weights, and enter the streams and recordings in each cache.json."""
-    for name, cause in dataset.faults.items():
-        log.warning(f"{name} is left out: {cause}")
-    pictures, models = [recording.picture for recording in dataset.recordings], []
-    streams: dict[Path, dict[str, Stream]] = {root: {} for root in caches}
-    for outputs in group_by_model(outputs_of(caches)):
-        models.append(ModelWork(settings := covering(outputs), open_weights(settings, pictures), outputs))
-        for each in outputs:
-            streams[each.root] |= identify_streams(each.settings, dataset, models[-1].checkpoint)
-    if any(model.checkpoint.random for model in models):
-        log.warning("the weights are random: the cache will show that the pipeline works, and nothing about accuracy")
-    for root, own in streams.items():
-        update_index(root, dataset, own)
-    return models
+def _width_and_depth(settings: Settings) -> tuple[int, int]:
+    """Of one model, whose local weights are checked on the way. The width is 0 if it must be tried to be known."""
+    sizes = release_of(settings).sizes
+    if not sizes.width or settings.weights is None:
+        return sizes.width, sizes.depth
+    if isinstance(sizes, Layout) and not settings.adapter and not settings.query:
+        sizes = read_headers(Path(settings.weights), type(sizes)).sizes
+        return sizes.width, sizes.depth
+    opened = _open(settings)
+    return opened.width, opened.depth
+
+
+def _open(settings: Settings, pictures: Sequence[tuple[int, int] | None] = ()) -> "Weights":
+    from egocache.backbones.interface import open_weights
+
+    return open_weights(settings, pictures)

@@ -14,8 +14,6 @@ import torch
 from egocache.errors import EgocacheError, log
 from egocache.extraction.worker import Assignment, Report, Worker
 from egocache.recordings import Recording
-from egocache.settings import Settings
-from egocache.user_code import Code
 
 
 def share_out(recordings: Sequence[Recording], count: int) -> list[list[Recording]]:
@@ -27,19 +25,6 @@ def share_out(recordings: Sequence[Recording], count: int) -> list[list[Recordin
         shares[lightest].append(recording)
         loads[lightest] += recording.cutoffs
     return shares
-
-
-def require_sendable(settings: Settings) -> None:
-    """A worker is a new process, and can only run a function that it can import."""
-    for code in (each for each in (settings.audio_encoder, settings.visual_encoder) if isinstance(each, Code)):
-        if not callable(function := code.origin):  # it was named by text
-            continue
-        module = sys.modules.get(function.__module__)
-        if not hasattr(module, "__file__") or getattr(module, function.__name__, None) is not function:
-            raise EgocacheError(
-                f"{code.name}: can't be sent to several devices, since it is a lambda, or is defined in a notebook or "
-                "inside another function. Define it at the top level of a file, or use one device"
-            )
 
 
 def run_workers(assignments: Sequence[Assignment], report: Report) -> dict[str, str]:

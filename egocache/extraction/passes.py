@@ -1,13 +1,19 @@
 """Groups the work for several caches into passes. A pass decodes the media once, and runs each of its models once."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from egocache.backbones import FUNCTION, HUB
-from egocache.backbones.interface import Weights
-from egocache.settings import Settings, release_of
+from egocache.errors import EgocacheError
+from egocache.settings import Settings, by_model, release_of
 from egocache.store.format import SHARD_BLOCKS, STREAMS
+from egocache.user_code import Code
+
+if TYPE_CHECKING:
+    from egocache.backbones.interface import Weights
 
 SHARED = ("context", "refresh", "layers", "streams")  # settings that differ only in these can share a loaded model
 # With several `global` streams, the windows that straddle two batches are partly computed twice. So a batch is made
@@ -29,7 +35,7 @@ class ModelWork:
     """One model, and everything that it is run for."""
 
     settings: Settings  # which cover those of every output
-    checkpoint: Weights
+    checkpoint: "Weights"
     outputs: Sequence[Output]
 
     @property
@@ -39,6 +45,10 @@ class ModelWork:
     def batch(self, alone: int) -> int:
         """The blocks in a batch, given the number that would suit one output alone."""
         return max(size for size in range(1, int(alone * self.split) + 1) if not SHARD_BLOCKS % size)
+
+
+def outputs_of(caches: Mapping[Path, Settings]) -> list[Output]:
+    return [Output(root, part, own.streams) for root, own in caches.items() for part in by_model(own)]
 
 
 def group_by_model(outputs: Iterable[Output]) -> list[list[Output]]:
@@ -72,3 +82,16 @@ def plan_passes(models: Iterable[ModelWork]) -> list[list[ModelWork]]:
     elif riding:
         passes.insert(0, riding)
     return passes
+
+
+def require_sendable(settings: Settings) -> None:
+    """A worker is a new process, and can only run a function that it can import."""
+    for code in (each for each in (settings.audio_encoder, settings.visual_encoder) if isinstance(each, Code)):
+        if not callable(function := code.origin):  # it was named by text
+            continue
+        module = sys.modules.get(function.__module__)
+        if not hasattr(module, "__file__") or getattr(module, function.__name__, None) is not function:
+            raise EgocacheError(
+                f"{code.name}: can't be sent to several devices, since it is a lambda, or is defined in a notebook or "
+                "inside another function. Define it at the top level of a file, or use one device"
+            )

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from egocache.backbones.interface import open_weights
 from egocache.datasets import Inputs
-from egocache.devices import choose_devices, default_dtype
 from egocache.errors import EgocacheError, log
-from egocache.extraction.job import Summary, begin_caches, extract, name_caches, survey_all, with_dtype
+from egocache.extraction.job import Summary, extract, name_caches, survey_all, with_dtype
+from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset
 from egocache.settings import Execution, Settings, by_model
 
@@ -33,7 +32,7 @@ class SlurmTask:
     execution: Execution
 
     def __call__(self) -> list[Summary]:
-        roots, default = list(self.caches), default_dtype(choose_devices(self.execution.devices))
+        roots, default = list(self.caches), default_dtype(device_names(self.execution.devices))
         settings = [with_dtype(own, root, default) for root, own in self.caches.items()]
         try:
             summaries = extract(self.inputs, settings, roots, execution=self.execution)
@@ -95,6 +94,10 @@ def submit(
     except RuntimeError:
         raise EgocacheError("--slurm: found no srun on the PATH, so this is not a SLURM login node") from None
     log.info(*summary.setups)
+    # These import torch, which the checks above don't need.
+    from egocache.backbones.interface import open_weights
+    from egocache.extraction.running import begin_caches
+
     if all(own.dtype or not own.backbone for own in caches.values()):
         begin_caches(dataset, caches)
     else:  # the first job begins it, in the dtype that suits its card

@@ -13,7 +13,8 @@ from egocache.devices import choose_devices
 from egocache.errors import EgocacheError, log
 from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same
-from egocache.features.loading import load_model, place
+from egocache.features.loading import load_model
+from egocache.features.placement import place
 from egocache.live.cuda_graphs import GraphedModel
 from egocache.media.blocks import Block
 from egocache.media.video import resize
@@ -55,7 +56,7 @@ class RowMaker:
 
     def _load(self, settings: Settings, plain: bool) -> tuple[Settings, Model, np.ndarray | None]:
         """Load one model, and set aside room for one block's frames at its size."""
-        log.info(place(settings, self._device, Execution(batch=1, plain=plain)))
+        log.info(place(settings, str(self._device), Execution(batch=1, plain=plain)))
         require_same(self._streams, settings, checkpoint := open_weights(settings, [self._picture]), "the run")
         model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
         if self._device.type == "cuda" and settings.backbone and not plain:

@@ -17,9 +17,10 @@ from safetensors.torch import load_file, save_file
 
 from egocache import EgocacheError
 from egocache.backbones import BACKBONES
-from egocache.backbones.checkpoint import INDEX, Checkpoint, FolderCheckpoint, needed_shards
+from egocache.backbones.checkpoint import Checkpoint, FolderCheckpoint
 from egocache.backbones.qwen.sizes import Sizes
 from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.weights.headers import INDEX, needed_shards
 
 
 @pytest.fixture

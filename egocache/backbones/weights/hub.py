@@ -1,12 +1,13 @@
-"""Files in the layout of huggingface.co."""
+"""Files in the layout of huggingface.co. Only reading a tensor imports torch."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http.client import responses
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from egocache.backbones import Release
@@ -14,6 +15,9 @@ from egocache.errors import EgocacheError
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 from egocache.user_cache import once_for_file
 from egocache.wording import first_line
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 THREADS = 8
 HASH_RECIPE = 1  # raise it if `hash_tensor` changes, so that remembered hashes are dropped
@@ -35,6 +39,11 @@ def fetch(release: Release, name: str) -> Path:
         ) from None
 
 
+def resolve_revision(release: Release) -> str:
+    """The commit that the release's branch or tag stands at."""
+    return fetch(release, "config.json").parent.name
+
+
 def _cause(error: BaseException) -> str:
     """The hub's client wraps a refusal in advice to check the connection, so its status is looked for underneath."""
     underneath: BaseException | None = error
@@ -52,19 +61,27 @@ def read_header(path: Path) -> dict[str, tuple[int, ...]]:
     if is_lfs_pointer(path):
         raise EgocacheError(f"{path}: is {LFS_CAUSE}")
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "np") as file:
             return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise EgocacheError(f"{path}: is truncated or not safetensors: {error}") from None
 
 
-def read_tensor(path: Path, key: str) -> torch.Tensor:
+def item_bytes(path: Path, key: str) -> int:
+    with safe_open(path, "np") as file:
+        bits = re.search(r"\d+", file.get_slice(key).get_dtype())  # such as BF16 or F32
+    return max(1, int(bits[0]) // 8) if bits else 1
+
+
+def read_tensor(path: Path, key: str) -> "Tensor":
     # Opened afresh, so that the pages of a 10-GB mapping don't stay resident.
     with safe_open(path, "pt") as file:
         return file.get_tensor(key)
 
 
-def hash_tensor(tensor: torch.Tensor) -> str:
+def hash_tensor(tensor: "Tensor") -> str:
+    import torch
+
     return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
 
 

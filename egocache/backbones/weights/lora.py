@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from egocache.backbones.weights import hub
 from egocache.backbones.weights.layout import Stack, attention_shapes
 from egocache.errors import EgocacheError
 from egocache.store.format import digest
 from egocache.validation import Malformed, entry, read_json, refusing
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 HISTORY = "egocache.json"  # ours: the files' hashes, the weights under it, and the recordings that it saw
@@ -40,11 +41,11 @@ KEEP_THE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")  # peft's othe
 class LowRank:
     """A projection's weight gains `scale * up @ down`."""
 
-    pairs: Mapping[tuple[int, str], tuple[Tensor, Tensor]]  # (down, up) by layer and letter
+    pairs: Mapping[tuple[int, str], tuple["Tensor", "Tensor"]]  # (down, up) by layer and letter
     scale: float
 
     @classmethod
-    def by_key(cls, tensors: Mapping[str, Tensor], scale: float) -> "LowRank":
+    def by_key(cls, tensors: Mapping[str, "Tensor"], scale: float) -> "LowRank":
         """Raises `Malformed` on a key that is not half of an attention projection's pair."""
         pairs = {}
         for key in tensors:

@@ -25,17 +25,12 @@ PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 IGNORED_KEYS = re.compile(r"\w+_implementation|quantization_config|auto_map|transformers_\w+|(torch_)?dtype|_.*")
 
 
-def resolve_revision(release: Release) -> str:
-    """The commit that the release's branch or tag stands at."""
-    return hub.fetch(release, CONFIG).parent.name
-
-
 class Pretrained:
     """A folder or a repository. Its config is judged before any weight is downloaded."""
 
     def __init__(self, name: str, release: Release, folder: Path | None) -> None:
         self._name, self.on_the_hub, self.missing = name, folder is None, list[str]()
-        self.release = release if folder else replace(release, revision=resolve_revision(release))
+        self.release = release if folder else replace(release, revision=hub.resolve_revision(release))
         self.folder = folder or hub.fetch(self.release, CONFIG).parent
         if not (path := self.folder / CONFIG).is_file():
             raise EgocacheError(f"{folder}: has no {CONFIG}, so it is not a checkpoint. {explain_path(self.folder)}")

@@ -1,0 +1,87 @@
+"""What a model will need on a device, worked out before anything is downloaded or loaded."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from egocache.backbones import FUNCTION, HUB
+from egocache.backbones.weights.headers import read_headers
+from egocache.backbones.weights.layout import Layout
+from egocache.hardware import Card, card_of
+from egocache.settings import Execution, Settings, model_of, release_of
+
+DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
+BATCH_SIZES = (10, 6, 5, 3, 2, 1)  # each divides a shard
+# Language-model tokens a pass, past which a larger batch is no faster.
+GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 24_000, 6_000
+# A pass's peak, in vectors of the MLP's width for each token. Fitted to peaks measured on a GPU.
+ACTIVATIONS = 8
+KEPT_FOR_GRADIENTS = 6  # such vectors for each token, in each layer
+OVERHEAD = 1.5e9  # bytes for CUDA and the video decoders, or for the libraries on a CPU
+ENCODER_BYTES = 1e9
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one model will run on one device."""
+
+    model: str
+    device: str
+    card: Card | None
+    dtype: str
+    kernels: str
+    batch: int  # blocks a pass
+    memory: float  # about how many bytes it needs
+    available: float  # infinite where that is unknown
+    architecture: str
+
+    def __str__(self) -> str:
+        if self.architecture == FUNCTION:
+            return f"{self.model} is called with one NumPy array at a time, and its results are stored in float16."
+        device = f"{self.device} ({self.card.name})" if self.card else self.device
+        where = {"cpu": "the CPU", "mps": "mps (untried)"}.get(self.device, device)
+        has = f" of the {self.available / 1e9:.1f} GB there" if self.available < math.inf else ""
+        text = f"{self.model} runs on {where} in {self.dtype}, with {self.kernels}. "
+        if self.architecture == HUB:  # whose size is not known here
+            return text.rstrip()
+        text += f"It needs about {self.memory / 1e9:.0f} GB of memory{has}."
+        if self.memory > self.available:
+            text += " That may not fit; if it fails, choose a smaller backbone or a larger card."
+        if self.dtype == "bfloat16" and self.card and not self.card.has_bfloat16:
+            text += " This card has no bfloat16 arithmetic, so a new cache in --dtype float32 would be faster."
+        return text
+
+
+def place(settings: Settings, device: str, execution: Execution, training: bool = False) -> Placement:
+    """`settings` name one model and its dtype. Of a local checkpoint, only the headers are read."""
+    sizes, stored_bytes, card, dtype = release_of(settings).sizes, 2, card_of(device), str(settings.dtype)
+    if isinstance(sizes, Layout) and settings.weights is not None:
+        headers = read_headers(Path(settings.weights), type(sizes))
+        sizes, stored_bytes = headers.sizes, headers.stored_bytes
+    item = DTYPE_BYTES[dtype]
+    tokens = (settings.context + 2) * settings.frame_tokens + 25 * settings.context + 350  # a block
+    weights, a_block, kernels = ENCODER_BYTES, 0, "PyTorch's own kernels"
+    if isinstance(sizes, Layout):
+        weights = _count_weights(sizes, settings.streams) * min(item, stored_bytes)
+        a_block = ACTIVATIONS * tokens * (sizes.text if "global" in settings.streams else sizes.vision).mlp * item
+        if training:
+            a_block = KEPT_FOR_GRADIENTS * tokens * sizes.depth * sizes.text.mlp * item
+        elif card and not execution.plain:
+            kernels = f"{kernels} ({card.why_not_fused})" if card.why_not_fused else "fused Triton kernels"
+    available = math.inf
+    if card:
+        # Not what is free at the moment: a resumed run must choose the same batches.
+        available = min(card.memory, 1e9 * (execution.gpu_memory or math.inf) + OVERHEAD)
+    budget, fixed = GPU_TOKEN_BUDGET if card else CPU_TOKEN_BUDGET, weights + OVERHEAD
+    fitting = (size for size in BATCH_SIZES if size * tokens <= budget and fixed + size * a_block <= available)
+    batch = execution.batch or next(fitting, 1)
+    memory, architecture = fixed + batch * a_block, release_of(settings).architecture.name
+    return Placement(model_of(settings), device, card, dtype, kernels, batch, memory, available, architecture)
+
+
+def _count_weights(sizes: Layout, streams: Collection[str]) -> int:
+    """Count the weights that go to the device. The embedding table stays behind."""
+    parts = tuple(f"{sizes.prefix}{part}." for part in sizes.needed_parts(streams))
+    shapes = sizes.needed_shapes().items()
+    return sum(math.prod(shape) for key, shape in shapes if key.startswith(parts) and "embed_tokens" not in key)
