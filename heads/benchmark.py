@@ -12,11 +12,11 @@ import egocache
 from egocache import EgocacheError, Inputs, choose_device
 from egocache.constants import BLOCK_STEPS, STEPS_PER_SECOND
 from heads.batches.corpus import CachePaths
-from heads.devices import device_name, for_the_backbone, within_memory
+from heads.devices import device_name, within_memory
 from heads.fitting import fit
 from heads.live.session import Live
 from heads.runs.folder import Run
-from heads.settings import Execution, Settings, Tuning
+from heads.settings import Execution, Settings, Tuning, for_the_backbone
 from heads.training.checkpoint import TuningCheckpoint
 from heads.tuning import PlannedTuning
 from heads.wording import log

@@ -1,32 +1,16 @@
-"""Choosing the device, and what every computation on it needs: a seed, a precision and enough memory."""
+"""What every computation on a device needs: a seed, a precision and enough memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-import egocache
 from egocache import EgocacheError
-from heads.settings import Execution
-
-
-def with_device(execution: Execution | None) -> Execution:
-    """Choose and try the device, so that a command does this once and before any work."""
-    execution = execution or Execution()
-    return replace(execution, device=str(egocache.choose_device(execution.device)))
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-
-
-def for_the_backbone(execution: Execution) -> egocache.Execution:
-    devices = [execution.device] if execution.device else []
-    return egocache.Execution(
-        devices=devices, plain=execution.plain, audit=execution.audit, progress=execution.progress
-    )
 
 
 @contextmanager

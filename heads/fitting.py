@@ -1,35 +1,25 @@
 """`fit`: check the caches, train, calibrate, score, and write the run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from egocache import EgocacheError, Stream, choose_device, counted
-from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus, verify
-from heads.batches.feed import Feed
-from heads.devices import within_memory
+from egocache import EgocacheError, Stream, counted
+from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus
 from heads.fusions import stream_of
-from heads.models.own import with_head_loaded
-from heads.models.parts import FusionHead
+from heads.models.own_code import with_head_loaded
 from heads.runs.destination import commit_run, reserve_run
-from heads.runs.folder import HEAD_FILE, Run, seed_folder
+from heads.runs.folder import Run
 from heads.runs.outputs import Reservation
-from heads.runs.weights import as_bytes
-from heads.runs.writer import describe, joined, provenance, truth_of, write_results
-from heads.scores.average_precision import dense_measures
-from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import calibrate, nan_to_none, require_onsets
-from heads.settings import Execution, Settings
-from heads.training.inference import RecordingForecast, forecast
-from heads.training.loop import train, trainable
+from heads.runs.writer import describe, truth_of
+from heads.scores.metrics import require_onsets
+from heads.settings import Callback, Execution, Settings
 from heads.wording import log
 
-Callback = Callable[[dict[str, Any]], object]
+if TYPE_CHECKING:
+    from heads.models.parts import FusionHead
 
 
 def fit(
@@ -81,76 +71,19 @@ class PlannedFit:
         run = commit_run(reservation)
         return replace(run, settings=run.settings.with_row(code=self.settings.row.code))
 
-    @within_memory()
-    def write(self, draft: Path, execution: Execution, trained: list[FusionHead] | None = None) -> None:
+    def write(self, draft: Path, execution: Execution, trained: list["FusionHead"] | None = None) -> None:
         """Write the run into the folder `draft`. If heads are given as `trained`, they are scored as they are."""
-        corpus, settings, device = self._corpus, self.settings, choose_device(execution.device)
-        record: dict[str, Any] = dict(self.record)
-        dev = truth_of(corpus.calibration, settings) if corpus.calibration else None
+        dev = truth_of(self._corpus.calibration, self.settings) if self._corpus.calibration else None
         if dev and not trained:  # a tuning has checked this before it trained
             require_onsets(dev, self._cache)
-        truth = truth_of(corpus.scored, settings)
-        verify(corpus)
-        forecasts: dict[str, RecordingForecast] = {}
-        curve = record.setdefault("learning_curve", [])
-        for fold, training, held_out in self._rounds():
-            feed = Feed(training, corpus.shapes, settings, device, execution.memory)
-            if feed.streamed and not trained:
-                log.warning(f"the features don't fit in memory, so they stream within {execution.memory:g} GB")
-            watched = held_out[0] if settings.calibrate or settings.eval == "dev" else []
-            heads = trained or train(feed, execution.progress, Watcher(feed, watched, fold, curve, self._callback))
-            feed.free()
-            for recordings in held_out:
-                forecasts |= forecast(heads, Feed(recordings, corpus.shapes, settings, device, execution.memory))
-            if not all(np.isfinite(each.probabilities).all() for each in forecasts.values()):
-                raise EgocacheError(f"the training diverged; give a lower --lr than {settings.lr:g}")
-            for seed, head in zip(settings.seeds, heads, strict=True):
-                (own := seed_folder(draft, seed) / ("" if fold is None else f"fold-{fold}")).mkdir(parents=True)
-                (own / HEAD_FILE).write_bytes(as_bytes(head))
-        if dev:
-            record["calibration"] = calibrate(dev, settings.seeds, joined(forecasts, dev))
-        record.setdefault("parameters", sum(parameter.numel() for parameter in trainable(heads[0])))
-        record["provenance"] = provenance(feed)
-        write_results(draft, record, truth, forecasts)
+        from heads.learning import Learner  # torch is imported only now, so that a mistake is answered quickly
 
-    def _rounds(self) -> Iterator[tuple[int | None, list[JoinedRecording], list[list[JoinedRecording]]]]:
-        """For each training: its fold, what it learns from, and the sets that it then forecasts."""
-        corpus = self._corpus
-        for number, fold in enumerate(self._folds):
-            yield number, [each for each in corpus.training if each not in fold], [fold]
-        if not self._folds:
-            calibration = [corpus.calibration] if corpus.calibration not in ([], corpus.scored) else []
-            yield None, corpus.training, [*calibration, corpus.scored]
+        learner = Learner(self._corpus, self.settings, self._folds, dev, self._callback)
+        learner.write(draft, dict(self.record), execution, trained)
 
 
 def made_by_code(stream: Stream) -> bool:
     return "code" in stream.settings
-
-
-class Watcher:
-    """Adds each epoch to the learning curve. `dev` holds the recordings to score, and never any of test."""
-
-    def __init__(
-        self, feed: Feed, dev: list[JoinedRecording], fold: int | None, curve: list[Any], callback: Callback | None
-    ) -> None:
-        self._feed, self._dev, self._fold, self._curve, self._callback = feed, dev, fold, curve, callback
-
-    @cached_property
-    def _dev_feed(self) -> Feed:
-        """It is made once the training rows are loaded, so that it sees how much memory they leave."""
-        return Feed(self._dev, self._feed.shapes, self._feed.settings, self._feed.device, self._feed.memory)
-
-    def __call__(self, epoch: int, heads: list[FusionHead], losses: list[float]) -> None:
-        scores = [np.nan] * len(heads)
-        if self._dev:
-            found = np.concatenate([each.probabilities for each in forecast(heads, self._dev_feed).values()], axis=1)
-            targets = np.concatenate([each.targets for each in self._dev])
-            scores = [dense_measures(own, targets, Resamples.plain(len(own)))["mean_map"][0] for own in found]
-        for seed, loss, score in zip(self._feed.settings.seeds, losses, scores, strict=True):
-            entry = {"seed": seed, "fold": self._fold, "epoch": epoch}
-            self._curve.append(entry | {"loss": nan_to_none(loss), "dev_mean_map": nan_to_none(score)})
-            if self._callback:
-                self._callback(dict(self._curve[-1]))
 
 
 def _require_unseen(corpus: Corpus, cache: object) -> None:

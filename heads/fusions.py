@@ -62,6 +62,9 @@ class Fusion:
     max_history: float = MAX_SECONDS
     lookback: int = 1  # how many times its history the reader looks back, and so a live session must keep
     averages_frames: bool = False  # it reads only the mean of a frame's tokens, so a live session keeps only that
+    # For a study's estimate of disk: about how many weights it has at any width, and for each number of a local vector.
+    body: float = 1.2e6
+    fan_out: int = 256
     has_attention: bool = False  # its runs store the attention over visual tokens
     reads_labels: bool = False  # it is given past speech labels, so it can't be deployed
     reads_grid: bool = False  # its visual tokens keep their rows and columns
@@ -124,7 +127,7 @@ def _with_branch(branch: str, **options: Any) -> Callable[..., Any]:
 
 def _visual(summary: str, slots: int) -> Fusion:
     reader, model = lazy("batches.readers:read_tokens", slots=slots), _with_branch("parts:VisualBranch", slots=slots)
-    return Fusion(summary, (*GLOBAL_AND_AUDIO, "visual"), reader, model, GATED, has_attention=True)
+    return Fusion(summary, (*GLOBAL_AND_AUDIO, "visual"), reader, model, GATED, body=2.2e6, has_attention=True)
 
 
 def _people(summary: str, merge: str | None = None, each_hears: bool = False) -> Fusion:
@@ -135,19 +138,22 @@ def _people(summary: str, merge: str | None = None, each_hears: bool = False) ->
         _with_branch("people:PeopleBranch", merge=merge, each_hears=each_hears),
         GATED if merge == "first" else (*GATED, "asd_weight"),
         history=8,
+        body=3e6,
         max_history=MAX_PEOPLE_SECONDS,
         lookback=2,  # a track's age at the start of the history reaches as far back again
     )
 
 
-def _egospeak(summary: str, network: str, history: float, long_memory: bool = False) -> Fusion:
+def _egospeak(summary: str, network: str, history: float, body: float, long_memory: bool = False) -> Fusion:
     reader = lazy("batches.readers:read_history", long_memory=long_memory)
     model = lazy("models.egospeak:EgoSpeakHead", network=lazy(f"models.egospeak:{network}"))
-    return Fusion(summary, ("audio", "visual"), reader, model, ("loss", "modality"), history, averages_frames=True)
+    row = Fusion(summary, ("audio", "visual"), reader, model, ("loss", "modality"), history, averages_frames=True)
+    return replace(row, body=body, fan_out=2048)
 
 
 def _rule(summary: str, reader: str) -> Fusion:
-    return Fusion(summary, (), lazy(f"batches.privileged:{reader}"), lazy("models.rules:Rule"), (), reads_labels=True)
+    read, model = lazy(f"batches.privileged:{reader}"), lazy("models.rules:Rule")
+    return Fusion(summary, (), read, model, (), body=0, reads_labels=True)
 
 
 def _privileged(summary: str, **options: bool) -> Fusion:
@@ -157,7 +163,7 @@ def _privileged(summary: str, **options: bool) -> Fusion:
 
 FUSIONS = {
     "global": Fusion("The language model's state alone.", ("global",)),
-    "audio": Fusion("The last second of audio alone.", ("audio",)),
+    "audio": Fusion("The last second of audio alone.", ("audio",), body=0.15e6),
     "global+audio": Fusion("The language model's state and the last second of audio.", GLOBAL_AND_AUDIO, options=GATED),
     "pooled": Fusion("Adds the mean of the people in view.", (*GLOBAL_AND_AUDIO, "pooled"), options=GATED),
     "sva": _visual("Adds attention over the latest frame's tokens.", slots=1),
@@ -166,9 +172,11 @@ FUSIONS = {
     "person-set": _people("Adds a GRU over each frame's people, averaged after an MLP.", merge="after the MLP"),
     "tracks": _people("Adds a GRU along each person's track."),
     "person-audio": _people("Adds a GRU along each person's track, which attends to the audio.", each_hears=True),
-    "egospeak-gru": _egospeak("EgoSpeak's GRU baseline.", "Gru", history=25.6),
-    "egospeak-mamba": _egospeak("EgoSpeak's Mamba baseline.", "Mamba", history=25.6),
-    "egospeak-transformer": _egospeak("EgoSpeak's Transformer baseline.", "Lstr", history=520, long_memory=True),
+    "egospeak-gru": _egospeak("EgoSpeak's GRU baseline.", "Gru", history=25.6, body=20e6),
+    "egospeak-mamba": _egospeak("EgoSpeak's Mamba baseline.", "Mamba", history=25.6, body=68e6),
+    "egospeak-transformer": _egospeak(
+        "EgoSpeak's Transformer baseline.", "Lstr", history=520, body=53e6, long_memory=True
+    ),
     "global-matched": Fusion(
         "The language model's state alone, with as many parameters as global+audio.",
         ("global",),
@@ -181,6 +189,7 @@ FUSIONS = {
         lazy("batches.readers:read_nothing"),
         lazy("models.rules:Prior"),
         options=(),
+        body=0,
     ),
     "persistence": _rule("Forecasts that whoever is speaking now goes on.", "read_persistence"),
     "silence-timeout": _rule("Scores the wearer higher the longer the others have been silent.", "read_silence"),

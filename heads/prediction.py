@@ -16,7 +16,7 @@ from egocache import EgocacheError
 from egocache.constants import STEPS_PER_SECOND
 from heads.batches.corpus import JoinedRecording
 from heads.batches.feed import Feed
-from heads.devices import for_the_backbone, with_device, within_memory
+from heads.devices import within_memory
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.live.agent import Agent, StreamSet, note_channel
@@ -27,7 +27,7 @@ from heads.runs import outputs
 from heads.runs.folder import Run
 from heads.runs.outputs import Reservation
 from heads.runs.weights import require_same_streams
-from heads.settings import Execution
+from heads.settings import Execution, for_the_backbone, with_device
 from heads.training.inference import forecast
 
 COLUMNS = ["time", "action", *(f"{name}_{k / STEPS_PER_SECOND}" for k in range(1, HORIZONS + 1) for name in CLASSES)]

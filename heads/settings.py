@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from functools import wraps
 from typing import Any, NamedTuple
 
+import egocache
 from egocache import EgocacheError, names_code
 from egocache.constants import STEPS_PER_SECOND
 from heads.fusions import FUSION_CHOICES, MAX_SECONDS, CustomFusion, Fusion, has_row, row_of, split_added
 from heads.wording import flag
 
+Callback = Callable[[dict[str, Any]], object]  # is given each entry of a learning curve
 CHOICES = {
     "label_rule": ("half", "any"),
     "eval": ("test", "dev"),
@@ -191,3 +193,16 @@ class Execution:
     def __post_init__(self) -> None:
         if not 0 < self.memory < math.inf:
             raise EgocacheError(f"--memory {self.memory}: give a positive number of GB")
+
+
+def with_device(execution: Execution | None) -> Execution:
+    """Choose and try the device, so that a command does this once and before any work."""
+    execution = execution or Execution()
+    return replace(execution, device=str(egocache.choose_device(execution.device)))
+
+
+def for_the_backbone(execution: Execution) -> egocache.Execution:
+    devices = [execution.device] if execution.device else []
+    return egocache.Execution(
+        devices=devices, plain=execution.plain, audit=execution.audit, progress=execution.progress
+    )

@@ -10,7 +10,7 @@ from egocache import EgocacheError, Inputs, Tunable, choose_device
 from egocache.constants import STREAM_OF
 from heads.batches.corpus import CachePaths, is_url, open_corpus, verify
 from heads.batches.feed import Feed
-from heads.devices import for_the_backbone, seeded, with_device, within_memory
+from heads.devices import seeded, within_memory
 from heads.fitting import PlannedFit
 from heads.runs.destination import commit_run, is_finished, reserve_run
 from heads.runs.folder import ADAPTER_FOLDER, Run, as_run, open_run
@@ -18,7 +18,7 @@ from heads.runs.outputs import Reservation, require_writable
 from heads.runs.weights import choose_seed, count_seen, head_bytes, load_head, require_same_streams
 from heads.runs.writer import describe, truth_of
 from heads.scores.metrics import require_onsets
-from heads.settings import Execution, Tuning, require_tunable
+from heads.settings import Execution, Tuning, for_the_backbone, require_tunable, with_device
 from heads.training.checkpoint import TuningCheckpoint
 from heads.training.lora import LoraTrainer
 

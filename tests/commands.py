@@ -18,7 +18,9 @@ SMALL = {"backbone": "tiny", "frame_tokens": 8, "dtype": "float32"}
 SMALL_FLAGS = ("--backbone", "tiny", "--frame-tokens", "8", "--dtype", "float32", "--no-audit")
 # Real processes that needn't each import PyTorch.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["heads.cli", "heads.studies.study", "egocache.cli", "egocache.extraction.job"])
+PROCESSES.set_forkserver_preload(
+    ["heads.cli", "heads.learning", "heads.studies.report", "egocache.cli", "egocache.extraction.running"]
+)
 
 
 def summary(inputs, out, execution=None, **settings):

@@ -19,6 +19,7 @@ from heads.batches.counterfactuals import Counterfactual
 from heads.batches.loading import Batch, Chunk, LoadedRows
 from heads.batches.readers import HeadInputs, RecordingView
 from heads.batches.vectors import Shapes, steps_in
+from heads.devices import device_name
 from heads.settings import Settings
 
 CHUNK_ROWS = 50  # or the head's history, where that is longer
@@ -42,6 +43,7 @@ class Feed:
         self._inputs = {each.id: _read(RecordingView(each, shapes, settings, counterfactual)) for each in recordings}
         self._chunks = [Chunk(self._inputs[each.id], range(each.cutoffs)) for each in recordings]
         self._whole: LoadedRows | None = None
+        self.device_name = device_name(device)
         room = budget = memory * 1e9
         if device.type == "cuda":
             torch.cuda.empty_cache()

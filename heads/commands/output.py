@@ -17,7 +17,7 @@ def show(as_json: bool, data: Mapping[str, Any], *lines: str) -> None:
 
 
 def show_report(as_json: bool, page: Path, data: Mapping[str, Any], *lines: str) -> None:
-    from heads.reporting.report import files_folder
+    from heads.reporting.destination import files_folder
 
     wrote = f"Wrote {page}. Its tables, figures and events are also in {files_folder(page)}"
     show(as_json, {"report": page, "files": files_folder(page), **data}, *lines, wrote)

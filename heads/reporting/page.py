@@ -9,7 +9,6 @@ import jinja2
 from heads.reporting.figures import RenderedFigure
 from heads.reporting.table import Table, as_csv, as_latex, as_markdown, printable
 
-GENERATOR_TAG = '<meta name="generator" content="heads report">'  # as in the template
 # Excel reads a CSV as UTF-8 only after a byte-order mark.
 TABLE_FORMATS = {"csv": (as_csv, "utf-8-sig"), "md": (as_markdown, "utf-8"), "tex": (as_latex, "utf-8")}
 

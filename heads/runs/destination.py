@@ -14,7 +14,6 @@ from heads.runs.checks import settings_in
 from heads.runs.folder import RUN_FILE, Run, files_as_written, open_run, read_record, record_hashes
 from heads.runs.outputs import Reservation
 from heads.settings import as_shown
-from heads.training.checkpoint import TuningCheckpoint
 from heads.wording import TakenError, changes, log
 
 COMMAND_OF = {"tuning": "tune", "evaluation": "eval"}
@@ -118,4 +117,6 @@ def _require_free(folder: Path, record: Mapping[str, Any]) -> None:
     elif folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise TakenError(f"{folder}: holds other files", "move them")
     elif record["tuning"]:
+        from heads.training.checkpoint import TuningCheckpoint  # it needs torch, which choosing a fit's folder doesn't
+
         TuningCheckpoint.beside(folder, record["tuning"]).require_ours()

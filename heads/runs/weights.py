@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from egocache import EgocacheError, Stream, load_code
 from heads.batches.vectors import Shapes
 from heads.devices import seeded
-from heads.models.own import require_code
+from heads.models.own_code import require_code
 from heads.models.parts import FusionHead
 from heads.runs import folder
 from heads.runs.folder import Run, record_of

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,6 @@ import pyarrow.parquet as pq
 
 from egocache.constants import STEPS_PER_SECOND
 from heads.batches.corpus import Corpus, JoinedRecording
-from heads.batches.feed import Feed
-from heads.devices import device_name
 from heads.labels.targets import CLASSES
 from heads.labels.timelines import timeline_of, write_timelines
 from heads.labels.truth import Truth
@@ -23,7 +21,10 @@ from heads.runs import folder
 from heads.runs.provenance import typed_command
 from heads.scores.metrics import score_run
 from heads.settings import Settings
-from heads.training.inference import RecordingForecast
+
+if TYPE_CHECKING:  # a run is described before torch is imported
+    from heads.batches.feed import Feed
+    from heads.training.inference import RecordingForecast
 
 MARKS = ("random_weights", "synthetic", "deployable", "causality_checked")  # every file of results carries these
 VERSIONS = {name: version(name) for name in ("egocache", "torch", "scipy")}
@@ -61,11 +62,11 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
     }
 
 
-def provenance(feed: Feed | None) -> dict[str, Any]:
+def provenance(feed: "Feed | None") -> dict[str, Any]:
     return {
         "command": typed_command(),
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "device": device_name(feed.device) if feed else "cpu",
+        "device": feed.device_name if feed else "cpu",
         "streamed_within_gb": feed.memory if feed and feed.streamed else None,
         **VERSIONS,
     }
@@ -75,13 +76,13 @@ def truth_of(recordings: Sequence[JoinedRecording], settings: Settings) -> Truth
     return Truth([timeline_of(each.main) for each in recordings], settings.label_rule)
 
 
-def joined(forecasts: Mapping[str, RecordingForecast], truth: Truth) -> np.ndarray:
+def joined(forecasts: Mapping[str, "RecordingForecast"], truth: Truth) -> np.ndarray:
     """The probabilities for the truth's rows, as [seeds, rows, horizons, classes]."""
     return np.concatenate([forecasts[timeline.id].probabilities for timeline in truth.timelines], axis=1)
 
 
 def write_results(
-    draft: Path, record: Mapping[str, Any], truth: Truth, forecasts: Mapping[str, RecordingForecast]
+    draft: Path, record: Mapping[str, Any], truth: Truth, forecasts: Mapping[str, "RecordingForecast"]
 ) -> None:
     seeds, probabilities = record["settings"]["seeds"], joined(forecasts, truth)
     attention = forecasts[truth.timelines[0].id].attention is not None
@@ -117,7 +118,7 @@ def _predictions(truth: Truth, probabilities: np.ndarray) -> pa.Table:
     return pa.table(columns)
 
 
-def _attention(recording: str, forecast: RecordingForecast, head: int) -> pa.Table:
+def _attention(recording: str, forecast: "RecordingForecast", head: int) -> pa.Table:
     assert forecast.attention is not None
     weights = forecast.attention[head]
     count, size = weights.shape

@@ -1,18 +1,29 @@
 """Estimates how much disk an arm's run will take."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
-
-import torch
 
 import egocache
 from egocache import Summary
 from egocache.constants import STREAM_OF
 from heads.batches.corpus import CachePaths
+from heads.batches.vectors import Shapes
 from heads.labels.targets import HORIZONS
+from heads.settings import Settings
 from heads.studies.recipe import Arm
 
 PREDICTION_BYTES, ATTENTION_BYTES = 16, 2  # for each cutoff and horizon, and for each cutoff and token
+WEIGHT_BYTES = 4
+GLOBAL_FAN_OUT, GATE_WEIGHTS = 2048, 1.1e6
+
+
+def head_size(settings: Settings, shapes: Shapes) -> int:
+    """About how many bytes a built-in head takes. Building it would tell exactly, but that needs torch."""
+    row = settings.row
+    fan_outs = {array: GLOBAL_FAN_OUT if array == "global" else row.fan_out for array in settings.arrays}
+    projections = sum(math.prod(shapes[array]) * fan_outs[array] for array in fan_outs if array != "person_valid")
+    return int(WEIGHT_BYTES * (row.body + projections + GATE_WEIGHTS * settings.gated))
 
 
 def run_size(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary]) -> int:
@@ -25,8 +36,7 @@ def run_size(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary]) -> 
         shapes[array] = (*layers, known or egocache.open_cache(path).streams[stream].width)
     head = 0  # a counterfactual stores none, and the size of a user's head is unknown until it has run
     if not (arm.counterfactual or settings.row.source):
-        with torch.device("meta"):
-            head = sum(tensor.nbytes for tensor in settings.row.model(settings, shapes).state_dict().values())
+        head = head_size(settings, shapes)
     if main in summaries:
         cutoffs, cache_size = list(summaries[main].cutoffs_by_split.items()), summaries[main].size
     else:

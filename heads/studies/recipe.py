@@ -15,6 +15,7 @@ import msgspec
 import egocache
 from egocache import Code, EgocacheError, load_code, names_code
 from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
+from heads.models.own_code import with_head_loaded
 from heads.settings import Settings, Tuning, as_fields, require_tunable
 from heads.wording import blaming
 
@@ -216,8 +217,6 @@ def _arm(
         raise EgocacheError("give its fusion")
     settings = Settings(**{field.name: keys.pop(field.name) for field in fields(Settings) if field.name in keys})
     if not settings.is_loaded:
-        from heads.models.own import with_head_loaded  # it needs torch, which listing the recipes doesn't
-
         settings = with_head_loaded(settings)
     return Arm(name, settings, keys, tuple(baseline for baseline in baselines if baseline != name))
 

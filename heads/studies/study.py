@@ -1,4 +1,7 @@
-"""`run_study`: check everything, extract what is missing, fit each arm, and write the report."""
+"""`run_study`: check everything, extract what is missing, fit each arm, and write the report.
+
+What needs torch or matplotlib is imported once it is needed, so that a dry run or a mistake is answered quickly.
+"""
 
 import re
 import shutil
@@ -6,36 +9,33 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import egocache
 from egocache import EgocacheError, Inputs, Summary, counted
 from heads.batches.corpus import CachePaths, open_corpus
 from heads.batches.counterfactuals import arrays_for
-from heads.devices import for_the_backbone, with_device
-from heads.evaluation import PlannedEvaluation
 from heads.fitting import PlannedFit, require_groups
 from heads.fusions import BOX_ARRAYS
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
-from heads.reporting.contents import Outline
-from heads.reporting.report import check_page, write_named
-from heads.reporting.score_tables import main_table
+from heads.reporting.destination import check_page
 from heads.reporting.table import Cell, Number, Table, as_text, printable
 from heads.runs import outputs
-from heads.runs.caveats import marked
 from heads.runs.destination import find_folder, is_finished, reserve_run
 from heads.runs.folder import Run, open_run
-from heads.runs.weights import with_code
 from heads.runs.writer import truth_of
 from heads.scores.metrics import require_onsets
-from heads.settings import RESAMPLES, Execution, Splits
+from heads.settings import Execution, Splits, for_the_backbone, with_device
 from heads.studies import published
 from heads.studies.caches import CachePlanner, GivenCache, extract_together, short_hash
 from heads.studies.disk import run_size
 from heads.studies.recipe import Arm, Recipe, read_recipe
-from heads.tuning import PlannedTuning
 from heads.wording import blaming, log
+
+if TYPE_CHECKING:
+    from heads.evaluation import PlannedEvaluation
+    from heads.tuning import PlannedTuning
 
 REPORT_FILE, RUNS_FOLDER = "report.html", "runs"
 
@@ -78,9 +78,10 @@ def run_study(
     `overrides` replace keys in every arm, and `weights` maps models to local folders. A recipe that names Python code
     is refused without `allow_code`.
     """
-    overrides, weights, execution = overrides or {}, weights or {}, with_device(execution)
+    overrides, weights, execution = overrides or {}, weights or {}, execution or Execution()
     written = read_recipe(recipe, overrides, allow_code)
-    scores = [published.read_scores(table) for table, _ in written.tables]
+    for table, _ in written.tables:
+        published.read_scores(table)  # a mistake in them must not wait for the report
     planner: CachePlanner | GivenCache
     if features and not inputs:
         planner, extract = GivenCache(Path(features)), False
@@ -88,6 +89,8 @@ def run_study(
         planner = CachePlanner(Path(caches), inputs, weights)
     else:
         raise EgocacheError("give either --features, or the recordings with --dataset or --manifest")
+    if execution.device not in (None, "cpu"):  # the default one is looked for only once the plan holds
+        execution = with_device(execution)
     folder = Path(out or Path("studies", f"{planner.name}-{written.path.stem}"))
     runner = StudyRunner(written, inputs, planner, folder, execution, extract)
     if unused := weights.keys() - {each.model for each in runner.caches}:
@@ -95,25 +98,16 @@ def run_study(
     planned = runner.plan()
     if dry_run:
         return planned
+    from heads.studies.report import write_study_report
+
     # Holding the report from the start keeps a second study out of this folder.
     with outputs.reserve(folder / REPORT_FILE) as reservation:
         runner.say(planned.plan + "\n")
         fitted = runner.run()
 
         used = [egocache.open_cache(each.path) for each in runner.caches]
-        extras: list[Table | str] = []
-        for number, ((table, rows), own) in enumerate(zip(written.tables, scores, strict=True), 1):
-            runs, mark = {row: fitted[arm] for row, arm in rows.items()}, f"-{number}" * bool(written.included)
-            if written.included:
-                results = main_table({marked(row, run): run for row, run in runs.items()})
-                extras.append(replace(results, name=f"table{mark}", title=table.title))
-            beside = published.beside_ours(own, table.source, used, runs, bool(overrides))
-            extras += [replace(each, name=each.name + mark) if isinstance(each, Table) else each for each in beside]
-        changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
-        caveats = [f"Not the recipe as written: in every arm, {changes}."] * bool(changes)
         runner.say("writing the report")
-        outline = Outline(written.title, written.pairs, extras, caveats)
-        return replace(planned, runs=fitted, report=write_named(fitted, reservation, outline, RESAMPLES, 0))
+        return replace(planned, runs=fitted, report=write_study_report(written, fitted, used, overrides, reservation))
 
 
 class StudyRunner:
@@ -178,6 +172,7 @@ class StudyRunner:
         return Study("\n".join([table, *setups]), size, {}, None, tuple(tasks))
 
     def run(self) -> dict[str, Run]:
+        execution = with_device(self._execution)
         # A finished cache is passed to `extract` too, which brings its labels up to date.
         if self._extract:
             self.say(f"extracting {counted(len(self.caches), 'cache')}")
@@ -193,7 +188,7 @@ class StudyRunner:
                     if done and not arm.tuning:
                         fitted[arm.name] = open_run(reservation.output)
                     else:
-                        fitted[arm.name] = planned.run(reservation, self._execution)
+                        fitted[arm.name] = planned.run(reservation, execution)
         return fitted
 
     def _check_folders(self) -> None:
@@ -216,11 +211,16 @@ class StudyRunner:
         if (tuning := arm.tuning) and self._inputs:
             egocache.Tunable.check(self._settings_of(paths), rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
 
-    def _prepare(self, arm: Arm, fitted: Mapping[str, Run]) -> PlannedFit | PlannedEvaluation | PlannedTuning:
+    def _prepare(self, arm: Arm, fitted: Mapping[str, Run]) -> "PlannedFit | PlannedEvaluation | PlannedTuning":
         paths = self._paths[arm.name]
         if arm.of and arm.tuning:
+            from heads.tuning import PlannedTuning
+
             return PlannedTuning(fitted[arm.of], paths, self._inputs, arm.tuning, self._settings_of(paths).weights)
         if arm.of and arm.counterfactual:
+            from heads.evaluation import PlannedEvaluation
+            from heads.runs.weights import with_code
+
             return PlannedEvaluation(with_code(fitted[arm.of], arm.settings.row.code), paths, None, *arm.counterfactual)
         return PlannedFit(paths, arm.settings)
 

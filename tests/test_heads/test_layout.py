@@ -20,6 +20,7 @@ LAYERS = [
     *("wording", "fusions", "settings", "devices"),
     *("labels", "batches", "models", "training", "scores", "runs", "live"),
     *(
+        "learning",
         "fitting",
         "evaluation",
         "comparison",

@@ -48,7 +48,7 @@ def legends(page, name):
 @pytest.mark.parametrize("name", shipped())
 def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, monkeypatch, name):
     recipe = read_recipe(name, overrides := {"epochs": 1, "seeds": [0, 1]})
-    monkeypatch.setattr("heads.studies.study.RESAMPLES", 100)
+    monkeypatch.setattr("heads.studies.report.RESAMPLES", 100)
     monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
     named = {value for arm in recipe.arms for key, value in arm.features.items() if key.endswith(("backbone", "coder"))}
     small = {"qwen3b": weights, "qwen7b": weights, "minicpmo": folder / "minicpmo", **small_encoders}
