@@ -38,3 +38,5 @@ from .user_code import names_code as names_code
 from .user_code import running as running
 from .wording import counted as counted
 from .wording import explain_path as explain_path
+
+_imported_at: int

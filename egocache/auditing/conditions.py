@@ -1,7 +1,6 @@
 """Everything that the short audit's verdict depends on. A pass is remembered under all of it."""
 
 import hashlib
-import time
 from collections.abc import Collection, Iterable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any
 
 import torch
 
+import egocache
 from egocache.backbones.interface import Picture, Weights
 from egocache.backbones.transformer.ops import Ops
 from egocache.devices import device_name
 from egocache.settings import Settings, frame_size_of, model_of
 
-SOURCE, IMPORTED_AT = Path(__file__).parents[1], time.time_ns()
+SOURCE, IMPORTED_AT = Path(__file__).parents[1], egocache._imported_at
 LIBRARIES = ("torch", "transformers", "triton", "numpy", "scipy", "tokenizers", "torchvision", "pillow")
 # The audit runs in float32 whatever the dtype, and weights and adapters count by their content.
 EXERCISED_SETTINGS = ("refresh", "context", "layers", "frame_tokens", "query")
