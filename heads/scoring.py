@@ -28,7 +28,7 @@ from heads.wording import log
 
 def score(
     table: Any,
-    features: str | Path,
+    features: Cache | str | Path,
     out: str | Path | None = None,
     *,
     split: str = Settings.eval,
@@ -39,7 +39,7 @@ def score(
     `table` is a CSV or Parquet file, or anything that `pyarrow.table` takes, such as a dict of columns. If it covers
     dev, thresholds are chosen there.
     """
-    cache = open_cache(features)
+    cache = open_cache(features := features.path if isinstance(features, Cache) else features)
     given = OutsideTable(table, {name: each.cutoffs for name, each in cache.recordings.items()})
     has_dev = given.covers(_labelled(cache, "dev"))
     settings = _settings(split, label_rule, reads_labels=not given.marks.get("deployable", True))
@@ -77,11 +77,12 @@ def score(
         return commit_run(reservation)
 
 
-def pairs(features: str | Path, out: str | Path | None = None, *, split: str = Settings.eval) -> pa.Table:
+def pairs(features: Cache | str | Path, out: str | Path | None = None, *, split: str = Settings.eval) -> pa.Table:
     """The table for `score`, with its scores empty: every scored pair of dev and of `split`.
 
     With `out`, it is also written there as CSV or Parquet.
     """
+    features = features.path if isinstance(features, Cache) else features
     settings = _settings(split, Settings.label_rule)
     splits = ("dev", split) if split != "dev" and _labelled(open_cache(features), "dev") else (split,)
     recordings = open_corpus(CachePaths(features), settings, Splits((), (), splits)).scored

@@ -30,6 +30,8 @@ class OwnHead(FusionHead):
             self.head = kind(row_shapes(settings, shapes))
         if "_modules" not in vars(self.head):
             raise EgocacheError(f"{self._name}: its __init__ must call super().__init__()")
+        if (self.head.reads, self.head.history) != (kind.reads, kind.history):
+            raise EgocacheError(f"{self._name}: set reads and history in the class's body, and not in its __init__")
 
     @property
     def stored(self) -> torch.nn.Module:
@@ -42,6 +44,8 @@ class OwnHead(FusionHead):
         batch = feed.load([(longest.id, range(longest.cutoffs)[-TRIAL_ROWS:])]).batch(slice(None))
         if not self.eval()(batch).isfinite().all():
             raise EgocacheError(f"{self._name}: gives logits that are not finite, before any training")
+        if lazy := [name for name, each in self.head.named_parameters() if torch.nn.parameter.is_lazy(each)]:
+            raise EgocacheError(f"{self._name}: never calls its lazy layer {lazy[0].rpartition('.')[0]}; remove that")
         for array in self.settings.row.added:
             if self._logits(batch | {array: batch[array] * torch.nan}).isfinite().all():
                 log.warning(f"{self._name} doesn't seem to use batch[{array!r}], which --with adds")
@@ -63,6 +67,8 @@ class OwnHead(FusionHead):
         if not (isinstance(logits, Tensor) and logits.is_floating_point() and list(logits.shape) == due):
             found = f"{logits.dtype} {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
             raise EgocacheError(f"{self._name}: forward gave {found}; return logits as a tensor of floats {due}")
+        if self.training and not logits.requires_grad:
+            raise EgocacheError(f"{self._name}: its logits have no gradient, so its parameters can't be trained")
         return logits.float()
 
     def _require_rows_apart(self, batch: Batch, logits: Tensor) -> None:

@@ -28,7 +28,7 @@ class OutsideTable:
 
     def __init__(self, table: Any, lengths: Mapping[str, int]) -> None:
         self.name = table if isinstance(table, str | Path) else "the table"
-        columns, self.marks = _read(Path(table)) if isinstance(table, str | Path) else _from_arrow(pa.table(table))
+        columns, self.marks = _read(Path(table)) if isinstance(table, str | Path) else _from_memory(table)
         if missing := [name for name in REQUIRED if name not in columns]:
             raise EgocacheError(f"{self.name}: has no column {missing[0]}; {TEMPLATE}")
         self._columns, count = columns, len(columns["time"])
@@ -139,6 +139,13 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, bool]]:
         for name, cells in columns.items():
             cells.append(row.get(name, ""))
     return {name: cells for name, cells in columns.items() if name in REQUIRED or any(cells)}, {}
+
+
+def _from_memory(table: Any) -> tuple[dict[str, Any], dict[str, bool]]:
+    try:
+        return _from_arrow(pa.Table.from_pylist(table) if isinstance(table, list) else pa.table(table))
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise EgocacheError(f"the table needs columns of equal length, as lists or NumPy arrays: {error}") from None
 
 
 def _from_arrow(table: pa.Table) -> tuple[dict[str, Any], dict[str, bool]]:

@@ -105,7 +105,7 @@ class GivenCache:
             asked = {key: value for key, value in arm.features.items() if key in STREAM_SETTINGS[name]}
             models = (arm.features.get(key) for key in (f"{sense}_encoder", f"{sense}_backbone", "backbone"))
             if model := next(filter(None, models), None):
-                asked["model"] = getattr(model, "name", model)
+                asked |= {"code": load_code(model).sha256} if names_code(model) else {"model": model}
             for key, wanted in asked.items():
                 if (found := {**stream.settings, "model": stream.backbone}.get(key)) != wanted:
                     raise EgocacheError(
