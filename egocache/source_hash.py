@@ -8,6 +8,7 @@ import ast
 import hashlib
 import importlib.machinery
 import importlib.util
+import inspect
 import linecache
 import os
 import re
@@ -123,7 +124,7 @@ class _Walk:
         elif (is_own or isinstance(value, SimpleNamespace | Namespace)) and hasattr(value, "__dict__"):
             held = list(value.__bases__) if isinstance(value, type) else [type(value)]
             for key, each in vars(value).items():
-                if key not in self._state_attributes and (isinstance(each, FunctionType) or not key.startswith("__")):
+                if key not in self._state_attributes and (not key.startswith("__") or self._is_written(each)):
                     held += [key, each]
         else:  # a library's, so only its name counts
             named = value if isinstance(getattr(value, "__name__", None), str) else type(value)
@@ -214,6 +215,13 @@ class _Walk:
         is_new = key not in self.seen
         self.seen[key] = keep  # it is kept alive, or another object could take its id
         return is_new
+
+    def _is_written(self, method: Any) -> bool:
+        """Whether the user wrote it. What Python adds to a class, as for a dataclass, differs between versions."""
+        if not (isinstance(method, FunctionType) and isinstance(method := inspect.unwrap(method), FunctionType)):
+            return False
+        is_generated = method.__code__.co_filename == "<string>" or method.__name__ == "__annotate__"
+        return not is_generated and self._is_own(method.__globals__.get("__name__"))
 
     def _is_own(self, module: object) -> bool:
         if (top := str(module).partition(".")[0]) == self._home or top == "__main__":

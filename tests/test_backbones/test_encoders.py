@@ -116,7 +116,7 @@ def test_the_audit_passes_an_encoder_and_catches_a_fault_in_its_preprocessing(re
     write_media("v.mkv", noise_frames(0.4))
     manifest = write_text("m.csv", "video,audio", f"v.mkv,{noise_wav('a.wav', 0.4)}")
     assert extract(manifest, "sound", {"audit": True}, **settings).recordings["v"].audits == {"passed"}
-    monkeypatch.setattr(Ops, "upload", lambda _, array: torch.from_numpy(array).flip(-1))
+    monkeypatch.setattr(Ops, "upload", lambda ops, array: torch.from_numpy(array).flip(-1).to(ops.device))
     with pytest.raises(EgocacheError, match=r"FAILED +(audio|visual), the output in float32"):
         extract(manifest, "faulty", {"audit": True}, **settings)
 
@@ -125,7 +125,7 @@ def test_the_audit_passes_an_encoder_and_catches_a_fault_in_its_preprocessing(re
 def test_the_long_audit_catches_a_fault_in_an_encoder_s_preprocessing(small_encoders, monkeypatch, name):
     write_media("v.mkv", noise_frames(1.2))
     manifest = write_text("m.csv", "video,audio", f"v.mkv,{noise_wav('a.wav', 1.2)}")
-    monkeypatch.setattr(Ops, "upload", lambda _, array: torch.from_numpy(array).flip(-1))
+    monkeypatch.setattr(Ops, "upload", lambda ops, array: torch.from_numpy(array).flip(-1).to(ops.device))
     extract(manifest, "faulty", **only(name, small_encoders[name]))
     checks = egocache.audit("faulty", Inputs(manifest=manifest), weights=small_encoders[name], samples=1)
     assert any(check.name.startswith("stored") and not check.passed for check in checks)

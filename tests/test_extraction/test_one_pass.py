@@ -73,7 +73,8 @@ def test_one_decoding_and_one_model_give_every_cache(small_encoders, monkeypatch
 
 def test_minicpm_shares_a_pass_too():
     RandomCheckpoint(SMALL_MINICPM).save(Path("weights"))
-    settings = [Settings(backbone="minicpmo", weights="weights", streams=["global"], context=each) for each in (2, 3)]
+    first = Settings(backbone="minicpmo", weights="weights", streams=["global"], context=2, dtype="float32")
+    settings = [first, replace(first, context=3)]
     inputs = Inputs(manifest=write_text("m.csv", "id,audio", f"v,{noise_wav('a.wav', 5.5)}"))
     assert_each_equals_its_lone_extraction(inputs, settings, extract(inputs, settings, "c"))
 

@@ -325,7 +325,7 @@ def test_bad_input_to_the_commands(sva, cache, study, command):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_every_call_is_replayed(sva):
     live = heads.Live(sva, rate=RATE, picture=PICTURE)
-    ((_, model, _),) = live._features._rows._models
+    ((_, model, _),) = live._features[0]._rows._models
     # The original holds the weights, so it has to stay alive.
     model.original, model._model = model._model, SimpleNamespace(summarise=model._model.summarise)
     np.testing.assert_allclose(forecasts(play(live))[:35], offline(sva), atol=2e-4)

@@ -13,7 +13,7 @@ from planted import noise, speech_in_bins, write_cache
 
 import heads
 from egocache import EgocacheError
-from test_own.test_own_heads import Everything
+from test_own.test_own_heads import ON_CPU, Everything
 
 FUNCTIONS = """
 import numpy as np
@@ -55,7 +55,7 @@ def test_a_feature_of_one_number_helps_on_top_of_the_main_head(functions, narrow
     assert run("heads", "fit", *flags).status == run("heads", "fit", *flags, "--with", "level").status == 0
     alone, helped = (heads.open_run(f"runs/deaf-audio{end}") for end in ("", "-with-level"))
     assert alone.metrics["ap"]["wearer"][0] < 45 < 95 < helped.metrics["ap"]["wearer"][0]
-    assert heads.evaluate(helped.path, "deaf", with_="level").predictions(0) == helped.predictions(0)
+    assert heads.evaluate(helped.path, "deaf", with_="level", execution=ON_CPU).predictions(0) == helped.predictions(0)
     assert (
         "--with added audio_2 to this run, and now adds nothing"
         in run("heads", "eval", helped.path, "--features", "deaf").err

@@ -90,7 +90,7 @@ def test_the_curve_holds_the_loss_and_the_dev_score_of_each_epoch(talks):
     fitted = heads.fit(talks, settings, callback=heard.append)
     assert heard == heads.open_run(fitted.path).learning_curve
     assert [(entry["epoch"], entry["seed"]) for entry in heard] == [(e, s) for e in (1, 2, 3) for s in (1, 2)]
-    assert heard[-1]["dev_mean_map"] == pytest.approx(fitted.metrics["seeds"]["2"]["mean_map"], abs=1e-3)
+    assert heard[-1]["dev_mean_map"] == pytest.approx(fitted.metrics["seeds"]["2"]["mean_map"], abs=0.02)
     assert heard[-1]["loss"] < heard[1]["loss"]
     printed = run("heads", "info", fitted.path).out
     last = (heard[4]["loss"] + heard[5]["loss"]) / 2

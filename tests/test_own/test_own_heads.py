@@ -19,6 +19,7 @@ from egocache import EgocacheError
 from heads.fusions import FUSIONS, READABLE
 from heads.runs.folder import record_hashes
 
+ON_CPU = heads.Execution(device="cpu")  # where `fit` trains, so that the scores are equal to the bit
 MINE = """
 from pathlib import Path
 import torch
@@ -127,7 +128,9 @@ def test_changing_the_future_changes_no_forecast(short, tmp_path):
     for name, values in rows.items():
         start = 70 if len(values) == 150 else 28  # cutoff 70 is at 14 s, and slot 28 is the first that it can't see
         values[start:] = other[name][start:]
-    changed = heads.evaluate(fitted, write_cache(tmp_path / "changed", {"test": ("test", rows, speech)}))
+    changed = heads.evaluate(
+        fitted, write_cache(tmp_path / "changed", {"test": ("test", rows, speech)}), execution=ON_CPU
+    )
     before, after = (
         each.predictions(0)["p_wearer"].to_numpy().reshape(-1)[:1400].reshape(-1, 10) for each in (fitted, changed)
     )
@@ -169,7 +172,7 @@ def test_ordinary_pytorch_habits_work_and_load_again(short):
 
     fitted = fit(short, fusion=Habits, eval="dev", batch_size=149, seeds=(3, 4))  # each epoch ends on one row
     assert fitted.parameters == 60 + 930 + 2
-    assert heads.evaluate(fitted, short).predictions(4) == fitted.predictions(4)
+    assert heads.evaluate(fitted, short, execution=ON_CPU).predictions(4) == fitted.predictions(4)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +181,7 @@ def test_ordinary_pytorch_habits_work_and_load_again(short):
         ("flatten(1))", "flatten(1).roll(-1, 0))", "could see the future"),
         ("flatten(1))", "flatten(1) - batch['audio'].flatten(1).mean(0))", "could see the future"),
         ("flatten(1))", "flatten(1).cumsum(0))", "could see the future"),
-        ("flatten(1))", "flatten(1) + torch.rand(1))", "could see the future"),
+        ("flatten(1))", "flatten(1) + torch.rand(()))", "could see the future"),
         ("flatten(1))", "flatten(1).log())", "not finite"),
         (".view(-1, 10, 3)", "", "forward gave torch.float32 [64, 30]; return logits"),
         ("return self", "self", "forward gave NoneType"),
@@ -234,7 +237,7 @@ def test_a_run_never_imports_its_code_and_refuses_changed_code(mine, short):
     assert not Path("imported").exists()
 
     Path("mine.py").write_text(MINE + "\n\nclass Later(Mine):\n    history = 2\n")
-    assert heads.evaluate(path, short, fusion=mine).predictions(0) == stored.predictions(0)
+    assert heads.evaluate(path, short, fusion=mine, execution=ON_CPU).predictions(0) == stored.predictions(0)
     Path("mine.py").write_text(MINE.replace("flatten(1)", "flatten(1).relu()"))
     assert "it has changed" in run("heads", "eval", path, "--features", short, "--fusion", mine).err
     assert "the head's code differs" in run("heads", "fit", "--features", short, "--fusion", mine, "--out", path).err

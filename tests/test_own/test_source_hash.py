@@ -118,6 +118,14 @@ def test_the_loaded_function_has_its_file_s_hash_until_a_value_changes(write):
     assert load_code(module.feature).sha256 in hashes
 
 
+def test_the_hash_is_the_same_in_every_version_of_python():
+    Path("m.py").write_text(
+        "import dataclasses\n@dataclasses.dataclass\nclass C:\n    n: int = 3\n"
+        "    def __call__(self): return [f'{x!r}' for x in range(self.n)]\ndef f(s): return (lambda: C())()()\n"
+    )
+    assert load_code("m.py:f").sha256[:16] == "2dd7d0a095cddb55"
+
+
 def test_a_module_that_was_edited_after_its_import_is_refused_until_it_is_reloaded(write):
     path, module = Path(write().rpartition(":")[0]), importlib.import_module("edited")
     path.write_text(FILE.replace("+ floor", "- floor"))
