@@ -17,6 +17,8 @@ from typing import Any
 from egocache.errors import EgocacheError
 from egocache.source_hash import hash_source
 
+_searched: set[str] = set()  # the folders that we have added to sys.path
+
 
 @dataclass(frozen=True)
 class Code:
@@ -103,9 +105,11 @@ def _import(name: str) -> ModuleType:
 
 
 def _search(folder: Path) -> None:
-    """Let code import its neighbours, as a script can."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    """Let code import its neighbours, as a script can. They come after the libraries, and before earlier code's."""
+    if str(folder) in _searched or str(folder) not in sys.path:
+        _searched.add(str(folder))
+        earlier = [each for each in sys.path if each in _searched and each != str(folder)]
+        sys.path[:] = [*(each for each in sys.path if each not in _searched), str(folder), *earlier]
     importlib.invalidate_caches()
 
 

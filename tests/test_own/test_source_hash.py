@@ -180,3 +180,12 @@ def test_code_without_source_and_relative_imports_are_refused():
     ):
         with pytest.raises(EgocacheError, match=message):
             load_code(given)
+
+
+def test_a_module_here_wins_over_one_beside_a_file_that_was_loaded_earlier(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("earlier").mkdir()
+    for path, number in (("earlier/twin.py", 1), ("twin.py", 2)):
+        Path(path).write_text(f"def f():\n    return {number}")
+    assert [load_code(name).value() for name in ("earlier/twin.py:f", "twin:f")] == [1, 2]
+    del sys.modules["twin"]

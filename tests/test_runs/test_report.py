@@ -77,6 +77,7 @@ def test_the_page_alone_in_a_browser(page):
         assert each("img", "e.naturalWidth > 500 && e.id") == [
             "ap-by-horizon",
             "entries-by-recall",
+            "learning",
             *(f"timeline-{name}" for name in ("largest-gain", "median-gain", "failure", "kept-onset")),
             "attention-1",
         ]
