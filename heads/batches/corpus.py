@@ -51,15 +51,19 @@ class CachePaths(NamedTuple):
 
 
 def added_arrays(paths: CachePaths) -> tuple[str, ...]:
-    """One array for each local stream of each `--with` cache."""
+    return tuple(_open_added(paths))
+
+
+def _open_added(paths: CachePaths) -> dict[str, Cache]:
+    """One array for each local stream of each `--with` cache, with the cache that holds it."""
     if len(paths.added) > MAX_ADDED:
         raise EgocacheError(f"--with: give at most {MAX_ADDED} caches")
-    arrays = []
+    caches: dict[str, Cache] = {}
     for number, cache in enumerate(map(_open_local, paths.added), 2):
         if not (own := [f"{array}_{number}" for array in BRANCHES if STREAM_OF[array] in cache.streams]):
             raise EgocacheError(f"--with {cache.path}: has no audio, visual or people stream to add")
-        arrays += own
-    return tuple(arrays)
+        caches |= dict.fromkeys(own, cache)
+    return caches
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,11 +166,10 @@ def _open_local(path: str | Path) -> Cache:
 def _open_caches(paths: CachePaths, arrays: Sequence[str], settings: Settings) -> tuple[Cache, dict[str, Cache]]:
     """The main cache, and the cache of each array."""
     main = _open_local(paths.main)
-    caches = dict.fromkeys(arrays, main)
-    if (added := added_arrays(paths)) != settings.row.added:
+    if tuple(added := _open_added(paths)) != settings.row.added:
         then, now = (", ".join(each) or "nothing" for each in (settings.row.added, added))
         raise EgocacheError(f"--with added {then} to this run, and now adds {now}; give such caches in the same order")
-    caches |= {array: open_cache(paths.holding(array)) for array in added}
+    caches = dict.fromkeys(arrays, main) | added
     for sense, path, served in (("audio", paths.audio, {"audio"}), ("visual", paths.visual, VISION_ARRAYS)):
         if path is not None:
             if not served & set(arrays):

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import torch
 import transformers as t
-from commands import extract, run
+from commands import run
 from media_files import noise_frames, write_media, write_text
 from safetensors.torch import load_file, save_file
 from scipy.signal import resample_poly
 
 import egocache
 from egocache import EgocacheError, Inputs, LiveFeatures
+from test_backbones.test_own_functions import own
 
 STACK = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
 VIT, SIZE = STACK | {"image_size": 32, "patch_size": 8}, {"height": 32, "width": 32}
@@ -59,10 +60,6 @@ def models(tmp_path_factory):
 @pytest.fixture
 def manifest():
     return write_text("m.csv", "video", write_media("v.mkv", FRAMES, [(0, SOUND)], 16_000))
-
-
-def own(manifest, out="cache", **settings):
-    return extract(manifest, out, {"audit": True}, backbone=None, frame_tokens=144, **settings)
 
 
 def edit(path, **changes):

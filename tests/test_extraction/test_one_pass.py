@@ -1,7 +1,6 @@
 """Several caches in one pass. Each is held to its lone extraction, which other tests hold to stock transformers."""
 
 import shutil
-import wave
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from commands import SMALL, SMALL_FLAGS, arrays, assert_same_arrays, run
-from media_files import noise_frames, noise_wav, write_media, write_text
+from media_files import noise_frames, noise_wav, write_media, write_text, write_wav
 from test_backbones.test_minicpm import SMALL as SMALL_MINICPM
 
 import egocache
@@ -95,9 +94,7 @@ def test_changing_the_future_changes_no_cache_s_past():
     frames, sound = noise_frames(7)[::5], np.random.default_rng(0).integers(-9000, 9000, 7 * 16_000, np.int16)
     found = []
     for name, sign in (("a", 1), ("b", -1)):
-        with wave.open(f"{name}.wav", "wb") as file:
-            file.setparams((1, 2, 16_000, 0, "NONE", ""))
-            file.writeframes(np.concatenate([sound[:73_600], sound[73_600:][::sign]]).tobytes())  # from 4.6 s
+        write_wav(f"{name}.wav", np.concatenate([sound[:73_600], sound[73_600:][::sign]]), 16_000)  # from 4.6 s
         shown = [(ms, picture if ms < 4600 or sign > 0 else ~picture) for ms, picture in frames]
         caches = extract(filmed(7, f"{name}.csv", shown, f"{name}.wav"), VARIANTS, name)
         found.append([each.recordings["v"].read("global") for each in caches])

@@ -1,13 +1,13 @@
 """The order of the folders, and that a fusion is one row of a table."""
 
 import ast
-import wave
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from commands import fit, run
+from media_files import write_wav
 from test_layout import MODULES, imported_by
 
 import heads
@@ -94,9 +94,7 @@ def test_a_new_head_needs_only_its_row(sample, monkeypatch):
     assert "--gated has nothing" in run("heads", "fit", "--features", ".", "--fusion", "mine", "--gated").err
 
     sound = np.random.default_rng(0).integers(-999, 999, 32_000, np.int16)
-    with wave.open("a.wav", "wb") as file:
-        file.setparams((1, 2, 16_000, 0, "NONE", ""))
-        file.writeframes(sound.tobytes())
+    write_wav("a.wav", sound, 16_000)
     offline, live = heads.predict(fitted, "a.wav"), heads.Live(fitted).add_sound(sound)
     np.testing.assert_allclose([each.forecast for each in live], [each.forecast for each in offline], atol=1e-3)
 

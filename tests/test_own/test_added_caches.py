@@ -1,14 +1,13 @@
 """`--with`, and a user's head and features on new media."""
 
 import sys
-import wave
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 import pytest
 from commands import SMALL_FLAGS, extract, run
-from media_files import noise_frames, write_media, write_text
+from media_files import noise_frames, write_media, write_text, write_wav
 from planted import noise, speech_in_bins, write_cache
 
 import heads
@@ -42,7 +41,7 @@ def test_a_feature_of_one_number_helps_on_top_of_the_main_head(functions, narrow
     for split, steps in (("train", 400), ("test", 100)):
         speaks = random.random(steps) < 0.3
         sound = np.repeat(np.roll(speaks, -1), 3200) * random.integers(-9000, 9000, 3200 * steps) + 1
-        write_wav(f"{split}.wav", sound)
+        write_wav(f"{split}.wav", sound.astype(np.int16), 16_000)
         write_text(f"{split}.csv", "speaker,start,end", *(f"me,{b / 5},{(b + 1) / 5}" for b in np.flatnonzero(speaks)))
         lines.append(f"{split}.wav,{split}.csv,me,{split}")
     manifest = write_text("m.csv", "audio,labels,wearer,split", *lines)
@@ -64,12 +63,6 @@ def test_a_feature_of_one_number_helps_on_top_of_the_main_head(functions, narrow
         "its audio_2 stream is not the one"
         in run("heads", "eval", helped.path, "--features", "deaf", "--with", "deaf").err
     )
-
-
-def write_wav(name, samples):
-    with wave.open(name, "wb") as file:
-        file.setparams((1, 2, 16_000, 0, "NONE", ""))
-        file.writeframes(samples.astype(np.int16).tobytes())
 
 
 @pytest.fixture
@@ -117,7 +110,7 @@ def test_what_can_t_be_added_is_refused_and_what_is_ignored_is_noticed(pair, tal
 
 def test_predict_and_live_give_the_stored_scores_once_the_code_is_named(functions):
     sound = np.random.default_rng(0).integers(-9000, 9000, 48_000).astype(np.int16)
-    write_wav("a.wav", sound)
+    write_wav("a.wav", sound, 16_000)
     video = write_media("v.mkv", frames := noise_frames(3))
     write_text("l.csv", "speaker,start,end", "me,0.4,1.2", "you,1.6,2.4")
     write_text("b.csv", "time,person,x1,y1,x2,y2", *(f"{slot / 2},you,{slot},2,30,20" for slot in (0, 1, 2, 4)))
