@@ -155,7 +155,7 @@ def earshot_of(settings: Settings) -> int:
 
 
 def by_model(settings: Settings) -> list[Settings]:
-    """Settings that each name one model, with its share of the streams. Each is a pass over the recordings."""
+    """Settings that each name one model, with its share of the streams."""
     fields, parts = _field_by_stream(settings), []
     for field in MODEL_FIELDS:
         if not (streams := [stream for stream in settings.streams if fields[stream] == field]):
