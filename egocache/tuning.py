@@ -1,7 +1,7 @@
 """The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a block's cutoffs a pass."""
 
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from egocache import plan
 from egocache.backbones.checkpoint import Checkpoint, open_checkpoint
-from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.transformer.kernel_choice import choose_tuning_ops
 from egocache.backbones.weights import lora
 from egocache.datasets import Inputs
 from egocache.devices import choose_device
@@ -32,13 +32,13 @@ from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders, usable_cores
 from egocache.media.prefetch import Background, started_ahead
+from egocache.media.spool import Spool, free_room, has_long_file, spooled_bytes
 from egocache.plan import Segment
 from egocache.settings import Execution, Settings, earshot_of, frame_size_of, release_of
 from egocache.store.reader import Cache
 
 MAX_RANK = 512
 TOWER_BLOCKS = 5  # a batch
-ATTENDING_AT_ONCE = 4096  # a whole block's tree, since each run of queries would add a copy of its keys to keep
 Minute = tuple[str, int]  # a recording's id, and which 300 of its cutoffs
 
 
@@ -90,9 +90,8 @@ class Tunable:
 
         pictures = {recording.picture for recording in self._recordings.values()}
         self._model, _ = load_model(checkpoint, self._settings, self.device, pictures, execution.plain, audit=False)
-        # The fused kernels have no backward pass.
-        self._model.language.ops = Ops(self.device, self._model.ops.dtype)
-        self._model.language.ops.queries_at_once = ATTENDING_AT_ONCE
+        self._model.language.ops = choose_tuning_ops(self._model.ops, checkpoint.sizes)
+        self._progress = execution.progress
         self._decoders = Decoders(usable_cores(), None if execution.plain else self.device.index)
 
     @staticmethod
@@ -127,21 +126,41 @@ class Tunable:
     def passes(self, groups: Sequence[Sequence[Minute]]) -> Generator[list[TuningPass], None, None]:
         """Run each group's blocks through the frozen towers, while the next group is being decoded."""
         minutes, ahead = [minute for group in groups for minute in group], max(map(len, groups), default=0) + 1
-        with closing(started_ahead(self._decode, minutes, ahead)) as decoding:
-            for group in groups:
-                yield [each for minute in group for each in self._encode(minute, next(decoding))]
+        with closing(Spool()) as spool:
+            self._spool_long_files(dict.fromkeys(name for name, _ in minutes), spool)
+            with closing(started_ahead(partial(self._decode, spool), minutes, ahead)) as decoding:
+                for group in groups:
+                    yield [each for minute in group for each in self._encode(minute, next(decoding))]
+
+    def _spool_long_files(self, names: Iterable[str], spool: Spool) -> None:
+        room = free_room()
+        for recording in filter(has_long_file, map(self._recordings.__getitem__, names)):
+            size, count = frame_size_of(self._settings, recording.picture), plan.count_blocks(recording.cutoffs)
+            if (needed := spooled_bytes(recording, size)) > room:
+                log.warning(
+                    f"{recording.id} will be slow to tune on: the temporary folder has no room for its "
+                    f"{needed / 1e9:.1f} GB of decoded media. Set TMPDIR to a folder on a larger disk"
+                )
+                continue
+            room -= needed
+            if self._progress:
+                log.info(f"decoding {recording.id} into a temporary file of {needed / 1e9:.1f} GB")
+            with closing(read_blocks(recording, range(count), size, self._decoders)) as blocks:
+                spool.add(recording.id, blocks)
 
     def _blocks(self, minute: Minute) -> tuple[int, range]:
         """The block at which the minute's context starts, and the minute's own blocks."""
         own = shard_blocks(minute[1], self._recordings[minute[0]])
         return Batcher(self._settings, 1).lead_in(own.start), own
 
-    def _decode(self, minute: Minute) -> Background[Block]:
-        first, own = self._blocks(minute)
-        recording = self._recordings[minute[0]].until(Fraction(own.stop * plan.BLOCK_SECONDS))
-        size, turn = frame_size_of(self._settings, recording.picture), self._decoders.next_in_line()
-        earshot = earshot_of(self._settings)
-        blocks = read_blocks(recording, range(first, own.stop), size, self._decoders, turn, earshot=earshot)
+    def _decode(self, spool: Spool, minute: Minute) -> Background[Block]:
+        (first, own), earshot = self._blocks(minute), earshot_of(self._settings)
+        if minute[0] in spool:
+            blocks = spool.read(minute[0], range(first, own.stop), earshot)
+        else:
+            recording = self._recordings[minute[0]].until(Fraction(own.stop * plan.BLOCK_SECONDS))
+            size, turn = frame_size_of(self._settings, recording.picture), self._decoders.next_in_line()
+            blocks = read_blocks(recording, range(first, own.stop), size, self._decoders, turn, earshot=earshot)
         return Background(blocks, own.stop - first + 1)
 
     def _encode(self, minute: Minute, decoded: Background[Block]) -> Generator[TuningPass, None, None]:

@@ -5,12 +5,15 @@ import pytest
 import torch
 
 from egocache.backbones.qwen.sizes import QWEN_3B, QWEN_7B, TINY
-from egocache.backbones.transformer.kernel_choice import choose_ops
+from egocache.backbones.transformer.kernel_choice import choose_ops, choose_tuning_ops
 from egocache.backbones.transformer.ops import Norm, Ops
 from egocache.backbones.transformer.tree import pack, separate
 from test_backbones.test_exactness import DEVICE, featurize, random_media
 
 kernels = pytest.importorskip("egocache.backbones.transformer.kernels", reason="Triton is not installed")
+gated_kernel = pytest.importorskip("egocache.backbones.transformer.gated_kernel")
+gradient_kernels = pytest.importorskip("egocache.backbones.transformer.gradient_kernels")
+DIFFERENTIABLE = gradient_kernels.DifferentiableOps(DEVICE, torch.float32)
 PLAIN, FUSED = Ops(DEVICE, torch.float32), kernels.FusedOps(DEVICE, torch.float32)
 on_a_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
@@ -63,10 +66,59 @@ def test_swiglu():
     torch.testing.assert_close(FUSED.swiglu(noise(3, 2 * 2112)), PLAIN.swiglu(noise(3, 2 * 2112)))
 
 
+@pytest.mark.parametrize("biased", [True, False])
+def test_the_gated_product_equals_a_product_and_then_the_activation(biased, monkeypatch):
+    if DEVICE.type == "cuda" and not gated_kernel.runs_on(DEVICE, torch.bfloat16):
+        pytest.skip("needs a Hopper card, or none")
+    monkeypatch.setattr(gated_kernel, "GROUP", 2)  # so that three tiles of rows end in a short group
+    inputs, weight, bias = noise(300, 128).half(), noise(512, 128).half() / 11, noise(512).half()
+    expected = PLAIN.swiglu(inputs.float() @ weight.float().T + bias * biased)
+    got = gated_kernel.gated_product(inputs, weight, bias if biased else None)
+    torch.testing.assert_close(got, expected.half())
+
+
+def outputs_and_gradients(ops, step, *shapes):
+    inputs = [noise(*shape).requires_grad_() for shape in shapes]
+    outputs = step(ops, *inputs)
+    directions = [noise(number + 1, *each.shape)[0] for number, each in enumerate(outputs)]
+    return *outputs, *torch.autograd.grad(outputs, inputs, directions), *inputs
+
+
+@pytest.mark.parametrize(
+    ("step", "shapes"),
+    [
+        (lambda ops, a, b: ops.add_norm(a, b[1:], Norm(noise(48), None, 1e-5)), [(7, 48), (8, 48)]),
+        (lambda ops, a: [ops.rotate(a[:, :3], (noise(5, 40).cos(), noise(5, 40).sin()))], [(5, 4, 80)]),
+        (lambda ops, a: [ops.swiglu(a)], [(3, 2 * 1100)]),
+    ],
+    ids=["add_norm", "rotate", "swiglu"],
+)
+def test_fused_gradients_equal_autograd_s(step, shapes):
+    torch.testing.assert_close(*(outputs_and_gradients(ops, step, *shapes) for ops in (DIFFERENTIABLE, PLAIN)))
+
+
+@pytest.mark.parametrize(("width", "kv_heads"), [(32, 1), (24, 2)])
+@pytest.mark.parametrize("visibility", [random_tree(1)[2].visibility, separate(np.array([5, 100, 1, 33]))])
+def test_attention_s_gradients_equal_autograd_s(width, kv_heads, visibility):
+    def step(ops, query_key, value):
+        return [ops.attention(visibility, width)(*query_key.split([2, kv_heads], dim=1), value)]
+
+    shapes = [(len(visibility.end), heads, width) for heads in (2 + kv_heads, kv_heads)]
+    torch.testing.assert_close(*(outputs_and_gradients(ops, step, *shapes) for ops in (DIFFERENTIABLE, PLAIN)))
+
+
+def test_a_wrong_backward_pass_is_noticed_and_not_used(monkeypatch, caplog):
+    monkeypatch.setattr("egocache.backbones.transformer.kernel_choice.TRIAL_LENGTHS", (20, 12))
+    assert choose_tuning_ops(FUSED, TINY).name == "triton"
+    monkeypatch.setattr(gradient_kernels._Rotate, "backward", lambda _, gradient: (None, gradient, None))
+    assert choose_tuning_ops(FUSED, TINY).name == "plain"
+    assert "their result is wrong" in caplog.text
+
+
 @on_a_gpu
 @pytest.mark.parametrize("sizes", [TINY, QWEN_3B, QWEN_7B])
 def test_the_fused_kernels_are_chosen(sizes):
-    assert choose_ops(DEVICE, torch.bfloat16, sizes).name == "triton"
+    assert choose_tuning_ops(choose_ops(DEVICE, torch.bfloat16, sizes), sizes).name == "triton"
 
 
 @on_a_gpu

@@ -17,12 +17,13 @@ from test_runs.test_shared_runs import flip
 
 import egocache
 import heads
-from egocache import EgocacheError, Inputs, Tunable
+from egocache import EgocacheError, Inputs, Tunable, tuning
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import frame_size
 from egocache.backbones.qwen.stock import StockThinker
 from egocache.backbones.weights.lora import CONFIG, HISTORY, TENSORS
 from egocache.datasets import read_dataset
+from egocache.media import spool
 from egocache.media.blocks import read_blocks
 from egocache.media.decoders import Decoders
 from egocache.sample import write_sample
@@ -86,6 +87,28 @@ def test_a_fresh_adapter_changes_nothing(clip):
     assert_same_arrays(adapted, frozen)
     assert [name for name, stream in adapted.streams.items() if stream.id != frozen.streams[name].id] == ["global"]
     np.testing.assert_allclose(states(model).detach(), frozen.recordings["v"].read("global"), atol=1e-4)
+
+
+def test_a_long_file_is_decoded_once_and_gives_the_same_states(clip, monkeypatch, caplog):
+    model, opened = tunable(clip), []
+    expected = states(model)
+    monkeypatch.setattr(tuning, "read_blocks", lambda *given, **more: opened.append(1) or read_blocks(*given, **more))
+    monkeypatch.setattr(spool, "LONG_SECONDS", 4)
+    for passes in model.passes([[("v", 0)]] * 2):
+        assert torch.equal(torch.cat([each.states() for each in passes]).cpu(), expected)
+    assert len(opened) == 1
+    monkeypatch.setattr(spool, "DISK_SHARE", 0)
+    assert torch.equal(states(model), expected)
+    assert "v will be slow to tune on" in caplog.text
+
+
+@pytest.mark.parametrize(("first", "earshot"), [(0, 2), (1, 2), (2, 1), (1, 0)])
+def test_spooled_blocks_equal_decoded_ones(clip, first, earshot):
+    (recording,), span, stored = read_dataset(clip).recordings, range(first, 3), spool.Spool()
+    stored.add("v", read_blocks(recording, range(3), (28, 56), Decoders()))
+    decoded = read_blocks(recording, span, (28, 56), Decoders(), earshot=earshot)
+    np.testing.assert_equal(*(list(map(vars, each)) for each in (stored.read("v", span, earshot), decoded)))
+    stored.close()
 
 
 @pytest.mark.slow

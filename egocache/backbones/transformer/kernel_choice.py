@@ -2,18 +2,26 @@
 
 import os
 import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from pkgutil import resolve_name
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from egocache.backbones.transformer.layers import Layer, Linear, Residual
+from egocache.backbones.transformer.loader import ALIGNMENT
 from egocache.backbones.transformer.ops import Norm, Ops
 from egocache.backbones.transformer.tree import separate
 from egocache.backbones.weights.layout import Layout, Stack
 from egocache.devices import is_ampere_or_later
 from egocache.errors import log
 from egocache.wording import first_line
+
+TRIAL_LENGTHS = (70, 30, 100, 56) * 8  # enough tokens for every kernel to be used
+TUNING_QUERIES = 4096  # a whole block's tree, since each run of queries would add a copy of its keys to keep
 
 
 def why_not_fused(device: torch.device) -> str | None:
@@ -32,13 +40,29 @@ def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Layout, plain: b
     reference = Ops(device, dtype)
     if plain or why_not_fused(device):
         return reference
-    try:
-        from egocache.backbones.transformer.kernels import FusedOps
+    return _tried("kernels:FusedOps", reference, [sizes.audio, sizes.vision, sizes.text], _try_layer)
 
-        fused = FusedOps(device, dtype)
-        for stack in (sizes.audio, sizes.vision, sizes.text):
-            expected, got = (_try_layer(ops, stack) for ops in (reference, fused))
-            if not (got - expected).norm() < 0.05 * expected.norm():
+
+def choose_tuning_ops(chosen: Ops, sizes: Layout) -> Ops:
+    """Operations with a backward pass for the language model. They are fused if the `chosen` ones are."""
+    reference = Ops(chosen.device, chosen.dtype)
+    reference.queries_at_once = TUNING_QUERIES
+    if chosen.name == Ops.name:
+        return reference
+    return _tried("gradient_kernels:DifferentiableOps", reference, [sizes.text], _try_gradient)
+
+
+def _tried(name: str, reference: Ops, stacks: Sequence[Stack], trial: Callable[[Ops, Stack], Tensor]) -> Ops:
+    def agrees(stack: Stack) -> bool:
+        with torch.cuda.device(reference.device if reference.device.type == "cuda" else -1):
+            expected, got = (trial(ops, stack) for ops in (reference, fused))
+            return bool((got - expected).norm() < 0.05 * expected.norm())
+
+    try:
+        fused = resolve_name(f"{__package__}.{name}")(reference.device, reference.dtype)
+        # Each stack's kernels take seconds to build, and the compiler lets other threads run.
+        with ThreadPoolExecutor(len(stacks)) as pool:
+            if not all(pool.map(agrees, stacks)):
                 raise ArithmeticError("their result is wrong")
         return fused
     except torch.OutOfMemoryError:
@@ -49,19 +73,29 @@ def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Layout, plain: b
         return reference
 
 
-def _try_layer(ops: Ops, stack: Stack) -> torch.Tensor:
+@torch.enable_grad()
+def _try_gradient(ops: Ops, stack: Stack) -> Tensor:
+    generator = torch.Generator(ops.device).manual_seed(1)
+    offset = torch.zeros(sum(TRIAL_LENGTHS), stack.width, dtype=ops.dtype, device=ops.device, requires_grad=True)
+    direction = torch.randn(offset.shape, generator=generator, device=ops.device)
+    # Less what the residual stream passes straight back, which would hide an error.
+    return torch.autograd.grad(_try_layer(ops, stack, offset), offset, direction)[0] - direction
+
+
+def _try_layer(ops: Ops, stack: Stack, offset: Tensor | float = 0) -> Tensor:
     generator = torch.Generator(ops.device).manual_seed(0)
 
-    def noise(*shape: int) -> torch.Tensor:
+    def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=ops.device)
 
     def linear(outputs: int, inputs: int) -> Linear:
-        return Linear((noise(outputs, inputs) / inputs**0.5).to(ops.dtype), None)
+        return Linear((noise(outputs, inputs) / inputs**0.5).to(ops.dtype), noise(outputs).to(ops.dtype) / 4)
 
-    width, lengths = stack.width, np.array([70, 30, 100])
+    width, tokens, hidden = stack.width, sum(TRIAL_LENGTHS), stack.mlp + -stack.mlp % ALIGNMENT
     norm = Norm(noise(width), None, 1e-6)
     projected = (stack.heads + 2 * stack.kv_heads) * stack.head_width
-    attention, mlp = (linear(projected, width), linear(width, width)), (linear(128, width), linear(width, 64))
-    layer = Layer(stack.heads, stack.kv_heads, norm, *attention, norm, *mlp)
-    stream, angles = Residual.of(noise(200, width).to(ops.dtype)), noise(200, stack.head_width // 2)
-    return layer(ops, stream, ops.attention(separate(lengths), stack.head_width), (angles.cos(), angles.sin())).total()
+    attention = linear(projected, width), linear(width, width)
+    layer = Layer(stack.heads, stack.kv_heads, norm, *attention, norm, linear(2 * hidden, width), linear(width, hidden))
+    stream, angles = Residual.of(noise(tokens, width).to(ops.dtype) + offset), noise(tokens, stack.head_width // 2)
+    attend = ops.attention(separate(np.array(TRIAL_LENGTHS)), stack.head_width)
+    return layer(ops, stream, attend, (angles.cos(), angles.sin())).total()

@@ -75,16 +75,16 @@ class Layer:
         """With `keep`, only those tokens go on past the attention."""
         residual, normed = ops.add_norm(stream.residual, stream.update, self.attention_norm)
         heads = self.query_key_value(normed).unflatten(1, (self.heads + 2 * self.kv_heads, -1))
-        query_key, value = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
+        query_key, value = heads.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
         if self.head_norm is not None:
             query_key = ops.norm_heads(query_key, self.head_norm)
         if rotation is not None:
             query_key = ops.rotate(query_key, rotation)
-        attended = attend(query_key[:, : self.heads], query_key[:, self.heads :], value)
+        query, key = query_key.split([self.heads, self.kv_heads], dim=1)
+        attended = attend(query, key, value)
         if keep is not None:
             residual, attended = residual[keep], attended[keep]
         residual, normed = ops.add_norm(residual, self.attention_out(attended), self.mlp_norm)
-        hidden = self.mlp_in(normed)
-        gated = hidden.shape[1] != self.mlp_out.weight.shape[1]
-        hidden = ops.swiglu(hidden) if gated else functional.gelu(hidden, approximate=self.gelu)
-        return Residual(residual, self.mlp_out(hidden))
+        if len(self.mlp_in.weight) == self.mlp_out.weight.shape[1]:
+            return Residual(residual, self.mlp_out(functional.gelu(self.mlp_in(normed), approximate=self.gelu)))
+        return Residual(residual, self.mlp_out(ops.gated(normed, self.mlp_in)))

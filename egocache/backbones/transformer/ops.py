@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.transformer.tree import Visibility
+
+if TYPE_CHECKING:
+    from egocache.backbones.transformer.layers import Linear
 
 # Takes queries [tokens, heads, width], keys and values [tokens, kv_heads, width]; gives [tokens, heads * width].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -57,6 +61,9 @@ class Ops:
         cos, sin = (part[:, None] for part in rotation)
         first, second = heads.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(self.dtype)
+
+    def gated(self, inputs: Tensor, gate_and_up: "Linear") -> Tensor:
+        return self.swiglu(gate_and_up(inputs))
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)

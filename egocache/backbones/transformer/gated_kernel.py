@@ -1,0 +1,78 @@
+"""A gated MLP's first product with its activation, for Hopper cards. Only the activation reaches memory."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+HOPPER = (9, 0)
+ROWS, COLUMNS, DEPTH = 128, 128, 64  # of a tile. Its columns come from the gate and from the up projection alike.
+GROUP, STAGES = 16, 4  # tiles of rows that go through the weights together, so that those stay in the cache
+MIN_TOKENS = 2048  # with fewer, the last wave of tiles leaves too much of the card idle
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gated_product(
+    inputs: tl.tensor_descriptor,
+    weights: tl.tensor_descriptor,
+    bias: tl.tensor,
+    out: tl.tensor_descriptor,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    down, across = tl.cdiv(tokens, ROWS), OUTPUTS // COLUMNS
+    # The tile is counted a second time for the store, so that the next one's loads need not wait for it.
+    stored = tl.program_id(0) - PROGRAMS
+    for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
+        row, column = _place(tile, down, across, GROUP)
+        both = tl.zeros([ROWS, 2 * COLUMNS], tl.float32)
+        for at in range(0, WIDTH, DEPTH):
+            part = weights.load([0, column * COLUMNS, at]).reshape(2 * COLUMNS, DEPTH)
+            both = tl.dot(inputs.load([row * ROWS, at]), part.T, both)
+        stored += PROGRAMS
+        row, column = _place(stored, down, across, GROUP)
+        gate, up = both.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        if bias is not None:
+            columns = column * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            gate, up = gate + tl.load(bias + columns), up + tl.load(bias + OUTPUTS + columns)
+        out.store([row * ROWS, column * COLUMNS], (gate * tl.fdiv(up, 1 + tl.exp(-gate))).to(out.dtype))
+
+
+@triton.jit
+def _place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    first, within = tile // (GROUP * across) * GROUP, tile % (GROUP * across)
+    height = tl.minimum(down - first, GROUP)
+    return first + within % height, within // height
+
+
+def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
+
+
+def takes(inputs: Tensor, weight: Tensor) -> bool:
+    return len(inputs) >= MIN_TOKENS and not (len(weight) % (2 * COLUMNS) or weight.shape[1] % DEPTH)
+
+
+def gated_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`weight` is [2 * outputs, width], with the gate's rows first."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # an older Triton lacks it, and runs the other kernels
+
+    (tokens, width), outputs, tiled = inputs.shape, len(weight) // 2, TensorDescriptor.from_tensor
+    out, programs = inputs.new_empty(tokens, outputs), _count_processors(inputs.device)
+    operands = tiled(inputs, [ROWS, DEPTH]), tiled(weight.view(2, outputs, width), [2, COLUMNS, DEPTH]), bias
+    shape = tokens, width, outputs, programs, ROWS, COLUMNS, DEPTH, GROUP
+    _gated_product[(programs,)](*operands, tiled(out, [ROWS, COLUMNS]), *shape, num_warps=8, num_stages=STAGES)
+    return out
+
+
+@cache
+def _count_processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
