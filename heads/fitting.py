@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from egocache import EgocacheError, Stream, counted
-from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus
+from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus, verify
 from heads.fusions import stream_of
 from heads.models.own_code import with_head_loaded
 from heads.runs.destination import commit_run, reserve_run
@@ -76,8 +77,11 @@ class PlannedFit:
         dev = truth_of(self._corpus.calibration, self.settings) if self._corpus.calibration else None
         if dev and not trained:  # a tuning has checked this before it trained
             require_onsets(dev, self._cache)
-        from heads.learning import Learner  # torch is imported only now, so that a mistake is answered quickly
+        with ThreadPoolExecutor(1) as meanwhile:
+            verified = meanwhile.submit(verify, self._corpus)
+            from heads.learning import Learner  # torch is imported only now, so that a mistake is answered quickly
 
+            verified.result()
         learner = Learner(self._corpus, self.settings, self._folds, dev, self._callback)
         learner.write(draft, dict(self.record), execution, trained)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from egocache import EgocacheError, choose_device
-from heads.batches.corpus import Corpus, JoinedRecording, verify
+from heads.batches.corpus import Corpus, JoinedRecording
 from heads.batches.feed import Feed
 from heads.devices import within_memory
 from heads.labels.truth import Truth
@@ -40,7 +40,6 @@ class Learner:
     ) -> None:
         corpus, settings, device = self.corpus, self.settings, choose_device(execution.device)
         truth = truth_of(corpus.scored, settings)
-        verify(corpus)
         forecasts: dict[str, RecordingForecast] = {}
         curve = record.setdefault("learning_curve", [])
         for fold, training, held_out in self._rounds():

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -77,10 +78,12 @@ def check_model(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Col
     """The arithmetic comes first, so that it is checked even where the stock processor then fails."""
     sizes = {picture: frame_size_of(settings, picture) for picture in pictures}
     size = next(filter(None, sizes.values()), None)
-    exact = checkpoint.choose_ops(ops.device, torch.float32, plain=ops.name == Ops.name)
     stock: Any
-    with checkpoint.reference(ops.device) as stock:
-        checks: list[Check] = []
+    building = ThreadPoolExecutor(1)
+    # The float32 kernels are built while transformers is imported. Each takes seconds.
+    built = building.submit(checkpoint.choose_ops, ops.device, torch.float32, ops.name == Ops.name)
+    with building, checkpoint.reference(ops.device) as stock:
+        exact, checks = built.result(), list[Check]()
         if isinstance(checkpoint, Checkpoint):
             model = _load_comparing(stock, checkpoint, exact, settings, size, checks)
         else:

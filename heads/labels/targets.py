@@ -30,12 +30,11 @@ def forecasts(active: np.ndarray) -> np.ndarray:
 
 def _spoken(speech: Iterable[Speech], bins: int) -> np.ndarray:
     """The microseconds of each bin in which at least one of the utterances goes on."""
-    covered = np.zeros(bins, np.int64)
-    reached = 0
-    for said in sorted(speech, key=lambda said: said.start_us):
-        start, end = max(reached, said.start_us), min(said.end_us, bins * BIN_MICROSECONDS)
-        if start < end:
-            first, stop = start // BIN_MICROSECONDS, -(-end // BIN_MICROSECONDS)
-            covered[first:stop] += np.diff((np.arange(first, stop + 1) * BIN_MICROSECONDS).clip(start, end))
-            reached = end
-    return covered
+    spans = np.array([(0, 0), *((said.start_us, said.end_us) for said in speech)], np.int64).clip(0)
+    starts, ends = spans[spans[:, 0].argsort()].T
+    reached = np.maximum.accumulate(ends)
+    # Each utterance adds only what lies past all earlier ones.
+    starts = np.maximum(starts, np.r_[0, reached[:-1]])
+    lengths, edges = (ends - starts).clip(0), np.arange(bins + 1) * BIN_MICROSECONDS
+    latest = starts.searchsorted(edges, "right") - 1
+    return np.diff(lengths.cumsum()[latest] - (starts[latest] + lengths[latest] - edges).clip(0))
