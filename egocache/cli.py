@@ -298,10 +298,13 @@ def bench(
     stock: Annotated[bool, Option(help="Also time a plain loop over stock transformers.")] = True,
     scratch: Annotated[Path | None, Option(help="The folder for temporary files. The default is the system's.")] = None,
     as_json: Json = False,
+    cpu_video: Annotated[
+        bool, Option(help="Also time generated video that the CPU must decode. This is left out with --video.")
+    ] = True,
 ) -> None:
     """Measure speed and memory with full-size random weights and generated EasyCom-like files."""
     from egocache.bench import run_benchmark, tabulate
 
     execution = Execution(devices=[device] if device else [], gpu_memory=gpu_memory, plain=plain, progress=False)
-    figures = run_benchmark(Settings(backbone=backbone), execution, minutes, video, stock, scratch)
+    figures = run_benchmark(Settings(backbone=backbone), execution, minutes, video, stock, scratch, cpu_video)
     _show(as_json, figures, tabulate(figures))

@@ -14,32 +14,25 @@ import numpy as np
 
 from egocache import write_random_weights
 from egocache.bench import measure
-from egocache.bench.files import X264, grainy
+from egocache.bench.files import H264, H264_444, write_grainy
 from egocache.datasets import Inputs
 from egocache.hardware import default_dtype, device_names
-from egocache.sample.picture import Scene
+from egocache.sample.picture import Encoding, Scene
 from egocache.settings import Execution, Settings
 
 VP9 = {"b": "10M", "g": "128", "cpu-used": "6", "deadline": "realtime", "row-mt": "1", "tile-columns": "2"}
-# Encoder, its options, pixel format, frames a second, height of the 1920-wide picture, minutes a file.
+# The encoding, the height of the 1920-wide picture, and the minutes in a file.
 KINDS = {
-    "long": ("libx264", X264, "yuv420p", 20, 1080, None),
-    "vp9": ("libvpx-vp9", VP9, "yuv420p", 30, 1440, 5),
-    "444": ("libx264", X264, "yuv444p", 20, 1080, 10),
+    "long": (H264, 1080, None),
+    "vp9": (Encoding("libvpx-vp9", VP9, rate=30), 1440, 5),
+    "444": (H264_444, 1080, 10),
 }
 LOOP_SECONDS, RATE, AAC_SAMPLES = 10, 48_000, 1024
 
 
 def write_loop(path, kind):
-    codec, options, pixels, rate, height, _ = KINDS[kind]
-    draw = grainy(Scene(1, height, []))
-    with av.open(str(path), "w") as file:
-        stream = file.add_stream(codec, rate, options, width=1920, height=height, pix_fmt=pixels)
-        stream.codec_context.thread_type = "AUTO"
-        for number in range(LOOP_SECONDS * rate):
-            whole = av.VideoFrame.from_numpy_buffer(draw(number), "yuv420p")
-            file.mux(stream.encode(whole.reformat(1920, height, pixels, interpolation="POINT")))
-        file.mux(stream.encode())
+    encoding, height, _ = KINDS[kind]
+    write_grainy(path, Scene(1, height, []), LOOP_SECONDS * encoding.rate, encoding._replace(width=1920))
 
 
 def write_looped(source, target, minutes):

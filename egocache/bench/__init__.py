@@ -2,6 +2,7 @@
 
 import csv
 import multiprocessing
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,20 +17,29 @@ import torch
 
 from egocache.backbones.checkpoint import write_random_weights
 from egocache.bench import stages
-from egocache.bench.files import write_easycom_like
+from egocache.bench.files import H264_444, write_easycom_like
 from egocache.bench.stages import Figures
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError, log
 from egocache.hardware import default_dtype, device_names
 from egocache.media.probe import require_video
+from egocache.sample.picture import FULL_HEIGHT
 from egocache.settings import Execution, Settings, release_of
 
 MAX_MINUTES = 323  # all of EasyCom's files
+CPU_VIDEO_MINUTES = 20  # at most, since these stages are the slowest
+CPU_VIDEO_FIGURES = ("minutes", "decode_ms", "files_to_cache_ms", "six_contexts_ms")
 T = TypeVar("T")
 
 
 def run_benchmark(
-    settings: Settings, execution: Execution, minutes: float, video: Path | None, stock: bool, scratch: Path | None
+    settings: Settings,
+    execution: Execution,
+    minutes: float,
+    video: Path | None,
+    stock: bool,
+    scratch: Path | None,
+    cpu_video: bool = True,
 ) -> Figures:
     """Times are in milliseconds a 2-s block. What was not measured is None."""
     if not 0.1 <= minutes <= MAX_MINUTES:
@@ -50,7 +60,12 @@ def run_benchmark(
             with (folder / "manifest.csv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([["id", "video"], ["video", video.resolve()]])
         _in_own_process(write_random_weights, settings.backbone, settings.weights)
-        return measure(inputs, settings, execution, folder / "cache", stock)
+        figures = measure(inputs, settings, execution, folder / "caches" / "default", stock)
+        shutil.rmtree(folder / "caches")
+        slower: Figures = {}
+        if cpu_video and video is None:
+            slower = _measure_cpu_video(settings, execution, min(minutes, CPU_VIDEO_MINUTES), folder / "cpu-video")
+        return figures | {f"cpu_video_{name}": slower.get(name) for name in CPU_VIDEO_FIGURES}
 
 
 def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Path, stock: bool) -> Figures:
@@ -65,6 +80,17 @@ def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Pat
     steady = figures["files_to_cache_ms"]
     figures["times_stock"] = figures["stock_ms"] / steady if stock and steady else None
     return figures | {"versions": {name: version(name) for name in ("egocache", "torch", "transformers", "av")}}
+
+
+def _measure_cpu_video(settings: Settings, execution: Execution, minutes: float, folder: Path) -> Figures:
+    """The stages that decode, on video that the cores must decode. Some of EasyCom's real files may be of that kind."""
+    log.info("measuring again on H.264 4:4:4 video, which the CPU must decode")
+    inputs = Inputs(dataset="easycom", root=folder / "files")
+    _in_own_process(write_easycom_like, inputs.root, minutes, FULL_HEIGHT, H264_444)
+    figures = _in_own_process(stages.decoding, inputs, settings, execution)
+    for stage in (stages.default_settings, stages.six_contexts):
+        figures |= _in_own_process(stage, inputs, settings, execution, folder / "cache")
+    return figures
 
 
 def _in_own_process(stage: Callable[..., T], *arguments: Any) -> T:
@@ -91,10 +117,18 @@ def tabulate(figures: Figures) -> str:
         ("peak host memory", "host_memory_gb", "{:.1f} GB"),
         ("peak GPU memory", "gpu_memory_gb", "{:.1f} GB"),
     )
+    again = [(name, f"cpu_video_{key}", form) for name, key, form in rows if key in CPU_VIDEO_FIGURES]
+
+    def line(name: str, key: str, form: str) -> str:
+        return f"{name:18}{'-' if figures[key] is None else form.format(figures[key])}"
+
     title = (
         "{backbone} with RANDOM WEIGHTS in {dtype} on {device}, {cores} cores, {kernels} kernels, batches of {batch}\n"
         "{minutes:.1f} minutes of {video[width]} x {video[height]} video at {video[mbit_per_s]:.1f} Mbit/s, "
         "decoded on the {decoder}"
     )
-    lines = (f"{name:18}{'-' if figures[key] is None else form.format(figures[key])}" for name, key, form in rows)
-    return "\n".join([title.format(**figures), *lines])
+    lines = [title.format(**figures), *(line(*row) for row in rows)]
+    if minutes := figures.get("cpu_video_minutes"):
+        lines += ["", f"{minutes:.1f} minutes of the same video as H.264 4:4:4, which the CPU must decode"]
+        lines += [line(*row) for row in again]
+    return "\n".join(lines)

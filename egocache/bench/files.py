@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import av
@@ -10,17 +11,19 @@ import numpy as np
 from egocache.datasets.easycom import inventory
 from egocache.datasets.easycom.inventory import AUDIO, BOXES, FRAME_RATE, SPEECH, SYNTHETIC_MARK, VIDEO
 from egocache.sample import write_minute
-from egocache.sample.picture import FULL_HEIGHT, Scene, write_video
+from egocache.sample.picture import FULL_HEIGHT, Encoding, Scene, write_video
 
 LOOP_FRAMES = 10 * FRAME_RATE
 X264 = {"preset": "medium", "b": "17M", "maxrate": "17M", "bufsize": "17M"}
+H264 = Encoding("libx264", X264)
+H264_444 = H264._replace(pixels="yuv444p")  # which the GPU's video engines can't decode
 
 
-def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT) -> None:
+def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT, encoding: Encoding = H264) -> None:
     """One minute, linked under the first names of the real inventory, so that it breaks into the same recordings."""
     files = inventory.all_files()
     first, *others = files[: max(1, round(minutes))]
-    write_minute(root, *first, round(min(minutes, 1) * 60 * FRAME_RATE), height, _film_with_grain)
+    write_minute(root, *first, round(min(minutes, 1) * 60 * FRAME_RATE), height, partial(_film_with_grain, encoding))
     (root / SYNTHETIC_MARK).touch()
     for kind, file in itertools.product((AUDIO, VIDEO, SPEECH, BOXES["face"]), others):
         link = inventory.file_path(root, kind, *file)
@@ -28,7 +31,7 @@ def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT) ->
         link.hardlink_to(inventory.file_path(root, kind, *first))
 
 
-def grainy(scene: Scene) -> Callable[[int], np.ndarray]:
+def _grainy(scene: Scene) -> Callable[[int], np.ndarray]:
     """Sensor noise takes most of the bits. As in camera footage, the frames that can be skipped hold some of them."""
     random = np.random.default_rng(0)
     rows, columns = scene.draw(0).shape
@@ -46,9 +49,13 @@ def grainy(scene: Scene) -> Callable[[int], np.ndarray]:
     return draw
 
 
-def _film_with_grain(path: Path, scene: Scene, frames: int) -> None:
+def write_grainy(path: Path, scene: Scene, frames: int, encoding: Encoding) -> None:
+    write_video(path, map(_grainy(scene), range(frames)), encoding)
+
+
+def _film_with_grain(encoding: Encoding, path: Path, scene: Scene, frames: int) -> None:
     loop = path.with_name("loop.mp4")
-    write_video(loop, map(grainy(scene), range(min(frames, LOOP_FRAMES))), X264)
+    write_grainy(loop, scene, min(frames, LOOP_FRAMES), encoding)
     repeat_video(loop, path, -(-frames // LOOP_FRAMES))
     loop.unlink()
 

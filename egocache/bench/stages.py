@@ -157,6 +157,12 @@ def files_to_cache(inputs: Inputs, settings: Settings, execution: Execution, out
     }
 
 
+def default_settings(inputs: Inputs, settings: Settings, execution: Execution, out: Path) -> Figures:
+    """The extraction of `files_to_cache` on other files, where the start-up is of no interest."""
+    summary, _, steady = _extract_timed(inputs, [settings], [out], execution)
+    return {"minutes": summary.hours * 60, "files_to_cache_ms": steady}
+
+
 def six_contexts(inputs: Inputs, settings: Settings, execution: Execution, out: Path) -> Figures:
     """The extraction of `heads study matched`: `global` at six contexts, and `audio` once, in one pass."""
     variants = [replace(settings, context=seconds, streams=["global"]) for seconds in (2, 4, 6, 10, 12)]

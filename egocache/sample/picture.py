@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -75,17 +76,28 @@ class Scene:
 Film = Callable[[Path, Scene, int], None]  # writes so many frames of a scene
 
 
+class Encoding(NamedTuple):
+    codec: str
+    options: dict[str, str]
+    pixels: str = "yuv420p"
+    rate: int = FRAME_RATE
+    width: int | None = None  # default: that of the frames
+
+
 def film_quickly(path: Path, scene: Scene, frames: int) -> None:
-    write_video(path, map(scene.draw, range(frames)), {"preset": "ultrafast", "bf": "2", "g": "100"})
+    quickly = Encoding("libx264", {"preset": "ultrafast", "bf": "2", "g": "100"})
+    write_video(path, map(scene.draw, range(frames)), quickly)
 
 
-def write_video(path: Path, frames: Iterable[np.ndarray], options: dict[str, str]) -> None:
-    """H.264 from yuv420p frames."""
+def write_video(path: Path, frames: Iterable[np.ndarray], encoding: Encoding) -> None:
+    """The frames are given in yuv420p."""
     with av.open(str(path.absolute()), "w") as file:
-        stream = file.add_stream("libx264", FRAME_RATE, options)
-        stream.codec_context.thread_type = "AUTO"
+        stream = file.add_stream(encoding.codec, encoding.rate, encoding.options)
+        assert isinstance(stream, av.VideoStream)
+        stream.codec_context.thread_type, stream.pix_fmt = "AUTO", encoding.pixels
         for number, image in enumerate(frames):
-            frame = av.VideoFrame.from_numpy_buffer(image, "yuv420p")
+            drawn = av.VideoFrame.from_numpy_buffer(image, "yuv420p")
+            frame = drawn.reformat(encoding.width, format=encoding.pixels, interpolation="POINT")
             if number == 0:
                 stream.codec_context.width, stream.codec_context.height = frame.width, frame.height
             file.mux(stream.encode(frame))

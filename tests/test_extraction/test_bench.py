@@ -2,6 +2,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+import av
 import pytest
 from commands import run
 from media_files import grey, write_media
@@ -10,6 +11,7 @@ from egocache import Settings, bench, cli
 from egocache.bench import stages, tabulate
 from egocache.bench.files import write_easycom_like
 from egocache.datasets import Inputs, read_dataset
+from egocache.media.decoders import GPU_CODECS
 
 
 def test_the_generated_files_form_one_unbroken_recording(tmp_path):
@@ -21,6 +23,33 @@ def test_the_generated_files_form_one_unbroken_recording(tmp_path):
         (60, 0, 60),
         (120, 0, 60),
     ]
+
+
+@pytest.mark.slow
+def test_the_benchmark_also_times_video_that_the_cpu_must_decode(monkeypatch):
+    formats = []
+
+    def in_this_process(stage, *arguments):
+        if stage is write_easycom_like:
+            return stage(*arguments[:2], 72, *arguments[3:])
+        if stage in (stages.decoding, stages.default_settings, stages.six_contexts):
+            with av.open(str(next(arguments[0].root.rglob("*.mp4")))) as file:
+                formats.append(f"{file.streams.video[0].codec.name} {file.streams.video[0].pix_fmt}")
+        return stage(*arguments)
+
+    monkeypatch.setattr(bench, "_in_own_process", in_this_process)
+    monkeypatch.setattr(stages, "TIMED_SECONDS", 0.1)
+    monkeypatch.setattr(cli, "Settings", partial(Settings, frame_tokens=8))
+    monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
+    flags = "--backbone", "tiny", "--device", "cpu", "--minutes", 2, "--no-stock", "--scratch", ".", "--json"
+    figures = json.loads(run("egocache", "bench", *flags).out)
+    assert [each in GPU_CODECS for each in formats] == [True, True, False, False, False]
+    assert figures["cpu_video_minutes"] == pytest.approx(2)
+    printed = tabulate(figures).partition("which the CPU must decode")[2]
+    for name in ("decode_ms", "files_to_cache_ms", "six_contexts_ms"):
+        assert figures[f"cpu_video_{name}"] > 0
+        assert f"{figures[f'cpu_video_{name}']:.1f} ms a block" in printed
+    assert list(Path().iterdir()) == []
 
 
 @pytest.mark.slow
@@ -43,5 +72,6 @@ def test_the_benchmark_measures_every_stage_and_cleans_up(monkeypatch):
     assert figures["host_memory_gb"] > 0
     assert figures["times_stock"] == pytest.approx(figures["stock_ms"] / figures["files_to_cache_ms"])
     assert (figures["video"]["width"], round(figures["minutes"], 1)) == (4000, 1.1)
+    assert (figures["cpu_video_files_to_cache_ms"], "4:4:4" in tabulate(figures)) == (None, False)
     assert "RANDOM WEIGHTS" in tabulate(figures)
     assert list(Path().iterdir()) == [video]
