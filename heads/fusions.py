@@ -65,6 +65,7 @@ class Fusion:
     # For a study's estimate of disk: about how many weights it has at any width, and for each number of a local vector.
     body: float = 1.2e6
     fan_out: int = 256
+    timed_as: str = "vectors"  # for a study's estimate of time: the kind of head whose measured rate it shares
     has_attention: bool = False  # its runs store the attention over visual tokens
     reads_labels: bool = False  # it is given past speech labels, so it can't be deployed
     reads_grid: bool = False  # its visual tokens keep their rows and columns
@@ -110,7 +111,7 @@ def own_row(reads: Any, history: Any, source: str | None = None, code: Code | No
     arrays = tuple(dict.fromkeys(arrays))
     reader, model = lazy("batches.readers:read_rows"), lazy("models.own:OwnHead")
     row = Fusion(f"A user's own head, which reads {', '.join(arrays)}.", arrays, reader, model, history=history)
-    return replace(row, max_history=most, reads_grid=True, source=source, code=code)
+    return replace(row, max_history=most, reads_grid=True, source=source, code=code, timed_as="own")
 
 
 def outside_row(reads_labels: bool) -> Fusion:
@@ -125,9 +126,10 @@ def _with_branch(branch: str, **options: Any) -> Callable[..., Any]:
     return lazy("models.fused:FusedHead", branch=lazy(f"models.{branch}", **options))
 
 
-def _visual(summary: str, slots: int) -> Fusion:
+def _visual(summary: str, slots: int, timed_as: str) -> Fusion:
     reader, model = lazy("batches.readers:read_tokens", slots=slots), _with_branch("parts:VisualBranch", slots=slots)
-    return Fusion(summary, (*GLOBAL_AND_AUDIO, "visual"), reader, model, GATED, body=2.2e6, has_attention=True)
+    arrays = (*GLOBAL_AND_AUDIO, "visual")
+    return Fusion(summary, arrays, reader, model, GATED, body=2.2e6, timed_as=timed_as, has_attention=True)
 
 
 def _people(summary: str, merge: str | None = None, each_hears: bool = False) -> Fusion:
@@ -139,6 +141,7 @@ def _people(summary: str, merge: str | None = None, each_hears: bool = False) ->
         GATED if merge == "first" else (*GATED, "asd_weight"),
         history=8,
         body=3e6,
+        timed_as="people",
         max_history=MAX_PEOPLE_SECONDS,
         lookback=2,  # a track's age at the start of the history reaches as far back again
     )
@@ -148,17 +151,19 @@ def _egospeak(summary: str, network: str, history: float, body: float, long_memo
     reader = lazy("batches.readers:read_history", long_memory=long_memory)
     model = lazy("models.egospeak:EgoSpeakHead", network=lazy(f"models.egospeak:{network}"))
     row = Fusion(summary, ("audio", "visual"), reader, model, ("loss", "modality"), history, averages_frames=True)
-    return replace(row, body=body, fan_out=2048)
+    return replace(row, body=body, fan_out=2048, timed_as=network)
 
 
 def _rule(summary: str, reader: str) -> Fusion:
     read, model = lazy(f"batches.privileged:{reader}"), lazy("models.rules:Rule")
-    return Fusion(summary, (), read, model, (), body=0, reads_labels=True)
+    return Fusion(summary, (), read, model, (), body=0, timed_as="rule", reads_labels=True)
 
 
 def _privileged(summary: str, **options: bool) -> Fusion:
     reader, model = lazy("batches.privileged:read_activity", **options), _with_branch("people:ActivityBranch")
-    return Fusion(summary, (*GLOBAL_AND_AUDIO, "person_valid"), reader, model, GATED, reads_labels=True)
+    return Fusion(
+        summary, (*GLOBAL_AND_AUDIO, "person_valid"), reader, model, GATED, timed_as="activity", reads_labels=True
+    )
 
 
 FUSIONS = {
@@ -166,8 +171,10 @@ FUSIONS = {
     "audio": Fusion("The last second of audio alone.", ("audio",), body=0.15e6),
     "global+audio": Fusion("The language model's state and the last second of audio.", GLOBAL_AND_AUDIO, options=GATED),
     "pooled": Fusion("Adds the mean of the people in view.", (*GLOBAL_AND_AUDIO, "pooled"), options=GATED),
-    "sva": _visual("Adds attention over the latest frame's tokens.", slots=1),
-    "tsva": _visual("Adds attention over the tokens of the last two frames, joined by a GRU.", slots=2),
+    "sva": _visual("Adds attention over the latest frame's tokens.", slots=1, timed_as="one frame"),
+    "tsva": _visual(
+        "Adds attention over the tokens of the last two frames, joined by a GRU.", slots=2, timed_as="two frames"
+    ),
     "temporal": _people("Adds a GRU over the mean of each frame's people.", merge="first"),
     "person-set": _people("Adds a GRU over each frame's people, averaged after an MLP.", merge="after the MLP"),
     "tracks": _people("Adds a GRU along each person's track."),
@@ -190,6 +197,7 @@ FUSIONS = {
         lazy("models.rules:Prior"),
         options=(),
         body=0,
+        timed_as="rule",
     ),
     "persistence": _rule("Forecasts that whoever is speaking now goes on.", "read_persistence"),
     "silence-timeout": _rule("Scores the wearer higher the longer the others have been silent.", "read_silence"),

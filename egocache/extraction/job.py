@@ -21,7 +21,7 @@ from egocache.backbones.weights.lora import Adapter
 from egocache.datasets import Inputs, read_dataset
 from egocache.datasets.overview import overview
 from egocache.errors import EgocacheError, log
-from egocache.extraction.passes import covering, group_by_model, outputs_of, require_sendable
+from egocache.extraction.passes import covering, group_by_model, number_passes, outputs_of, require_sendable
 from egocache.features.identity import layouts, stream_settings
 from egocache.features.placement import place
 from egocache.hardware import default_dtype, device_names
@@ -70,6 +70,7 @@ class Summary:
     overview: str = ""  # a table of each recording's speakers, minutes of speech and box coverage
     synthetic: bool = False  # the recordings come from `egocache sample`
     labels: Mapping[str, RecordingLabels] = field(default_factory=dict, repr=False)  # of each labelled recording
+    passes: Mapping[str, int] = field(default_factory=dict)  # which pass over the media makes each stream, from 0
 
     @property
     def hours(self) -> float:
@@ -117,6 +118,7 @@ def extract(
     for own in caches.values() if len(devices) > 1 else ():
         require_sendable(own)
     dataset, summaries = survey_all(inputs, caches)
+    summaries = {root: replace(summaries[root], passes=own) for root, own in number_passes(caches).items()}
     for outputs in group_by_model(outputs_of(caches)):
         setups = [str(place(covering(outputs), each, execution)) for each in devices]
         for root in dict.fromkeys(each.root for each in outputs):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from egocache.backbones import FUNCTION, HUB
 from egocache.errors import EgocacheError
@@ -47,6 +47,9 @@ class ModelWork:
         return max(size for size in range(1, int(alone * self.split) + 1) if not SHARD_BLOCKS % size)
 
 
+Planned = TypeVar("Planned", Output, ModelWork)  # before any weights are opened, an output stands for its model
+
+
 def outputs_of(caches: Mapping[Path, Settings]) -> list[Output]:
     return [Output(root, part, own.streams) for root, own in caches.items() for part in by_model(own)]
 
@@ -67,7 +70,7 @@ def covering(outputs: Sequence[Output]) -> Settings:
     return replace(longest, streams=streams, layers=max(each.layers for each in own))
 
 
-def plan_passes(models: Iterable[ModelWork]) -> list[list[ModelWork]]:
+def plan_passes(models: Iterable[Planned]) -> list[list[Planned]]:
     """The local encoders join the first backbone. Two backbones might not fit on the device together."""
     passes, riding = [], []
     for each in models:
@@ -82,6 +85,16 @@ def plan_passes(models: Iterable[ModelWork]) -> list[list[ModelWork]]:
     elif riding:
         passes.insert(0, riding)
     return passes
+
+
+def number_passes(caches: Mapping[Path, Settings]) -> dict[Path, dict[str, int]]:
+    """For each cache, which pass makes each of its streams. The first pass is 0."""
+    groups = group_by_model(outputs_of(caches))
+    numbers: dict[Path, dict[str, int]] = {root: {} for root in caches}
+    for number, models in enumerate(plan_passes(group[0] for group in groups)):
+        for each in (each for group in groups if group[0] in models for each in group):
+            numbers[each.root] |= dict.fromkeys(each.settings.streams, number)
+    return numbers
 
 
 def require_sendable(settings: Settings) -> None:

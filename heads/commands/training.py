@@ -138,7 +138,9 @@ def study(
         Path | None, Option(help="The folder for the runs and the report. The default is studies/DATASET-RECIPE.")
     ] = None,
     caches: Annotated[Path, Option(help="The folder that holds the caches, which all studies share.")] = Path("caches"),
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and the disk space needed, then stop.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the plan, its disk space and its time, and stop.")
+    ] = False,
     extract: Annotated[
         bool, Option(help="Extract missing features. With --no-extract, only finished caches are read, and no media.")
     ] = True,
@@ -169,7 +171,7 @@ def study(
     inputs = inputs_of(dataset, root, manifest) if dataset or root or manifest or not features else None
     execution = pass_on(locals(), Execution)
     done = pass_on(locals(), heads.run_study, inputs=inputs, overrides=overrides, weights=folders, execution=execution)
-    plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size}
+    plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size, "estimate": done.estimate}
     if done.report:
         show_report(as_json, done.report, plan | runs_info(done.runs), describe_runs(done.runs))
     else:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -42,6 +43,20 @@ class StudyCache:
                 if (found := stored.get(key)) != (wanted := asked[key]):
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
+
+    def finished_cutoffs(self, stream: str) -> int:
+        """The cutoffs of the recordings that have all of this stream."""
+        recordings = egocache.open_cache(self.path).recordings.values() if (self.path / "cache.json").exists() else ()
+        return sum(each.cutoffs for each in recordings if each.is_finished(stream))
+
+    def cutoffs_by_split(self, summaries: Mapping[Path, egocache.Summary]) -> Counter[str]:
+        """The cache is either finished, or has a summary of its planned extraction."""
+        if self.path in summaries:
+            return Counter(summaries[self.path].cutoffs_by_split)
+        counts = Counter[str]()
+        for each in egocache.open_cache(self.path).recordings.values():
+            counts[each.split] += each.cutoffs
+        return counts
 
 
 def extract_together(

@@ -26,8 +26,8 @@ def head_size(settings: Settings, shapes: Shapes) -> int:
     return int(WEIGHT_BYTES * (row.body + projections + GATE_WEIGHTS * settings.gated))
 
 
-def run_size(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary]) -> int:
-    """In bytes. Each cache is either finished or has a summary of its planned extraction."""
+def run_size(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary], cutoffs: Mapping[str, int]) -> int:
+    """In bytes. Each cache is either finished or has a summary of its planned extraction. `cutoffs` are by split."""
     settings, main, shapes = arm.settings, Path(paths.main), {}
     for array in settings.arrays:
         path, stream = Path(paths.holding(array)), STREAM_OF[array]
@@ -37,14 +37,9 @@ def run_size(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary]) -> 
     head = 0  # a counterfactual stores none, and the size of a user's head is unknown until it has run
     if not (arm.counterfactual or settings.row.source):
         head = head_size(settings, shapes)
-    if main in summaries:
-        cutoffs, cache_size = list(summaries[main].cutoffs_by_split.items()), summaries[main].size
-    else:
-        recordings = egocache.open_cache(main).recordings.values()
-        cutoffs, cache_size = [(each.split, each.cutoffs) for each in recordings], sum(each.size for each in recordings)
-    scored = sum(count for split, count in cutoffs if split in settings.splits.scored)
+    scored = sum(count for split, count in cutoffs.items() if split in settings.splits.scored)
     tokens = arm.features.get("frame_tokens", egocache.Settings.frame_tokens) if settings.row.has_attention else 0
     results = scored * (HORIZONS * PREDICTION_BYTES + tokens * ATTENTION_BYTES)
     if arm.tuning:  # it extracts the cache again, with the adapter
-        return head + results + cache_size
+        return head + results + summaries[main].size
     return len(settings.seeds) * ((settings.folds or 1) * head + results)

@@ -6,7 +6,7 @@ What needs torch or matplotlib is imported once it is needed, so that a dry run 
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,6 +30,7 @@ from heads.settings import Execution, Splits, for_the_backbone, with_device
 from heads.studies import published
 from heads.studies.caches import CachePlanner, GivenCache, extract_together, short_hash
 from heads.studies.disk import run_size
+from heads.studies.duration import TimeEstimate, describe_estimate
 from heads.studies.recipe import Arm, Recipe, read_recipe
 from heads.wording import blaming, log
 
@@ -57,6 +58,7 @@ class Study:
     runs: Mapping[str, Run]  # by arm
     report: Path | None
     tasks: tuple[StudyTask, ...] = ()  # the plan as data
+    estimate: Mapping[str, Any] = field(default_factory=dict)  # of the time that takes: see docs/studies.md
 
 
 def run_study(
@@ -150,9 +152,14 @@ class StudyRunner:
                 tasks.append(StudyTask(str(each.path), f"extract {', '.join(missing)}", summaries[each.path].size))
             else:
                 tasks.append(StudyTask(str(each.path), f"has {', '.join(sorted(each.streams))}", 0))
+        time = TimeEstimate(self._execution.plain)
+        time.add_extraction(lacking, summaries)
+        mains = {each.path: (each, each.cutoffs_by_split(summaries)) for each in self.caches}
         fitted: dict[str, Run] = {}
         for arm in self._recipe.arms:
             paths = self._paths[arm.name]
+            main, cutoffs = mains[Path(paths.main)]
+            time.add_to_report(arm, cutoffs)
             with blaming(f"arm {arm.name}"):
                 self._check_arm(arm, summaries)
                 if not unfinished & set(paths) and (arm.of is None or arm.of in fitted):
@@ -163,13 +170,15 @@ class StudyRunner:
                         continue
                 if arm.tuning and not self._extract:
                     raise EgocacheError("tuning needs the media, so it can't go with --no-extract or --features")
-            tasks.append(StudyTask(arm.name, _task_of(arm), run_size(arm, paths, summaries)))
+            tasks.append(StudyTask(arm.name, _task_of(arm), run_size(arm, paths, summaries, cutoffs)))
+            time.add_arm(arm, paths, main, cutoffs)
         size, free = sum(task.size for task in tasks), min(map(_free_space, (self._folder, self.caches[0].path)))
         note = f"It needs about {size / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
         rows: list[list[Cell]] = [[task.name, task.task, Number(task.size / 1e9, 2)] for task in tasks]
         table = as_text(Table("plan", self._recipe.title, ["Cache or arm", "Task", "GB"], rows, note))
         setups = dict.fromkeys(each for path in summaries if path in unfinished for each in summaries[path].setups)
-        return Study("\n".join([table, *setups]), size, {}, None, tuple(tasks))
+        text = "\n".join([table, describe_estimate(estimate := time.as_data()), *setups])
+        return Study(text, size, {}, None, tuple(tasks), estimate)
 
     def run(self) -> dict[str, Run]:
         execution = with_device(self._execution)

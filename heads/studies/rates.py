@@ -1,0 +1,37 @@
+"""The measured rates behind a study's estimate of time. docs/performance.md says how they were measured.
+
+Work that has no rate here is named in the estimate, and left out of it.
+"""
+
+from typing import NamedTuple
+
+
+class FitRate(NamedTuple):
+    """In seconds, on a cache of `FIT_TRAINING_ROWS` and `FIT_SCORED_ROWS`, with `FIT_EPOCHS`."""
+
+    arm: float  # what an arm takes once, however many seeds it has
+    head: float  # what each seed adds
+
+
+MACHINE = "one H100 with 16 cores"
+
+# Extraction, in milliseconds for each 2-s block.
+BLOCK_MS = {"qwen3b": 31.8, "qwen7b": 54.0, "minicpmo": 42.0}  # all streams at default settings
+SCALED_FROM = "qwen3b"  # the next three are its own, and are scaled to another backbone by `BLOCK_MS`
+CONTEXT_MS = {2: 18.0, 4: 21.5, 6: 25.2, 8: 28.7, 10: 32.5, 12: 36.5}  # `global` alone, by its context in seconds
+ALL_CONTEXTS_MS = 69.7  # all of those in one pass
+TOWERS_MS = 7.9  # a pass with no `global`
+DECODING_MS = 19.0  # no pass that reads the video is quicker
+ENCODER_MS: dict[str, float] = {}  # what a local encoder adds to a pass, by its name
+TUNING_MS = {"qwen3b": 133.0}  # in each epoch of LoRA on all layers
+START_UP_SECONDS = 19.0  # of each pass and each tuning
+
+# Heads, by the `timed_as` of their row in `FUSIONS`.
+FIT_TRAINING_ROWS, FIT_SCORED_ROWS, FIT_EPOCHS = 72_000, 24_000, 4
+FITS = {
+    "rule": FitRate(8.1, 0),
+    "vectors": FitRate(8.1, 1.8),
+    "one frame": FitRate(12.35, 4.55),
+    "two frames": FitRate(12.75, 8.85),
+}
+REPORT_SECONDS = 2.95  # for each seed of each arm, on `FIT_SCORED_ROWS`
