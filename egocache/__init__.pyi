@@ -20,6 +20,7 @@ from .recordings import Speech as Speech
 from .sample import write_sample as write_sample
 from .settings import Execution as Execution
 from .settings import Settings as Settings
+from .settings import cache_suffix as cache_suffix
 from .store.format import Stream as Stream
 from .store.pooling import mean_over_people as mean_over_people
 from .store.pooling import mean_under_box as mean_under_box

@@ -1,6 +1,7 @@
 """Settings that decide the features, apart from those that only decide how the work is done."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ BACKBONE_NAMES = tuple(BACKBONES)
 MAX_QUERY_LENGTH = 2000
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
 GLOBAL_ONLY = ("refresh", "context", "layers", "query", "adapter")
+# The settings that tell one model's caches apart, and what a folder's name calls them.
+NAMED = {"refresh": "refresh", "context": "context", "layers": "layers", "frame_tokens": "tokens", "query": "query"}
 EncoderChoice = str | Callable[..., Any] | Code | None
 
 
@@ -138,6 +141,14 @@ def name_of(choice: Any) -> str:
 
 def model_of(settings: Settings) -> str:
     return name_of(getattr(settings, _named_fields(settings)[0]))
+
+
+def cache_suffix(settings: Settings, fields: Collection[str] = tuple(NAMED)) -> str:
+    """The end of a cache's name, such as "-context-4", from those of these fields that are not at their defaults."""
+    changed = {name: getattr(settings, name) for name in NAMED if getattr(settings, name) != getattr(Settings, name)}
+    if "query" in changed:
+        changed["query"] = hashlib.sha256(settings.query.encode()).hexdigest()[:8]
+    return "".join(f"-{NAMED[name]}-{value}" for name, value in changed.items() if name in fields)
 
 
 def release_of(settings: Settings) -> Release:

@@ -26,7 +26,7 @@ from egocache.features.identity import layouts, stream_settings
 from egocache.features.placement import place
 from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset, Speech
-from egocache.settings import ENCODER_FIELDS, Execution, Settings, by_model, model_of, release_of
+from egocache.settings import ENCODER_FIELDS, NAMED, Execution, Settings, by_model, cache_suffix, model_of, release_of
 from egocache.store.destination import begun_streams, check_destination
 from egocache.store.format import CACHE_FILE, ArrayLayout
 from egocache.user_code import load_code, names_code
@@ -36,8 +36,6 @@ if TYPE_CHECKING:
     from egocache.backbones.interface import Weights
 
 MAX_CACHES = 256
-# The settings that a list may vary, and what a folder's name calls them.
-NAMED = {"refresh": "refresh", "context": "context", "layers": "layers", "frame_tokens": "tokens"}
 
 
 @dataclass(frozen=True)
@@ -140,7 +138,7 @@ def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Folder | Sequ
     if out is None or isinstance(out, str | Path):
         varying = [name for name in NAMED if len({getattr(each, name) for each in settings}) > 1]
         starts = (cache_path(inputs, each, out) for each in settings)
-        out = [f"{start}{_marks(each, varying)}" for start, each in zip(starts, settings, strict=True)]
+        out = [f"{start}{cache_suffix(each, varying)}" for start, each in zip(starts, settings, strict=True)]
     if len(out) != len(settings):
         raise EgocacheError(
             f"there are {counted(len(settings), 'setting')}, so give as many folders, and not {len(out)}"
@@ -149,11 +147,6 @@ def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Folder | Sequ
     if twice := [root for root, count in Counter(root.resolve() for _, root in named).items() if count > 1]:
         raise EgocacheError(f"{twice[0]}: two of the settings would go into this one cache; give each its own folder")
     return {root: own for own, root in named}
-
-
-def _marks(settings: Settings, names: Sequence[str]) -> str:
-    changed = (name for name in names if getattr(settings, name) != getattr(Settings, name))
-    return "".join(f"-{NAMED[name]}-{getattr(settings, name)}" for name in changed)
 
 
 def with_encoders(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[Settings, Path]:

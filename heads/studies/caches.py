@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,17 +90,13 @@ class CachePlanner:
         sense = "visual" if stream == "people" else stream
         backbone = keys.get(f"{sense}_backbone") or keys.get("backbone", DEFAULT_BACKBONE)
         encoder = keys.get(f"{sense}_encoder")
-        # Only the settings that decide this stream and are not at their defaults go into the cache's name.
-        deciding = [each for each in fields(egocache.Settings) if each.name in STREAM_SETTINGS[stream]]
-        own = {each.name: keys[each.name] for each in deciding if keys.get(each.name, each.default) != each.default}
+        # Only the settings that decide this stream go into its cache, and so into the cache's name.
+        own = {key: keys[key] for key in STREAM_SETTINGS[stream] if key in keys}
         model: dict[str, Any] = {"backbone": backbone, "weights": self._weights.get(backbone)}
         if encoder:
             model = {f"{sense}_encoder": encoder, "weights": self._weights.get(encoder)}
         settings = egocache.Settings(**model, **own)
-        marks = (f"{key}-{short_hash(value) if key == 'query' else value}" for key, value in own.items())
-        path = self._folder / "-".join([self.name, _label(encoder or backbone), *marks]).replace(
-            "frame_tokens", "tokens"
-        )
+        path = self._folder / f"{self.name}-{_label(encoder or backbone)}{egocache.cache_suffix(settings)}"
         settings = replace(settings, dtype=None if encoder else keys.get("dtype") or _dtype_of(path))
         self.caches.setdefault(path, StudyCache(path, settings)).streams.add(stream)
         return path

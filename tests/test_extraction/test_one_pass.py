@@ -154,4 +154,4 @@ def test_the_command_names_the_caches_as_a_study_does():
     assert not Path("caches").exists()
     for out, message in (("c", "two of the settings would go into this one cache"), (["c"], "give as many folders")):
         with pytest.raises(EgocacheError, match=message):
-            egocache.extract(Inputs(manifest="m.csv"), [BASE, replace(BASE, query="Hi")], out)
+            egocache.extract(Inputs(manifest="m.csv"), [BASE, replace(BASE, dtype="bfloat16")], out)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from commands import run
 
-import egocache
 import heads
 from egocache import Inputs
 from heads.fusions import FUSIONS
@@ -105,17 +104,17 @@ def test_each_fold_is_trained(estimate):
     assert estimate(A + "folds = 2")["parts"]["fits"] == pytest.approx(5 * 120 / 75 + 3 * 2 * 60 / 60)
 
 
-@pytest.mark.usefixtures("narrow", "standard_fonts", "widened_products")
-def test_finished_work_costs_nothing(estimate, monkeypatch):
-    monkeypatch.setitem(rates.BLOCK_MS, "tiny", 11_000)
-    text = A + 'backbone = "tiny"\ndtype = "bfloat16"\nepochs = 1'
-    assert estimate(text, dry_run=False)["parts"]["features"] == 100 + 15 * 2
-    assert estimate(text)["seconds"] == estimate(text)["parts"]["report"] == 2
-    assert estimate(text, features="caches/easycom-tiny")["parts"]["features"] == 0
+@pytest.mark.usefixtures("narrow", "standard_fonts")
+def test_finished_work_costs_nothing(estimate, small_encoders):
+    text, cache = A + 'audio_encoder = "wav2vec2"\nepochs = 1', Path("caches/easycom-wav2vec2")
+    weights = {"wav2vec2": small_encoders["wav2vec2"]}
+    assert estimate(text, dry_run=False, weights=weights)["parts"]["features"] == 100 + 15 * 0.5
+    found = estimate(text, weights=weights)
+    assert found["seconds"] == found["parts"]["report"] == 2
+    assert estimate(text, features=cache, out="studies/easycom-r")["seconds"] == 2
 
-    shutil.rmtree(next(Path("caches/easycom-tiny/recordings").glob("session-01*")))
-    assert len(egocache.open_cache("caches/easycom-tiny").unfinished()) == 1
-    assert estimate(text)["parts"]["features"] == 100 + 3 * 2
+    shutil.rmtree(next(cache.glob("recordings/session-01*")))
+    assert estimate(text, weights=weights)["parts"]["features"] == 100 + 3 * 0.5
 
 
 @pytest.mark.parametrize(

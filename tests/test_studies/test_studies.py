@@ -95,6 +95,15 @@ def test_corrected_labels_are_refitted(sample_copy):
     assert sorted(path.name for path in Path("studies/easycom-mine/runs").iterdir()) == ["a", "a-2"]
 
 
+def test_a_study_and_an_extraction_name_a_cache_alike(sample):
+    asked = {"backbone": "tiny", "refresh": "commit", "context": 4, "layers": 5, "frame_tokens": 8, "query": "Who?"}
+    write_text("r.toml", "[arms.G]", 'fusion = "global"', *(f"{key} = {value!r}" for key, value in asked.items()))
+    inputs = Inputs(dataset="easycom", root=sample)
+    listed = egocache.extract(inputs, [egocache.Settings(**asked), egocache.Settings(backbone="tiny")], dry_run=True)
+    names = heads.run_study("r.toml", inputs, dry_run=True).tasks[0].name, str(listed[0].cache)
+    assert names == ("caches/easycom-tiny-refresh-commit-context-4-layers-5-tokens-8-query-d991a24e",) * 2
+
+
 def test_the_7b_arms_borrow_the_3b_s_audio(sample):
     plan = heads.run_study("backbones", Inputs(dataset="easycom", root=sample), dry_run=True).plan
     assert [line.split()[:-1] for line in plan.splitlines() if "extract" in line] == [
