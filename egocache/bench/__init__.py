@@ -27,7 +27,9 @@ from egocache.sample.picture import FULL_HEIGHT
 from egocache.settings import Execution, Settings, release_of
 
 MAX_MINUTES = 323  # all of EasyCom's files
-CPU_VIDEO_MINUTES = 20  # at most, since these stages are the slowest
+# These stages are the slowest, so they get at most this much. Up to 16 one-minute files are decoded ahead while the
+# model loads, so the timed second half must start after those.
+CPU_VIDEO_MINUTES = 40
 CPU_VIDEO_FIGURES = ("minutes", "decode_ms", "files_to_cache_ms", "six_contexts_ms")
 T = TypeVar("T")
 
