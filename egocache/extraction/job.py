@@ -21,12 +21,12 @@ from egocache.backbones.weights.lora import Adapter
 from egocache.datasets import Inputs, read_dataset
 from egocache.datasets.overview import overview
 from egocache.errors import EgocacheError, log
-from egocache.extraction.passes import covering, group_by_model, outputs_of, require_sendable
+from egocache.extraction.passes import covering, group_by_model, number_passes, outputs_of, require_sendable
 from egocache.features.identity import layouts, stream_settings
 from egocache.features.placement import place
 from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset, Speech
-from egocache.settings import ENCODER_FIELDS, Execution, Settings, by_model, model_of, release_of
+from egocache.settings import ENCODER_FIELDS, NAMED, Execution, Settings, by_model, cache_suffix, model_of, release_of
 from egocache.store.destination import begun_streams, check_destination
 from egocache.store.format import CACHE_FILE, ArrayLayout
 from egocache.user_code import load_code, names_code
@@ -36,8 +36,6 @@ if TYPE_CHECKING:
     from egocache.backbones.interface import Weights
 
 MAX_CACHES = 256
-# The settings that a list may vary, and what a folder's name calls them.
-NAMED = {"refresh": "refresh", "context": "context", "layers": "layers", "frame_tokens": "tokens"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,7 @@ class Summary:
     overview: str = ""  # a table of each recording's speakers, minutes of speech and box coverage
     synthetic: bool = False  # the recordings come from `egocache sample`
     labels: Mapping[str, RecordingLabels] = field(default_factory=dict, repr=False)  # of each labelled recording
+    passes: Mapping[str, int] = field(default_factory=dict)  # which pass over the media makes each stream, from 0
 
     @property
     def hours(self) -> float:
@@ -117,6 +116,7 @@ def extract(
     for own in caches.values() if len(devices) > 1 else ():
         require_sendable(own)
     dataset, summaries = survey_all(inputs, caches)
+    summaries = {root: replace(summaries[root], passes=own) for root, own in number_passes(caches).items()}
     for outputs in group_by_model(outputs_of(caches)):
         setups = [str(place(covering(outputs), each, execution)) for each in devices]
         for root in dict.fromkeys(each.root for each in outputs):
@@ -138,7 +138,7 @@ def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Folder | Sequ
     if out is None or isinstance(out, str | Path):
         varying = [name for name in NAMED if len({getattr(each, name) for each in settings}) > 1]
         starts = (cache_path(inputs, each, out) for each in settings)
-        out = [f"{start}{_marks(each, varying)}" for start, each in zip(starts, settings, strict=True)]
+        out = [f"{start}{cache_suffix(each, varying)}" for start, each in zip(starts, settings, strict=True)]
     if len(out) != len(settings):
         raise EgocacheError(
             f"there are {counted(len(settings), 'setting')}, so give as many folders, and not {len(out)}"
@@ -147,11 +147,6 @@ def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Folder | Sequ
     if twice := [root for root, count in Counter(root.resolve() for _, root in named).items() if count > 1]:
         raise EgocacheError(f"{twice[0]}: two of the settings would go into this one cache; give each its own folder")
     return {root: own for own, root in named}
-
-
-def _marks(settings: Settings, names: Sequence[str]) -> str:
-    changed = (name for name in names if getattr(settings, name) != getattr(Settings, name))
-    return "".join(f"-{NAMED[name]}-{getattr(settings, name)}" for name in changed)
 
 
 def with_encoders(inputs: Inputs, settings: Settings, out: str | Path | None) -> tuple[Settings, Path]:

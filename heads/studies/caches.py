@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,20 @@ class StudyCache:
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
 
+    def finished_cutoffs(self, stream: str) -> int:
+        """The cutoffs of the recordings that have all of this stream."""
+        recordings = egocache.open_cache(self.path).recordings.values() if (self.path / "cache.json").exists() else ()
+        return sum(each.cutoffs for each in recordings if each.is_finished(stream))
+
+    def cutoffs_by_split(self, summaries: Mapping[Path, egocache.Summary]) -> Counter[str]:
+        """The cache is either finished, or has a summary of its planned extraction."""
+        if self.path in summaries:
+            return Counter(summaries[self.path].cutoffs_by_split)
+        counts = Counter[str]()
+        for each in egocache.open_cache(self.path).recordings.values():
+            counts[each.split] += each.cutoffs
+        return counts
+
 
 def extract_together(
     inputs: Inputs, wanted: Sequence[tuple[StudyCache, Iterable[str]]], execution: egocache.Execution, dry_run: bool
@@ -75,17 +90,13 @@ class CachePlanner:
         sense = "visual" if stream == "people" else stream
         backbone = keys.get(f"{sense}_backbone") or keys.get("backbone", DEFAULT_BACKBONE)
         encoder = keys.get(f"{sense}_encoder")
-        # Only the settings that decide this stream and are not at their defaults go into the cache's name.
-        deciding = [each for each in fields(egocache.Settings) if each.name in STREAM_SETTINGS[stream]]
-        own = {each.name: keys[each.name] for each in deciding if keys.get(each.name, each.default) != each.default}
+        # Only the settings that decide this stream go into its cache, and so into the cache's name.
+        own = {key: keys[key] for key in STREAM_SETTINGS[stream] if key in keys}
         model: dict[str, Any] = {"backbone": backbone, "weights": self._weights.get(backbone)}
         if encoder:
             model = {f"{sense}_encoder": encoder, "weights": self._weights.get(encoder)}
         settings = egocache.Settings(**model, **own)
-        marks = (f"{key}-{short_hash(value) if key == 'query' else value}" for key, value in own.items())
-        path = self._folder / "-".join([self.name, _label(encoder or backbone), *marks]).replace(
-            "frame_tokens", "tokens"
-        )
+        path = self._folder / f"{self.name}-{_label(encoder or backbone)}{egocache.cache_suffix(settings)}"
         settings = replace(settings, dtype=None if encoder else keys.get("dtype") or _dtype_of(path))
         self.caches.setdefault(path, StudyCache(path, settings)).streams.add(stream)
         return path
