@@ -18,6 +18,7 @@ CHOICES = {
     "eval": ("test", "dev"),
     "modality": ("both", "audio", "visual"),
     "loss": ("ce", "bce"),
+    "wearer": ("labelled", "each"),
 }
 FIELD_OF = {"gated": "adapter"}  # the field keeps the name that released programs and stored runs use
 STEP_SECONDS = 1 / STEPS_PER_SECOND
@@ -54,6 +55,7 @@ class Settings:
     adapter: bool = False  # add local features to the global state through a gate that starts at zero
     loss: str = "ce"  # EgoSpeak's cross-entropy, or "bce" for class-balanced binary cross-entropy
     asd_weight: float = 0  # the weight of the active-speaker loss
+    wearer: str = "labelled"  # or "each", to cast every speaker as the wearer in turn
 
     def __post_init__(self) -> None:
         if not (self.is_loaded or names_code(self.fusion)):

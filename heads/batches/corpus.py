@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from egocache.constants import STREAM_OF, UNKNOWN_PERSON
 from heads.batches.vectors import Shapes
 from heads.fusions import BOX_ARRAYS, VISION_ARRAYS, split_added, stream_of
 from heads.labels import targets
+from heads.labels.timelines import Timeline, timeline_of
 from heads.settings import Settings, Splits
 from heads.wording import log
 
@@ -78,6 +80,10 @@ class JoinedRecording:
     @property
     def cutoffs(self) -> int:
         return len(self.targets)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return timeline_of(self.main)
 
 
 @dataclass(frozen=True)

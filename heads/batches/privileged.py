@@ -9,21 +9,20 @@ from heads.batches.readers import HeadInputs, RecordingView
 from heads.batches.vectors import lookup
 from heads.labels import targets
 from heads.labels.controls import silence_timeout
-from heads.labels.timelines import timeline_of
 
 ACTIVITY_BINS = DELAY_BINS = STEPS_PER_SECOND
 
 
 def read_persistence(view: RecordingView) -> HeadInputs:
     """The true classes of the bin that ends at each cutoff."""
-    timeline = timeline_of(view.recording.main)
+    timeline = view.recording.timeline
     active = targets.activity(timeline.speech, timeline.wearer, timeline.cutoffs, view.settings.label_rule)
     return HeadInputs({}, {"scores": active.astype(np.float32).__getitem__})
 
 
 def read_silence(view: RecordingView) -> HeadInputs:
     """Scores for the background and the wearer that rise while the others are silent."""
-    quiet = silence_timeout(timeline_of(view.recording.main))
+    quiet = silence_timeout(view.recording.timeline)
     return HeadInputs({}, {"scores": np.column_stack([quiet, quiet, 1 - quiet]).astype(np.float32).__getitem__})
 
 

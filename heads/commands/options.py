@@ -36,6 +36,9 @@ OwnHead = Annotated[
 LabelRule = Annotated[
     str, choice("How much of a 0.2-s bin must hold speech to count as active.", CHOICES["label_rule"])
 ]
+Wearer = Annotated[
+    str, choice("Whose speech to forecast: the labelled wearer's, or each speaker's in turn.", CHOICES["wearer"])
+]
 Device = Annotated[
     str | None, Option(help=f"The device to run on: {constants.DEVICE_NAMES}. The default is a GPU if there is one.")
 ]

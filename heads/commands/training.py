@@ -38,6 +38,7 @@ def fit(
         bool, Option("--hold", help="Refresh the global stream only at the end of each 2-s block, not every 0.2 s.")
     ] = False,
     label_rule: shared.LabelRule = Settings.label_rule,
+    wearer: shared.Wearer = Settings.wearer,
     calibrate: Annotated[
         bool, Option("--calibrate", help="Keep dev out of training, and choose the entry and yield thresholds on it.")
     ] = False,

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from egocache.constants import STEPS_PER_SECOND
 from heads.batches.corpus import Corpus, JoinedRecording
 from heads.labels.targets import CLASSES
-from heads.labels.timelines import timeline_of, write_timelines
+from heads.labels.timelines import write_timelines
 from heads.labels.truth import Truth
 from heads.runs import folder
 from heads.runs.provenance import typed_command
@@ -73,7 +73,7 @@ def provenance(feed: "Feed | None") -> dict[str, Any]:
 
 
 def truth_of(recordings: Sequence[JoinedRecording], settings: Settings) -> Truth:
-    return Truth([timeline_of(each.main) for each in recordings], settings.label_rule)
+    return Truth([each.timeline for each in recordings], settings.label_rule)
 
 
 def joined(forecasts: Mapping[str, "RecordingForecast"], truth: Truth) -> np.ndarray:
