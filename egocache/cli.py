@@ -36,7 +36,8 @@ Location = Annotated[str, Argument(help="The cache, as a folder or as an http, s
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Dataset = Annotated[str | None, _option(INPUT, "The public dataset to read.", choices=DATASET_NAMES)]
 Root = Annotated[
-    Path | None, _option(INPUT, "The dataset's folder. The default is $EASYCOM_ROOT or $EGO4D_ROOT, or data/DATASET.")
+    Path | None,
+    _option(INPUT, "The dataset's folder. The default is $EASYCOM_ROOT, $EGO4D_ROOT, $AMI_ROOT or data/DATASET."),
 ]
 Manifest = Annotated[Path | None, _option(INPUT, "A CSV file that lists your own recordings, in place of --dataset.")]
 Weights = Annotated[Path | None, _option(FEATURES, "A folder with the model's checkpoint, in place of a download.")]
@@ -96,6 +97,9 @@ def extract(
     out: Annotated[Path | None, Option(help="The cache's folder. The default is caches/DATASET-MODEL.")] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only check the inputs, and print their speakers and the disk space needed.")
+    ] = False,
+    labels_only: Annotated[
+        bool, _option(FEATURES, "Store who spoke when, and no features. It needs no model.", "--labels-only")
     ] = False,
     backbone: Annotated[
         str | None, _option(FEATURES, "The omni model to run; tiny has random weights.", choices=BACKBONES)
@@ -169,6 +173,8 @@ def extract(
             raise EgocacheError("--jobs, --partition, --account, --time, --cores and --memory go with --slurm")
         _show_summary(egocache.extract(inputs, settings, out, execution=execution, dry_run=dry_run), dry_run, as_json)
         return
+    if labels_only:
+        raise EgocacheError("--labels-only runs no model and needs no GPU, so leave out --slurm")
     from egocache.extraction.slurm import Slurm, submit, survey_for_jobs
 
     if dry_run:
@@ -190,6 +196,8 @@ def _show_summary(summaries: list["egocache.Summary"], dry_run: bool, as_json: b
     disk = (f"{s.cache} needs {format_size(s.size)} of disk; {format_size(s.free_space)} is free" for s in summaries)
     done = (f"Extracted {each.extracted:,} cutoffs to {each.cache}" for each in summaries)
     lines = [summary.overview, "", amounts, *disk, *summary.setups] if dry_run else [amounts, *done]
+    if not summary.widths:
+        lines[-1] = f"{summary.cache} {'would get' if dry_run else 'now has'} their labels; no model is run"
     data = [{name: own for name, own in vars(s).items() if name != "labels"} | {"hours": s.hours} for s in summaries]
     _show(as_json, data if data[1:] else data[0], *(lines if summary.recordings else ()))
     if summary.faults:
@@ -252,7 +260,8 @@ def merge(
 
 def _show_written(cache: egocache.Cache, as_json: bool) -> None:
     size, count = sum(recording.size for recording in cache.recordings.values()), len(cache.recordings)
-    text = f"Wrote {cache.path}: {counted(count, 'recording')} of {', '.join(cache.streams)}, {format_size(size)}"
+    held = ", ".join(cache.streams) or "labels"
+    text = f"Wrote {cache.path}: {counted(count, 'recording')} of {held}, {format_size(size)}"
     _show(as_json, {"cache": cache.path, "recordings": count, "streams": list(cache.streams), "bytes": size}, text)
 
 

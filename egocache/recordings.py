@@ -106,7 +106,7 @@ class Annotations:
     """Speech and boxes by anonymous person. People with a box come first, so track k is person k."""
 
     speech: tuple[Speech, ...] | None = None  # None: unlabelled
-    wearer: int | None = None
+    wearer: int | None = None  # None: unlabelled, or nobody wore the device
     boxes: np.ndarray | None = None  # BOX_FIELDS by time; None: no box file
     tracks: int = 0
     names: tuple[str, ...] = field(default=(), compare=False)  # by person, for messages; never stored
@@ -124,10 +124,7 @@ class Recording:
     annotations: Annotations
 
     def __post_init__(self) -> None:
-        path = (*self.audio, *self.video)[0].path
-        if self.cutoffs < 1:
-            raise MediaError(f"{path}: shorter than the first cutoff, 0.2 s")
-        check_length(path, self.duration)
+        check_cutoffs((*self.audio, *self.video)[0].path if self.has_media else self.id, self.duration)
         for source in self.audio:
             if self.channel is not None and self.channel > source.channels:
                 raise EgocacheError(
@@ -135,6 +132,10 @@ class Recording:
                 )
             if source.rate != self.audio[0].rate:
                 raise MediaError(f"{source.path}: is at {source.rate} Hz but continues {self.audio[0].rate}-Hz audio")
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.audio or self.video)
 
     @property
     def cutoffs(self) -> int:
@@ -177,6 +178,7 @@ class Dataset:
     boxes: str | None = None  # which kind, where the dataset has several
     recordings: list[Recording] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # cause by recording id
+    sound_at: str | None = None  # where its sound is looked for, if that is a download of its own
 
     def add(self, recording_id: str, read: Callable[[], Recording]) -> None:
         try:
@@ -185,7 +187,13 @@ class Dataset:
             self.faults[recording_id] = str(error)
 
 
-def check_length(path: Path, duration: Fraction) -> None:
+def check_cutoffs(path: Path | str, duration: Fraction) -> None:
+    if plan.count_cutoffs(duration) < 1:
+        raise MediaError(f"{path}: shorter than the first cutoff, 0.2 s")
+    check_length(path, duration)
+
+
+def check_length(path: Path | str, duration: Fraction) -> None:
     if duration > MAX_HOURS * 3600:
         raise MediaError(f"{path}: lasts {float(duration) / 3600:.1f} h; the limit is {MAX_HOURS} h")
 
@@ -237,7 +245,7 @@ def anonymise(
         table["person"] = rank[table["person"]]
         numbers.update({name: int(rank[old]) for name, old in numbers.items()})
     tracks = len(numbers)
-    if utterances is None or wearer is None:
+    if utterances is None:
         return Annotations(boxes=table, tracks=tracks, names=tuple(sorted(numbers, key=number)))
     speech = tuple(
         Speech(
@@ -250,4 +258,5 @@ def anonymise(
         for said in sorted(utterances, key=lambda said: (said.start_us, said.end_us, said.speaker or ""))
         if said.end_us > max(0, said.start_us)
     )
-    return Annotations(speech, number(wearer), table, tracks, tuple(sorted(numbers, key=number)))
+    worn_by = None if wearer is None else number(wearer)
+    return Annotations(speech, worn_by, table, tracks, tuple(sorted(numbers, key=number)))

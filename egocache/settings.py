@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from egocache.store.format import SHARD_BLOCKS, STREAMS
 from egocache.user_code import Code, names_code
 
 REFRESH_POLICIES, DTYPES = ("ptr", "commit"), ("bfloat16", "float32")
-DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d"), ("face", "head")  # for help texts: their tables would import FFmpeg
+DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d", "ami"), ("face", "head")  # for help texts: their tables import FFmpeg
 BACKBONE_NAMES = tuple(BACKBONES)
 MAX_QUERY_LENGTH = 2000
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
@@ -60,8 +60,12 @@ class Settings:
     frame_tokens: int = 144  # the most tokens a frame
     query: str = ""  # text after the media
     dtype: str | None = None  # default: the cache's; else bfloat16 on a GPU that has it, and float32 elsewhere
+    labels_only: bool = False  # store the labels and no features, so that no model is needed
 
     def __post_init__(self) -> None:
+        if self.labels_only:
+            self._check_no_features()
+            return
         self._check_models()
         _choose("refresh", self.refresh, REFRESH_POLICIES)
         _within("context", self.context, 2, 12)
@@ -73,9 +77,16 @@ class Settings:
         if len(self.query) > MAX_QUERY_LENGTH:
             raise EgocacheError(f"--query is {len(self.query)} characters long; the limit is {MAX_QUERY_LENGTH}")
 
+    def _check_no_features(self) -> None:
+        for each in fields(self):
+            if each.name != "labels_only" and (value := getattr(self, each.name)) != each.default and value != ():
+                flag = each.name.replace("_", "-")
+                raise EgocacheError(f"--labels-only extracts no features, so leave out either it or --{flag}")
+        object.__setattr__(self, "streams", ())
+
     def _check_models(self) -> None:
         if not (models := _field_by_stream(self)):
-            raise EgocacheError("give a --backbone, or an --audio-encoder or --visual-encoder")
+            raise EgocacheError("give a --backbone, or an --audio-encoder or --visual-encoder, or --labels-only")
         if self.streams is STREAMS and len(models) < len(STREAMS):
             object.__setattr__(self, "streams", tuple(stream for stream in STREAMS if stream in models))
         for stream in self.streams or [""]:
@@ -167,9 +178,9 @@ def earshot_of(settings: Settings) -> int:
 
 def by_model(settings: Settings) -> list[Settings]:
     """Settings that each name one model, with its share of the streams."""
-    fields, parts = _field_by_stream(settings), []
+    makers, parts = _field_by_stream(settings), []
     for field in MODEL_FIELDS:
-        if not (streams := [stream for stream in settings.streams if fields[stream] == field]):
+        if not (streams := [stream for stream in settings.streams if makers[stream] == field]):
             continue
         choice = getattr(settings, field)
         fixed = {each: getattr(Settings, each) for each in _release(field, choice).architecture.fixed}

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from egocache.datasets.ami import read_ami
 from egocache.datasets.easycom.inventory import BOXES
 from egocache.datasets.easycom.reader import read_easycom
 from egocache.datasets.ego4d.reader import read_ego4d
 from egocache.datasets.manifest.described import as_descriptions, described_rows
 from egocache.datasets.manifest.reader import read_manifest, read_rows
-from egocache.errors import EgocacheError
+from egocache.errors import EgocacheError, log
 from egocache.recordings import Dataset
+from egocache.wording import some_of
 
-DATASETS = {"easycom": read_easycom, "ego4d": read_ego4d}
+DATASETS = {"easycom": read_easycom, "ego4d": read_ego4d, "ami": read_ami}
+WITHOUT_MEDIA = {"ami": partial(read_ami, sound=False)}  # where the labels give the lengths themselves
 BOX_KINDS: dict[str | None, list[str | None]] = {"easycom": list(BOXES)}  # where a dataset has several
 
 
@@ -23,7 +27,7 @@ class Inputs:
     """Which recordings to read: a known dataset, a manifest of your own, or a manifest's rows as dicts."""
 
     dataset: str | None = None
-    root: str | Path | None = None  # default: $EASYCOM_ROOT, then data/easycom; $EGO4D_ROOT, then data/ego4d
+    root: str | Path | None = None  # default: $EASYCOM_ROOT, then data/easycom, and likewise for the others
     manifest: str | Path | None = None
     recordings: Sequence[Mapping[str, Any]] | None = field(default=None, hash=False, repr=False)
     boxes: str | None = None  # EasyCom's "face" (default) or "head"
@@ -50,11 +54,30 @@ class Inputs:
         return self.dataset or (path.parent.name if path.stem.casefold() == "manifest" else path.stem)
 
 
-def read_dataset(inputs: Inputs) -> Dataset:
+def read_dataset(inputs: Inputs, labels_only: bool = False) -> Dataset:
+    """Unless only the labels are wanted, recordings that have no media are left out."""
+    dataset = _read(inputs, labels_only)
+    if labels_only or not (bare := [each.id for each in dataset.recordings if not each.has_media]):
+        return dataset
+    lacks = f"no sound at {dataset.sound_at}" if dataset.sound_at else "no video or audio file"
+    if len(bare) == len(dataset.recordings) and not dataset.faults:
+        raise EgocacheError(
+            f"{inputs.manifest or inputs.name}: its recordings have {lacks}, so there are no features to extract. "
+            "Add the media, or give --labels-only in place of a model"
+        )
+    log.warning(
+        f"leaving out {len(bare)} of {len(dataset.recordings) + len(dataset.faults)} recordings, which have {lacks}: "
+        f"{some_of(bare)}. A cache made with --labels-only holds them all"
+    )
+    return replace(dataset, recordings=[each for each in dataset.recordings if each.has_media])
+
+
+def _read(inputs: Inputs, labels_only: bool) -> Dataset:
     if inputs.recordings is not None:
-        return read_rows("recordings", described_rows(inputs.recordings), Path(), inputs.channel)
+        return read_rows("recordings", described_rows(inputs.recordings), Path(), inputs.channel, labels_only)
     if inputs.dataset is None:
         assert inputs.manifest is not None
-        return read_manifest(Path(inputs.manifest), inputs.channel)
+        return read_manifest(Path(inputs.manifest), inputs.channel, labels_only)
     root = inputs.root or os.environ.get(f"{inputs.dataset.upper()}_ROOT") or Path("data", inputs.dataset)
-    return DATASETS[inputs.dataset](Path(root).expanduser(), inputs.channel, inputs.boxes)
+    readers = DATASETS | WITHOUT_MEDIA if labels_only else DATASETS
+    return readers[inputs.dataset](Path(root).expanduser(), inputs.channel, inputs.boxes)

@@ -34,13 +34,14 @@ def _coverage(recording: Recording) -> str:
 
 def _speech(recording: Recording) -> str:
     labels, length = recording.annotations, int(recording.duration * plan.MICROSECONDS)
-    if labels.speech is None or labels.wearer is None:
+    if labels.speech is None:
         return "unlabelled"
-    spans: dict[int, list[tuple[int, int]]] = {labels.wearer: []}
+    spans: dict[int, list[tuple[int, int]]] = {} if labels.wearer is None else {labels.wearer: []}
     for said in labels.speech:
         spans.setdefault(said.person, []).append((said.start_us, min(said.end_us, length)))
     minutes = {person: covered(own) / plan.MICROSECONDS / 60 for person, own in spans.items()}
     names = {**dict(enumerate(labels.names)), UNKNOWN_PERSON: "unknown people"}
-    names[labels.wearer] += " (wearer)"
+    if labels.wearer is not None:
+        names[labels.wearer] += " (wearer)"
     people = sorted(minutes, key=lambda person: (person != labels.wearer, -minutes[person]))
     return some_of(f"{as_printable(names[person])} {minutes[person]:.2f}" for person in people)

@@ -27,7 +27,7 @@ from egocache.features.placement import place
 from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset, Speech
 from egocache.settings import ENCODER_FIELDS, NAMED, Execution, Settings, by_model, cache_suffix, model_of, release_of
-from egocache.store.destination import begun_streams, check_destination
+from egocache.store.destination import begun_streams, check_destination, streams_at
 from egocache.store.format import CACHE_FILE, ArrayLayout
 from egocache.user_code import load_code, names_code
 from egocache.wording import counted
@@ -45,7 +45,7 @@ class RecordingLabels:
     split: str
     group: str
     cutoffs: int
-    wearer: int
+    wearer: int | None  # None where nobody wore the device
     speech: Sequence[Speech]
     has_boxes: bool
 
@@ -109,10 +109,11 @@ def extract(
     if isinstance(settings, Settings):
         return extract(inputs, [settings], [out], execution=execution, dry_run=dry_run)[0]
     execution = execution or Execution()
+    named = name_caches(inputs, settings, out)
+    if any(own.labels_only for own in named.values()):
+        return _extract_labels(inputs, named, execution, dry_run)
     devices = device_names(execution.devices)
-    caches = {
-        root: with_dtype(own, root, default_dtype(devices)) for root, own in name_caches(inputs, settings, out).items()
-    }
+    caches = {root: with_dtype(own, root, default_dtype(devices)) for root, own in named.items()}
     for own in caches.values() if len(devices) > 1 else ():
         require_sendable(own)
     dataset, summaries = survey_all(inputs, caches)
@@ -129,6 +130,24 @@ def extract(
 
     extracted, faults = fill_caches(dataset, caches, devices, execution)
     return [replace(each, extracted=extracted[root], faults=faults) for root, each in summaries.items()]
+
+
+def _extract_labels(
+    inputs: Inputs, named: Mapping[Path, Settings], execution: Execution, dry_run: bool
+) -> list[Summary]:
+    (root, settings), *others = named.items()
+    if others:
+        raise EgocacheError("a cache of features holds the labels too, so extract labels_only in a call of its own")
+    if execution.shard != (0, 1):
+        raise EgocacheError("--labels-only runs no model and writes every recording, so leave out --shard")
+    # A cache that has features gets its labels updated, and goes on with the recordings that have media.
+    dataset = read_dataset(inputs, labels_only=not streams_at(root))
+    summary = _survey(lambda: dataset, settings, root)
+    if dry_run or not dataset.recordings:
+        return [summary]
+    from egocache.extraction.labels_only import write_labels
+
+    return [replace(summary, faults=write_labels(dataset, root, execution.progress))]
 
 
 def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Folder | Sequence[Folder]) -> dict[Path, Settings]:
@@ -173,7 +192,7 @@ def cache_path(inputs: Inputs, settings: Settings, out: str | Path | None) -> Pa
         raise EgocacheError(f"{out}: is a URL. Extract to a folder, and then `egocache copy` the folder there")
     # Of "mine.py:loudness" or "hf:facebook/dinov2-small", the last part is enough.
     models = (re.split("[:/]", model_of(part).replace(":layer=", "-layer"))[-1] for part in by_model(settings))
-    name = "-".join([inputs.name, *models])
+    name = "-".join([inputs.name, *models, *["labels"] * settings.labels_only])
     if settings.adapter is not None:
         name += f"-{Adapter(Path(settings.adapter)).name}"
     return Path(out or Path("caches", name))
@@ -233,7 +252,7 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     labels = {
         each.id: RecordingLabels(each.split, each.group, each.cutoffs, marks.wearer, marks.speech, marks.tracks > 0)
         for each in dataset.recordings
-        if (marks := each.annotations).wearer is not None and marks.speech is not None
+        if (marks := each.annotations).speech is not None
     }
     return Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic, labels)
 

@@ -1,18 +1,15 @@
 """Taking a recording: its lock, what is left to do in it, and its media decoding ahead of the model."""
 
 import itertools
-import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 from egocache import plan
-from egocache.errors import EgocacheError
+from egocache.extraction.opening import open_writer
 from egocache.extraction.passes import ModelWork, Output
-from egocache.features.identity import Grid, can_pool, is_custom, layouts
+from egocache.features.identity import can_pool
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.media.prefetch import Background
@@ -20,9 +17,7 @@ from egocache.media.video import is_large
 from egocache.recordings import Recording
 from egocache.settings import earshot_of, frame_size_of
 from egocache.store.files import Lock
-from egocache.store.folders import DamageError, LocalFolder
-from egocache.store.format import CACHE_FILE, SHARD_BLOCKS, Stream
-from egocache.store.metadata import read_index, read_record
+from egocache.store.format import SHARD_BLOCKS
 from egocache.store.writer import RecordingWriter
 
 
@@ -57,18 +52,6 @@ class Missing:
 
 def shard_blocks(shard: int, recording: Recording) -> range:
     return range(shard * SHARD_BLOCKS, min((shard + 1) * SHARD_BLOCKS, plan.count_blocks(recording.cutoffs)))
-
-
-def _current_streams(root: Path) -> Mapping[str, Stream]:
-    """Another command may add a stream meanwhile. cache.json is long, so it is parsed only when it has changed."""
-    with (root / CACHE_FILE).open("rb") as file:  # NFS may answer from memory about a file that isn't open
-        stat = os.fstat(file.fileno())
-    return _parsed_streams(root.absolute(), (stat.st_ino, stat.st_size, stat.st_ctime_ns))
-
-
-@lru_cache(maxsize=64)
-def _parsed_streams(root: Path, _version: tuple[int, ...]) -> Mapping[str, Stream]:
-    return read_index(LocalFolder(root)).streams
 
 
 @dataclass
@@ -125,15 +108,10 @@ class Claim:
 
     def _gaps_in(self, root: Path) -> list[Gap]:
         outputs = [(n, each) for n, model in enumerate(self.models) for each in model.outputs if each.root == root]
-        streams, wanted = _current_streams(root), [name for _, each in outputs for name in each.settings.streams]
+        wanted = [name for _, each in outputs for name in each.settings.streams]
         maker = next((self.models[n] for n, each in outputs if "visual" in each.settings.streams), None)
-        grid = self._grid(root, streams, maker)
-        arrays = {
-            name: layouts(name, stream.backbone, stream.settings, stream.width, self.recording, grid)
-            for name, stream in streams.items()
-        }
-        writer = RecordingWriter(root, self.recording, streams, arrays, wanted, outputs[0][1].all_streams, grid)
-        from_tokens, gaps = writer.stored().is_finished("visual") and can_pool(streams), []
+        writer = open_writer(root, self.recording, wanted, outputs[0][1].all_streams, maker)
+        from_tokens, gaps = writer.stored().is_finished("visual") and can_pool(writer.streams), []
         for number, output in outputs:
             missing = {name: writer.missing_shards(name) for name in output.settings.streams}
             pool_again = missing.pop("people", []) if from_tokens else []
@@ -142,21 +120,3 @@ class Claim:
             needed, shards = [name for name in missing if missing[name] or mending], set().union(*missing.values())
             gaps.append(Gap(number, output, writer, needed, sorted(shards), pool_again))
         return gaps
-
-    def _grid(self, root: Path, streams: Mapping[str, Stream], maker: ModelWork | None) -> Grid | None:
-        """The grid of a custom encoder's `visual` stream: as measured in its own pass, and else as it was stored."""
-        if not ("visual" in streams and is_custom(streams["visual"].settings) and self.recording.picture):
-            return None
-        record = None
-        with suppress(DamageError):
-            record = read_record(LocalFolder(root), self.recording.id, streams)
-        stored = record["streams"].get("visual", {}).get("grid") if record else None
-        if maker is None:
-            return stored and (stored[0], stored[1])
-        grid = maker.checkpoint.grid(self.recording.picture)
-        if record and stored and record["picture"] == list(self.recording.picture) and tuple(stored) != grid:
-            raise EgocacheError(
-                f"{root}: holds a grid of {stored[0]} x {stored[1]} for {self.recording.id}, and "
-                f"{streams['visual'].backbone} now gives another; choose another folder for the cache"
-            )
-        return grid

@@ -13,6 +13,8 @@ from egocache.store.sources import boxes_id, describe_recording
 
 def find_origin(inputs: Inputs, cache: Cache) -> tuple[Inputs, Dataset]:
     """The inputs with the cache's channel and kind of box, and their recordings."""
+    if not cache.streams:
+        raise EgocacheError(f"{cache.path}: holds only labels, and this needs features; `egocache verify` checks it")
     own = {key: value for stream in cache.streams.values() for key, value in stream.settings.items()}
     # Only the streams that depend on a choice name it. Otherwise it shows in the recordings.
     channels = {recording.channel for recording in cache.recordings.values()}

@@ -13,6 +13,7 @@ from egocache.store.format import Stream
 from egocache.store.metadata import Index, read_index
 from egocache.store.ownership import existing_index, found_at
 from egocache.store.sources import glance_at
+from egocache.wording import some_of
 
 
 def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mapping[str, object]]) -> Index | None:
@@ -58,13 +59,17 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
     return index
 
 
+def streams_at(root: Path) -> Mapping[str, Stream]:
+    """The streams of the cache there, if there is one."""
+    try:
+        return read_index(LocalFolder(root)).streams if (root / format.CACHE_FILE).is_file() else {}
+    except DamageError:
+        return {}
+
+
 def begun_streams(root: Path, backbone: str, streams: Collection[str]) -> list[Stream]:
     """Those of these streams that a cache there began with this model."""
-    try:
-        begun = read_index(LocalFolder(root)).streams if (root / format.CACHE_FILE).is_file() else {}
-    except DamageError:
-        return []
-    return [stream for name, stream in begun.items() if name in streams and stream.backbone == backbone]
+    return [stream for name, stream in streams_at(root).items() if name in streams and stream.backbone == backbone]
 
 
 def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) -> None:
@@ -79,7 +84,7 @@ def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) ->
         if old is None:
             _check_orphans(LocalFolder(root), new)
         elif left := sorted(set(old.expected) - set(inputs)):
-            log.warning(f"no longer in the input, so taken off the cache's list (the files stay): {', '.join(left)}")
+            log.warning(f"no longer in the input, so taken off the cache's list (the files stay): {some_of(left)}")
         if new != old:
             LocalFolder(root).write(format.CACHE_FILE, new.encode())
 

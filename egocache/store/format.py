@@ -1,4 +1,4 @@
-"""Format version 1. Everything here is a promise to stored caches: see docs/formats.md."""
+"""Format versions 1 and 2. Everything here is a promise to stored caches: see docs/formats.md."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from egocache import plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the latest. A file is written in the earliest that can hold it.
 STREAMS = ("global", "audio", "visual", "people")
 CACHE_FILE, RECORDING_FILE = "cache.json", "recording.json"
 FEATURES, SPEECH_FILE, BOXES_FILE = "features.zarr", "speech.parquet", "boxes.parquet"
@@ -152,5 +152,6 @@ def digest(value: Any) -> str:
 
 def encode_json(content: Mapping[str, Any]) -> bytes:
     """The two JSON files vouch for all the others, so each carries its own checksum."""
-    content = {"format_version": FORMAT_VERSION, **content}
+    unworn = content.get("speech_id") is not None and content.get("wearer") is None
+    content = {"format_version": 2 if unworn or content.get("streams") == {} else 1, **content}
     return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()

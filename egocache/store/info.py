@@ -13,7 +13,7 @@ from egocache.store.format import Stream
 from egocache.store.reader import Cache, CachedRecording
 from egocache.wording import counted, format_size
 
-SHARES = "{wearer:9.1%}{others:9.1%}{background:12.1%}"
+SHARES = {"wearer": 9, "others": 9, "background": 12}  # the width of each column
 HASHES = ("weights", "code", "adapter_saw")  # too long for the table of streams
 NOT_AUDITED = {
     "skipped": "NOT AUDITED in {}, which were extracted without it",
@@ -35,7 +35,7 @@ def facts(cache: Cache) -> dict[str, Any]:
         "splits": {split: _amounts(own) | {"boxes": _tracks(own)} for split, own in splits.items() if own},
         "recordings": [
             {"id": each.id, "split": each.split, "group": each.group, "cutoffs": each.cutoffs}
-            | {"labelled": each.wearer is not None, "pooling": each.pooling, "finished": each.id not in unfinished}
+            | {"labelled": each.labelled, "pooling": each.pooling, "finished": each.id not in unfinished}
             for each in recordings
         ],
     }
@@ -58,7 +58,10 @@ def describe(cache: Cache, recordings: bool = False) -> str:
     if "people" in cache.streams and (whole := sum(each["pooling"] == "whole-frame" for each in known["recordings"])):
         lines.append(f"pooling   whole frames in {counted(whole, 'recording')}, which had no box file")
 
-    lines += ["", f"{'stream':8}{'id':34}{'width':7}settings"]
+    if unworn := sum(each.labelled and each.wearer is None for each in cache.recordings.values()):
+        lines.append(f"wearer    none in {counted(unworn, 'recording')}, so fit heads with --wearer each")
+
+    lines += ["", f"{'stream':8}{'id':34}{'width':7}settings" if streams else "It holds labels only, and no features."]
     for stream in streams:
         hidden = (*HASHES, *["frame_tokens"] * is_custom(stream.settings))  # it has no effect on a custom encoder
         given = {key: value for key, value in stream.settings.items() if key not in hidden}
@@ -67,7 +70,7 @@ def describe(cache: Cache, recordings: bool = False) -> str:
 
     lines += ["", f"{'split':8}recordings    cutoffs    hours   wearer   others  background"]
     for split, own in known["splits"].items():
-        shares = SHARES.format(**own["speech"]) if own["speech"] else "   unlabelled"
+        shares = _shares_row(own["speech"]) if own["speech"] else "   unlabelled"
         lines.append(f"{split:8}{own['recordings']:10}{own['cutoffs']:11,}{own['hours']:9.2f}{shares}")
     lines += ["", f"{'split':8}with boxes   coverage   people a frame   fragments a track   offscreen speech"]
     lines += (f"{split:8}{_boxes_row(own['boxes'])}" for split, own in known["splits"].items())
@@ -81,6 +84,10 @@ def _made_by(stream: Stream) -> str:
         return f"function  {stream.backbone}, whose source has the SHA-256 {stream.settings['code']!s:.16}"
     warning = ": RANDOM WEIGHTS, so scores mean nothing" * stream.random_weights
     return f"weights   {stream.backbone}, from {stream.source}{warning}"
+
+
+def _shares_row(shares: dict[str, float | None]) -> str:
+    return "".join(("-" if shares[name] is None else f"{shares[name]:.1%}").rjust(SHARES[name]) for name in SHARES)
 
 
 def _boxes_row(boxes: dict[str, Any] | None) -> str:
@@ -146,16 +153,20 @@ def _tracks(recordings: list[CachedRecording]) -> dict[str, Any] | None:
 def _amounts(recordings: list[CachedRecording]) -> dict[str, Any]:
     """How long the recordings are, and the share of the labelled time that each class of speech takes."""
     cutoffs = sum(recording.cutoffs for recording in recordings)
-    total = wearer = others = anyone = 0
-    for recording in (recording for recording in recordings if recording.wearer is not None):
+    total = worn = wearer = others = anyone = 0
+    for recording in (recording for recording in recordings if recording.labelled):
         length = recording.cutoffs * MICROSECONDS // STEPS_PER_SECOND
         spans = [
             (said.person == recording.wearer, (said.start_us, min(said.end_us, length))) for said in recording.speech()
         ]
-        total += length
+        total, worn = total + length, worn + length * (recording.wearer is not None)
         wearer += covered(span for own, span in spans if own)
         others += covered(span for own, span in spans if not own)
         anyone += covered(span for _, span in spans)
-    shares = {"wearer": wearer / total, "others": others / total, "background": 1 - anyone / total} if total else None
+    shares = (
+        {"wearer": wearer / worn if worn else None, "others": others / total, "background": 1 - anyone / total}
+        if total
+        else None
+    )
     hours = cutoffs / STEPS_PER_SECOND / 3600
     return {"recordings": len(recordings), "cutoffs": cutoffs, "hours": hours, "speech": shares}

@@ -135,10 +135,11 @@ def _read_json(folder: Folder, name: str) -> Record | None:
         if len(data) > MAX_JSON_BYTES:
             raise Malformed(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
         content = parse_json(data)
-        if (version := entry(content, "format_version", int)) != format.FORMAT_VERSION:
+        if (version := entry(content, "format_version", int)) not in range(1, format.FORMAT_VERSION + 1):
             within("its format", version, 1, 10**6)
             raise EgocacheError(
-                f"{folder / name}: is in format {version}, and this egocache reads {format.FORMAT_VERSION}; upgrade it"
+                f"{folder / name}: is in format {version}, and this egocache reads up to {format.FORMAT_VERSION}; "
+                "upgrade it"
             )
         if content.pop("checksum", None) != format.digest(content):
             raise DamageError(folder / name, "was altered: its checksum doesn't match")
@@ -153,7 +154,7 @@ def read_index(root: Folder) -> Index:
     with well_formed(root / format.CACHE_FILE):
         listed = entry(content, "streams", dict[str, dict])
         streams = {name: typed(fields | {"name": name}, Stream) for name, fields in listed.items()}
-        if not streams or not all(map(NAME.fullmatch, streams)):
+        if not all(map(NAME.fullmatch, streams)):
             raise Malformed(f"its streams are {list(streams)}")
         for stream in streams.values():
             within("a stream's width", stream.width, 1, MAX_WIDTH)
@@ -239,23 +240,28 @@ def stream_files(record: Record, stream: str) -> list[str]:
     ]
 
 
+def is_labelled(record: Record) -> bool:
+    return record["wearer"] is not None or record["speech_id"] is not None
+
+
 def label_files(record: Record) -> list[str]:
-    present = {format.SPEECH_FILE: record["wearer"] is not None, format.BOXES_FILE: record["pooling"] == "boxes"}
+    present = {format.SPEECH_FILE: is_labelled(record), format.BOXES_FILE: record["pooling"] == "boxes"}
     return [name for name in present if present[name]]
 
 
-def is_finished(record: Record | None, stream: str) -> bool:
-    return (
-        record is not None
-        and stream in record["streams"]
-        and record["files"].keys() >= {format.GROUP_FILE, *label_files(record), *stream_files(record, stream)}
-    )
+def is_finished(record: Record | None, stream: str | None = None) -> bool:
+    """Whether the labels are all written, and the stream too if one is named."""
+    if record is None or (stream is not None and stream not in record["streams"]):
+        return False
+    features = [] if stream is None else stream_files(record, stream)
+    return record["files"].keys() >= {format.GROUP_FILE, *label_files(record), *features}
 
 
 def group_metadata(arrays: Mapping[str, Any]) -> Record:
     """The group's zarr.json, which repeats each array's."""
     consolidated = {"kind": "inline", "must_understand": False, "metadata": dict(arrays)}
-    return {"zarr_format": 3, "node_type": "group", "attributes": {}, "consolidated_metadata": consolidated}
+    attributes = {} if arrays else {"egocache": "labels only"}  # with no array, nothing else shows that it is ours
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes, "consolidated_metadata": consolidated}
 
 
 def differences(first: Record, second: Record, fields: Iterable[str] = DESCRIPTION) -> str:

@@ -13,9 +13,12 @@ from egocache.store.metadata import Index, Record
 from egocache.validation import Malformed, parse_json
 
 # Any of these marks a file as ours even when it is cut short or edited: the opening of our two JSON files, a key
-# that both have, and the dimensions of `slots` in the Zarr metadata.
-SIGNATURE = re.compile(rb'^\{\n "format_version": 1,\n "(origin|id)"|"inputs_id": ?"[0-9a-f]{32}"|"time",\s*"recent"')
-FIRST_FILE = format.metadata_file("slots")  # `copy` begins a recording with it, and writes the record last
+# that both have, the dimensions of `slots` in the Zarr metadata, and the attribute of a group with no arrays.
+SIGNATURE = re.compile(
+    rb'^\{\n "format_version": [12],\n "(origin|id)"|"inputs_id": ?"[0-9a-f]{32}"|"time",\s*"recent"'
+    rb'|"egocache": "labels only"'
+)
+FIRST_FILES = format.metadata_file("slots"), format.GROUP_FILE  # `copy` begins with one, and writes the record last
 
 
 def existing_index(root: Folder) -> Index | None:
@@ -38,7 +41,7 @@ def recording_folders(root: Folder) -> list[Folder]:
 
 
 def is_our_recording(folder: Folder) -> bool:
-    witnesses = (format.RECORDING_FILE, FIRST_FILE, format.GROUP_FILE)
+    witnesses = (format.RECORDING_FILE, *FIRST_FILES)
     return any(SIGNATURE.search(folder.read(name, metadata.MAX_JSON_BYTES) or b"") for name in witnesses)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from egocache import plan
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Speech
 from egocache.store import format, metadata
@@ -41,7 +42,8 @@ class CachedRecording:
         self.media_id: str = record["media_id"]  # equal where the source files and their placing are
         self.channel: int | None = record["channel"]  # from 1; None: the mean
         self.boxes_id: str | None = record["boxes_id"]  # equal where the boxes are
-        self.wearer: int | None = record["wearer"]  # None: unlabelled
+        self.wearer: int | None = record["wearer"]  # None: unlabelled, or nobody wore the device
+        self.labelled: bool = metadata.is_labelled(record)  # its speech is known
         self.pooling: str | None = record["pooling"]  # "boxes", "whole-frame", or None without video
 
     @property
@@ -59,7 +61,8 @@ class CachedRecording:
         entries = (entry for name, entry in self._record["streams"].items() if name in self._streams)
         return frozenset(str(each.get("audit", "unrecorded")) for entry in entries for each in entry["provenance"])
 
-    def is_finished(self, stream: str) -> bool:
+    def is_finished(self, stream: str | None = None) -> bool:
+        """Whether its labels are written and up to date, and that stream too if one is named."""
         return self._current and metadata.is_finished(self._record, stream)
 
     def shape(self, array: str) -> tuple[int, ...]:
@@ -87,8 +90,8 @@ class CachedRecording:
                 metadata.check_listed(self._folder, self._record, opened.file(shard))
 
     def speech(self) -> tuple[Speech, ...]:
-        """Who spoke when. An unlabelled recording, whose `wearer` is None, has none."""
-        if self.wearer is None:
+        """Who spoke when. A recording that is not `labelled` has none."""
+        if not self.labelled:
             return ()
         return tuple(
             Speech(**row | {"addressees": None if row["addressees"] is None else tuple(row["addressees"])})
@@ -114,6 +117,10 @@ class CachedRecording:
         if (boxes := self.boxes()) is None:
             return None
         return sightings(boxes, self._record["picture"], self.cutoffs)
+
+    def latest_slots(self) -> np.ndarray:
+        """The last frame slot that each cutoff may see. Unlike the array `slots`, it needs no stream."""
+        return np.array([plan.count_slots(cutoff) - 1 for cutoff in range(1, self.cutoffs + 1)], np.int32)
 
     def _table(self, name: str, schema: pa.Schema, limit: int) -> pa.Table:
         data = metadata.read_listed(self._folder, self._record, name)
@@ -185,9 +192,9 @@ class Cache:
     recordings: Mapping[str, CachedRecording]  # those that have been started, by id
 
     def unfinished(self, streams: Iterable[str] | None = None) -> tuple[str, ...]:
-        """The ids of the recordings that lack part of the streams (default: all of the cache's)."""
-        streams = list(self.streams if streams is None else streams)
-        finished = {name for name, each in self.recordings.items() if all(map(each.is_finished, streams))}
+        """The ids of the recordings that lack their labels, or part of the streams (default: all of the cache's)."""
+        parts = [None, *(self.streams if streams is None else streams)]
+        finished = {name for name, each in self.recordings.items() if all(map(each.is_finished, parts))}
         return tuple(name for name in self.expected if name not in finished)
 
 

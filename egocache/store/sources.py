@@ -2,7 +2,6 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,7 @@ def glance_at(recording: Recording) -> dict[str, Any]:
         "channel": recording.channel,
         "picture": recording.picture and list(recording.picture),
         "wearer": recording.annotations.wearer,
-        "speech_id": None if speech is None else format.digest(list(map(astuple, speech))),
+        "speech_id": None if speech is None else format.digest([list(vars(said).values()) for said in speech]),
         "boxes_id": boxes_id(recording),
         "pooling": None if not recording.video else "whole-frame" if boxes is None else "boxes",
     }

@@ -40,6 +40,8 @@ def copy(
     """Copy a cache, or some streams and splits of it, as a cache in its own right. Run it again to resume or mend."""
     origin = SourceCache.open(source)
     index = origin.index
+    if streams is not None and not (index.streams or index.unknown):
+        raise EgocacheError(f"{origin.root}: holds only labels, so leave out --streams")
     for flag, given, known in (("streams", streams, [*index.streams, *index.unknown]), ("split", splits, SPLITS)):
         if given is not None and (not given or set(given) - set(known)):
             raise EgocacheError(f"--{flag} {','.join(given)}: choose from {', '.join(known)}")
@@ -51,7 +53,7 @@ def copy(
     if not index.expected:
         raise EgocacheError(f"{origin.root}: has no recording in {' or '.join(splits or ())}")
     for name in index.expected:
-        if not all(metadata.is_finished(origin.records.get(name), stream) for stream in kept):
+        if not all(metadata.is_finished(origin.records.get(name), stream) for stream in (None, *kept)):
             raise EgocacheError(f"{origin.root}: is unfinished or damaged in {name}; `egocache verify` says more")
     return _assemble([origin], index, destination, progress)
 
@@ -145,10 +147,11 @@ def _assemble_recording(origins: Sequence[SourceCache], index: Index, name: str,
         if finished := [origin for origin in holders if metadata.is_finished(origin.records.get(name), stream)]:
             # We can't tell when a later release's stream is finished, so the fullest one is taken.
             giver[stream] = max(finished, key=lambda origin: len(metadata.stream_files(origin.records[name], stream)))
-    if not giver:
+    whole = [origin for origin in origins if metadata.is_finished(origin.records.get(name))]
+    labels_alone = [origin for origin in whole if not origin.records[name]["streams"]]
+    if (first := next(iter([*giver.values(), *labels_alone]), None)) is None:
         return
-    first = next(iter(giver.values()))
-    source_of = dict.fromkeys(metadata.label_files(first.records[name]), first)
+    source_of = dict.fromkeys(metadata.label_files(first.records[name]) + [format.GROUP_FILE] * (not giver), first)
     for stream, origin in reversed(giver.items()):
         source_of |= dict.fromkeys(metadata.stream_files(origin.records[name], stream), origin)
     record: Record = first.records[name] | {
@@ -162,7 +165,7 @@ def _assemble_recording(origins: Sequence[SourceCache], index: Index, name: str,
         raise EgocacheError(f"{folder}: is there already, and differs in its {differing}; choose a new folder")
     ownership.check_replaceable(folder, there, record)
 
-    for file in sorted(source_of, key=lambda file: file != ownership.FIRST_FILE):
+    for file in sorted(source_of, key=lambda file: file not in ownership.FIRST_FILES):
         if metadata.damage_to(folder, record, file):
             source = metadata.recording_folder(source_of[file].root, name)
             folder.write(file, metadata.read_listed(source, record, file))

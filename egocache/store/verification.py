@@ -40,6 +40,8 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
             folder.write(format.SUSPECT_MARK, b"")
     if unfinished := [stream for stream in index.streams if not metadata.is_finished(record, stream)]:
         problems.append(f"{folder}: is unfinished in {', '.join(unfinished)}")
+    elif not metadata.is_finished(record):
+        problems.append(f"{folder}: is unfinished in its labels")
     elif not index.is_current(record):
         problems.append(f"{folder}: is out of date: its inputs changed, or could not be read, at the last extraction")
     if problems:

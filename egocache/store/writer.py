@@ -4,7 +4,6 @@ import copy
 import json
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,7 @@ class RecordingWriter:
         `wanted` are those to begin if absent, and `remade` any others that the same command makes in another pass.
         A custom encoder's `grid` is recorded, so that a later command can add a stream without running that encoder.
         """
-        self.recording, self._streams = recording, streams
+        self.recording, self.streams = recording, streams
         self._folder = root / "recordings" / format.folder_name(recording.id)
         self._folder.mkdir(parents=True, exist_ok=True)
         folder, damage = LocalFolder(self._folder), None
@@ -75,7 +74,7 @@ class RecordingWriter:
         record["files"] = self._sound_files(old, kept, foreign)
 
         ownership.check_replaceable(folder, self._committed, record)
-        if stale and (self._committed or ownership.is_our_recording(folder)):
+        if stale and (old["streams"] if self._committed else ownership.is_our_recording(folder)):
             self._check_loss(root, stale, cause, {*wanted, *remade})
         foreign_metadata = array_metadata(folder, old, foreign)
 
@@ -198,7 +197,7 @@ class RecordingWriter:
     def _write_annotations(self) -> None:
         speech, boxes = self.recording.annotations.speech, self.recording.annotations.boxes
         if speech is not None and format.SPEECH_FILE not in self._record["files"]:
-            self._write_table(format.SPEECH_FILE, pa.Table.from_pylist(list(map(asdict, speech)), format.SPEECH_SCHEMA))
+            self._write_table(format.SPEECH_FILE, pa.Table.from_pylist(list(map(vars, speech)), format.SPEECH_SCHEMA))
         if boxes is not None and format.BOXES_FILE not in self._record["files"]:
             self._write_table(format.BOXES_FILE, pa.table({name: boxes[name] for name in format.BOXES_SCHEMA.names}))
 
@@ -218,7 +217,7 @@ class RecordingWriter:
         return path.is_file() and path.stat().st_size == record["files"][name]["size"]
 
     def stored(self) -> CachedRecording:
-        return CachedRecording(LocalFolder(self._folder), self._record, self._streams)
+        return CachedRecording(LocalFolder(self._folder), self._record, self.streams)
 
     def _commit(self) -> None:
         if self._record != self._committed:

@@ -116,7 +116,7 @@ def test_a_damaged_shard_is_never_returned_as_data(cache_copy, spoil, cause):
         (
             "cache.json",
             '"format_version": 1',
-            '"format_version": 2',
+            '"format_version": 3',
             "is in format 2, and this egocache reads 1; upgrade",
         ),
         ("cache.json", "{", "[", "is damaged"),

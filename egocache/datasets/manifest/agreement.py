@@ -77,7 +77,7 @@ def _place_times(
     none_fits = bool(len(spans)) and ((starts >= length) | (ends < 0)).all()
     if astray.any() or none_fits:
         found = f"the times in {path} run from {starts.min():,.1f} to {ends.max():,.1f} s"
-        found += f", but the media lasts {length:,.1f} s"
+        found += f", but the {_what_lasts(media)} lasts {length:,.1f} s"
         if none_fits or (astray.mean() > 0.5 and not stated):
             cause = _likely_cause(
                 column, spans / MICROSECONDS, media, guess=not (has_unit or stated), excerpt=not none_fits
@@ -86,6 +86,10 @@ def _place_times(
         if not stated or unit != "seconds":
             log.warning(f"{row.where}: {found}")
     return spans.round().astype(np.int64)
+
+
+def _what_lasts(media: Recording) -> str:
+    return "media" if media.has_media else "recording, by its `length`,"
 
 
 def _likely_cause(column: str, times: np.ndarray, media: Recording, guess: bool, excerpt: bool) -> str:
@@ -112,7 +116,7 @@ def _note_early_end(path: Table, last_us: int, media: Recording) -> None:
     last, length = last_us / MICROSECONDS, float(media.duration)
     if last < min(EARLY_END * length, length - OVERRUN_SECONDS):
         log.warning(
-            f"{path}: ends at {last:,.1f} s, and the media goes on to {length:,.1f} s. "
+            f"{path}: ends at {last:,.1f} s, and the {_what_lasts(media)} goes on to {length:,.1f} s. "
             "Are its times in another unit, or does it cover only a part?"
         )
 

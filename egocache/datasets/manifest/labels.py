@@ -130,7 +130,7 @@ def _read_speech(path: Table) -> dict[str, list[Utterance]]:
     if path.suffix.lower() not in (".rttm", *TABLES):
         raise EgocacheError(f"{path}: speech labels must be an .rttm, .TextGrid, .eaf or .csv file")
     by_recording: dict[str, list[Utterance]] = {}
-    rows = _rttm_rows(path) if isinstance(path, Path) and path.suffix.lower() == ".rttm" else _table_rows(path)
+    rows = rttm_rows(path) if isinstance(path, Path) and path.suffix.lower() == ".rttm" else _table_rows(path)
     for recording, said in rows:
         by_recording.setdefault(recording, []).append(said)
     if unknown := sum(said.speaker is None for speech in by_recording.values() for said in speech):
@@ -157,7 +157,7 @@ def _table_rows(path: Table) -> Iterator[tuple[str, Utterance]]:
         yield recording, Utterance(speaker or None, start, end)
 
 
-def _rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
+def rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
     for number, line in enumerate(read_text(path).splitlines(), 1):
         fields, where = line.split(), f"{path}, line {number}"
         if not fields or fields[0].startswith((";", "#")) or fields[0].upper() in OTHER_RTTM_ROWS:

@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,9 +14,20 @@ from typing import NamedTuple
 
 from egocache.datasets.manifest.agreement import place_boxes, place_speech
 from egocache.datasets.manifest.labels import LabelFiles, SpeechInFile
-from egocache.datasets.text import FILE_NAME, Row, Table, as_name, as_person, as_printable, parse_number, read_table
+from egocache.datasets.text import (
+    FILE_NAME,
+    NUMBER,
+    Row,
+    Table,
+    as_name,
+    as_person,
+    as_printable,
+    parse_number,
+    read_table,
+)
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import probe_audio, require_audio, require_video
+from egocache.plan import MICROSECONDS
 from egocache.recordings import (
     SPLITS,
     Annotations,
@@ -27,15 +39,17 @@ from egocache.recordings import (
     VideoSource,
     align,
     anonymise,
+    check_cutoffs,
 )
 from egocache.store.metadata import MAX_NAME
 from egocache.wording import FOLDERS, explain_path, is_media
 
 MEDIA = ("video", "audio")
 COLUMNS = (
-    *("id", *MEDIA, "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
+    *("id", *MEDIA, "length", "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
     *("label_unit", "box_time_unit", "box_unit"),
 )
+FILE_OR_LENGTH = re.compile(f"{FILE_NAME.pattern}|{NUMBER.pattern}", re.IGNORECASE)
 MAX_ID_LENGTH = 200
 MAX_ROWS, MAX_FILES = 100_000, 1000
 _is_file = os.path.isfile  # Path's raises on a name that is too long
@@ -43,13 +57,13 @@ LIST_SEPARATORS = "|\n;,"  # the first that a cell holds is the one
 SAME_START = Fraction(1, 10)  # an encoder's delay is less
 
 
-def read_manifest(path: Path, channel: int | None) -> Dataset:
+def read_manifest(path: Path, channel: int | None, labels_only: bool = False) -> Dataset:
     if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
         raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
-    return read_rows(path, read_table(path, [MEDIA], FILE_NAME), path.parent, channel)
+    return read_rows(path, read_table(path, [(*MEDIA, "length")], FILE_OR_LENGTH), path.parent, channel, labels_only)
 
 
-def read_rows(path: Path | str, listed: Iterable[Row], folder: Path, channel: int | None) -> Dataset:
+def read_rows(path: Path | str, listed: Iterable[Row], folder: Path, channel: int | None, labels_only: bool) -> Dataset:
     """The recordings in a manifest's rows, whose files are relative to `folder`. `path` names them in messages."""
     rows = list(itertools.islice(listed, MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
@@ -61,11 +75,14 @@ def read_rows(path: Path | str, listed: Iterable[Row], folder: Path, channel: in
         log.warning(f"{path}: column {column!r} is not used" + (f"; did you mean {close[0]!r}?" if close else ""))
     dataset = Dataset("manifest", None, channel=channel)
     seen, label_files = dict[str, Row](), LabelFiles()
+    worn = any(row.get("wearer") for row in rows)  # then an empty cell is more likely a slip than a choice
     for row in rows:
         name = _recording_id(row, folder)
         if (other := seen.setdefault(name.casefold(), row)) is not row:
             raise EgocacheError(f"{row.where}: the id {name!r} is taken by {other.where}; give each row its own id")
-        dataset.add(name, partial(_read_row, row, folder, name, channel, label_files))
+        dataset.add(name, partial(_read_row, row, folder, name, channel, label_files, labels_only, worn))
+    if not worn and any(each.annotations.speech is not None for each in dataset.recordings):
+        log.warning(f"{path}: names no wearer, so fit heads with --wearer each, or add a wearer column")
     tested = {recording.group for recording in dataset.recordings if recording.split == "test"}
     for recording in dataset.recordings:
         if recording.split != "test" and recording.group in tested:
@@ -113,14 +130,16 @@ def _tables(row: Row, column: str, folder: Path) -> list[Table]:
 
 def _first_media(row: Row, folder: Path) -> list[Path]:
     """The first file of each column. They name the recording, and labels count from their start."""
-    if not (paths := [path for column in MEDIA for path in _paths(row, column, folder)[:1]]):
-        raise EgocacheError(f"{row.where}: names neither a video nor an audio file")
+    if not (paths := [path for column in MEDIA for path in _paths(row, column, folder)[:1]]) and not row.get("length"):
+        raise EgocacheError(f"{row.where}: names neither a video nor an audio file, and gives no length in their place")
     return paths
 
 
 def _recording_id(row: Row, folder: Path) -> str:
-    stem = _first_media(row, folder)[0].stem
-    name = as_name(given) if (given := row.get("id") or stem).isprintable() else as_printable(given)
+    files = _first_media(row, folder) or _paths(row, "labels", folder)
+    if not (given := row.get("id") or (files and files[0].stem)):
+        raise EgocacheError(f"{row.where}: names no file to call the recording after, so give it an id")
+    name = as_name(given) if given.isprintable() else as_printable(given)
     if len(name) > MAX_ID_LENGTH or "/" in name or "\\" in name or not name.strip("."):
         raise EgocacheError(f"{row.where}: {name[:50]!r} can't be an id: use a short printable name, not a path")
     return name
@@ -135,7 +154,9 @@ def _counted_from_one(row: Row, column: str) -> int | None:
     return int(number)
 
 
-def _read_row(row: Row, folder: Path, name: str, channel: int | None, label_files: LabelFiles) -> Recording:
+def _read_row(
+    row: Row, folder: Path, name: str, channel: int | None, label_files: LabelFiles, labels_only: bool, worn: bool
+) -> Recording:
     split, group = row.get("split").casefold() or "train", as_printable(row.get("group")) or name
     if split not in SPLITS:
         raise EgocacheError(f"{row.where}: split is {row.get('split')!r}; choose from {', '.join(SPLITS)}")
@@ -145,19 +166,28 @@ def _read_row(row: Row, folder: Path, name: str, channel: int | None, label_file
     first, wearer = _first_media(row, folder), as_person(row.get("wearer"))
     names = [name, *(path.stem for path in first), *(path.name for path in first)]
     # These are read before the media, so that a mistake in them stops the run even where the media is bad.
-    said = _read_speech(row, label_files, _tables(row, "labels", folder), names, first)
+    said = _read_speech(row, label_files, _tables(row, "labels", folder), names, first, worn)
     box_files = _tables(row, "boxes", folder)
     if box_files and (len(box_files) > 1 or not row.get("video")):
         raise EgocacheError(f"{row.where}: boxes must be one file, and need a video")
     sighted = label_files.boxes(box_files[0], names) if box_files else None
 
-    timeline = place_files(_files(row, "video", folder), _files(row, "audio", folder), track)
+    present = all(_is_file(path) for column in MEDIA for path in _paths(row, column, folder))
+    if not first or (labels_only and row.get("length") and not present and not sighted):
+        timeline = PlacedMedia(_stated_length(row), (), ())
+    else:
+        timeline = place_files(_files(row, "video", folder), _files(row, "audio", folder), track)
     media = Recording(name, split, group, *timeline, channel, Annotations())
     speech = place_speech(row, said, names, media) if said else None
     boxes = place_boxes(row, sighted, names, media) if sighted else None
-    annotations = anonymise(speech, wearer, boxes, sighted.path if sighted else folder)
+    annotations = anonymise(speech, wearer or None, boxes, sighted.path if sighted else folder)
     _note_twins(row, annotations.names)
     return replace(media, annotations=annotations)
+
+
+def _stated_length(row: Row) -> Fraction:
+    check_cutoffs(row.where, length := Fraction(row.microseconds("length"), MICROSECONDS))
+    return length
 
 
 def _note_twins(row: Row, people: Sequence[str]) -> None:
@@ -168,14 +198,14 @@ def _note_twins(row: Row, people: Sequence[str]) -> None:
 
 
 def _read_speech(
-    row: Row, files: LabelFiles, paths: list[Table], names: list[str], media: list[Path]
+    row: Row, files: LabelFiles, paths: list[Table], names: list[str], media: list[Path], worn: bool
 ) -> list[SpeechInFile]:
     if not paths:
         return []
     tiers = row.lists.get("tiers") or _split(row.get("tiers"))
     said, speakers = files.speech(paths, names, media, list(map(as_name, tiers)))
     wearer = as_person(row.get("wearer"))
-    if wearer not in speakers and (any(file.speech for file in said) or speakers or not wearer):
+    if worn and wearer not in speakers and (any(file.speech for file in said) or speakers or not wearer):
         raise EgocacheError(
             f"{row.where}: the wearer is {repr(wearer) if wearer else 'not given'}, "
             f"but the speakers in {', '.join(map(str, paths))} are: {', '.join(speakers)}"

@@ -1,0 +1,96 @@
+"""The AMI meetings in their standard split, from a clone of pyannote/AMI-diarization-setup. They have no wearer."""
+
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+
+from egocache.datasets.manifest.labels import rttm_rows
+from egocache.datasets.text import as_printable, parse_microseconds, read_text
+from egocache.errors import EgocacheError, log
+from egocache.media.probe import require_audio
+from egocache.plan import MICROSECONDS
+from egocache.recordings import SPLITS, AudioSource, Dataset, MediaError, Recording, align, anonymise, check_cutoffs
+from egocache.wording import explain_path
+
+LICENCE = (
+    "CC BY 4.0, from the AMI Meeting Corpus (Carletta et al. 2005). The word labels and the split come through "
+    "pyannote/AMI-diarization-setup (Apache-2.0; Landini et al. 2022)"
+)
+CLONE = "AMI-diarization-setup"
+SOUND_FOLDERS = ("amicorpus", "pyannote/amicorpus")  # the download script writes wherever it is run
+MAX_SHORTFALL = 1  # seconds by which a meeting's sound may end before its UEM does
+
+
+def read_ami(root: Path, channel: int | None, boxes: str | None, sound: bool = True) -> Dataset:
+    if boxes is not None:
+        raise EgocacheError(f"--boxes {boxes}: AMI has no boxes; leave the option out")
+    root = root / CLONE if (root / CLONE).is_dir() else root
+    if not (root / "lists").is_dir():
+        raise EgocacheError(
+            f"{root}: no AMI here, since there is no lists folder. {explain_path(root)}.\n"
+            f"Run `git clone https://github.com/pyannote/{CLONE}`, and give that folder as --root or in AMI_ROOT"
+        )
+    dataset = Dataset("ami", LICENCE, channel=channel, sound_at=f"{root / _sound_file(SOUND_FOLDERS[0], 'ID')}")
+    for name, split in sorted(_meetings(root).items()):
+        files = (root / _sound_file(folder, name) for folder in SOUND_FOLDERS if sound)
+        dataset.add(name, partial(_read_meeting, root, name, split, next(filter(Path.is_file, files), None), channel))
+    log.warning(
+        "AMI has no wearer, so fit heads with --wearer each. Each meeting is a group, but the meetings of a series "
+        "(such as ES2002a to ES2002d) share their speakers, so intervals and folds are somewhat optimistic"
+    )
+    return dataset
+
+
+def _sound_file(folder: str, name: str) -> Path:
+    return Path(folder, name, "audio", f"{name}.Mix-Headset.wav")
+
+
+def _lines(path: Path) -> list[tuple[str, list[str]]]:
+    """Where each line is, and its fields. Blank lines and comments are left out."""
+    lines = enumerate(map(str.split, read_text(path).splitlines()), 1)
+    return [(f"{path}, line {number}", fields) for number, fields in lines if fields and fields[0][0] not in ";#"]
+
+
+def _meetings(root: Path) -> dict[str, str]:
+    """The split of each meeting."""
+    splits: dict[str, str] = {}
+    for split in SPLITS:
+        for where, fields in _lines(root / "lists" / f"{split}.meetings.txt"):
+            if len(fields) > 1 or not (name := as_printable(fields[0])).isalnum() or len(name) > 100:
+                raise EgocacheError(f"{where}: is not the name of one meeting, such as ES2002a")
+            if splits.setdefault(name, split) != split:
+                raise EgocacheError(f"{where}: {name} is in both {splits[name]} and {split}")
+    if not splits:
+        raise EgocacheError(f"{root / 'lists'}: lists no meeting")
+    return splits
+
+
+def _length(path: Path, name: str) -> Fraction:
+    """A UEM file gives the stretches that were labelled. AMI's each give the whole meeting."""
+    lines = _lines(path)
+    if len(lines) != 1 or len(lines[0][1]) != 4 or as_printable(lines[0][1][0]) != name:
+        raise EgocacheError(f"{path}: must hold one line for the whole meeting, such as `{name} 1 0.000 1113.845`")
+    ((where, (*_, start, end)),) = lines
+    if parse_microseconds(start, "the start", where):
+        raise EgocacheError(f"{where}: starts at {start} s, and a meeting must be labelled from 0")
+    check_cutoffs(path, length := Fraction(parse_microseconds(end, "the end", where), MICROSECONDS))
+    return length
+
+
+def _read_meeting(root: Path, name: str, split: str, sound: Path | None, channel: int | None) -> Recording:
+    length = _length(root / "uems" / split / f"{name}.uem", name)
+    rows = list(rttm_rows(path := root / "only_words" / "rttms" / split / f"{name}.rttm"))
+    if (named := {meeting for meeting, _ in rows}) != {name}:
+        found = f"holds the speech of {min(named - {name})}" if named else "holds no speech"
+        raise EgocacheError(f"{path}: {found}, and should hold that of {name}; restore it with `git checkout`")
+    annotations = anonymise((said for _, said in rows), None, None, path)
+    return Recording(name, split, name, length, (_sound(sound, length),) if sound else (), (), channel, annotations)
+
+
+def _sound(path: Path, length: Fraction) -> AudioSource:
+    """The UEM sets the length even here, so that a meeting has the same cutoffs with and without its sound."""
+    heard, (source,), _ = align(require_audio(path), None)
+    if heard < length - MAX_SHORTFALL:
+        raise MediaError(f"{path}: lasts {float(heard):.1f} s of the meeting's {float(length):.1f}; download it again")
+    return replace(source, end=length - source.offset, cut=True) if heard > length else source
