@@ -79,7 +79,11 @@ class Settings:
 
     def _check_no_features(self) -> None:
         for each in fields(self):
-            if each.name != "labels_only" and (value := getattr(self, each.name)) != each.default and value != ():
+            if (
+                each.name != "labels_only"
+                and (value := getattr(self, each.name)) != each.default
+                and value not in ((), [])
+            ):
                 flag = each.name.replace("_", "-")
                 raise EgocacheError(f"--labels-only extracts no features, so leave out either it or --{flag}")
         object.__setattr__(self, "streams", ())

@@ -35,13 +35,15 @@ def evaluate(
     visual_from: str | Path | None = None,
     with_: str | Path | Iterable[str | Path] = (),
     fusion: object = None,
+    wearer: str | None = None,
     execution: Execution | None = None,
 ) -> Run:
     """Score a fitted run on a split of a cache (default: the one it was scored on), and write that as a new run.
 
-    If the run's head is a user's own, name its code as `fusion`.
+    If the run's head is a user's own, name its code as `fusion`. `wearer` replaces the run's own setting.
     """
     run, paths = with_code(as_run(run), fusion), CachePaths.given(features, audio_from, visual_from, with_)
+    run = replace(run, settings=replace(run.settings, wearer=wearer or run.settings.wearer))
     planned = PlannedEvaluation(run, paths, split, counterfactual, amount)
     suffix = planned.counterfactual or f"on {Path(features).resolve().name}"
     default = Path("runs", f"{run.path.resolve().name}-{str(suffix).replace(' ', '-', 1)}")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from egocache import EgocacheError, Stream, counted
 from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus, verify
 from heads.fusions import stream_of
+from heads.labels.castings import SAME_FEATURES
 from heads.models.own_code import with_head_loaded
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import Run
@@ -77,6 +78,8 @@ class PlannedFit:
         dev = truth_of(self._corpus.calibration, self.settings) if self._corpus.calibration else None
         if dev and not trained:  # a tuning has checked this before it trained
             require_onsets(dev, self._cache)
+        if self.settings.wearer == "each" and self.settings.arrays:
+            log.warning(SAME_FEATURES)
         with ThreadPoolExecutor(1) as meanwhile:
             verified = meanwhile.submit(verify, self._corpus)
             from heads.learning import Learner  # torch is imported only now, so that a mistake is answered quickly

@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from egocache import Cache, EgocacheError, open_cache
+from egocache import Cache, CachedRecording, EgocacheError, open_cache
 from heads.batches.corpus import CachePaths, open_corpus
 from heads.fusions import CustomFusion, outside_row
+from heads.labels.castings import castings
 from heads.reporting.table import not_a_formula
 from heads.runs import outputs
 from heads.runs.destination import commit_run, reserve_run
@@ -23,7 +25,7 @@ from heads.scores.average_precision import given_scores
 from heads.scores.metrics import calibrate, require_onsets
 from heads.settings import Settings, Splits
 from heads.training.inference import RecordingForecast
-from heads.wording import log
+from heads.wording import blaming, log
 
 
 def score(
@@ -33,6 +35,7 @@ def score(
     *,
     split: str = Settings.eval,
     label_rule: str = Settings.label_rule,
+    wearer: str = Settings.wearer,
 ) -> Run:
     """Score predictions against the labels of the cache `features`, and write them as a run.
 
@@ -40,11 +43,12 @@ def score(
     dev, thresholds are chosen there.
     """
     cache = open_cache(features := features.path if isinstance(features, Cache) else features)
-    given = OutsideTable(table, {name: each.cutoffs for name, each in cache.recordings.items()})
-    has_dev = given.covers(_labelled(cache, "dev"))
-    settings = _settings(split, label_rule, reads_labels=not given.marks.get("deployable", True))
+    known = _by_id(cache, _settings(split, label_rule, wearer).wearer)
+    given = OutsideTable(table, {name: each.cutoffs for name, each in known.items()})
+    has_dev = given.covers(_labelled(known, "dev"))
+    settings = _settings(split, label_rule, wearer, reads_labels=not given.marks.get("deployable", True))
     corpus = open_corpus(CachePaths(features), settings, Splits((), ("dev",) * has_dev, (split,)))
-    if not given.covers(_labelled(cache, split)):
+    if not given.covers(_labelled(known, split)):
         advice = "to score dev, give --eval dev" if has_dev else "fill in the table that `heads pairs` writes"
         raise EgocacheError(f"{given.name}: has no score for a {split} recording of {features}; {advice}")
     probabilities = given.probabilities(truth := truth_of(corpus.scored, settings))
@@ -77,14 +81,20 @@ def score(
         return commit_run(reservation)
 
 
-def pairs(features: Cache | str | Path, out: str | Path | None = None, *, split: str = Settings.eval) -> pa.Table:
+def pairs(
+    features: Cache | str | Path,
+    out: str | Path | None = None,
+    *,
+    split: str = Settings.eval,
+    wearer: str = Settings.wearer,
+) -> pa.Table:
     """The table for `score`, with its scores empty: every scored pair of dev and of `split`.
 
     With `out`, it is also written there as CSV or Parquet.
     """
     features = features.path if isinstance(features, Cache) else features
-    settings = _settings(split, Settings.label_rule)
-    splits = ("dev", split) if split != "dev" and _labelled(open_cache(features), "dev") else (split,)
+    settings = _settings(split, Settings.label_rule, wearer)
+    splits = ("dev", split) if split != "dev" and _labelled(open_cache(features).recordings, "dev") else (split,)
     recordings = open_corpus(CachePaths(features), settings, Splits((), (), splits)).scored
     if not any(each.main.split == split for each in recordings):
         raise EgocacheError(f"{features}: has no {split} recording with speech labels")
@@ -95,12 +105,23 @@ def pairs(features: Cache | str | Path, out: str | Path | None = None, *, split:
     return table
 
 
-def _settings(split: str, label_rule: str, reads_labels: bool = False) -> Settings:
-    return Settings(fusion=CustomFusion.of("predictions", outside_row(reads_labels)), eval=split, label_rule=label_rule)
+def _settings(split: str, label_rule: str, wearer: str, reads_labels: bool = False) -> Settings:
+    fusion = CustomFusion.of("predictions", outside_row(reads_labels))
+    return Settings(fusion=fusion, eval=split, label_rule=label_rule, wearer=wearer)
 
 
-def _labelled(cache: Cache, split: str) -> list[str]:
-    return [name for name, each in cache.recordings.items() if each.split == split and each.wearer is not None]
+def _by_id(cache: Cache, wearer: str) -> dict[str, CachedRecording]:
+    """The recordings under the ids that a table may use, which with `--wearer each` are those of their castings."""
+    known = {}
+    for name, each in cache.recordings.items():
+        speech = each.speech() if wearer == "each" and each.is_finished() else ()
+        with blaming(cache.path):
+            known |= dict.fromkeys((each.labelled and castings(name, speech, each.wearer, wearer)) or [name], each)
+    return known
+
+
+def _labelled(recordings: Mapping[str, CachedRecording], split: str) -> list[str]:
+    return [name for name, each in recordings.items() if each.split == split and each.labelled]
 
 
 def _write(table: pa.Table, out: Path) -> None:

@@ -12,6 +12,7 @@ from heads.batches.corpus import CachePaths, is_url, open_corpus, verify
 from heads.batches.feed import Feed
 from heads.devices import seeded, within_memory
 from heads.fitting import PlannedFit
+from heads.labels.castings import refuse_tuning
 from heads.runs.destination import commit_run, is_finished, reserve_run
 from heads.runs.folder import ADAPTER_FOLDER, Run, as_run, open_run
 from heads.runs.outputs import Reservation, require_writable
@@ -62,6 +63,7 @@ class PlannedTuning:
     ) -> None:
         self._run, self._paths, self._inputs, self._tuning = run, paths, inputs, tuning
         self._weights, self._cache, seed = weights, cache, choose_seed(run, tuning.seed)
+        refuse_tuning(run.settings.wearer)
         require_tunable(run.settings)
         self._settings = settings = replace(
             run.settings, seeds=[seed], calibrate=tuning.calibrate or run.settings.calibrate

@@ -76,7 +76,8 @@ def describe_recording(recording: Recording, known_sources: list[SourceFacts]) -
         hashes |= zip(unknown, pool.map(_hash_file, unknown), strict=True)
     sources = [source | {"sha256": hashes[path]} for source, path in placed]
     media = [recording.cutoffs, recording.picture, [(source["kind"], source["sha256"]) for source in sources]]
-    return facts | {"sources": sources, "media_id": format.digest([*media, *recording.treatments])}
+    named = [] if sources else [recording.id]  # or any two of one length that lack media would pass for the same
+    return facts | {"sources": sources, "media_id": format.digest([*media, *recording.treatments, *named])}
 
 
 def check_unchanged(recording: Recording, sources: list[SourceFacts]) -> None:

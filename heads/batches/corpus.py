@@ -18,9 +18,10 @@ from egocache.constants import STREAM_OF, UNKNOWN_PERSON
 from heads.batches.vectors import Shapes
 from heads.fusions import BOX_ARRAYS, VISION_ARRAYS, split_added, stream_of
 from heads.labels import targets
-from heads.labels.timelines import Timeline, timeline_of
+from heads.labels.castings import castings
+from heads.labels.timelines import Conversation, Timeline
 from heads.settings import Settings, Splits
-from heads.wording import log
+from heads.wording import blaming, log
 
 READ_WITH = {  # the masks and indices that are read with each array
     "global": ("global_valid",),
@@ -70,12 +71,14 @@ def _open_added(paths: CachePaths) -> dict[str, Cache]:
 
 @dataclass(frozen=True, eq=False)
 class JoinedRecording:
-    """One recording with its targets, and the cache that each of its arrays comes from."""
+    """One recording with one wearer: its targets, and the cache that each of its arrays comes from."""
 
-    id: str
+    id: str  # with `--wearer each` it is the casting's, and `main.id` is the recording's
     main: CachedRecording  # the recording in the cache that gives the labels
     targets: np.ndarray  # [cutoffs, horizons, classes] of bool
     sources: Mapping[str, CachedRecording]  # by array. One that needs video or boxes is left out if there are none.
+    conversation: Conversation | None = None  # these two are None only for a forecast on unlabelled media
+    wearer: int | None = None
 
     @property
     def cutoffs(self) -> int:
@@ -83,7 +86,8 @@ class JoinedRecording:
 
     @cached_property
     def timeline(self) -> Timeline:
-        return timeline_of(self.main)
+        assert self.conversation and self.wearer is not None
+        return self.conversation.timeline(self.id, self.wearer)
 
 
 @dataclass(frozen=True)
@@ -107,23 +111,25 @@ def is_url(path: object) -> bool:
 def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Sequence[str] = ()) -> Corpus:
     """`also` names arrays to read besides those of the fusion."""
     arrays = tuple(dict.fromkeys([*settings.arrays, *also]))
+    require_castable(settings)
     main, caches = _open_caches(paths, arrays, settings)
     by_splits = {names: _labelled(main, names) if names else [] for names in dict.fromkeys(splits)}
     used = {recording.id: recording for members in by_splits.values() for recording in members}
-    speech, joined = {name: used[name].speech() for name in sorted(used)}, {}
-    for name, recording in used.items():
-        assert recording.wearer is not None
-        active = targets.activity(speech[name], recording.wearer, recording.cutoffs, settings.label_rule)
-        sources = {array: _counterpart(recording, main, cache) for array, cache in caches.items()}
-        present = {array: source for array, source in sources.items() if split_added(array)[0] in source.arrays}
-        joined[name] = JoinedRecording(name, recording, targets.forecasts(active), present)
+    cast = {name: _cast(recording, main, caches, settings) for name, recording in used.items()}
+    joined = {each.id: each for own in cast.values() for each in own}
+    training, calibration, scored = ([each for one in by_splits[names] for each in cast[one.id]] for names in splits)
+    for names, found in zip(splits, (training, calibration, scored), strict=True):
+        if names and not found:
+            raise EgocacheError(f"{main.path}: no {' or '.join(names)} recording has a named speaker to be the wearer")
+    if nobody := [name for name in cast if not cast[name]]:
+        log.warning(f"leaving out {counted(len(nobody), 'recording')} with no named speaker, such as {nobody[0]}")
 
     if VISION_ARRAYS & {split_added(array)[0] for array in arrays} and (
         blind := sum(recording.pooling is None for recording in used.values())
     ):
         log.warning(f"{blind} of {len(used)} recordings have no video, so their vision is masked")
     if boxed := next((array for array in arrays if array in BOX_ARRAYS), None):
-        _check_boxes(list(joined.values()), boxed, settings, caches[boxed])
+        _check_boxes([own[0] for own in cast.values() if own], boxed, settings, caches[boxed])
     streams = {stream_of(array): cache.streams[STREAM_OF[split_added(array)[0]]] for array, cache in caches.items()}
     shapes: dict[str, tuple[int, ...]] = {array: (streams[stream_of(array)].width,) for array in arrays}
     if settings.row.reads_grid and "visual" in arrays:
@@ -135,18 +141,45 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
         shapes["global"] = (settings.layers or stored, *shapes["global"])
 
     labels, identities = [], {}
-    for name, said in speech.items():
-        split, group, wearer = used[name].split, used[name].group, used[name].wearer
+    for name, one in sorted(joined.items()):
+        assert one.conversation
+        split, group, wearer, said = one.main.split, one.main.group, one.wearer, one.conversation.speech
         labels.append((name, split, group, wearer, [(each.person, each.start_us, each.end_us) for each in said]))
-        identity = {"media": used[name].media_id, "labels": _labels_id(said, wearer)}
+        identity = {"media": one.main.media_id, "labels": _labels_id(said, wearer)}
         identities[name] = identity | {"split": split, "group": group}
     media = [
         (name, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
         for name, each in joined.items()
     ]
-    training, calibration, scored = ([joined[recording.id] for recording in by_splits[names]] for names in splits)
     digests = _digest(labels), _digest(media)
     return Corpus(training, calibration, scored, shapes, streams, main.dataset, main.synthetic, *digests, identities)
+
+
+def require_castable(settings: Settings) -> None:
+    if settings.wearer == "each" and BOX_ARRAYS & set(settings.arrays) and _ties_boxes_to_speech(settings):
+        raise EgocacheError(
+            f"--wearer each can't go with {'--asd-weight' if settings.asd_weight else settings.fusion}, which takes "
+            "the people in view for the others. A speaker who is cast as the wearer may be in view too"
+        )
+
+
+def _ties_boxes_to_speech(settings: Settings) -> bool:
+    return bool(settings.asd_weight or settings.row.reads_labels)
+
+
+def _cast(
+    recording: CachedRecording, main: Cache, caches: Mapping[str, Cache], settings: Settings
+) -> list[JoinedRecording]:
+    """The recording with each wearer that the settings give it."""
+    sources = {array: _counterpart(recording, main, cache) for array, cache in caches.items()}
+    present = {array: source for array, source in sources.items() if split_added(array)[0] in source.arrays}
+    conversation, cast = Conversation(recording), []
+    with blaming(main.path):
+        wearers = castings(recording.id, conversation.speech, recording.wearer, settings.wearer)
+    for name, wearer in wearers.items():
+        active = targets.activity(conversation.speech, wearer, recording.cutoffs, settings.label_rule)
+        cast.append(JoinedRecording(name, recording, targets.forecasts(active), present, conversation, wearer))
+    return cast
 
 
 def widest_grid(recordings: Iterable[CachedRecording]) -> tuple[int, ...]:
@@ -160,7 +193,7 @@ def verify(corpus: Corpus) -> None:
     longest_first = sorted(recordings, key=lambda recording: -recording.cutoffs)
     arrays = [(source, split_added(array)[0]) for each in longest_first for array, source in each.sources.items()]
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda job: job[0].verify([job[1], *READ_WITH[job[1]]]), arrays))
+        list(pool.map(lambda job: job[0].verify([job[1], *READ_WITH[job[1]]]), dict.fromkeys(arrays)))
 
 
 def _open_local(path: str | Path) -> Cache:
@@ -184,7 +217,8 @@ def _open_caches(paths: CachePaths, arrays: Sequence[str], settings: Settings) -
     for array, cache in caches.items():
         if (stream := STREAM_OF[split_added(array)[0]]) not in cache.streams:
             raise EgocacheError(
-                f"{cache.path}: has no {stream} stream, only {', '.join(cache.streams)}; `egocache extract` can add it"
+                f"{cache.path}: has no {stream} stream, only {', '.join(cache.streams) or 'labels'}; "
+                "`egocache extract` can add it"
             )
         _require_finished(cache, [stream], main)
     _require_finished(main, [], main)
@@ -208,10 +242,10 @@ def _labelled(cache: Cache, splits: tuple[str, ...]) -> list[CachedRecording]:
             f"{cache.path}: has no {names} recording, only {present}. Set the manifest's split column, "
             "or add the missing sessions, and run `egocache extract` again"
         )
-    labelled = [recording for recording in members if recording.wearer is not None]
+    labelled = [recording for recording in members if recording.labelled]
     if not any(recording.cutoffs > 1 for recording in labelled):
         raise EgocacheError(f"{cache.path}: no {names} recording has speech labels and lasts at least 0.4 s")
-    if left := [recording.id for recording in members if recording.wearer is None]:
+    if left := [recording.id for recording in members if not recording.labelled]:
         log.warning(f"leaving out {counted(len(left), f'{names} recording')} with no labels, such as {left[0]}")
     return labelled
 
@@ -232,7 +266,7 @@ def _check_boxes(recordings: Sequence[JoinedRecording], array: str, settings: Se
         log.warning(f"{without} of {len(recordings)} recordings have no boxes, so nobody is in view in them")
     # A cache numbers its people by their boxes, so speech labels only fit a cache with the same boxes.
     renumbered = [each.id for each in boxed if each.sources[array].boxes_id != each.main.boxes_id]
-    if renumbered and (settings.asd_weight or settings.row.reads_labels):
+    if renumbered and _ties_boxes_to_speech(settings):
         raise EgocacheError(
             f"{cache.path}: has other boxes for {renumbered[0]} than the cache that gives the labels, so its people "
             "can't be matched to their speech"

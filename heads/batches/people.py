@@ -66,7 +66,7 @@ class Speakers:
     """Looks up whether the person of a sighting spoke in the bin that ends at a row's cutoff."""
 
     def __init__(self, recording: JoinedRecording, people: People, label_rule: str) -> None:
-        speech, self._person = recording.main.speech(), people.boxes["person"]
+        speech, self._person = recording.timeline.speech, people.boxes["person"]
         self._spoke = np.zeros((recording.cutoffs, self._person.max(initial=0) + 1), bool)
         for person in np.unique(self._person).tolist():
             self._spoke[:, person] = targets.activity(speech, person, recording.cutoffs, label_rule)[:, targets.WEARER]

@@ -48,6 +48,9 @@ def evaluate(
     visual_from: shared.VisualFrom = None,
     with_: shared.With = None,
     fusion: shared.OwnHead = None,
+    wearer: Annotated[
+        str | None, choice("Whose speech to forecast. The default is the run's setting.", CHOICES["wearer"])
+    ] = None,
     device: shared.Device = None,
     memory: shared.Memory = Execution.memory,
     as_json: shared.Json = False,
@@ -56,7 +59,7 @@ def evaluate(
     from heads.reporting.overview import runs_info
     from heads.reporting.terminal import describe_run, describe_runs
 
-    if features is None and any((out, split, counterfactual, amount, audio_from, visual_from, with_)):
+    if features is None and any((out, split, counterfactual, amount, audio_from, visual_from, with_, wearer)):
         raise EgocacheError("give --features: scoring a run again needs the cache")
     scored, wrote = [fitted := heads.open_run(run)], []
     if features is not None:
@@ -91,6 +94,7 @@ def score(
     out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/CACHE-TABLE.")] = None,
     split: Split = Settings.eval,
     label_rule: shared.LabelRule = Settings.label_rule,
+    wearer: shared.Wearer = Settings.wearer,
     as_json: shared.Json = False,
 ) -> None:
     """Score another program's predictions, and write them as a run that can be compared with any other."""
@@ -102,11 +106,13 @@ def pairs(
     features: Labels,
     out: Annotated[Path, Option(help="The CSV or Parquet file to write.")] = Path("pairs.csv"),
     split: Split = Settings.eval,
+    wearer: shared.Wearer = Settings.wearer,
     as_json: shared.Json = False,
 ) -> None:
     """Write the empty table for `heads score`, with a row for each cutoff and horizon of dev and test."""
-    rows = heads.pairs(features, out, split=split).num_rows
-    then = shlex.join(["heads", "score", str(out), "--features", str(features), *["--eval", split] * (split != "test")])
+    rows = heads.pairs(features, out, split=split, wearer=wearer).num_rows
+    same = ["--eval", split] * (split != Settings.eval) + ["--wearer", wearer] * (wearer != Settings.wearer)
+    then = shlex.join(["heads", "score", str(out), "--features", str(features), *same])
     wrote = f"Wrote {counted(rows, 'row')} to {out}. Fill in the scores from 0 to 1, and run: {then}"
     show(as_json, {"table": out, "rows": rows}, wrote)
 

@@ -23,9 +23,12 @@ def activity(speech: Sequence[Speech], wearer: int, bins: int, rule: str) -> np.
 
 
 def forecasts(active: np.ndarray) -> np.ndarray:
-    """The targets, as [cutoffs, horizons, classes]. A bin past the recording's end has no class, and isn't scored."""
-    ahead = np.arange(1, len(active) + 1)[:, None] + np.arange(HORIZONS)
-    return np.pad(active, ((0, HORIZONS), (0, 0)))[ahead]
+    """The targets, as [cutoffs, horizons, classes]. A bin past the recording's end has no class, and isn't scored.
+
+    It is a read-only view in which the rows overlap, so it takes a tenth of the memory of a copy.
+    """
+    ahead = np.pad(active, ((0, HORIZONS), (0, 0)))[1:]
+    return np.lib.stride_tricks.sliding_window_view(ahead, HORIZONS, axis=0).swapaxes(1, 2)
 
 
 def _spoken(speech: Iterable[Speech], bins: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -51,13 +52,19 @@ def box_coverage(boxes: np.ndarray, grid: Sequence[int]) -> np.ndarray:
     return token_coverage(np.column_stack([boxes[edge] for edge in ("x1", "y1", "x2", "y2")]), grid)
 
 
-def timeline_of(recording: CachedRecording) -> Timeline:
-    assert recording.wearer is not None
-    sightings = read_sightings(recording)
-    latest = None if sightings is None else recording.read("slots")[:, -1]
-    return Timeline(
-        recording.id, recording.group, recording.cutoffs, recording.wearer, recording.speech(), sightings, latest
-    )
+class Conversation:
+    """What the castings of one recording share. Its speech and its boxes are each read once."""
+
+    def __init__(self, recording: CachedRecording) -> None:
+        self._recording, self.speech = recording, recording.speech()
+
+    @cached_property
+    def _in_view(self) -> tuple[np.ndarray | None, np.ndarray | None]:
+        sightings = read_sightings(self._recording)
+        return sightings, None if sightings is None else self._recording.latest_slots()
+
+    def timeline(self, name: str, wearer: int) -> Timeline:
+        return Timeline(name, self._recording.group, self._recording.cutoffs, wearer, self.speech, *self._in_view)
 
 
 def write_timelines(path: Path, timelines: Sequence[Timeline]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from heads.batches.counterfactuals import KINDS, Counterfactual
+from heads.labels.castings import SAME_FEATURES
 from heads.runs.checks import damaged
 from heads.runs.folder import RUN_FILE, Run, record_of
 
@@ -19,6 +20,9 @@ def _of_one(run: Run) -> list[str]:
         found.append(f"NOT DEPLOYABLE: {run.settings.fusion} is a probe that is given past labels.")
     if run.settings.row.outside:
         found.append("NOT CHECKED FOR CAUSALITY: another program made these predictions, and may have used the future.")
+    if run.settings.wearer == "each":
+        found.append("Every speaker is the wearer in turn, so the minutes and events count a recording once for each.")
+        found += [SAME_FEATURES] * bool(run.settings.arrays)
     if counterfactual_of(run):
         found.append("COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video.")
     seen = (record.get("evaluation") or {}).get("seen", {})

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import egocache
 from egocache import EgocacheError, counted
 from egocache.constants import STEPS_PER_SECOND
+from heads.labels.castings import MARK
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
 
@@ -42,7 +43,10 @@ class OutsideTable:
         known = {_as_typed(name): number for name, number in self._ids.items()} | self._ids
         found = {name: known.get(name, known.get(_as_typed(name), -1)) for name in set(columns["recording"])}
         self._recording = np.array([found[name] for name in columns["recording"]])
-        self._refuse(self._recording < 0, f"with a recording that the cache lacks (it has {next(iter(lengths))}, say)")
+        lacked = f"with a recording that the cache lacks (it has {next(iter(lengths))}, say)"
+        if any(MARK in name for name in found) != any(MARK in name for name in lengths):
+            lacked += "; give `heads score` the same --wearer as `heads pairs`"
+        self._refuse(self._recording < 0, lacked)
         cutoffs = np.array(list(lengths.values()))[self._recording]
         self._row = self._steps(time, cutoffs, "whose time is not 0.2 s, 0.4 s and so on up to the recording's end")
         self._horizon = self._steps(horizon, HORIZONS, "whose horizon is not one of 0.2, 0.4 and so on up to 2 seconds")

@@ -118,4 +118,5 @@ def count_seen(run: Run, use: str, identities: Mapping[str, Mapping[str, str]]) 
     if "recordings" not in record:
         return len(identities.keys() & record.get(use, ()))
     media = {record["recordings"][name]["media"] for name in record[use]}
-    return sum(each["media"] in media for each in identities.values())
+    labels = {(name, record["recordings"][name]["labels"]) for name in record[use]}  # one cache may lack the media
+    return sum(each["media"] in media or (name, each["labels"]) in labels for name, each in identities.items())

@@ -13,6 +13,7 @@ from egocache import EgocacheError, Inputs, load_code, names_code
 from egocache.constants import STREAM_OF, STREAM_SETTINGS
 from heads.batches.corpus import CachePaths
 from heads.batches.counterfactuals import arrays_for
+from heads.labels.castings import castings
 from heads.studies.recipe import DEFAULT_BACKBONE, Arm
 
 
@@ -44,18 +45,29 @@ class StudyCache:
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
 
+    def lacks_labels(self) -> bool:
+        """Whether it is a cache of labels alone that is absent or unfinished."""
+        if self.settings is None or not self.settings.labels_only:
+            return False
+        return not (self.path / "cache.json").exists() or bool(egocache.open_cache(self.path).unfinished([]))
+
     def finished_cutoffs(self, stream: str) -> int:
         """The cutoffs of the recordings that have all of this stream."""
         recordings = egocache.open_cache(self.path).recordings.values() if (self.path / "cache.json").exists() else ()
         return sum(each.cutoffs for each in recordings if each.is_finished(stream))
 
-    def cutoffs_by_split(self, summaries: Mapping[Path, egocache.Summary]) -> Counter[str]:
-        """The cache is either finished, or has a summary of its planned extraction."""
-        if self.path in summaries:
-            return Counter(summaries[self.path].cutoffs_by_split)
-        counts = Counter[str]()
-        for each in egocache.open_cache(self.path).recordings.values():
-            counts[each.split] += each.cutoffs
+    def cutoffs_by_split(self, summaries: Mapping[Path, egocache.Summary], wearer: str) -> Counter[str]:
+        """The rows of a fit. The cache is either finished, or has a summary of its planned extraction."""
+        counts, summary = Counter[str](), summaries.get(self.path)
+        if summary is None:
+            for each in egocache.open_cache(self.path).recordings.values():
+                times = len(castings("", each.speech(), each.wearer, wearer)) if wearer == "each" else 1
+                counts[each.split] += times * each.cutoffs
+        elif wearer == "each":
+            for labels in summary.labels.values():
+                counts[labels.split] += len(castings("", labels.speech, labels.wearer, wearer)) * labels.cutoffs
+        else:
+            counts.update(summary.cutoffs_by_split)
         return counts
 
 
@@ -72,13 +84,18 @@ def extract_together(
 
 
 class CachePlanner:
-    def __init__(self, folder: Path, inputs: Inputs, weights: Mapping[str, str | Path]) -> None:
+    def __init__(self, folder: Path, inputs: Inputs, weights: Mapping[str, str | Path], arms: Iterable[Arm]) -> None:
         self._folder, self._weights, self.name = folder, weights, inputs.name
+        self._labels_only = not any(arm.settings.arrays for arm in arms)
         self.caches: dict[Path, StudyCache] = {}
 
     def provide(self, arm: Arm) -> CachePaths:
         """Add the arm's streams to `caches`, and give the paths that it will read."""
-        # A rule reads only labels, and those come with the cheapest stream.
+        if self._labels_only:
+            path = self._folder / f"{self.name}-labels"
+            self.caches.setdefault(path, StudyCache(path, egocache.Settings(labels_only=True)))
+            return CachePaths(path)
+        # Beside arms that read features, a rule must score the same recordings, so it takes the cheapest stream.
         arrays = (*arm.settings.arrays, *arrays_for(arm.counterfactual)) or ("audio",)
         paths = {STREAM_OF[array]: self._enter(STREAM_OF[array], arm) for array in arrays}
         main = next(iter(paths.values()))

@@ -14,7 +14,9 @@ import msgspec
 
 import egocache
 from egocache import Code, EgocacheError, load_code, names_code
+from heads.batches.corpus import require_castable
 from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
+from heads.labels.castings import refuse_tuning
 from heads.models.own_code import with_head_loaded
 from heads.settings import Settings, Tuning, as_fields, require_tunable
 from heads.wording import blaming
@@ -218,6 +220,7 @@ def _arm(
     settings = Settings(**{field.name: keys.pop(field.name) for field in fields(Settings) if field.name in keys})
     if not settings.is_loaded:
         settings = with_head_loaded(settings)
+    require_castable(settings)
     return Arm(name, settings, keys, tuple(baseline for baseline in baselines if baseline != name))
 
 
@@ -235,6 +238,7 @@ def _derived(name: str, keys: Mapping[str, Any], against: tuple[str, ...], earli
         raise EgocacheError("a run of folds can't be scored again")
     arm = replace(fitted, name=name, against=against or (fitted.name,), of=fitted.name)
     if keys.get("lora"):
+        refuse_tuning(fitted.settings.wearer)
         require_tunable(fitted.settings)
         if keys.get("seed") not in (None, *fitted.settings.seeds):
             raise EgocacheError(f"seed = {keys['seed']}: {fitted.name} has no such seed")
@@ -254,3 +258,5 @@ def _check_together(arms: list[Arm]) -> None:
     shared = {(a.settings.label_rule, a.settings.eval, a.settings.folds, a.features.get("dtype")) for a in arms}
     if len(shared) > 1:
         raise EgocacheError("its arms share one table, so they need the same label_rule, eval, folds and dtype")
+    if len({arm.settings.wearer for arm in arms}) > 1:
+        raise EgocacheError("its arms share one table, so they need the same wearer; set it under [defaults]")

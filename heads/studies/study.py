@@ -17,6 +17,7 @@ from heads.batches.corpus import CachePaths, open_corpus
 from heads.batches.counterfactuals import arrays_for
 from heads.fitting import PlannedFit, require_groups
 from heads.fusions import BOX_ARRAYS
+from heads.labels.castings import castings
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.reporting.destination import check_page
@@ -88,7 +89,7 @@ def run_study(
     if features and not inputs:
         planner, extract = GivenCache(Path(features)), False
     elif inputs and not features:
-        planner = CachePlanner(Path(caches), inputs, weights)
+        planner = CachePlanner(Path(caches), inputs, weights, written.arms)
     else:
         raise EgocacheError("give either --features, or the recordings with --dataset or --manifest")
     if execution.device not in (None, "cpu"):  # the default one is looked for only once the plan holds
@@ -145,16 +146,19 @@ class StudyRunner:
             wanted = [(each, missing or each.streams) for each, missing in lacking]
             summaries = extract_together(self._inputs, wanted, self._extracting, dry_run=True)
         for each, missing in lacking:
-            if missing and not self._extract:
-                raise EgocacheError(f"{each.path}: has no finished {missing[0]} stream, and --no-extract adds none")
-            if missing:
+            if not missing and not each.lacks_labels():
+                tasks.append(StudyTask(str(each.path), f"has {', '.join(sorted(each.streams)) or 'labels'}", 0))
+            elif self._extract:
                 unfinished.add(each.path)
-                tasks.append(StudyTask(str(each.path), f"extract {', '.join(missing)}", summaries[each.path].size))
+                task = f"extract {', '.join(missing) or 'labels'}"
+                tasks.append(StudyTask(str(each.path), task, summaries[each.path].size))
             else:
-                tasks.append(StudyTask(str(each.path), f"has {', '.join(sorted(each.streams))}", 0))
+                lacked = f"{missing[0]} stream" if missing else "labels"
+                raise EgocacheError(f"{each.path}: has no finished {lacked}, and --no-extract adds none")
         time = TimeEstimate(self._execution.plain)
         time.add_extraction(lacking, summaries)
-        mains = {each.path: (each, each.cutoffs_by_split(summaries)) for each in self.caches}
+        wearer = self._recipe.arms[0].settings.wearer  # they all have the same
+        mains = {each.path: (each, each.cutoffs_by_split(summaries, wearer)) for each in self.caches}
         fitted: dict[str, Run] = {}
         for arm in self._recipe.arms:
             paths = self._paths[arm.name]
@@ -242,15 +246,20 @@ class StudyRunner:
 
 def _check_labels(arm: Arm, summary: Summary, cache: object) -> None:
     settings = arm.settings
-    training, calibration, scored = (
-        [each for each in summary.labels.values() if each.split in names] for names in settings.splits
-    )
+    cast = [
+        (each, wearer)
+        for name, each in summary.labels.items()
+        if any(each.split in names for names in settings.splits)
+        for wearer in castings(name, each.speech, each.wearer, settings.wearer).values()
+    ]
+    training, calibration, scored = ([each for each, _ in cast if each.split in names] for names in settings.splits)
     for names, found in zip(settings.splits, (training, calibration, scored), strict=True):
         if names and not found:
             raise EgocacheError(f"it needs {' or '.join(names)} recordings with speech labels, and there are none")
     require_groups(len({each.group for each in training}), settings.folds or 1, cache)
     if calibration:
-        timelines = [Timeline("", each.group, each.cutoffs, each.wearer, each.speech) for each in calibration]
+        own = ((each, wearer) for each, wearer in cast if each.split in settings.splits.calibration)
+        timelines = [Timeline("", each.group, each.cutoffs, wearer, each.speech) for each, wearer in own]
         if not (dev := Truth(timelines, settings.label_rule)).onsets.rows.size:
             require_onsets(dev, cache)
     read = scored if arm.counterfactual else (*training, *calibration, *scored)
