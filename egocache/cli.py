@@ -197,7 +197,7 @@ def _show_summary(summaries: list["egocache.Summary"], dry_run: bool, as_json: b
     done = (f"Extracted {each.extracted:,} cutoffs to {each.cache}" for each in summaries)
     lines = [summary.overview, "", amounts, *disk, *summary.setups] if dry_run else [amounts, *done]
     if not summary.widths:
-        lines[-1] = f"{summary.cache} {'would get' if dry_run else 'now has'} their labels; no model is run"
+        lines[-1] = f"{'Without --dry-run, it writes' if dry_run else 'Wrote'} the labels to {summary.cache}"
     data = [{name: own for name, own in vars(s).items() if name != "labels"} | {"hours": s.hours} for s in summaries]
     _show(as_json, data if data[1:] else data[0], *(lines if summary.recordings else ()))
     if summary.faults:

@@ -112,7 +112,7 @@ def _settings(split: str, label_rule: str, wearer: str, reads_labels: bool = Fal
 
 def _by_id(cache: Cache, wearer: str) -> dict[str, CachedRecording]:
     """The recordings under the ids that a table may use, which with `--wearer each` are those of their castings."""
-    known = {}
+    known: dict[str, CachedRecording] = {}
     for name, each in cache.recordings.items():
         speech = each.speech() if wearer == "each" and each.is_finished() else ()
         with blaming(cache.path):
