@@ -56,13 +56,13 @@ def _meetings(root: Path) -> dict[str, str]:
     """The split of each meeting."""
     splits: dict[str, str] = {}
     for split in SPLITS:
-        for where, fields in _lines(root / "lists" / f"{split}.meetings.txt"):
+        if not (lines := _lines(path := root / "lists" / f"{split}.meetings.txt")):
+            raise EgocacheError(f"{path}: lists no meeting; restore it with `git checkout`")
+        for where, fields in lines:
             if len(fields) > 1 or not (name := as_printable(fields[0])).isalnum() or len(name) > 100:
                 raise EgocacheError(f"{where}: is not the name of one meeting, such as ES2002a")
             if splits.setdefault(name, split) != split:
                 raise EgocacheError(f"{where}: {name} is in both {splits[name]} and {split}")
-    if not splits:
-        raise EgocacheError(f"{root / 'lists'}: lists no meeting")
     return splits
 
 

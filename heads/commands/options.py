@@ -36,9 +36,7 @@ OwnHead = Annotated[
 LabelRule = Annotated[
     str, choice("How much of a 0.2-s bin must hold speech to count as active.", CHOICES["label_rule"])
 ]
-Wearer = Annotated[
-    str, choice("Whose speech to forecast: the labelled wearer's, or each speaker's in turn.", CHOICES["wearer"])
-]
+Wearer = Annotated[str, choice("The wearer to forecast: the labelled one, or each speaker in turn.", CHOICES["wearer"])]
 Device = Annotated[
     str | None, Option(help=f"The device to run on: {constants.DEVICE_NAMES}. The default is a GPU if there is one.")
 ]

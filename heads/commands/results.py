@@ -49,7 +49,7 @@ def evaluate(
     with_: shared.With = None,
     fusion: shared.OwnHead = None,
     wearer: Annotated[
-        str | None, choice("Whose speech to forecast. The default is the run's setting.", CHOICES["wearer"])
+        str | None, choice("The wearer to forecast. The default is the run's setting.", CHOICES["wearer"])
     ] = None,
     device: shared.Device = None,
     memory: shared.Memory = Execution.memory,

@@ -74,7 +74,7 @@ def test_as_spreadsheets_save_it(name):
         ("audio,channel\nmédia/a.wav,0", "channels count from 1"),
         ("audio,channel\nmédia/a.wav,2", "has 1 channel, so no channel 2"),
         ("audio,labels,wearer\nmédia/a.wav,a.rttm,Bo", "the wearer is 'Bo', but the speakers in a.rttm are: Al, Zoë"),
-        ("audio,labels\nmédia/a.wav,a.rttm", "the wearer is not given"),
+        ("id,audio,labels,wearer\na,média/a.wav,a.rttm,\nb,média/a.wav,,A", "the wearer is not given"),
         ("id,audio,split,group\na,média/a.wav,test,g\nb,média/a.wav,dev,g", "group 'g' is in both dev and test"),
     ],
 )

@@ -167,6 +167,8 @@ def _read_row(
     names = [name, *(path.stem for path in first), *(path.name for path in first)]
     # These are read before the media, so that a mistake in them stops the run even where the media is bad.
     said = _read_speech(row, label_files, _tables(row, "labels", folder), names, first, worn)
+    if not first and not said:
+        raise EgocacheError(f"{row.where}: names neither media nor labels; delete it if it is a row of totals")
     box_files = _tables(row, "boxes", folder)
     if box_files and (len(box_files) > 1 or not row.get("video")):
         raise EgocacheError(f"{row.where}: boxes must be one file, and need a video")
