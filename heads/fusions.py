@@ -19,6 +19,7 @@ VISION_ARRAYS = frozenset({"visual", "pooled", "person", "person_valid"})
 BOX_ARRAYS = frozenset({"person", "person_valid"})  # the arrays that only a recording with boxes has
 READABLE = (*CUTOFF_ARRAYS, "visual", "person")  # what a user's head may read
 MAX_SECONDS, MAX_PEOPLE_SECONDS = 600, 30
+SPAN_SECONDS = 60
 # An array of a `--with` cache has that cache's number after its name. The main cache is the first.
 ADDED = re.compile(r"(audio|visual|pooled|people)(_[1-9]\d?)")
 
@@ -60,6 +61,8 @@ class Fusion:
     options: tuple[str, ...] = ("loss",)
     history: float | None = None  # the default of `--history`, in seconds; None if it doesn't take that option
     max_history: float = MAX_SECONDS
+    span: float | None = SPAN_SECONDS  # the default of `--span`; None if it can't be `--recurrent`
+    recurs_over_history: bool = False  # its network is recurrent already, so `--recurrent` takes its history's place
     lookback: int = 1  # how many times its history the reader looks back, and so a live session must keep
     averages_frames: bool = False  # it reads only the mean of a frame's tokens, so a live session keeps only that
     # For a study's estimate of disk: about how many weights it has at any width, and for each number of a local vector.
@@ -111,11 +114,11 @@ def own_row(reads: Any, history: Any, source: str | None = None, code: Code | No
     arrays = tuple(dict.fromkeys(arrays))
     reader, model = lazy("batches.readers:read_rows"), lazy("models.own:OwnHead")
     row = Fusion(f"A user's own head, which reads {', '.join(arrays)}.", arrays, reader, model, history=history)
-    return replace(row, max_history=most, reads_grid=True, source=source, code=code, timed_as="own")
+    return replace(row, max_history=most, span=None, reads_grid=True, source=source, code=code, timed_as="own")
 
 
 def outside_row(reads_labels: bool) -> Fusion:
-    return Fusion("It was made by another program.", (), options=(), reads_labels=reads_labels, outside=True)
+    return Fusion("It was made by another program.", (), options=(), span=None, reads_labels=reads_labels, outside=True)
 
 
 GLOBAL_AND_AUDIO = ("global", "audio")
@@ -151,12 +154,21 @@ def _egospeak(summary: str, network: str, history: float, body: float, long_memo
     reader = lazy("batches.readers:read_history", long_memory=long_memory)
     model = lazy("models.egospeak:EgoSpeakHead", network=lazy(f"models.egospeak:{network}"))
     row = Fusion(summary, ("audio", "visual"), reader, model, ("loss", "modality"), history, averages_frames=True)
-    return replace(row, body=body, fan_out=2048, timed_as=network)
+    span = None if long_memory else history
+    return replace(row, span=span, recurs_over_history=not long_memory, body=body, fan_out=2048, timed_as=network)
 
 
 def _rule(summary: str, reader: str) -> Fusion:
     read, model = lazy(f"batches.privileged:{reader}"), lazy("models.rules:Rule")
-    return Fusion(summary, (), read, model, (), body=0, timed_as="rule", reads_labels=True)
+    return Fusion(summary, (), read, model, (), span=None, body=0, timed_as="rule", reads_labels=True)
+
+
+def _timing(summary: str, per_person: bool) -> Fusion:
+    read, model = (
+        lazy(name, per_person=per_person) for name in ("batches.timing:read_timing", "models.timing:TimingHead")
+    )
+    row = Fusion(summary, (), read, model, history=1, max_history=MAX_PEOPLE_SECONDS, reads_labels=True)
+    return replace(row, body=0.05e6, timed_as="timing")
 
 
 def _privileged(summary: str, **options: bool) -> Fusion:
@@ -196,11 +208,14 @@ FUSIONS = {
         lazy("batches.readers:read_nothing"),
         lazy("models.rules:Prior"),
         options=(),
+        span=None,
         body=0,
         timed_as="rule",
     ),
     "persistence": _rule("Forecasts that whoever is speaking now goes on.", "read_persistence"),
     "silence-timeout": _rule("Scores the wearer higher the longer the others have been silent.", "read_silence"),
+    "timing": _timing("Reads only when the wearer spoke, and when anyone else did.", per_person=False),
+    "timing-per-person": _timing("Reads only when the wearer spoke, and when each other person did.", per_person=True),
     "privileged-visibility": _privileged("Adds who was in view in the last second.", speech=False),
     "privileged-delayed": _privileged("Adds which people in view spoke, one second earlier.", delayed=True),
     "privileged-shuffled": _privileged("Adds which people in view spoke, with their ids shuffled.", shuffled=True),

@@ -56,6 +56,8 @@ class Settings:
     loss: str = "ce"  # EgoSpeak's cross-entropy, or "bce" for class-balanced binary cross-entropy
     asd_weight: float = 0  # the weight of the active-speaker loss
     wearer: str = "labelled"  # or "each", to cast every speaker as the wearer in turn
+    recurrent: bool = False  # carry a state through each recording, so that the head can remember its whole past
+    span: float | None = None  # the seconds of each stretch that a recurrent head trains on; default: the fusion's
 
     def __post_init__(self) -> None:
         if not (self.is_loaded or names_code(self.fusion)):
@@ -86,17 +88,24 @@ class Settings:
             raise EgocacheError(f"--hold and --layers act on the global stream, which {self.fusion} doesn't read")
         applies = {
             "audio_delay": any(split_added(array)[0] == "audio" for array in self.arrays),
-            "history": self.row.history is not None,
+            "history": self.row.history is not None and not (self.recurrent and self.row.recurs_over_history),
+            "recurrent": self.row.span is not None,
         }
         applies |= {name: name in self.row.options for name in ("modality", "gated", "loss", "asd_weight")}
+        advice = {"history": " with --recurrent; give --span"} if self.row.history else {}
         for name in applies:
             if not applies[name] and getattr(self, name) != getattr(Settings, FIELD_OF.get(name, name)):
-                raise EgocacheError(f"{flag(name)} has nothing to act on in {self.fusion}")
+                raise EgocacheError(f"{flag(name)} has nothing to act on in {self.fusion}{advice.get(name, '')}")
+        if self.recurrent:
+            object.__setattr__(self, "span", self.row.span if self.span is None else self.span)
+            require_multiple("span", self.span or 0, STEP_SECONDS, 1)
+        elif self.span is not None:
+            raise EgocacheError(f"--span {self.span}: goes with --recurrent")
         require_multiple("audio_delay", self.audio_delay, STEP_SECONDS)
         if not 0 <= self.asd_weight <= MAX_ASD_WEIGHT:
             raise EgocacheError(f"--asd-weight {self.asd_weight}: give a number from 0 to {MAX_ASD_WEIGHT}")
         if self.history is None:
-            object.__setattr__(self, "history", self.row.history)
+            object.__setattr__(self, "history", self.row.history if applies["history"] else None)
         elif not STEP_SECONDS <= self.history <= self.row.max_history:
             raise EgocacheError(f"--history {self.history}: give {STEP_SECONDS} to {self.row.max_history} seconds")
 
@@ -163,6 +172,8 @@ def require_tunable(settings: Settings) -> None:
         raise EgocacheError("tuning needs a built-in head that was fitted without --with")
     if "global" not in settings.arrays or settings.hold or settings.folds:
         raise EgocacheError("tuning needs a run that reads global at every cutoff, with no --hold or --folds")
+    if settings.recurrent:
+        raise EgocacheError("tuning shuffles blocks of 2 s, so it can't start from a --recurrent run")
 
 
 @dataclass(frozen=True, kw_only=True)

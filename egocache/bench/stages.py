@@ -92,8 +92,10 @@ def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Fig
             list(batcher.run(featurize, blocks, span))
 
         run(max(batcher.size, plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)))
+        joined, model.ops.joins_gate = model.ops.joins_gate, False  # the counter can't see into our own kernel
         with FlopCounterMode(display=False) as counter:
             run(counted := batcher.size)
+        model.ops.joins_gate = joined
         products = counter.get_flop_counts()["Global"]
         flops = (products.get(torch.ops.aten.mm, 0) + products.get(torch.ops.aten.addmm, 0)) / counted
         started, first = _finish(device), done

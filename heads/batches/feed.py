@@ -22,7 +22,7 @@ from heads.batches.vectors import Shapes, steps_in
 from heads.devices import device_name
 from heads.settings import Settings
 
-CHUNK_ROWS = 50  # or the head's history, where that is longer
+CHUNK_ROWS = 50  # or the head's history, where that is longer. A recurrent head's chunks are its spans.
 FEATURE_SHARE = 0.6  # of the free memory. The rest is for the heads, their activations and the libraries.
 
 
@@ -50,7 +50,7 @@ class Feed:
             room = torch.cuda.mem_get_info(device)[0]
         self.streamed = sum(chunk.bytes for chunk in self._chunks) > FEATURE_SHARE * room
         if self.streamed:
-            size = max(CHUNK_ROWS, steps_in(settings.history))
+            size = steps_in(settings.span) or max(CHUNK_ROWS, steps_in(settings.history))
             self._chunks = [part for chunk in self._chunks for part in chunk.split(size)]
             largest = max(chunk.bytes for chunk in self._chunks)
             # Two loads are in memory at once: one is read while the other is in use.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ class LoadedRows:
     def __init__(self, chunks: Sequence[Chunk], device: torch.device, threads: int = 0) -> None:
         """With `threads`, the vectors are read in parallel."""
         first, rows = chunks[0].inputs, [(chunk.inputs, np.array(chunk.rows)) for chunk in chunks]
-        self._count = sum(len(chunk.rows) for chunk in chunks)
+        self.chunks, self._count = chunks, sum(len(chunk.rows) for chunk in chunks)
         self._extras = {name: _join([each.extras[name](own) for each, own in rows], device) for name in first.extras}
         self._labels = {name: _join([each.labels[name](own) for each, own in rows], device) for name in first.labels}
         self._vectors, self._places, reads = {}, {}, []
@@ -67,6 +68,11 @@ class LoadedRows:
 
     def __len__(self) -> int:
         return self._count
+
+    def stretches(self) -> list[range]:
+        """Where each chunk's rows lie among these."""
+        edges = accumulate((len(chunk.rows) for chunk in self.chunks), initial=0)
+        return [range(*pair) for pair in pairwise(edges)]
 
     def batch(self, chosen: Tensor | slice) -> Batch:
         """A head's inputs for the chosen rows. A masked vector holds zeros."""

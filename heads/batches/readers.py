@@ -135,7 +135,7 @@ def read_history(view: RecordingView, long_memory: bool = False) -> HeadInputs:
 
     A recording that is shorter than the history gives fewer steps, so a head must work for any number of them.
     """
-    lags = np.arange(min(steps_in(view.settings.history), view.recording.cutoffs))
+    lags = np.arange(min(steps_in(view.settings.history) or 1, view.recording.cutoffs))
     if long_memory:
         lags = np.concatenate([lags[:WORKING_STEPS], lags[WORKING_STEPS::LONG_STRIDE]])
     steps = view.cutoff_vectors()

@@ -53,7 +53,13 @@ def fit(
         float, Option(help="Delay the audio stream by this many seconds, to test how much its timing matters.")
     ] = Settings.audio_delay,
     history: Annotated[
-        float | None, Option(help="The seconds of the past that a head with a memory, such as tracks, reads.")
+        float | None, Option(help="The seconds of the past that a head such as tracks reads at each cutoff.")
+    ] = None,
+    recurrent: Annotated[
+        bool, Option("--recurrent", help="Give the head a state that it carries through each recording.")
+    ] = False,
+    span: Annotated[
+        float | None, Option(help="The seconds of each stretch that --recurrent trains on. The default is usually 60.")
     ] = None,
     modality: Annotated[
         str, choice("The streams that an egospeak head reads.", CHOICES["modality"])

@@ -17,8 +17,8 @@ BIN_MICROSECONDS = MICROSECONDS // STEPS_PER_SECOND
 def activity(speech: Sequence[Speech], wearer: int, bins: int, rule: str) -> np.ndarray:
     """Who is active in each bin, as [bins, classes]. Bin b runs from 0.2 b to 0.2 (b + 1) seconds."""
     needed = BIN_MICROSECONDS // 2 if rule == "half" else 1
-    own = _spoken((said for said in speech if said.person == wearer), bins) >= needed
-    others = _spoken((said for said in speech if said.person != wearer), bins) >= needed
+    own = spoken((said for said in speech if said.person == wearer), bins) >= needed
+    others = spoken((said for said in speech if said.person != wearer), bins) >= needed
     return np.stack([~own & ~others, own, others], axis=1)
 
 
@@ -31,7 +31,7 @@ def forecasts(active: np.ndarray) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(ahead, HORIZONS, axis=0).swapaxes(1, 2)
 
 
-def _spoken(speech: Iterable[Speech], bins: int) -> np.ndarray:
+def spoken(speech: Iterable[Speech], bins: int) -> np.ndarray:
     """The microseconds of each bin in which at least one of the utterances goes on."""
     spans = np.array([(0, 0), *((said.start_us, said.end_us) for said in speech)], np.int64).clip(0)
     starts, ends = spans[spans[:, 0].argsort()].T

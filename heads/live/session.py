@@ -16,6 +16,7 @@ from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
 from heads.live.agent import Agent
 from heads.live.history import RecentCutoffs, latest_batch
+from heads.models.recurrent import Carried
 from heads.runs.folder import Run
 
 Time = float | Fraction
@@ -58,6 +59,7 @@ class Live:
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
         self._device, self._settings = choose_device(device), replace(agent.run.settings, asd_weight=0)  # no labels
         self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
+        self._carried = Carried()
         self._recent = {suffix: RecentCutoffs(self._settings, agent.shapes, bool(suffix)) for suffix in sets}
         self._features = [
             egocache.LiveFeatures(streams, rate=rate, picture=picture, boxes=boxes, execution=execution, **options)
@@ -90,14 +92,19 @@ class Live:
 
     @torch.inference_mode()
     def _decide(self, by_set: Iterable[Iterable[Cutoff]]) -> list[Decision]:
-        decisions, controller = [], self._agent.controller
+        decisions, controller, settings = [], self._agent.controller, self._settings
         for together in zip(*by_set, strict=True):
             for recent, cutoff in zip(self._recent.values(), together, strict=True):
                 recent.add(cutoff)
             if cutoff.number == 1:
                 controller.reset()
+                self._carried = Carried()
+            # A skipped cutoff lacks only its own `global`. A memory that doesn't read that can still take it in.
+            if cutoff.skipped and not (settings.recurrent and (settings.hold or "global" not in settings.arrays)):
+                continue
+            batch = latest_batch(self._recent, settings, self._agent.shapes, self._device)
+            logits = self._head.outputs(batch, self._carried).logits
             if not cutoff.skipped:
-                logits = self._head(latest_batch(self._recent, self._settings, self._agent.shapes, self._device))
                 forecast = self._head.probabilities(logits)[0].cpu().numpy()
                 action = controller.act(cutoff.number, float(forecast[0, WEARER]))
                 decisions.append(Decision(cutoff.time, forecast, action))

@@ -1,4 +1,7 @@
-"""EgoSpeak's three models (Kim et al. 2025), at their sizes. Each row has its own history, newest step first."""
+"""EgoSpeak's three models (Kim et al. 2025), at their sizes.
+
+Each row has its own history, newest step first. With `--recurrent` it has one step, and the rows form spans.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +14,8 @@ from heads.batches.loading import Batch
 from heads.batches.readers import WORKING_STEPS
 from heads.batches.vectors import Shapes
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.models.parts import FusionHead, time_code
+from heads.models.parts import FusionHead, HeadOutput, time_code
+from heads.models.recurrent import Carried
 from heads.settings import Settings
 
 WIDE, NARROW, ATTENTION_HEADS = 2048, 1024, 16
@@ -28,8 +32,16 @@ class EgoSpeakHead(FusionHead):
         self.classes = nn.Linear(self.temporal.width, len(CLASSES))
 
     def forward(self, batch: Batch) -> Tensor:
-        batch = self.normalised(batch)
-        return self.classes(self.temporal(torch.cat([batch[array] for array in self.reads], dim=2), batch["begun"]))
+        return self.outputs(batch).logits
+
+    def outputs(self, batch: Batch, carried: Carried | None = None) -> HeadOutput:
+        batch, network = self.normalised(batch), self.temporal
+        steps = torch.cat([batch[array] for array in self.reads], dim=2)
+        if not self.settings.recurrent:
+            return HeadOutput(self.classes(network(steps, batch["begun"])))
+        return HeadOutput(
+            self.classes(network.horizons(network.along(network.front(steps[:, 0]), carried or Carried())))
+        )
 
 
 def _front(inputs: int, width: int) -> nn.Sequential:
@@ -50,6 +62,9 @@ class Gru(nn.Module):
         rows, last = torch.arange(len(steps), device=steps.device), begun.sum(1) - 1
         oldest_first = (last[:, None] - torch.arange(steps.shape[1], device=steps.device)).clamp(min=0)
         return self.horizons(self.gru(self.front(steps)[rows[:, None], oldest_first])[0][rows, last])
+
+    def along(self, rows: Tensor, carried: Carried) -> Tensor:
+        return carried.run(self.gru, rows)
 
 
 class Mamba(nn.Module):
@@ -77,6 +92,26 @@ class Mamba(nn.Module):
         for rate, weight in zip(block.A_log.exp().T, (written * read[:, :1]).unbind(-1), strict=True):
             output = output + (weight[:, None] @ ((-rate * elapsed).exp() * drive))[:, 0]
         return block.out_proj(output * functional.silu(functional.linear(steps[:, 0], to_gate)))
+
+    def along(self, rows: Tensor, carried: Carried) -> Tensor:
+        """The block's output at every step. The state is the convolution's last inputs, and the scan's sums."""
+        block, size = self.block, self.block.A_log.shape[1]
+        raw, gate = block.in_proj(rows).unflatten(0, (carried.spans, -1)).chunk(2, dim=-1)
+        fresh = (
+            raw.new_zeros(len(raw), block.conv1d.padding[0], raw.shape[2]),
+            raw.new_zeros(len(raw), raw.shape[2], size),
+        )
+        tail, state = (each[: carried.spans] for each in carried.states.get(self, fresh))
+        raw = torch.cat([tail, raw], dim=1)
+        signal = functional.silu(block.conv1d(raw.mT)[..., tail.shape[1] : raw.shape[1]]).mT
+        low_rank, written, read = block.x_proj(signal).split([block.dt_proj.in_features, size, size], dim=-1)
+        delta = functional.softplus(block.dt_proj(low_rank))[..., None]
+        decays, drives, states = (-delta * block.A_log.exp()).exp(), delta * signal[..., None] * written[:, :, None], []
+        for decay, drive in zip(decays.unbind(1), drives.unbind(1), strict=True):
+            states.append(state := drive.addcmul(decay, state))
+        carried.states[self] = raw[:, -tail.shape[1] :], state
+        output = (torch.stack(states, dim=1) @ read[..., None])[..., 0] + block.D * signal
+        return block.out_proj(output * functional.silu(gate)).flatten(0, 1)
 
 
 def _decoder(layers: int) -> nn.ModuleList:

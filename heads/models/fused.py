@@ -11,6 +11,7 @@ from heads.batches.vectors import Shapes
 from heads.fusions import vector_arrays
 from heads.labels.targets import CLASSES, HORIZONS
 from heads.models.parts import LOCAL_WIDTH, BranchOutput, FusionHead, HeadOutput, Projection
+from heads.models.recurrent import Carried, Memory
 from heads.settings import Settings
 
 GLOBAL_WIDTH, HIDDEN_WIDTH = 2048, 512
@@ -61,6 +62,8 @@ class FusedHead(FusionHead):
             joined, self._branch_key = joined + LOCAL_WIDTH + 1, module.key
         self.adapter = Gate(joined) if settings.gated else None  # stored runs have the gate under this name
         joined = GLOBAL_WIDTH + 1 if self.adapter else joined
+        self.memory = Memory(joined, settings) if settings.recurrent else None
+        joined = self.memory.width if self.memory else joined
         self.mlp = nn.Sequential(
             nn.LayerNorm(joined),
             nn.Linear(joined, HIDDEN_WIDTH),
@@ -72,12 +75,13 @@ class FusedHead(FusionHead):
     def forward(self, batch: Batch) -> Tensor:
         return self.outputs(batch).logits
 
-    def outputs(self, batch: Batch) -> HeadOutput:
+    def outputs(self, batch: Batch, carried: Carried | None = None) -> HeadOutput:
         batch = self.normalised(batch)
         joined = torch.cat([branch(batch[name], batch[f"{name}_valid"]) for name, branch in self.branches.items()], 1)
         attention = speaking = None
         if self._branch_key:
             added, attention, speaking = self.get_submodule(self._branch_key)(joined, batch)
             joined = torch.cat([joined, added], dim=1)
-        logits = self.mlp(self.adapter(joined) if self.adapter else joined)
+        joined = self.adapter(joined) if self.adapter else joined
+        logits = self.mlp(self.memory(joined, carried) if self.memory else joined)
         return HeadOutput(logits.unflatten(1, (HORIZONS, len(CLASSES))), attention, speaking)

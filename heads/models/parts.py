@@ -10,6 +10,7 @@ from torch.nn import functional
 from heads.batches.feed import Feed
 from heads.batches.loading import Batch
 from heads.batches.vectors import Shapes
+from heads.models.recurrent import Carried
 from heads.settings import Settings
 
 LOCAL_WIDTH, ATTENTION_HEADS = 256, 4
@@ -64,7 +65,8 @@ class FusionHead(Head):
         masks = {name: batch[f"{name}_valid"] for name in batch if f"{name}_valid" in batch}
         return batch | {name: scales.get(name, normalised)(batch[name], valid) for name, valid in masks.items()}
 
-    def outputs(self, batch: Batch) -> HeadOutput:
+    def outputs(self, batch: Batch, carried: Carried | None = None) -> HeadOutput:
+        """A recurrent head goes on from `carried`, and updates it. Without that, the batch is one span, started afresh."""
         return HeadOutput(self(batch))
 
     def probabilities(self, logits: Tensor) -> Tensor:

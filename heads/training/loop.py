@@ -1,7 +1,8 @@
 """The training loop: a fixed number of epochs of AdamW. All seeds train from one reading of the features."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from tqdm import tqdm
 from egocache import progress_bar
 from heads.batches.feed import Feed
 from heads.batches.loading import LoadedRows
+from heads.batches.spans import rows_a_step, shuffled_spans
 from heads.devices import seeded, training_on
 from heads.models.parts import FusionHead
+from heads.models.recurrent import Carried
 from heads.training.losses import class_shares, objective
 
 ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.05}
@@ -60,25 +63,39 @@ class SeedTrainer:
 
     def learn(self, loaded: LoadedRows, bar: tqdm) -> None:
         """Take one pass over the loaded rows, in a random order."""
-        settings, size = self._settings, self._settings.batch_size
+        settings, size = self._settings, rows_a_step(self._settings)
         as_graph = self._device.type == "cuda" and self._head.use_cuda_graph and len(loaded) > MIN_GRAPH_STEPS * size
-
-        def step(chosen: Tensor) -> None:
-            batch = loaded.batch(chosen)
-            loss = objective(self._head.outputs(batch), batch, loaded.labels(chosen), settings, self._shares)
-            self._summed_loss.add_(loss.detach(), alpha=len(chosen))
-            self._optimizer.step(loss)
-
+        # Whole spans can make a step larger than was asked for. Adam's rate grows with the root of a step's size.
+        peak = settings.lr * math.sqrt(max(1, size / settings.batch_size))
+        step = partial(self._step, loaded)
         with seeded(self._device, self._seed, self._seen + 1):
+            steps, counts = self._order(loaded)
             full_step: Callable[[Tensor], None] = step
-            for number, chosen in enumerate(torch.randperm(len(loaded)).to(self._device).split(size)):
+            for number, (chosen, count) in enumerate(zip(steps, counts, strict=True)):
                 if number == 1 and as_graph:
                     full_step = _as_graph(step, chosen)
-                progress = (self._seen + len(chosen) / 2) / self._total
-                self._optimizer.lr.fill_(learning_rate(self._settings.lr, progress))
-                (full_step if len(chosen) == size else step)(chosen)
-                self._seen += len(chosen)
-                bar.update(len(chosen))
+                self._optimizer.lr.fill_(learning_rate(peak, (self._seen + count / 2) / self._total))
+                (full_step if len(chosen) == len(steps[0]) else step)(chosen)
+                self._seen += count
+                bar.update(count)
+
+    def _order(self, loaded: LoadedRows) -> tuple[Sequence[Tensor], list[int]]:
+        """The rows of each step, as [rows] or as an arrangement of spans, and how many there are."""
+        if not self._settings.recurrent:
+            steps = torch.randperm(len(loaded)).to(self._device).split(self._settings.batch_size)
+            return steps, list(map(len, steps))
+        spans = shuffled_spans(loaded.stretches(), self._settings)
+        counts = [int((each >= 0).sum()) for each in spans]
+        return torch.cat(list(spans)).to(self._device).split(len(spans[0])), counts
+
+    def _step(self, loaded: LoadedRows, chosen: Tensor) -> None:
+        batch, labels = loaded.batch(rows := chosen.flatten()), loaded.labels(rows)
+        if self._settings.recurrent:
+            inside = rows[:, None] >= 0
+            labels |= {"targets": labels["targets"] & inside[..., None], "inside": inside}
+        loss = objective(self._head.outputs(batch, Carried(len(chosen))), batch, labels, self._settings, self._shares)
+        self._summed_loss.add_(loss.detach() * (rows >= 0).sum())
+        self._optimizer.step(loss)
 
     def take_loss(self) -> float:
         """The sum of the rows' losses since the last call."""

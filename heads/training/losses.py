@@ -37,7 +37,7 @@ def objective(output: HeadOutput, batch: Batch, labels: Batch, settings: Setting
     total = balanced(*pair, shares) if settings.loss == "bce" else multi_positive(*pair)
     if output.speaking is None:
         return total
-    in_view = batch["person_valid"][:, 0]
+    in_view = batch["person_valid"][:, 0] & labels.get("inside", True)
     return total + settings.asd_weight * _mean(_binary(output.speaking, labels["speaking"]), in_view)
 
 

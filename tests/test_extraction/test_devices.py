@@ -21,7 +21,7 @@ from egocache import EgocacheError, Execution, Inputs, Settings
 from egocache.auditing import model as short_audit
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
-from egocache.backbones.transformer.layers import Linear
+from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub

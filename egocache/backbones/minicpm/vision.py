@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.minicpm.sizes import PATCH, RESAMPLER_HEAD_WIDTH, Sizes
-from egocache.backbones.transformer.layers import Linear, Residual
+from egocache.backbones.transformer.layers import Residual
+from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.loader import LayerKeys, Loader
 from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.backbones.transformer.layers import Layer, Linear, Residual
+from egocache.backbones.transformer.layers import Layer, Residual
+from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.loader import ALIGNMENT
 from egocache.backbones.transformer.ops import Norm, Ops
 from egocache.backbones.transformer.tree import separate

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from egocache.backbones.transformer import gated_kernel
 from egocache.backbones.transformer.attention_kernels import TiledAttention
-from egocache.backbones.transformer.layers import Linear
+from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.ops import Attend, Norm, Ops, Rotation
 from egocache.backbones.transformer.tree import Visibility
 
@@ -76,7 +76,7 @@ class FusedOps(Ops):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._joins_gate = gated_kernel.runs_on(device, dtype)
+        self.joins_gate = gated_kernel.runs_on(device, dtype)
 
     def add_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         return self.add_norm_into(residual, residual, update, norm)
@@ -98,7 +98,7 @@ class FusedOps(Ops):
         return heads
 
     def gated(self, inputs: Tensor, gate_and_up: Linear) -> Tensor:
-        if self._joins_gate and gated_kernel.takes(inputs, gate_and_up.weight):
+        if self.joins_gate and gated_kernel.takes(inputs, gate_and_up.weight):
             return gated_kernel.gated_product(inputs, gate_and_up.weight, gate_and_up.bias)
         return super().gated(inputs, gate_and_up)
 

@@ -1,43 +1,13 @@
 """The pre-norm transformer layer that the audio tower, the vision tower and the language model all are."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.ops import Attend, Norm, Ops, Rotation
-
-
-class _WideningProduct(torch.autograd.Function):
-    """Widens the frozen weight again in the backward pass. Autograd would keep every widened copy until then."""
-
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(weight)
-        return functional.linear(inputs, weight.to(inputs.dtype), bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ context.saved_tensors[0].to(gradient.dtype), None, None
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    weight: Tensor  # in the checkpoint's dtype where that is narrower than the arithmetic's, which halves the memory
-    bias: Tensor | None
-    low_rank: tuple[Tensor, Tensor] | None = None  # down and up
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        if inputs.requires_grad and inputs.dtype != self.weight.dtype:
-            outputs = _WideningProduct.apply(inputs, self.weight, self.bias)
-        else:
-            outputs = functional.linear(inputs, self.weight.to(inputs.dtype), self.bias)
-        if self.low_rank is None:
-            return outputs
-        down, up = self.low_rank
-        return outputs.addmm_(inputs @ down.T, up.T)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.tree import Visibility
-
-if TYPE_CHECKING:
-    from egocache.backbones.transformer.layers import Linear
 
 # Takes queries [tokens, heads, width], keys and values [tokens, kv_heads, width]; gives [tokens, heads * width].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -33,6 +30,7 @@ class Norm:
 
 class Ops:
     name = "plain"
+    joins_gate = False  # whether `gated` may run its product and its activation as one kernel
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -62,7 +60,7 @@ class Ops:
         first, second = heads.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(self.dtype)
 
-    def gated(self, inputs: Tensor, gate_and_up: "Linear") -> Tensor:
+    def gated(self, inputs: Tensor, gate_and_up: Linear) -> Tensor:
         return self.swiglu(gate_and_up(inputs))
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:

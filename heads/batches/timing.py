@@ -1,0 +1,34 @@
+"""The reader of the timing fusions, which get nothing but who spoke when. It uses no speech after the cutoff."""
+
+import numpy as np
+
+from heads.batches.readers import HeadInputs, RecordingView
+from heads.batches.vectors import ByRow, lookup, steps_in
+from heads.labels.targets import BIN_MICROSECONDS, spoken
+
+MAX_OTHERS = 16  # those who first speak after so many others share the last track
+
+
+def read_timing(view: RecordingView, per_person: bool) -> HeadInputs:
+    """The share of each bin of the history that is filled with speech, newest bin first.
+
+    `talk` is [bins, 2], for the wearer and for anyone else. `each` is [bins, people], for each other person, and
+    `heard` [people] says which of them have spoken yet. The rest lie in the future, and a head must ignore them.
+    """
+    timeline, lags = view.recording.timeline, np.arange(steps_in(view.settings.history))
+    own = [said for said in timeline.speech if said.person == timeline.wearer]
+    others = [said for said in timeline.speech if said.person != timeline.wearer]
+
+    def recent(filled: np.ndarray) -> ByRow:
+        shares = (filled / BIN_MICROSECONDS).astype("f2")
+        return lambda rows: lookup(shares, rows[:, None] - lags, 0)
+
+    extras = {"talk": recent(np.column_stack([spoken(speech, timeline.cutoffs) for speech in (own, others)]))}
+    if per_person:
+        in_order = sorted((said for said in others if said.end_us > 0), key=lambda said: (said.start_us, said.person))
+        people = dict.fromkeys(said.person for said in in_order)
+        track = {person: min(number, MAX_OTHERS - 1) for number, person in enumerate(people)}
+        tracks = ([said for said in in_order if track[said.person] == each] for each in set(track.values()) or [0])
+        filled = np.column_stack([spoken(speech, timeline.cutoffs) for speech in tracks])
+        extras |= {"each": recent(filled), "heard": np.logical_or.accumulate(filled > 0).__getitem__}
+    return HeadInputs({}, extras)

@@ -1,0 +1,60 @@
+"""The memory of a recurrent head, and the state that it carries from one batch to the next."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from heads.batches.vectors import steps_in
+from heads.settings import Settings
+
+MEMORY_WIDTH, MEMORY_LAYERS = 128, 2
+
+
+@dataclass
+class Carried:
+    """Says that a batch is `spans` runs of consecutive cutoffs, one after another, and holds where each left off.
+
+    A new one starts every span afresh. Between two batches `spans` may shrink, which drops the last ones.
+    """
+
+    spans: int = 1
+    states: dict[nn.Module, Any] = field(default_factory=dict)
+
+    def run(self, network: nn.RNNBase, inputs: Tensor) -> Tensor:
+        """Go on with a batch-first GRU or LSTM. Takes and gives [rows, width], or [rows, tracks, width]."""
+        steps = inputs.unflatten(0, (self.spans, -1)).movedim(1, -2)
+        flat, before = steps.flatten(0, -3), self.states.get(network)
+
+        def fitted(state: Tensor) -> Tensor:
+            # A streamed load has as many tracks as its largest recording, so their number can change either way.
+            return functional.pad(state, (0, 0, 0, len(flat) - state.shape[1])).contiguous()
+
+        if before is not None:
+            before = tuple(map(fitted, before)) if isinstance(before, tuple) else fitted(before)
+        # cuDNN would round to TF32, by which live scores would drift from offline ones.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=network.training):
+            outputs, self.states[network] = network(flat, before)
+        return outputs.unflatten(0, steps.shape[:-2]).movedim(-2, 1).flatten(0, 1)
+
+
+class Memory(nn.Module):
+    """Appends to each row what an LSTM remembers up to it. On a CPU, PyTorch's LSTM is much faster than its GRU."""
+
+    def __init__(self, inputs: int, settings: Settings, width: int | None = None, layers: int = MEMORY_LAYERS) -> None:
+        super().__init__()
+        width = width or MEMORY_WIDTH
+        self.width = inputs + width
+        self.front = nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, width)) if inputs > width else nn.Identity()
+        self.lstm = nn.LSTM(min(inputs, width), width, layers, batch_first=True)
+        # The units start with memories from one step up to a whole span. By default all would forget in a few steps.
+        lasting = torch.linspace(0, 1, width) * torch.tensor(steps_in(settings.span)).log()
+        with torch.no_grad():
+            for layer in range(layers):
+                getattr(self.lstm, f"bias_ih_l{layer}")[: 2 * width] = torch.cat([-lasting, lasting])
+
+    def forward(self, inputs: Tensor, carried: Carried | None) -> Tensor:
+        remembered = (carried or Carried()).run(self.lstm, self.front(inputs))
+        return torch.cat([inputs, functional.layer_norm(remembered, remembered.shape[-1:])], dim=-1)
