@@ -164,9 +164,8 @@ def _rule(summary: str, reader: str) -> Fusion:
 
 
 def _timing(summary: str, per_person: bool) -> Fusion:
-    read, model = (
-        lazy(name, per_person=per_person) for name in ("batches.timing:read_timing", "models.timing:TimingHead")
-    )
+    read = lazy("batches.timing:read_timing", per_person=per_person)
+    model = lazy("models.timing:TimingHead", per_person=per_person)
     row = Fusion(summary, (), read, model, history=1, max_history=MAX_PEOPLE_SECONDS, reads_labels=True)
     return replace(row, body=0.05e6, timed_as="timing")
 

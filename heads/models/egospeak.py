@@ -39,9 +39,8 @@ class EgoSpeakHead(FusionHead):
         steps = torch.cat([batch[array] for array in self.reads], dim=2)
         if not self.settings.recurrent:
             return HeadOutput(self.classes(network(steps, batch["begun"])))
-        return HeadOutput(
-            self.classes(network.horizons(network.along(network.front(steps[:, 0]), carried or Carried())))
-        )
+        states = network.along(network.front(steps[:, 0]), carried or Carried())
+        return HeadOutput(self.classes(network.horizons(states)))
 
 
 def _front(inputs: int, width: int) -> nn.Sequential:
@@ -97,10 +96,8 @@ class Mamba(nn.Module):
         """The block's output at every step. The state is the convolution's last inputs, and the scan's sums."""
         block, size = self.block, self.block.A_log.shape[1]
         raw, gate = block.in_proj(rows).unflatten(0, (carried.spans, -1)).chunk(2, dim=-1)
-        fresh = (
-            raw.new_zeros(len(raw), block.conv1d.padding[0], raw.shape[2]),
-            raw.new_zeros(len(raw), raw.shape[2], size),
-        )
+        zeros = raw.new_zeros(len(raw), 1, raw.shape[2])
+        fresh = zeros.expand(-1, block.conv1d.padding[0], -1), zeros.mT
         tail, state = (each[: carried.spans] for each in carried.states.get(self, fresh))
         raw = torch.cat([tail, raw], dim=1)
         signal = functional.silu(block.conv1d(raw.mT)[..., tail.shape[1] : raw.shape[1]]).mT

@@ -66,7 +66,7 @@ class FusionHead(Head):
         return batch | {name: scales.get(name, normalised)(batch[name], valid) for name, valid in masks.items()}
 
     def outputs(self, batch: Batch, carried: Carried | None = None) -> HeadOutput:
-        """A recurrent head goes on from `carried`, and updates it. Without that, the batch is one span, started afresh."""
+        """A recurrent head goes on from `carried`, and updates it. Without that, the batch is one fresh span."""
         return HeadOutput(self(batch))
 
     def probabilities(self, logits: Tensor) -> Tensor:

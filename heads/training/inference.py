@@ -28,7 +28,7 @@ def forecast(heads: Sequence[FusionHead], feed: Feed) -> dict[str, RecordingFore
     """The forecasts for each of the feed's recordings, by its id."""
     videos = [each.sources.get("visual") for each in feed.recordings]
     grids = [video.shape("visual")[1:3] if video else (0, 0) for video in videos]
-    heads, widest = [head.to(feed.device) for head in heads], 1 + max(map(math.prod, grids))
+    heads, widest = [head.to(feed.device) for head in heads], 1 + max(1, *map(math.prod, grids))
     # Each has one more row at its end, where the padding of spans goes.
     scores = torch.empty(len(heads), feed.rows + 1, HORIZONS, len(CLASSES), device=feed.device)
     weights = None

@@ -94,6 +94,8 @@ def play(live, seed=0, start=0, boxes=False, skip=lambda _: False):
         {"fusion": "pooled", "hold": True, "audio_delay": 1.4, "loss": "bce"},
         {"fusion": "person-audio", "history": 1.5, "asd_weight": 1},
         {"fusion": "egospeak-gru", "history": 3},
+        {"fusion": "sva", "recurrent": True, "span": 2},
+        {"fusion": "egospeak-mamba", "recurrent": True, "epochs": 12},
     ],
     ids=lambda options: options["fusion"],
 )
@@ -136,8 +138,18 @@ def test_skipping_leaves_the_other_scores_as_they_were(sva):
     np.testing.assert_allclose(forecasts(decisions)[: len(rows)], offline(sva)[rows], atol=2e-4)
 
 
+def test_a_memory_is_reset_by_a_gap_and_takes_in_skipped_sound(cache, narrow):
+    fitted = fit(cache, fusion="global+audio", hold=True, recurrent=True, lr=3e-3)
+    live = heads.Live(fitted, rate=RATE, picture=PICTURE)
+    play(live)
+    decisions = play(live, start=100, skip=lambda now: 1 < now < 5)
+    rows = [round(5 * (each.time - 100)) - 1 for each in decisions if each.time <= 107]
+    assert 34 in rows and len(rows) < 30
+    np.testing.assert_allclose(forecasts(decisions)[: len(rows)], offline(fitted)[rows], atol=2e-4)
+
+
 def test_memory_stays_constant(cache, narrow):
-    live = heads.Live(fit(cache, fusion="tracks", history=0.5, epochs=1), picture=PICTURE, boxes=True)
+    live = heads.Live(fit(cache, fusion="tracks", history=0.5, epochs=1, recurrent=True), picture=PICTURE, boxes=True)
     steps = itertools.count()
 
     def held_after(count):
