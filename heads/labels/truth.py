@@ -7,6 +7,7 @@ import numpy as np
 
 from heads.labels import targets
 from heads.labels.events import PROTOCOL, STEP_MS, Boundary, Events, Span, find_events
+from heads.labels.pauses import PAUSE_EXCLUSIONS, find_pauses
 from heads.labels.targets import ROWS_PER_MINUTE, WEARER
 from heads.labels.timelines import Timeline
 
@@ -39,6 +40,10 @@ class Truth:
         self.exchange_rows = self._rows(lambda events: events.exchanges)
         self.silence_rows = self._rows(lambda events: events.silences)
         self.hold_rows = self._rows(lambda events: events.holds)
+        pauses = [find_pauses(each, events.segments) for each, events in zip(timelines, self.events, strict=True)]
+        self.pauses = np.concatenate([found for found, _ in pauses])
+        self.pauses["row"] += np.repeat(self.first_rows[:-1], [len(found) for found, _ in pauses])
+        self._pauses_excluded = {rule: sum(left[rule] for _, left in pauses) for rule in PAUSE_EXCLUSIONS}
 
     def rows_of(self, recording: int) -> slice:
         return slice(*self.first_rows[recording : recording + 2])
@@ -58,10 +63,21 @@ class Truth:
             "exchange_minutes": len(self.exchange_rows) / ROWS_PER_MINUTE,
             "silence_minutes": len(self.silence_rows) / ROWS_PER_MINUTE,
             "hold_minutes": len(self.hold_rows) / ROWS_PER_MINUTE,
+            **self.pause_counts(),
+        }
+
+    def pause_counts(self) -> dict[str, int]:
+        after_wearer, wearer_next = self.pauses["after_wearer"], self.pauses["wearer_next"]
+        return {
+            "pauses_after_others": int((~after_wearer).sum()),
+            "wearer_next_after_others": int((~after_wearer & wearer_next).sum()),
+            "pauses_after_wearer": int(after_wearer.sum()),
+            "wearer_next_after_wearer": int((after_wearer & wearer_next).sum()),
         }
 
     def excluded(self) -> dict[str, int]:
-        return {rule: sum(events.excluded[rule] for events in self.events) for rule in self.events[0].excluded}
+        of_events = {rule: sum(events.excluded[rule] for events in self.events) for rule in self.events[0].excluded}
+        return of_events | self._pauses_excluded
 
     def _rows(self, spans: Callable[[Events], list[Span]]) -> np.ndarray:
         pairs = zip(self.first_rows.tolist(), self.events, strict=False)

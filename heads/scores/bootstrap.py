@@ -34,6 +34,10 @@ class Resamples:
     def __len__(self) -> int:
         return len(self.counts)
 
+    def in_parts(self, most: int) -> list[np.ndarray]:
+        """The counts of at most this many resamples at a time, which bounds the memory that a measure needs."""
+        return np.array_split(self.counts, -(-len(self) // max(1, most)))
+
     def only(self, resamples: np.ndarray) -> "Resamples":
         return Resamples(self.cluster, self.counts[resamples])
 

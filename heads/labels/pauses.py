@@ -1,0 +1,52 @@
+"""Finds the mutual pauses, and who speaks after each, as docs/events.md defines them. Times are whole ms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from heads.labels.events import STEP_MS, Span, bridge
+from heads.labels.targets import HORIZONS
+from heads.labels.timelines import Timeline
+
+
+@dataclass(frozen=True)
+class PauseRules:
+    """The limits that define a judged pause. Every run records them. A changed number or rule needs a new version."""
+
+    version: int = 1
+    wait: int = 200  # the least silence before the judged cutoff, so that the bin before it is empty
+    alone: int = 1000  # how long before the pause only one side may have spoken
+
+
+PAUSE_RULES = PauseRules()
+SIDES = ("others", "wearer")  # who spoke before the pause
+PAUSE_EXCLUSIONS = ("pause_short", "pause_overlap", "pause_end", "pause_tie")
+PAUSE = np.dtype([("row", int), ("after_wearer", bool), ("wearer_next", bool)])
+
+
+def find_pauses(timeline: Timeline, segments: Mapping[int, Sequence[Span]]) -> tuple[np.ndarray, dict[str, int]]:
+    """The judged pauses, of dtype PAUSE, and how many each rule left out."""
+    own = segments.get(timeline.wearer, [])
+    others = bridge((span for person in segments.keys() - {timeline.wearer} for span in segments[person]), 0)
+    starts = np.array([span.stop for span in bridge([*own, *others], 0)], int)
+    (own_last, own_next), (others_last, others_next) = _around(own, starts), _around(others, starts)
+    stops, cutoff = np.minimum(own_next, others_next), -(-(starts + PAUSE_RULES.wait) // STEP_MS)
+    broken = (
+        cutoff * STEP_MS >= stops,
+        np.minimum(own_last, others_last) > starts - PAUSE_RULES.alone,
+        (cutoff + HORIZONS > timeline.cutoffs) | np.isinf(stops),
+        own_next == others_next,
+    )
+    kept, excluded = starts < timeline.cutoffs * STEP_MS, {}
+    for rule, breaks in zip(PAUSE_EXCLUSIONS, broken, strict=True):
+        excluded[rule], kept = int((kept & breaks).sum()), kept & ~breaks
+    found = np.rec.fromarrays([cutoff - 1, own_last > others_last, own_next < others_next], PAUSE)
+    return found.view(np.ndarray)[kept], excluded
+
+
+def _around(spans: Sequence[Span], times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """When the last span before each of these silent times stopped, and when the next one starts."""
+    starts, stops = np.array([(-np.inf, -np.inf), *spans, (np.inf, np.inf)]).T
+    following = starts.searchsorted(times)
+    return stops[following - 1], starts[following]
