@@ -12,7 +12,7 @@ from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.reporting.table import Cell, Number, Table, number
 from heads.reporting.thresholded import ThresholdedScores
-from heads.scores.thresholds import entries
+from heads.scores.entries import entries
 
 SPEAKER_MEMORY_US = 2 * MICROSECONDS  # how long another person stays "the speaker" after they stop
 BACKCHANNEL_MS = 1000

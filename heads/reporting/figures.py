@@ -29,7 +29,7 @@ from heads.reporting.score_tables import Runs, ap_curve, statistics_of
 from heads.reporting.table import printable
 from heads.reporting.thresholded import ThresholdedScores
 from heads.runs.folder import Run
-from heads.scores.thresholds import entries
+from heads.scores.entries import entries
 
 WIDTH = 10.5  # inches
 MARGIN_MS = 4000  # shown on each side of a moment

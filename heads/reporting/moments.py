@@ -7,7 +7,7 @@ import numpy as np
 from heads.labels.events import Span
 from heads.labels.truth import Truth
 from heads.reporting.thresholded import ThresholdedScores
-from heads.scores.thresholds import entries
+from heads.scores.entries import entries
 
 
 @dataclass(frozen=True)

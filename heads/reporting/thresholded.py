@@ -38,11 +38,11 @@ def with_thresholds(truth: Truth, scores: dict[Any, np.ndarray], frozen_in: Run 
 def trade_off(truth: Truth, scores: np.ndarray) -> np.ndarray:
     """Onset recall and false entries a minute as the threshold falls: [points, 2], averaged over the seeds."""
     whole = Resamples.plain(scores.shape[1])
+    copies = Resamples(whole.cluster, np.ones((len(RECALLS), 1)))  # one for each threshold
 
-    def point(q: np.ndarray, recall: int) -> list[float]:
-        if np.isnan(threshold := entry_threshold(truth, q, recall, whole)[0]):
-            return [np.nan, np.nan]
-        measures = at_entry_threshold(truth, q, threshold, whole)
-        return [measures["onset_recall"][0], measures["false_entries"][0]]
+    def curve(q: np.ndarray) -> np.ndarray:
+        thresholds = np.concatenate([entry_threshold(truth, q, recall, whole) for recall in RECALLS])
+        measures = at_entry_threshold(truth, q, thresholds, copies)
+        return np.column_stack([measures["onset_recall"], measures["false_entries"]])
 
-    return np.mean([[point(q, recall) for recall in RECALLS] for q in scores], 0)
+    return np.mean([curve(q) for q in scores], 0)

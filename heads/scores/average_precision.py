@@ -7,34 +7,90 @@ from egocache.constants import STEPS_PER_SECOND
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
 from heads.scores.bootstrap import Resamples, ratio
+from heads.scores.threads import in_threads
 from heads.scores.thresholds import Measures
 
-CELLS_AT_ONCE = 2**19  # levels times resamples
+FEW_CLUSTERS = 128  # up to this many, dense products are quicker than sparse ones
+CELLS_AT_ONCE = 2**19  # levels times resamples, or levels times clusters
+CELLS_IN_CACHE = 2**17
+SMALL_PRODUCT = 2**18  # OpenBLAS gives a product of more multiplications to its own threads, which would fight ours
+TILE_WIDTH = 128  # the most resamples in one such product
+RESAMPLES_AT_ONCE = 1024
 
 
-def average_precision(
-    scores: np.ndarray, positive: np.ndarray, rows: np.ndarray, resamples: Resamples, dtype: type = np.float32
-) -> np.ndarray:
-    """The AP of these rows in each resample, in percent. The default dtype makes a bootstrap fast."""
-    scores, positive, cluster = -scores[rows], positive[rows], resamples.cluster[rows]
-    levels = np.unique(scores[positive])  # precision counts only at the scores of positives
-    level = levels.searchsorted(scores)  # the highest threshold that admits each row
-
-    def by_level(chosen: np.ndarray) -> csr_array | np.ndarray:
-        if resamples.counts.shape[1] == 1:  # a sparse matrix of one column would take most of the time to build
-            return np.bincount(level[chosen], minlength=len(levels))[:, None].astype(np.float32)
-        ones = np.ones(np.count_nonzero(chosen), np.float32)  # exact up to 2^24 rows
-        return csr_array((ones, (level[chosen], cluster[chosen])), (len(levels), resamples.counts.shape[1]))
-
+def average_precision(scores: np.ndarray, positive: np.ndarray, rows: np.ndarray, resamples: Resamples) -> np.ndarray:
+    """The AP of these rows in each resample, in percent. A bootstrap counts in float32, which is exact to 2^24 rows."""
+    scores, positive = -scores[rows], positive[rows]
+    levels, gained = np.unique(scores[positive], return_counts=True)  # precision counts only at positives' scores
     if not levels.size:
         return np.full(len(resamples), np.nan)
-    positives, admitted, results = by_level(positive), by_level(level < len(levels)), []
-    for counts in np.array_split(resamples.counts, -(-len(resamples) // max(1, CELLS_AT_ONCE // len(levels)))):
-        weights: np.ndarray = counts.T.astype(dtype, order="C")
+    if resamples.counts.shape[1] == 1:
+        precision = gained.cumsum() / np.sort(scores).searchsorted(levels, "right")
+        return np.full(len(resamples), 100 * (gained * precision).sum() / gained.sum())
+    order = scores.argsort()
+    sizes = np.diff(scores[order].searchsorted(levels, "right"), prepend=0)
+    level = np.arange(len(levels)).repeat(sizes)  # the highest threshold that admits each row
+    order = order[: len(level)]
+    ranked = level, positive[order], resamples.cluster[rows[order]]
+    add_up = _dense_sums if resamples.counts.shape[1] <= FEW_CLUSTERS else _sparse_sums
+    return ratio(100 * add_up(*ranked, resamples), resamples.total(rows[positive]))
+
+
+def _dense_sums(level: np.ndarray, positive: np.ndarray, cluster: np.ndarray, resamples: Resamples) -> np.ndarray:
+    """The sum of the precision at every positive, in each resample, from the running counts of each cluster."""
+    clusters, levels = resamples.counts.shape[1], level[-1] + 1
+    sums, weights = np.zeros(len(resamples)), resamples.counts.astype(np.float32)
+    before = np.zeros((2, clusters), np.float32)
+    for first in range(0, levels, step := max(1, CELLS_AT_ONCE // clusters)):
+        part, size = slice(*level.searchsorted([first, first + step])), min(step, levels - first)
+        own, kinds, hit = level[part] - first, cluster[part], positive[part]
+        running = np.zeros((size, 2, clusters), np.float32)  # the positives, then all rows
+        cells = 2 * clusters * own + kinds
+        np.add.at(running.reshape(-1), np.concatenate([cells[hit], cells + clusters]), np.float32(1))
+        running[0] += before
+        before = running.cumsum(0, out=running)[-1]
+        places, gained = np.unique(kinds[hit] * size + own[hit], return_counts=True)
+        at_positives = running.take(places % size, 0)
+        at_positives[:, 0] *= gained[:, None].astype(np.float32)
+        for each, counts in enumerate(np.split(at_positives, places.searchsorted(size * np.arange(1, clusters)))):
+            drawn = np.flatnonzero(weights[:, each])  # a third of the resamples lack this cluster, and are skipped
+            for start in range(0, len(drawn) if len(counts) else 0, RESAMPLES_AT_ONCE):
+                some = drawn[start : start + RESAMPLES_AT_ONCE]
+                sums[some] += weights[some, each] * _sum_of_ratios(counts, weights[some])
+    return sums
+
+
+def _sum_of_ratios(counts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row w of `weights`, the sum of (counts[:, 0] @ w) / (counts[:, 1] @ w). Most of the time goes here."""
+    columns = _tiles(weights, TILE_WIDTH, 1).swapaxes(1, 2)
+    height = max(1, SMALL_PRODUCT // columns[0].size)
+    above, below = (_tiles(counts[:, side], height, side)[:, None] for side in (0, 1))  # padding adds 0 / 1
+    ones, total = np.ones(above.shape[2], np.float32), np.zeros(columns[:, 0].shape)
+    for start in range(0, len(above), step := max(1, CELLS_IN_CACHE // (len(ones) * total.size))):
+        ratios = above[start : start + step] @ columns
+        ratios /= below[start : start + step] @ columns
+        total += (ones @ ratios).sum(0)
+    return total.ravel()[: len(weights)]
+
+
+def _tiles(rows: np.ndarray, most: int, padding: int) -> np.ndarray:
+    """Split the rows into equal tiles of at most this many, as [tiles, rows, columns]."""
+    count = -(-len(rows) // most)
+    padded = np.empty((len(rows) + -len(rows) % count, rows.shape[1]), rows.dtype)
+    padded[: len(rows)], padded[len(rows) :] = rows, padding
+    return padded.reshape(count, -1, rows.shape[1])
+
+
+def _sparse_sums(level: np.ndarray, positive: np.ndarray, cluster: np.ndarray, resamples: Resamples) -> np.ndarray:
+    """The same as `_dense_sums`, in a time that doesn't grow with the number of clusters."""
+    shape, ones, sums = (level[-1] + 1, resamples.counts.shape[1]), np.ones(len(level), np.float32), []
+    positives = csr_array((ones[positive], (level[positive], cluster[positive])), shape)
+    admitted = csr_array((ones, (level, cluster)), shape)
+    for counts in resamples.in_parts(CELLS_AT_ONCE // shape[0]):
+        weights: np.ndarray = counts.T.astype(np.float32, order="C")
         gained = positives @ weights
-        found, ranked = gained.cumsum(0), (admitted @ weights).cumsum(0)
-        results.append(ratio(100 * (gained * found / ranked.clip(1)).sum(0, dtype=float), found[-1]))
-    return np.concatenate(results)
+        sums.append((gained * gained.cumsum(0) / (admitted @ weights).cumsum(0).clip(1)).sum(0, dtype=float))
+    return np.concatenate(sums)
 
 
 def given_scores(probabilities: np.ndarray) -> np.ndarray:
@@ -42,17 +98,16 @@ def given_scores(probabilities: np.ndarray) -> np.ndarray:
     return ~np.isnan(probabilities.sum(0)).T
 
 
-def ap_table(
-    probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples, dtype: type = np.float32
-) -> np.ndarray:
+def ap_table(probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples) -> np.ndarray:
     """AP as [classes, horizons, resamples], from two [rows, horizons, classes]. It is NaN where there is none."""
     table = np.full((len(CLASSES), HORIZONS, len(resamples)), np.nan)
-    given = given_scores(probabilities)
-    for horizon in range(HORIZONS):
-        rows = np.flatnonzero(targets[:, horizon].any(1))
-        for kind in np.flatnonzero(given[:, horizon]):
-            pairs = probabilities[:, horizon, kind], targets[:, horizon, kind]
-            table[kind, horizon] = average_precision(*pairs, rows, resamples, dtype)
+    counted = np.logical_or.reduce(list(targets.T))  # `any` is slow along so short an axis
+
+    def measure(kind: int, horizon: int) -> None:
+        pairs = probabilities[:, horizon, kind], targets[:, horizon, kind]
+        table[kind, horizon] = average_precision(*pairs, np.flatnonzero(counted[horizon]), resamples)
+
+    in_threads(measure, *np.nonzero(given_scores(probabilities)))
     return table
 
 

@@ -38,12 +38,16 @@ class Resamples:
         """The counts of at most this many resamples at a time, which bounds the memory that a measure needs."""
         return np.array_split(self.counts, -(-len(self) // max(1, most)))
 
-    def only(self, resamples: np.ndarray) -> "Resamples":
-        return Resamples(self.cluster, self.counts[resamples])
+    def total(self, rows: np.ndarray) -> np.ndarray:
+        """For each resample, the number of these rows."""
+        return (self.counts * np.bincount(self.cluster[rows], minlength=self.counts.shape[1])).sum(1)
 
-    def total(self, rows: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
-        """For each resample, the number of these rows, or the sum of their values."""
-        return self.counts @ np.bincount(self.cluster[rows], values, self.counts.shape[1])
+    def by_cluster(
+        self, kind: np.ndarray, cluster: np.ndarray, kinds: int, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The number of items of each kind in each cluster, or the sum of their weights, as [kinds, clusters]."""
+        clusters = self.counts.shape[1]
+        return np.bincount(kind * clusters + cluster, weights, kinds * clusters).reshape(kinds, clusters)
 
 
 def choose_clusters(truth: Truth) -> tuple[np.ndarray, str]:

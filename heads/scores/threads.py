@@ -1,0 +1,16 @@
+"""Shares scoring among the cores. Threads are enough, since NumPy and Arrow release the interpreter's lock."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+MOST_THREADS = 16  # each holds arrays of its own, and more would only wait for the lock
+Result = TypeVar("Result")
+
+
+def in_threads(work: Callable[..., Result], *arguments: Iterable[Any]) -> list[Result]:
+    """Like `map`, with a thread for each core that this process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ThreadPoolExecutor(min(cores, MOST_THREADS)) as pool:
+        return list(pool.map(work, *arguments))
