@@ -10,7 +10,7 @@ from heads.labels.events import PROTOCOL
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.labels.truth import Truth
 from heads.runs.folder import Run, as_run, record_of
-from heads.runs.reader import common_recordings, load_run
+from heads.runs.reader import common_recordings, load_runs
 from heads.scores.bootstrap import BLOCK_MINUTES, FEW, Resamples, choose_clusters, interval
 from heads.scores.metrics import nan_to_none
 from heads.scores.thresholds import Measures
@@ -91,7 +91,7 @@ def compare(a: Run | str | Path, b: Run | str | Path, *, resamples: int = RESAMP
     """Run B's scores minus run A's, on the recordings that both scored. It needs no cache."""
     a, b = as_run(a), as_run(b)
     common = common_recordings(a, b)
-    first, second = (load_run(run).only(common) for run in (a, b))
+    first, second = (each.only(common) for each in load_runs([a, b]))
     bootstrap = Bootstrap(first.truth, resamples, seed)
     comparison = bootstrap.compare(
         first.measures(bootstrap.resamples), second.measures(bootstrap.resamples), mismatches(a, b, len(common))

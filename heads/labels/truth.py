@@ -24,9 +24,10 @@ class HitWindows(NamedTuple):
 
 
 class Truth:
-    def __init__(self, timelines: Sequence[Timeline], label_rule: str) -> None:
+    def __init__(self, timelines: Sequence[Timeline], label_rule: str, events: list[Events] | None = None) -> None:
+        """`events` saves finding those of the timelines again."""
         self.timelines, self.label_rule = timelines, label_rule
-        self.events = [find_events(each) for each in timelines]
+        self.events = events or [find_events(each) for each in timelines]
         lengths = [each.cutoffs for each in timelines]
         self.first_rows = np.cumsum([0, *lengths])
         self.recording = np.repeat(np.arange(len(timelines)), lengths)  # of each row
@@ -40,7 +41,7 @@ class Truth:
         self.exchange_rows = self._rows(lambda events: events.exchanges)
         self.silence_rows = self._rows(lambda events: events.silences)
         self.hold_rows = self._rows(lambda events: events.holds)
-        pauses = [find_pauses(each, events.segments) for each, events in zip(timelines, self.events, strict=True)]
+        pauses = [find_pauses(each, own.segments) for each, own in zip(timelines, self.events, strict=True)]
         self.pauses = np.concatenate([found for found, _ in pauses])
         self.pauses["row"] += np.repeat(self.first_rows[:-1], [len(found) for found, _ in pauses])
         self._pauses_excluded = {rule: sum(left[rule] for _, left in pauses) for rule in PAUSE_EXCLUSIONS}
@@ -52,7 +53,8 @@ class Truth:
         """The truth of only these recordings, and which rows of the whole they are."""
         chosen = list(recordings)
         rows = np.concatenate([np.arange(*self.first_rows[each : each + 2]) for each in chosen])
-        return Truth([self.timelines[each] for each in chosen], self.label_rule), rows
+        timelines, events = [self.timelines[each] for each in chosen], [self.events[each] for each in chosen]
+        return Truth(timelines, self.label_rule, events), rows
 
     def counts(self) -> dict[str, float]:
         return {

@@ -79,6 +79,7 @@ class Contents:
                     *([differences.finding_table(compared)] if compared else []),
                     score_tables.main_table(runs),
                     *self._outline.extras,
+                    score_tables.pause_table(runs),
                     *([differences.difference_table(compared)] if compared else []),
                 ],
                 "Horizons": [*self._horizons(), score_tables.horizon_table(runs)],

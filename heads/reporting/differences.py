@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from heads.comparison import Comparison, Difference
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
-from heads.reporting.score_tables import DENSE, describe_counts
+from heads.labels.pauses import PAUSE_MEASURES, SIDES
+from heads.reporting.score_tables import DENSE, describe_counts, pauses_lead
 from heads.reporting.table import MIN_MINUTES, Cell, Number, Table, number
 from heads.scores.metrics import DESCRIPTIVE
 
@@ -14,7 +15,7 @@ Comparisons = Mapping[tuple[str, str], Comparison]  # by the names of A and B
 
 def _rows(comparison: Comparison) -> Iterator[list[Cell]]:
     """For each measure that both runs have: its name, A's value, B's value and their difference."""
-    names = dict(DENSE)
+    names = DENSE | PAUSE_MEASURES
     for prefix, kind in (("", "frozen"), (DESCRIPTIVE, "descriptive")):
         for recall in PROTOCOL.recalls:
             names[f"{prefix}false_entries_{recall}"] = f"False entries a minute, {kind} at {recall}%"
@@ -51,8 +52,24 @@ def _prefix(comparison: Comparison) -> str:
     return "" if f"false_entries_{DEFAULT_RECALL}" in comparison.measures else DESCRIPTIVE
 
 
+def question(comparison: Comparison) -> str:
+    """What `verdict` answers."""
+    return "Does B tell better who speaks next?" if pauses_lead(comparison.counts) else "Does B interrupt less?"
+
+
+def _on_pauses(comparison: Comparison) -> str:
+    words = {-1: "a lower pause AUC", 0: "no clear difference in pause AUC", 1: "a higher pause AUC"}
+    sides = zip(SIDES.values(), (comparison.measures[measure] for measure in PAUSE_MEASURES), strict=True)
+    found = [f"{words[_direction(each)]} after {side}" for side, each in sides if each.low is not None]
+    if not found:
+        return "too little data to say, or a run leaves out some scores"
+    return ", and ".join(found) + " (few clusters)" * comparison.has_few_clusters
+
+
 def verdict(comparison: Comparison) -> str:
     """Say how B differs from A. As in the floor-action draft, any cost in onsets or yields is named beside a gain."""
+    if pauses_lead(comparison.counts):
+        return _on_pauses(comparison)
     measures, prefix = comparison.measures, _prefix(comparison)
     entries = measures[f"{prefix}false_entries_{DEFAULT_RECALL}"]
     if entries.low is None or comparison.counts["exchange_minutes"] < MIN_MINUTES:
@@ -90,12 +107,15 @@ def one_pair_table(a: str, b: str, comparison: Comparison) -> Table:
 
 
 def finding_table(comparisons: Comparisons) -> Table:
+    pauses = pauses_lead(next(iter(comparisons.values())).counts)
     rows: list[list[Cell]] = []
     for (a, b), each in comparisons.items():
-        keys = "mean_map", *(f"{_prefix(each)}{name}_{DEFAULT_RECALL}" for name in ("false_entries", "onset_recall"))
+        at_entry = (f"{_prefix(each)}{name}_{DEFAULT_RECALL}" for name in ("false_entries", "onset_recall"))
+        keys = "mean_map", *(PAUSE_MEASURES if pauses else at_entry)
         rows.append([a, b, *(_change(each, key) for key in keys), verdict(each)])
-    header = ["A", "B", "Mean mAP", "False entries a minute", "Onset recall", "B has"]
-    return Table("findings", "Does a better mAP mean fewer interruptions?", header, rows, _note(comparisons))
+    names = PAUSE_MEASURES.values() if pauses else ("False entries a minute", "Onset recall")
+    title = f"Does a better mAP mean {'knowing who speaks next' if pauses else 'fewer interruptions'}?"
+    return Table("findings", title, ["A", "B", "Mean mAP", *names, "B has"], rows, _note(comparisons))
 
 
 def difference_table(comparisons: Comparisons) -> Table:

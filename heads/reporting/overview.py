@@ -9,13 +9,15 @@ import numpy as np
 
 from egocache import counted
 from heads.labels.events import DEFAULT_RECALL
-from heads.reporting.score_tables import Runs, statistics_of
+from heads.labels.pauses import PAUSE_MEASURES, SIDES
+from heads.reporting.score_tables import Runs, counts_of, pauses_lead, statistics_of
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
 from heads.runs.folder import Run, as_run, record_of
 from heads.scores.metrics import DESCRIPTIVE, FEW_ONSETS
 from heads.settings import as_shown
 
 FEW_MINUTES = 1  # of exchange, below which no verdict on false entries is given
+FEW_PAUSES = 20  # after one side, below which no verdict on them is given
 Scores = dict[str, dict[str, Any]]  # by measure: the run's "mean" and "std" over seeds, and what it is set beside
 
 
@@ -96,6 +98,18 @@ def _main_scores(run: Run) -> Scores:
     for measure, name in (("onset_ap", best_control("onset_ap", max)), (entries, for_entries), (recall, for_entries)):
         scores[measure] = {kind: own[kind][measure] for kind in ("mean", "std")}
         scores[measure] |= {"control": controls[name][measure] if name else None, "control_name": name}
+    return scores | _pause_scores(run.metrics.get("pauses"))
+
+
+def _pause_scores(pauses: Mapping[str, Any] | None) -> Scores:
+    scores: Scores = {}
+    if not pauses:
+        return scores
+    for measure in PAUSE_MEASURES:
+        values = {name: each["mean"][measure] for name, each in pauses["controls"].items()}
+        best = max((name for name in values if values[name] is not None), key=values.__getitem__, default=None)
+        scores[measure] = {kind: pauses[kind][measure] for kind in ("mean", "std", "interval")}
+        scores[measure] |= {"control": values.get(best), "control_name": best}
     return scores
 
 
@@ -110,11 +124,13 @@ def _prior_scores(share: Mapping[str, list[float | None]]) -> dict[str, float | 
 
 
 def _verdict(run: Run, scores: Scores) -> str:
-    """Say which way the scores differ. There are no intervals here, so it never calls a difference real."""
+    """Say which way the scores differ. No difference has an interval here, so it never calls a difference real."""
     gaps = [_gap(scores["mean_map"], "mean mAP", "prior"), _gap(scores.get("onset_ap", {}), "onset AP", "control")]
     sentences = [f"Its {', and its '.join(filter(None, gaps))}."] if any(gaps) else []
-    if "onset_ap" in scores:
-        *_, entries, recall = scores.values()
+    if "onset_ap" in scores and "pauses" in run.metrics and pauses_lead(counts_of(run)):
+        sentences.append(_on_pauses(run.metrics["pauses"]["counts"], scores))
+    elif "onset_ap" in scores:
+        *_, entries, recall = (score for measure, score in scores.items() if measure not in PAUSE_MEASURES)
         sentences.append(_on_interruptions(run.metrics["events"]["counts"], entries, recall))
     return " ".join([*sentences, "These differences have no error bars, so a small one may be chance."])
 
@@ -125,6 +141,22 @@ def _gap(score: Mapping[str, Any], name: str, beside: str) -> str | None:
     gain = round(score["mean"], 1) - round(score[beside], 1)  # of the numbers as they are printed
     size = f"{abs(gain):.1f} points {'above' if gain > 0 else 'below'}" if gain else "the same as"
     return f"{name} is {size} the {'best control' if beside == 'control' else beside}'s"
+
+
+def _on_pauses(counts: Mapping[str, int], scores: Scores) -> str:
+    judged = {side: counts[f"pauses_after_{side}"] for side in SIDES}
+    gaps = [
+        _gap(scores[measure], f"pause AUC after {name}", "control")
+        for measure, (side, name) in zip(PAUSE_MEASURES, SIDES.items(), strict=True)
+        if judged[side] >= FEW_PAUSES
+    ]
+    if any(gaps):
+        return f"Its {', and its '.join(filter(None, gaps))}."
+    if max(judged.values()) >= FEW_PAUSES:
+        return "It has no pause AUC, because it leaves out some scores or the same side always speaks next."
+    return (
+        f"With {counted(sum(judged.values()), 'pause')}, there is too little data to say if it tells who speaks next."
+    )
 
 
 def _on_interruptions(counts: Mapping[str, Any], entries: Mapping[str, Any], recall: Mapping[str, Any]) -> str:

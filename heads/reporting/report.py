@@ -13,7 +13,7 @@ from heads.runs import outputs
 from heads.runs.caveats import marked, names_of
 from heads.runs.folder import Run, as_run, record_of
 from heads.runs.outputs import Reservation
-from heads.runs.reader import common_recordings, load_run
+from heads.runs.reader import common_recordings, load_runs
 from heads.settings import RESAMPLES
 
 MAX_RUNS = 64
@@ -34,7 +34,9 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
     if not 1 <= len(runs) <= MAX_RUNS:
         raise EgocacheError(f"a report takes 1 to {MAX_RUNS} runs, not {len(runs)}")
     order = _require_same_recordings(list(runs.values()))
-    saved = {marked(name, run): load_run(run).only(order) for name, run in runs.items()}
+    saved = {
+        marked(name, each.run): each.only(order) for name, each in zip(runs, load_runs(runs.values()), strict=True)
+    }
     outline = replace(outline, pairs=[(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs])
     truth = next(iter(saved.values())).truth
     page = Contents(saved, outline, Bootstrap(truth, resamples, seed)).page()

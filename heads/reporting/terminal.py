@@ -10,6 +10,7 @@ import numpy as np
 from egocache import counted
 from heads.comparison import Comparison
 from heads.labels.events import DEFAULT_RECALL
+from heads.labels.pauses import PAUSE_MEASURES
 from heads.labels.targets import CLASSES
 from heads.reporting import differences, score_tables
 from heads.reporting.overview import by_epoch, run_info
@@ -25,6 +26,7 @@ MAIN_SCORES = {
     "onset_ap": "Onset AP (%)",
     f"false_entries_{DEFAULT_RECALL}": "False entries a minute",
     f"onset_recall_{DEFAULT_RECALL}": "Onset recall (%)",
+    **{measure: f"{name} (%)" for measure, name in PAUSE_MEASURES.items()},
 }
 LEARNING = {"loss": ("Training loss", 4), "dev_mean_map": ("Dev mean mAP", 1)}  # each with its name and digits
 BRIEF_EPOCHS = 7
@@ -58,6 +60,8 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
             number(score[key], 1, score["std"] if key == "mean" else None, minutes) if key in score else ""
             for key in ("mean", "prior", "control")
         )
+        if measure in PAUSE_MEASURES:
+            own = score_tables.pause_cell(run.metrics["pauses"], measure)
         name = f"({score['control_name']})" if isinstance(control, Number) and control.shown else ""
         rows.append([MAIN_SCORES[measure.removeprefix(DESCRIPTIVE)], own, prior, control, name])
     note = "The prior is a constant forecast."
@@ -67,6 +71,7 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
             " The controls are simple rules; all but random read past speech labels. A false entry is starting while "
             f"others talk to each other. Thresholds aim at {DEFAULT_RECALL}% onset recall on {where}."
         )
+    note += " Pause AUC is for who speaks next after a silence." * ("pauses" in run.metrics)
     return Table("main", _heading(run), ["", "This run", "Prior", "Best control", ""], rows, note)
 
 
@@ -134,6 +139,7 @@ def describe_run(run: Run) -> str:
     if events := metrics.get("events"):
         prefixes = ("", DESCRIPTIVE) if run.thresholds else (DESCRIPTIVE,)
         tables += [*(score_tables.entry_table(named, prefix) for prefix in prefixes), score_tables.yield_table(named)]
+        tables += [score_tables.pause_table(named)] if "pauses" in metrics else []
         tables += [score_tables.count_table(events["counts"], events["excluded"])]
         tables += [score_tables.conversation_table(named)]
     if run.learning_curve:
@@ -144,12 +150,14 @@ def describe_run(run: Run) -> str:
 
 
 def describe_runs(runs: score_tables.Runs) -> str:
-    table = score_tables.main_table({marked(name, run): run for name, run in runs.items()})
-    return "\n\n".join([as_text(table), *caveats(runs.values())])
+    named = {marked(name, run): run for name, run in runs.items()}
+    tables = score_tables.main_table(named), score_tables.pause_table(named)
+    return "\n\n".join([*(as_text(table) for table in tables if table.rows), *caveats(runs.values())])
 
 
 def describe_comparison(runs: Sequence[Run], comparison: Comparison) -> str:
     a, b = map(marked, names_of(runs), runs)
     counts = score_tables.count_table(comparison.counts, comparison.excluded)
-    answer = f"Does B interrupt less? {differences.verdict(comparison).capitalize()}."
+    verdict = differences.verdict(comparison)
+    answer = f"{differences.question(comparison)} {verdict[0].upper()}{verdict[1:]}."
     return "\n\n".join([as_text(differences.one_pair_table(a, b, comparison)), as_text(counts), answer, *caveats(runs)])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 from msgspec import Meta
@@ -12,6 +12,7 @@ from egocache import EgocacheError
 from heads.fusions import ADDED, FUSIONS, CustomFusion, outside_row, own_row
 from heads.labels.controls import CONTROLS
 from heads.labels.events import EXCLUSIONS, PROTOCOL
+from heads.labels.pauses import PAUSE_EXCLUSIONS, PAUSE_MEASURES
 from heads.labels.targets import CLASSES, HORIZONS
 from heads.settings import Settings
 from heads.wording import blaming
@@ -28,7 +29,9 @@ Size = Annotated[int, Meta(ge=1, le=2**20)]
 InnerPath = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}$")]  # it can't lead out of the run
 OneLine = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,300}\Z")]
 ByClass: Any = msgspec.defstruct("ByClass", [(name, Curve) for name in CLASSES])
-Excluded: Any = msgspec.defstruct("Excluded", [(name, int) for name in EXCLUSIONS])
+Excluded: Any = msgspec.defstruct(
+    "Excluded", [*((name, int) for name in EXCLUSIONS), *((name, int, 0) for name in PAUSE_EXCLUSIONS)]
+)
 
 
 class StreamModel(TypedDict):
@@ -140,6 +143,26 @@ class EventScores(OverSeeds):
     controls: dict[str, Scores]
 
 
+class PauseCounts(TypedDict):
+    pauses_after_others: int
+    wearer_next_after_others: int
+    pauses_after_wearer: int
+    wearer_next_after_wearer: int
+
+
+class PauseSummary(TypedDict):
+    mean: Scores
+    std: Scores
+    interval: dict[str, tuple[float, float] | None]
+
+
+class PauseScores(PauseSummary):
+    counts: PauseCounts
+    clusters: int
+    clustered_by: Literal["groups", "blocks"]
+    controls: dict[str, PauseSummary]
+
+
 class MetricsOfFormat1(TypedDict):
     horizons: Curve
     pairs: Annotated[list[int], Meta(min_length=HORIZONS)]
@@ -154,6 +177,7 @@ class MetricsOfFormat1(TypedDict):
 
 class Metrics(MetricsOfFormat1):
     events: EventScores
+    pauses: NotRequired[PauseScores]
     conversations: dict[str, OverSeeds]
 
 
@@ -228,5 +252,9 @@ def check_metrics(path: Path, metrics: Mapping[str, Any], record: Mapping[str, A
     summaries = (each[kind] for each in (events, *conversations.values()) for kind in ("mean", "std"))
     for scores in (*summaries, *events["controls"].values()):
         _require(path, "a table of events", scores, needed)
+    if pauses := metrics.get("pauses"):
+        for summary in (pauses, *pauses["controls"].values()):
+            for kind in ("mean", "std", "interval"):
+                _require(path, "a table of pauses", summary[kind], PAUSE_MEASURES)
     if set(conversations) != {record["recordings"][name]["group"] for name in record["scored_on"]}:
         raise damaged(path, "its conversations are not those that the run scored")

@@ -77,11 +77,12 @@ def has_hashes(run: Run) -> bool:
     return "files" in run._record
 
 
-def read_table(run: Run, path: Path, columns: Mapping[str, pa.DataType]) -> pa.Table:
-    """A Parquet file that must have these columns. Only a column of lists may have empty cells."""
+def read_table(run: Run, path: Path, columns: Mapping[str, pa.DataType], others: bool = True) -> pa.Table:
+    """A Parquet file that must have these columns, with its `others` or not. Only lists may have empty cells."""
     data = read_file(run, path)
     try:
-        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        table = file.read(None if others else list(columns))
     except (OSError, pa.ArrowException):
         raise EgocacheError(f"{path}: is missing or damaged") from None
     for name, kind in columns.items():

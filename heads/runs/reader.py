@@ -1,8 +1,8 @@
 """Reads a run's forecasts and labels back as arrays, to compare runs without their caches."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -16,7 +16,9 @@ from heads.runs.checks import damaged
 from heads.runs.folder import Run, record_of
 from heads.scores.average_precision import dense_measures
 from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import entry_scores, event_measures, thresholds_for
+from heads.scores.metrics import entry_scores, event_measures, score_pauses, thresholds_for
+from heads.scores.next_speaker import pause_measures, pause_scores
+from heads.scores.threads import in_threads
 from heads.scores.thresholds import Measures
 
 DIFFERENT = {"media": "other media", "labels": "other speech labels or another wearer"}
@@ -36,6 +38,8 @@ class LoadedRun:
 
     def only(self, ids: Sequence[str]) -> "LoadedRun":
         numbers = {timeline.id: number for number, timeline in enumerate(self.truth.timelines)}
+        if list(numbers) == list(ids):
+            return self
         truth, rows = self.truth.part(numbers[name] for name in ids)
         return LoadedRun(self.run, truth, self.probabilities[:, rows])
 
@@ -44,29 +48,48 @@ class LoadedRun:
 
         def measure(seed: int, probabilities: np.ndarray) -> Measures:
             frozen = thresholds_for(self.run.thresholds, seed)
-            dense = dense_measures(probabilities, self.truth.targets, resamples)
-            return dense | event_measures(self.truth, entry_scores(probabilities), frozen, resamples)
+            at_pauses = pause_measures(self.truth, pause_scores(self.truth, probabilities), resamples)
+            return event_measures(self.truth, entry_scores(probabilities), frozen, resamples) | at_pauses
 
-        with ThreadPoolExecutor(4) as pool:
-            by_seed = list(pool.map(measure, self.run.settings.seeds, self.probabilities))
+        dense = [dense_measures(own, self.truth.targets, resamples) for own in self.probabilities]
+        at_events = in_threads(measure, self.run.settings.seeds, self.probabilities)
+        by_seed = [first | second for first, second in zip(dense, at_events, strict=True)]
         return {name: np.mean([each[name] for each in by_seed], 0) for name in by_seed[0]}
 
 
 def load_run(run: Run) -> LoadedRun:
-    require_timelines(run)
-    truth = Truth(_read_timelines(run), run.settings.label_rule)
+    return load_runs([run])[0]
+
+
+def load_runs(runs: Iterable[Run]) -> list[LoadedRun]:
+    """Runs whose timelines and label rules are the same share one truth."""
+    truths: dict[tuple[bytes, str], Truth] = {}
+    loaded = []
+    for run in runs:
+        require_timelines(run)
+        path = run.path / folder.TIMELINES_FILE
+        key = hashlib.sha256(folder.read_file(run, path)).digest(), run.settings.label_rule
+        if key not in truths or [each.id for each in truths[key].timelines] != record_of(run)["scored_on"]:
+            truths[key] = Truth(_read_timelines(run), run.settings.label_rule)
+        loaded.append(_with_forecasts(run, truths[key]))
+    return loaded
+
+
+def _with_forecasts(run: Run, truth: Truth) -> LoadedRun:
     counted = truth.targets.any(2)
     probabilities = np.zeros((len(run.settings.seeds), *truth.targets.shape), np.float32)
     for own, seed in zip(probabilities, run.settings.seeds, strict=True):
-        table = run.predictions(seed)
-        scores, labels = (np.column_stack([table[f"{kind}_{name}"] for name in CLASSES]) for kind in "py")
         path = folder.seed_folder(run.path, seed) / folder.PREDICTIONS_FILE
-        left_out = np.isnan(scores) & run.settings.row.outside
-        if not (left_out | ((scores >= 0) & (scores <= 1))).all():
-            raise damaged(path, "it has scores that are NaN or outside 0 to 1")
-        if not np.array_equal(labels, truth.targets[counted]):
-            raise EgocacheError(f"{path}: is not of the recordings in {folder.TIMELINES_FILE}")
-        own[counted] = scores
+        # Reading a column checks it, which only a file without a hash needs.
+        table = folder.read_table(run, path, folder.PREDICTION_COLUMNS, others=not folder.has_hashes(run))
+        for kind, name in enumerate(CLASSES):
+            scores, labels = (table[f"{column}_{name}"].to_numpy() for column in "py")
+            left_out = np.isnan(scores) & run.settings.row.outside
+            if not (left_out | ((scores >= 0) & (scores <= 1))).all():
+                raise damaged(path, "it has scores that are NaN or outside 0 to 1")
+            if not np.array_equal(labels, truth.targets[..., kind][counted]):
+                raise EgocacheError(f"{path}: is not of the recordings in {folder.TIMELINES_FILE}")
+            own[..., kind][counted] = scores
     if np.isnan(entry_scores(probabilities)).any():
         raise damaged(run.path, "its predictions lack the wearer's score at 0.2 s")
     if not folder.has_hashes(run):
@@ -74,6 +97,8 @@ def load_run(run: Run) -> LoadedRun:
         found = np.mean([dense_measures(own, truth.targets, whole)["mean_map"] for own in probabilities])
         if abs(found - (run.metrics["mean_map"] or 0)) > ROUNDING:
             raise damaged(run.path, f"its predictions don't give the scores in its {folder.METRICS_FILE}")
+    if "pauses" not in run.metrics:  # an earlier release wrote it
+        run = replace(run, metrics={**run.metrics, "pauses": score_pauses(truth, run.settings.seeds, probabilities)})
     return LoadedRun(run, truth, probabilities)
 
 

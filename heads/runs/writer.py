@@ -86,9 +86,10 @@ def write_results(
 ) -> None:
     seeds, probabilities = record["settings"]["seeds"], joined(forecasts, truth)
     attention = forecasts[truth.timelines[0].id].attention is not None
+    pairs = pair_columns(truth)
     for number, seed in enumerate(seeds):
         (own := folder.seed_folder(draft, seed)).mkdir(exist_ok=True)
-        tables = {folder.PREDICTIONS_FILE: _predictions(truth, probabilities[number])}
+        tables = {folder.PREDICTIONS_FILE: pa.table(pairs | _score_columns(truth, probabilities[number]))}
         if attention:
             parts = (_attention(each.id, forecasts[each.id], number) for each in truth.timelines)
             tables[folder.ATTENTION_FILE] = pa.concat_tables(parts)
@@ -111,11 +112,13 @@ def pair_columns(truth: Truth) -> dict[str, Any]:
     }
 
 
-def _predictions(truth: Truth, probabilities: np.ndarray) -> pa.Table:
-    columns, scored = pair_columns(truth), truth.targets.any(2)
-    for prefix, values in (("p", probabilities[scored]), ("y", truth.targets[scored])):
-        columns |= {f"{prefix}_{name}": own for name, own in zip(CLASSES, values.T, strict=True)}
-    return pa.table(columns)
+def _score_columns(truth: Truth, probabilities: np.ndarray) -> dict[str, np.ndarray]:
+    scored = truth.targets.any(2)
+    return {
+        f"{prefix}_{name}": values[..., kind][scored]
+        for prefix, values in (("p", probabilities), ("y", truth.targets))
+        for kind, name in enumerate(CLASSES)
+    }
 
 
 def _attention(recording: str, forecast: "RecordingForecast", head: int) -> pa.Table:

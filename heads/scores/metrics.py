@@ -11,11 +11,14 @@ from egocache import EgocacheError, counted
 from egocache.constants import STEPS_PER_SECOND
 from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import PROTOCOL
+from heads.labels.pauses import PAUSE_RULES
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
 from heads.scores.average_precision import ap_table, boundary_measures, dense_measures, given_scores
-from heads.scores.bootstrap import Resamples
+from heads.scores.bootstrap import Resamples, choose_clusters, interval
+from heads.scores.next_speaker import pause_measures, pause_scores
 from heads.scores.thresholds import Measures, Thresholds, at_thresholds, choose_thresholds
+from heads.settings import RESAMPLES
 from heads.wording import log
 
 DESCRIPTIVE = "descriptive_"  # before the name of a measure whose threshold was chosen on the scored recordings
@@ -97,12 +100,39 @@ def score_run(
         part, rows = truth.part(recordings)
         once = Resamples.plain(len(rows))
         by_seed = [
-            dense_measures(forecast[rows], part.targets, once)
+            dense_measures(forecast, part.targets, once)
             | event_measures(part, scores[str(seed)][rows], thresholds_for(frozen, seed), once, own[str(seed)])
-            for seed, forecast in zip(seeds, probabilities, strict=True)
+            | pause_measures(part, pause_scores(part, forecast), once)
+            for seed, forecast in zip(seeds, probabilities[:, rows], strict=True)
         ]
         conversations[group] = {"counts": part.counts(), **_over_seeds(by_seed)}
-    return ap_by_horizon(seeds, probabilities, truth.targets) | {"events": events, "conversations": conversations}
+    sections = {"events": events, "pauses": score_pauses(truth, seeds, probabilities), "conversations": conversations}
+    return ap_by_horizon(seeds, probabilities, truth.targets) | sections
+
+
+def score_pauses(truth: Truth, seeds: Sequence[int], probabilities: np.ndarray) -> dict[str, Any]:
+    """The `pauses` entry of metrics.json. Its intervals use the resamples that `compare` uses by default."""
+    cluster, kind = choose_clusters(truth)
+    resamples = Resamples.draw(cluster, RESAMPLES, 0)
+    clusters = resamples.counts.shape[1]
+
+    def summary(measured: Sequence[Measures]) -> dict[str, Any]:
+        means = {name: np.mean([each[name] for each in measured], 0) for name in measured[0]}
+        ends = {name: interval(values[0], values[1:], clusters) for name, values in means.items()}
+        cut = {name: own and np.clip(own, 0, 100).tolist() for name, own in ends.items()}
+        return {**_over_seeds(measured), "interval": cut}
+
+    by_seed = [pause_measures(truth, pause_scores(truth, forecast), resamples) for forecast in probabilities]
+    controls = {name: control_scores(name, truth)[truth.pauses["row"]] for name in CONTROLS}
+    return {
+        "protocol": asdict(PAUSE_RULES),
+        "counts": truth.pause_counts(),
+        "clusters": clusters,
+        "clustered_by": kind,
+        **summary(by_seed),
+        "seeds": {str(seed): _over_seeds([own])["mean"] for seed, own in zip(seeds, by_seed, strict=True)},
+        "controls": {name: summary([pause_measures(truth, own, resamples)]) for name, own in controls.items()},
+    }
 
 
 def ap_by_horizon(seeds: Sequence[int], probabilities: np.ndarray, targets: np.ndarray) -> dict[str, Any]:
@@ -113,7 +143,7 @@ def ap_by_horizon(seeds: Sequence[int], probabilities: np.ndarray, targets: np.n
         return dict(zip(CLASSES, lists, strict=True)) if np.ndim(values) == 2 else lists
 
     whole, pairs = Resamples.plain(len(targets)), targets.any(2).sum(0)
-    ap = np.ma.masked_invalid([ap_table(own, targets, whole, np.float64)[..., 0] for own in probabilities])
+    ap = np.ma.masked_invalid([ap_table(own, targets, whole)[..., 0] for own in probabilities])
     complete = given_scores(probabilities[0]).all(0)  # a mean that needs a score which was left out is undefined
     by_horizon = np.ma.masked_where(np.tile(~complete, (len(seeds), 1)), ap.mean(1))
     overall = by_horizon.mean(1) if complete.all() else np.ma.masked_all(len(seeds))

@@ -3,12 +3,11 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from heads.labels.pauses import SIDES
+from heads.labels.pauses import PAUSE_MEASURES
 from heads.labels.truth import Truth
 from heads.scores.bootstrap import Resamples, ratio
 from heads.scores.thresholds import Measures
 
-PAUSE_MEASURES = tuple(f"pause_auc_after_{side}" for side in SIDES)
 CELLS_AT_ONCE = 2**19  # levels times resamples
 
 

@@ -123,8 +123,10 @@ def test_an_interval_ends_where_its_measure_does(deaf_and_keen):
 
 
 def test_a_run_equals_itself_in_every_resample(deaf_and_keen):
-    found = heads.compare(deaf_and_keen[1], deaf_and_keen[1], resamples=100).measures.values()
-    assert {(each.difference, each.low, each.high) for each in found} == {(0, 0, 0)}
+    found = heads.compare(deaf_and_keen[1], deaf_and_keen[1], resamples=100).measures
+    assert found["pause_auc_after_wearer"].a is None  # in these talks, someone else always answers the wearer
+    defined = (each for name, each in found.items() if name != "pause_auc_after_wearer")
+    assert {(each.difference, each.low, each.high) for each in defined} == {(0, 0, 0)}
 
 
 def test_the_command_prints_an_answer_or_json(deaf_and_keen):
