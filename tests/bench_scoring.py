@@ -8,6 +8,7 @@ The labels are AMI's. The scores are those labels plus noise, so they say nothin
 import argparse
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +48,8 @@ def write_stand_in(folder, dev, test, seeds, skill):
     print(f"{folder}: {len(seeds)} x {len(test.targets):,} rows in {time.perf_counter() - start:.1f} s", flush=True)
 
 
-def first_meetings(archive, split, count):
-    timelines = ami_timelines(archive, split)
+def first_meetings(archive, split, count, cutoffs):
+    timelines = [replace(each, cutoffs=min(cutoffs, each.cutoffs)) for each in ami_timelines(archive, split)]
     groups = sorted({each.group for each in timelines})[:count]
     return Truth([each for each in timelines if each.group in groups], "half")
 
@@ -58,8 +59,9 @@ if __name__ == "__main__":
     parser.add_argument("archive")
     parser.add_argument("out", type=Path)
     parser.add_argument("--meetings", type=int, default=16)
+    parser.add_argument("--cutoffs", type=int, default=10**6, help="The most that are kept of each timeline.")
     parser.add_argument("--seeds", default="1,1,1,3,3,3", help="The number of seeds in each run.")
     given = parser.parse_args()
-    truths = [first_meetings(given.archive, split, given.meetings) for split in ("dev", "test")]
+    truths = [first_meetings(given.archive, split, given.meetings, given.cutoffs) for split in ("dev", "test")]
     for number, count in enumerate(map(int, given.seeds.split(","))):
         write_stand_in(given.out / f"run-{number}", *truths, list(range(count)), 1 + number / 20)

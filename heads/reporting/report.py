@@ -34,9 +34,8 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
     if not 1 <= len(runs) <= MAX_RUNS:
         raise EgocacheError(f"a report takes 1 to {MAX_RUNS} runs, not {len(runs)}")
     order = _require_same_recordings(list(runs.values()))
-    saved = {
-        marked(name, each.run): each.only(order) for name, each in zip(runs, load_runs(runs.values()), strict=True)
-    }
+    loaded = zip(runs, load_runs(list(runs.values())), strict=True)
+    saved = {marked(name, each.run): each.only(order) for name, each in loaded}
     outline = replace(outline, pairs=[(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs])
     truth = next(iter(saved.values())).truth
     page = Contents(saved, outline, Bootstrap(truth, resamples, seed)).page()

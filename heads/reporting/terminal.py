@@ -54,7 +54,10 @@ def _learning(run: Run) -> list[str]:
 
 def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
     rows: list[list[Cell]] = []
+    pauses_lead = info["counts"] and score_tables.pauses_lead(score_tables.counts_of(run))
     for measure, score in info["scores"].items():
+        if pauses_lead and "false_entries" in measure:
+            continue
         minutes = info["counts"]["exchange_minutes"] if "false_entries" in measure else None
         own, prior, control = (
             number(score[key], 1, score["std"] if key == "mean" else None, minutes) if key in score else ""
@@ -67,11 +70,11 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
     note = "The prior is a constant forecast."
     if info["counts"]:
         where = "dev" if run.thresholds else "the scored data, which flatters (see --calibrate)"
-        note += (
-            " The controls are simple rules; all but random read past speech labels. A false entry is starting while "
-            f"others talk to each other. Thresholds aim at {DEFAULT_RECALL}% onset recall on {where}."
-        )
-    note += " Pause AUC is for who speaks next after a silence." * ("pauses" in run.metrics)
+        note += " The controls are simple rules; all but random read past speech labels."
+        note += " A false entry is starting while others talk to each other." * (not pauses_lead)
+        note += f" Thresholds aim at {DEFAULT_RECALL}% onset recall on {where}."
+    if "pauses" in run.metrics:
+        note += " Pause AUC is for who speaks next after a silence; brackets hold its 95% interval."
     return Table("main", _heading(run), ["", "This run", "Prior", "Best control", ""], rows, note)
 
 

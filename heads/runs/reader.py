@@ -1,7 +1,7 @@
 """Reads a run's forecasts and labels back as arrays, to compare runs without their caches."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -23,6 +23,7 @@ from heads.scores.thresholds import Measures
 
 DIFFERENT = {"media": "other media", "labels": "other speech labels or another wearer"}
 DIFFERENT |= {"split": "another split", "group": "another group"}
+READ_AT_ONCE = 3  # runs, since reading a seed takes several times the memory that it keeps
 ROUNDING = 1e-3  # how far a mean mAP in percent may be from the stored one
 
 
@@ -61,18 +62,18 @@ def load_run(run: Run) -> LoadedRun:
     return load_runs([run])[0]
 
 
-def load_runs(runs: Iterable[Run]) -> list[LoadedRun]:
+def load_runs(runs: Sequence[Run]) -> list[LoadedRun]:
     """Runs whose timelines and label rules are the same share one truth."""
     truths: dict[tuple[bytes, str], Truth] = {}
-    loaded = []
+    of_each = []
     for run in runs:
         require_timelines(run)
         path = run.path / folder.TIMELINES_FILE
         key = hashlib.sha256(folder.read_file(run, path)).digest(), run.settings.label_rule
         if key not in truths or [each.id for each in truths[key].timelines] != record_of(run)["scored_on"]:
             truths[key] = Truth(_read_timelines(run), run.settings.label_rule)
-        loaded.append(_with_forecasts(run, truths[key]))
-    return loaded
+        of_each.append(truths[key])
+    return in_threads(_with_forecasts, runs, of_each, most=READ_AT_ONCE)
 
 
 def _with_forecasts(run: Run, truth: Truth) -> LoadedRun:

@@ -9,8 +9,8 @@ MOST_THREADS = 16  # each holds arrays of its own, and more would only wait for 
 Result = TypeVar("Result")
 
 
-def in_threads(work: Callable[..., Result], *arguments: Iterable[Any]) -> list[Result]:
+def in_threads(work: Callable[..., Result], *arguments: Iterable[Any], most: int = MOST_THREADS) -> list[Result]:
     """Like `map`, with a thread for each core that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with ThreadPoolExecutor(min(cores, MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(cores, most)) as pool:
         return list(pool.map(work, *arguments))

@@ -121,14 +121,14 @@ def test_in_real_meetings_an_oracle_wins_and_the_controls_do_not(data):
 
 @pytest.fixture(scope="module")
 def dyad_runs(tmp_path_factory):
-    """Predictions for ten conversations of two: noise, noise with a hint, and the hint for 0.2 s alone."""
+    """Predictions for ten conversations of two: a constant, noise with a hint, and the hint for 0.2 s alone."""
     folder, random = tmp_path_factory.mktemp("dyads"), np.random.default_rng(0)
     talks = [tuple(Speech(who, 1000 * a, 1000 * b) for who, a, b in dyad(n, 150)) for n in range(10)]
     cache = write_cache(folder / "cache", {f"t{n}": ("test", noise(random, 150), own) for n, own in enumerate(talks)})
     truth = Truth([Timeline(str(n), "", 150, 0, own) for n, own in enumerate(talks)], "half")
     pairs, labels, runs = heads.pairs(cache).to_pydict(), truth.targets[truth.targets.any(2)], []
-    for name, hint in (("noise", 0), ("hint", 0.7), ("near", 0.7)):
-        scores = (1 - hint) * random.random(labels.shape) + hint * labels
+    for name, hint in (("flat", 0), ("hint", 0.33), ("near", 0.33)):
+        scores = 0.1 + hint * (labels + random.uniform(-0.3, 0.3, labels.shape))
         if name == "near":
             scores[np.array(pairs["horizon"]) > 0.2] = np.nan
         columns = dict(zip(("p_background", "p_wearer", "p_others"), scores.T, strict=True))
@@ -141,11 +141,16 @@ def test_a_dyad_s_headline_is_the_pause_measure(dyad_runs):
     pauses = hint.metrics["pauses"]
     low, high = pauses["interval"][AFTER_OTHERS]
     assert 50 < low < pauses["mean"][AFTER_OTHERS] < high <= 100
+    gain = heads.compare(plain, hint).measures[AFTER_OTHERS]
+    assert (gain.a, 50 + gain.low, 50 + gain.high) == pytest.approx((50, low, high))
     shown = f"{pauses['mean'][AFTER_OTHERS]:.1f} [{low:.1f}, {high:.1f}]"
     assert all(shown in text for text in (describe_briefly(hint), describe_run(hint), describe_runs({"a": hint})))
     assert re.search(r"pause AUC after others is [\d.]+ points above the best", heads.run_info(hint)["verdict"])
     printed = run("heads", "compare", plain.path, hint.path, "--resamples", 100).out
-    assert "who speaks next? A higher pause AUC after others, and a higher pause AUC after the wearer." in printed
+    assert re.search(
+        r"who speaks next\? A higher pause AUC after others, and a higher pause AUC after the wearer", printed
+    )
+    assert "False entries a minute" not in describe_briefly(hint)
 
 
 def test_a_dyad_s_report_holds_the_pause_measure(dyad_runs, standard_fonts):
