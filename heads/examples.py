@@ -35,11 +35,13 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         history: float | None = None,
         *,
         label_rule: str = Settings.label_rule,
+        wearer: str = Settings.wearer,
         memory: float = Execution.memory,
     ) -> None:
         if split not in SPLITS:
             raise EgocacheError(f"split is {split!r}; choose from {', '.join(SPLITS)}")
-        settings = Settings(fusion=CustomFusion.of("examples", own_row(reads, history)), label_rule=label_rule)
+        fusion = CustomFusion.of("examples", own_row(reads, history))
+        settings = Settings(fusion=fusion, label_rule=label_rule, wearer=wearer)
         path = cache.path if isinstance(cache, Cache) else cache
         verify(corpus := open_corpus(CachePaths(path), settings, Splits((), (), (split,))))
         shapes = dict(corpus.shapes)
@@ -50,7 +52,7 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         self._feed = Feed(corpus.scored, shapes, settings, torch.device("cpu"), Execution(memory=memory).memory)
         self._whole = None if self._feed.streamed else next(self._feed.loads(1, shuffle=False))
         self._again = partial(
-            Examples, Path(path).absolute(), reads, split, history, label_rule=label_rule, memory=memory
+            Examples, Path(path).absolute(), reads, split, history, label_rule=label_rule, wearer=wearer, memory=memory
         )
         self._starts = np.cumsum([0, *(each.cutoffs for each in corpus.scored)])
         self.shapes = row_shapes(settings, shapes)  # what a `Head` is built from

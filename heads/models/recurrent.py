@@ -53,7 +53,7 @@ class Memory(nn.Module):
         lasting = torch.linspace(0, 1, width) * torch.tensor(steps_in(settings.span)).log()
         with torch.no_grad():
             for layer in range(layers):
-                getattr(self.lstm, f"bias_ih_l{layer}")[: 2 * width] = torch.cat([-lasting, lasting])
+                getattr(self.lstm, f"bias_ih_l{layer}")[: 2 * width] = torch.cat([-lasting / 2, lasting])  # in, forget
 
     def forward(self, inputs: Tensor, carried: Carried | None) -> Tensor:
         remembered = (carried or Carried()).run(self.lstm, self.front(inputs))

@@ -129,6 +129,8 @@ def common_recordings(a: Run, b: Run) -> list[str]:
     refusal = f"{a.path} and {b.path} can't be compared"
     if a.settings.label_rule != b.settings.label_rule:
         raise EgocacheError(f"{refusal}: their label rules are {a.settings.label_rule} and {b.settings.label_rule}")
+    if a.settings.wearer != b.settings.wearer:
+        raise EgocacheError(f"{refusal}: only one of them was scored with --wearer each")
     ours, scored = dict(record_of(a)["recordings"]), list(record_of(a)["scored_on"])
     theirs, also_scored = record_of(b)["recordings"], set(record_of(b)["scored_on"])
     for name in sorted(ours.keys() & theirs.keys()):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special  # scipy.stats would add a second to the start of every command
 
+from heads.labels.castings import recording_of
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.labels.truth import Truth
 
@@ -56,11 +57,18 @@ def choose_clusters(truth: Truth) -> tuple[np.ndarray, str]:
     cluster = group[truth.recording]
     if len(names) >= FEW:
         return cluster, "groups"
+    # The castings of a recording share its place in the group, so that one moment is always in one block.
+    lengths, starts, firsts = [0] * len(names), dict[str, int](), []
+    for timeline, each in zip(truth.timelines, group, strict=True):
+        if (name := recording_of(timeline.id)) == timeline.id or name not in starts:
+            starts[name], lengths[each] = lengths[each], lengths[each] + timeline.cutoffs
+        firsts.append(starts[name])
+    place = np.array(firsts)[truth.recording] + truth.cutoff - 1
     blocks, done = np.empty_like(cluster), 0
     for each in range(len(names)):
         rows = np.flatnonzero(cluster == each)
-        count = max(1, round(len(rows) / (BLOCK_MINUTES * ROWS_PER_MINUTE)))
-        blocks[rows], done = done + np.arange(len(rows)) * count // len(rows), done + count
+        count = max(1, round(lengths[each] / (BLOCK_MINUTES * ROWS_PER_MINUTE)))
+        blocks[rows], done = done + place[rows] * count // lengths[each], done + count
     return blocks, "blocks"
 
 

@@ -15,8 +15,11 @@ import heads
 from egocache import EgocacheError, Inputs, Speech
 from heads.batches.corpus import CachePaths, open_corpus
 from heads.labels.castings import SAME_FEATURES, castings, recording_of
+from heads.labels.timelines import Timeline
+from heads.labels.truth import Truth
 from heads.runs.caveats import caveats
 from heads.runs.folder import record_of
+from heads.scores.bootstrap import choose_clusters
 
 LABELS_ONLY = egocache.Settings(labels_only=True)
 
@@ -86,6 +89,12 @@ def test_castings_share_their_speech_and_their_fold(cache):
     ]
     folds = record_of(fit(cache, fusion="prior", wearer="each", folds=3))["folds"]
     assert [(len(fold), len(set(map(recording_of, fold)))) for fold in folds] == [(3, 1)] * 3
+
+
+def test_a_moment_is_in_one_block_for_every_casting():
+    timelines = [Timeline(f"a/wearer-{k}", "a", 9000, k, [Speech(0, 0, 1), Speech(1, 1, 2)]) for k in range(2)]
+    blocks, kind = choose_clusters(Truth(timelines, "half"))
+    assert kind == "blocks" and blocks.max() > 0 and (blocks[:9000] == blocks[9000:]).all()
 
 
 def test_eval_knows_what_was_trained_on(cache, persistence):
