@@ -15,10 +15,11 @@ COMMANDS = [f"{fusion} --seeds {seeds}" for fusion in ("global+audio", "sva", "t
 
 def write_stand_in(root, clips):
     import numpy as np
-    from planted import noise, speech_in_bins, write_cache
+    from planted import conversation, noise, write_cache
 
     random = np.random.default_rng(0)
-    clip = "train", noise(random, 1500, 2048, (9, 16)), speech_in_bins(random.integers(0, 3, 1500))
+    people = {"person": random.standard_normal((600, 3, 2048), np.float32), "person_valid": np.ones((600, 3), bool)}
+    clip = "train", noise(random, 1500, 2048, (9, 16)) | people, conversation(random, 1500)
     links = [(f"clip-{n}", "test" if n % 4 == 3 else "train", "clip-0") for n in range(1, clips)]
     write_cache(root, {"clip-0": clip}, links)
 
