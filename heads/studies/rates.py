@@ -16,14 +16,14 @@ class FitRate(NamedTuple):
 MACHINE = "one H100 with 16 cores"
 
 # Extraction, in milliseconds for each 2-s block.
-BLOCK_MS = {"qwen3b": 31.8, "qwen7b": 54.0, "minicpmo": 42.0}  # all streams at default settings
+BLOCK_MS = {"qwen3b": 30.2, "qwen7b": 46.1, "minicpmo": 38.8}  # files to cache, at default settings
 SCALED_FROM = "qwen3b"  # the next three are its own, and are scaled to another backbone by `BLOCK_MS`
 CONTEXT_MS = {2: 18.0, 4: 21.5, 6: 25.2, 8: 28.7, 10: 32.5, 12: 36.5}  # `global` alone, by its context in seconds
 ALL_CONTEXTS_MS = 69.7  # all of those in one pass
 TOWERS_MS = 7.9  # a pass with no `global`
 DECODING_MS = 19.0  # no pass that reads the video is quicker
 ENCODER_MS: dict[str, float] = {}  # what a local encoder adds to a pass, by its name
-TUNING_MS = {"qwen3b": 133.0}  # in each epoch of LoRA on all layers
+TUNING_MS = {"qwen3b": 149.0}  # in each epoch of LoRA on all layers
 START_UP_SECONDS = 19.0  # of each pass and each tuning
 
 # Heads, by the `timed_as` of their row in `FUSIONS`.
