@@ -10,11 +10,13 @@ from .errors import EgocacheError as EgocacheError
 from .extraction.job import RecordingLabels as RecordingLabels
 from .extraction.job import Summary as Summary
 from .extraction.job import extract as extract
+from .faces.tracker import FaceTracker as FaceTracker
 from .features.identity import settings_for as settings_for
 from .live.clock import LiveFeatures as LiveFeatures
 from .live.rows import Cutoff as Cutoff
 from .live.source import LiveSource as LiveSource
 from .live.source import MediaPiece as MediaPiece
+from .preparing.job import prepare as prepare
 from .progress import progress_bar as progress_bar
 from .recordings import Speech as Speech
 from .sample import write_sample as write_sample
@@ -37,6 +39,7 @@ from .user_code import Code as Code
 from .user_code import load_code as load_code
 from .user_code import names_code as names_code
 from .user_code import running as running
+from .viewing.film import view as view
 from .wording import counted as counted
 from .wording import explain_path as explain_path
 

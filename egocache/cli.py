@@ -2,18 +2,41 @@
 
 import itertools
 import re
-from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import egocache
 from egocache import CommandLine, EgocacheError, Execution, Settings
 from egocache.backbones import AUDIO_ENCODERS, BACKBONES, VISUAL_ENCODERS
+from egocache.commands.options import (
+    DEVICE_HELP,
+    FEATURES,
+    INPUT,
+    MADE_BY,
+    OWN_ENCODER,
+    RUNNING,
+    SLURM,
+    Adapter,
+    Dataset,
+    Device,
+    GpuMemory,
+    Json,
+    Location,
+    Manifest,
+    Plain,
+    Root,
+    Weights,
+    filled,
+    option,
+    show,
+)
+from egocache.commands.prepare import prepare
+from egocache.commands.view import view
 from egocache.recordings import SPLITS
-from egocache.settings import BOX_NAMES, DATASET_NAMES, DEVICE_NAMES, DTYPES, REFRESH_POLICIES
+from egocache.settings import BOX_NAMES, DTYPES, REFRESH_POLICIES
 from egocache.store.format import STREAMS
 from egocache.store.info import describe, facts
 from egocache.wording import counted, format_size
@@ -22,51 +45,10 @@ program = CommandLine(
     "egocache", "Extract strictly causal omni-model features of first-person recordings into caches that can be shared."
 )
 app, main = program.app, program.main
-INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
-
-
-def _option(panel: str | None, text: str, *flags: str, choices: Iterable[str] = ()) -> Any:
-    """`choices` are listed and completed. The library checks them, so that Python callers get the same message."""
-    names = list(choices)
-    listed = f" Choose from {', '.join(names)}." if names else ""
-    return Option(*flags, help=text + listed, rich_help_panel=panel, autocompletion=(lambda: names) if names else None)
-
-
-Location = Annotated[str, Argument(help="The cache, as a folder or as an http, s3 or other fsspec URL.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Dataset = Annotated[str | None, _option(INPUT, "The public dataset to read.", choices=DATASET_NAMES)]
-Root = Annotated[
-    Path | None,
-    _option(INPUT, "The dataset's folder. The default is $EASYCOM_ROOT, $EGO4D_ROOT, $AMI_ROOT or data/DATASET."),
-]
-Manifest = Annotated[Path | None, _option(INPUT, "A CSV file that lists your own recordings, in place of --dataset.")]
-Weights = Annotated[Path | None, _option(FEATURES, "A folder with the model's checkpoint, in place of a download.")]
-Adapter = Annotated[Path | None, _option(FEATURES, "A LoRA adapter in peft's format, or a run of `heads tune`.")]
-OWN_ENCODER = (
-    "It may be your own function, as FILE.py:NAME, a model for transformers, as hf:NAME or hf:NAME:layer=N, "
-    "or a small model that is built in."
-)
-MADE_BY = "The function that made the {} stream, as FILE.py:NAME, or the folder of its model, as hf:FOLDER."
-DEVICE_HELP = f"Where to run: {DEVICE_NAMES}. The default is the first GPU, or else the CPU."
-Device = Annotated[str | None, _option(RUNNING, DEVICE_HELP)]
-GpuMemory = Annotated[float | None, _option(RUNNING, "The most GPU memory that a worker may use, in GB.")]
-Plain = Annotated[bool, _option(RUNNING, "Use no fused GPU kernels, and decode video on the CPU.", "--plain")]
 
 
 def _split(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
-
-
-def _filled(kind: Any, options: dict[str, Any], **parsed: Any) -> Any:
-    """A dataclass made from the options that are named after its fields."""
-    return kind(**{field.name: options[field.name] for field in fields(kind) if field.name in options} | parsed)
-
-
-def _show(as_json: bool, data: Any, *lines: object) -> None:
-    if as_json:
-        program.print_json(data)
-    elif lines:
-        print(*lines, sep="\n")
 
 
 @program.command()
@@ -80,7 +62,11 @@ def sample(
     egocache.write_sample(folder, minutes, height)
     command = f"egocache extract --dataset easycom --root {folder} --backbone tiny"
     text = f"Wrote {minutes:g} synthetic minutes. Next: {command}"
-    _show(as_json, {"folder": folder, "minutes": minutes, "synthetic": True}, text)
+    show(as_json, {"folder": folder, "minutes": minutes, "synthetic": True}, text)
+
+
+program.command()(prepare)
+program.command()(view)
 
 
 @program.command()
@@ -89,36 +75,36 @@ def extract(
     root: Root = None,
     manifest: Manifest = None,
     boxes: Annotated[
-        str | None, _option(INPUT, "Which of EasyCom's boxes to use. The default is face.", choices=BOX_NAMES)
+        str | None, option(INPUT, "Which of EasyCom's boxes to use. The default is face.", choices=BOX_NAMES)
     ] = None,
     channel: Annotated[
-        int | None, _option(INPUT, "The audio channel, from 1. The default is 2 for EasyCom, and otherwise their mean.")
+        int | None, option(INPUT, "The audio channel, from 1. The default is 2 for EasyCom, and otherwise their mean.")
     ] = None,
     out: Annotated[Path | None, Option(help="The cache's folder. The default is caches/DATASET-MODEL.")] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only check the inputs, and print their speakers and the disk space needed.")
     ] = False,
     labels_only: Annotated[
-        bool, _option(FEATURES, "Store who spoke when, and no features. It needs no model.", "--labels-only")
+        bool, option(FEATURES, "Store who spoke when, and no features. It needs no model.", "--labels-only")
     ] = False,
     backbone: Annotated[
-        str | None, _option(FEATURES, "The omni model to run; tiny has random weights.", choices=BACKBONES)
+        str | None, option(FEATURES, "The omni model to run; tiny has random weights.", choices=BACKBONES)
     ] = None,
     audio_encoder: Annotated[
-        str | None, _option(FEATURES, f"An encoder that makes the audio stream. {OWN_ENCODER}", choices=AUDIO_ENCODERS)
+        str | None, option(FEATURES, f"An encoder that makes the audio stream. {OWN_ENCODER}", choices=AUDIO_ENCODERS)
     ] = None,
     visual_encoder: Annotated[
         str | None,
-        _option(FEATURES, f"An encoder that makes visual and people. {OWN_ENCODER}", choices=VISUAL_ENCODERS),
+        option(FEATURES, f"An encoder that makes visual and people. {OWN_ENCODER}", choices=VISUAL_ENCODERS),
     ] = None,
     weights: Weights = None,
     adapter: Adapter = None,
     streams: Annotated[
-        str | None, _option(FEATURES, "The streams to store, joined by commas. The default is all.", choices=STREAMS)
+        str | None, option(FEATURES, "The streams to store, joined by commas. The default is all.", choices=STREAMS)
     ] = None,
     refresh: Annotated[
         str,
-        _option(
+        option(
             FEATURES,
             "How new sound is encoded. Partial-tail refresh (ptr) encodes the unfinished 2-s block again at every "
             "cutoff, and commit encodes each 200 ms once. Give both, joined by a comma, for a cache of each.",
@@ -127,47 +113,47 @@ def extract(
     ] = Settings.refresh,
     context: Annotated[
         str,
-        _option(FEATURES, "How far back the model sees, from 2 to 12 s. A list such as 2,4,8 gives a cache for each."),
+        option(FEATURES, "How far back the model sees, from 2 to 12 s. A list such as 2,4,8 gives a cache for each."),
     ] = str(Settings.context),
-    layers: Annotated[int, _option(FEATURES, "How many of the model's last hidden states to keep.")] = Settings.layers,
-    frame_tokens: Annotated[int, _option(FEATURES, "The most visual tokens in one frame.")] = Settings.frame_tokens,
-    query: Annotated[str, _option(FEATURES, "Text that the model reads after the media.")] = Settings.query,
+    layers: Annotated[int, option(FEATURES, "How many of the model's last hidden states to keep.")] = Settings.layers,
+    frame_tokens: Annotated[int, option(FEATURES, "The most visual tokens in one frame.")] = Settings.frame_tokens,
+    query: Annotated[str, option(FEATURES, "Text that the model reads after the media.")] = Settings.query,
     dtype: Annotated[
         str | None,
-        _option(FEATURES, "The arithmetic. The default is the cache's, or bfloat16 if the GPU has it.", choices=DTYPES),
+        option(FEATURES, "The arithmetic. The default is the cache's, or bfloat16 if the GPU has it.", choices=DTYPES),
     ] = None,
     devices: Annotated[
-        str, _option(RUNNING, f"{DEVICE_HELP} A list such as 0,1 starts a worker on each GPU.", "--device", "--devices")
+        str, option(RUNNING, f"{DEVICE_HELP} A list such as 0,1 starts a worker on each GPU.", "--device", "--devices")
     ] = "",
-    shard: Annotated[str, _option(RUNNING, "Extract only share i/n of the recordings, counting from 0.")] = "0/1",
+    shard: Annotated[str, option(RUNNING, "Extract only share i/n of the recordings, counting from 0.")] = "0/1",
     batch: Annotated[
-        int | None, _option(RUNNING, "The most 2-s blocks in one pass. The default suits the device.")
+        int | None, option(RUNNING, "The most 2-s blocks in one pass. The default suits the device.")
     ] = None,
     gpu_memory: GpuMemory = None,
     plain: Plain = False,
-    audit: Annotated[bool, _option(RUNNING, "Check our model against stock transformers before extracting.")] = True,
-    slurm: Annotated[bool, _option(SLURM, "Submit the work as a SLURM job array, and return.", "--slurm")] = False,
-    jobs: Annotated[int | None, _option(SLURM, "The number of jobs, each with one GPU. The default is 4.")] = None,
-    partition: Annotated[str | None, _option(SLURM, "The SLURM partition to submit the jobs to.")] = None,
-    account: Annotated[str | None, _option(SLURM, "The SLURM account to charge the jobs to.")] = None,
+    audit: Annotated[bool, option(RUNNING, "Check our model against stock transformers before extracting.")] = True,
+    slurm: Annotated[bool, option(SLURM, "Submit the work as a SLURM job array, and return.", "--slurm")] = False,
+    jobs: Annotated[int | None, option(SLURM, "The number of jobs, each with one GPU. The default is 4.")] = None,
+    partition: Annotated[str | None, option(SLURM, "The SLURM partition to submit the jobs to.")] = None,
+    account: Annotated[str | None, option(SLURM, "The SLURM account to charge the jobs to.")] = None,
     minutes: Annotated[
-        int | None, _option(SLURM, "Minutes before a job is queued again. The default is 60.", "--time")
+        int | None, option(SLURM, "Minutes before a job is queued again. The default is 60.", "--time")
     ] = None,
-    cores: Annotated[int | None, _option(SLURM, "The number of cores for each job. The default is 16.")] = None,
-    memory: Annotated[int | None, _option(SLURM, "Host memory for each job, in GB. The default is 16.")] = None,
+    cores: Annotated[int | None, option(SLURM, "The number of cores for each job. The default is 16.")] = None,
+    memory: Annotated[int | None, option(SLURM, "Host memory for each job, in GB. The default is 16.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run the model at every 200-ms cutoff and write a cache. Run it again to resume, or to add streams."""
     options = {name: value for name, value in locals().items() if value is not None}
     if not (share := re.fullmatch(r"(\d+)/(\d{1,5})", shard)):
         raise EgocacheError(f"--shard {shard}: give i/n, such as 0/4")
-    inputs = _filled(egocache.Inputs, options)
+    inputs = filled(egocache.Inputs, options)
     if not re.fullmatch(r"\s*[+-]?\d{1,9}(\s*,\s*\d{1,9})*[\s,]*", context):
         raise EgocacheError(f"--context {context}: give a whole number of seconds, or several such as 2,4,8")
     options["streams"] = STREAMS if streams is None else _split(streams)
     grid = itertools.product(dict.fromkeys(_split(refresh) or [""]), dict.fromkeys(map(int, _split(context))))
-    settings = [_filled(Settings, options, refresh=policy, context=seconds) for policy, seconds in grid]
-    execution = _filled(Execution, options, devices=_split(devices), shard=(int(share[1]), int(share[2])))
+    settings = [filled(Settings, options, refresh=policy, context=seconds) for policy, seconds in grid]
+    execution = filled(Execution, options, devices=_split(devices), shard=(int(share[1]), int(share[2])))
     if not slurm:
         if {jobs, partition, account, minutes, cores, memory} != {None}:
             raise EgocacheError("--jobs, --partition, --account, --time, --cores and --memory go with --slurm")
@@ -180,10 +166,10 @@ def extract(
     if dry_run:
         _show_summary(survey_for_jobs(inputs, settings, out, execution)[2], dry_run, as_json)
         return
-    submitted, logs = submit(inputs, settings, out, execution, _filled(Slurm, options))
+    submitted, logs = submit(inputs, settings, out, execution, filled(Slurm, options))
     ids = [job.job_id for job in submitted]
     text = f"Submitted {', '.join(ids)}. Logs: {logs}. Once a job has started, `egocache info` shows the progress."
-    _show(as_json, {"jobs": ids, "logs": logs}, text)
+    show(as_json, {"jobs": ids, "logs": logs}, text)
 
 
 def _show_summary(summaries: list["egocache.Summary"], dry_run: bool, as_json: bool) -> None:
@@ -199,7 +185,7 @@ def _show_summary(summaries: list["egocache.Summary"], dry_run: bool, as_json: b
     if not summary.widths:
         lines[-1] = f"{'Without --dry-run, it writes' if dry_run else 'Wrote'} the labels to {summary.cache}"
     data = [{name: own for name, own in vars(s).items() if name != "labels"} | {"hours": s.hours} for s in summaries]
-    _show(as_json, data if data[1:] else data[0], *(lines if summary.recordings else ()))
+    show(as_json, data if data[1:] else data[0], *(lines if summary.recordings else ()))
     if summary.faults:
         listed = (f"  {name}: {cause}" for name, cause in summary.faults.items())
         raise EgocacheError("\n".join([f"{counted(len(summary.faults), 'recording')} can't be used:", *listed]))
@@ -224,7 +210,7 @@ def verify(cache: Location, as_json: Json = False) -> None:
     """Check every file against its hash, and name those that are missing, truncated or altered."""
     problems = egocache.verify(cache)
     lines = [] if problems else [f"{cache}: finished, and every file matches its hash"]
-    _show(as_json, {"cache": cache, "passed": not problems, "problems": problems}, *lines)
+    show(as_json, {"cache": cache, "passed": not problems, "problems": problems}, *lines)
     if problems:
         heading = f"{cache}: {counted(len(problems), 'problem')}:"
         advice = "Run the same `egocache extract` or `egocache copy` again; it redoes only these."
@@ -236,10 +222,10 @@ def copy(
     source: Location,
     destination: Annotated[str, Argument(help="The folder or URL to write the copy to.")],
     streams: Annotated[
-        str | None, _option(None, "The streams to keep, joined by commas. The default is all.", choices=STREAMS)
+        str | None, option(None, "The streams to keep, joined by commas. The default is all.", choices=STREAMS)
     ] = None,
     split: Annotated[
-        str | None, _option(None, "The splits to keep, joined by commas. The default is all.", choices=SPLITS)
+        str | None, option(None, "The splits to keep, joined by commas. The default is all.", choices=SPLITS)
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -262,7 +248,7 @@ def _show_written(cache: egocache.Cache, as_json: bool) -> None:
     size, count = sum(recording.size for recording in cache.recordings.values()), len(cache.recordings)
     held = ", ".join(cache.streams) or "labels"
     text = f"Wrote {cache.path}: {counted(count, 'recording')} of {held}, {format_size(size)}"
-    _show(as_json, {"cache": cache.path, "recordings": count, "streams": list(cache.streams), "bytes": size}, text)
+    show(as_json, {"cache": cache.path, "recordings": count, "streams": list(cache.streams), "bytes": size}, text)
 
 
 @program.command()
@@ -273,8 +259,8 @@ def audit(
     manifest: Manifest = None,
     weights: Weights = None,
     adapter: Adapter = None,
-    audio_encoder: Annotated[str | None, _option(FEATURES, MADE_BY.format("audio"))] = None,
-    visual_encoder: Annotated[str | None, _option(FEATURES, MADE_BY.format("visual or people"))] = None,
+    audio_encoder: Annotated[str | None, option(FEATURES, MADE_BY.format("audio"))] = None,
+    visual_encoder: Annotated[str | None, option(FEATURES, MADE_BY.format("visual or people"))] = None,
     samples: Annotated[int, Option(help="The number of cutoffs to compute again.")] = 6,
     device: Device = None,
     as_json: Json = False,
@@ -291,14 +277,14 @@ def audit(
     failed = sum(not each.passed for each in checks)
     listed = [asdict(each) | {"passed": each.passed} for each in checks]
     verdict = [] if failed else [f"{cache}: passed all {len(checks)} checks"]
-    _show(as_json, {"cache": cache, "passed": not failed, "checks": listed}, *checks, *verdict)
+    show(as_json, {"cache": cache, "passed": not failed, "checks": listed}, *checks, *verdict)
     if failed:
         raise EgocacheError(f"{cache}: failed {failed} of {len(checks)} checks")
 
 
 @program.command()
 def bench(
-    backbone: Annotated[str, _option(None, "The model to time, with random weights.", choices=BACKBONES)] = "qwen3b",
+    backbone: Annotated[str, option(None, "The model to time, with random weights.", choices=BACKBONES)] = "qwen3b",
     minutes: Annotated[float, Option(help="The total length of the generated files, in minutes.")] = 120,
     video: Annotated[Path | None, Option(help="A video to time, in place of generated files.")] = None,
     device: Device = None,
@@ -316,4 +302,4 @@ def bench(
 
     execution = Execution(devices=[device] if device else [], gpu_memory=gpu_memory, plain=plain, progress=False)
     figures = run_benchmark(Settings(backbone=backbone), execution, minutes, video, stock, scratch, cpu_video)
-    _show(as_json, figures, tabulate(figures))
+    show(as_json, figures, tabulate(figures))

@@ -1,0 +1,53 @@
+"""The arguments and options that several commands take, and how their results are printed."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from egocache.command_line import CommandLine
+from egocache.settings import DATASET_NAMES, DEVICE_NAMES
+
+INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
+
+
+def option(panel: str | None, text: str, *flags: str, choices: Iterable[str] = ()) -> Any:
+    """`choices` are listed and completed. The library checks them, so that Python callers get the same message."""
+    names = list(choices)
+    listed = f" Choose from {', '.join(names)}." if names else ""
+    return Option(*flags, help=text + listed, rich_help_panel=panel, autocompletion=(lambda: names) if names else None)
+
+
+Location = Annotated[str, Argument(help="The cache, as a folder or as an http, s3 or other fsspec URL.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Dataset = Annotated[str | None, option(INPUT, "The public dataset to read.", choices=DATASET_NAMES)]
+Root = Annotated[
+    Path | None,
+    option(INPUT, "The dataset's folder. The default is $EASYCOM_ROOT, $EGO4D_ROOT, $AMI_ROOT or data/DATASET."),
+]
+Manifest = Annotated[Path | None, option(INPUT, "A CSV file that lists your own recordings, in place of --dataset.")]
+Weights = Annotated[Path | None, option(FEATURES, "A folder with the model's checkpoint, in place of a download.")]
+Adapter = Annotated[Path | None, option(FEATURES, "A LoRA adapter in peft's format, or a run of `heads tune`.")]
+OWN_ENCODER = (
+    "It may be your own function, as FILE.py:NAME, a model for transformers, as hf:NAME or hf:NAME:layer=N, "
+    "or a small model that is built in."
+)
+MADE_BY = "The function that made the {} stream, as FILE.py:NAME, or the folder of its model, as hf:FOLDER."
+DEVICE_HELP = f"Where to run: {DEVICE_NAMES}. The default is the first GPU, or else the CPU."
+Device = Annotated[str | None, option(RUNNING, DEVICE_HELP)]
+GpuMemory = Annotated[float | None, option(RUNNING, "The most GPU memory that a worker may use, in GB.")]
+Plain = Annotated[bool, option(RUNNING, "Use no fused GPU kernels, and decode video on the CPU.", "--plain")]
+
+
+def filled(kind: Any, options: dict[str, Any], **parsed: Any) -> Any:
+    """A dataclass made from the options that are named after its fields."""
+    return kind(**{field.name: options[field.name] for field in fields(kind) if field.name in options} | parsed)
+
+
+def show(as_json: bool, data: Any, *lines: object) -> None:
+    if as_json:
+        CommandLine.print_json(data)
+    elif lines:
+        print(*lines, sep="\n")

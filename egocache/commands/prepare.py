@@ -1,0 +1,5 @@
+"""The `prepare` command."""
+
+
+def prepare() -> None:
+    """To be written."""

@@ -1,0 +1,5 @@
+"""The `view` command."""
+
+
+def view() -> None:
+    """To be written."""
