@@ -110,6 +110,13 @@ class Annotations:
     boxes: np.ndarray | None = None  # BOX_FIELDS by time; None: no box file
     tracks: int = 0
     names: tuple[str, ...] = field(default=(), compare=False)  # by person, for messages; never stored
+    labels_by: str | None = None  # what made the speech labels, if a machine did
+    boxes_by: str | None = None  # what detected the tracks, if anything did. Then no track is a speaker or the wearer.
+
+    @property
+    def awaits_tracks(self) -> bool:
+        """Whether its faces are still to be detected."""
+        return self.boxes_by is not None and self.boxes is None
 
 
 @dataclass(frozen=True)
@@ -176,6 +183,7 @@ class Dataset:
     synthetic: bool = False
     channel: int | None = None  # chosen for the whole dataset
     boxes: str | None = None  # which kind, where the dataset has several
+    tracker: str | None = None  # what finds them, where they are detected
     recordings: list[Recording] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # cause by recording id
     sound_at: str | None = None  # where its sound is looked for, if that is a download of its own
@@ -260,3 +268,17 @@ def anonymise(
     )
     worn_by = None if wearer is None else number(wearer)
     return Annotations(speech, worn_by, table, tracks, tuple(sorted(numbers, key=number)))
+
+
+def with_tracks(speakers: Annotations, tracks: Annotations, made_by: str) -> Annotations:
+    """Join speech and detected tracks. The speakers are numbered after the tracks, so equal names never tie them."""
+
+    def moved(person: int) -> int:
+        return person if person == UNKNOWN_PERSON else person + tracks.tracks
+
+    speech = speakers.speech and tuple(
+        replace(said, person=moved(said.person), addressees=said.addressees and tuple(map(moved, said.addressees)))
+        for said in speakers.speech
+    )
+    wearer, names = None if speakers.wearer is None else moved(speakers.wearer), tracks.names + speakers.names
+    return Annotations(speech, wearer, tracks.boxes, tracks.tracks, names, speakers.labels_by, made_by)

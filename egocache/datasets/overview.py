@@ -1,5 +1,6 @@
 """What was read of each recording, for a person to check before anything is extracted."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,9 +9,13 @@ from egocache import plan
 from egocache.datasets.text import as_printable
 from egocache.recordings import UNKNOWN_PERSON, Recording, covered
 from egocache.store.pooling import sightings
-from egocache.wording import some_of
+from egocache.wording import counted, some_of
 
 MAX_ROWS = 500
+MACHINE_MADE = {
+    "labels_by": "The labels of {} are machine-made, by {}.",
+    "boxes_by": "The boxes of {} are tracks that are not tied to speakers, by {}.",
+}
 
 
 def overview(recordings: Sequence[Recording]) -> str:
@@ -21,11 +26,17 @@ def overview(recordings: Sequence[Recording]) -> str:
         f"{name:{width}}  {split:5}  {minutes:>7}  {boxes:>10}  {speech}"
         for name, split, minutes, boxes, speech in rows
     ]
-    return "\n".join(lines + [f"and {len(recordings) - MAX_ROWS:,} more"] * (len(recordings) > MAX_ROWS))
+    lines += [f"and {len(recordings) - MAX_ROWS:,} more"] * (len(recordings) > MAX_ROWS)
+    for name, sentence in MACHINE_MADE.items():
+        if makers := Counter(filter(None, (getattr(each.annotations, name) for each in recordings))):
+            lines.append(sentence.format(counted(makers.total(), "recording"), some_of(makers, 3)))
+    return "\n".join(lines)
 
 
 def _coverage(recording: Recording) -> str:
     """The share of frame slots in which somebody is visible."""
+    if recording.annotations.awaits_tracks:
+        return "to detect"
     if recording.annotations.boxes is None or recording.picture is None:
         return "-"
     slots = sightings(recording.annotations.boxes, recording.picture, recording.cutoffs)["slot"]

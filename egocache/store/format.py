@@ -18,6 +18,7 @@ STREAMS = ("global", "audio", "visual", "people")
 CACHE_FILE, RECORDING_FILE = "cache.json", "recording.json"
 FEATURES, SPEECH_FILE, BOXES_FILE = "features.zarr", "speech.parquet", "boxes.parquet"
 GROUP_FILE = f"{FEATURES}/zarr.json"
+MAKERS = ("labels_by", "boxes_by")  # a reader that ignored these would be misled, so they need format 2
 SUSPECT_MARK = ".suspect"  # left by `verify` for `extract`; no part of the data
 SPEECH_SCHEMA = pa.schema(
     {
@@ -153,5 +154,6 @@ def digest(value: Any) -> str:
 def encode_json(content: Mapping[str, Any]) -> bytes:
     """The two JSON files vouch for all the others, so each carries its own checksum."""
     unworn = content.get("speech_id") is not None and content.get("wearer") is None
-    content = {"format_version": 2 if unworn or content.get("streams") == {} else 1, **content}
+    needs_2 = unworn or content.get("streams") == {} or any(name in content for name in MAKERS)
+    content = {"format_version": 2 if needs_2 else 1, **content}
     return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()

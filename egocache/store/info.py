@@ -9,9 +9,9 @@ import numpy as np
 from egocache.features.identity import is_custom
 from egocache.plan import MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
 from egocache.recordings import MAX_TRACKS, SPLITS, covered
-from egocache.store.format import Stream
+from egocache.store.format import MAKERS, Stream
 from egocache.store.reader import Cache, CachedRecording
-from egocache.wording import counted, format_size
+from egocache.wording import counted, format_size, some_of
 
 SHARES = {"wearer": 9, "others": 9, "background": 12}  # the width of each column
 HASHES = ("weights", "code", "adapter_saw")  # too long for the table of streams
@@ -19,6 +19,10 @@ NOT_AUDITED = {
     "skipped": "NOT AUDITED in {}, which were extracted without it",
     "incomplete": "NOT AUDITED in {}, because transformers failed as the reference",
     "unrecorded": "unknown for {}, which were extracted before caches recorded it",
+}
+MACHINE_MADE = {
+    "labels_by": "labels    MACHINE-MADE in {}, by {}",
+    "boxes_by": "boxes     DETECTED in {}, by {}; the tracks are not tied to speakers",
 }
 
 
@@ -29,6 +33,7 @@ def facts(cache: Cache) -> dict[str, Any]:
     return {
         **{name: getattr(cache, name) for name in ("path", "dataset", "synthetic", "licence", "streams")},
         "random_weights": any(stream.random_weights for stream in cache.streams.values()),
+        **{name: Counter(filter(None, (getattr(each, name) for each in recordings))) for name in MAKERS},
         "bytes": sum(each.size for each in recordings),
         "unfinished": unfinished,
         "audits": Counter(outcome for each in recordings for outcome in each.audits),
@@ -36,6 +41,7 @@ def facts(cache: Cache) -> dict[str, Any]:
         "recordings": [
             {"id": each.id, "split": each.split, "group": each.group, "cutoffs": each.cutoffs}
             | {"labelled": each.labelled, "pooling": each.pooling, "finished": each.id not in unfinished}
+            | {name: getattr(each, name) for name in MAKERS}
             for each in recordings
         ],
     }
@@ -55,6 +61,9 @@ def describe(cache: Cache, recordings: bool = False) -> str:
         f"state     {state if unfinished else 'finished'}",
         *(f"audit     {line}" for line in _audits(known["audits"], cache)),
     ]
+    for name, line in MACHINE_MADE.items():
+        if makers := known[name]:
+            lines.append(line.format(f"{makers.total()} of {len(cache.recordings)} recordings", some_of(makers, 3)))
     if "people" in cache.streams and (whole := sum(each["pooling"] == "whole-frame" for each in known["recordings"])):
         lines.append(f"pooling   whole frames in {counted(whole, 'recording')}, which had no box file")
 
@@ -74,6 +83,7 @@ def describe(cache: Cache, recordings: bool = False) -> str:
         lines.append(f"{split:8}{own['recordings']:10}{own['cutoffs']:11,}{own['hours']:9.2f}{shares}")
     lines += ["", f"{'split':8}with boxes   coverage   people a frame   fragments a track   offscreen speech"]
     lines += (f"{split:8}{_boxes_row(own['boxes'])}" for split, own in known["splits"].items())
+    lines += ["Offscreen speech leaves out the recordings whose boxes were detected."] * bool(known["boxes_by"])
     lines += ["", *_recordings_table(known["recordings"])] if recordings else []
     # A cache may come from a stranger, and a terminal obeys control characters.
     return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
@@ -105,6 +115,7 @@ def _recordings_table(recordings: list[dict[str, Any]]) -> Iterator[str]:
         labels, boxes, finished = (
             "yes" if flag else "no" for flag in (each["labelled"], each["pooling"] == "boxes", each["finished"])
         )
+        labels, boxes = "auto" if each["labels_by"] else labels, "auto" if each["boxes_by"] else boxes
         minutes = each["cutoffs"] / STEPS_PER_SECOND / 60
         yield f"{each['id']:{width}}  {each['split']:5}{minutes:9.2f}  {labels:8}{boxes:7}{finished:10}{each['group']}"
 
@@ -133,7 +144,8 @@ def _tracks(recordings: list[CachedRecording]) -> dict[str, Any] | None:
         people.append(visible.sum(1))
         boxed, tracks = boxed + 1, tracks + visible.any(0).sum()
         fragments += visible[0].sum() + (visible[1:] & ~visible[:-1]).sum()
-        for said in (said for said in recording.speech() if said.person != recording.wearer):
+        tied = () if recording.boxes_by else recording.speech()
+        for said in (said for said in tied if said.person != recording.wearer):
             during = visible[slice(*(max(0, -(-time // SLOT_MICROSECONDS)) for time in (said.start_us, said.end_us)))]
             spoken += len(during)
             unseen += len(during) - (during[:, said.person].sum() if 0 <= said.person < MAX_TRACKS else 0)

@@ -30,6 +30,8 @@ DESCRIPTION = {  # what the fields that tie a recording to its inputs are called
     "channel": "channel",
     "boxes_id": "boxes",
     "speech_id": "labels",
+    "labels_by": "labels_by",
+    "boxes_by": "boxes_by",
     "wearer": "wearer",
     "split": "split",
     "group": "group",
@@ -76,6 +78,8 @@ class _RecordingFile(TypedDict):
     media_id: str
     speech_id: str | None
     boxes_id: str | None
+    labels_by: NotRequired[str]
+    boxes_by: NotRequired[str]
     channel: int | None
     picture: tuple[int, int] | None
     wearer: int | None
@@ -189,6 +193,7 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
         if record["pooling"] == "boxes":
             within("the picture's shorter side", min(record["picture"] or [0]), 1, 2**31)
         _names(record["group"], record["media_id"], record["inputs_id"], *(s["sha256"] for s in record["sources"]))
+        _names(*(record.get(name, "") for name in format.MAKERS))
         within("the number of cutoffs", record["cutoffs"], 1, MAX_CUTOFFS)
         within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
         unknown = record["streams"].keys() - set(format.STREAMS)
@@ -265,7 +270,7 @@ def group_metadata(arrays: Mapping[str, Any]) -> Record:
 
 
 def differences(first: Record, second: Record, fields: Iterable[str] = DESCRIPTION) -> str:
-    return ", ".join(DESCRIPTION[field] for field in fields if first[field] != second[field])
+    return ", ".join(DESCRIPTION[field] for field in fields if first.get(field) != second.get(field))
 
 
 def listed_size(folder: Folder, record: Record, name: str) -> int:

@@ -44,6 +44,8 @@ class CachedRecording:
         self.boxes_id: str | None = record["boxes_id"]  # equal where the boxes are
         self.wearer: int | None = record["wearer"]  # None: unlabelled, or nobody wore the device
         self.labelled: bool = metadata.is_labelled(record)  # its speech is known
+        self.labels_by: str | None = record.get("labels_by") or None  # what made the speech labels, if a machine did
+        self.boxes_by: str | None = record.get("boxes_by") or None  # what detected its tracks, which are no speakers
         self.pooling: str | None = record["pooling"]  # "boxes", "whole-frame", or None without video
 
     @property

@@ -63,6 +63,8 @@ def glance_at(recording: Recording) -> dict[str, Any]:
     }
     if recording.treatments:
         facts["treatments"] = recording.treatments
+    # These are absent where they are empty, so that an earlier release's cache keeps its `inputs_id`.
+    facts |= {name: maker for name in format.MAKERS if (maker := getattr(recording.annotations, name))}
     return facts | {"inputs_id": format.digest(facts)[:32]}
 
 

@@ -40,6 +40,7 @@ from egocache.recordings import (
     align,
     anonymise,
     check_cutoffs,
+    with_tracks,
 )
 from egocache.store.metadata import MAX_NAME
 from egocache.wording import FOLDERS, explain_path, is_media
@@ -47,7 +48,7 @@ from egocache.wording import FOLDERS, explain_path, is_media
 MEDIA = ("video", "audio")
 COLUMNS = (
     *("id", *MEDIA, "length", "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
-    *("label_unit", "box_time_unit", "box_unit"),
+    *("label_unit", "box_time_unit", "box_unit", "labels_by", "boxes_by"),
 )
 FILE_OR_LENGTH = re.compile(f"{FILE_NAME.pattern}|{NUMBER.pattern}", re.IGNORECASE)
 MAX_ID_LENGTH = 200
@@ -163,6 +164,7 @@ def _read_row(
     if len(group) > MAX_NAME:
         raise EgocacheError(f"{row.where}: its group has {len(group):,} characters; the limit is {MAX_NAME:,}")
     channel, track = _counted_from_one(row, "channel") or channel, _counted_from_one(row, "track")
+    labels_by, boxes_by = _maker(row, "labels_by"), _maker(row, "boxes_by")
     first, wearer = _first_media(row, folder), as_person(row.get("wearer"))
     names = [name, *(path.stem for path in first), *(path.name for path in first)]
     # These are read before the media, so that a mistake in them stops the run even where the media is bad.
@@ -182,9 +184,18 @@ def _read_row(
     media = Recording(name, split, group, *timeline, channel, Annotations())
     speech = place_speech(row, said, names, media) if said else None
     boxes = place_boxes(row, sighted, names, media) if sighted else None
-    annotations = anonymise(speech, wearer or None, boxes, sighted.path if sighted else folder)
+    where = sighted.path if sighted else folder
+    annotations = anonymise(speech, wearer or None, None if boxes_by else boxes, where)
     _note_twins(row, annotations.names)
-    return replace(media, annotations=annotations)
+    if sighted and boxes_by:
+        annotations = with_tracks(annotations, anonymise(None, None, boxes, where), boxes_by)
+    return replace(media, annotations=replace(annotations, labels_by=labels_by if said else None))
+
+
+def _maker(row: Row, column: str) -> str | None:
+    if len(text := as_printable(row.get(column))) > MAX_NAME:
+        raise EgocacheError(f"{row.where}: its {column} has {len(text):,} characters; the limit is {MAX_NAME:,}")
+    return text or None
 
 
 def _stated_length(row: Row) -> Fraction:
