@@ -1,0 +1,113 @@
+"""YuNet (Wu, Peng and Yu 2023), a small face detector, run in onnxruntime."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from egocache.backbones.weights.hub import _cause
+from egocache.errors import EgocacheError
+from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
+
+REPOSITORY, REVISION = "opencv/face_detection_yunet", "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310"
+FILE, FILE_BYTES = "face_detection_yunet_2023mar.onnx", 232_589
+SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
+LONGEST_SIDE = 640  # a larger picture is shrunk to this
+STRIDES = (8, 16, 32)
+MIN_SCORE, MAX_OVERLAP = 0.6, 0.3
+
+
+class Detector:
+    def __init__(self, model: str | Path | None = None) -> None:
+        try:
+            import onnxruntime
+        except ModuleNotFoundError:
+            raise EgocacheError("finding faces needs onnxruntime: pip install 'egocache[faces]'") from None
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # the other cores decode, or run the backbone
+        graph = _for_any_size(_read_model(_download() if model is None else Path(model).expanduser()))
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._scaler = VideoReformatter()
+
+    def shrink(self, picture: np.ndarray) -> np.ndarray:
+        """RGB bytes at the size at which faces are looked for."""
+        if (scale := LONGEST_SIDE / max(picture.shape)) >= 1:
+            return picture
+        height, width = (max(1, round(side * scale)) for side in picture.shape[:2])
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
+        return self._scaler.reformat(frame, width, height, interpolation="AREA", threads=1).to_ndarray()
+
+    def __call__(self, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The corners [faces, 4] and scores of the faces in RGB bytes, surest first."""
+        height, width = (side + -side % STRIDES[-1] for side in picture.shape[:2])
+        planes = np.zeros((1, 3, height, width), np.float32)
+        planes[0, :, : picture.shape[0], : picture.shape[1]] = picture.transpose(2, 0, 1)[::-1]  # it takes BGR
+        corners, scores = [], []
+        names = [f"{kind}_{stride}" for stride in STRIDES for kind in ("cls", "obj", "bbox")]
+        outputs = iter(self._session.run(names, {"input": planes}))
+        for stride, is_face, is_object, box in zip(STRIDES, outputs, outputs, outputs, strict=True):
+            score = np.sqrt(is_face * is_object).ravel()
+            cells = np.flatnonzero(score >= MIN_SCORE)
+            rows, columns = np.divmod(cells, width // stride)
+            centre, half = np.c_[columns, rows] + box[0, cells, :2], np.exp(box[0, cells, 2:]) / 2
+            corners.append(np.c_[centre - half, centre + half] * stride)
+            scores.append(score[cells])
+        return _without_repeats(np.concatenate(corners), np.concatenate(scores))
+
+
+def _without_repeats(corners: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Non-maximum suppression. torchvision has it, but would bring in PyTorch."""
+    areas = (corners[:, 2:] - corners[:, :2]).prod(1)
+    waiting, kept = np.argsort(-scores, kind="stable"), []
+    while len(waiting):
+        best, waiting = waiting[0], waiting[1:]
+        kept.append(best)
+        low, high = (
+            np.maximum(corners[waiting, :2], corners[best, :2]),
+            np.minimum(corners[waiting, 2:], corners[best, 2:]),
+        )
+        shared = (high - low).clip(0).prod(1)
+        waiting = waiting[shared <= MAX_OVERLAP * (areas[waiting] + areas[best] - shared)]
+    return corners[kept], scores[kept]
+
+
+def _download() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(REPOSITORY, FILE, revision=REVISION))
+    # The hub client's errors share no base class, and its HTTP library changes between versions.
+    except Exception as error:
+        raise EgocacheError(
+            f"{REPOSITORY}: can't download {FILE}: {_cause(error)}\nWith a copy on disk, give --face-model FILE"
+        ) from None
+
+
+def _read_model(path: Path) -> bytes:
+    """Only the one known file is ever given to onnxruntime."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(FILE_BYTES + 1)
+    except OSError as error:
+        raise EgocacheError(f"{path}: can't be read as the face model: {error.strerror}") from None
+    if hashlib.sha256(data).hexdigest() != SHA256:
+        cause = LFS_CAUSE if is_lfs_pointer(path) else "damaged, or is another model"
+        raise EgocacheError(
+            f"{path}: is {cause}. The face model must be {FILE} from huggingface.co/{REPOSITORY}, "
+            f"whose SHA-256 is {SHA256}"
+        )
+    return data
+
+
+def _for_any_size(model: bytes) -> bytes:
+    """The layers take any size, but the file declares 640 x 640, which nearly doubles the work for a 16:9 picture.
+
+    The file ends with the declared shapes. From the input's height on, each dimension's value (protobuf field 1) is
+    overwritten by a blank note (field 3) of the same length. That is safe because the hash fixes every byte.
+    """
+    start = model.index(b"\n\x03\x08\x80\x05", model.rindex(b"\n\x05input\x12"))
+    shapes = re.sub(rb"(?s)\n\x03\x08..", b"\n\x03\x1a\x01 ", model[start:])
+    return model[:start] + re.sub(rb"(?s)\n\x02\x08.", b"\n\x02\x1a\x00", shapes)

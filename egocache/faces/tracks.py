@@ -1,0 +1,94 @@
+"""Which detected face continues which track, and the ids that tracks get."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+MAX_IDS = 16  # `person` has a column for each id in every slot
+MEMORY = 5.0  # seconds for which a face that is out of sight keeps its id
+REST = 10.0  # seconds after which an id that has not been seen is given to a new face
+SURE = 0.75  # the score that starts a track; a less sure face can only continue one
+COAST = 0.7  # seconds for which a hidden face is taken to move on
+PATCH = 8  # a face's colours are kept as a grid of this side
+# A face continues a track if their differences, each over its scale, add up to less than 1.
+PLACE_SCALE, PLACE_SCALE_A_SECOND, SIZE_SCALE, COLOUR_SCALE = 2.0, 1.0, 2.0, 1.5
+OTHER_SHIFT_COST = 0.25  # of trusting the faces over the picture's likeliest shift
+
+
+@dataclass
+class Track:
+    seen: float
+    centre: np.ndarray  # where it was last seen, moved along with the camera since
+    size: float
+    colours: np.ndarray
+    velocity: np.ndarray = field(default_factory=lambda: np.zeros(2))  # its own, without the camera's
+
+    def cost(self, face: "Track", shifts: np.ndarray) -> np.ndarray:
+        """How unlike this track the face is, under each shift of the camera."""
+        unseen = face.seen - self.seen
+        expected = self.centre + self.velocity * min(unseen, COAST) + shifts
+        place = np.linalg.norm(face.centre - expected, axis=1) / max(self.size, face.size)
+        return (
+            place / (PLACE_SCALE + PLACE_SCALE_A_SECOND * min(unseen, 2))
+            + abs(np.log(face.size / self.size)) / SIZE_SCALE
+            + (1 - face.colours @ self.colours) / COLOUR_SCALE
+            + 0.1 * unseen / MEMORY
+        )
+
+    def follow(self, face: "Track") -> None:
+        self.velocity = (self.velocity + (face.centre - self.centre) / (face.seen - self.seen)) / 2
+        self.colours = _unit(3 * self.colours + face.colours)
+        self.seen, self.centre, self.size = face.seen, face.centre, face.size
+
+
+class Tracks:
+    """One recording's tracks, by id. Ids count from 1."""
+
+    def __init__(self) -> None:
+        self._tracks: dict[int, Track] = {}
+
+    def update(
+        self, time: float, picture: np.ndarray, corners: np.ndarray, scores: np.ndarray, shifts: np.ndarray
+    ) -> dict[int, int]:
+        """The index of each id's face. `shifts` are guesses at the camera's move since the last update, best first."""
+        faces = [_face(time, picture, box) for box in corners]
+        ids = [id for id, track in self._tracks.items() if time - track.seen <= MEMORY]
+        costs = np.array([[self._tracks[id].cost(face, shifts) for face in faces] for id in ids])
+        gains = (1 - costs.reshape(len(ids), len(faces), len(shifts))).clip(0).transpose(2, 0, 1)
+        pairings = [linear_sum_assignment(gain, maximize=True) for gain in gains]
+        totals = [gain[pairs].sum() for gain, pairs in zip(gains, pairings, strict=True)]
+        best = int(np.argmax(totals - OTHER_SHIFT_COST * (np.arange(len(shifts)) > 0)))
+        for id in ids:
+            self._tracks[id].centre = self._tracks[id].centre + shifts[best]
+        found = {ids[row]: int(index) for row, index in zip(*pairings[best], strict=True) if gains[best, row, index]}
+        for id, index in found.items():
+            self._tracks[id].follow(faces[index])
+        # In a crowd the ids run out, and the nearest people matter most.
+        for index in sorted(set(range(len(faces))) - set(found.values()), key=lambda index: -faces[index].size):
+            if scores[index] >= SURE and (free := self._free_id(time)) is not None:
+                self._tracks[free], found[free] = faces[index], index
+        return dict(sorted(found.items()))
+
+    def _free_id(self, time: float) -> int | None:
+        """The longest-unused id if it has rested or there is no other, and otherwise a new one."""
+        oldest = min(self._tracks, key=lambda id: self._tracks[id].seen, default=0)
+        unseen = time - self._tracks[oldest].seen if oldest else 0
+        if unseen <= REST and len(self._tracks) < MAX_IDS:
+            return len(self._tracks) + 1
+        return oldest if unseen > 1 else None
+
+
+def _face(time: float, picture: np.ndarray, box: np.ndarray) -> Track:
+    """A face as a track of one frame. Its colours are too coarse to recognise anyone, but help at a crossing."""
+    steps = (np.arange(3 * PATCH) + 0.5) / (3 * PATCH)
+    columns, rows = (
+        (box[axis] + steps * (box[axis + 2] - box[axis])).astype(int).clip(0, picture.shape[1 - axis] - 1)
+        for axis in (0, 1)
+    )
+    patch = picture[rows[:, None], columns].reshape(PATCH, 3, PATCH, 3, 3).mean((1, 3)).ravel()
+    return Track(time, (box[:2] + box[2:]) / 2, float(np.sqrt((box[2:] - box[:2]).prod())), _unit(patch - patch.mean()))
+
+
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / (np.linalg.norm(vector) + 1e-9)
