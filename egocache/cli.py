@@ -75,7 +75,16 @@ def extract(
     root: Root = None,
     manifest: Manifest = None,
     boxes: Annotated[
-        str | None, option(INPUT, "Which of EasyCom's boxes to use. The default is face.", choices=BOX_NAMES)
+        str | None,
+        option(
+            INPUT,
+            "Which of EasyCom's boxes to use; the default is face. With detect, faces are found and tracked in the "
+            "video of any dataset or manifest, in place of its own boxes.",
+            choices=BOX_NAMES,
+        ),
+    ] = None,
+    face_model: Annotated[
+        Path | None, option(INPUT, "A copy of the face detector's file for --boxes detect, in place of a download.")
     ] = None,
     channel: Annotated[
         int | None, option(INPUT, "The audio channel, from 1. The default is 2 for EasyCom, and otherwise their mean.")

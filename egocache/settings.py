@@ -23,7 +23,9 @@ from egocache.store.format import SHARD_BLOCKS, STREAMS
 from egocache.user_code import Code, names_code
 
 REFRESH_POLICIES, DTYPES = ("ptr", "commit"), ("bfloat16", "float32")
-DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d", "ami"), ("face", "head")  # for help texts: their tables import FFmpeg
+DETECT = "detect"  # the kind of box that we find ourselves, in any video
+# These are for help texts, since their tables import FFmpeg.
+DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d", "ami"), ("face", "head", DETECT)
 BACKBONE_NAMES = tuple(BACKBONES)
 MAX_QUERY_LENGTH = 2000
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages

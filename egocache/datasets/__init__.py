@@ -15,6 +15,7 @@ from egocache.datasets.manifest.described import as_descriptions, described_rows
 from egocache.datasets.manifest.reader import read_manifest, read_rows
 from egocache.errors import EgocacheError, log
 from egocache.recordings import Dataset
+from egocache.settings import BOX_NAMES, DETECT
 from egocache.wording import some_of
 
 DATASETS = {"easycom": read_easycom, "ego4d": read_ego4d, "ami": read_ami}
@@ -30,20 +31,27 @@ class Inputs:
     root: str | Path | None = None  # default: $EASYCOM_ROOT, then data/easycom, and likewise for the others
     manifest: str | Path | None = None
     recordings: Sequence[Mapping[str, Any]] | None = field(default=None, hash=False, repr=False)
-    boxes: str | None = None  # EasyCom's "face" (default) or "head"
+    boxes: str | None = None  # EasyCom's "face" (default) or "head"; or "detect", to find the faces in any video
     channel: int | None = None  # from 1; default: EasyCom's 2, a manifest's column or the mean
+    face_model: str | Path | None = None  # for boxes="detect": a copy of YuNet's file, in place of a download
+    _tracks_in: str | Path | None = field(default=None, repr=False)  # a cache whose detected tracks are taken
 
     def __post_init__(self) -> None:
+        given_boxes = None if self.boxes == DETECT else self.boxes
         if self.recordings is not None:
-            if (self.dataset, self.manifest, self.root, self.boxes) != (None,) * 4:
+            if (self.dataset, self.manifest, self.root, given_boxes) != (None,) * 4:
                 raise EgocacheError("`recordings` name their own files, so leave out dataset, manifest, root and boxes")
             object.__setattr__(self, "recordings", as_descriptions(self.recordings))
         elif (self.dataset is None) == (self.manifest is None):
             raise EgocacheError("give either --dataset or --manifest")
         if self.dataset is not None and self.dataset not in DATASETS:
             raise EgocacheError(f"--dataset {self.dataset}: choose from {', '.join(DATASETS)}")
-        if self.manifest is not None and (self.root is not None or self.boxes is not None):
-            raise EgocacheError("--root and --boxes go with --dataset; a manifest names its own files")
+        if self.manifest is not None and (self.root is not None or given_boxes is not None):
+            raise EgocacheError(
+                "--root and --boxes go with --dataset; a manifest names its own files, or takes --boxes detect"
+            )
+        if self.boxes not in (None, *BOX_NAMES):
+            raise EgocacheError(f"--boxes {self.boxes}: choose from {', '.join(BOX_NAMES)}")
         if self.channel is not None and self.channel < 1:
             raise EgocacheError(f"--channel {self.channel}: channels count from 1")
 
@@ -55,7 +63,7 @@ class Inputs:
 
 
 def read_dataset(inputs: Inputs, labels_only: bool = False) -> Dataset:
-    """Unless only the labels are wanted, recordings that have no media are left out."""
+    """Unless only the labels are wanted, recordings that have no media are left out. No boxes are detected yet."""
     dataset = _read(inputs, labels_only)
     if labels_only or not (bare := [each.id for each in dataset.recordings if not each.has_media]):
         return dataset
@@ -74,10 +82,11 @@ def read_dataset(inputs: Inputs, labels_only: bool = False) -> Dataset:
 
 def _read(inputs: Inputs, labels_only: bool) -> Dataset:
     if inputs.recordings is not None:
-        return read_rows("recordings", described_rows(inputs.recordings), Path(), inputs.channel, labels_only)
+        rows = described_rows(inputs.recordings)
+        return read_rows("recordings", rows, Path(), inputs.channel, labels_only, inputs.boxes)
     if inputs.dataset is None:
         assert inputs.manifest is not None
-        return read_manifest(Path(inputs.manifest), inputs.channel, labels_only)
+        return read_manifest(Path(inputs.manifest), inputs.channel, labels_only, inputs.boxes)
     root = inputs.root or os.environ.get(f"{inputs.dataset.upper()}_ROOT") or Path("data", inputs.dataset)
     readers = DATASETS | WITHOUT_MEDIA if labels_only else DATASETS
     return readers[inputs.dataset](Path(root).expanduser(), inputs.channel, inputs.boxes)

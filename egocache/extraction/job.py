@@ -22,6 +22,7 @@ from egocache.datasets import Inputs, read_dataset
 from egocache.datasets.overview import overview
 from egocache.errors import EgocacheError, log
 from egocache.extraction.passes import covering, group_by_model, number_passes, outputs_of, require_sendable
+from egocache.features.detected import check_detector, detect_tracks, with_known_tracks
 from egocache.features.identity import layouts, stream_settings
 from egocache.features.placement import place
 from egocache.hardware import default_dtype, device_names
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from egocache.backbones.interface import Weights
 
 MAX_CACHES = 256
+ASSUMED_TRACKS = 16  # for the size of a recording whose faces are still to be detected
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class RecordingLabels:
     cutoffs: int
     wearer: int | None  # None where nobody wore the device
     speech: Sequence[Speech]
-    has_boxes: bool
+    has_boxes: bool  # or they are still to be detected
+    boxes_by: str | None = None  # what detects its tracks, which are then not tied to speakers
 
 
 @dataclass(frozen=True)
@@ -124,12 +127,22 @@ def extract(
             summaries[root] = replace(summaries[root], setups=[*summaries[root].setups, *setups])
     if dry_run or not dataset.recordings:
         return list(summaries.values())
+    if dataset.tracker:
+        dataset = detect_tracks(dataset, inputs, execution)
+        summaries = {root: _with_tracks(each, dataset, caches[root]) for root, each in summaries.items()}
+        if not dataset.recordings:
+            return list(summaries.values())
     for setup in dict.fromkeys(setup for each in summaries.values() for setup in each.setups):
         log.info(setup)
     from egocache.extraction.running import fill_caches
 
     extracted, faults = fill_caches(dataset, caches, devices, execution)
     return [replace(each, extracted=extracted[root], faults=faults) for root, each in summaries.items()]
+
+
+def _with_tracks(summary: Summary, dataset: Dataset, settings: Settings) -> Summary:
+    """The tracks change the size, and the speakers' numbers."""
+    return replace(_survey(lambda: dataset, settings, summary.cache), setups=summary.setups, passes=summary.passes)
 
 
 def _extract_labels(
@@ -141,8 +154,11 @@ def _extract_labels(
     if execution.shard != (0, 1):
         raise EgocacheError("--labels-only runs no model and writes every recording, so leave out --shard")
     # A cache that has features gets its labels updated, and goes on with the recordings that have media.
-    dataset = read_dataset(inputs, labels_only=not streams_at(root))
+    dataset = _read(inputs, [root], labels_only=not streams_at(root))
     summary = _survey(lambda: dataset, settings, root)
+    if dataset.tracker and not dry_run:
+        dataset = detect_tracks(dataset, inputs, execution)
+        summary = _with_tracks(summary, dataset, settings)
     if dry_run or not dataset.recordings:
         return [summary]
     from egocache.extraction.labels_only import write_labels
@@ -206,8 +222,14 @@ def with_dtype(settings: Settings, root: Path, default: str | None) -> Settings:
     return replace(settings, dtype=next(begun, None) or default)
 
 
+def _read(inputs: Inputs, roots: Sequence[Path], labels_only: bool = False) -> Dataset:
+    dataset = with_known_tracks(read_dataset(inputs, labels_only), inputs, roots)
+    check_detector(dataset, inputs)
+    return dataset
+
+
 def survey_all(inputs: Inputs, caches: Mapping[Path, Settings]) -> tuple[Dataset, dict[Path, Summary]]:
-    read = cache(partial(read_dataset, inputs))
+    read = cache(partial(_read, inputs, list(caches)))
     summaries = {root: _survey(read, settings, root) for root, settings in caches.items()}
     needed, first = (
         sum(each.size for root, each in summaries.items() if not (root / CACHE_FILE).exists()),
@@ -239,6 +261,8 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     size, by_split = 0, dict[str, int]()
     for recording in dataset.recordings:
         arrays: dict[str, ArrayLayout] = {}
+        if recording.annotations.awaits_tracks:
+            recording = replace(recording, annotations=replace(recording.annotations, tracks=ASSUMED_TRACKS))
         for name, own in streams.items():
             grid = custom[name].grid(recording.picture) if name in custom and recording.picture else None
             arrays |= layouts(name, models[name], own, widths[name], recording, grid)
@@ -250,7 +274,15 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     counts = len(dataset.recordings), cutoffs, by_split, blocks
     table = overview(dataset.recordings)
     labels = {
-        each.id: RecordingLabels(each.split, each.group, each.cutoffs, marks.wearer, marks.speech, marks.tracks > 0)
+        each.id: RecordingLabels(
+            each.split,
+            each.group,
+            each.cutoffs,
+            marks.wearer,
+            marks.speech,
+            marks.tracks > 0 or marks.awaits_tracks,
+            marks.boxes_by,
+        )
         for each in dataset.recordings
         if (marks := each.annotations).speech is not None
     }

@@ -8,6 +8,7 @@ from typing import Any
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError, log
 from egocache.extraction.job import Summary, extract, name_caches, survey_all, with_dtype
+from egocache.features.detected import check_detector
 from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset
 from egocache.settings import Execution, Settings, by_model
@@ -94,6 +95,7 @@ def submit(
     except RuntimeError:
         raise EgocacheError("--slurm: found no srun on the PATH, so this is not a SLURM login node") from None
     log.info(*summary.setups)
+    check_detector(dataset, inputs, download=True)
     # These import torch, which the checks above don't need.
     from egocache.backbones.interface import open_weights
     from egocache.extraction.running import begin_caches

@@ -32,6 +32,7 @@ def stream_settings(settings: Settings, dataset: Dataset) -> dict[str, dict[str,
             "dtype": settings.dtype,
             **{key: getattr(settings, key) for key in STREAM_SETTINGS[name]},
             **{key: getattr(dataset, key) for key in INPUT_SETTINGS[name]},
+            **({"tracker": dataset.tracker} if name == "people" and dataset.tracker else {}),
         }
         for name in format.STREAMS
         if name in settings.streams

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from egocache.datasets import BOX_KINDS, Inputs, read_dataset
 from egocache.errors import EgocacheError
+from egocache.features.detected import detected_by, with_known_tracks
 from egocache.recordings import Dataset, Recording
+from egocache.settings import DETECT
 from egocache.store.folders import open_folder
 from egocache.store.metadata import differences, read_record
 from egocache.store.reader import Cache
@@ -12,13 +14,17 @@ from egocache.store.sources import boxes_id, describe_recording
 
 
 def find_origin(inputs: Inputs, cache: Cache) -> tuple[Inputs, Dataset]:
-    """The inputs with the cache's channel and kind of box, and their recordings."""
+    """The inputs with the cache's channel and kind of box, and their recordings. Detected tracks are the cache's."""
     if not cache.streams:
         raise EgocacheError(f"{cache.path}: holds only labels, and this needs features; `egocache verify` checks it")
     own = {key: value for stream in cache.streams.values() for key, value in stream.settings.items()}
     # Only the streams that depend on a choice name it. Otherwise it shows in the recordings.
     channels = {recording.channel for recording in cache.recordings.values()}
     channel = own.get("channel", channels.pop() if len(channels) == 1 else inputs.channel)
+    if own.get("boxes", detected_by(cache.recordings.values()) and DETECT) == DETECT:
+        inputs = replace(inputs, channel=channel, boxes=DETECT, _tracks_in=cache.path)
+        return inputs, with_known_tracks(read_dataset(inputs), inputs)
+    inputs = replace(inputs, boxes=None if inputs.boxes == DETECT else inputs.boxes, face_model=None)
     kind = own.get("boxes") or inputs.boxes
     tried = []
     for each in [kind] if kind else BOX_KINDS.get(inputs.dataset, [None]):

@@ -28,7 +28,7 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
         kind = f"{'synthetic ' * index.synthetic}{index.dataset}"
         raise EgocacheError(f"{root}: holds {kind} recordings, and these are not; choose another folder for the cache")
     # Streams that aren't asked for now still depend on the recordings' one channel and one kind of box.
-    shared = {"channel": dataset.channel, "boxes": dataset.boxes}
+    shared = {"channel": dataset.channel, "boxes": dataset.boxes, "tracker": dataset.tracker}
     settings = {
         name: {key: shared[key] for key in shared if key in stream.settings} | dict(settings.get(name, {}))
         for name, stream in index.streams.items()

@@ -33,6 +33,7 @@ READ_WITH = {  # the masks and indices that are read with each array
 }
 BRANCHES = ("audio", "visual", "pooled")  # the array of each local stream that `--with` adds
 MAX_ADDED = 16
+NO_FACES = "no face was found in any recording, so nobody is ever in view of the head"
 
 
 class CachePaths(NamedTuple):
@@ -102,6 +103,9 @@ class Corpus:
     labels_digest: str  # a hash of the speech, the wearers and the splits
     media_digest: str  # a hash of the media, the channels and the boxes
     identities: Mapping[str, Mapping[str, str]]  # for each recording, what two runs must agree on to be compared
+    labels_by: Sequence[str] = ()  # what made the speech labels, where a machine did
+    boxes_by: Sequence[str] = ()  # what detected the tracks that the head reads, where anything did
+    no_faces: bool = False  # the head reads detected tracks, and there is not one
 
 
 def is_url(path: object) -> bool:
@@ -129,7 +133,12 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
     ):
         log.warning(f"{blind} of {len(used)} recordings have no video, so their vision is masked")
     if boxed := next((array for array in arrays if array in BOX_ARRAYS), None):
-        _check_boxes([own[0] for own in cast.values() if own], boxed, settings, caches[boxed])
+        _check_boxes([own[0] for own in cast.values() if own], boxed, settings, splits, caches[boxed])
+    peopled = [caches[array] for array in arrays if STREAM_OF[split_added(array)[0]] == "people"]
+    seen = [cache.recordings[name] for cache in peopled for name in used if cache.recordings[name].pooling]
+    labels_by, boxes_by = _makers(each.labels_by for each in used.values()), _makers(each.boxes_by for each in seen)
+    if no_faces := bool(seen) and all(each.boxes_by and "person" not in each.arrays for each in seen):
+        log.warning(f"{peopled[0].path}: {NO_FACES}")
     streams = {stream_of(array): cache.streams[STREAM_OF[split_added(array)[0]]] for array, cache in caches.items()}
     shapes: dict[str, tuple[int, ...]] = {array: (streams[stream_of(array)].width,) for array in arrays}
     if settings.row.reads_grid and "visual" in arrays:
@@ -151,8 +160,16 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
         (name, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
         for name, each in joined.items()
     ]
-    digests = _digest(labels), _digest(media)
-    return Corpus(training, calibration, scored, shapes, streams, main.dataset, main.synthetic, *digests, identities)
+    # With the makers in these, a run that was fitted before its labels were marked doesn't pass for finished.
+    digests = _digest([*labels, *labels_by]), _digest([*media, *boxes_by])
+    origin = main.dataset, main.synthetic
+    return Corpus(
+        training, calibration, scored, shapes, streams, *origin, *digests, identities, labels_by, boxes_by, no_faces
+    )
+
+
+def _makers(named: Iterable[str | None]) -> list[str]:
+    return sorted({each for each in named if each})
 
 
 def require_castable(settings: Settings) -> None:
@@ -165,6 +182,22 @@ def require_castable(settings: Settings) -> None:
 
 def _ties_boxes_to_speech(settings: Settings) -> bool:
     return bool(settings.asd_weight or settings.row.reads_labels)
+
+
+def _needs_speakers_boxes(settings: Settings, splits: Splits) -> bool:
+    """The active-speaker loss is used only in training, so such a head can be scored on any tracks."""
+    needed = settings.row.reads_labels or (settings.asd_weight and splits.training)
+    return bool(needed and BOX_ARRAYS & set(settings.arrays))
+
+
+def require_tied(settings: Settings, splits: Splits, makers: Mapping[str, str | None], cache: object) -> None:
+    """Refuse detected tracks where a box must be a speaker's. `makers` has each recording's `boxes_by`."""
+    if _needs_speakers_boxes(settings, splits) and (name := next(filter(makers.get, makers), None)):
+        raise EgocacheError(
+            f"{cache}: the boxes of {name} are detected tracks, which are not tied to speakers, and "
+            f"{'--asd-weight' if settings.asd_weight else settings.fusion} must know which person in view is speaking. "
+            "Leave that out, or give boxes that carry the speakers' names"
+        )
 
 
 def _cast(
@@ -258,15 +291,19 @@ def _counterpart(recording: CachedRecording, main: Cache, cache: Cache) -> Cache
     return other
 
 
-def _check_boxes(recordings: Sequence[JoinedRecording], array: str, settings: Settings, cache: Cache) -> None:
+def _check_boxes(
+    recordings: Sequence[JoinedRecording], array: str, settings: Settings, splits: Splits, cache: Cache
+) -> None:
+    makers = {each.main.id: cache.recordings[each.main.id].boxes_by for each in recordings}
+    require_tied(settings, splits, makers, cache.path)
     boxed = [each for each in recordings if array in each.sources]
-    if not boxed:
+    if not boxed and not any(makers.values()):  # a detector that finds nobody is a result, and no mistake
         raise EgocacheError(f"{cache.path}: no recording has boxes, and this needs them; add a boxes column")
-    if without := len(recordings) - len(boxed):
+    if boxed and (without := len(recordings) - len(boxed)):
         log.warning(f"{without} of {len(recordings)} recordings have no boxes, so nobody is in view in them")
     # A cache numbers its people by their boxes, so speech labels only fit a cache with the same boxes.
-    renumbered = [each.id for each in boxed if each.sources[array].boxes_id != each.main.boxes_id]
-    if renumbered and _ties_boxes_to_speech(settings):
+    renumbered = [each.id for each in boxed if each.sources[array].boxes_id != each.main.boxes_id or each.main.boxes_by]
+    if renumbered and _needs_speakers_boxes(settings, splits):
         raise EgocacheError(
             f"{cache.path}: has other boxes for {renumbered[0]} than the cache that gives the labels, so its people "
             "can't be matched to their speech"

@@ -1,5 +1,6 @@
 """The commands that train: `fit`, `tune` and `study`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -154,6 +155,10 @@ def study(
     weights: Annotated[
         list[str] | None, Option(help="Load a model from a local checkpoint, as in qwen3b=FOLDER. It may be repeated.")
     ] = None,
+    face_model: Annotated[
+        Path | None,
+        Option(help="A copy of the face detector's file, for arms that detect boxes, in place of a download."),
+    ] = None,
     backbone: Annotated[str | None, choice("Override the recipe's backbone in every arm.", BACKBONE_NAMES)] = None,
     frame_tokens: Annotated[int | None, Option(help="Override the most tokens per video frame in every arm.")] = None,
     dtype: Annotated[str | None, choice("Override the backbone's precision in every arm.", DTYPES)] = None,
@@ -176,6 +181,9 @@ def study(
     overrides = {key: value for key, value in given.items() if value is not None}
     folders = {model: Path(path).expanduser() for model, path in (each.split("=", 1) for each in weights or ())}
     inputs = inputs_of(dataset, root, manifest) if dataset or root or manifest or not features else None
+    if face_model and not inputs:
+        raise EgocacheError("--face-model can't go with --features, from which nothing is extracted")
+    inputs = inputs and replace(inputs, face_model=face_model)
     execution = pass_on(locals(), Execution)
     done = pass_on(locals(), heads.run_study, inputs=inputs, overrides=overrides, weights=folders, execution=execution)
     plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size, "estimate": done.estimate}

@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         "latest_slot": pa.list_(pa.int32()),
     }
 )
+UNTIED = pa.field("untied", pa.bool_())  # a further column, which an earlier release's runs lack
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,7 @@ class Timeline:
     speech: Sequence[Speech]
     sightings: np.ndarray | None = None  # of dtype SIGHTING, ordered by slot; None without boxes
     latest_slot: np.ndarray | None = None  # [cutoffs]: the last slot that each may see; None without boxes
+    untied: bool = False  # its sightings are detected tracks, so nobody knows which of them is speaking
 
 
 def read_sightings(recording: CachedRecording) -> np.ndarray | None:
@@ -64,7 +66,8 @@ class Conversation:
         return sightings, None if sightings is None else self._recording.latest_slots()
 
     def timeline(self, name: str, wearer: int) -> Timeline:
-        return Timeline(name, self._recording.group, self._recording.cutoffs, wearer, self.speech, *self._in_view)
+        recording, untied = self._recording, self._recording.boxes_by is not None
+        return Timeline(name, recording.group, recording.cutoffs, wearer, self.speech, *self._in_view, untied)
 
 
 def write_timelines(path: Path, timelines: Sequence[Timeline]) -> None:
@@ -77,10 +80,11 @@ def write_timelines(path: Path, timelines: Sequence[Timeline]) -> None:
             "speech": [vars(said) for said in each.speech],
             "sightings": None if each.sightings is None else each.sightings.tolist(),
             "latest_slot": each.latest_slot,
+            "untied": each.untied,
         }
         for each in timelines
     ]
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), path, write_page_checksum=True)
+    pq.write_table(pa.Table.from_pylist(rows, SCHEMA.append(UNTIED)), path, write_page_checksum=True)
 
 
 def parse_timelines(table: pa.Table) -> list[Timeline]:
@@ -96,7 +100,8 @@ def parse_timelines(table: pa.Table) -> list[Timeline]:
             latest = np.array(msgspec.convert(row["latest_slot"], list[SLOT]))
             if len(latest) != row["cutoffs"] or latest[-1] < max(latest.max(), sightings["slot"].max(initial=0)):
                 raise msgspec.ValidationError(f"the frames of {row['recording']} don't fit its cutoffs")
+        untied = msgspec.convert(row.get(UNTIED.name, False), bool)
         timelines.append(
-            Timeline(row["recording"], row["group"], row["cutoffs"], row["wearer"], speech, sightings, latest)
+            Timeline(row["recording"], row["group"], row["cutoffs"], row["wearer"], speech, sightings, latest, untied)
         )
     return timelines

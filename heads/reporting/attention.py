@@ -25,6 +25,7 @@ WHEN = ("All cutoffs", "The second before an onset", "Exchanges")
 class AttentionSummary:
     maps: dict[str, np.ndarray]  # for each of WHEN: [rows, columns] of the commonest grid, where 1 is an even share
     rows: list[list[Cell]]  # this run's rows of `attention_table`
+    untied: bool = False  # some of its recordings have detected tracks
 
 
 def read_attention(saved: LoadedRun) -> AttentionSummary | None:
@@ -54,6 +55,7 @@ def read_attention(saved: LoadedRun) -> AttentionSummary | None:
             for when, mask, own in zip(WHEN, masks, means, strict=True)
             if mask.any()
         ],
+        any(each.untied for each in truth.timelines),
     )
 
 
@@ -80,7 +82,7 @@ def _weights(path: Path, table: pa.Table, timeline: Timeline) -> tuple[np.ndarra
 
 def _on_people(timeline: Timeline, events: Events, tokens: np.ndarray) -> np.ndarray | float:
     """The shares of attention and of area on speaking, then silent, people: [cutoffs, 4]. Overlaps count once."""
-    if timeline.sightings is None or timeline.latest_slot is None:
+    if timeline.sightings is None or timeline.latest_slot is None or timeline.untied:
         return np.nan
     under = np.zeros((2, *tokens.shape))
     for person in np.unique(timeline.sightings["person"]):
@@ -101,4 +103,6 @@ def attention_table(by_run: Mapping[str, AttentionSummary]) -> Table:
         "Values are the percent of the attention, and the percent of the picture that those people's boxes cover. "
         "The null token lets a head attend to nothing. A high weight doesn't prove that the head uses what is there."
     )
+    if any(each.untied for each in by_run.values()):
+        note += " The columns on people leave out recordings with detected tracks, which are not tied to speakers."
     return Table("attention", "Where attention went", [*header, "Their area"], rows, note)

@@ -41,6 +41,7 @@ TIMELINE_KEY = (
     "Dark bars are speech, and light grey shows when a person is in view. Dashed lines are thresholds, crosses are "
     "false entries, and the chosen stretch is yellow."
 )
+UNTIED_KEY = " Detected tracks are not tied to speakers, so they have rows of their own."
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,8 @@ class Contents:
                 parts.append(f"{title} is not drawn. {moment}")
                 continue
             figure = figures.timeline(self._truth, moment, {f"A: {a}": first, f"B: {b}": second})
-            note = f"{self._truth.timelines[moment.recording].id}. {moment.outcome} {TIMELINE_KEY}"
+            recording = self._truth.timelines[moment.recording]
+            note = f"{recording.id}. {moment.outcome} {TIMELINE_KEY}" + UNTIED_KEY * recording.untied
             parts.append(
                 self._render(figure, "timeline-" + title.removeprefix("A ").lower().replace(" ", "-"), title, note)
             )

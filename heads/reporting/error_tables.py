@@ -16,11 +16,11 @@ from heads.scores.entries import entries
 
 SPEAKER_MEMORY_US = 2 * MICROSECONDS  # how long another person stays "the speaker" after they stop
 BACKCHANNEL_MS = 1000
-NO_BOXES, NOBODY = "no boxes", "no speaker"
+NO_BOXES, NOBODY, UNTIED = "no boxes", "no speaker", "unknown (detected tracks)"
 LEVELS = {
     "Visible people": ("0", "1", "2", "3 or more", NO_BOXES),
-    "Speaker": ("in view", "out of view", NOBODY, NO_BOXES),
-    "Speaker's track age": ("under 1 s", "1 to 5 s", "5 s or more", "no track", NO_BOXES),
+    "Speaker": ("in view", "out of view", NOBODY, UNTIED, NO_BOXES),
+    "Speaker's track age": ("under 1 s", "1 to 5 s", "5 s or more", "no track", UNTIED, NO_BOXES),
     "Others speaking": ("none", "one", "two or more (overlap)"),
     "Addressee": ("the wearer", "the group", "another person", "not labelled", NOBODY),
 }
@@ -28,6 +28,7 @@ NOTE = (
     "The speaker is the other person who spoke most recently, within 2 s. If several are speaking, it is the one who "
     "began last. An onset takes the case of the last cutoff at or before it. A dash means too little to measure."
 )
+UNTIED_NOTE = " Detected tracks are not tied to speakers, so the speaker's place in view and track age are left out."
 
 
 def describe_cutoffs(timeline: Timeline, events: Events) -> dict[str, np.ndarray]:
@@ -46,11 +47,13 @@ def describe_cutoffs(timeline: Timeline, events: Events) -> dict[str, np.ndarray
     heard = {"Others speaking": talking.clip(max=2), "Addressee": addressee}
     if timeline.sightings is None:
         return {factor: np.full(timeline.cutoffs, len(levels) - 1) for factor, levels in LEVELS.items()} | heard
-    speaker = np.array([*(said.person for said in others), -1])[latest]
     ages = track_ages(timeline)
+    known = heard | {"Visible people": (ages >= 0).sum(1).clip(max=3)}
+    if timeline.untied:
+        return known | {name: np.full(len(now), own.index(UNTIED)) for name, own in LEVELS.items() if UNTIED in own}
+    speaker = np.array([*(said.person for said in others), -1])[latest]
     age = np.where((speaker >= 0) & (speaker < ages.shape[1]), ages[np.arange(len(ages)), speaker % ages.shape[1]], -1)
-    return heard | {
-        "Visible people": (ages >= 0).sum(1).clip(max=3),
+    return known | {
         "Speaker": np.where(latest == len(others), 2, age < 0),
         "Speaker's track age": np.where(age < 0, 3, np.digitize(age, [1, 5])),
     }
@@ -100,7 +103,7 @@ def error_tables(
         for stratum, own in onsets.items()
         if own.any()
     ]
-    note = f"{about} {NOTE}"
+    note = f"{about} {NOTE}" + UNTIED_NOTE * any(each.untied for each in truth.timelines)
     panels = [[0, 1, 2, *(3 + list(runs).index(name) for name in group)] for group in groups]
     by_minute, by_onset = (["Split", "Case", size, *runs] for size in ("Exchange min", "Onsets"))
     return [

@@ -23,7 +23,7 @@ class ListedEvent(NamedTuple):
     kind: str
 
 
-def write_events(folder: Path, truth: Truth, seed: int) -> None:
+def write_events(folder: Path, truth: Truth, seed: int, caveat: str = "") -> None:
     """Write one folder with every event, and one with a random sample. An event has the same number in both."""
     found = []
     for number, events in enumerate(truth.events):
@@ -31,11 +31,11 @@ def write_events(folder: Path, truth: Truth, seed: int) -> None:
         found += [ListedEvent(number, span, kind) for kind, own in zip(KINDS, spans, strict=True) for span in own]
     numbered = dict(enumerate(sorted(found), 1))
     drawn = np.sort(np.random.default_rng(seed).permutation(len(numbered))[:SAMPLE]) + 1
-    _write_list(folder / "events", truth, numbered)
-    _write_list(folder / "events-sample", truth, {number: numbered[number] for number in drawn.tolist()})
+    _write_list(folder / "events", truth, numbered, caveat)
+    _write_list(folder / "events-sample", truth, {number: numbered[number] for number in drawn.tolist()}, caveat)
 
 
-def _write_list(folder: Path, truth: Truth, events: dict[int, ListedEvent]) -> None:
+def _write_list(folder: Path, truth: Truth, events: dict[int, ListedEvent], caveat: str) -> None:
     folder.mkdir()
     tiers: dict[int, Tiers] = defaultdict(lambda: {kind: [] for kind in KINDS})
     rows: list[list[Cell]] = []
@@ -44,12 +44,14 @@ def _write_list(folder: Path, truth: Truth, events: dict[int, ListedEvent]) -> N
         times = (Number(time / 1000) for time in span)
         rows.append([Number(number), kind, truth.timelines[recording].id, *times, _stem(truth, recording)])
     table = Table("events", "", ["number", "kind", "recording", "start", "end", "file"], rows)
-    (folder / "events.csv").write_text(as_csv(table, ""), "utf-8-sig", newline="")
+    (folder / "events.csv").write_text(as_csv(table, caveat), "utf-8-sig", newline="")
     for recording, own in tiers.items():
         timeline = truth.timelines[recording]
         for person, spans in sorted(truth.events[recording].segments.items()):
             name = "wearer" if person == timeline.wearer else "unknown" if person < 0 else f"person {person}"
             own[name] = [(span, name) for span in spans]
+        if caveat:
+            own["comments"] = [(Span(0, timeline.cutoffs * STEP_MS), caveat)]
         _write_textgrid(folder / f"{_stem(truth, recording)}.TextGrid", own, timeline.cutoffs * STEP_MS)
         _write_eaf(folder / f"{_stem(truth, recording)}.eaf", own)
 

@@ -219,7 +219,8 @@ def _draw_people(axes: Axes, truth: Truth, number: int, shown: Span) -> None:
     for lane, person in enumerate(people):
         axes.broken_barh(bars(in_view.get(person, [])), (lane - 0.42, 0.84), color="0.5", alpha=0.2, lw=0)
         axes.broken_barh(bars(speech.get(person, [])), (lane - 0.25, 0.5), color="0.45" if lane else "black", lw=0)
-    names = ["wearer", *(f"person {each}" if each >= 0 else "unknown" for each in people[1:])]
+    kinds = dict.fromkeys(in_view, "track") if recording.untied else {}
+    names = ["wearer", *(f"{kinds.get(each, 'person')} {each}" if each >= 0 else "unknown" for each in people[1:])]
     axes.set(yticks=range(len(people)), yticklabels=names, ylim=(len(people) - 0.4, -0.6))
 
 

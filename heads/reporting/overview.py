@@ -65,6 +65,7 @@ def marks(runs: Collection[Run]) -> dict[str, Any]:
         "synthetic": any(run.synthetic for run in runs),
         "deployable": all(run.deployable for run in runs),
         "causality_checked": not any(run.settings.row.outside for run in runs),
+        "labels_by": sorted({maker for run in runs for maker in run.labels_by}),
         "caveats": caveats(runs),
     }
 

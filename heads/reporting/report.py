@@ -10,7 +10,7 @@ from heads.reporting.contents import Contents, Outline
 from heads.reporting.destination import LISTING, check_page, files_as_written, files_folder, files_of_report
 from heads.reporting.event_files import write_events
 from heads.runs import outputs
-from heads.runs.caveats import marked, names_of
+from heads.runs.caveats import about_labels, marked, names_of
 from heads.runs.folder import Run, as_run, record_of
 from heads.runs.outputs import Reservation
 from heads.runs.reader import common_recordings, load_runs
@@ -43,7 +43,7 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
     for files in page.files.values():
         for name, content in files.items():
             (folder / name).write_bytes(content)
-    write_events(folder, truth, seed)
+    write_events(folder, truth, seed, " ".join(about_labels(each.run for each in saved.values())))
     reservation.draft.write_text(page.html(), "utf-8")
     outputs.write_listing(folder / LISTING, files_of_report(reservation.draft))
     reservation.commit(files_as_written(reservation.output))

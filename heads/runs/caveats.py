@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+from heads.batches.corpus import NO_FACES
 from heads.batches.counterfactuals import KINDS, Counterfactual
 from heads.labels.castings import SAME_FEATURES
 from heads.runs.checks import damaged
 from heads.runs.folder import RUN_FILE, Run, record_of
+
+MAKERS_SHOWN, MAKER_LENGTH = 3, 160
 
 
 def caveats(runs: Iterable[Run]) -> list[str]:
@@ -16,6 +19,11 @@ def _of_one(run: Run) -> list[str]:
     record, found = record_of(run), []
     if causes := ["RANDOM WEIGHTS"] * run.random_weights + ["SYNTHETIC DATA"] * run.synthetic:
         found.append(f"{' and '.join(causes)}: these scores show that the pipeline works. They are not accuracy.")
+    found += about_labels([run])
+    if makers := record.get("boxes_by"):
+        found.append(f"DETECTED BOXES: the head reads tracks that are not tied to speakers, by {_quoted(makers)}.")
+    if record.get("no_faces"):
+        found.append(f"NO FACES: {NO_FACES}.")
     if not run.deployable:
         found.append(f"NOT DEPLOYABLE: {run.settings.fusion} is a probe that is given past labels.")
     if run.settings.row.outside:
@@ -31,6 +39,19 @@ def _of_one(run: Run) -> list[str]:
     if seen.get("calibrated_on") or set(record.get("calibrated_on", ())) & set(record["scored_on"]):
         found.append("The frozen thresholds were chosen on recordings that are scored here.")
     return found
+
+
+def about_labels(runs: Iterable[Run]) -> list[str]:
+    makers = sorted({maker for run in runs for maker in run.labels_by})
+    text = f"MACHINE-MADE LABELS: speech was labelled by {_quoted(makers)}, so the scores and events carry its errors."
+    return [text] * bool(makers)
+
+
+def _quoted(makers: Sequence[str]) -> str:
+    """A stranger may have written these, and they reach terminals and spreadsheets, which start a cell at a `;`."""
+    plain = ("".join(filter(str.isprintable, each)).replace('"', "'").replace(";", ",") for each in makers)
+    shown = [f'"{each[:MAKER_LENGTH]}{"..." * (len(each) > MAKER_LENGTH)}"' for each in plain]
+    return ", ".join(shown[:MAKERS_SHOWN]) + f" and {len(shown) - MAKERS_SHOWN} more" * (len(shown) > MAKERS_SHOWN)
 
 
 def counterfactual_of(run: Run) -> Counterfactual | None:

@@ -115,6 +115,9 @@ class RecordOfFormat1(TypedDict):
     standardised: NotRequired[list[str]]
     predictions: NotRequired[OutsidePredictions | None]
     learning_curve: NotRequired[list[Epoch]]
+    labels_by: NotRequired[list[str]]
+    boxes_by: NotRequired[list[str]]
+    no_faces: NotRequired[bool]
 
 
 class Record(RecordOfFormat1):

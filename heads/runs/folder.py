@@ -48,6 +48,11 @@ class Run:
         return not self.settings.row.reads_labels
 
     @property
+    def labels_by(self) -> tuple[str, ...]:
+        """What made the speech labels that it was trained or scored on. It is empty unless a machine did."""
+        return tuple(self._record.get("labels_by", ()))
+
+    @property
     def learning_curve(self) -> list[dict[str, Any]]:
         """For each epoch of each head: its `seed`, `fold`, `epoch`, training `loss` and `dev_mean_map`."""
         return list(map(dict, self._record.get("learning_curve", ())))

@@ -18,7 +18,8 @@ from heads.runs import folder
 from heads.runs.folder import Run, record_of
 from heads.wording import changes, log
 
-RECORDING_SETTINGS = {"channel", "boxes"}  # these describe the recordings and not the encoder, so datasets may differ
+# These describe the recordings and not the encoder, so datasets may differ in them.
+RECORDING_SETTINGS = {"channel", "boxes", "tracker"}
 TOKEN_SETTINGS = ("weights", "code", "layer", "frame_tokens", "dtype")
 
 

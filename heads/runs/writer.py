@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # a run is described before torch is imported
     from heads.training.inference import RecordingForecast
 
 MARKS = ("random_weights", "synthetic", "deployable", "causality_checked")  # every file of results carries these
+MAKERS = ("labels_by", "boxes_by")  # and these, where they name any
 VERSIONS = {name: version(name) for name in ("egocache", "torch", "scipy")}
 MODEL_KEYS = ("width", "backbone", "source", "random_weights", "licence")
 
@@ -53,6 +54,9 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
         "scored_on": [each.id for each in corpus.scored],
         "random_weights": any(stream.random_weights for stream in corpus.streams.values()),
         "synthetic": corpus.synthetic,
+        "labels_by": list(corpus.labels_by),
+        "boxes_by": list(corpus.boxes_by),
+        "no_faces": corpus.no_faces,
         "deployable": not row.reads_labels,
         "causality_checked": not row.outside,
         "predictions": None,
@@ -87,6 +91,7 @@ def write_results(
     seeds, probabilities = record["settings"]["seeds"], joined(forecasts, truth)
     attention = forecasts[truth.timelines[0].id].attention is not None
     pairs = pair_columns(truth)
+    marks = {key: record[key] for key in MARKS} | {key: record[key] for key in MAKERS if record[key]}
     for number, seed in enumerate(seeds):
         (own := folder.seed_folder(draft, seed)).mkdir(exist_ok=True)
         tables = {folder.PREDICTIONS_FILE: pa.table(pairs | _score_columns(truth, probabilities[number]))}
@@ -94,11 +99,11 @@ def write_results(
             parts = (_attention(each.id, forecasts[each.id], number) for each in truth.timelines)
             tables[folder.ATTENTION_FILE] = pa.concat_tables(parts)
         for name, table in tables.items():
-            table = table.replace_schema_metadata({key: json.dumps(record[key]) for key in MARKS})
+            table = table.replace_schema_metadata({key: json.dumps(mark) for key, mark in marks.items()})
             pq.write_table(table, own / name, write_page_checksum=True)
     write_timelines(draft / folder.TIMELINES_FILE, truth.timelines)
     metrics = score_run(truth, seeds, probabilities, (record["calibration"] or {}).get("thresholds"))
-    folder.write_json(draft / folder.METRICS_FILE, metrics | {key: record[key] for key in MARKS})
+    folder.write_json(draft / folder.METRICS_FILE, metrics | marks)
     folder.write_json(draft / folder.RUN_FILE, {**record, "attention": attention})
 
 

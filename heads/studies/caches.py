@@ -16,6 +16,8 @@ from heads.batches.counterfactuals import arrays_for
 from heads.labels.castings import castings
 from heads.studies.recipe import DEFAULT_BACKBONE, Arm
 
+DETECT = "detect"
+
 
 @dataclass
 class StudyCache:
@@ -24,6 +26,7 @@ class StudyCache:
     path: Path
     settings: Any  # the `egocache.Settings` that make it, or None for a cache that is taken as it is
     streams: set[str] = field(default_factory=set)
+    boxes: str | None = None  # the kind that an arm asks for, in place of the inputs' own
 
     @property
     def model(self) -> str | None:
@@ -38,8 +41,9 @@ class StudyCache:
         cache = egocache.open_cache(self.path)
         for name in self.streams & cache.streams.keys():
             stored = {**cache.streams[name].settings, "backbone": cache.streams[name].backbone}
-            asked = {**vars(self.settings), "backbone": self.model}
+            asked = {**vars(self.settings), "backbone": self.model, "boxes": self.boxes}
             named = ["backbone"] * (_label(self.model) == self.model)  # another model's hash is in the cache's name
+            named += ["boxes"] * bool(self.boxes and name == "people")
             for key in (*named, *["dtype"] * bool(self.settings.backbone), *STREAM_SETTINGS[name]):
                 if (found := stored.get(key)) != (wanted := asked[key]):
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
@@ -74,7 +78,22 @@ class StudyCache:
 def extract_together(
     inputs: Inputs, wanted: Sequence[tuple[StudyCache, Iterable[str]]], execution: egocache.Execution, dry_run: bool
 ) -> dict[Path, egocache.Summary]:
-    """Extract these streams of these caches in one call, so that they share their decoding and their models."""
+    """Extract these streams of these caches. Those with the same boxes share their decoding and their models."""
+    summaries: dict[Path, egocache.Summary] = {}
+    kinds = [each.boxes or inputs.boxes for each, _ in wanted]
+    # Detection goes first, since it may need a download that fails.
+    for kind in sorted(dict.fromkeys(kinds), key=lambda kind: kind != DETECT):
+        own = replace(inputs, boxes=kind, face_model=inputs.face_model if kind == DETECT else None)
+        alike = [pair for pair, its in zip(wanted, kinds, strict=True) if its == kind]
+        before = 1 + max((number for each in summaries.values() for number in each.passes.values()), default=-1)
+        for path, summary in _extract_alike(own, alike, execution, dry_run).items():
+            summaries[path] = replace(summary, passes={name: before + n for name, n in summary.passes.items()})
+    return summaries
+
+
+def _extract_alike(
+    inputs: Inputs, wanted: Sequence[tuple[StudyCache, Iterable[str]]], execution: egocache.Execution, dry_run: bool
+) -> dict[Path, egocache.Summary]:
     settings, paths = [replace(each.settings, streams=sorted(own)) for each, own in wanted], [c.path for c, _ in wanted]
     summaries = egocache.extract(inputs, settings, paths, execution=execution, dry_run=dry_run)
     if summaries[0].faults:
@@ -85,7 +104,7 @@ def extract_together(
 
 class CachePlanner:
     def __init__(self, folder: Path, inputs: Inputs, weights: Mapping[str, str | Path], arms: Iterable[Arm]) -> None:
-        self._folder, self._weights, self.name = folder, weights, inputs.name
+        self._folder, self._inputs, self._weights, self.name = folder, inputs, weights, inputs.name
         self._labels_only = not any(arm.settings.arrays for arm in arms)
         self.caches: dict[Path, StudyCache] = {}
 
@@ -97,12 +116,16 @@ class CachePlanner:
             return CachePaths(path)
         # Beside arms that read features, a rule must score the same recordings, so it takes the cheapest stream.
         arrays = (*arm.settings.arrays, *arrays_for(arm.counterfactual)) or ("audio",)
-        paths = {STREAM_OF[array]: self._enter(STREAM_OF[array], arm) for array in arrays}
+        streams, boxes = [STREAM_OF[array] for array in arrays], arm.features.get("boxes", self._inputs.boxes)
+        replace(self._inputs, boxes=boxes)  # refuses a kind that doesn't exist
+        # Only `people` depends on the boxes, but a head reads `visual` from the same cache.
+        apart = {"visual", "people"} if "people" in streams and boxes != self._inputs.boxes else ()
+        paths = {stream: self._enter(stream, arm, boxes if stream in apart else None) for stream in streams}
         main = next(iter(paths.values()))
         audio, visual = paths.get("audio"), paths.get("visual") or paths.get("people")
         return CachePaths(main, None if audio == main else audio, None if visual == main else visual)
 
-    def _enter(self, stream: str, arm: Arm) -> Path:
+    def _enter(self, stream: str, arm: Arm, boxes: str | None) -> Path:
         keys: dict[str, Any] = {**arm.features, "layers": max(arm.settings.layers or 0, egocache.Settings.layers)}
         sense = "visual" if stream == "people" else stream
         backbone = keys.get(f"{sense}_backbone") or keys.get("backbone", DEFAULT_BACKBONE)
@@ -113,9 +136,10 @@ class CachePlanner:
         if encoder:
             model = {f"{sense}_encoder": encoder, "weights": self._weights.get(encoder)}
         settings = egocache.Settings(**model, **own)
-        path = self._folder / f"{self.name}-{_label(encoder or backbone)}{egocache.cache_suffix(settings)}"
+        suffix = egocache.cache_suffix(settings) + f"-boxes-{boxes}" * bool(boxes)
+        path = self._folder / f"{self.name}-{_label(encoder or backbone)}{suffix}"
         settings = replace(settings, dtype=None if encoder else keys.get("dtype") or _dtype_of(path))
-        self.caches.setdefault(path, StudyCache(path, settings)).streams.add(stream)
+        self.caches.setdefault(path, StudyCache(path, settings, boxes=boxes)).streams.add(stream)
         return path
 
 
@@ -130,7 +154,8 @@ class GivenCache:
         """An arm that says how its features are made must agree with the cache, or its name would mislead."""
         for name in {STREAM_OF[array] for array in arm.settings.arrays} & self._cache.streams.keys():
             stream, sense = self._cache.streams[name], "visual" if name == "people" else name
-            asked = {key: value for key, value in arm.features.items() if key in STREAM_SETTINGS[name]}
+            deciding = (*STREAM_SETTINGS[name], *["boxes"] * (name == "people"))
+            asked = {key: value for key, value in arm.features.items() if key in deciding}
             models = (arm.features.get(key) for key in (f"{sense}_encoder", f"{sense}_backbone", "backbone"))
             if model := next(filter(None, models), None):
                 asked |= {"code": load_code(model).sha256} if names_code(model) else {"model": model}

@@ -30,7 +30,7 @@ KEY_TYPES: dict[str, Any] = {
     **get_type_hints(Settings),
     **get_type_hints(Tuning),
     **dict.fromkeys(CODE_KEYS, str),
-    **{"audio_backbone": str, "visual_backbone": str, "gated": bool},
+    **{"audio_backbone": str, "visual_backbone": str, "boxes": str, "gated": bool},
     **{"of": str, "counterfactual": str, "amount": float, "lora": bool},
 }
 TYPE_NAMES: dict[Any, str] = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import egocache
 from egocache import EgocacheError, Inputs, Summary, counted
-from heads.batches.corpus import CachePaths, open_corpus
+from heads.batches.corpus import CachePaths, open_corpus, require_tied
 from heads.batches.counterfactuals import arrays_for
 from heads.fitting import PlannedFit, require_groups
 from heads.fusions import BOX_ARRAYS
@@ -29,7 +29,7 @@ from heads.runs.writer import truth_of
 from heads.scores.metrics import require_onsets
 from heads.settings import Execution, Splits, for_the_backbone, with_device
 from heads.studies import published
-from heads.studies.caches import CachePlanner, GivenCache, extract_together, short_hash
+from heads.studies.caches import DETECT, CachePlanner, GivenCache, extract_together, short_hash
 from heads.studies.disk import run_size
 from heads.studies.duration import TimeEstimate, describe_estimate
 from heads.studies.recipe import Arm, Recipe, read_recipe
@@ -98,6 +98,8 @@ def run_study(
     runner = StudyRunner(written, inputs, planner, folder, execution, extract)
     if unused := weights.keys() - {each.model for each in runner.caches}:
         raise EgocacheError(f"--weights: no arm of {written.path} uses {min(unused)}")
+    if inputs and inputs.face_model and not any((each.boxes or inputs.boxes) == DETECT for each in runner.caches):
+        raise EgocacheError(f'--face-model: no arm of {written.path} reads people with boxes = "{DETECT}"')
     planned = runner.plan()
     if dry_run:
         return planned
@@ -150,7 +152,7 @@ class StudyRunner:
                 tasks.append(StudyTask(str(each.path), f"has {', '.join(sorted(each.streams)) or 'labels'}", 0))
             elif self._extract:
                 unfinished.add(each.path)
-                task = f"extract {', '.join(missing) or 'labels'}"
+                task = "find faces, and " * (each.boxes == DETECT) + f"extract {', '.join(missing) or 'labels'}"
                 tasks.append(StudyTask(str(each.path), task, summaries[each.path].size))
             else:
                 lacked = f"{missing[0]} stream" if missing else "labels"
@@ -181,7 +183,9 @@ class StudyRunner:
         rows: list[list[Cell]] = [[task.name, task.task, Number(task.size / 1e9, 2)] for task in tasks]
         table = as_text(Table("plan", self._recipe.title, ["Cache or arm", "Task", "GB"], rows, note))
         setups = dict.fromkeys(each for path in summaries if path in unfinished for each in summaries[path].setups)
-        text = "\n".join([table, describe_estimate(estimate := time.as_data()), *setups])
+        estimate = time.as_data()
+        estimate["left_out"] += ["finding faces"] * any(c.boxes == DETECT and c.path in unfinished for c in self.caches)
+        text = "\n".join([table, describe_estimate(estimate), *setups])
         return Study(text, size, {}, None, tuple(tasks), estimate)
 
     def run(self) -> dict[str, Run]:
@@ -217,6 +221,7 @@ class StudyRunner:
         paths, splits = self._paths[arm.name], arm.settings.splits
         if self._extract:  # the extraction will bring the cache's labels up to date, so the inputs' are checked
             _check_labels(arm, summaries[Path(paths.main)], paths.main)
+            _check_boxes(arm, summaries[boxed := Path(paths.holding("person"))], boxed)
         else:
             read = Splits((), (), splits.scored) if arm.counterfactual else splits
             if calibration := open_corpus(paths, arm.settings, read, arrays_for(arm.counterfactual)).calibration:
@@ -262,8 +267,14 @@ def _check_labels(arm: Arm, summary: Summary, cache: object) -> None:
         timelines = [Timeline("", each.group, each.cutoffs, wearer, each.speech) for each, wearer in own]
         if not (dev := Truth(timelines, settings.label_rule)).onsets.rows.size:
             require_onsets(dev, cache)
-    read = scored if arm.counterfactual else (*training, *calibration, *scored)
-    if BOX_ARRAYS & {*settings.arrays, *arrays_for(arm.counterfactual)} and not any(each.has_boxes for each in read):
+
+
+def _check_boxes(arm: Arm, summary: Summary, cache: object) -> None:
+    splits = Splits((), (), arm.settings.splits.scored) if arm.counterfactual else arm.settings.splits
+    read = {name: each for name, each in summary.labels.items() if any(each.split in names for names in splits)}
+    require_tied(arm.settings, splits, {name: each.boxes_by for name, each in read.items()}, cache)
+    needed = BOX_ARRAYS & {*arm.settings.arrays, *arrays_for(arm.counterfactual)}
+    if needed and not any(each.has_boxes or each.boxes_by for each in read.values()):
         raise EgocacheError("no recording has boxes, and this needs them; add a boxes column")
 
 

@@ -20,8 +20,7 @@ Minutes = set[tuple[int, str]]  # session and file stem
 
 def read_easycom(root: Path, channel: int | None, boxes: str | None) -> Dataset:
     boxes = boxes or "face"
-    if boxes not in BOXES:
-        raise EgocacheError(f"--boxes {boxes}: choose from {', '.join(BOXES)}")
+    box_kind = BOXES.get(boxes)  # None where the boxes are detected
     root = root.parent if root.name == "Main" else root
     if not (root / "Main").is_dir():
         raise EgocacheError(
@@ -29,8 +28,8 @@ def read_easycom(root: Path, channel: int | None, boxes: str | None) -> Dataset:
             "Give EasyCom's folder as --root or in EASYCOM_ROOT, or write a small stand-in with `egocache sample DIR`"
         )
     synthetic = (root / inventory.SYNTHETIC_MARK).exists()
-    present = {kind: _present(root, kind, synthetic) for kind in (AUDIO, VIDEO, SPEECH, BOXES[boxes])}
-    usable = _usable(root, present, BOXES[boxes])
+    present = {kind: _present(root, kind, synthetic) for kind in (AUDIO, VIDEO, SPEECH, box_kind) if kind}
+    usable = _usable(root, present, box_kind)
     dataset = Dataset("easycom", None if synthetic else "CC BY-NC 4.0", synthetic, channel or FRONT_MICROPHONE, boxes)
     for session in sessions():
         for stems in unbroken_runs(stem for number, stem in usable if number == session):
@@ -72,7 +71,7 @@ def _list(absent: dict[int, list[str]]) -> str:
     return "; ".join(parts)
 
 
-def _usable(root: Path, present: dict[str, Minutes], box_kind: str) -> Minutes:
+def _usable(root: Path, present: dict[str, Minutes], box_kind: str | None) -> Minutes:
     """A missing transcript must not pass for silence, nor a missing video for darkness."""
     usable = set(present[AUDIO])
     for kind, without in ((VIDEO, "audio-only"), (SPEECH, "unlabelled")):
@@ -86,7 +85,7 @@ def _usable(root: Path, present: dict[str, Minutes], box_kind: str) -> Minutes:
             usable &= present[kind]
     if not usable:
         raise EgocacheError(f"{root}: no minute has its WAV, its video and its transcript together")
-    if present[VIDEO] and usable - present[box_kind]:
+    if box_kind and present[VIDEO] and usable - present[box_kind]:
         log.warning(f"nobody is visible in a minute without {box_kind}; a recording with none pools whole frames")
     return usable
 
@@ -109,8 +108,8 @@ def _read_run(
     speech = [
         said for path, sound in zip(paths(SPEECH), audio, strict=False) for said in labels.read_speech(path, sound)
     ]
-    assert dataset.boxes is not None
-    boxed = [source for source in video if (session, source.path.stem) in present[BOXES[dataset.boxes]]]
+    box_kind = BOXES.get(dataset.boxes or "")
+    boxed = [source for source in video if box_kind and (session, source.path.stem) in present[box_kind]]
     boxes = (box for source in boxed for box in labels.read_boxes(root, dataset.boxes or "", session, source))
     annotations = anonymise(speech if present[SPEECH] else None, str(inventory.WEARER), boxes if boxed else None, root)
     split = sessions()[session].split

@@ -16,6 +16,7 @@ from egocache.errors import EgocacheError, log
 from egocache.media.probe import probe_audio, require_video
 from egocache.plan import MICROSECONDS
 from egocache.recordings import Box, Dataset, Recording, VideoSource, align, anonymise, covered
+from egocache.settings import DETECT
 from egocache.wording import counted, explain_path, some_of
 
 LICENCE = "Ego4D licence agreement: this cache may go to Ego4D licence holders only"
@@ -38,8 +39,8 @@ def is_dev_video(video_uid: str) -> bool:
 
 
 def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
-    if boxes is not None:
-        raise EgocacheError(f"--boxes {boxes}: Ego4D has only one kind of box; leave the option out")
+    if boxes not in (None, DETECT):
+        raise EgocacheError(f"--boxes {boxes}: Ego4D has only one kind of box; leave the option out, or give {DETECT}")
     sides = egospeak_split()
     media, labels = _choose_folders(_choose_version(root))
     clips: dict[str, Clip] = {}
@@ -63,12 +64,12 @@ def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
             f"EgoSpeak's split puts clips of {counted(len(shared), 'source video')} in both train and test: "
             + ", ".join(sorted(shared))
         )
-    dataset = Dataset("ego4d", LICENCE, channel=channel)
+    dataset = Dataset("ego4d", LICENCE, channel=channel, boxes=boxes)
     for uid in sorted(downloaded & clips.keys()):
         clip = clips[uid]
         split = "dev" if clip.video not in tested and is_dev_video(clip.video) else sides[uid]
-        dataset.add(uid, partial(_read_clip, media / f"{uid}.mp4", clip, split, channel))
-    _report_coverage(dataset.recordings, [clips[recording.id] for recording in dataset.recordings])
+        dataset.add(uid, partial(_read_clip, media / f"{uid}.mp4", clip, split, channel, boxes != DETECT))
+    _report_coverage(dataset.recordings, [clips[recording.id] for recording in dataset.recordings], boxes != DETECT)
     return dataset
 
 
@@ -106,10 +107,10 @@ def _choose_folders(root: Path) -> tuple[Path, Path]:
     return max(labelled, key=lambda pair: len(_downloaded(pair[0])))
 
 
-def _read_clip(path: Path, clip: Clip, split: str, channel: int | None) -> Recording:
+def _read_clip(path: Path, clip: Clip, split: str, channel: int | None, boxed: bool) -> Recording:
     picture = require_video(path)
     duration, audio, video = align(probe_audio(path), picture)
-    boxes = None if clip.speech is None and not clip.tracks else _boxes(clip, video[0])
+    boxes = _boxes(clip, video[0]) if boxed and (clip.speech is not None or clip.tracks) else None
     end = round(duration * MICROSECONDS)
     speech = None if clip.speech is None else [said._replace(end_us=min(said.end_us, end)) for said in clip.speech]
     annotations = anonymise(speech, WEARER, boxes, path)
@@ -126,22 +127,24 @@ def _boxes(clip: Clip, video: VideoSource) -> Iterator[Box]:
                 yield Box(first + math.ceil(frame * MICROSECONDS / FRAME_RATE), person, x, y, x + width, y + height)
 
 
-def _report_coverage(recordings: list[Recording], clips: list[Clip]) -> None:
+def _report_coverage(recordings: list[Recording], clips: list[Clip], boxed: bool) -> None:
     annotated = [recording for recording in recordings if recording.annotations.speech is not None]
     wearer = others = silent = unseen = astray = 0
     for recording in annotated:
         labels = recording.annotations
-        assert labels.speech is not None and labels.boxes is not None and recording.picture is not None
+        assert labels.speech is not None and recording.picture is not None
         wearer += covered((said.start_us, said.end_us) for said in labels.speech if said.person == labels.wearer)
         others += covered((said.start_us, said.end_us) for said in labels.speech if said.person != labels.wearer)
         silent += not labels.speech
+        if labels.boxes is None:  # they will be detected
+            continue
         unseen += not labels.tracks
         astray += int(are_astray(np.stack([labels.boxes[side] for side in CORNERS], 1), recording.picture).sum())
     total = float(sum(recording.duration for recording in annotated) * MICROSECONDS) or 1
     log.warning(
         f"Ego4D labels: {len(annotated)} of {len(recordings)} clips are annotated; the wearer speaks "
         f"{wearer / total:.1%} of their time and others {others / total:.1%}; "
-        f"{silent} have no speech and {unseen} no boxes"
+        f"{silent} have no speech" + f" and {unseen} no boxes" * boxed
     )
     log.warning(
         f"Ego4D flags: we use {counted(sum(not clip.valid for clip in clips), 'clip')} not marked `valid` and "

@@ -42,6 +42,7 @@ from egocache.recordings import (
     check_cutoffs,
     with_tracks,
 )
+from egocache.settings import DETECT
 from egocache.store.metadata import MAX_NAME
 from egocache.wording import FOLDERS, explain_path, is_media
 
@@ -58,13 +59,21 @@ LIST_SEPARATORS = "|\n;,"  # the first that a cell holds is the one
 SAME_START = Fraction(1, 10)  # an encoder's delay is less
 
 
-def read_manifest(path: Path, channel: int | None, labels_only: bool = False) -> Dataset:
+def read_manifest(path: Path, channel: int | None, labels_only: bool = False, boxes: str | None = None) -> Dataset:
     if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
         raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
-    return read_rows(path, read_table(path, [(*MEDIA, "length")], FILE_OR_LENGTH), path.parent, channel, labels_only)
+    rows = read_table(path, [(*MEDIA, "length")], FILE_OR_LENGTH)
+    return read_rows(path, rows, path.parent, channel, labels_only, boxes)
 
 
-def read_rows(path: Path | str, listed: Iterable[Row], folder: Path, channel: int | None, labels_only: bool) -> Dataset:
+def read_rows(
+    path: Path | str,
+    listed: Iterable[Row],
+    folder: Path,
+    channel: int | None,
+    labels_only: bool,
+    boxes: str | None = None,
+) -> Dataset:
     """The recordings in a manifest's rows, whose files are relative to `folder`. `path` names them in messages."""
     rows = list(itertools.islice(listed, MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
@@ -74,7 +83,13 @@ def read_rows(path: Path | str, listed: Iterable[Row], folder: Path, channel: in
     for column in sorted({column for row in rows for column in row.cells} - {*COLUMNS, ""}):
         close = difflib.get_close_matches(column, COLUMNS, 1)
         log.warning(f"{path}: column {column!r} is not used" + (f"; did you mean {close[0]!r}?" if close else ""))
-    dataset = Dataset("manifest", None, channel=channel)
+    if boxes == DETECT and any(row.get("boxes") or "boxes" in row.tables for row in rows):
+        log.warning(f"{path}: its boxes are not read, since --boxes {DETECT} takes their place")
+        for row in rows:
+            row.cells.pop("boxes", None)
+            row.tables.pop("boxes", None)
+            row.lists.pop("boxes", None)
+    dataset = Dataset("manifest", None, channel=channel, boxes=boxes)
     seen, label_files = dict[str, Row](), LabelFiles()
     worn = any(row.get("wearer") for row in rows)  # then an empty cell is more likely a slip than a choice
     for row in rows:

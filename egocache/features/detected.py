@@ -1,0 +1,144 @@
+"""The tracks of `--boxes detect`. Finding them is slow, so those that a cache or the user's memory holds are reused."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from egocache import plan, user_cache
+from egocache.datasets import Inputs
+from egocache.errors import EgocacheError, log
+from egocache.progress import progress_bar
+from egocache.recordings import BOX_FIELDS, Annotations, Box, Dataset, MediaError, Recording, anonymise, with_tracks
+from egocache.settings import DETECT, Execution
+from egocache.store import metadata
+from egocache.store.folders import DamageError, open_folder
+from egocache.store.format import CACHE_FILE
+from egocache.store.reader import CachedRecording, open_cache
+from egocache.store.sources import describe_recording, glance_at
+from egocache.wording import counted, some_of
+
+MARK = f" (--boxes {DETECT})"  # tells these tracks from a box file of the same tracker, which a user may have edited
+MEMORY = "faces"
+
+
+def detected_by(recordings: Iterable[CachedRecording]) -> str | None:
+    """What found these recordings' tracks, if they come from `--boxes detect`."""
+    return next((each.boxes_by for each in recordings if each.boxes_by and each.boxes_by.endswith(MARK)), None)
+
+
+def with_known_tracks(dataset: Dataset, inputs: Inputs, roots: Iterable[Path] = ()) -> Dataset:
+    """Add the tracks that were found before. Nothing is detected, so other recordings await theirs."""
+    if inputs.boxes != DETECT:
+        return dataset
+    from egocache.faces.offline import MADE_BY
+
+    caches: list[str | Path] = [root for root in roots if (root / CACHE_FILE).is_file()]
+    tracker = MADE_BY + MARK
+    if inputs._tracks_in:  # they may be an earlier tracker's
+        caches.insert(0, inputs._tracks_in)
+        tracker = detected_by(open_cache(inputs._tracks_in).recordings.values()) or tracker
+
+    def known(recording: Recording) -> Recording:
+        stored = (found for cache in caches if (found := _stored(cache, recording, tracker)))
+        tracks = next(stored, None) or _recalled(recording, tracker) or Annotations()
+        return _tracked(recording, tracks, tracker)
+
+    return replace(dataset, tracker=tracker, recordings=[known(r) if r.video else r for r in dataset.recordings])
+
+
+def check_detector(dataset: Dataset, inputs: Inputs, download: bool = False) -> None:
+    """Refuse now what would stop the detection later. No frame is looked at."""
+    if inputs.face_model is not None and inputs.boxes != DETECT:
+        raise EgocacheError(f"--face-model goes with --boxes {DETECT}")
+    if inputs.boxes == DETECT and dataset.recordings and not any(each.video for each in dataset.recordings):
+        raise EgocacheError(f"--boxes {DETECT}: no recording of {inputs.manifest or inputs.name} has video")
+    needed = any(each.annotations.awaits_tracks for each in dataset.recordings)
+    if needed and (download or inputs.face_model is not None or not find_spec("onnxruntime")):
+        from egocache.faces.tracker import FaceTracker
+
+        FaceTracker(inputs.face_model)
+
+
+def detect_tracks(dataset: Dataset, inputs: Inputs, execution: Execution) -> Dataset:
+    """Find the tracks that are awaited. Each recording's are remembered as soon as it is done."""
+    if not (waiting := [each for each in dataset.recordings if each.annotations.awaits_tracks]):
+        return dataset
+    # Every share must list every recording's boxes. Each starts elsewhere, and recalls what the others have found.
+    first = execution.shard[0] * len(waiting) // execution.shard[1]
+    recordings, faults = {each.id: each for each in dataset.recordings}, dict(dataset.faults)
+    seconds = sum(math.ceil(each.duration) for each in waiting)
+    with progress_bar("finding faces", "s of video", total=seconds, shown=execution.progress) as bar:
+        for number, each in enumerate([*waiting[first:], *waiting[:first]], 1):
+            if execution.progress and bar.disable:
+                log.info(f"finding faces in {each.id}, {number} of {len(waiting)}")
+            tracker, end = str(dataset.tracker), bar.n + math.ceil(each.duration)
+            try:
+                tracks = _recalled(each, tracker) or _detected(each, tracker, inputs.face_model, bar)
+                recordings[each.id] = _tracked(each, tracks, tracker)
+            except MediaError as error:
+                faults[recordings.pop(each.id).id] = str(error)
+            bar.update(end - bar.n)
+    if empty := [name for name, each in recordings.items() if each.video and not each.annotations.tracks]:
+        log.warning(f"no face was found in {counted(len(empty), 'recording')}, so nobody is in view: {some_of(empty)}")
+    return replace(dataset, recordings=list(recordings.values()), faults=faults)
+
+
+def _tracked(recording: Recording, tracks: Annotations, tracker: str) -> Recording:
+    """Tracks are called by their numbers, which is all that a cache keeps of them."""
+    numbered = replace(tracks, names=tuple(map(str, range(tracks.tracks))))
+    return replace(recording, annotations=with_tracks(recording.annotations, numbered, tracker))
+
+
+def _stored(cache: str | Path, recording: Recording, tracker: str) -> Annotations | None:
+    root = open_folder(cache)
+    with suppress(DamageError, MediaError):  # the extraction mends the one, and reports the other
+        record = metadata.read_record(root, recording.id, {})
+        if not (record and record.get("boxes_by") == tracker and metadata.is_finished(record)):
+            return None
+        columns = CachedRecording(metadata.recording_folder(root, recording.id), record, {}).boxes()
+        if columns and describe_recording(recording, record["sources"])["media_id"] == record["media_id"]:
+            boxes = np.rec.fromarrays(list(columns.values()), BOX_FIELDS).view(np.ndarray)
+            return Annotations(boxes=boxes, tracks=int(boxes["person"].max(initial=-1)) + 1)
+    return None
+
+
+def _key(recording: Recording, tracker: str) -> list[object]:
+    files = [source for source in glance_at(recording)["sources"] if source["kind"] == "video"]
+    return [tracker, files, [repr(replace(source, path=source.path.resolve())) for source in recording.video]]
+
+
+def _recalled(recording: Recording, tracker: str) -> Annotations | None:
+    rows = user_cache.recall(MEMORY, _key(recording, tracker))
+    return None if rows is None else _as_tracks(rows, recording)
+
+
+def _as_tracks(rows: Sequence[Sequence], recording: Recording) -> Annotations:
+    return anonymise(None, None, map(Box._make, rows), recording.video[0].path)
+
+
+def _detected(recording: Recording, tracker: str, model: str | Path | None, bar: tqdm) -> Annotations:
+    key, rows = _key(recording, tracker), list(_boxes(recording, model, bar))
+    if _key(recording, tracker) != key:
+        raise MediaError(f"{recording.video[0].path}: changed while its faces were found; run the same command again")
+    user_cache.remember(MEMORY, key, rows)
+    return _as_tracks(rows, recording)
+
+
+def _boxes(recording: Recording, model: str | Path | None, bar: tqdm) -> Iterator[Box]:
+    """The boxes that a manifest would read from this recording's box file."""
+    from egocache.faces.offline import track_faces
+
+    assert recording.picture is not None
+    shown, start = np.array(recording.picture[::-1]), bar.n
+    to_shown = np.tile(shown / (shown / recording.video[0].stretch).round(), 2)
+    with closing(track_faces(recording, model)) as looks:
+        for time, boxes in looks:
+            bar.update(start + int(time) - bar.n)
+            time_us = math.ceil(time * plan.MICROSECONDS)  # so that a box never reaches a slot before its frame does
+            yield from (Box(time_us, str(id), *(to_shown * box).tolist()) for id, box in boxes.items())
