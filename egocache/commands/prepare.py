@@ -1,5 +1,110 @@
 """The `prepare` command."""
 
+import os
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-def prepare() -> None:
-    """To be written."""
+from typer import Argument, Option
+
+import egocache
+from egocache.commands.options import Json, option, show
+from egocache.errors import EgocacheError
+from egocache.recordings import SPLITS
+from egocache.wording import counted
+
+if TYPE_CHECKING:
+    from egocache.preparing.job import Prepared
+
+LABELS, FACES, SPLIT = "Labels", "Faces", "Split"
+
+
+def prepare(
+    source: Annotated[Path, Argument(help="The folder of recordings. Nothing is written in it.")],
+    out: Annotated[Path, Option(help="The folder to write the manifest, labels and boxes in.")],
+    labels: Annotated[
+        str | None,
+        option(
+            LABELS,
+            "Make speech labels where there are none, from a close microphone for each person: the sound's channels, "
+            "or files called NAME_PERSON.wav.",
+            choices=("channels", "files"),
+        ),
+    ] = None,
+    labels_by: Annotated[
+        str | None, option(LABELS, "The program that made the folder's label files, which marks them as machine-made.")
+    ] = None,
+    wearer: Annotated[
+        str | None, option(LABELS, "The speaker who wears the device: a name, or a channel's number from 1.")
+    ] = None,
+    faces: Annotated[
+        bool, option(FACES, "Find and track faces in each video that has no box file.", "--faces")
+    ] = False,
+    face_model: Annotated[Path | None, option(FACES, "YuNet's ONNX file, in place of a download.")] = None,
+    group_by: Annotated[
+        str,
+        option(
+            SPLIT,
+            "What stays in one split: each recording, each subfolder, or names with the same first word.",
+            choices=("recording", "folder", "prefix"),
+        ),
+    ] = "recording",
+    dev: Annotated[float, option(SPLIT, "The share of the groups to put in dev.")] = 0.1,
+    test: Annotated[float, option(SPLIT, "The share of the groups to put in test.")] = 0.2,
+    seed: Annotated[int, option(SPLIT, "The seed of the draw. Recordings that have a split keep it.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Write a manifest for a folder of recordings. Run it again to resume or add recordings; your edits are kept."""
+    done = egocache.prepare(
+        source,
+        out,
+        labels=labels,
+        labels_by=labels_by,
+        wearer=wearer,
+        faces=faces,
+        face_model=face_model,
+        group_by=group_by,
+        dev=dev,
+        test=test,
+        seed=seed,
+    )
+    show(as_json, done, *map(_printable, _describe(done)))
+    if done.faults:
+        listed = (_printable(f"  {name}: {cause}") for name, cause in done.faults.items())
+        advice = "Mend these and run the same command again. To give one its own tiers, unit or wearer, add its row."
+        raise EgocacheError("\n".join([f"{counted(len(done.faults), 'recording')} can't be used:", *listed, advice]))
+
+
+def _describe(done: "Prepared") -> Iterator[str]:
+    for name, cells in done.recordings.items():
+        group = f", group {cells['group']}" if cells.get("group", name) != name else ""
+        yield f"{name} ({cells.get('split', 'train')}{group}{'' if name in done.added else ', listed before'})"
+        for column in ("video", "audio", "labels", "boxes"):
+            if column in cells:
+                paths = (_from_here(done.manifest.parent / part) for part in cells[column].split("|"))
+                maker = f", made by {cells[f'{column}_by']}" if f"{column}_by" in cells else ""
+                yield f"  {column:<7}{', '.join(paths)}{maker}"
+            elif column == "labels":
+                yield "  labels none"
+        yield from (f"  microphone of {person}: {path}" for person, path in done.microphones.get(name, {}).items())
+    if done.left_out:
+        yield f"Left out {counted(len(done.left_out), 'file')}:"
+        yield from (f"  {path}: {why}" for path, why in sorted(done.left_out.items()))
+    if done.recordings:
+        splits = Counter(cells.get("split", "train").casefold() for cells in done.recordings.values())
+        shares = ", ".join(f"{splits[split]} {split}" for split in SPLITS)
+        usable = counted(len(done.recordings), "usable recording")
+        yield f"{done.manifest} lists {usable} ({shares}), of which this run added {len(done.added)}."
+        yield f"Read it, and then run: egocache extract --manifest {shlex.quote(str(done.manifest))} --backbone qwen3b"
+
+
+def _from_here(path: Path) -> str:
+    path = Path(os.path.realpath(path.parent), path.name)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _printable(line: str) -> str:
+    """A file's name may hold characters that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

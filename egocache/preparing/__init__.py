@@ -1,0 +1,1 @@
+"""From a folder of recordings to a manifest, with label and box files."""

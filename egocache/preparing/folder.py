@@ -1,0 +1,130 @@
+"""The folder that `prepare` writes: a manifest that belongs to the user, and our note of what we have done."""
+
+import csv
+import hashlib
+import io
+import itertools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from egocache.datasets.manifest.reader import FILE_OR_LENGTH, MEDIA
+from egocache.datasets.text import MAX_TITLE_LINES, Row, _records, read_table, read_text
+from egocache.errors import EgocacheError, log
+from egocache.store.files import PARTIAL, write_atomically
+from egocache.validation import read_json, refusing, typed
+
+MANIFEST, NOTE = "manifest.csv", ".prepared.json"
+MADE = {"labels": "labels/{}.csv", "boxes": "boxes/{}.csv", "audio": "sound/{}.wav"}  # by the column that names it
+HEADER = ("id", *MEDIA, "labels", "wearer", "split", "group", "boxes", "labels_by", "boxes_by")
+FORMULA = "=+-@"  # a spreadsheet runs a cell that starts with one of these
+SAMPLED_BYTES = 2**16
+
+
+class MadeFile(msgspec.Struct):
+    by: str
+    media: str  # a fingerprint of what it was made from
+
+
+class Note(msgspec.Struct):
+    ids: dict[str, str] = {}  # by each media file's path within the source folder
+    filled: dict[str, list[str]] = {}  # by id: the columns that its row has had, so an empty one was cleared by hand
+    made: dict[str, MadeFile] = {}  # by path
+
+
+class StudyFolder:
+    def __init__(self, root: Path) -> None:
+        self.root, self.manifest, self.note = root, root / MANIFEST, Note()
+        if (root / NOTE).exists():
+            with refusing(f"{root / NOTE}: is damaged, so choose another --out"):
+                self.note = typed(read_json(root / NOTE), Note)
+        elif os.path.lexists(self.manifest):
+            raise EgocacheError(f"{self.manifest}: was not written by `egocache prepare`, so choose another --out")
+        if not self.manifest.exists():
+            self.note.filled = {}
+
+    def save_note(self) -> None:
+        write_atomically(self.root / NOTE, msgspec.json.encode(self.note), self.root)
+
+    def cell(self, paths: Iterable[Path]) -> str:
+        """How the manifest names these files."""
+        names = (Path(os.path.relpath(located(path), self.root.resolve())).as_posix() for path in paths)
+        return "|".join("./" * (name[0] in FORMULA + "~") + name for name in names)
+
+    def make(self, name: str, by: str, media: Sequence[Path], write: Callable[[Path], None]) -> str:
+        """Write a file, unless an earlier run did. Returns what made it."""
+        path, scratch, made = self.root / name, self.root / f"{PARTIAL}-file", MadeFile(by, _fingerprint(media))
+        if os.path.lexists(path):
+            if not (earlier := self.note.made.get(name)):
+                raise EgocacheError(f"{path}: was not written by `egocache prepare`; move it, or name it in a row")
+            if earlier.media != made.media:
+                log.warning(f"{path}: is kept, but its media has changed since. Delete it to have it made again")
+            return earlier.by
+        try:
+            scratch.unlink(missing_ok=True)
+            write(scratch)
+            self.note.made[name] = made
+            self.save_note()
+            path.parent.mkdir(exist_ok=True)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+        return by
+
+    def rows(self) -> list[Row]:
+        if not self.manifest.exists():
+            return []
+        return list(read_table(self.manifest, [(*MEDIA, "length")], FILE_OR_LENGTH))
+
+    def write(self, changed: Iterable[tuple[Row, dict[str, str]]], added: Sequence[dict[str, str]]) -> None:
+        """Set some cells of `rows()` and add rows. The user's other cells, lines and delimiter stay as they are."""
+        delimiter, top, lines = self._lines()
+        header = lines[top]
+        edits = [(lines[int(row.where.rpartition(" ")[2])], cells) for row, cells in changed if cells]
+        edits += [(lines.setdefault(-number, []), cells) for number, cells in enumerate(added, 1)]
+        for line, cells in edits:
+            for column, text in cells.items():
+                if column not in (columns := [name.strip().casefold() for name in header]):
+                    header.append(column)
+                place = [*columns, column].index(column)
+                line += [""] * (place + 1 - len(line))
+                line[place] = text
+        if edits:
+            for line in (line for number, line in lines.items() if not 0 < number < top):
+                line += [""] * (len(header) - len(line))
+            write_atomically(self.manifest, as_csv(lines.values(), delimiter), self.root)
+
+    def _lines(self) -> tuple[str, int, dict[int, list[str]]]:
+        """The delimiter, the header's line, and every row's cells by the line on which the row starts."""
+        text = read_text(self.manifest) if self.manifest.exists() else ",".join(HEADER)
+        records = partial(_records, self.manifest, text)
+        return next(
+            (delimiter, top.number, {each.number: each.cells for each in records(delimiter) if each.cells})
+            for delimiter in ",;\t|"
+            for top in itertools.islice(records(delimiter), MAX_TITLE_LINES)
+            if {*MEDIA, "length"} & {cell.strip().casefold() for cell in top.cells}
+        )
+
+
+def as_csv(rows: Iterable[Sequence[object]], delimiter: str = ",") -> bytes:
+    """Excel takes a file for UTF-8 only if it starts with a byte order mark."""
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig")
+
+
+def located(path: Path) -> Path:
+    """One spelling for each place. A link to a file keeps its own name, by which it was paired."""
+    return path.parent.resolve() / path.name
+
+
+def _fingerprint(paths: Sequence[Path]) -> str:
+    """Of the sizes and a piece from the middle, which is quick, and survives copying."""
+    found = hashlib.sha256()
+    for path in dict.fromkeys(paths):
+        with path.open("rb") as file:
+            file.seek((size := path.stat().st_size) // 2)
+            found.update(b"%d" % size + file.read(SAMPLED_BYTES))
+    return found.hexdigest()[:16]

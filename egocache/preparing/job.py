@@ -1,0 +1,259 @@
+"""`prepare`: pair a folder's files, make the labels and boxes that are asked for, and write the manifest."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from egocache.datasets.manifest.reader import MEDIA, _paths, _recording_id
+from egocache.datasets.text import Row, as_person, as_printable
+from egocache.errors import EgocacheError, log
+from egocache.faces.tracker import FaceTracker
+from egocache.preparing.folder import FORMULA, MADE, StudyFolder, located
+from egocache.preparing.microphones import Labeller
+from egocache.preparing.pairing import SEPARATORS, Paired, Pairing
+from egocache.preparing.rows import Choices, RowMaker, as_text, read_row
+from egocache.preparing.splits import draw_splits
+from egocache.progress import progress_bar
+from egocache.store.files import Lock
+from egocache.wording import explain_path, some_of
+
+LABELS = ("channels", "files")
+# A recording's group, from its name and its folders under the source. Without one, it is a group of its own.
+GROUPS: dict[str, Callable[[str, tuple[str, ...]], str]] = {
+    "recording": lambda name, folders: "",
+    "folder": lambda name, folders: "".join(folders[:1]),
+    "prefix": lambda name, folders: SEPARATORS.split(name)[0],
+}
+MAX_ID_BYTES = 180  # it must also fit in a file's name
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What `prepare` did."""
+
+    manifest: Path
+    recordings: dict[str, dict[str, str]] = field(default_factory=dict)  # the cells of each usable row, by id
+    added: list[str] = field(default_factory=list)  # the ids that are new in this run
+    microphones: dict[str, dict[str, Path]] = field(default_factory=dict)  # by id and person, with labels="files"
+    left_out: dict[str, str] = field(default_factory=dict)  # the reason, by file
+    faults: dict[str, str] = field(default_factory=dict)  # the cause, by id
+
+
+def prepare(
+    source: str | Path,
+    out: str | Path,
+    *,
+    labels: str | None = None,
+    labels_by: str | None = None,
+    wearer: str | int | None = None,
+    faces: bool = False,
+    face_model: str | Path | None = None,
+    group_by: str = "recording",
+    dev: float = 0.1,
+    test: float = 0.2,
+    seed: int = 0,
+    progress: bool = True,
+) -> Prepared:
+    """Write `out`/manifest.csv for the recordings under `source`, which is only read.
+
+    `labels` is "channels" or "files", to make speech labels from a close microphone for each person. `labels_by` names
+    the program that made the label files in `source`. `faces` finds and tracks faces. `dev` and `test` are shares of
+    the groups. Calling it again keeps every edit, and adds what is new. A bad recording is listed in `faults`.
+    """
+    source, out = Path(source).expanduser(), Path(out).expanduser()
+    worn_by, maker = as_person("" if wearer is None else str(wearer)), as_printable(labels_by or "")
+    _check(source, out, labels, group_by, dev, test, {"--wearer": worn_by, "--labels-by": maker})
+    if faces := faces or face_model is not None:
+        FaceTracker(face_model)  # a missing extra or model is reported before any work
+    choices = Choices(labels, Labeller() if labels else None, maker, worn_by, faces, face_model, progress)
+    pairing = Pairing(source, labels == "files")
+    if not pairing.recordings:
+        raise EgocacheError(f"{source}: holds no video or sound file")
+    StudyFolder(out)  # refuses someone else's manifest before anything is written beside it
+    with _alone_in(out), _each_notice_once():
+        job = Job(source, StudyFolder(out), choices, pairing, group_by)
+        job.fill_rows()
+        job.write_manifest(dev, test, seed)
+    return job.result
+
+
+class Job:
+    def __init__(self, source: Path, study: StudyFolder, choices: Choices, pairing: Pairing, group_by: str) -> None:
+        self._source, self._study, self._choices = source, study, choices
+        self.result = Prepared(study.manifest, left_out={str(path): why for path, why in pairing.left_out.items()})
+        self._rows = {_recording_id(row, study.root): row for row in study.rows()}
+        self._paired = self._name(pairing.recordings)
+        self._groups = {
+            id: as_text(GROUPS[group_by](each.name, each.folder.relative_to(source).parts) or id)
+            for id, each in self._paired.items()
+        }
+        self._listed: dict[str, str] = {}  # the id in the manifest, which the user may change, by our own
+        self._filled: dict[str, dict[str, str]] = {}  # the cells after this run, by our id
+        study.save_note()
+
+    def _name(self, recordings: list[Paired]) -> dict[str, Paired]:
+        """Give each recording an id, which it keeps when others arrive."""
+        ids, named = self._study.note.ids, dict[str, Paired]()
+        taken = {id.casefold() for id in (*ids.values(), *self._rows)}
+        alike = Counter(as_printable(each.name).casefold() for each in recordings)
+        by_hand = {path: id for id, row in self._rows.items() for path in self._files(row, *MEDIA)}
+        for each in recordings:
+            keys = [path.relative_to(self._source).as_posix() for path in each.media]
+            if not (id := next((ids[key] for key in keys if key in ids and ids[key] not in named), None)):
+                own = {by_hand[path].casefold() for path in map(located, each.media) if path in by_hand}
+                clashes = alike[as_printable(each.name).casefold()] > 1
+                parts = [*each.folder.relative_to(self._source).parts * clashes, each.name]
+                stem = as_text("-".join(parts).encode()[-MAX_ID_BYTES:].decode(errors="ignore"))
+                options = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+                busy = taken - (own - {id.casefold() for id in ids.values()}) if own else taken
+                id = next(option for option in options if option.casefold() not in busy)
+                taken.add(id.casefold())
+            ids.update(dict.fromkeys(keys, id))
+            named[id] = each
+        return named
+
+    def _files(self, row: Row, *columns: str) -> list[Path]:
+        return [located(path) for column in columns for path in _paths(row, column, self._study.root)]
+
+    def fill_rows(self) -> None:
+        study, shown = self._study, self._choices.progress
+        by_media = {path: name for name, row in self._rows.items() for path in self._files(row, *MEDIA)}
+        unchecked = dict(self._rows)
+        for id, paired in progress_bar("Preparing", "recordings", self._paired.items(), shown=shown):
+            media = map(located, [*paired.media, study.root / MADE["audio"].format(id)])
+            if name := next((by_media[path] for path in media if path in by_media), None):
+                self._listed[id] = name
+                if not unchecked.pop(name, None):
+                    continue  # the user has made it a later chapter of another row
+            elif id in study.note.filled:
+                why = f"the row {id} names other media" if id in self._rows else "its row was deleted from the manifest"
+                self.result.left_out.update(dict.fromkeys(map(str, paired.media), why))
+                continue
+            maker = RowMaker(study, self._choices, id, paired, self._rows.get(name or ""))
+            with self._going_on(name or id):
+                maker.fill()
+                self._filled[id] = maker.cells
+                self._note_unused(name or id, paired, maker.cells)
+        for name, row in unchecked.items():
+            with self._going_on(name):
+                read_row(row, study.root)
+
+    @contextmanager
+    def _going_on(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except EgocacheError as error:
+            self.result.faults[name] = str(error)
+
+    def _note_unused(self, name: str, paired: Paired, cells: dict[str, str]) -> None:
+        if paired.microphones:
+            self.result.microphones[name] = paired.microphones
+        for column, paths in paired.files.items():
+            used = self._files(Row(name, cells), column)
+            why = f"the manifest's `{column}` cell for {name} doesn't name it"
+            if column == "boxes" and "video" not in cells:
+                why = f"boxes need a video, and {name} has none"
+            self.result.left_out.update({str(path): why for path in paths if located(path) not in used})
+
+    def write_manifest(self, dev: float, test: float, seed: int) -> None:
+        """The manifest is read again, since the user may have edited it during a long run."""
+        study, result = self._study, self.result
+        rows = {_recording_id(row, study.root): row for row in study.rows()}
+        changed, added = [], {id: cells for id, cells in self._filled.items() if id not in self._listed}
+        for id, cells in self._filled.items():
+            if id not in added and (row := rows.get(self._listed[id])):
+                before = self._rows[self._listed[id]]
+                untouched = (column for column in cells if row.get(column) == before.get(column) != cells[column])
+                changed.append((row, {column: cells[column] for column in untouched}))
+        self._split(rows, added, dev, test, seed)
+        study.write(changed, list(added.values()))
+        for id, cells in self._filled.items():
+            study.note.filled[id] = sorted({*study.note.filled.get(id, ()), *cells})
+        study.save_note()
+        result.added.extend(added)
+        for row in study.rows():
+            if (name := _recording_id(row, study.root)) not in result.faults:
+                result.recordings[name] = {column: text for column, text in row.cells.items() if text}
+        self._note_wearers()
+
+    def _split(
+        self, rows: dict[str, Row], added: dict[str, dict[str, str]], dev: float, test: float, seed: int
+    ) -> None:
+        groups = {name: as_printable(row.get("group")) or name for name, row in rows.items()}
+        splits = {groups[name]: row.get("split").casefold() or "train" for name, row in rows.items()}
+        # A new recording follows the others of its group, even if the user has renamed that group.
+        renamed = {self._groups[id]: groups[name] for id, name in self._listed.items() if name in groups}
+        for id, cells in added.items():
+            cells["group"] = renamed.get(self._groups[id], self._groups[id])
+        labelled = {groups[name] for name, row in rows.items() if row.get("labels")}
+        labelled |= {cells["group"] for cells in added.values() if "labels" in cells}
+        # Only labelled groups can be scored, so they are shared out first.
+        splits |= draw_splits(labelled, splits, dev, test, seed)
+        splits |= draw_splits({*splits, *(cells["group"] for cells in added.values())}, splits, dev, test, seed)
+        for cells in added.values():
+            cells["split"] = splits[cells["group"]]
+        empty = [name for name, share in (("dev", dev), ("test", test)) if share and name not in splits.values()]
+        if added and empty:
+            log.warning(f"there are too few groups to put one in {' or '.join(empty)}")
+
+    def _note_wearers(self) -> None:
+        worn = {name: cells.get("wearer") for name, cells in self.result.recordings.items() if "labels" in cells}
+        if any(worn.values()) and (lacking := [name for name, wearer in worn.items() if not wearer]):
+            log.warning(
+                f"{self._study.manifest}: if one row names a wearer then all must, so fill in {some_of(lacking)}"
+            )
+        given = self._choices.wearer
+        if given and (others := [name for name, wearer in worn.items() if wearer and as_person(wearer) != given]):
+            log.warning(f"{self._study.manifest}: keeps the wearer that it already names for {some_of(others)}")
+
+
+def _check(
+    source: Path, out: Path, labels: str | None, group_by: str, dev: float, test: float, texts: dict[str, str]
+) -> None:
+    if not source.is_dir():
+        raise EgocacheError(f"{source}: is not a folder of recordings. {explain_path(source)}")
+    if out.exists() and not out.is_dir():
+        raise EgocacheError(f"--out {out}: is a file; give a folder")
+    for folder in (out, *((out / name).parent for name in MADE.values())):
+        if folder.resolve().is_relative_to(source.resolve()):
+            raise EgocacheError(f"--out {out}: would write in {source}, which is only read; choose a folder outside it")
+    if labels not in (None, *LABELS):
+        raise EgocacheError(f"--labels {labels}: choose from {', '.join(LABELS)}. Label files are paired without it")
+    if group_by not in GROUPS:
+        raise EgocacheError(f"--group-by {group_by}: choose from {', '.join(GROUPS)}")
+    if not (dev >= 0 and test >= 0 and dev + test < 1):
+        raise EgocacheError(f"--dev {dev:g} and --test {test:g}: give shares from 0 that add up to less than 1")
+    for flag, text in texts.items():
+        if text.startswith(tuple(FORMULA)):
+            raise EgocacheError(f"{flag} {text}: a spreadsheet would take it for a formula; start it with a letter")
+
+
+@contextmanager
+def _alone_in(out: Path) -> Iterator[None]:
+    out.mkdir(parents=True, exist_ok=True)
+    if not (lock := Lock(out / ".prepared.lock")).take():
+        raise EgocacheError(f"{out}: another `egocache prepare` is writing to it")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """A file is opened several times, and its readers would repeat themselves."""
+    seen = Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        seen[record.getMessage()] += 1
+        return seen[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

@@ -1,0 +1,170 @@
+"""One recording's row of the manifest, and the label, box and sound files that are made for it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+
+from tqdm import tqdm
+
+from egocache.datasets.manifest.labels import LabelFiles
+from egocache.datasets.manifest.reader import MEDIA, _read_row, _recording_id, place_files
+from egocache.datasets.text import Row, as_person, as_printable
+from egocache.errors import EgocacheError, log
+from egocache.faces.offline import MADE_BY, track_faces, write_boxes
+from egocache.faces.tracker import Boxes
+from egocache.preparing.folder import FORMULA, MADE, StudyFolder, as_csv
+from egocache.preparing.microphones import Labeller, Microphone, write_mix
+from egocache.preparing.pairing import Paired
+from egocache.progress import progress_bar
+from egocache.recordings import Recording
+
+LENGTHS_APART = 1  # in seconds; files that differ by more may not have started together
+
+
+@dataclass(frozen=True)
+class Choices:
+    labels: str | None
+    labeller: Labeller | None
+    labels_by: str
+    wearer: str
+    faces: bool
+    face_model: str | Path | None
+    progress: bool
+
+
+class RowMaker:
+    """Fills the cells that a row has never had. `cells` is the row, and `id` names the files made for it."""
+
+    def __init__(self, study: StudyFolder, choices: Choices, id: str, paired: Paired, old: Row | None) -> None:
+        self._study, self._choices, self._id, self._paired = study, choices, id, paired
+        self._where = old.where if old else str(paired.media[0])
+        self.cells = {column: text for column, text in old.cells.items() if text} if old else {"id": id}
+
+    def fill(self) -> None:
+        choices, files, new = self._choices, self._paired.files, set[str]()
+        for column, paths in files.items():
+            if self._is_open(column) and (column != "boxes" or "video" in self.cells):
+                self.cells[column] = self._study.cell(paths)
+                new.add(column)
+        if choices.labels_by and "labels" in files and self._is_open("labels_by") and not self._is_made("labels"):
+            self.cells["labels_by"] = choices.labels_by
+        if self._paired.microphones:
+            self._add_mix()
+        if {*MEDIA} <= new:
+            media = self._media()
+            _compare_lengths(media.video[0].path, media.video[0].end - media.video[0].start, files["audio"][0], media)
+        if choices.labeller and self._is_wanted("labels"):
+            self._add_labels(choices.labeller)
+        elif choices.labeller and "labels" in new:
+            log.warning(f"{files['labels'][0]}: is used, so no labels are made for {self._id}")
+        if choices.wearer and "labels" in self.cells and self._is_open("wearer"):
+            self.cells["wearer"] = choices.wearer
+        tracked = choices.faces and "video" in self.cells and self._is_wanted("boxes")
+        # The row is checked before the slow work on faces.
+        cells = {column: text for column, text in self.cells.items() if not (tracked and column == "boxes")}
+        recording = read_row(Row(self._where, cells), self._study.root)
+        if tracked:
+            write = partial(self._write_boxes, recording)
+            self._set_made("boxes", MADE_BY, [each.path for each in recording.video], write)
+            self.cells.setdefault("box_unit", "pixels")
+
+    def _is_open(self, column: str) -> bool:
+        return column not in self.cells and column not in self._study.note.filled.get(self._id, ())
+
+    def _is_made(self, column: str) -> bool:
+        return self.cells.get(column) == MADE[column].format(self._id) and self.cells[column] in self._study.note.made
+
+    def _is_wanted(self, column: str) -> bool:
+        return self._is_open(column) or self._is_made(column)
+
+    def _set_made(self, column: str, by: str, media: list[Path], write: partial[None]) -> None:
+        name = MADE[column].format(self._id)
+        kept = column in self.cells and (self._study.root / name).exists()
+        self.cells[column], by = name, self._study.make(name, by, media, write)
+        if by and not kept:
+            self.cells[f"{column}_by"] = by
+
+    def _media(self) -> Recording:
+        cells = {column: self.cells[column] for column in (*MEDIA, "track") if column in self.cells}
+        return read_row(Row(self._where, cells), self._study.root)
+
+    def _add_mix(self) -> None:
+        media = self._media() if "video" in self.cells and "audio" not in self.cells else None
+        if self._is_wanted("audio") and not (media and media.audio):
+            microphones = self._files_as_microphones(None)
+            length = max(source.offset + source.end for each in microphones for source in each.sources)
+            write = partial(write_mix, microphones=microphones, duration=length)
+            self._set_made("audio", "", list(self._paired.microphones.values()), write)
+
+    def _files_as_microphones(self, media: Recording | None) -> list[Microphone]:
+        """Each file starts with the video's first frame, by the rule for a manifest's audio file."""
+        microphones = []
+        for person, path in self._paired.microphones.items():
+            placed = place_files([each.path for each in media.video] if media else [], [path], None)
+            shift = media.video[0].offset - placed.video[0].offset if media and media.video else 0
+            sources = tuple(replace(each, offset=each.offset + shift) for each in placed.audio)
+            microphones.append(Microphone(as_person(as_text(person)), sources, None))
+        return microphones
+
+    def _add_labels(self, labeller: Labeller) -> None:
+        media = self._media()
+        if self._choices.labels == "files":
+            microphones, lack = self._files_as_microphones(media), "two or more files called NAME_PERSON.wav"
+        else:
+            count = min((each.channels for each in media.audio), default=0)
+            microphones = [Microphone(str(channel), media.audio, channel) for channel in range(1, count + 1)]
+            lack = "two or more channels"
+        people = [each.person for each in microphones]
+        if len(people) < 2:
+            raise EgocacheError(
+                f"{self._where}: --labels {self._choices.labels} needs {lack}, and it has {len(people)}. "
+                "For one mixed microphone, bring a diariser's labels (docs/prepare.md)"
+            )
+        if self._is_open("wearer") and self._choices.wearer not in ("", *people):
+            raise EgocacheError(f"{self._where}: --wearer is {self._choices.wearer!r}, but it has {', '.join(people)}")
+        paths = [source.path for each in microphones for source in each.sources]
+        self._set_made("labels", labeller.made_by, paths, partial(self._write_labels, labeller, microphones, media))
+
+    def _write_labels(self, labeller: Labeller, microphones: list[Microphone], media: Recording, path: Path) -> None:
+        for each in microphones if self._choices.labels == "files" else ():
+            _compare_lengths(each.sources[0].path, each.sources[0].end - each.sources[0].start, self._id, media)
+        with self._bar("labels", media) as bar:
+            speech = labeller.label(microphones, media.duration, lambda share: bar.update(int(share * bar.total)))
+        for person in (person for person, spans in speech.items() if not spans):
+            log.warning(f"{self._where}: no speech was found for the speaker {person!r}")
+        # A row of no length keeps a silent person among the speakers, so that they can be the wearer.
+        rows = sorted((*span, person) for person, spans in speech.items() for span in spans or [(0.0, 0.0)])
+        path.write_bytes(as_csv([("speaker", "start", "end"), *((who, f"{a:.3f}", f"{b:.3f}") for a, b, who in rows)]))
+
+    def _write_boxes(self, media: Recording, path: Path) -> None:
+        def counted(tracks: Iterable[tuple[Fraction, Boxes]]) -> Iterator[tuple[Fraction, Boxes]]:
+            for time, boxes in tracks:
+                bar.update(int(time) - bar.n)
+                yield time, boxes
+
+        with self._bar("faces", media) as bar:
+            write_boxes(path, counted(track_faces(media, self._choices.face_model)))
+
+    def _bar(self, work: str, media: Recording) -> tqdm:
+        return progress_bar(f"{self._id}: {work}", "s", total=int(media.duration) + 1, shown=self._choices.progress)
+
+
+def read_row(row: Row, folder: Path) -> Recording:
+    """Read a row as `extract` will, so that what it would refuse is found now."""
+    return _read_row(row, folder, _recording_id(row, folder), None, LabelFiles(), False, bool(row.get("wearer")))
+
+
+def as_text(name: str) -> str:
+    """A name that a spreadsheet won't take for a formula."""
+    name = as_printable(name)
+    return "_" * (name[:1] in FORMULA) + name
+
+
+def _compare_lengths(path: Path, length: Fraction, other: object, media: Recording) -> None:
+    if media.audio and abs((heard := sum(each.end - each.start for each in media.audio)) - length) > LENGTHS_APART:
+        log.warning(
+            f"{path}: lasts {float(length):.1f} s, and {other} lasts {float(heard):.1f} s. "
+            "They are taken to start together, so check that with `egocache view`"
+        )
