@@ -26,13 +26,15 @@ SAMPLED_BYTES = 2**16
 
 class MadeFile(msgspec.Struct):
     by: str
-    media: str  # a fingerprint of what it was made from
+    media: list[str]  # what it was made from
+    fingerprint: str
 
 
 class Note(msgspec.Struct):
     ids: dict[str, str] = {}  # by each media file's path within the source folder
     filled: dict[str, list[str]] = {}  # by id: the columns that its row has had, so an empty one was cleared by hand
     made: dict[str, MadeFile] = {}  # by path
+    microphones: bool = False  # once sound files were paired as microphones, they stay so
 
 
 class StudyFolder:
@@ -56,13 +58,13 @@ class StudyFolder:
 
     def make(self, name: str, by: str, media: Sequence[Path], write: Callable[[Path], None]) -> str:
         """Write a file, unless an earlier run did. Returns what made it."""
-        path, scratch, made = self.root / name, self.root / f"{PARTIAL}-file", MadeFile(by, _fingerprint(media))
+        path, scratch = self.root / name, self.root / f"{PARTIAL}-file"
         if os.path.lexists(path):
             if not (earlier := self.note.made.get(name)):
                 raise EgocacheError(f"{path}: was not written by `egocache prepare`; move it, or name it in a row")
-            if earlier.media != made.media:
-                log.warning(f"{path}: is kept, but its media has changed since. Delete it to have it made again")
             return earlier.by
+        media = list(dict.fromkeys(media))
+        made = MadeFile(by, [self.cell([each]) for each in media], _fingerprint(media))
         try:
             scratch.unlink(missing_ok=True)
             write(scratch)
@@ -73,6 +75,12 @@ class StudyFolder:
         finally:
             scratch.unlink(missing_ok=True)
         return by
+
+    def note_if_stale(self, name: str) -> None:
+        made = self.note.made[name]
+        media = [self.root / each for each in made.media]
+        if all(path.is_file() for path in media) and _fingerprint(media) != made.fingerprint:
+            log.warning(f"{self.root / name}: is kept, but its media has changed. Delete it to have it made again")
 
     def rows(self) -> list[Row]:
         if not self.manifest.exists():
@@ -123,7 +131,7 @@ def located(path: Path) -> Path:
 def _fingerprint(paths: Sequence[Path]) -> str:
     """Of the sizes and a piece from the middle, which is quick, and survives copying."""
     found = hashlib.sha256()
-    for path in dict.fromkeys(paths):
+    for path in paths:
         with path.open("rb") as file:
             file.seek((size := path.stat().st_size) // 2)
             found.update(b"%d" % size + file.read(SAMPLED_BYTES))

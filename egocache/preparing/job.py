@@ -70,10 +70,10 @@ def prepare(
     if faces := faces or face_model is not None:
         FaceTracker(face_model)  # a missing extra or model is reported before any work
     choices = Choices(labels, Labeller() if labels else None, maker, worn_by, faces, face_model, progress)
-    pairing = Pairing(source, labels == "files")
+    # Someone else's manifest is refused here, before anything is written beside it.
+    pairing = Pairing(source, StudyFolder(out).note.microphones or labels == "files")
     if not pairing.recordings:
         raise EgocacheError(f"{source}: holds no video or sound file")
-    StudyFolder(out)  # refuses someone else's manifest before anything is written beside it
     with _alone_in(out), _each_notice_once():
         job = Job(source, StudyFolder(out), choices, pairing, group_by)
         job.fill_rows()
@@ -93,6 +93,7 @@ class Job:
         }
         self._listed: dict[str, str] = {}  # the id in the manifest, which the user may change, by our own
         self._filled: dict[str, dict[str, str]] = {}  # the cells after this run, by our id
+        study.note.microphones |= choices.labels == "files"
         study.save_note()
 
     def _name(self, recordings: list[Paired]) -> dict[str, Paired]:
@@ -109,6 +110,7 @@ class Job:
                 parts = [*each.folder.relative_to(self._source).parts * clashes, each.name]
                 stem = as_text("-".join(parts).encode()[-MAX_ID_BYTES:].decode(errors="ignore"))
                 options = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+                # A row that the user wrote for it has no claim on the id against it.
                 busy = taken - (own - {id.casefold() for id in ids.values()}) if own else taken
                 id = next(option for option in options if option.casefold() not in busy)
                 taken.add(id.casefold())
@@ -138,7 +140,10 @@ class Job:
                 maker.fill()
                 self._filled[id] = maker.cells
                 self._note_unused(name or id, paired, maker.cells)
+        close = {located(path) for each in self._paired.values() for path in each.microphones.values()}
         for name, row in unchecked.items():
+            if close.intersection(self._files(row, *MEDIA)):
+                log.warning(f"{row.where}: lists one person's microphone as a recording; you may want to delete it")
             with self._going_on(name):
                 read_row(row, study.root)
 

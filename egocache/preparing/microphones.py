@@ -29,6 +29,7 @@ BLOCKS_AT_ONCE = 8  # they hold a whole number of frames
 LOUDEST_DB = -26  # Silero misses quiet speech, so each microphone's loud frames are brought to this level
 MARGIN_DB = 6  # by which a voice must exceed the cross-talk that is expected
 RANGE_DB = 25  # a voice this far below a person's loud speech belongs to someone further off
+TIE_DB = 4  # the most by which the louder microphone is favoured
 APART_DB = 3  # microphones that differ by less hear everyone alike
 SHORTEST_SPEECH, LONGEST_PAUSE = 0.1, 0.52  # in seconds: 4 and 16 frames
 
@@ -66,7 +67,7 @@ class Labeller:
             powers.append(np.concatenate([_power(piece) for piece in _pieces(microphone, duration)]))
             voiced.append(self._voiced(microphone, duration, powers[-1]))
             advance(1 / len(microphones))
-        levels, voices = np.stack([_above_noise(power) for power in powers]), np.stack(voiced)
+        levels, voices = _levels(powers), np.stack(voiced)
         if _hear_alike(levels, voices):
             files = ", ".join(dict.fromkeys(str(each.sources[0].path) for each in microphones))
             raise EgocacheError(
@@ -116,11 +117,12 @@ def _power(samples: np.ndarray) -> np.ndarray:
     return samples.reshape(-1, FRAME).var(axis=1)  # unlike the mean square, it ignores a recorder's constant offset
 
 
-def _above_noise(power: np.ndarray) -> np.ndarray:
-    """Each frame's level in dB over the microphone's own noise, which takes its gain out."""
-    noise = np.percentile(power[power > 0], 5) if power.any() else 1
-    smooth = sliding_window_view(np.pad(power, 1, "edge"), 3).mean(axis=1)
-    return 10 * np.log10(np.maximum(smooth / noise, 1))
+def _levels(powers: Sequence[np.ndarray]) -> np.ndarray:
+    """Each frame's level in dB over its microphone's own noise, which takes the gains out."""
+    noise = np.array([[np.percentile(power[power > 0], 5) if power.any() else 1e-20] for power in powers], np.float32)
+    smooth = np.stack([sliding_window_view(np.pad(power, 1, "edge"), 3).mean(axis=1) for power in powers])
+    # A microphone that holds only a fainter copy of another would tie with it, so a little of the gain is left in.
+    return 10 * np.log10(np.maximum(smooth / noise, 1)) - np.minimum(10 * np.log10(noise.max() / noise), TIE_DB)
 
 
 def _hear_alike(levels: np.ndarray, voiced: np.ndarray) -> bool:

@@ -1,6 +1,6 @@
 """One recording's row of the manifest, and the label, box and sound files that are made for it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -18,7 +18,7 @@ from egocache.preparing.folder import FORMULA, MADE, StudyFolder, as_csv
 from egocache.preparing.microphones import Labeller, Microphone, write_mix
 from egocache.preparing.pairing import Paired
 from egocache.progress import progress_bar
-from egocache.recordings import Recording
+from egocache.recordings import Recording, Source
 
 LENGTHS_APART = 1  # in seconds; files that differ by more may not have started together
 
@@ -50,11 +50,11 @@ class RowMaker:
                 new.add(column)
         if choices.labels_by and "labels" in files and self._is_open("labels_by") and not self._is_made("labels"):
             self.cells["labels_by"] = choices.labels_by
-        if self._paired.microphones:
+        if self._paired.microphones and self._is_wanted("audio"):
             self._add_mix()
         if {*MEDIA} <= new:
             media = self._media()
-            _compare_lengths(media.video[0].path, media.video[0].end - media.video[0].start, files["audio"][0], media)
+            _compare_lengths(media.video[0], media.audio)
         if choices.labeller and self._is_wanted("labels"):
             self._add_labels(choices.labeller)
         elif choices.labeller and "labels" in new:
@@ -69,6 +69,8 @@ class RowMaker:
             write = partial(self._write_boxes, recording)
             self._set_made("boxes", MADE_BY, [each.path for each in recording.video], write)
             self.cells.setdefault("box_unit", "pixels")
+        for column in filter(self._is_made, MADE):
+            self._study.note_if_stale(self.cells[column])
 
     def _is_open(self, column: str) -> bool:
         return column not in self.cells and column not in self._study.note.filled.get(self._id, ())
@@ -77,13 +79,12 @@ class RowMaker:
         return self.cells.get(column) == MADE[column].format(self._id) and self.cells[column] in self._study.note.made
 
     def _is_wanted(self, column: str) -> bool:
-        return self._is_open(column) or self._is_made(column)
+        return self._is_open(column) or (self._is_made(column) and not (self._study.root / self.cells[column]).exists())
 
     def _set_made(self, column: str, by: str, media: list[Path], write: partial[None]) -> None:
         name = MADE[column].format(self._id)
-        kept = column in self.cells and (self._study.root / name).exists()
         self.cells[column], by = name, self._study.make(name, by, media, write)
-        if by and not kept:
+        if by:
             self.cells[f"{column}_by"] = by
 
     def _media(self) -> Recording:
@@ -91,8 +92,7 @@ class RowMaker:
         return read_row(Row(self._where, cells), self._study.root)
 
     def _add_mix(self) -> None:
-        media = self._media() if "video" in self.cells and "audio" not in self.cells else None
-        if self._is_wanted("audio") and not (media and media.audio):
+        if "audio" in self.cells or "video" not in self.cells or not self._media().audio:
             microphones = self._files_as_microphones(None)
             length = max(source.offset + source.end for each in microphones for source in each.sources)
             write = partial(write_mix, microphones=microphones, duration=length)
@@ -129,7 +129,7 @@ class RowMaker:
 
     def _write_labels(self, labeller: Labeller, microphones: list[Microphone], media: Recording, path: Path) -> None:
         for each in microphones if self._choices.labels == "files" else ():
-            _compare_lengths(each.sources[0].path, each.sources[0].end - each.sources[0].start, self._id, media)
+            _compare_lengths(each.sources[0], media.video or media.audio)
         with self._bar("labels", media) as bar:
             speech = labeller.label(microphones, media.duration, lambda share: bar.update(int(share * bar.total)))
         for person in (person for person, spans in speech.items() if not spans):
@@ -162,9 +162,10 @@ def as_text(name: str) -> str:
     return "_" * (name[:1] in FORMULA) + name
 
 
-def _compare_lengths(path: Path, length: Fraction, other: object, media: Recording) -> None:
-    if media.audio and abs((heard := sum(each.end - each.start for each in media.audio)) - length) > LENGTHS_APART:
+def _compare_lengths(one: Source, chapters: Sequence[Source]) -> None:
+    length, other = float(one.end - one.start), float(sum(each.end - each.start for each in chapters))
+    if abs(length - other) > LENGTHS_APART:
         log.warning(
-            f"{path}: lasts {float(length):.1f} s, and {other} lasts {float(heard):.1f} s. "
+            f"{one.path}: lasts {length:.1f} s, and {chapters[0].path} lasts {other:.1f} s. "
             "They are taken to start together, so check that with `egocache view`"
         )
