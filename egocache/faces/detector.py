@@ -32,11 +32,11 @@ class Detector:
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self._scaler = VideoReformatter()
 
-    def shrink(self, picture: np.ndarray) -> np.ndarray:
-        """RGB bytes at the size at which faces are looked for."""
-        if (scale := LONGEST_SIDE / max(picture.shape)) >= 1:
+    def shrink(self, picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """RGB bytes at the size at which faces are looked for, in a recording of this height and width."""
+        height, width = (max(1, round(side * min(1, LONGEST_SIDE / max(size)))) for side in size)
+        if picture.shape[:2] == (height, width):
             return picture
-        height, width = (max(1, round(side * scale)) for side in picture.shape[:2])
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
         return self._scaler.reformat(frame, width, height, interpolation="AREA", threads=1).to_ndarray()
 

@@ -35,7 +35,8 @@ class FaceTracker:
         """Start a new recording, and forget every face."""
         self._tracks = Tracks()
         self._last_frame_us = self._last_look_us = -CLOCK_RESTART_US
-        self._before: tuple[tuple[int, ...], np.ndarray] | None = None  # the last look's shape and spectrum
+        self._size: tuple[int, int] | None = None  # of the first frame; the model sees any other resized to it
+        self._before: np.ndarray | None = None  # the last look's spectrum
 
     def add_frame(self, picture: np.ndarray | Callable[[], np.ndarray], time: float | Fraction) -> Boxes | None:
         """Each face's x1, y1, x2 and y2 in pixels, by id, or None if this frame is not one that is looked at.
@@ -50,15 +51,13 @@ class FaceTracker:
         picture = np.asarray(picture() if callable(picture) else picture)
         if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
             raise EgocacheError(f"a frame is {picture.dtype} {picture.shape}, and not uint8 (height, width, 3)")
-        if self._before is not None and picture.shape != self._before[0]:
-            raise EgocacheError(f"a frame is {picture.shape} after {self._before[0]}; call `reset` between recordings")
-        small = self._detector.shrink(picture)
+        self._size = self._size or (picture.shape[0], picture.shape[1])
+        small = self._detector.shrink(picture, self._size)
         corners, scores = self._detector(small)
         now = spectrum(small)
-        shifts = likely_shifts(self._before[1] if self._before else now, now)
-        self._before = picture.shape, now
-        # Whole pixels pass through a box file unchanged.
-        edges = picture.shape[1::-1] * 2
+        shifts, self._before = likely_shifts(now if self._before is None else self._before, now), now
+        # Whole pixels pass through a box file unchanged. Adding zero turns -0 into 0.
+        edges = self._size[::-1] * 2
         boxes = (corners * edges / (small.shape[1::-1] * 2)).round().clip(0, edges) + 0.0
         inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
         found = self._tracks.update(time_us / plan.MICROSECONDS, small, corners[inside], scores[inside], shifts)

@@ -8,11 +8,14 @@ from scipy.optimize import linear_sum_assignment
 MAX_IDS = 16  # `person` has a column for each id in every slot
 MEMORY = 5.0  # seconds for which a face that is out of sight keeps its id
 REST = 10.0  # seconds after which an id that has not been seen is given to a new face
+MIN_REST = 1.0  # when the ids have run out; it leaves an empty slot between two people
 SURE = 0.75  # the score that starts a track; a less sure face can only continue one
 COAST = 0.7  # seconds for which a hidden face is taken to move on
+SPREAD = 2.0  # seconds for which the doubt about its place grows
 PATCH = 8  # a face's colours are kept as a grid of this side
-# A face continues a track if their differences, each over its scale, add up to less than 1.
-PLACE_SCALE, PLACE_SCALE_A_SECOND, SIZE_SCALE, COLOUR_SCALE = 2.0, 1.0, 2.0, 1.5
+# A face continues a track if their differences, each over its scale, add up to less than 1. Place is in faces.
+PLACE_SCALE, PLACE_SCALE_A_SECOND, SIZE_SCALE, COLOUR_SCALE = 3.0, 2.0, 2.0, 1.25
+STALE_COST = 0.1  # of two tracks that fit alike, the one seen last wins
 OTHER_SHIFT_COST = 0.25  # of trusting the faces over the picture's likeliest shift
 
 
@@ -30,10 +33,10 @@ class Track:
         expected = self.centre + self.velocity * min(unseen, COAST) + shifts
         place = np.linalg.norm(face.centre - expected, axis=1) / max(self.size, face.size)
         return (
-            place / (PLACE_SCALE + PLACE_SCALE_A_SECOND * min(unseen, 2))
+            place / (PLACE_SCALE + PLACE_SCALE_A_SECOND * min(unseen, SPREAD))
             + abs(np.log(face.size / self.size)) / SIZE_SCALE
             + (1 - face.colours @ self.colours) / COLOUR_SCALE
-            + 0.1 * unseen / MEMORY
+            + STALE_COST * unseen / MEMORY
         )
 
     def follow(self, face: "Track") -> None:
@@ -76,7 +79,7 @@ class Tracks:
         unseen = time - self._tracks[oldest].seen if oldest else 0
         if unseen <= REST and len(self._tracks) < MAX_IDS:
             return len(self._tracks) + 1
-        return oldest if unseen > 1 else None
+        return oldest if unseen > MIN_REST else None
 
 
 def _face(time: float, picture: np.ndarray, box: np.ndarray) -> Track:
