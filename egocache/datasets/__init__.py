@@ -37,6 +37,8 @@ class Inputs:
     _tracks_in: str | Path | None = field(default=None, repr=False)  # a cache whose detected tracks are taken
 
     def __post_init__(self) -> None:
+        if self.boxes not in (None, *BOX_NAMES):
+            raise EgocacheError(f"--boxes {self.boxes}: choose from {', '.join(BOX_NAMES)}")
         given_boxes = None if self.boxes == DETECT else self.boxes
         if self.recordings is not None:
             if (self.dataset, self.manifest, self.root, given_boxes) != (None,) * 4:
@@ -50,8 +52,6 @@ class Inputs:
             raise EgocacheError(
                 "--root and --boxes go with --dataset; a manifest names its own files, or takes --boxes detect"
             )
-        if self.boxes not in (None, *BOX_NAMES):
-            raise EgocacheError(f"--boxes {self.boxes}: choose from {', '.join(BOX_NAMES)}")
         if self.channel is not None and self.channel < 1:
             raise EgocacheError(f"--channel {self.channel}: channels count from 1")
 

@@ -86,7 +86,10 @@ def test_a_signal_30_s_old_is_used_only_by_the_recurrent_head(narrow, monkeypatc
         return rows, speech_in_bins([0] * 156 + [who] * 44)
 
     made = {f"{seed}": ("train" if seed < 8 else "test", *recording(seed)) for seed in range(12)}
-    cache, options = write_cache(Path("cache"), made), {"fusion": "audio", "lr": 0.003, "epochs": 120, "batch_size": 1200}
+    cache, options = (
+        write_cache(Path("cache"), made),
+        {"fusion": "audio", "lr": 0.003, "epochs": 120, "batch_size": 1200},
+    )
     plain, remembering = (
         fit(cache, f"run-{on}", **options, recurrent=on).metrics["ap"]["wearer"][0] for on in (False, True)
     )

@@ -18,7 +18,7 @@ from heads.reporting.grouping import in_groups
 from heads.studies import published
 from heads.studies.recipe import read_recipe, shipped
 
-GROUPS = {"matched": [6, 6, 6, 6], "main": [5, 5], "egospeak": [3, 3, 3], "track-quality": [5, 4, 4, 4]}
+GROUPS = {"matched": [6, 6, 6, 6], "main": [5, 5], "egospeak": [3, 3, 3], "track-quality": [6, 4, 4, 4]}
 
 
 @pytest.fixture(scope="module")
@@ -46,15 +46,19 @@ def legends(page, name):
 @pytest.mark.slow
 @pytest.mark.usefixtures("narrow", "standard_fonts")
 @pytest.mark.parametrize("name", shipped())
-def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, monkeypatch, name):
+def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders, monkeypatch, request, name):
     recipe = read_recipe(name, overrides := {"epochs": 1, "seeds": [0, 1]})
     monkeypatch.setattr("heads.studies.report.RESAMPLES", 100)
     monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
     named = {value for arm in recipe.arms for key, value in arm.features.items() if key.endswith(("backbone", "coder"))}
     small = {"qwen3b": weights, "qwen7b": weights, "minicpmo": folder / "minicpmo", **small_encoders}
+    face_model = None
+    if any(arm.features.get("boxes") == "detect" for arm in recipe.arms):
+        pytest.importorskip("onnxruntime")
+        face_model = request.getfixturevalue("data") / "models" / "face_detection_yunet_2023mar.onnx"
     done = heads.run_study(
         name,
-        Inputs(dataset="easycom", root=folder / "sample"),
+        Inputs(dataset="easycom", root=folder / "sample", face_model=face_model),
         caches=folder / "caches",
         overrides=overrides | ({} if "minicpmo" in named else {"frame_tokens": 8}),  # which MiniCPM-o doesn't take
         weights={model: small[model] for model in named | ({"qwen3b"} if name != "egospeak" else set())},
