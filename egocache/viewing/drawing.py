@@ -1,0 +1,162 @@
+"""One cutoff as a picture: a heading, the model's latest frame, the facts and forecast beside it, and the timeline."""
+
+import textwrap
+
+from PIL import Image
+
+from egocache import plan
+from egocache.viewing import canvas as look
+from egocache.viewing.canvas import FAINT, INK, MARGIN, PANEL, PAPER, WIDTH, Canvas, Rectangle, width_of
+from egocache.viewing.output import Sheet
+from egocache.viewing.people import People
+from egocache.viewing.playback import Playback
+from egocache.viewing.scene import CLASSES, HORIZONS, Forecasts, Scene
+from egocache.viewing.timeline import ACTIONS, AXIS, CURVES, Timeline, page_of
+from egocache.wording import counted
+
+HEADING, LINE, FACT = 48, 18, 42  # heights in pixels
+SCREEN = 640, 360
+SIDE = MARGIN + SCREEN[0] + MARGIN  # where the column beside the frame starts
+FORECAST_HEIGHT = 186
+NOTE_LETTERS, NOTE_LINES = 135, 8
+
+
+def _seconds(steps: int) -> str:
+    return f"{steps / plan.STEPS_PER_SECOND:.1f}"
+
+
+def cautions(scene: Scene, note: str) -> list[str]:
+    """What anyone who is shown the picture must know about it."""
+    stored, said = scene.stored, []
+    if scene.cache.synthetic:
+        said.append("Synthetic data: the faces are drawn and the voices are generated.")
+    if labels_by := getattr(stored, "labels_by", None):
+        said.append(f"The speech labels are machine-made, by {labels_by}.")
+    if boxes_by := getattr(stored, "boxes_by", None):
+        said.append(f"The boxes are machine-made tracks that are not tied to speakers, by {boxes_by}.")
+    return said + textwrap.wrap(note, NOTE_LETTERS, max_lines=NOTE_LINES, placeholder=" …")
+
+
+class Painter:
+    """Paints the cutoffs in `steps`, in order. `in_sight` are the steps of all their pages."""
+
+    def __init__(
+        self, scene: Scene, playback: Playback, steps: range, in_sight: range, forecasts: Forecasts, note: str
+    ) -> None:
+        self._scene, self._playback, self._steps, self._forecasts = scene, playback, steps, forecasts
+        self._people, lines = People(scene, in_sight), cautions(scene, note)
+        self._top = HEADING + LINE * len(lines) + 8 * bool(lines)
+        self._predicts = forecasts.scores is not None or forecasts.actions is not None
+        height = SCREEN[1] if scene.frame_size else FORECAST_HEIGHT if self._predicts else FACT
+        self._bottom = self._top + height
+        self.timeline = Timeline(scene, playback, self._people, forecasts, self._bottom + 14)
+        self.size = WIDTH, (self.timeline.bottom + AXIS + 8) // 2 * 2  # H.264 needs even sides
+        self.screen = self._place_frame()
+        self._enlarged: tuple[int, Image.Image] | None = None
+        self._blank = Image.new("RGB", self.size, PAPER)
+        on = Canvas(self._blank)
+        after = on.text(MARGIN, 25, scene.stored.id, INK, 18, bold=True, room=420)
+        models = " + ".join(dict.fromkeys(stream.backbone for stream in scene.cache.streams.values()))
+        about = f"as {models} got it" if models else "labels only, with no model"
+        on.text(after + 10, 27, about, FAINT, 13, room=WIDTH - 200 - after)
+        for number, line in enumerate(lines):
+            on.text(MARGIN, HEADING + LINE * number + 6, line, look.CAUTION, room=WIDTH - 2 * MARGIN)
+
+    def paint(self, cutoff: int) -> Sheet:
+        on, page, timeline = Canvas(self._blank.copy()), page_of(self._scene, self._steps, cutoff), self.timeline
+        self._playback.advance(cutoff, page.start)
+        on.text(WIDTH - MARGIN, 25, f"t = {_seconds(cutoff)} s", INK, 18, bold=True, align=1)
+        if self._scene.frame_size:
+            self._frame(on, self._scene.latest_slot(cutoff))
+        for number, (title, value) in enumerate(self._facts(cutoff)):
+            across, down = (SIDE, number) if self._scene.frame_size else (MARGIN, number)
+            if self._bottom - self._top == FACT:
+                across, down = MARGIN + number * 310, 0
+            on.text(across, self._top + FACT * down + 7, title, FAINT, 11)
+            on.text(across, self._top + FACT * down + 24, value, INK, 13, room=WIDTH - MARGIN - SIDE)
+        if self._predicts:
+            self._forecast(on, cutoff)
+        elif self._scene.frame_size:
+            self._key(on)
+        timeline.paint(on, page, cutoff)
+        sweep = timeline.x(cutoff), timeline.top, timeline.x(cutoff + 1), timeline.bottom
+        return Sheet(on.image, self._playback.sound.get(cutoff), sweep)
+
+    def _place_frame(self) -> Rectangle:
+        height, width = self._scene.frame_size or (1, 1)
+        scale = min(SCREEN[0] / width, SCREEN[1] / height)
+        across, down = max(1, round(width * scale)), max(1, round(height * scale))
+        left, top = MARGIN + (SCREEN[0] - across) // 2, self._top + (SCREEN[1] - down) // 2
+        return left, top, left + across, top + down
+
+    def _frame(self, on: Canvas, slot: int) -> None:
+        left, top, right, bottom = map(round, self.screen)
+        on.fill((MARGIN, self._top, MARGIN + SCREEN[0], self._bottom), PANEL)
+        if (frame := self._playback.frames.get(slot)) is None:
+            on.fill(self.screen, look.BLACK)
+            words = "Invalid: there is no frame for this slot." if slot >= 0 else "The first cutoff is yet to come."
+            middle = MARGIN + SCREEN[0] / 2
+            on.text(middle, (top + bottom) / 2, words, look.INVALID if slot >= 0 else FAINT, 14, align=0.5)
+            return
+        if self._enlarged is None or self._enlarged[0] != slot:
+            self._enlarged = slot, frame.resize((right - left, bottom - top), Image.Resampling.BICUBIC)
+        on.image.paste(self._enlarged[1], (left, top))
+        for _, name, colour, (x1, y1, x2, y2) in self._people.in_view.get(slot, ()):
+            x1, x2 = (round(left + each * (right - left - 1)) for each in (x1, x2))
+            y1, y2 = (round(top + each * (bottom - top - 1)) for each in (y1, y2))
+            on.draw.rectangle((x1 - 1, y1 - 1, x2 + 1, y2 + 1), outline=(*PAPER, 160))
+            on.draw.rectangle((x1, y1, x2, y2), outline=colour, width=2)
+            furthest = MARGIN + SCREEN[0] - min(width_of(name, bold=True), 160) - 10
+            on.tag(min(x1, furthest), max(y1 - 9, top + 9), name, colour, room=160)
+
+    def _facts(self, cutoff: int) -> list[tuple[str, str]]:
+        scene, reach, facts = self._scene, self._scene.reach(cutoff), []
+        if size := scene.frame_size:
+            slot, pixels = scene.latest_slot(cutoff), f"{size[1]} × {size[0]} pixels"  # noqa: RUF001
+            title = "Latest frame" if scene.seer else "Latest frame (no model got it)"
+            facts.append((title, f"at {slot / plan.SLOTS_PER_SECOND:.1f} s, {pixels}" if slot >= 0 else "none yet"))
+        if steps := reach.window or reach.recent:
+            frames = f", {counted(len(reach.slots), 'frame')}" * bool(reach.slots)
+            facts.append(("Window", f"{_seconds(steps.start)} to {_seconds(steps.stop)} s{frames}"))
+        elif scene.cache.streams:
+            facts.append(("Window", "empty"))
+        if scene.has_sound:
+            channel = f"channel {scene.stored.channel}" if scene.stored.channel else "mean of the channels"
+            facts.append(("Sound" if scene.hears else "Sound (no model got it)", f"{channel}, 16 kHz"))
+        if scene.stored.labelled:
+            lanes = (each for each in self._people.lanes if any(start <= cutoff < stop for start, stop in each.spans))
+            facts.append(("Speaking at t, by the labels", ", ".join(each.name for each in lanes) or "nobody"))
+        return facts
+
+    def _key(self, on: Canvas) -> None:
+        top = self._bottom - 3 * 20
+        entries = ["speech, which is paler after t", "has a box in that frame", "invalid: no sound or no frame"]
+        on.fill((SIDE, top + 4, SIDE + 14, top + 16), look.OTHERS)
+        on.fill((SIDE + 14, top + 4, SIDE + 28, top + 16), look.mix(look.OTHERS, PANEL, 0.45))
+        on.fill((SIDE, top + 29, SIDE + 28, top + 31), look.OTHERS)
+        on.hatch((SIDE, top + 44, SIDE + 28, top + 56))
+        for number, words in enumerate(entries):
+            on.text(SIDE + 36, top + 10 + 20 * number, words, FAINT, 11)
+
+    def _forecast(self, on: Canvas, cutoff: int) -> None:
+        """A bar for each horizon of each class, and the action."""
+        (scores, actions), top, right = self._forecasts, self._bottom - FORECAST_HEIGHT, WIDTH - MARGIN
+        on.fill((SIDE, top, right, self._bottom), PANEL, radius=6)
+        on.text(SIDE + 10, top + 18, "Forecast at t", INK, 13, bold=True)
+        if cutoff and actions is not None and (action := actions[cutoff - 1]):
+            left = right - 20 - min(width_of(action, 14, True), 110)
+            on.tag(left, top + 18, action, ACTIONS.get(action, INK), 14, room=110)
+        if scores is None:
+            return
+        left, pitch, tall = SIDE + 92, 17, 36
+        for row, name in enumerate(("wearer", "others", "background")):
+            floor, colour = top + 76 + row * (tall + 7), CURVES.get(name, FAINT)
+            own = scores[cutoff - 1, :, CLASSES.index(name)].tolist() if cutoff else [0] * HORIZONS
+            on.text(SIDE + 10, floor - 26, name, colour)
+            on.text(SIDE + 10, floor - 9, f"{own[0]:.2f} next" if cutoff else "", FAINT, 11)
+            for horizon, score in enumerate(own):
+                x = left + horizon * pitch
+                on.fill((x, floor - tall, x + pitch - 2, floor), PAPER)
+                on.fill((x, floor - tall * score, x + pitch - 2, floor), colour)
+        on.text(left, self._bottom - 12, "t", FAINT, 10)
+        on.text(left + HORIZONS * pitch, self._bottom - 12, f"t + {_seconds(HORIZONS)} s", FAINT, 10, align=1)

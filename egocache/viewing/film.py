@@ -1,0 +1,127 @@
+"""`view`: check the request, and write a film or a still of one recording."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from egocache import plan
+from egocache.datasets import Inputs
+from egocache.errors import EgocacheError
+from egocache.progress import progress_bar
+from egocache.store.reader import Cache, open_cache
+from egocache.viewing import output
+from egocache.viewing.drawing import Painter
+from egocache.viewing.limits import DEFAULT_SECONDS, MAX_SECONDS, STILL_SECONDS
+from egocache.viewing.playback import Playback
+from egocache.viewing.scene import CLASSES, HORIZONS, Forecasts, find_recording, open_scene
+from egocache.viewing.timeline import page_of
+
+
+class Shown(NamedTuple):
+    """What was written. The times are seconds of the recording, and are equal for a still."""
+
+    path: Path
+    start: float
+    stop: float
+    length: float  # of the whole recording
+
+
+def view(
+    cache: Cache | str | Path,
+    recording: str,
+    inputs: Inputs | None,
+    out: str | Path,
+    *,
+    start: float | None = None,
+    stop: float | None = None,
+    at: float | None = None,
+    forecasts: np.ndarray | None = None,
+    actions: Sequence[str | None] | None = None,
+    note: str = "",
+    progress: bool = True,
+) -> Shown:
+    """Draw what the model got: a film from `start` to `stop` if `out` ends in .mp4, or the cutoff `at` if in .png.
+
+    `inputs` are those that the cache was made from. With None, its dataset is looked for in the default folder.
+    `forecasts` is [cutoffs, 10, 3] for background, wearer and others, and `actions` has a word or None for each cutoff.
+    Both cover the whole recording. `note` is written above the picture.
+    """
+    out = Path(out).expanduser()
+    output.check_destination(out)
+    opened = cache if isinstance(cache, Cache) else open_cache(cache)
+    cutoffs, still = find_recording(opened, recording).cutoffs, output.is_still(out)
+    steps = _still_step(recording, cutoffs, start, stop, at) if still else _steps(recording, cutoffs, start, stop, at)
+    predicted = _checked(recording, cutoffs, forecasts, actions)
+    scene = open_scene(opened, recording, inputs)
+    first, last = (page_of(scene, steps, step) for step in (steps[0], steps[-1]))
+    with closing(Playback(scene, range(first.start, steps.stop))) as playback:
+        painter = Painter(scene, playback, steps, range(first.start, last.stop), predicted, note)
+        if still:
+            data = output.encode_still(painter.paint(steps[0]).image)
+        else:
+            with progress_bar("drawing", "cutoffs", steps, shown=progress) as bar:
+                data = output.encode_film(map(painter.paint, bar), painter.size, scene.has_sound)
+    output.write(out, data)
+    return Shown(out, *(n / plan.STEPS_PER_SECOND for n in (steps[0], steps[0] if still else steps.stop, cutoffs)))
+
+
+def _in_steps(flag: str, seconds: float) -> Fraction:
+    if not 0 <= seconds < math.inf:
+        raise EgocacheError(f"--{flag} {seconds:g}: give a number of seconds from the start of the recording")
+    return round(Fraction(float(seconds)), 6) * plan.STEPS_PER_SECOND  # or 0.6 would fall just short of its cutoff
+
+
+def _too_late(flag: str, seconds: float | None, recording: str, cutoffs: int) -> EgocacheError:
+    return EgocacheError(f"--{flag} {seconds:g}: {recording} ends at {cutoffs / plan.STEPS_PER_SECOND:g} s")
+
+
+def _steps(recording: str, cutoffs: int, start: float | None, stop: float | None, at: float | None) -> range:
+    """The film's steps. Step n plays the sound that follows cutoff n, and shows that cutoff."""
+    if at is not None:
+        raise EgocacheError("--at chooses the cutoff of a still. Give an --out that ends in .png, or use --start")
+    usual = DEFAULT_SECONDS * plan.STEPS_PER_SECOND
+    last = None if stop is None else min(cutoffs, math.ceil(_in_steps("stop", stop)))
+    first = max(0, (last or 0) - usual) if start is None else math.floor(_in_steps("start", start))
+    if first >= cutoffs:
+        raise _too_late("start", start, recording, cutoffs)
+    steps = range(first, min(cutoffs, first + usual) if last is None else last)
+    if not steps or (stop is not None and stop <= (start or 0)):
+        raise EgocacheError(f"--stop {stop:g}: give a time after the start, which is {start or 0:g} s")
+    if len(steps) > MAX_SECONDS * plan.STEPS_PER_SECOND:
+        raise EgocacheError(
+            f"--start and --stop ask for a film of {len(steps) / plan.STEPS_PER_SECOND:g} s; the limit is "
+            f"{MAX_SECONDS} s, so make several"
+        )
+    return steps
+
+
+def _still_step(recording: str, cutoffs: int, start: float | None, stop: float | None, at: float | None) -> range:
+    given = [(flag, time) for flag, time in (("at", at), ("start", start), ("stop", stop)) if time is not None]
+    if len(given) > 1:
+        raise EgocacheError("a still shows one cutoff, so give only --at. For a film, give an --out that ends in .mp4")
+    cutoff = min(cutoffs, STILL_SECONDS * plan.STEPS_PER_SECOND)
+    for flag, time in given:
+        if (cutoff := math.floor(_in_steps(flag, time))) > cutoffs:
+            raise _too_late(flag, time, recording, cutoffs)
+        if cutoff < 1:
+            raise EgocacheError(f"--{flag} {time:g}: the first cutoff is at {1 / plan.STEPS_PER_SECOND} s")
+    return range(cutoff, cutoff + 1)
+
+
+def _checked(
+    recording: str, cutoffs: int, forecasts: np.ndarray | None, actions: Sequence[str | None] | None
+) -> Forecasts:
+    if forecasts is not None:
+        forecasts, shape = np.asarray(forecasts, np.float32), (cutoffs, HORIZONS, len(CLASSES))
+        if forecasts.shape != shape:
+            raise EgocacheError(f"`forecasts` has the shape {forecasts.shape}, and {recording} needs {shape}")
+        if not ((forecasts >= 0) & (forecasts <= 1)).all():
+            raise EgocacheError("`forecasts` must hold scores from 0 to 1, and not logits or NaN")
+    if actions is not None and len(actions) != cutoffs:
+        raise EgocacheError(f"`actions` has the length {len(actions)}, and {recording} has {cutoffs} cutoffs")
+    return Forecasts(forecasts, actions if actions is not None and any(actions) else None)

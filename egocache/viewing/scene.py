@@ -1,0 +1,157 @@
+"""What there is to show of one recording: its media, the cache's labels, and what each cutoff's model gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from egocache import plan
+from egocache.backbones import RELEASES, Architecture
+from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
+from egocache.datasets import DATASETS, Inputs, read_dataset
+from egocache.errors import EgocacheError, log
+from egocache.features.identity import is_custom
+from egocache.features.origin import find_origin
+from egocache.recordings import Recording
+from egocache.store.folders import open_folder
+from egocache.store.format import CACHE_FILE, Stream
+from egocache.store.metadata import Record, differences, read_record, well_formed, within
+from egocache.store.reader import Cache, CachedRecording
+from egocache.store.sources import describe_recording
+from egocache.wording import some_of
+
+HORIZONS, CLASSES = 10, ("background", "wearer", "others")  # of the forecasts that `heads` makes
+SEEING = ("people", "visual", "global")  # where several models see, the frames are those of the first of these
+
+
+class Forecasts(NamedTuple):
+    scores: np.ndarray | None  # [cutoffs, HORIZONS, CLASSES]
+    actions: Sequence[str | None] | None
+
+
+class Reach(NamedTuple):
+    """The media that goes into one cutoff's rows."""
+
+    window: range  # the steps of `global`; empty without that stream
+    recent: range  # the steps of the other streams; empty without them
+    slots: list[int]  # in order
+
+
+@dataclass(frozen=True)
+class Scene:
+    cache: Cache
+    stored: CachedRecording
+    media: Recording | None  # None where the cache has labels without media
+    names: tuple[str, ...]  # by person; empty unless the inputs' labels and boxes are the cache's
+
+    @property
+    def has_sound(self) -> bool:
+        return bool(self.media and self.media.audio)
+
+    @property
+    def hears(self) -> bool:
+        return bool(self.cache.streams.keys() & {"global", "audio"})
+
+    @property
+    def seer(self) -> Stream | None:
+        """The stream whose frames are shown."""
+        return next((self.cache.streams[name] for name in SEEING if name in self.cache.streams), None)
+
+    @property
+    def frame_size(self) -> tuple[int, int] | None:
+        """The height and width of the model's frames, or of the picture itself if no model resizes it."""
+        picture, seer = self.media.picture if self.media else None, self.seer
+        if picture is None or seer is None or is_custom(seer.settings):
+            return picture
+        resize = self._architecture(seer).frame_size
+        return resize(picture, self._setting(seer, "frame_tokens", MAX_FRAME_TOKENS)) if resize else picture
+
+    @property
+    def lookback(self) -> int:
+        """The most steps before a cutoff that its rows can depend on."""
+        stream = self.cache.streams.get("global")
+        return (self._setting(stream, "context", 60) if stream else 1) * plan.STEPS_PER_SECOND
+
+    def reach(self, cutoff: int) -> Reach:
+        streams, video = self.cache.streams, bool(self.media and self.media.video)
+        window, recent, slots = range(0), range(0), set[int]()
+        if cutoff and (stream := streams.get("global")):
+            context, refresh = self.lookback // plan.STEPS_PER_SECOND, str(stream.settings.get("refresh"))
+            segments = plan.window(cutoff, context, refresh, video, self._architecture(stream).unit)
+            sounds = [each for each in segments if isinstance(each, plan.Sound)]
+            window = range(sounds[0].start, sounds[-1].stop) if sounds else window
+            slots = {
+                slot for each in segments if isinstance(each, plan.FramePair) for slot in (each.first, each.second)
+            }
+        if streams.keys() - {"global"}:
+            recent = range(plan.recent_sound(cutoff).start, cutoff)
+        if video and streams.keys() & {"visual", "people"}:
+            slots |= {slot for slot in plan.recent_slots(cutoff) if slot >= 0}
+        return Reach(window, recent, sorted(slots))
+
+    def latest_slot(self, cutoff: int) -> int:
+        """The newest slot that the model has, or that any model could have. It is -1 before the first cutoff."""
+        return max(self.reach(cutoff).slots, default=plan.recent_slots(cutoff)[1])
+
+    def _architecture(self, stream: Stream) -> Architecture:
+        if stream.backbone not in RELEASES:
+            raise EgocacheError(f"{self.cache.path}: is of {stream.backbone!r}, which this egocache lacks; upgrade it")
+        return RELEASES[stream.backbone].architecture
+
+    def _setting(self, stream: Stream, name: str, highest: int) -> int:
+        with well_formed(f"{self.cache.path}/{CACHE_FILE}"):
+            within(f"its {name}", stream.settings.get(name), 1, highest)
+        return stream.settings[name]
+
+
+def find_recording(cache: Cache, name: str) -> CachedRecording:
+    if name not in cache.expected:
+        raise EgocacheError(f"{cache.path}: has no recording {name!r}; it has {some_of(cache.expected)}")
+    if name not in cache.recordings or not cache.recordings[name].is_finished():
+        raise EgocacheError(f"{cache.path}: is unfinished in {name}; run the same `egocache extract` again")
+    return cache.recordings[name]
+
+
+def open_scene(cache: Cache, name: str, inputs: Inputs | None) -> Scene:
+    """Find the recording's media among the inputs, and refuse any that the cache wasn't made from."""
+    stored, record = find_recording(cache, name), read_record(open_folder(cache.path), name, cache.streams) or {}
+    if inputs is None and not record["sources"]:
+        return Scene(cache, stored, None, ())
+    if inputs is None and cache.dataset not in DATASETS:
+        raise EgocacheError(f"{cache.path}: was made from a manifest, so give --manifest")
+    given = _find_input(cache, stored, inputs or Inputs(dataset=cache.dataset))
+    now = describe_recording(given, record["sources"])
+    if record["sources"] and now["media_id"] != stored.media_id:
+        files = some_of(dict.fromkeys(str(each.path) for each in (*given.video, *given.audio)), 2) or "no files"
+        raise EgocacheError(
+            f"{cache.path}: {name} was made from other media than these ({files}). Give the inputs that it was made "
+            "from, or run `egocache extract` again"
+        )
+    media = replace(given, channel=stored.channel) if record["sources"] else None
+    return Scene(cache, stored, media, given.annotations.names if _same_labels(cache, record, now) else ())
+
+
+def _find_input(cache: Cache, stored: CachedRecording, inputs: Inputs) -> Recording:
+    if cache.streams:
+        _, dataset = find_origin(inputs, cache)
+    else:
+        dataset = read_dataset(inputs, labels_only=True)
+    if stored.id in dataset.faults:
+        raise EgocacheError(dataset.faults[stored.id])
+    for recording in dataset.recordings:
+        if recording.id == stored.id:
+            return recording
+    raise EgocacheError(
+        f"{inputs.manifest or inputs.root or inputs.name}: has no media for a recording {stored.id!r}. Give the "
+        f"inputs that {cache.path} was made from"
+    )
+
+
+def _same_labels(cache: Cache, then: Record, now: Record) -> bool:
+    if differing := differences(then, now, ("speech_id", "wearer", "boxes_id")):
+        log.warning(
+            f"{cache.path}: {then['id']} was made with other {differing} than those given. The cache's own are drawn, "
+            "with numbers for names. If you have edited yours, run `egocache extract` again to see the change"
+        )
+    return not differing
