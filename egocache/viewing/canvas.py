@@ -15,7 +15,8 @@ INK, FAINT, BLACK = (234, 237, 242), (146, 155, 170), (0, 0, 0)
 WINDOW, RECENT, AHEAD = (104, 148, 232), (168, 200, 255), (188, 160, 240)
 INVALID, CAUTION = (232, 84, 84), (255, 214, 140)
 WEARER, OTHERS, TRACK = (245, 166, 35), (86, 180, 233), (255, 255, 255)
-SPEAKERS = (OTHERS, (46, 196, 146), (226, 135, 186), (232, 222, 88), (160, 140, 250), (240, 128, 96), (150, 200, 96))
+SPEAKERS = ((46, 196, 146), (226, 135, 186), (232, 222, 88), (160, 140, 250), (240, 128, 96), (150, 200, 96), OTHERS)
+FINER = 3  # text is drawn this much larger and then shrunk, which spaces its letters evenly
 MAX_TEXT = 300  # characters; more never fit on a line
 
 
@@ -34,12 +35,12 @@ def font(size: int, bold: bool = False) -> ImageFont.FreeTypeFont:
 @lru_cache(maxsize=1024)  # most words come again at the next cutoff
 def _lettering(text: str, size: int, bold: bool, room: float) -> Image.Image:
     """A mask of one line of text, cut short with an ellipsis where it is wider than the room."""
-    face, line = font(size, bold), "".join(each if each.isprintable() else " " for each in text[:MAX_TEXT])
-    while face.getlength(line) > room and len(line) > 1:
-        line = line[: min(len(line) - 2, int(len(line) * room / face.getlength(line)))] + "…"
-    mask = Image.new("L", (round(face.getlength(line)) + 1, 2 * size))
-    ImageDraw.Draw(mask).text((0, size), line, 255, face, "lm")
-    return mask
+    face, line = font(size * FINER, bold), "".join(each if each.isprintable() else " " for each in text[:MAX_TEXT])
+    while (length := face.getlength(line) / FINER) > room and len(line) > 1:
+        line = line[: min(len(line) - 2, int(len(line) * room / length))] + "…"
+    mask = Image.new("L", ((round(length) + 1) * FINER, 2 * size * FINER))
+    ImageDraw.Draw(mask).text((0, size * FINER), line, 255, face, "lm")
+    return mask.reduce(FINER)
 
 
 def width_of(text: str, size: int = 12, bold: bool = False) -> int:
@@ -77,7 +78,7 @@ class Canvas:
         room: float = WIDTH,
         align: float = 0,
     ) -> float:
-        """Write a line whose middle is at y, and return its right edge. `align` is 0.5 to centre it and 1 to end at x."""
+        """Write a line at height y, and return its right edge. `align` is 0.5 to centre it on x, or 1 to end there."""
         mask = _lettering(text, size, bold, room)
         left = round(x - align * mask.width)
         self.image.paste(colour, (left, round(y) - size), mask)

@@ -18,7 +18,7 @@ HEADING, LINE, FACT = 48, 18, 42  # heights in pixels
 SCREEN = 640, 360
 SIDE = MARGIN + SCREEN[0] + MARGIN  # where the column beside the frame starts
 FORECAST_HEIGHT = 186
-NOTE_LETTERS, NOTE_LINES = 135, 8
+MAX_LINES = 8  # of one caution
 
 
 def _seconds(steps: int) -> str:
@@ -30,11 +30,19 @@ def cautions(scene: Scene, note: str) -> list[str]:
     stored, said = scene.stored, []
     if scene.cache.synthetic:
         said.append("Synthetic data: the faces are drawn and the voices are generated.")
-    if labels_by := getattr(stored, "labels_by", None):
-        said.append(f"The speech labels are machine-made, by {labels_by}.")
-    if boxes_by := getattr(stored, "boxes_by", None):
-        said.append(f"The boxes are machine-made tracks that are not tied to speakers, by {boxes_by}.")
-    return said + textwrap.wrap(note, NOTE_LETTERS, max_lines=NOTE_LINES, placeholder=" …")
+    if stored.labels_by:
+        said.append(f"The speech labels are machine-made, by {stored.labels_by}.")
+    if stored.boxes_by:
+        said.append(f"The boxes are machine-made tracks that are not tied to speakers, by {stored.boxes_by}.")
+    return [line for text in (*said, note) for line in _wrap(text)]
+
+
+def _wrap(text: str) -> list[str]:
+    for letters in range(150, 30, -10):
+        lines = textwrap.wrap(text, letters, max_lines=MAX_LINES, placeholder=" …")
+        if all(width_of(line) < WIDTH - 2 * MARGIN - 20 for line in lines):
+            break
+    return lines
 
 
 class Painter:
@@ -69,9 +77,9 @@ class Painter:
         if self._scene.frame_size:
             self._frame(on, self._scene.latest_slot(cutoff))
         for number, (title, value) in enumerate(self._facts(cutoff)):
-            across, down = (SIDE, number) if self._scene.frame_size else (MARGIN, number)
-            if self._bottom - self._top == FACT:
-                across, down = MARGIN + number * 310, 0
+            across, down = SIDE if self._scene.frame_size else MARGIN, number
+            if not self._scene.frame_size and not self._predicts:
+                across, down = MARGIN + number * (SIDE - MARGIN) // 2, 0
             on.text(across, self._top + FACT * down + 7, title, FAINT, 11)
             on.text(across, self._top + FACT * down + 24, value, INK, 13, room=WIDTH - MARGIN - SIDE)
         if self._predicts:
@@ -129,14 +137,18 @@ class Painter:
         return facts
 
     def _key(self, on: Canvas) -> None:
-        top = self._bottom - 3 * 20
-        entries = ["speech, which is paler after t", "has a box in that frame", "invalid: no sound or no frame"]
-        on.fill((SIDE, top + 4, SIDE + 14, top + 16), look.OTHERS)
-        on.fill((SIDE + 14, top + 4, SIDE + 28, top + 16), look.mix(look.OTHERS, PANEL, 0.45))
-        on.fill((SIDE, top + 29, SIDE + 28, top + 31), look.OTHERS)
-        on.hatch((SIDE, top + 44, SIDE + 28, top + 56))
-        for number, words in enumerate(entries):
-            on.text(SIDE + 36, top + 10 + 20 * number, words, FAINT, 11)
+        top = self._bottom - 16
+        on.hatch((SIDE, top, SIDE + 28, top + 12))
+        on.text(SIDE + 36, top + 6, "invalid: no sound or no frame", FAINT, 11)
+        if self._people.lanes and self._people.tied and self._scene.stored.pooling == "boxes":
+            top -= 20
+            on.fill((SIDE, top + 5, SIDE + 28, top + 7), look.OTHERS)
+            on.text(SIDE + 36, top + 6, "has a box in that frame", FAINT, 11)
+        if self._people.lanes:
+            top -= 20
+            on.fill((SIDE, top, SIDE + 28, top + 12), look.mix(look.OTHERS, PANEL, 0.45))
+            on.fill((SIDE, top, SIDE + 14, top + 12), look.OTHERS)
+            on.text(SIDE + 36, top + 6, "speech, dimmed after t", FAINT, 11)
 
     def _forecast(self, on: Canvas, cutoff: int) -> None:
         """A bar for each horizon of each class, and the action."""

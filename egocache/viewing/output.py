@@ -78,9 +78,7 @@ def check_destination(path: Path) -> None:
     if path.suffix.lower() not in (".mp4", ".png"):
         raise EgocacheError(f"--out {path}: give a name that ends in .mp4 for a film, or in .png for a still")
     if os.path.lexists(path) and not _is_ours(path):
-        raise EgocacheError(
-            f"{path}: exists, and is not as `egocache view` wrote it. Move it away, or give another --out"
-        )
+        raise EgocacheError(f"{path}: exists, and is not as `egocache view` wrote it. Move it, or give another --out")
     folder = next(each for each in path.absolute().parents if os.path.lexists(each))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise EgocacheError(f"--out {path}: {folder} is not a folder that you can write in")

@@ -19,18 +19,18 @@ class Lane(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    person: int
+    person: int  # an untied track's number is never a speaker's
     name: str
     colour: Colour
     corners: tuple[float, ...]  # as fractions of the picture
 
 
 class People:
-    """Lanes go to the wearer and to those who speak in `steps`. A colour is the same all through a recording."""
+    """Each speaker has a lane and a colour. If they are too many, those go to the main speakers heard in `steps`."""
 
     def __init__(self, scene: Scene, steps: range) -> None:
         stored, self._names = scene.stored, scene.names
-        self._wearer, self.tied = stored.wearer, not getattr(stored, "boxes_by", None)
+        self._wearer, self.tied = stored.wearer, not stored.boxes_by
         spans, talk = defaultdict(list), Counter[int]()
         for said in stored.speech():
             start, stop = said.start_us / STEP_MICROSECONDS, said.end_us / STEP_MICROSECONDS
@@ -38,8 +38,8 @@ class People:
             if start < steps.stop and stop > steps.start:
                 spans[said.person].append((start, stop))
         ranked = [person for person, _ in talk.most_common() if person not in (self._wearer, UNKNOWN_PERSON)]
-        self._colours = {person: SPEAKERS[rank % len(SPEAKERS)] for rank, person in enumerate(ranked)}
         own = ranked if len(ranked) <= len(SPEAKERS) else [each for each in ranked if each in spans][: len(SPEAKERS)]
+        self._colours = dict(zip(own, SPEAKERS, strict=False))
         own = [*([] if self._wearer is None else [self._wearer]), *sorted(own)]
         self.lanes = [Lane(self._name(each), self._colour(each), spans.pop(each, []), each) for each in own]
         if spans:

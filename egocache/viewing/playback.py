@@ -44,7 +44,7 @@ class Playback:
 
 
 def _resize(picture: np.ndarray, size: tuple[int, int]) -> Image.Image:
-    """PyTorch's antialiased bicubic filter, which the extraction uses, is a port of this one."""
+    """The antialiased bicubic filter of the extraction, which has it from PyTorch. They differ only in rounding."""
     image = Image.fromarray(picture).resize(size[::-1], Image.Resampling.BICUBIC)
     image.thumbnail((LARGEST, LARGEST))  # a page of 4K frames would fill the memory, and none is drawn so large
     return image

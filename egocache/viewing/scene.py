@@ -11,9 +11,11 @@ from egocache.backbones import RELEASES, Architecture
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.datasets import DATASETS, Inputs, read_dataset
 from egocache.errors import EgocacheError, log
+from egocache.features.detected import detected_by, with_known_tracks
 from egocache.features.identity import is_custom
 from egocache.features.origin import find_origin
 from egocache.recordings import Recording
+from egocache.settings import DETECT
 from egocache.store.folders import open_folder
 from egocache.store.format import CACHE_FILE, Stream
 from egocache.store.metadata import Record, differences, read_record, well_formed, within
@@ -35,6 +37,7 @@ class Reach(NamedTuple):
 
     window: range  # the steps of `global`; empty without that stream
     recent: range  # the steps of the other streams; empty without them
+    sound: range  # the steps that any stream hears
     slots: list[int]  # in order
 
 
@@ -88,7 +91,8 @@ class Scene:
             recent = range(plan.recent_sound(cutoff).start, cutoff)
         if video and streams.keys() & {"visual", "people"}:
             slots |= {slot for slot in plan.recent_slots(cutoff) if slot >= 0}
-        return Reach(window, recent, sorted(slots))
+        sound = max(window, recent if "audio" in streams else range(0), key=len)
+        return Reach(window, recent, sound, sorted(slots))
 
     def latest_slot(self, cutoff: int) -> int:
         """The newest slot that the model has, or that any model could have. It is -1 before the first cutoff."""
@@ -135,8 +139,9 @@ def open_scene(cache: Cache, name: str, inputs: Inputs | None) -> Scene:
 def _find_input(cache: Cache, stored: CachedRecording, inputs: Inputs) -> Recording:
     if cache.streams:
         _, dataset = find_origin(inputs, cache)
-    else:
-        dataset = read_dataset(inputs, labels_only=True)
+    else:  # `find_origin` needs features
+        inputs = replace(inputs, boxes=DETECT, _tracks_in=cache.path) if detected_by([stored]) else inputs
+        dataset = with_known_tracks(read_dataset(inputs, labels_only=True), inputs)
     if stored.id in dataset.faults:
         raise EgocacheError(dataset.faults[stored.id])
     for recording in dataset.recordings:

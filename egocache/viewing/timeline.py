@@ -9,7 +9,7 @@ from PIL import Image
 from egocache import plan
 from egocache.viewing import canvas as look
 from egocache.viewing.canvas import FAINT, INK, MARGIN, PANEL, PAPER, WIDTH, Canvas, Colour, mix, width_of
-from egocache.viewing.people import Lane, People
+from egocache.viewing.people import Lane, People, Sighting
 from egocache.viewing.playback import Playback
 from egocache.viewing.scene import CLASSES, HORIZONS, Forecasts, Scene
 
@@ -46,7 +46,7 @@ class Timeline:
         rows = []
         if scene.frame_size:
             rows.append(Row("frames", FAINT, 30, self._frames))
-        if people.in_view and not people.tied:
+        if scene.frame_size and not people.tied:
             rows.append(Row("tracks in view", FAINT, 14, self._tracks))
         if scene.media:
             rows.append(Row("sound", FAINT, 56 if scene.has_sound else 20, self._sound))
@@ -88,10 +88,9 @@ class Timeline:
             left, right = self.x(steps.start), self.x(steps.stop)
             on.fill((left, self.top, right, self.bottom), colour, 0.14)
             on.fill((left, self.top - BANDS + 2, right, self.top - GAP), mix(colour, PAPER, 0.85))
-            if (self.x(reach.recent.start) if steps is reach.window and reach.recent else right) - left > width_of(
-                name, 10
-            ):
-                on.text(left + 2 + 3 * (steps is not reach.recent), self.top - 12, name, PAPER, 10)
+            covered = self.x(reach.recent.start) if steps is reach.window and reach.recent else right
+            if covered - left >= width_of(name, 10):
+                on.text((left + covered) / 2, self.top - 12, name, PAPER, 10, align=0.5)
         for step in ahead[1:]:
             on.fill((self.x(step), self.top, self.x(step) + 1, self.bottom), look.AHEAD, 0.14)
         for row, top in self.rows:
@@ -112,25 +111,31 @@ class Timeline:
     def _slots(self, cutoff: int) -> range:
         return range(plan.count_slots(self._page.start), plan.count_slots(cutoff))
 
+    def _span(self, slot: int, cutoff: int) -> tuple[int, int]:
+        return self.x(slot * SLOT_STEPS), self.x(min(cutoff, (slot + 1) * SLOT_STEPS))
+
+    def _boxed(self, cutoff: int) -> dict[int, list[Sighting]]:
+        """Who is in view in each slot so far. The boxes of an invalid slot are not used."""
+        valid = (slot for slot in self._slots(cutoff) if slot in self._playback.frames)
+        return {slot: self._people.in_view[slot] for slot in valid if slot in self._people.in_view}
+
     def _frames(self, on: Canvas, top: int, bottom: int, cutoff: int) -> None:
         """Each slot's frame starts at the slot's time, and is squeezed to fit."""
         used = self._scene.reach(cutoff).slots
         for slot in self._slots(cutoff):
-            left, right = self.x(slot * SLOT_STEPS), self.x((slot + 1) * SLOT_STEPS)
+            left, right = self._span(slot, cutoff)
             if (frame := self._playback.frames.get(slot)) is None:
                 on.hatch((left, top, right, bottom))
                 continue
             if slot not in self._thumbnails:
-                self._thumbnails[slot] = frame.resize((right - left - 1, bottom - top), Image.Resampling.BOX)
-            on.image.paste(self._thumbnails[slot], (left, top))
+                self._thumbnails[slot] = frame.resize((self.x((slot + 1) * SLOT_STEPS) - left - 1, bottom - top))
+            on.image.paste(self._thumbnails[slot].crop((0, 0, right - left - 1, bottom - top)), (left, top))
             if self._scene.seer and slot not in used:
                 on.fill((left, top, right, bottom), PAPER, 0.6)
 
     def _tracks(self, on: Canvas, top: int, bottom: int, cutoff: int) -> None:
-        for slot in self._slots(cutoff):
-            if count := len(self._people.in_view.get(slot, ())):
-                middle = self.x((slot + 0.5) * SLOT_STEPS)
-                on.text(middle, (top + bottom) / 2, str(count), look.TRACK, 10, align=0.5)
+        for slot, seen in self._boxed(cutoff).items():
+            on.text(self.x(slot * SLOT_STEPS) + 2, (top + bottom) / 2, str(len(seen)), look.TRACK, 10)
 
     def _sound(self, on: Canvas, top: int, bottom: int, cutoff: int) -> None:
         """The scale is fixed, so that nothing after t changes it. It is a cube root, so that quiet speech shows."""
@@ -143,10 +148,7 @@ class Timeline:
             if (samples := self._playback.sound.get(step)) is None:
                 on.hatch((left, top, right, bottom))
                 continue
-            heard = self._scene.hears and (
-                step in reach.window or (step in reach.recent and "audio" in self._scene.cache.streams)
-            )
-            colour = INK if heard or not self._scene.cache.streams else mix(FAINT, PANEL, 0.7)
+            colour = INK if step in reach.sound or not self._scene.hears else mix(FAINT, PANEL, 0.7)
             peaks = np.maximum.reduceat(np.abs(samples), np.arange(right - left) * len(samples) // (right - left))
             for x, height in enumerate((np.cbrt(peaks.clip(0, 1)) * half).astype(int).tolist(), left):
                 on.draw.line((x, middle - height, x, middle + height), colour)
@@ -159,9 +161,9 @@ class Timeline:
                     right = max(left + 1, self.x(stop))
                     on.fill((left, top + 3, right, bottom - 5), mix(lane.colour, PANEL, 0.45))
                     on.fill((left, top + 3, min(right, now), bottom - 5), lane.colour)
-            for slot in self._slots(cutoff) if self._people.tied else ():
-                if any(each.person == lane.person for each in self._people.in_view.get(slot, ())):
-                    left, right = self.x(slot * SLOT_STEPS), self.x((slot + 1) * SLOT_STEPS)
+            for slot, seen in self._boxed(cutoff).items():
+                if any(each.person == lane.person for each in seen):
+                    left, right = self._span(slot, cutoff)
                     on.fill((left, bottom - 2, right, bottom), lane.colour, 0.8)
 
         worn = lane.person is not None and lane.person == self._scene.stored.wearer
