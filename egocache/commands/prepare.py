@@ -42,7 +42,9 @@ def prepare(
     faces: Annotated[
         bool, option(FACES, "Find and track faces in each video that has no box file.", "--faces")
     ] = False,
-    face_model: Annotated[Path | None, option(FACES, "YuNet's ONNX file, in place of a download.")] = None,
+    face_model: Annotated[
+        Path | None, option(FACES, "YuNet's ONNX file, in place of a download. It implies --faces.")
+    ] = None,
     group_by: Annotated[
         str,
         option(
