@@ -88,3 +88,10 @@ def test_the_text_is_limited_in_a_manifest_and_checked_in_a_cache(column):
             content[column] = text
         with pytest.raises(EgocacheError, match=r"recording\.json: is damaged"):
             egocache.open_cache("cache")
+
+
+def test_a_released_cache_keeps_its_marks():
+    cache = egocache.open_cache(Path(__file__).parents[1] / "released/cache-format-2/machine-made")
+    talk = cache.recordings["talk"]
+    assert (talk.labels_by, talk.boxes_by, talk.wearer, cache.unfinished()) == ("a VAD", "a tracker", 1, ())
+    assert ([said.person for said in talk.speech()], talk.boxes()["person"].tolist()) == ([1, 2], [0])
