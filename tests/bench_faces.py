@@ -1,4 +1,4 @@
-"""The figures of docs/faces.md: `python tests/bench_faces.py DATA tracks|libraries|speed|opencv`.
+"""The figures of docs/faces.md: `python tests/bench_faces.py DATA tracks|sizes|libraries|speed|opencv`.
 
 DATA is the folder of test data. `libraries` also needs the package `trackers`, and `opencv` needs OpenCV.
 """
@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import av
 import numpy as np
-from face_scenes import HEIGHT, KINDS, RATE, WIDTH, follow, random_scene, reference_pictures, score
+from face_scenes import HEIGHT, KINDS, RATE, WIDTH, Scene, follow, path, random_scene, reference_pictures, score
 
 from egocache import FaceTracker
 from egocache.faces.detector import FILE, MAX_OVERLAP, MIN_SCORE, Detector
@@ -26,6 +26,13 @@ def tracks(data, model):
     for kind in KINDS:
         scenes = [random_scene(data, kind, seed) for seed in SEEDS]
         print(kind, dict(sum((score(each, follow(FaceTracker(model), each.frames())) for each in scenes), Counter())))
+
+
+def sizes(data, model):
+    for head in (12, 16, 22, 30, 44):
+        people = [(number, head, path((0, -150, 60 * number - 90), (5, 150, 60 * number - 90))) for number in range(4)]
+        counts = score(scene := Scene(data, 5, people), follow(FaceTracker(model), scene.frames()))
+        print(f"faces {0.68 * head:.0f} pixels wide: {counts['found']} of {counts['faces']}")
 
 
 def libraries(data, model):
@@ -58,15 +65,15 @@ def libraries(data, model):
 
 def speed(data, model, seconds=20):
     with TemporaryDirectory() as folder:
-        with av.open(path := f"{folder}/scene.mp4", "w") as file:
+        with av.open(clip := f"{folder}/scene.mp4", "w") as file:
             stream = file.add_stream(
                 "libx264", RATE, {"preset": "veryfast"}, width=1280, height=720, bit_rate=5_000_000
             )
             for picture, _ in random_scene(data, "all at once", 0, seconds).frames():
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(picture(), "rgb24")))
             file.mux(stream.encode())
-        duration, _, video = align(None, probe_video(Path(path)))
-        print(f"{Path(path).stat().st_size * 8e-6 / seconds:.1f} Mbit/s")
+        duration, _, video = align(None, probe_video(Path(clip)))
+        print(f"{Path(clip).stat().st_size * 8e-6 / seconds:.1f} Mbit/s")
         for _ in range(3):
             wall, cpu = time.perf_counter(), time.process_time()
             looks = list(
@@ -88,5 +95,5 @@ def opencv(data, model):
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (tracks, libraries, speed, opencv)}
+    jobs = {job.__name__: job for job in (tracks, sizes, libraries, speed, opencv)}
     jobs[sys.argv[2]](Path(sys.argv[1]), Path(sys.argv[1]) / "models" / FILE)
