@@ -1,4 +1,4 @@
-"""YuNet (Wu, Peng and Yu 2023), a small face detector, run in onnxruntime."""
+"""YuNet, the small face detector of ShiqiYu/libfacedetection.train, run in onnxruntime."""
 
 import hashlib
 import re

@@ -57,7 +57,7 @@ def write_boxes(path: str | Path, tracks: Iterable[tuple[float | Fraction, Boxes
     lines = ["time,person,x1,y1,x2,y2\n"]
     for time, boxes in tracks:
         # Rounded up, so that a box never reaches a slot before its frame does.
-        stamp = math.ceil(round(time * plan.MICROSECONDS, 3)) / plan.MICROSECONDS
+        stamp = math.ceil(round(float(time * plan.MICROSECONDS), 3)) / plan.MICROSECONDS
         lines += [f"{stamp:.6f},{id},{','.join(f'{edge:.12g}' for edge in box)}\n" for id, box in boxes.items()]
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
