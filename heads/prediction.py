@@ -64,7 +64,7 @@ def predict(
     video = (source := egocache.LiveSource(Path(media))).picture is not None
     if not video and (audio or boxes):
         raise EgocacheError(f"{media}: has no video for --audio or --boxes to go with")
-    note_channel(agent.run, egocache.LiveSource(Path(audio)) if audio else source, channel)
+    note_channel(agent.run, (egocache.LiveSource(Path(audio)) if audio else source).channels, channel)
     agent.note_missing(video, boxes is not None)
     files = {"video": media, "audio": audio, "boxes": boxes} if video else {"audio": media}
     with (

@@ -13,8 +13,9 @@ import numpy as np
 from egocache import plan
 from egocache.errors import EgocacheError
 from egocache.features.identity import settings_for
+from egocache.live.microphone import Microphone
 from egocache.live.rows import Corners, Cutoff, RowMaker
-from egocache.media.audio import MAX_AMPLITUDE, MAX_LATENESS, Jitter, as_float
+from egocache.media.audio import MAX_LATENESS, Jitter
 from egocache.media.probe import MAX_RATE, MAX_SIDE, MIN_RATE
 from egocache.media.resample import CausalResampler
 from egocache.settings import EncoderChoice, Execution
@@ -24,6 +25,7 @@ GAP = Fraction(1)  # seconds without sound that start a new recording
 MAX_WAITING_BYTES, MAX_WAITING_BOXES = 2e9, 100_000
 Time = float | Fraction
 Frame = np.ndarray | Callable[[], np.ndarray]
+Sound = np.ndarray | bytes | bytearray | memoryview
 
 
 def _exact(time: Time) -> Fraction:
@@ -40,6 +42,9 @@ class LiveFeatures:
         streams: Mapping[str, Stream],
         *,
         rate: int = plan.SAMPLE_RATE,
+        channels: int | None = None,
+        channel: int | None = None,
+        pcm: str = "int16",
         picture: tuple[int, int] | None = None,
         boxes: bool = False,
         weights: str | Path | None = None,
@@ -48,11 +53,15 @@ class LiveFeatures:
         visual_encoder: EncoderChoice = None,
         execution: Execution | None = None,
     ) -> None:
-        """`picture` is the frames' height and width. Without `boxes`, people are pooled from whole frames."""
+        """`picture` is the frames' height and width. Without `boxes`, people are pooled from whole frames.
+
+        Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1.
+        """
         if not MIN_RATE <= rate <= MAX_RATE or rate % 1:
             raise EgocacheError(f"a rate of {rate} Hz: give a whole number from {MIN_RATE} to {MAX_RATE}")
         if picture is not None and (len(picture) != 2 or not all(1 <= side <= MAX_SIDE for side in picture)):
             raise EgocacheError(f"a picture of {picture}: give a height and a width, up to {MAX_SIDE}")
+        self._microphone = Microphone(channels, channel, pcm)
         self._rate, self._picture, self._boxed = int(rate), picture and (picture[0], picture[1]), boxes
         parts = settings_for(
             streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
@@ -62,8 +71,14 @@ class LiveFeatures:
         self._boxes: deque[tuple[Fraction, Mapping[Hashable, Corners]]] = deque()
         self._restart(Fraction(0))
 
+    @property
+    def channels(self) -> int:
+        """How many channels the sound has, as far as is known."""
+        return self._microphone.channels or 1
+
     def reset(self, time: Time = 0) -> None:
         """Start a new recording, whose zero is at this time."""
+        self._microphone.reset()
         self._frames.clear()
         self._boxes.clear()
         self._restart(_exact(time))
@@ -96,20 +111,19 @@ class LiveFeatures:
             raise EgocacheError("a box is four finite numbers: x1, y1, x2 and y2")
         _queue(self._boxes, (_exact(time), {person: box.tolist() for person, box in edges.items()}), MAX_WAITING_BOXES)
 
-    def add_sound(self, samples: np.ndarray, time: Time | None = None, *, skip: bool = False) -> list[Cutoff]:
-        """Add mono samples, which start at `time` or else follow the last. Returns the cutoffs that they complete.
+    def add_sound(self, samples: Sound, time: Time | None = None, *, skip: bool = False) -> list[Cutoff]:
+        """Add sound, which starts at `time` or else follows the last. Returns the cutoffs that it completes.
 
+        It is PCM bytes, cut anywhere, or an array of [samples] or [samples, channels].
         With `skip`, the language model runs only at block boundaries, and the other cutoffs may come out later.
         """
-        if (samples := np.asarray(samples)).ndim != 1 or samples.dtype.str[1:] not in ("f4", "f8", "i2", "i4", "u1"):
-            raise EgocacheError(f"the sound is {samples.dtype} {samples.shape}; give one channel of floats or of int16")
-        if not (np.abs(samples := as_float(samples, samples.dtype)) < MAX_AMPLITUDE).all():
-            raise EgocacheError("the sound has samples that are NaN, infinite or absurdly large")
-        gap = 0 if time is None else math.ceil(self._samples_until(time))
+        start = None if time is None else _exact(time)
+        begun, mixed = self._microphone.begun, self._microphone(samples)
+        gap = 0 if start is None else math.ceil(self._samples_until(start) - begun)
         # A Fraction is a file's own exact stamp. A float comes from a clock that jitters both ways.
         tick = 1 if isinstance(time, Fraction) else MAX_LATENESS * self._rate
         correction = Jitter.of(self._rate, tick).correction(gap)
-        silence, sound = np.zeros(max(0, correction), np.float32), samples[max(0, -correction) :]
+        silence, sound = np.zeros(max(0, correction), np.float32), mixed[max(0, -correction) :]
         return self._write(silence, False, skip) + self._write(sound, True, skip)
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Cutoff]:

@@ -16,6 +16,7 @@ import numpy as np
 from egocache import plan
 from egocache.errors import EgocacheError, log
 from egocache.live.clock import GAP
+from egocache.live.microphone import DecodedSound
 from egocache.media.audio import Jitter, decode_packet, mono
 from egocache.media.display import Display, look_of, shown_size
 from egocache.media.prefetch import Background
@@ -183,7 +184,7 @@ class LiveSource:
         self, frame: av.AudioFrame, time: Fraction | None, position: int | None, end: float | Fraction
     ) -> MediaPiece:
         """The frame's samples, placed by their timestamp as an extraction would place them."""
-        samples = mono(frame, self._name, self.rate, self._channel)
+        samples = mono(frame, self._name, self.rate, self._channel).view(DecodedSound)
         stamp = (position or 0) if time is None else math.ceil(time * self.rate)
         if position is None or position - stamp > GAP * self.rate:  # the clock starts, or starts again
             position = stamp

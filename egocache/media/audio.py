@@ -137,7 +137,7 @@ def _place(source: AudioSource, channel: int | None) -> Iterator[tuple[int, np.n
     losses, last = SoundLosses(source, channel), []
     for begin, late, frame in _runs(source, position, losses):
         planes = _channels(frame, source.path, source.rate, channel)
-        mixed = _mix(planes, source.path)
+        mixed = mix(planes, source.path)
         losses.hear(as_float(planes, planes.dtype), mixed)
         position, piece = begin + len(mixed) - late, (begin, mixed[late:][: max(0, end - begin)])
         if source.cut:
@@ -210,7 +210,7 @@ def _runs(source: AudioSource, position: int, losses: SoundLosses) -> Iterator[t
 
 
 def mono(frame: av.AudioFrame, where: object, rate: int, channel: int | None) -> np.ndarray:
-    return _mix(_channels(frame, where, rate, channel), where)
+    return mix(_channels(frame, where, rate, channel), where)
 
 
 def _channels(frame: av.AudioFrame, where: object, rate: int, channel: int | None) -> np.ndarray:
@@ -223,7 +223,8 @@ def _channels(frame: av.AudioFrame, where: object, rate: int, channel: int | Non
     return planes[channel - 1 : channel] if channel else planes
 
 
-def _mix(planes: np.ndarray, where: object) -> np.ndarray:
+def mix(planes: np.ndarray, where: object) -> np.ndarray:
+    """The mean of [channels, samples] as floats. Files, streams and live callers all mix by this rule."""
     samples = as_float(planes[0] if len(planes) == 1 else planes.mean(axis=0, dtype=np.float32), planes.dtype)
     if planes.dtype.kind == "f" and not (np.abs(samples) < MAX_AMPLITUDE).all():
         raise MediaError(f"{where}: has samples that are NaN, infinite or absurdly large")

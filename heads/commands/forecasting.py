@@ -104,9 +104,10 @@ def live(
         opened = egocache.LiveSource(source, format=format, options=options, channel=channel)
     finally:
         signal.signal(signal.SIGINT, before)
-    note_channel(fitted, opened, channel)
+    note_channel(fitted, opened.channels, channel)
     arrivals, decided = Arrivals(opened, speed), False
-    session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture)
+    # The source has already chosen the channel.
+    session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture, channel=None)
     log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
     marks = {name: True for name in MARKS if getattr(fitted, name)}
     write = json.dumps if as_json or not sys.stdout.isatty() else _labelled

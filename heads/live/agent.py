@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from egocache import EgocacheError, LiveSource, Stream, load_code, names_code
+from egocache import EgocacheError, Stream, load_code, names_code
 from egocache.constants import LOCAL_WEIGHTS
 from heads.fusions import split_added
 from heads.live.controller import Controller
@@ -78,9 +78,9 @@ def _share_out(option: str, given: Sequence[Any], sets: Sequence[StreamSet]) -> 
         taker.options[option] = encoder
 
 
-def note_channel(run: Run, source: LiveSource, channel: int | None) -> None:
+def note_channel(run: Run, channels: int, channel: int | None) -> None:
     """Warn if the run was trained on one channel. That is not made the default, since devices number them freely."""
     trained = {own.get("channel") for own in record_of(run).get("stream_settings", {}).values()} - {None}
-    if trained and channel is None and source.channels > 1:
-        mean = f"the mean of {source.channels} channels"
+    if trained and channel is None and channels > 1:
+        mean = f"the mean of {channels} channels"
         log.warning(f"{run.path} was trained on channel {trained.pop()}, and now gets {mean}; see --channel")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from egocache import Cutoff, choose_device
 from egocache.constants import SAMPLE_RATE
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
-from heads.live.agent import Agent
+from heads.live.agent import Agent, note_channel
 from heads.live.history import RecentCutoffs, latest_batch
 from heads.models.recurrent import Carried
 from heads.runs.folder import Run
@@ -39,6 +40,9 @@ class Live:
         run: Run | str | Path,
         *,
         rate: int = SAMPLE_RATE,
+        channels: int | None = None,
+        channel: int | None = None,
+        pcm: str = "int16",
         picture: tuple[int, int] | None = None,
         boxes: bool = False,
         seed: int | None = None,
@@ -52,6 +56,7 @@ class Live:
     ) -> None:
         """`picture` is the frames' height and width; leave it out for sound alone.
 
+        Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1.
         `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
         """
         self._agent = agent = Agent(run, fusion, seed, recall)
@@ -59,10 +64,12 @@ class Live:
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
         self._device, self._settings = choose_device(device), replace(agent.run.settings, asd_weight=0)  # no labels
         self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
-        self._carried = Carried()
+        self._carried, self._channel, self._channels = Carried(), channel, 1
         self._recent = {suffix: RecentCutoffs(self._settings, agent.shapes, bool(suffix)) for suffix in sets}
+        media: dict[str, Any] = {"rate": rate, "channels": channels, "channel": channel, "pcm": pcm}
+        media |= {"picture": picture, "boxes": boxes}
         self._features = [
-            egocache.LiveFeatures(streams, rate=rate, picture=picture, boxes=boxes, execution=execution, **options)
+            egocache.LiveFeatures(streams, execution=execution, **media, **options)
             for streams, options in sets.values()
         ]
 
@@ -77,9 +84,18 @@ class Live:
         for features in self._features:
             features.add_boxes(boxes, time)
 
-    def add_sound(self, samples: np.ndarray, time: Time | None = None, *, skip: bool = False) -> list[Decision]:
-        """Add mono samples from `time`, or after the last ones. With `skip`, decide only at block boundaries."""
-        return self._decide([features.add_sound(samples, time, skip=skip) for features in self._features])
+    def add_sound(
+        self, samples: np.ndarray | bytes | bytearray | memoryview, time: Time | None = None, *, skip: bool = False
+    ) -> list[Decision]:
+        """Add PCM bytes, cut anywhere, or an array of [samples] or [samples, channels].
+
+        The sound starts at `time`, or else follows the last. With `skip`, decide only at block boundaries.
+        """
+        cutoffs = [features.add_sound(samples, time, skip=skip) for features in self._features]
+        if (channels := self._features[0].channels) != self._channels:  # only the first array may tell
+            self._channels = channels
+            note_channel(self._agent.run, channels, self._channel)
+        return self._decide(cutoffs)
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Decision]:
         """Move the clock on where there is no sound."""

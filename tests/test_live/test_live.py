@@ -304,7 +304,7 @@ def test_bad_input_to_the_class(sva):
     live = heads.Live(sva, picture=PICTURE)
     for call, message in [
         (lambda: live.add_sound(np.full(9, np.nan)), "NaN"),
-        (lambda: live.add_sound(np.zeros((9, 2))), "one channel"),
+        (lambda: live.add_sound(np.zeros((9, 2, 2))), "give PCM bytes, or an array"),
         (lambda: live.add_sound(SOUND[:9], np.inf), "not a time"),
         (lambda: live.add_frame(np.zeros((9, 9, 3), np.uint8), 0), r"not uint8 \(36, 64, 3\)"),
         (lambda: live.add_boxes({1: (0, 0, 1, 1)}, 0), "boxes=True"),
