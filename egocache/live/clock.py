@@ -6,16 +6,20 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from fractions import Fraction
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from egocache import plan
 from egocache.errors import EgocacheError
+from egocache.faces.tracker import FaceTracker
 from egocache.features.identity import settings_for
 from egocache.live.microphone import Microphone
 from egocache.live.rows import Corners, Cutoff, RowMaker
 from egocache.media.audio import MAX_LATENESS, Jitter
+from egocache.media.display import easycom_banner
 from egocache.media.probe import MAX_RATE, MAX_SIDE, MIN_RATE
 from egocache.media.resample import CausalResampler
 from egocache.settings import EncoderChoice, Execution
@@ -25,6 +29,7 @@ GAP = Fraction(1)  # seconds without sound that start a new recording
 MAX_WAITING_BYTES, MAX_WAITING_BOXES = 2e9, 100_000
 Time = float | Fraction
 Frame = np.ndarray | Callable[[], np.ndarray]
+TimedFrame = tuple[Fraction, Callable[[], np.ndarray]]  # the function gives it without any banner
 Sound = np.ndarray | bytes | bytearray | memoryview
 
 
@@ -46,29 +51,42 @@ class LiveFeatures:
         channel: int | None = None,
         pcm: str = "int16",
         picture: tuple[int, int] | None = None,
+        cut_banner: bool = False,
         boxes: bool = False,
+        faces: bool = False,
+        face_model: str | Path | None = None,
         weights: str | Path | None = None,
         adapter: str | Path | None = None,
         audio_encoder: EncoderChoice = None,
         visual_encoder: EncoderChoice = None,
         execution: Execution | None = None,
     ) -> None:
-        """`picture` is the frames' height and width. Without `boxes`, people are pooled from whole frames.
+        """`picture` is the frames' height and width. `cut_banner` cuts EasyCom's banner from them.
 
+        People are pooled under the `boxes` that you add, or under the `faces` that are tracked, or from whole frames.
         Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1.
         """
         if not MIN_RATE <= rate <= MAX_RATE or rate % 1:
             raise EgocacheError(f"a rate of {rate} Hz: give a whole number from {MIN_RATE} to {MAX_RATE}")
         if picture is not None and (len(picture) != 2 or not all(1 <= side <= MAX_SIDE for side in picture)):
             raise EgocacheError(f"a picture of {picture}: give a height and a width, up to {MAX_SIDE}")
+        if (faces or cut_banner) and picture is None:
+            raise EgocacheError("`faces` and `cut_banner` need frames, so give `picture=(height, width)`")
+        if faces and boxes:
+            raise EgocacheError("give either `boxes=True` to add boxes of your own, or `faces=True` to have them found")
         self._microphone = Microphone(channels, channel, pcm)
         self._rate, self._picture, self._boxed = int(rate), picture and (picture[0], picture[1]), boxes
+        self._banner = easycom_banner(*picture) if picture and cut_banner else 0
+        self._tracker = FaceTracker(face_model) if faces and "people" in streams else None
         parts = settings_for(
             streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
         )
-        self._rows = RowMaker(streams, parts, self._picture, execution or Execution())
-        self._frames: deque[tuple[Fraction, Frame]] = deque()
-        self._boxes: deque[tuple[Fraction, Mapping[Hashable, Corners]]] = deque()
+        self._rows = RowMaker(
+            streams, parts, picture and (picture[0], picture[1] - self._banner), execution or Execution()
+        )
+        self._frames: deque[TimedFrame] = deque()
+        self._untracked: deque[TimedFrame] = deque()
+        self._boxes: deque[tuple[Fraction, Mapping[Any, Corners]]] = deque()
         self._restart(Fraction(0))
 
     @property
@@ -79,8 +97,8 @@ class LiveFeatures:
     def reset(self, time: Time = 0) -> None:
         """Start a new recording, whose zero is at this time."""
         self._microphone.reset()
-        self._frames.clear()
-        self._boxes.clear()
+        for waiting in (self._frames, self._untracked, self._boxes):
+            waiting.clear()
         self._restart(_exact(time))
 
     def _restart(self, zero: Fraction) -> None:
@@ -89,8 +107,11 @@ class LiveFeatures:
         # The resampler takes whole samples in and out. At a rate such as 44,056 Hz that is a second, and not a step.
         self._span_steps = plan.STEPS_PER_SECOND // math.gcd(self._rate, plan.STEPS_PER_SECOND)
         self._span, self._real = np.zeros(self._samples_before(self._span_steps), np.float32), False
-        self._latest: tuple[Fraction, Frame] | None = None
+        self._latest: TimedFrame | None = None
         self._rows.restart(zero)
+        if self._tracker:
+            self._tracker.reset()
+            self._boxes.clear()
 
     def add_frame(self, picture: Frame, time: Time) -> None:
         """Add a frame as upright RGB bytes [height, width, 3], or as a function that gives them when needed."""
@@ -100,16 +121,19 @@ class LiveFeatures:
             picture = np.array(picture)
             if picture.dtype != np.uint8 or picture.shape != (*self._picture, 3):
                 raise EgocacheError(f"a frame is {picture.dtype} {picture.shape}, and not uint8 {(*self._picture, 3)}")
-        _queue(self._frames, (_exact(time), picture), MAX_WAITING_BYTES / (3 * math.prod(self._picture)))
+        frame = _exact(time), cache(lambda: (picture() if callable(picture) else picture)[:, self._banner :])
+        for waiting in [self._frames, self._untracked] if self._tracker else [self._frames]:
+            _queue(waiting, frame, MAX_WAITING_BYTES / (3 * math.prod(self._picture)))
 
     def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
-        """Add each visible person's box at this time, as x1, y1, x2 and y2 in the picture's pixels."""
+        """Add each visible person's box at this time, as x1, y1, x2 and y2 in the pixels of the frames as given."""
         if not self._boxed or self._picture is None:
             raise EgocacheError("to take boxes, give `boxes=True` and `picture` at the start")
-        edges = {person: np.array(box, np.float32) for person, box in boxes.items()}
-        if not all(box.shape == (4,) and np.isfinite(box).all() for box in edges.values()):
+        edges = {person: np.array(box, float) for person, box in boxes.items()}
+        if not all(box.shape == (4,) and np.isfinite(box.astype(np.float32)).all() for box in edges.values()):
             raise EgocacheError("a box is four finite numbers: x1, y1, x2 and y2")
-        _queue(self._boxes, (_exact(time), {person: box.tolist() for person, box in edges.items()}), MAX_WAITING_BOXES)
+        shifted = {person: (box - (self._banner, 0) * 2).astype(np.float32).tolist() for person, box in edges.items()}
+        _queue(self._boxes, (_exact(time), shifted), MAX_WAITING_BOXES)
 
     def add_sound(self, samples: Sound, time: Time | None = None, *, skip: bool = False) -> list[Cutoff]:
         """Add sound, which starts at `time` or else follows the last. Returns the cutoffs that it completes.
@@ -153,6 +177,7 @@ class LiveFeatures:
             part, samples = samples[:room], samples[room:]
             self._span[at : at + len(part)] = part
             self._position, self._real = self._position + len(part), self._real or real
+            self._track_faces()
             if len(part) == room:
                 if (slot := plan.new_slot(cutoff)) is not None:
                     self._rows.show(slot, self._frame_at(slot), self._boxes_at(slot))
@@ -165,12 +190,19 @@ class LiveFeatures:
         resample = copy.copy(self._resample) if cutoff % self._span_steps else self._resample
         return resample(self._span).reshape(self._span_steps, -1)[(cutoff - 1) % self._span_steps]
 
+    def _track_faces(self) -> None:
+        """A frame is tracked once the sound has passed it, since only then is it known which recording it is of."""
+        while self._tracker and self._untracked and (self._untracked[0][0] - self._zero) * self._rate < self._position:
+            time, picture = self._untracked.popleft()
+            if time >= self._zero and (boxes := self._tracker.add_frame(picture, time - self._zero)):
+                self._boxes.append((time, boxes))
+
     def _frame_at(self, slot: int) -> np.ndarray | None:
         while self._frames and plan.first_slot_showing(self._frames[0][0] - self._zero) <= slot:
             self._latest = self._frames.popleft()
         if self._latest is None or (time := self._latest[0] - self._zero) < 0 or not plan.is_fresh(time, slot):
             return None
-        return picture() if callable(picture := self._latest[1]) else picture
+        return self._latest[1]()
 
     def _boxes_at(self, slot: int) -> dict[Hashable, Corners] | None:
         shown = dict[Hashable, Corners]()
@@ -182,7 +214,7 @@ class LiveFeatures:
             self._boxes.popleft()
             if used_by == slot and fresh and time >= self._zero:
                 shown.update(boxes)
-        return shown if self._boxed else None
+        return shown if self._boxed or self._tracker else None
 
 
 def _queue(waiting: deque, item: tuple[Fraction, object], limit: float) -> None:

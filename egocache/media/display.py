@@ -44,6 +44,11 @@ def shown_size(frame: av.VideoFrame, look: Look) -> tuple[int, int]:
     return size[::-1] if look.turns % 2 else size
 
 
+def easycom_banner(height: int, width: int) -> int:
+    """EasyCom's picture is 16:9. The columns to its left are a banner of the participants' photos and ids."""
+    return max(0, width - height * 16 // 9)
+
+
 def _stretched_width(frame: av.VideoFrame, look: Look) -> int:
     return max(1, round(frame.width * look.stretch))
 
