@@ -40,14 +40,16 @@ from egocache.recordings import (
     align,
     anonymise,
     check_cutoffs,
+    with_tracks,
 )
+from egocache.settings import DETECT
 from egocache.store.metadata import MAX_NAME
 from egocache.wording import FOLDERS, explain_path, is_media
 
 MEDIA = ("video", "audio")
 COLUMNS = (
     *("id", *MEDIA, "length", "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
-    *("label_unit", "box_time_unit", "box_unit"),
+    *("label_unit", "box_time_unit", "box_unit", "labels_by", "boxes_by"),
 )
 FILE_OR_LENGTH = re.compile(f"{FILE_NAME.pattern}|{NUMBER.pattern}", re.IGNORECASE)
 MAX_ID_LENGTH = 200
@@ -57,13 +59,21 @@ LIST_SEPARATORS = "|\n;,"  # the first that a cell holds is the one
 SAME_START = Fraction(1, 10)  # an encoder's delay is less
 
 
-def read_manifest(path: Path, channel: int | None, labels_only: bool = False) -> Dataset:
+def read_manifest(path: Path, channel: int | None, labels_only: bool = False, boxes: str | None = None) -> Dataset:
     if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
         raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
-    return read_rows(path, read_table(path, [(*MEDIA, "length")], FILE_OR_LENGTH), path.parent, channel, labels_only)
+    rows = read_table(path, [(*MEDIA, "length")], FILE_OR_LENGTH)
+    return read_rows(path, rows, path.parent, channel, labels_only, boxes)
 
 
-def read_rows(path: Path | str, listed: Iterable[Row], folder: Path, channel: int | None, labels_only: bool) -> Dataset:
+def read_rows(
+    path: Path | str,
+    listed: Iterable[Row],
+    folder: Path,
+    channel: int | None,
+    labels_only: bool,
+    boxes: str | None = None,
+) -> Dataset:
     """The recordings in a manifest's rows, whose files are relative to `folder`. `path` names them in messages."""
     rows = list(itertools.islice(listed, MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
@@ -73,7 +83,13 @@ def read_rows(path: Path | str, listed: Iterable[Row], folder: Path, channel: in
     for column in sorted({column for row in rows for column in row.cells} - {*COLUMNS, ""}):
         close = difflib.get_close_matches(column, COLUMNS, 1)
         log.warning(f"{path}: column {column!r} is not used" + (f"; did you mean {close[0]!r}?" if close else ""))
-    dataset = Dataset("manifest", None, channel=channel)
+    if boxes == DETECT and any(row.get("boxes") or "boxes" in row.tables for row in rows):
+        log.warning(f"{path}: its boxes are not read, since --boxes {DETECT} takes their place")
+        for row in rows:
+            row.cells.pop("boxes", None)
+            row.tables.pop("boxes", None)
+            row.lists.pop("boxes", None)
+    dataset = Dataset("manifest", None, channel=channel, boxes=boxes)
     seen, label_files = dict[str, Row](), LabelFiles()
     worn = any(row.get("wearer") for row in rows)  # then an empty cell is more likely a slip than a choice
     for row in rows:
@@ -163,6 +179,7 @@ def _read_row(
     if len(group) > MAX_NAME:
         raise EgocacheError(f"{row.where}: its group has {len(group):,} characters; the limit is {MAX_NAME:,}")
     channel, track = _counted_from_one(row, "channel") or channel, _counted_from_one(row, "track")
+    labels_by, boxes_by = _maker(row, "labels_by"), _maker(row, "boxes_by")
     first, wearer = _first_media(row, folder), as_person(row.get("wearer"))
     names = [name, *(path.stem for path in first), *(path.name for path in first)]
     # These are read before the media, so that a mistake in them stops the run even where the media is bad.
@@ -182,9 +199,18 @@ def _read_row(
     media = Recording(name, split, group, *timeline, channel, Annotations())
     speech = place_speech(row, said, names, media) if said else None
     boxes = place_boxes(row, sighted, names, media) if sighted else None
-    annotations = anonymise(speech, wearer or None, boxes, sighted.path if sighted else folder)
+    where = sighted.path if sighted else folder
+    annotations = anonymise(speech, wearer or None, None if boxes_by else boxes, where)
     _note_twins(row, annotations.names)
-    return replace(media, annotations=annotations)
+    if sighted and boxes_by:
+        annotations = with_tracks(annotations, anonymise(None, None, boxes, where), boxes_by)
+    return replace(media, annotations=replace(annotations, labels_by=labels_by if said else None))
+
+
+def _maker(row: Row, column: str) -> str | None:
+    if len(text := as_printable(row.get(column))) > MAX_NAME:
+        raise EgocacheError(f"{row.where}: its {column} has {len(text):,} characters; the limit is {MAX_NAME:,}")
+    return text or None
 
 
 def _stated_length(row: Row) -> Fraction:
