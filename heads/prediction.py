@@ -1,11 +1,14 @@
-"""`predict`: run a head on one unlabelled file, and write a table and a picture of its forecasts."""
+"""`predict`: run a head on one unlabelled file, and write a table, a picture and a film of its forecasts."""
 
 import csv
+import re
 import tempfile
 import textwrap
+import unicodedata
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +32,7 @@ from heads.runs.outputs import Reservation
 from heads.runs.weights import require_same_streams
 from heads.settings import Execution, for_the_backbone, with_device
 from heads.training.inference import forecast
+from heads.wording import log
 
 COLUMNS = ["time", "action", *(f"{name}_{k / STEPS_PER_SECOND}" for k in range(1, HORIZONS + 1) for name in CLASSES)]
 
@@ -40,7 +44,13 @@ def predict(
     *,
     audio: str | Path | None = None,
     boxes: str | Path | None = None,
+    faces: bool = False,
+    face_model: str | Path | None = None,
+    cut_banner: bool = False,
     channel: int | None = None,
+    video: str | Path | None = None,
+    start: float | None = None,
+    stop: float | None = None,
     seed: int | None = None,
     recall: int = DEFAULT_RECALL,
     weights: str | Path | None = None,
@@ -52,6 +62,8 @@ def predict(
 ) -> list[Decision]:
     """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it.
 
+    With `video`, a film of the forecasts from `start` to `stop` is written there. `faces` finds and tracks the people,
+    in place of `boxes`, and `cut_banner` cuts EasyCom's banner from the picture.
     `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
     """
     agent, execution = Agent(run, fusion, seed, recall), with_device(execution)
@@ -59,76 +71,99 @@ def predict(
     for path in filter(None, (media, audio, boxes)):
         if not Path(path).is_file():
             raise EgocacheError(f"{path}: is not a file to forecast from. {egocache.explain_path(path)}")
-    if out is not None and Path(out).suffix.lower() != ".csv":
-        raise EgocacheError(f"--out {out}: give a name that ends in .csv")
-    video = (source := egocache.LiveSource(Path(media))).picture is not None
-    if not video and (audio or boxes):
+    for flag, path, suffix in (("--out", out, ".csv"), ("--video", video, ".mp4")):
+        if path is not None and Path(path).suffix.lower() != suffix:
+            raise EgocacheError(f"{flag} {path}: give a name that ends in {suffix}")
+    if video is None and (start, stop) != (None, None):
+        raise EgocacheError("--start and --stop choose the part that the film shows, so give --video FILE.mp4")
+    if (source := egocache.LiveSource(Path(media))).picture is None and (audio or boxes):
         raise EgocacheError(f"{media}: has no video for --audio or --boxes to go with")
     note_channel(agent.run, (egocache.LiveSource(Path(audio)) if audio else source).channels, channel)
-    agent.note_missing(video, boxes is not None)
-    files = {"video": media, "audio": audio, "boxes": boxes} if video else {"audio": media}
-    with (
-        nullcontext() if out is None else outputs.reserve(Path(out)) as reservation,
-        tempfile.TemporaryDirectory(prefix="heads-predict-") as scratch,
-    ):
-        if reservation:
-            outputs.require_ours(_files_of_forecast(reservation.output).values(), _files_as_written(reservation.output))
-        inputs = egocache.Inputs(recordings=[{"id": "media", **files}], channel=channel)
-        forecasts = _extract_and_forecast(agent, sets, inputs, Path(scratch), execution)
-        decisions = [
-            Decision(number / STEPS_PER_SECOND, scores, agent.controller.act(number, float(scores[0, WEARER])))
-            for number, scores in enumerate(forecasts, 1)
-        ]
-        if reservation:
-            _write(reservation, agent, Path(media).name, decisions)
+    agent.check_vision(source.picture, cut_banner, boxes is not None, faces, face_model)
+    files = {"video": media, "audio": audio, "boxes": boxes} if source.picture else {"audio": media}
+    row = {"id": (name := _recording_id(Path(media))), **files, **({"banner": "easycom"} if cut_banner else {})}
+    inputs = egocache.Inputs(
+        recordings=[row], channel=channel, boxes="detect" if faces else None, face_model=face_model
+    )
+    with ExitStack() as stack:
+        table = stack.enter_context(outputs.reserve(Path(out))) if out else None
+        film = stack.enter_context(outputs.reserve(Path(video))) if video else None
+        cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="heads-predict-")), "cache")
+        for each in filter(None, (table, film)):
+            outputs.require_ours(_files_of_forecast(each.output).values(), _files_as_written(each.output))
+        if film:
+            draw = partial(egocache.view, cache, name, inputs, film.draft, start=start, stop=stop)
+            draw(dry_run=True)
+        forecasts = _extract_and_forecast(agent, sets, inputs, name, cache, execution)
+        actions = [agent.controller.act(number, float(q)) for number, q in enumerate(forecasts[:, 0, WEARER], 1)]
+        decisions = [Decision((row + 1) / STEPS_PER_SECOND, forecasts[row], act) for row, act in enumerate(actions)]
+        if table:
+            _write_table(table.draft, decisions, " ".join(agent.caveats))
+            with styled():
+                _timeline(agent, Path(media).name, decisions).savefig(table.draft.with_suffix(".png"), dpi=150)
+            _commit(table)
+        if film:
+            shown = draw(
+                forecasts=forecasts, actions=actions, note=" ".join(agent.caveats), progress=execution.progress
+            )
+            _commit(film)
+            if shown.stop - shown.start < shown.length:
+                log.info(
+                    f"the film shows {shown.start:g} to {shown.stop:g} s of {shown.length:g} s; see --start and --stop"
+                )
     return decisions
 
 
+def _recording_id(media: Path) -> str:
+    """The film's heading. Not every file's name could be an id."""
+    return re.sub(r"[^\w-]+", "_", unicodedata.normalize("NFKC", media.stem))[:50]
+
+
 def _extract_and_forecast(
-    agent: Agent, sets: Mapping[str, StreamSet], inputs: egocache.Inputs, scratch: Path, execution: Execution
+    agent: Agent, sets: Mapping[str, StreamSet], inputs: egocache.Inputs, name: str, scratch: Path, execution: Execution
 ) -> np.ndarray:
+    """The main streams go to a cache at `scratch`, and those of each added set to one beside it."""
     settings, device = agent.run.settings, egocache.choose_device(execution.device)
     # These weights were already audited when the run's features were extracted.
     extracting, sources = for_the_backbone(replace(execution, audit=False)), dict[str, egocache.CachedRecording]()
     parts = {suffix: egocache.settings_for(streams, **options) for suffix, (streams, options) in sets.items()}
     for suffix in sets:
         for part in parts[suffix]:
-            if faults := egocache.extract(inputs, part, scratch / f"cache{suffix}", execution=extracting).faults:
-                raise EgocacheError(faults["media"])
-        cache = egocache.open_cache(scratch / f"cache{suffix}")
-        streams = {name + suffix: stream for name, stream in cache.streams.items()}
+            if faults := egocache.extract(inputs, part, f"{scratch}{suffix}", execution=extracting).faults:
+                raise EgocacheError(faults[name])
+        cache = egocache.open_cache(f"{scratch}{suffix}")
+        streams = {key + suffix: stream for key, stream in cache.streams.items()}
         require_same_streams(agent.run, streams, sets[suffix].options.get("weights") or "the model", quietly=True)
-        recording = cache.recordings["media"]
+        recording = cache.recordings[name]
         sources |= {array + suffix: recording for array in recording.arrays if array + suffix in settings.arrays}
-    joined = JoinedRecording("media", recording, np.zeros((recording.cutoffs, HORIZONS, len(CLASSES)), bool), sources)
+    joined = JoinedRecording(name, recording, np.zeros((recording.cutoffs, HORIZONS, len(CLASSES)), bool), sources)
     with within_memory():
         feed = Feed([joined], agent.shapes, settings, device, execution.memory)
-        return forecast([agent.head], feed)["media"].probabilities[0]
+        return forecast([agent.head], feed)[name].probabilities[0]
 
 
-def _files_of_forecast(table: Path) -> dict[str, Path]:
-    return {path.name: path for path in (table, table.with_suffix(".png"))}
+def _files_of_forecast(output: Path) -> dict[str, Path]:
+    """A table has a picture beside it, and a film stands alone."""
+    pictures = [output.with_suffix(".png")] * (output.suffix.lower() == ".csv")
+    return {path.name: path for path in (output, *pictures)}
 
 
-def _listing_of(table: Path) -> Path:
-    return table.with_name(f".{table.name}.written.json")
+def _listing_of(output: Path) -> Path:
+    return output.with_name(f".{output.name}.written.json")
 
 
-def _files_as_written(table: Path) -> dict[Path, str | None]:
+def _files_as_written(output: Path) -> dict[Path, str | None]:
     """The files of an earlier forecast. One from before listings is recognised by having exactly our columns."""
-    ours = outputs.read_listing(_listing_of(table), files := _files_of_forecast(table))
-    if table not in ours and table.is_file():
-        with table.open("rb") as file:
+    ours = outputs.read_listing(_listing_of(output), files := _files_of_forecast(output))
+    if output not in ours and output.is_file():
+        with output.open("rb") as file:
             if file.readline(1000).strip().removesuffix(b",caveat") == ",".join(COLUMNS).encode():
                 ours |= dict.fromkeys(files.values())
     return ours
 
 
-def _write(reservation: Reservation, agent: Agent, name: str, decisions: Sequence[Decision]) -> None:
-    _write_table(table := reservation.draft, decisions, " ".join(agent.caveats))
-    with styled():
-        _timeline(agent, name, decisions).savefig(table.with_suffix(".png"), dpi=150)
-    outputs.write_listing(_listing_of(table), _files_of_forecast(table))
+def _commit(reservation: Reservation) -> None:
+    outputs.write_listing(_listing_of(reservation.draft), _files_of_forecast(reservation.draft))
     reservation.commit(_files_as_written(reservation.output))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from egocache import plan
 from egocache.errors import EgocacheError
+from egocache.faces.offline import MADE_BY
 from egocache.faces.tracker import FaceTracker
 from egocache.features.identity import settings_for
 from egocache.live.microphone import Microphone
@@ -41,6 +42,8 @@ def _exact(time: Time) -> Fraction:
 
 class LiveFeatures:
     """Features of media as it arrives. Add frames and boxes before the sound of the same time, on one clock."""
+
+    faces_by = MADE_BY  # what `faces` finds them with, as a cache's `boxes_by` names it
 
     def __init__(
         self,

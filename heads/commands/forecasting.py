@@ -24,6 +24,9 @@ MAX_SPEED = 1000
 MARKS = ("random_weights", "synthetic")  # a line of `live` has each only if it is true
 
 Channel = Annotated[int | None, Option(help="The audio channel to use, from 1. The default is the mean of all.")]
+Faces = Annotated[bool, Option("--faces", help="Find and track the faces in the picture, for a run that reads people.")]
+FaceModel = Annotated[Path | None, Option(help="A copy of the face detector's file, in place of a download.")]
+CutBanner = Annotated[bool, Option("--cut-banner", help="Cut EasyCom's banner from the left of the picture.")]
 Recall = Annotated[int, choice("Use the entry threshold that caught this percent of onsets on dev.", PROTOCOL.recalls)]
 Adapter = Annotated[
     Path | None, Option(help="The LoRA adapter that the features were made with, if any. A tuned run has its own.")
@@ -41,7 +44,13 @@ def predict(
     ] = None,
     audio: Annotated[Path | None, Option(help="An audio file to use in place of the video's own sound.")] = None,
     boxes: Annotated[Path | None, Option(help="A CSV file of people's boxes, as time,person,x1,y1,x2,y2.")] = None,
+    faces: Faces = False,
+    face_model: FaceModel = None,
+    cut_banner: CutBanner = False,
     channel: Channel = None,
+    video: Annotated[Path | None, Option(help="Also write a film of the media and the forecasts, as FILE.mp4.")] = None,
+    start: Annotated[float | None, Option(help="Where the film starts, in seconds of the media.")] = None,
+    stop: Annotated[float | None, Option(help="Where the film stops. The default is that of `egocache view`.")] = None,
     seed: shared.Seed = None,
     recall: Recall = DEFAULT_RECALL,
     weights: shared.Weights = None,
@@ -59,7 +68,10 @@ def predict(
     decisions = pass_on(locals(), heads.predict, run=fitted, execution=heads.Execution(device=device))
     picture, actions = out.with_suffix(".png"), Counter(each.action for each in decisions if each.action)
     data = {"table": out, "picture": picture, "cutoffs": len(decisions), "actions": dict(actions), **marks([fitted])}
-    show(as_json, data, f"Wrote {counted(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}")
+    text = f"Wrote {counted(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}"
+    if video:
+        data, text = data | {"video": video}, f"{text}\nWrote the film to {video}"
+    show(as_json, data, text)
 
 
 def live(
@@ -73,6 +85,9 @@ def live(
         float,
         Option(help="Play a file at this multiple of real time. At 0, no source is paced and nothing is skipped."),
     ] = 1,
+    faces: Faces = False,
+    face_model: FaceModel = None,
+    cut_banner: CutBanner = False,
     channel: Channel = None,
     seed: shared.Seed = None,
     recall: Recall = DEFAULT_RECALL,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from egocache import EgocacheError, Stream, load_code, names_code
+from egocache import EgocacheError, LiveFeatures, Stream, load_code, names_code
 from egocache.constants import LOCAL_WEIGHTS
 from heads.fusions import split_added
 from heads.live.controller import Controller
@@ -13,6 +13,8 @@ from heads.runs.folder import Run, as_run, record_of
 from heads.runs.weights import choose_seed, load_head, shapes_of, with_code
 from heads.runs.writer import MODEL_KEYS
 from heads.wording import flag, log
+
+EASYCOM_SHAPES = (1.85, 2.1)  # width over height of a 16:9 picture with a banner
 
 
 class StreamSet(NamedTuple):
@@ -35,6 +37,7 @@ class Agent:
         seed, self.shapes = choose_seed(run, seed), shapes_of(run)
         self.head = load_head(run, seed, self.shapes)
         self.controller, self.caveats = Controller(run, seed, recall), caveats([run])
+        self._reads = {split_added(name)[0] for name in run.streams}
         for caveat in self.caveats:
             log.warning(caveat)
 
@@ -53,12 +56,50 @@ class Agent:
             _share_out(option, given if isinstance(given, list | tuple) else [given] * (given is not None), every)
         return sets
 
-    def note_missing(self, video: bool, boxes: bool) -> None:
-        if not video and {split_added(name)[0] for name in self.run.streams} & {"visual", "people"}:
+    def check_vision(
+        self, picture: tuple[int, int] | None, cut_banner: bool, boxes: bool, faces: bool, face_model: object
+    ) -> None:
+        """Refuse options that don't go together, and note where the head will see otherwise than in its training."""
+        if face_model is not None and not faces:
+            raise EgocacheError("--face-model goes with --faces")
+        if faces and boxes:
+            raise EgocacheError("--faces finds the boxes itself, so give either it or boxes of your own")
+        if picture is not None:
+            self._note_banner(picture, cut_banner)
+            self._note_boxes(boxes, faces)
+        elif faces or cut_banner:
+            raise EgocacheError(f"{'--faces' if faces else '--cut-banner'} needs a picture, and there is no video")
+        elif self._reads & {"visual", "people"}:
             log.warning("there is no video, so the head's vision is masked")
-        elif not boxes and "people" in self.run.streams:
-            effect = "whole frames are pooled" if "pooled" in self.shapes else "nobody is in view"
-            log.warning(f"no boxes are given, so {effect}")
+
+    def _note_banner(self, picture: tuple[int, int], cut: bool) -> None:
+        if len(picture) != 2:
+            raise EgocacheError(f"a picture of {picture}: give a height and a width")
+        (height, width), (narrowest, widest) = picture, EASYCOM_SHAPES
+        alike, this = narrowest * height < width < widest * height, f"this picture of {width} x {height}"
+        if cut and not alike:
+            log.warning(f"{this} doesn't look like EasyCom's. --cut-banner cuts whatever is left of a 16:9 picture")
+        elif alike and not cut and record_of(self.run)["dataset"] == "easycom" and self._reads != {"audio"}:
+            log.warning(
+                f"{self.run.path} was trained with EasyCom's banner cut off, and {this} looks as if it has one. "
+                "If it does, give --cut-banner"
+            )
+
+    def _note_boxes(self, boxes: bool, faces: bool) -> None:
+        makers, ours = record_of(self.run).get("boxes_by"), LiveFeatures.faces_by
+        if "people" not in self._reads:
+            if faces:
+                log.warning(f"{self.run.path} reads no boxes, so --faces changes no score")
+        elif not (boxes or faces):
+            effect = "nobody is in view" if "person" in self.shapes else "whole frames are pooled"
+            log.warning(f"no boxes are given, so {effect}. --faces would find the people")
+        elif faces and not (makers and all(f"{maker} ".startswith(f"{ours} ") for maker in makers)):
+            log.warning(
+                f"{self.run.path} was not trained on the tracks that --faces finds ({ours}), so its scores and "
+                "thresholds may not carry over. To train on them, extract with --boxes detect"
+            )
+        elif boxes and makers:
+            log.warning(f"{self.run.path} was trained on detected tracks, and now gets your boxes; see --faces")
 
 
 def _share_out(option: str, given: Sequence[Any], sets: Sequence[StreamSet]) -> None:

@@ -44,7 +44,10 @@ class Live:
         channel: int | None = None,
         pcm: str = "int16",
         picture: tuple[int, int] | None = None,
+        cut_banner: bool = False,
         boxes: bool = False,
+        faces: bool = False,
+        face_model: str | Path | None = None,
         seed: int | None = None,
         recall: int = DEFAULT_RECALL,
         weights: str | Path | None = None,
@@ -56,18 +59,25 @@ class Live:
     ) -> None:
         """`picture` is the frames' height and width; leave it out for sound alone.
 
+        `cut_banner` cuts EasyCom's banner from the frames. `faces` finds and tracks the people, in place of `boxes`.
         Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1.
         `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
         """
         self._agent = agent = Agent(run, fusion, seed, recall)
-        agent.note_missing(picture is not None, boxes)
+        agent.check_vision(picture, cut_banner, boxes, faces, face_model)
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
         self._device, self._settings = choose_device(device), replace(agent.run.settings, asd_weight=0)  # no labels
         self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
         self._carried, self._channel, self._channels = Carried(), channel, 1
         self._recent = {suffix: RecentCutoffs(self._settings, agent.shapes, bool(suffix)) for suffix in sets}
         media: dict[str, Any] = {"rate": rate, "channels": channels, "channel": channel, "pcm": pcm}
-        media |= {"picture": picture, "boxes": boxes}
+        media |= {
+            "picture": picture,
+            "cut_banner": cut_banner,
+            "boxes": boxes,
+            "faces": faces,
+            "face_model": face_model,
+        }
         self._features = [
             egocache.LiveFeatures(streams, execution=execution, **media, **options)
             for streams, options in sets.values()
@@ -80,7 +90,7 @@ class Live:
             features.add_frame(picture, time)
 
     def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
-        """Add each person's box: x1, y1, x2 and y2 in the picture's pixels."""
+        """Add each person's box: x1, y1, x2 and y2 in the pixels of the frames as given."""
         for features in self._features:
             features.add_boxes(boxes, time)
 
