@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
+import av
 import pytest
 
 import egocache.cli
@@ -35,6 +37,9 @@ def test_the_commands_print_what_the_page_shows(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)  # the reader is at a terminal
     for commands, shown in steps:
         for command in commands.splitlines():
+            if command.split()[0] not in PROGRAMS:
+                subprocess.run(command, shell=True, check=True)
+                continue
             monkeypatch.setattr(sys, "argv", shlex.split(command))
             with pytest.raises(SystemExit) as stopped:
                 PROGRAMS[sys.argv[0]]()
@@ -42,3 +47,6 @@ def test_the_commands_print_what_the_page_shows(capsys, monkeypatch):
             out, err = capsys.readouterr()
         assert_as_shown(shown, out, err)
     assert "SYNTHETIC DATA" in Path("report.html").read_text()
+    for name in ("lunch.mp4", "forecast.mp4"):
+        with av.open(name) as film:
+            assert film.streams.audio and max(frame.time for frame in film.decode(video=0)) == pytest.approx(5, abs=0.1)

@@ -187,6 +187,11 @@ def test_the_film_is_view_s_with_the_forecasts_the_actions_and_the_caveats(clip)
     assert all(drawn["actions"]) and Path("v.mp4").read_bytes() == Path("f.mp4").read_bytes() == first
 
 
+def test_a_notice_about_the_media_is_given_once(clip, data, caplog):
+    heads.predict(clip.with_name("run"), data / "media/multistream_nasa.mp4", video="f.mp4", stop=0.2, execution=QUIET)
+    assert caplog.text.count("only the first of its 2 audio tracks") == 1
+
+
 def test_mistakes_are_found_before_any_model_is_loaded(clip, monkeypatch):
     monkeypatch.setattr("egocache.extraction.running.fill_caches", lambda *_, **__: pytest.fail("it extracted"))
     fitted, sound, mine = clip.with_name("run"), noise_wav("a.wav", 1), write_text("mine.mp4", "my own")

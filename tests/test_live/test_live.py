@@ -148,6 +148,17 @@ def test_a_memory_is_reset_by_a_gap_and_takes_in_skipped_sound(cache, narrow):
     np.testing.assert_allclose(forecasts(decisions)[: len(rows)], offline(fitted)[rows], atol=2e-4)
 
 
+def test_a_memory_of_a_refreshed_global_misses_skipped_cutoffs(cache, narrow):
+    fitted = fit(cache, fusion="global+audio", recurrent=True, lr=3e-3)
+    decisions = play(heads.Live(fitted, rate=RATE, picture=PICTURE), skip=lambda now: 1 < now < 5)
+    errors = {
+        each.time: np.abs(each.forecast - offline(fitted)[round(5 * each.time) - 1]).max()
+        for each in decisions
+        if each.time <= 7
+    }
+    assert errors[0.2] < 1e-5 and errors[6] > 2e-4
+
+
 def test_memory_stays_constant(cache, narrow):
     live = heads.Live(fit(cache, fusion="tracks", history=0.5, epochs=1, recurrent=True), picture=PICTURE, boxes=True)
     steps = itertools.count()
