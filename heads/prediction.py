@@ -90,9 +90,9 @@ def predict(
     for path in filter(None, (media, audio, boxes)):
         if not Path(path).is_file():
             raise EgocacheError(f"{path}: is not a file to forecast from. {egocache.explain_path(path)}")
-    for flag, path, suffix in (("--out", out, ".csv"), ("--video", video, ".mp4")):
-        if path is not None and Path(path).suffix.lower() != suffix:
-            raise EgocacheError(f"{flag} {path}: give a name that ends in {suffix}")
+    for flag, output, suffix in (("--out", out, ".csv"), ("--video", video, ".mp4")):
+        if output is not None and Path(output).suffix.lower() != suffix:
+            raise EgocacheError(f"{flag} {output}: give a name that ends in {suffix}")
     if video is None and (start, stop) != (None, None):
         raise EgocacheError("--start and --stop choose the part that the film shows, so give --video FILE.mp4")
     if (source := egocache.LiveSource(Path(media))).picture is None and (audio or boxes):

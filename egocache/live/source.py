@@ -184,7 +184,7 @@ class LiveSource:
         self, frame: av.AudioFrame, time: Fraction | None, position: int | None, end: float | Fraction
     ) -> MediaPiece:
         """The frame's samples, placed by their timestamp as an extraction would place them."""
-        samples = mono(frame, self._name, self.rate, self._channel).view(DecodedSound)
+        samples = mono(frame, self._name, self.rate, self._channel)
         stamp = (position or 0) if time is None else math.ceil(time * self.rate)
         if position is None or position - stamp > GAP * self.rate:  # the clock starts, or starts again
             position = stamp
@@ -192,7 +192,8 @@ class LiveSource:
         position, samples = position + max(0, correction), samples[max(0, -correction) :]
         if self.is_file:
             samples = samples[: max(0, math.ceil(end * self.rate) - position)]
-        return MediaPiece(Fraction(position, self.rate), Fraction(position + len(samples), self.rate), samples)
+        start, stop = Fraction(position, self.rate), Fraction(position + len(samples), self.rate)
+        return MediaPiece(start, stop, samples.view(DecodedSound))
 
     def _frame(self, frame: av.VideoFrame, time: Fraction, end: float | Fraction) -> MediaPiece:
         if self.picture is None:
