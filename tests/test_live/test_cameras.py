@@ -134,7 +134,7 @@ def test_predict_and_live_give_the_scores_of_a_cache_of_the_same_tracks(data, mo
     assert_same(whole := forecasts(heads.predict(fitted, media, execution=QUIET, **options)), expected)
 
     live = heads.Live(fitted, rate=48_000, picture=(108, 216), **options)
-    play(live, media, until=1.7)
+    play(live, media, until=0.9)  # too short for the tracker to see for itself that its clock went back
     live.reset(2.03)  # the tracker's ticks and the slots both move
     assert_same(forecasts(play(live, media, start=2.03)), whole)
     for start in (100.11, 50):  # the clock jumps forwards, and then backwards
