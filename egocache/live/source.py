@@ -16,6 +16,7 @@ import numpy as np
 from egocache import plan
 from egocache.errors import EgocacheError, log
 from egocache.live.clock import GAP
+from egocache.live.microphone import DecodedSound
 from egocache.media.audio import Jitter, decode_packet, mono
 from egocache.media.display import Display, look_of, shown_size
 from egocache.media.prefetch import Background
@@ -191,7 +192,8 @@ class LiveSource:
         position, samples = position + max(0, correction), samples[max(0, -correction) :]
         if self.is_file:
             samples = samples[: max(0, math.ceil(end * self.rate) - position)]
-        return MediaPiece(Fraction(position, self.rate), Fraction(position + len(samples), self.rate), samples)
+        start, stop = Fraction(position, self.rate), Fraction(position + len(samples), self.rate)
+        return MediaPiece(start, stop, samples.view(DecodedSound))
 
     def _frame(self, frame: av.VideoFrame, time: Fraction, end: float | Fraction) -> MediaPiece:
         if self.picture is None:

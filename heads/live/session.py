@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from egocache import Cutoff, choose_device
 from egocache.constants import SAMPLE_RATE
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
-from heads.live.agent import Agent
+from heads.live.agent import Agent, note_channel
 from heads.live.history import RecentCutoffs, latest_batch
 from heads.models.recurrent import Carried
 from heads.runs.folder import Run
@@ -39,8 +40,14 @@ class Live:
         run: Run | str | Path,
         *,
         rate: int = SAMPLE_RATE,
+        channels: int | None = None,
+        channel: int | None = None,
+        pcm: str = "int16",
         picture: tuple[int, int] | None = None,
+        cut_banner: bool = False,
         boxes: bool = False,
+        faces: bool = False,
+        face_model: str | Path | None = None,
         seed: int | None = None,
         recall: int = DEFAULT_RECALL,
         weights: str | Path | None = None,
@@ -52,17 +59,27 @@ class Live:
     ) -> None:
         """`picture` is the frames' height and width; leave it out for sound alone.
 
+        `cut_banner` cuts EasyCom's banner from the frames. `faces` finds and tracks the people, in place of `boxes`.
+        Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1.
         `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
         """
         self._agent = agent = Agent(run, fusion, seed, recall)
-        agent.note_missing(picture is not None, boxes)
+        agent.check_vision(picture, cut_banner, boxes, faces, face_model)
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
         self._device, self._settings = choose_device(device), replace(agent.run.settings, asd_weight=0)  # no labels
         self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
-        self._carried = Carried()
+        self._carried, self._channel, self._channels = Carried(), channel, 1
         self._recent = {suffix: RecentCutoffs(self._settings, agent.shapes, bool(suffix)) for suffix in sets}
+        media: dict[str, Any] = {"rate": rate, "channels": channels, "channel": channel, "pcm": pcm}
+        media |= {
+            "picture": picture,
+            "cut_banner": cut_banner,
+            "boxes": boxes,
+            "faces": faces,
+            "face_model": face_model,
+        }
         self._features = [
-            egocache.LiveFeatures(streams, rate=rate, picture=picture, boxes=boxes, execution=execution, **options)
+            egocache.LiveFeatures(streams, execution=execution, **media, **options)
             for streams, options in sets.values()
         ]
 
@@ -73,13 +90,22 @@ class Live:
             features.add_frame(picture, time)
 
     def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
-        """Add each person's box: x1, y1, x2 and y2 in the picture's pixels."""
+        """Add each person's box: x1, y1, x2 and y2 in the pixels of the frames as given."""
         for features in self._features:
             features.add_boxes(boxes, time)
 
-    def add_sound(self, samples: np.ndarray, time: Time | None = None, *, skip: bool = False) -> list[Decision]:
-        """Add mono samples from `time`, or after the last ones. With `skip`, decide only at block boundaries."""
-        return self._decide([features.add_sound(samples, time, skip=skip) for features in self._features])
+    def add_sound(
+        self, samples: np.ndarray | bytes | bytearray | memoryview, time: Time | None = None, *, skip: bool = False
+    ) -> list[Decision]:
+        """Add PCM bytes, cut anywhere, or an array of [samples] or [samples, channels].
+
+        The sound starts at `time`, or else follows the last. With `skip`, decide only at block boundaries.
+        """
+        cutoffs = [features.add_sound(samples, time, skip=skip) for features in self._features]
+        if (channels := self._features[0].channels) != self._channels:  # only the first array may tell
+            self._channels = channels
+            note_channel(self._agent.run, channels, self._channel)
+        return self._decide(cutoffs)
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Decision]:
         """Move the clock on where there is no sound."""

@@ -148,6 +148,17 @@ def test_a_memory_is_reset_by_a_gap_and_takes_in_skipped_sound(cache, narrow):
     np.testing.assert_allclose(forecasts(decisions)[: len(rows)], offline(fitted)[rows], atol=2e-4)
 
 
+def test_a_memory_of_a_refreshed_global_misses_skipped_cutoffs(cache, narrow):
+    fitted = fit(cache, fusion="global+audio", recurrent=True, lr=3e-3)
+    decisions = play(heads.Live(fitted, rate=RATE, picture=PICTURE), skip=lambda now: 1 < now < 5)
+    errors = {
+        each.time: np.abs(each.forecast - offline(fitted)[round(5 * each.time) - 1]).max()
+        for each in decisions
+        if each.time <= 7
+    }
+    assert errors[0.2] < 1e-5 and errors[6] > 2e-4
+
+
 def test_memory_stays_constant(cache, narrow):
     live = heads.Live(fit(cache, fusion="tracks", history=0.5, epochs=1, recurrent=True), picture=PICTURE, boxes=True)
     steps = itertools.count()
@@ -304,7 +315,7 @@ def test_bad_input_to_the_class(sva):
     live = heads.Live(sva, picture=PICTURE)
     for call, message in [
         (lambda: live.add_sound(np.full(9, np.nan)), "NaN"),
-        (lambda: live.add_sound(np.zeros((9, 2))), "one channel"),
+        (lambda: live.add_sound(np.zeros((9, 2, 2))), "give PCM bytes, or an array"),
         (lambda: live.add_sound(SOUND[:9], np.inf), "not a time"),
         (lambda: live.add_frame(np.zeros((9, 9, 3), np.uint8), 0), r"not uint8 \(36, 64, 3\)"),
         (lambda: live.add_boxes({1: (0, 0, 1, 1)}, 0), "boxes=True"),
