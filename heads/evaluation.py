@@ -76,6 +76,7 @@ class PlannedEvaluation:
             seen["trained_on"] = max(seen["trained_on"], tuned_on)
         self.record = describe(corpus, run.settings) | {
             "synthetic": corpus.synthetic or run.synthetic,
+            "labels_by": sorted({*corpus.labels_by, *run.labels_by}),
             "parameters": run.parameters,
             "calibration": record_of(run).get("calibration"),
             "evaluation": {

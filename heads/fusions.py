@@ -71,6 +71,7 @@ class Fusion:
     timed_as: str = "vectors"  # for a study's estimate of time: the kind of head whose measured rate it shares
     has_attention: bool = False  # its runs store the attention over visual tokens
     reads_labels: bool = False  # it is given past speech labels, so it can't be deployed
+    reads_who_speaks: bool = False  # it is told which person in view spoke, so a box must be a speaker's
     reads_grid: bool = False  # its visual tokens keep their rows and columns
     added: tuple[str, ...] = ()  # the arrays of `--with` caches, such as "audio_2"
     standardised: tuple[str, ...] = ()  # the arrays that a user's function made, whose entries have units of their own
@@ -172,9 +173,8 @@ def _timing(summary: str, per_person: bool) -> Fusion:
 
 def _privileged(summary: str, **options: bool) -> Fusion:
     reader, model = lazy("batches.privileged:read_activity", **options), _with_branch("people:ActivityBranch")
-    return Fusion(
-        summary, (*GLOBAL_AND_AUDIO, "person_valid"), reader, model, GATED, timed_as="activity", reads_labels=True
-    )
+    row = Fusion(summary, (*GLOBAL_AND_AUDIO, "person_valid"), reader, model, GATED, timed_as="activity")
+    return replace(row, reads_labels=True, reads_who_speaks=options.get("speech", True))
 
 
 FUSIONS = {

@@ -129,6 +129,7 @@ class PlannedTuning:
                 raise EgocacheError(f"{error}\nThe tuning is saved, so running this again goes on from here") from None
             scoring = PlannedFit(self._paths._replace(main=cache), self._settings)
             scoring.record |= added | {"tuning": self.record["tuning"], "adapted_cache": cache.name}
+            scoring.record["labels_by"] = sorted({*self._corpus.labels_by, *self._run.labels_by})
             scoring.write(draft, execution, [head])
 
     def _extract(self, inputs: Inputs, adapter: Path, cache: Path, execution: Execution) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -346,3 +348,10 @@ def test_an_interrupt_leaves_the_earlier_film_and_nothing_else(clip):
     with pytest.raises(KeyboardInterrupt):
         egocache.view(clip[0], "clip", clip[1], "f.mp4", actions=Interrupting(["listen"] * 20))
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"f.mp4": before}
+
+
+def test_a_film_needs_no_torch(sample, sample_cache):
+    code = "import atexit, sys, egocache.cli; atexit.register(lambda: print(*sys.modules)); egocache.cli.main()"
+    command = "view", sample_cache.path, sample_cache.expected[0], "--root", sample, "--stop", "0.4"
+    printed = subprocess.check_output([sys.executable, "-c", code, *command], text=True).split()
+    assert printed[0] == "Wrote" and not {"torch", "transformers"} & set(printed)

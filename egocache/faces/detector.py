@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from egocache.backbones.weights.hub import _cause
+from egocache.backbones.weights.hub import download
 from egocache.errors import EgocacheError
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 
@@ -28,7 +28,8 @@ class Detector:
             raise EgocacheError("finding faces needs onnxruntime: pip install 'egocache[faces]'") from None
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # the other cores decode, or run the backbone
-        graph = _for_any_size(_read_model(_download() if model is None else Path(model).expanduser()))
+        path = download(REPOSITORY, REVISION, FILE, "--face-model FILE") if model is None else Path(model).expanduser()
+        graph = _for_any_size(_read_model(path))
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self._scaler = VideoReformatter()
 
@@ -72,18 +73,6 @@ def _without_repeats(corners: np.ndarray, scores: np.ndarray) -> tuple[np.ndarra
         shared = (high - low).clip(0).prod(1)
         waiting = waiting[shared <= MAX_OVERLAP * (areas[waiting] + areas[best] - shared)]
     return corners[kept], scores[kept]
-
-
-def _download() -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(REPOSITORY, FILE, revision=REVISION))
-    # The hub client's errors share no base class, and its HTTP library changes between versions.
-    except Exception as error:
-        raise EgocacheError(
-            f"{REPOSITORY}: can't download {FILE}: {_cause(error)}\nWith a copy on disk, give --face-model FILE"
-        ) from None
 
 
 def _read_model(path: Path) -> bytes:

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from av.codec.hwaccel import HWAccel
 
 from egocache.errors import log
@@ -51,6 +50,8 @@ class Decoders:
 
     def engine(self) -> HWAccel:
         """A GPU decoder for this thread. It shares PyTorch's CUDA context, as a second would cost time and memory."""
+        import torch
+
         torch.cuda.set_device(self.gpu)
         torch.zeros(1, device="cuda")  # makes the context current here
         options: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-import torch
 from av.codec.hwaccel import HWAccel
 from av.video.reformatter import VideoReformatter
 
@@ -231,5 +230,9 @@ def _shrinker(source: VideoSource, sizes: Sizes, from_gpu: bool) -> Callable[[Ti
 
 def resize(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Antialiased bicubic on bytes, as Qwen's processor does it."""
+    if picture.shape[:2] == size:
+        return picture.copy()
+    import torch  # only here, so that `view` doesn't wait for it
+
     planes = torch.from_numpy(picture.copy()).unsqueeze(0).permute(0, 3, 1, 2)
     return torch.nn.functional.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()

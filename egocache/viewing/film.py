@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from egocache import plan
-from egocache.datasets import Inputs
+from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError
 from egocache.progress import progress_bar
 from egocache.store.reader import Cache, open_cache
@@ -44,19 +44,28 @@ def view(
     actions: Sequence[str | None] | None = None,
     note: str = "",
     progress: bool = True,
+    dry_run: bool = False,
 ) -> Shown:
     """Draw what the model got: a film from `start` to `stop` if `out` ends in .mp4, or the cutoff `at` if in .png.
 
     `inputs` are those that the cache was made from. With None, its dataset is looked for in the default folder.
     `forecasts` is [cutoffs, 10, 3] for background, wearer and others, and `actions` has a word or None for each cutoff.
     Both cover the whole recording. `note` is written above the picture.
+    `dry_run` only checks `out` and the times against `inputs`, so the cache need not exist yet.
     """
     out = Path(out).expanduser()
     output.check_destination(out)
-    opened = cache if isinstance(cache, Cache) else open_cache(cache)
-    cutoffs, still = find_recording(opened, recording).cutoffs, output.is_still(out)
+    if dry_run:
+        cutoffs = _cutoffs_in(inputs, recording)
+    else:
+        opened = cache if isinstance(cache, Cache) else open_cache(cache)
+        cutoffs = find_recording(opened, recording).cutoffs
+    still = output.is_still(out)
     steps = _still_step(recording, cutoffs, start, stop, at) if still else _steps(recording, cutoffs, start, stop, at)
     predicted = _checked(recording, cutoffs, forecasts, actions)
+    shown = Shown(out, *(n / plan.STEPS_PER_SECOND for n in (steps[0], steps[0] if still else steps.stop, cutoffs)))
+    if dry_run:
+        return shown
     scene = open_scene(opened, recording, inputs)
     first, last = (page_of(scene, steps, step) for step in (steps[0], steps[-1]))
     with closing(Playback(scene, range(first.start, steps.stop))) as playback:
@@ -67,7 +76,16 @@ def view(
             with progress_bar("drawing", "cutoffs", steps, shown=progress) as bar:
                 data = output.encode_film(map(painter.paint, bar), painter.size, scene.has_sound)
     output.write(out, data)
-    return Shown(out, *(n / plan.STEPS_PER_SECOND for n in (steps[0], steps[0] if still else steps.stop, cutoffs)))
+    return shown
+
+
+def _cutoffs_in(inputs: Inputs | None, recording: str) -> int:
+    if inputs is None:
+        raise EgocacheError("a dry run takes the recording's length from `inputs`, so give them")
+    dataset = read_dataset(inputs)
+    if found := [each.cutoffs for each in dataset.recordings if each.id == recording]:
+        return found[0]
+    raise EgocacheError(dataset.faults.get(recording, f"{inputs.name}: has no recording {recording!r}"))
 
 
 def _in_steps(flag: str, seconds: float) -> Fraction:

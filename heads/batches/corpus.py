@@ -186,8 +186,7 @@ def _ties_boxes_to_speech(settings: Settings) -> bool:
 
 def _needs_speakers_boxes(settings: Settings, splits: Splits) -> bool:
     """The active-speaker loss is used only in training, so such a head can be scored on any tracks."""
-    needed = settings.row.reads_labels or (settings.asd_weight and splits.training)
-    return bool(needed and BOX_ARRAYS & set(settings.arrays))
+    return settings.row.reads_who_speaks or bool(settings.asd_weight and splits.training)
 
 
 def require_tied(settings: Settings, splits: Splits, makers: Mapping[str, str | None], cache: object) -> None:

@@ -58,6 +58,8 @@ def why_withheld(caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
     causes = {
         "the weights are random": any(run.random_weights for run in runs.values()),
         "the data are synthetic": any(run.synthetic for run in runs.values()),
+        "the labels are machine-made": any(run.labels_by for run in runs.values()),
+        "the boxes were detected": any(each.boxes_by for each in present),
         "weights came from a local folder, and so may not be the released ones": LOCAL_WEIGHTS in sources,
         "part of the dataset is missing": len(present) < recordings or sum(r.cutoffs for r in present) < cutoffs,
         "the recipe was changed": changed,

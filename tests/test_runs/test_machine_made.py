@@ -101,3 +101,13 @@ def test_a_stranger_s_text_stays_short_and_plain(caches):
     reseal(copy)
     with pytest.raises(EgocacheError, match="labels_by"):
         heads.open_run(copy)
+
+
+def test_the_visibility_probe_needs_no_tie(caches):
+    given, made = (fit(cache, fusion="privileged-visibility", epochs=1) for cache in caches)
+    assert np.isclose(made.metrics["mean_map"], given.metrics["mean_map"])
+
+
+def test_a_head_that_learnt_from_machine_made_labels_says_so_on_any_others(caches):
+    scored = heads.evaluate(fit(caches[1], fusion="prior"), caches[0], execution=heads.Execution(device="cpu"))
+    assert MARK in " ".join(caveats([scored]))

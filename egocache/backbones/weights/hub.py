@@ -28,14 +28,19 @@ ADVICE = {
 
 
 def fetch(release: Release, name: str) -> Path:
+    return download(str(release.repository), release.revision, name, "--weights DIR")
+
+
+def download(repository: str, revision: str | None, name: str, option: str) -> Path:
+    """`option` is how the user can give a copy instead."""
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(str(release.repository), name, revision=release.revision))
+        return Path(hf_hub_download(repository, name, revision=revision))
     # The hub client's errors share no base class, and its HTTP library changes between versions.
     except Exception as error:
         raise EgocacheError(
-            f"{release.repository}: can't download {name}: {_cause(error)}\nWith a copy on disk, give --weights DIR"
+            f"{repository}: can't download {name}: {_cause(error)}\nWith a copy on disk, give {option}"
         ) from None
 
 

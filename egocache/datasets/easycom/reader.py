@@ -10,6 +10,7 @@ from pathlib import Path
 from egocache.datasets.easycom import inventory, labels
 from egocache.datasets.easycom.inventory import AUDIO, BOXES, SPEECH, VIDEO, file_path, sessions, unbroken_runs
 from egocache.errors import EgocacheError, log
+from egocache.media.display import easycom_banner
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer, require_audio, require_video
 from egocache.recordings import Dataset, Recording, VideoSource, anonymise
 from egocache.wording import counted, explain_path
@@ -118,5 +119,4 @@ def _read_run(
 
 def _probe_picture(path: Path) -> VideoSource:
     source = require_video(path)
-    # The picture is 16:9. What lies to its left is a banner of the participants' photos and ids.
-    return replace(source, banner=max(0, source.width - source.height * 16 // 9))
+    return replace(source, banner=easycom_banner(source.height, source.width))

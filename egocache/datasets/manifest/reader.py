@@ -26,12 +26,14 @@ from egocache.datasets.text import (
     read_table,
 )
 from egocache.errors import EgocacheError, log
+from egocache.media.display import easycom_banner
 from egocache.media.probe import probe_audio, require_audio, require_video
 from egocache.plan import MICROSECONDS
 from egocache.recordings import (
     SPLITS,
     Annotations,
     AudioSource,
+    Box,
     Dataset,
     MediaError,
     Recording,
@@ -49,7 +51,7 @@ from egocache.wording import FOLDERS, explain_path, is_media
 MEDIA = ("video", "audio")
 COLUMNS = (
     *("id", *MEDIA, "length", "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
-    *("label_unit", "box_time_unit", "box_unit", "labels_by", "boxes_by"),
+    *("label_unit", "box_time_unit", "box_unit", "banner", "labels_by", "boxes_by"),
 )
 FILE_OR_LENGTH = re.compile(f"{FILE_NAME.pattern}|{NUMBER.pattern}", re.IGNORECASE)
 MAX_ID_LENGTH = 200
@@ -198,13 +200,25 @@ def _read_row(
         timeline = place_files(_files(row, "video", folder), _files(row, "audio", folder), track)
     media = Recording(name, split, group, *timeline, channel, Annotations())
     speech = place_speech(row, said, names, media) if said else None
-    boxes = place_boxes(row, sighted, names, media) if sighted else None
+    boxes: Iterable[Box] | None = place_boxes(row, sighted, names, media) if sighted else None
+    media, boxes = _cut_banner(row, media, boxes)
     where = sighted.path if sighted else folder
     annotations = anonymise(speech, wearer or None, None if boxes_by else boxes, where)
     _note_twins(row, annotations.names)
     if sighted and boxes_by:
         annotations = with_tracks(annotations, anonymise(None, None, boxes, where), boxes_by)
     return replace(media, annotations=replace(annotations, labels_by=labels_by if said else None))
+
+
+def _cut_banner(row: Row, media: Recording, boxes: Iterable[Box] | None) -> tuple[Recording, Iterable[Box] | None]:
+    """A box file counts the banner's columns, as EasyCom's own do."""
+    if row.get("banner").casefold() not in ("", "easycom"):
+        raise EgocacheError(f"{row.where}: banner is {row.get('banner')!r}; give easycom, or leave it empty")
+    if not (row.get("banner") and media.picture):
+        return media, boxes
+    cut = easycom_banner(*media.picture)
+    moved = boxes and (box._replace(x1=box.x1 - cut, x2=box.x2 - cut) for box in boxes)
+    return replace(media, video=tuple(replace(source, banner=cut) for source in media.video)), moved
 
 
 def _maker(row: Row, column: str) -> str | None:
