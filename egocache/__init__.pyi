@@ -7,6 +7,7 @@ from .datasets import Inputs as Inputs
 from .datasets.text import read_rows as read_rows
 from .devices import choose_device as choose_device
 from .errors import EgocacheError as EgocacheError
+from .errors import each_notice_once as each_notice_once
 from .extraction.job import RecordingLabels as RecordingLabels
 from .extraction.job import Summary as Summary
 from .extraction.job import extract as extract

@@ -1,9 +1,28 @@
 """How we tell the user that something is wrong: an error that stops the work, or a notice that doesn't."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger("egocache")
 
 
 class EgocacheError(Exception):
     """A fault in what the user gave us. The message names the file and the cause."""
+
+
+@contextmanager
+def each_notice_once() -> Iterator[None]:
+    """Hide repeats of a notice, for work that opens the same file several times."""
+    seen = Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        seen[record.getMessage()] += 1
+        return seen[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

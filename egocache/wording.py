@@ -11,7 +11,7 @@ FOLDERS = {
     "Main": "a copy of EasyCom. `egocache extract --dataset easycom --root` makes a cache from it",
     "config.json": "a model's checkpoint. `egocache extract` takes it as --weights",
 }
-LIST_THEM = "List recordings in a CSV with a `video` or `audio` column, and give that to `egocache extract --manifest`"
+LIST_THEM = "`egocache prepare FOLDER --out study` lists recordings in a CSV for `egocache extract --manifest`"
 
 
 def explain_path(path: str | Path) -> str:

@@ -1,14 +1,12 @@
 """`predict`: run a head on one unlabelled file, and write a table, a picture and a film of its forecasts."""
 
 import csv
-import logging
 import re
 import tempfile
 import textwrap
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,23 +37,7 @@ from heads.wording import log
 COLUMNS = ["time", "action", *(f"{name}_{k / STEPS_PER_SECOND}" for k in range(1, HORIZONS + 1) for name in CLASSES)]
 
 
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """The media is opened for its shape, for each model and for the film, and each time draws the same notices."""
-    logger, said = logging.getLogger("egocache"), Counter[str]()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        said[record.getMessage()] += 1
-        return said[record.getMessage()] == 1
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
-
-
-@_each_notice_once()
+@egocache.each_notice_once()
 def predict(
     run: Run | str | Path,
     media: str | Path,

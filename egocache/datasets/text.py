@@ -144,7 +144,7 @@ def read_table(
         return
     text = read_text(path)
     for delimiter in ",;\t|":
-        records = _records(path, text, delimiter)
+        records = csv_records(path, text, delimiter)
         for record in itertools.islice(records, MAX_TITLE_LINES):
             header = [cell.strip().casefold() for cell in record.cells]
             if all(set(group) & set(header) for group in required):
@@ -162,7 +162,7 @@ def read_rows(path: str | Path, columns: Sequence[str]) -> Iterator[dict[str, st
     return (row.cells for row in read_table(Path(path), [(column,) for column in columns]))
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[_CsvRecord]:
+def csv_records(path: Path, text: str, delimiter: str) -> Iterator[_CsvRecord]:
     taken: list[str] = []
 
     def lines() -> Iterator[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from egocache.datasets.manifest.reader import FILE_OR_LENGTH, MEDIA
-from egocache.datasets.text import MAX_TITLE_LINES, Row, _records, read_table, read_text
+from egocache.datasets.text import MAX_TITLE_LINES, Row, csv_records, read_table, read_text
 from egocache.errors import EgocacheError, log
 from egocache.store.files import PARTIAL, write_atomically
 from egocache.validation import read_json, refusing, typed
@@ -108,7 +108,7 @@ class StudyFolder:
     def _lines(self) -> tuple[str, int, dict[int, list[str]]]:
         """The delimiter, the header's line, and every row's cells by the line on which the row starts."""
         text = read_text(self.manifest) if self.manifest.exists() else ",".join(HEADER)
-        records = partial(_records, self.manifest, text)
+        records = partial(csv_records, self.manifest, text)
         return next(
             (delimiter, top.number, {each.number: each.cells for each in records(delimiter) if each.cells})
             for delimiter in ",;\t|"

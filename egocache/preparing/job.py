@@ -1,16 +1,15 @@
 """`prepare`: pair a folder's files, make the labels and boxes that are asked for, and write the manifest."""
 
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from egocache.datasets.manifest.reader import MEDIA, _paths, _recording_id
+from egocache.datasets.manifest.reader import MEDIA, listed_paths, recording_id
 from egocache.datasets.text import Row, as_person, as_printable
-from egocache.errors import EgocacheError, log
+from egocache.errors import EgocacheError, each_notice_once, log
 from egocache.faces.tracker import FaceTracker
 from egocache.preparing.folder import FORMULA, MADE, StudyFolder, located
 from egocache.preparing.microphones import Labeller
@@ -74,7 +73,7 @@ def prepare(
     pairing = Pairing(source, StudyFolder(out).note.microphones or labels == "files")
     if not pairing.recordings:
         raise EgocacheError(f"{source}: holds no video or sound file")
-    with _alone_in(out), _each_notice_once():
+    with _alone_in(out), each_notice_once():
         job = Job(source, StudyFolder(out), choices, pairing, group_by)
         job.fill_rows()
         job.write_manifest(dev, test, seed)
@@ -85,7 +84,7 @@ class Job:
     def __init__(self, source: Path, study: StudyFolder, choices: Choices, pairing: Pairing, group_by: str) -> None:
         self._source, self._study, self._choices = source, study, choices
         self.result = Prepared(study.manifest, left_out={str(path): why for path, why in pairing.left_out.items()})
-        self._rows = {_recording_id(row, study.root): row for row in study.rows()}
+        self._rows = {recording_id(row, study.root): row for row in study.rows()}
         self._paired = self._name(pairing.recordings)
         self._groups = {
             id: as_text(GROUPS[group_by](each.name, each.folder.relative_to(source).parts) or id)
@@ -119,7 +118,7 @@ class Job:
         return named
 
     def _files(self, row: Row, *columns: str) -> list[Path]:
-        return [located(path) for column in columns for path in _paths(row, column, self._study.root)]
+        return [located(path) for column in columns for path in listed_paths(row, column, self._study.root)]
 
     def fill_rows(self) -> None:
         study, shown = self._study, self._choices.progress
@@ -167,7 +166,7 @@ class Job:
     def write_manifest(self, dev: float, test: float, seed: int) -> None:
         """The manifest is read again, since the user may have edited it during a long run."""
         study, result = self._study, self.result
-        rows = {_recording_id(row, study.root): row for row in study.rows()}
+        rows = {recording_id(row, study.root): row for row in study.rows()}
         changed, added = [], {id: cells for id, cells in self._filled.items() if id not in self._listed}
         for id, cells in self._filled.items():
             if id not in added and (row := rows.get(self._listed[id])):
@@ -181,7 +180,7 @@ class Job:
         study.save_note()
         result.added.extend(added)
         for row in study.rows():
-            if (name := _recording_id(row, study.root)) not in result.faults:
+            if (name := recording_id(row, study.root)) not in result.faults:
                 result.recordings[name] = {column: text for column, text in row.cells.items() if text}
         self._note_wearers()
 
@@ -246,19 +245,3 @@ def _alone_in(out: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """A file is opened several times, and its readers would repeat themselves."""
-    seen = Counter[str]()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        seen[record.getMessage()] += 1
-        return seen[record.getMessage()] == 1
-
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from egocache.datasets.manifest.labels import LabelFiles
-from egocache.datasets.manifest.reader import MEDIA, _read_row, _recording_id, place_files
+from egocache.datasets.manifest.reader import MEDIA, place_files, read_recording, recording_id
 from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, log
 from egocache.faces.offline import MADE_BY, track_faces, write_boxes
@@ -153,7 +153,7 @@ class RowMaker:
 
 def read_row(row: Row, folder: Path) -> Recording:
     """Read a row as `extract` will, so that what it would refuse is found now."""
-    return _read_row(row, folder, _recording_id(row, folder), None, LabelFiles(), False, bool(row.get("wearer")))
+    return read_recording(row, folder, recording_id(row, folder), None, LabelFiles(), False, bool(row.get("wearer")))
 
 
 def as_text(name: str) -> str:

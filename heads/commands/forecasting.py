@@ -21,7 +21,7 @@ from heads.labels.targets import CLASSES
 from heads.wording import log
 
 MAX_SPEED = 1000
-MARKS = ("random_weights", "synthetic")  # a line of `live` has each only if it is true
+MARKS = ("random_weights", "synthetic", "machine_made_labels")  # a line of `live` has each only if it is true
 
 Channel = Annotated[int | None, Option(help="The audio channel to use, from 1. The default is the mean of all.")]
 Faces = Annotated[bool, Option("--faces", help="Find and track the faces in the picture, for a run that reads people.")]
@@ -124,7 +124,8 @@ def live(
     # The source has already chosen the channel.
     session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture, channel=None)
     log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
-    marks = {name: True for name in MARKS if getattr(fitted, name)}
+    facts = fitted.random_weights, fitted.synthetic, fitted.labels_by
+    marks = {name: True for name, holds in zip(MARKS, facts, strict=True) if holds}
     write = json.dumps if as_json or not sys.stdout.isatty() else _labelled
     for decision, lag in follow(session, arrivals):
         decided, forecast = True, decision.forecast.astype(float).round(6).tolist()

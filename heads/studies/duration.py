@@ -55,7 +55,8 @@ class TimeEstimate:
                 passed = arm.tuning.epochs * training
                 self._seconds[TUNING] += rates.START_UP_SECONDS + _seconds(passed, rates.TUNING_MS[str(main.model)])
             self._add_pass(TUNING, [StreamWork(main, stream, cutoffs.total()) for stream in streams])
-        if not (rate := rates.FITS.get(settings.row.timed_as)):
+        on_windows = settings.row.recurs_over_history and not settings.recurrent
+        if on_windows or not (rate := rates.FITS.get(settings.row.timed_as)):
             self._left_out.append(f"the {settings.fusion} head")
             return
         read = scored if arm.counterfactual or settings.folds else training + calibration + scored

@@ -29,9 +29,12 @@ START_UP_SECONDS = 19.0  # of each pass and each tuning
 # Heads, by the `timed_as` of their row in `FUSIONS`.
 FIT_TRAINING_ROWS, FIT_SCORED_ROWS, FIT_EPOCHS = 72_000, 24_000, 4
 FITS = {
-    "rule": FitRate(8.1, 0),
-    "vectors": FitRate(8.1, 1.8),
-    "one frame": FitRate(12.35, 4.55),
-    "two frames": FitRate(12.75, 8.85),
+    "rule": FitRate(0.12, 0),
+    "vectors": FitRate(3.7, 1.6),
+    "activity": FitRate(3.9, 1.8),
+    "one frame": FitRate(8.9, 3.8),
+    "two frames": FitRate(9.1, 8.1),
+    "Gru": FitRate(8.0, 5.4),  # these two are on spans
+    "Mamba": FitRate(14.7, 10.1),
 }
-REPORT_SECONDS = 2.95  # for each seed of each arm, on `FIT_SCORED_ROWS`
+REPORT_SECONDS = 0.53  # for each seed of each arm, on `FIT_SCORED_ROWS`. It was measured on two cores.

@@ -95,10 +95,10 @@ def read_rows(
     seen, label_files = dict[str, Row](), LabelFiles()
     worn = any(row.get("wearer") for row in rows)  # then an empty cell is more likely a slip than a choice
     for row in rows:
-        name = _recording_id(row, folder)
+        name = recording_id(row, folder)
         if (other := seen.setdefault(name.casefold(), row)) is not row:
             raise EgocacheError(f"{row.where}: the id {name!r} is taken by {other.where}; give each row its own id")
-        dataset.add(name, partial(_read_row, row, folder, name, channel, label_files, labels_only, worn))
+        dataset.add(name, partial(read_recording, row, folder, name, channel, label_files, labels_only, worn))
     if not worn and any(each.annotations.speech is not None for each in dataset.recordings):
         log.warning(f"{path}: names no wearer, so fit heads with --wearer each, or add a wearer column")
     tested = {recording.group for recording in dataset.recordings if recording.split == "test"}
@@ -120,7 +120,7 @@ def _split(cell: str) -> list[str]:
     return list(dict.fromkeys(part.strip() for part in cell.split(separator) if part.strip()))
 
 
-def _paths(row: Row, column: str, folder: Path) -> list[Path]:
+def listed_paths(row: Row, column: str, folder: Path) -> list[Path]:
     """A file's own name may hold a separator."""
     parts = row.lists.get(column) or _split(row.get(column))
     if (
@@ -135,7 +135,7 @@ def _paths(row: Row, column: str, folder: Path) -> list[Path]:
 
 
 def _files(row: Row, column: str, folder: Path) -> list[Path]:
-    paths = _paths(row, column, folder)
+    paths = listed_paths(row, column, folder)
     if missing := [path for path in paths if not _is_file(path)]:
         fault = MediaError if column in MEDIA else EgocacheError
         raise fault(f"{row.where}: {column} names {missing[0]}, and there is no such file")
@@ -148,13 +148,15 @@ def _tables(row: Row, column: str, folder: Path) -> list[Table]:
 
 def _first_media(row: Row, folder: Path) -> list[Path]:
     """The first file of each column. They name the recording, and labels count from their start."""
-    if not (paths := [path for column in MEDIA for path in _paths(row, column, folder)[:1]]) and not row.get("length"):
+    if not (paths := [path for column in MEDIA for path in listed_paths(row, column, folder)[:1]]) and not row.get(
+        "length"
+    ):
         raise EgocacheError(f"{row.where}: names neither a video nor an audio file, and gives no length in their place")
     return paths
 
 
-def _recording_id(row: Row, folder: Path) -> str:
-    files = _first_media(row, folder) or _paths(row, "labels", folder)
+def recording_id(row: Row, folder: Path) -> str:
+    files = _first_media(row, folder) or listed_paths(row, "labels", folder)
     if not (given := row.get("id") or (files and files[0].stem)):
         raise EgocacheError(f"{row.where}: names no file to call the recording after, so give it an id")
     name = as_name(given) if given.isprintable() else as_printable(given)
@@ -172,7 +174,7 @@ def _counted_from_one(row: Row, column: str) -> int | None:
     return int(number)
 
 
-def _read_row(
+def read_recording(
     row: Row, folder: Path, name: str, channel: int | None, label_files: LabelFiles, labels_only: bool, worn: bool
 ) -> Recording:
     split, group = row.get("split").casefold() or "train", as_printable(row.get("group")) or name
@@ -193,7 +195,7 @@ def _read_row(
         raise EgocacheError(f"{row.where}: boxes must be one file, and need a video")
     sighted = label_files.boxes(box_files[0], names) if box_files else None
 
-    present = all(_is_file(path) for column in MEDIA for path in _paths(row, column, folder))
+    present = all(_is_file(path) for column in MEDIA for path in listed_paths(row, column, folder))
     if not first or (labels_only and row.get("length") and not present and not sighted):
         timeline = PlacedMedia(_stated_length(row), (), ())
     else:
