@@ -1,5 +1,6 @@
 """The `view` command."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,6 @@ import egocache
 from egocache import EgocacheError
 from egocache.commands.options import Dataset, Json, Location, Manifest, Root, show
 from egocache.settings import DATASET_NAMES
-from egocache.store.format import folder_name
 from egocache.viewing.limits import DEFAULT_SECONDS, MAX_SECONDS, STILL_SECONDS
 
 OUT_HELP = "The file to write: NAME.mp4 for a film, or NAME.png for a still. The default is RECORDING-view.mp4."
@@ -36,7 +36,8 @@ def view(
         raise EgocacheError(f"{cache}: was made from a manifest, so give --manifest in place of --root")
     if dataset or manifest:
         inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest)
-    out = out or Path(f"{folder_name(recording)}-view.{'mp4' if at is None else 'png'}")
+    name = re.sub(r"[^\w. -]", "_", recording[:50])
+    out = out or Path(f"{name}-view.{'mp4' if at is None else 'png'}")
     shown = egocache.view(opened, recording, inputs, out, start=start, stop=stop, at=at)
     what = f"the cutoff at {shown.start:g} s" if shown.start == shown.stop else f"{shown.start:g} to {shown.stop:g} s"
     show(as_json, shown._asdict(), f"Wrote {shown.path}: {what} of {recording}, which lasts {shown.length:g} s")

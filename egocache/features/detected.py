@@ -90,8 +90,8 @@ def detect_tracks(dataset: Dataset, inputs: Inputs, execution: Execution) -> Dat
 
 
 def _tracked(recording: Recording, tracks: Annotations, tracker: str) -> Recording:
-    """Tracks are called by their numbers, which is all that a cache keeps of them."""
-    numbered = replace(tracks, names=tuple(map(str, range(tracks.tracks))))
+    """Tracks are called 1, 2 and so on, as the tracker calls them. A cache keeps only their order."""
+    numbered = replace(tracks, names=tuple(map(str, range(1, tracks.tracks + 1))))
     return replace(recording, annotations=with_tracks(recording.annotations, numbered, tracker))
 
 

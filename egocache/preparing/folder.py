@@ -76,11 +76,17 @@ class StudyFolder:
             scratch.unlink(missing_ok=True)
         return by
 
-    def note_if_stale(self, name: str) -> None:
-        made = self.note.made[name]
-        media = [self.root / each for each in made.media]
-        if all(path.is_file() for path in media) and _fingerprint(media) != made.fingerprint:
-            log.warning(f"{self.root / name}: is kept, but its media has changed. Delete it to have it made again")
+    def check_made(self, name: str, *origins: Sequence[Path]) -> None:
+        """Check that a file was made from one of these lists of media, which its recording has now."""
+        made, lists = self.note.made[name], [list(dict.fromkeys(each)) for each in origins]
+        if made.fingerprint in map(_fingerprint, lists):
+            return
+        if made.media not in ([self.cell([path]) for path in each] for each in lists):
+            raise EgocacheError(
+                f"{self.root / name}: was made from {', '.join(made.media)}, and its recording now has other files. "
+                "Delete it to have it made again. To keep it, rename it and put the new name in the manifest"
+            )
+        log.warning(f"{self.root / name}: is kept, but its media has changed. Delete it to have it made again")
 
     def rows(self) -> list[Row]:
         if not self.manifest.exists():

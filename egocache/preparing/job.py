@@ -1,7 +1,7 @@
 """`prepare`: pair a folder's files, make the labels and boxes that are asked for, and write the manifest."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -123,7 +123,7 @@ class Job:
     def fill_rows(self) -> None:
         study, shown = self._study, self._choices.progress
         by_media = {path: name for name, row in self._rows.items() for path in self._files(row, *MEDIA)}
-        unchecked = dict(self._rows)
+        unchecked, lost = dict(self._rows), {path.name: name for path, name in by_media.items() if not path.exists()}
         for id, paired in progress_bar("Preparing", "recordings", self._paired.items(), shown=shown):
             media = map(located, [*paired.media, study.root / MADE["audio"].format(id)])
             if name := next((by_media[path] for path in media if path in by_media), None):
@@ -132,6 +132,10 @@ class Job:
                     continue  # the user has made it a later chapter of another row
             elif id in study.note.filled:
                 why = f"the row {id} names other media" if id in self._rows else "its row was deleted from the manifest"
+                self.result.left_out.update(dict.fromkeys(map(str, paired.media), why))
+                continue
+            elif moved := next((lost[path.name] for path in paired.media if path.name in lost), None):
+                why = f"it may be the missing file of the row {moved}, so mend or delete that row first"
                 self.result.left_out.update(dict.fromkeys(map(str, paired.media), why))
                 continue
             maker = RowMaker(study, self._choices, id, paired, self._rows.get(name or ""))
@@ -183,6 +187,7 @@ class Job:
             if (name := recording_id(row, study.root)) not in result.faults:
                 result.recordings[name] = {column: text for column, text in row.cells.items() if text}
         self._note_wearers()
+        self._note_leaks()
 
     def _split(
         self, rows: dict[str, Row], added: dict[str, dict[str, str]], dev: float, test: float, seed: int
@@ -203,6 +208,20 @@ class Job:
         empty = [name for name, share in (("dev", dev), ("test", test)) if share and name not in splits.values()]
         if added and empty:
             log.warning(f"there are too few groups to put one in {' or '.join(empty)}")
+
+    def _note_leaks(self) -> None:
+        """A row keeps its split, so an edit or a later --group-by can leave one conversation on both sides."""
+        splits: dict[str, set[str]] = defaultdict(set)
+        groups = {self._listed.get(id, id): group for id, group in self._groups.items()}
+        for name, cells in self.result.recordings.items():
+            files = self._files(Row(name, cells), *MEDIA)
+            for part in (*map(self._study.cell, zip(files)), f"the group {groups.get(name, name)}"):
+                splits[part].add(cells.get("split", "train").casefold())
+        if divided := [part for part in splits if len(splits[part]) > 1]:
+            log.warning(
+                f"{self._study.manifest}: has {some_of(divided)} in more than one split, so test scores may be too "
+                "high. Edit its split column, or delete it to draw again"
+            )
 
     def _note_wearers(self) -> None:
         worn = {name: cells.get("wearer") for name, cells in self.result.recordings.items() if "labels" in cells}

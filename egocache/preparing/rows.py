@@ -69,8 +69,11 @@ class RowMaker:
             write = partial(self._write_boxes, recording)
             self._set_made("boxes", MADE_BY, [each.path for each in recording.video], write)
             self.cells.setdefault("box_unit", "pixels")
-        for column in filter(self._is_made, MADE):
-            self._study.note_if_stale(self.cells[column])
+        sound, video = ([each.path for each in sources] for sources in (recording.audio, recording.video))
+        close = list(self._paired.microphones.values())
+        for column, origins in {"audio": [close], "labels": [close, sound], "boxes": [video]}.items():
+            if self._is_made(column):
+                self._study.check_made(self.cells[column], *origins)
 
     def _is_open(self, column: str) -> bool:
         return column not in self.cells and column not in self._study.note.filled.get(self._id, ())

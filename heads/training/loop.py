@@ -13,7 +13,7 @@ from tqdm import tqdm
 from egocache import progress_bar
 from heads.batches.feed import Feed
 from heads.batches.loading import LoadedRows
-from heads.batches.spans import rows_a_step, shuffled_spans
+from heads.batches.spans import shuffled_spans
 from heads.devices import seeded, training_on
 from heads.models.parts import FusionHead
 from heads.models.recurrent import Carried
@@ -63,13 +63,12 @@ class SeedTrainer:
 
     def learn(self, loaded: LoadedRows, bar: tqdm) -> None:
         """Take one pass over the loaded rows, in a random order."""
-        settings, size = self._settings, rows_a_step(self._settings)
-        as_graph = self._device.type == "cuda" and self._head.use_cuda_graph and len(loaded) > MIN_GRAPH_STEPS * size
-        # Whole spans can make a step larger than was asked for. Adam's rate grows with the root of a step's size.
-        peak = settings.lr * math.sqrt(max(1, size / settings.batch_size))
-        step = partial(self._step, loaded)
+        settings, step = self._settings, partial(self._step, loaded)
         with seeded(self._device, self._seed, self._seen + 1):
             steps, counts = self._order(loaded)
+            as_graph = self._device.type == "cuda" and self._head.use_cuda_graph and len(steps) > MIN_GRAPH_STEPS
+            # Whole spans can make a step larger than was asked for. Adam's rate grows with the root of a step's size.
+            peak = settings.lr * math.sqrt(max(1, steps[0].numel() / settings.batch_size))
             full_step: Callable[[Tensor], None] = step
             for number, (chosen, count) in enumerate(zip(steps, counts, strict=True)):
                 if number == 1 and as_graph:

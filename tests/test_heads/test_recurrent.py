@@ -8,7 +8,6 @@ import torch
 from commands import fit, run
 from planted import build_head, noise, speech_in_bins, talking, write_cache
 
-import heads
 from egocache import Speech, plan
 from heads import Settings
 from heads.batches.corpus import CachePaths, open_corpus
@@ -20,6 +19,8 @@ from heads.models import egospeak, recurrent
 from heads.models.recurrent import Carried
 from heads.settings import Splits
 from heads.training import inference
+from heads.training.loop import SeedTrainer
+from heads.training.losses import class_shares
 
 RECURRENT = [name for name, row in FUSIONS.items() if row.span and name != "privileged-shuffled"]  # it draws by id
 LENGTHS, PREFIX = {"a": 35, "b": 90, "c": 7}, 40
@@ -58,7 +59,7 @@ def test_a_prefix_in_gives_a_prefix_out_and_pieces_equal_the_whole(recordings, n
     )
     feed = feed_of(recordings, settings)
     torch.manual_seed(0)
-    head, expected = build_head(settings, feed.shapes).eval(), {}
+    (head, other), expected = (build_head(settings, feed.shapes).eval() for _ in range(2)), {}
     for name in (*LENGTHS, "prefix"):
         (alone,) = feed_of(recordings, settings, only=name).loads(1, shuffle=False)
         expected[name] = head(alone.batch(slice(None))).softmax(-1).numpy()
@@ -71,7 +72,7 @@ def test_a_prefix_in_gives_a_prefix_out_and_pieces_equal_the_whole(recordings, n
     streaming = feed_of(recordings, settings, memory=sum(each.bytes for each in feed._chunks) * 1e-9)
     assert streaming.streamed
     for each in (feed, streaming):
-        for name, got in inference.forecast([head], each).items():
+        for name, got in inference.forecast([head, other], each).items():
             np.testing.assert_allclose(got.probabilities[0], expected[name], atol=1e-5)
 
 
@@ -108,14 +109,25 @@ def test_spans_hold_every_row_once_and_never_join_two_recordings(seed):
         assert all(span == list(range(span[0], span[-1] + 1)) and not set(span[1:]) & set(edges) for span in spans)
 
 
-def test_padding_adds_nothing_to_the_loss(narrow):
-    made = {name: ("train", *talking(seed, cutoffs)) for seed, (name, cutoffs) in enumerate(LENGTHS.items())}
-    cache = write_cache(Path("cache"), made | {"t": ("test", *talking(9, 20))})
-    fitted = fit(cache, fusion="timing", recurrent=True, epochs=1, lr=1e-12)
-    scored = heads.evaluate(fitted, cache, split="train").predictions(0)
-    p, y = (np.column_stack([scored[f"{kind}_{name}"] for name in ("background", "wearer", "others")]) for kind in "py")
-    by_hand = -(y * np.log(p) / np.sqrt(y.sum(1, keepdims=True))).sum(1).mean()
-    assert fitted.learning_curve[0]["loss"] == pytest.approx(by_hand, rel=1e-5)
+@pytest.mark.parametrize(
+    "options", [{"fusion": "timing"}, {"fusion": "tracks", "history": 1, "asd_weight": 1}], ids=str
+)
+def test_padding_adds_nothing_to_the_loss(recordings, narrow, options):
+    """Padding points at the load's last row, which has targets if the load ends inside a recording."""
+    feed = feed_of(recordings, Settings(**options, recurrent=True))
+    head, loaded = build_head(feed.settings, feed.shapes).eval(), feed.load([("b", range(30))])
+    trainer, losses = SeedTrainer(head, 0, feed, class_shares(feed.recordings)), []
+    for padding in (0, 20):
+        trainer._step(loaded, torch.tensor([[*range(10), *[-1] * padding]]))
+        losses.append(trainer.take_loss())
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+
+
+def test_a_span_longer_than_the_recordings_changes_nothing(narrow, monkeypatch):
+    monkeypatch.setattr(recurrent, "steps_in", lambda _: 100)  # which only sets how the memory starts
+    cache = write_cache(Path("cache"), {name: (name, *talking(0, 150)) for name in ("train", "test")})
+    short, long = (fit(cache, f"run-{span}", "audio", recurrent=True, span=span) for span in (30, 600))
+    assert short.learning_curve == long.learning_curve
 
 
 @torch.no_grad()

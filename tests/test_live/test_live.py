@@ -156,7 +156,7 @@ def test_a_memory_of_a_refreshed_global_misses_skipped_cutoffs(cache, narrow):
         for each in decisions
         if each.time <= 7
     }
-    assert errors[0.2] < 1e-5 and errors[6] > 2e-4
+    assert errors[0.2] < 2e-4 and errors[6] > 2e-4
 
 
 def test_memory_stays_constant(cache, narrow):

@@ -203,3 +203,24 @@ def test_two_runs_do_not_share_a_folder():
     prepare()
     with Lock(Path("study/.prepared.lock")), pytest.raises(EgocacheError, match="another `egocache prepare`"):
         prepare()
+
+
+def test_a_moved_file_gets_no_second_row():
+    talks(range(3))
+    egocache.prepare("raw", "study")
+    Path("raw/day").mkdir()
+    Path("raw/talk0.wav").rename("raw/day/talk0.wav")
+    done = egocache.prepare("raw", "study")
+    assert (done.added, list(done.faults)) == ([], ["talk0"])
+    assert "the missing file of the row talk0" in done.left_out["raw/day/talk0.wav"]
+
+
+def test_a_group_or_a_file_in_two_splits_gets_a_notice(caplog):
+    fill(*(f"smith/{name}.wav" for name in "abc"))
+    egocache.prepare("raw", "study")
+    assert "more than one split" not in caplog.text
+    egocache.prepare("raw", "study", group_by="folder")
+    assert "has the group smith in more than one split" in caplog.text
+    MANIFEST.write_text(MANIFEST.read_text().replace("b.wav", "a.wav"))
+    egocache.prepare("raw", "study")
+    assert "has ../raw/smith/a.wav in more than one split" in caplog.text

@@ -139,3 +139,15 @@ def test_faces_are_added_to_rows_that_exist_and_edited_boxes_are_kept(data, raw)
     edited = write_text("study/boxes/a.csv", "time,person,x1,y1,x2,y2", "0.5,0,10,10,90,90").read_text()
     assert egocache.prepare(raw, "study", faces=True, face_model=model).recordings == done.recordings
     assert Path("study/boxes/a.csv").read_text() == edited
+
+
+def test_labels_made_from_other_files_are_a_fault_until_they_are_made_again(clips, raw):
+    for name, (samples, _) in zip(("a", "a_2"), clips, strict=False):
+        write_wav(raw / f"{name}.wav", samples, RATE)
+    egocache.prepare(raw, "study", labels="channels")
+    header, first, _ = (manifest := Path("study/manifest.csv")).read_text().splitlines()
+    write_text(manifest, header, first.replace("../raw/a.wav", "../raw/a.wav|../raw/a_2.wav"))
+    assert "now has other files" in egocache.prepare(raw, "study", labels="channels").faults["a"]
+    Path("study/labels/a.csv").unlink()
+    assert egocache.prepare(raw, "study", labels="channels").faults == {}
+    assert max(end for *_, end in read_labels("study/labels/a.csv")) > 12
