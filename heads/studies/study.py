@@ -3,6 +3,7 @@
 What needs torch or matplotlib is imported once it is needed, so that a dry run or a mistake is answered quickly.
 """
 
+import glob
 import re
 import shutil
 from collections.abc import Mapping
@@ -88,7 +89,14 @@ def run_study(
     planner: CachePlanner | GivenCache
     if features and not inputs:
         planner, extract = GivenCache(Path(features)), False
+        given = egocache.open_cache(features).streams.get("people")
+        if not (given and given.settings.get("boxes") == DETECT):
+            written = _without_detection(written, "--features has no detected boxes")
     elif inputs and not features:
+        if extract and not find_spec("onnxruntime"):
+            written = _without_detection(written, "finding faces needs the extra `faces`, which is not installed")
+        elif not extract and not any(Path(caches).glob(f"{glob.escape(inputs.name)}-*-boxes-{DETECT}")):
+            written = _without_detection(written, "--no-extract finds no faces")
         planner = CachePlanner(Path(caches), inputs, weights, written.arms)
     else:
         raise EgocacheError("give either --features, or the recordings with --dataset or --manifest")
@@ -113,6 +121,19 @@ def run_study(
         used = [egocache.open_cache(each.path) for each in runner.caches]
         runner.say("writing the report")
         return replace(planned, runs=fitted, report=write_study_report(written, fitted, used, overrides, reservation))
+
+
+def _without_detection(recipe: Recipe, cause: str) -> Recipe:
+    """Leave out the arms that detect their boxes, if the rest can do without them. If not, they are refused later."""
+    names = [arm.name for arm in recipe.arms if arm.features.get("boxes") == DETECT]
+    kept = tuple(arm for arm in recipe.arms if arm.name not in names)
+    if not (names and kept) or any(name in arm.against for arm in kept for name in names):
+        return recipe
+    log.warning(f"leaving out the arm {printable(', '.join(names))}, because {cause}")
+    tables = (
+        each._replace(rows={row: arm for row, arm in each.rows.items() if arm not in names}) for each in recipe.included
+    )
+    return replace(recipe, arms=kept, included=tuple(each for each in tables if each.rows))
 
 
 class StudyRunner:

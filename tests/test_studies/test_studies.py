@@ -1,4 +1,5 @@
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -231,3 +232,18 @@ def test_what_would_stop_a_study_later_stops_it_first(sample_copy):
     assert not Path("caches").exists()
     with pytest.raises(EgocacheError, match="neither a file nor one of the recipes backbones"):
         read_recipe("mian", {})
+
+
+def test_the_detected_arm_is_left_out_by_name_where_no_faces_can_be_found(sample, sample_cache, monkeypatch, caplog):
+    def arms(*inputs, **options):
+        caplog.clear()
+        planned = heads.run_study("track-quality", *inputs, overrides={"backbone": "tiny"}, dry_run=True, **options)
+        names = {task.name for task in planned.tasks}
+        assert "Given tracks" in names and ("Detected tracks" in names) != ("the arm Detected tracks" in caplog.text)
+        return names
+
+    inputs = Inputs(dataset="easycom", root=sample)
+    assert "Detected tracks" in arms(inputs)
+    assert "Detected tracks" not in arms(features=sample_cache.path)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "Detected tracks" not in arms(inputs)
