@@ -111,7 +111,7 @@ def test_every_help_text_is_a_sentence_and_lists_its_choices():
         for each in command.params:
             assert re.fullmatch(r"[A-Z]\S*( \S+){3,}\.", each.help), (command.name, each.name)
     texts = {each.name: each.help for each in known["extract"].params}
-    for name, table in {"dataset": DATASETS, "boxes": BOX_KINDS["easycom"], "backbone": BACKBONES}.items():
+    for name, table in {"dataset": DATASETS, "boxes": (*BOX_KINDS["easycom"], "detect"), "backbone": BACKBONES}.items():
         assert texts[name].endswith(f"Choose from {', '.join(table)}.")
 
 

@@ -91,6 +91,7 @@ class Pairing:
             return next(iter(beside), None)
         for folder in path.parents:
             if near := [each for each in named if each.folder.is_relative_to(folder)]:
+                near = [each for each in near if each.folder.name == path.parent.name] or near
                 return None if near[1:] else near[0]
         return None
 

@@ -14,7 +14,7 @@ from commands import PROCESSES, SMALL, SMALL_FLAGS, assert_same_arrays, extract,
 from media_files import noise_wav, write_text
 
 from egocache import Execution, Inputs, Settings, open_cache
-from egocache.extraction import resume, worker
+from egocache.extraction import opening, resume, worker
 from egocache.extraction.parallel import share_out
 from egocache.extraction.slurm import Slurm, submit
 from egocache.store.files import lock
@@ -76,8 +76,8 @@ def test_a_held_recording_is_left_alone_until_its_writer_goes(inputs, sample_cac
 
 def test_cache_json_is_not_parsed_for_each_recording(monkeypatch):
     manifest = write_text("m.csv", "audio", *(noise_wav(f"{seed}.wav", 1, seed=seed) for seed in range(8)))
-    parsed, read_index = [], resume.read_index
-    monkeypatch.setattr(resume, "read_index", lambda root: parsed.append(root) or read_index(root))
+    parsed, read_index = [], opening.read_index
+    monkeypatch.setattr(opening, "read_index", lambda root: parsed.append(root) or read_index(root))
     extract(manifest, "cache", streams=["audio"])
     assert 1 <= len(parsed) <= worker.CLAIMS_AT_ONCE
 

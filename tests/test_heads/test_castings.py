@@ -57,7 +57,8 @@ def test_it_equals_a_manifest_with_a_row_for_each_wearer(clone, persistence):
     by_hand = fit(egocache.extract(Inputs(recordings=rows), LABELS_ONLY).cache, fusion="persistence", calibrate=True)
     assert persistence.metrics["events"]["counts"]["onsets"] > 5
     ours, theirs = (copy.deepcopy(each.metrics) for each in (persistence, by_hand))
-    del ours["events"]["controls"]["random"], theirs["events"]["controls"]["random"]  # it is seeded by the ids
+    for part in ("events", "pauses"):
+        del ours[part]["controls"]["random"], theirs[part]["controls"]["random"]  # it is seeded by the ids
     assert ours == theirs
     assert heads.open_run(persistence.path).settings.wearer == "each"
     with pytest.raises(EgocacheError, match="can't be compared"):

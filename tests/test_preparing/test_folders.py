@@ -224,3 +224,11 @@ def test_a_group_or_a_file_in_two_splits_gets_a_notice(caplog):
     MANIFEST.write_text(MANIFEST.read_text().replace("b.wav", "a.wav"))
     egocache.prepare("raw", "study")
     assert "has ../raw/smith/a.wav in more than one split" in caplog.text
+
+
+def test_files_of_one_name_are_paired_by_their_folder_s_name():
+    fill(*(f"{kind}/{who}/tea.{suffix}" for kind, suffix in (("video", "mkv"), ("sound", "wav")) for who in "ab"))
+    rows = egocache.prepare("raw", "study").recordings.values()
+    assert [(row["video"], row["audio"]) for row in rows] == [
+        (f"../raw/video/{who}/tea.mkv", f"../raw/sound/{who}/tea.wav") for who in "ab"
+    ]

@@ -61,7 +61,9 @@ def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders
         Inputs(dataset="easycom", root=folder / "sample", face_model=face_model),
         caches=folder / "caches",
         overrides=overrides | ({} if "minicpmo" in named else {"frame_tokens": 8}),  # which MiniCPM-o doesn't take
-        weights={model: small[model] for model in named | ({"qwen3b"} if name != "egospeak" else set())},
+        weights={
+            model: small[model] for model in named | ({"qwen3b"} if name not in ("egospeak", "timing") else set())
+        },
         execution=heads.Execution(device="cpu", progress=False),
     )
     page, files = done.report.read_text(), done.report.with_name("report-files")

@@ -117,8 +117,8 @@ def test_published_figures_need_the_real_dataset_and_weights(deaf_and_keen):
     theirs = published.read_scores(read_recipe("main", {}))
     real = replace(deaf_and_keen[0], random_weights=False, synthetic=False)
 
-    def shown(run=real, count=24, source="Qwen/Qwen2.5-Omni-3B@f75b40e", changed=False):
-        recordings = dict.fromkeys(range(count), SimpleNamespace(cutoffs=3980))
+    def shown(run=real, count=24, source="Qwen/Qwen2.5-Omni-3B@f75b40e", changed=False, boxes_by=""):
+        recordings = dict.fromkeys(range(count), SimpleNamespace(cutoffs=3980, boxes_by=boxes_by))
         cache = SimpleNamespace(dataset="easycom", recordings=recordings, streams={0: SimpleNamespace(source=source)})
         return published.beside_ours(theirs, "Them", [cache], {"G": run}, changed)[0]
 
@@ -132,6 +132,8 @@ def test_published_figures_need_the_real_dataset_and_weights(deaf_and_keen):
         (shown(count=23), "missing"),
         (shown(source="a local folder"), "local folder"),
         (shown(changed=True), "changed"),
+        (shown(boxes_by="a tracker"), "detected"),
+        (shown(replace(real, _record={**real._record, "labels_by": ["a diariser"]})), "machine-made"),
     ):
         assert cause in part
 
