@@ -167,7 +167,7 @@ def test_bars_are_for_a_terminal_and_quiet_hides_them_with_the_notices(monkeypat
     ("path", "said"),
     [
         ("empty", "It is a folder"),
-        ("videos", "It is a folder of recordings. List"),
+        ("videos", "It is a folder of recordings. `egocache prepare"),
         ("videos/a.MP4", "It is a recording"),
         ("study", "If study/m.csv lists your recordings"),
         ("runs/one", "It is a run. `heads info`"),
