@@ -1,5 +1,6 @@
 """Estimates how long the work that a study still has to do will take, from the rates in `rates.py`."""
 
+import math
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +19,7 @@ from heads.studies.caches import StudyCache
 from heads.studies.recipe import Arm
 
 PARTS = FEATURES, FITS, COUNTERFACTUALS, TUNING, REPORT = "features", "fits", "counterfactuals", "tuning", "report"
-UNTIMED_SETTINGS = ("frame_tokens", "query")  # the rates hold only for their defaults
+UNTIMED_SETTINGS = ("frame_tokens", "query")  # a rate holds only for the values that it was measured with
 
 
 class StreamWork(NamedTuple):
@@ -56,7 +57,8 @@ class TimeEstimate:
                 self._seconds[TUNING] += rates.START_UP_SECONDS + _seconds(passed, rates.TUNING_MS[str(main.model)])
             self._add_pass(TUNING, [StreamWork(main, stream, cutoffs.total()) for stream in streams])
         on_windows = settings.row.recurs_over_history and not settings.recurrent
-        if on_windows or not (rate := rates.FITS.get(settings.row.timed_as)):
+        too_long = (settings.history or 0) > rates.FIT_HISTORY.get(settings.row.timed_as, math.inf)
+        if on_windows or too_long or not (rate := rates.FITS.get(settings.row.timed_as)):
             self._left_out.append(f"the {settings.fusion} head")
             return
         read = scored if arm.counterfactual or settings.folds else training + calibration + scored
@@ -91,8 +93,8 @@ class TimeEstimate:
     def _is_timed(self, cache: StudyCache, measured: Collection[str], action: str) -> bool:
         """Whether there is a rate for this cache's model as it will run. If not, it is noted as left out."""
         settings, model = cache.settings, getattr(cache.model, "name", None) or str(cache.model)
-        changed = (key for key in UNTIMED_SETTINGS if getattr(settings, key) != getattr(egocache.Settings, key))
-        unusual = [f"another {key}" for key in changed]
+        timed = {key: getattr(egocache.Settings, key) for key in UNTIMED_SETTINGS} | rates.TIMED_WITH.get(model, {})
+        unusual = [f"another {key}" for key, value in timed.items() if getattr(settings, key) != value]
         if settings.backbone:
             unusual += ["float32"] * (settings.dtype == "float32") + ["--plain"] * self._plain
         if model not in measured:

@@ -22,7 +22,9 @@ CONTEXT_MS = {2: 18.0, 4: 21.5, 6: 25.2, 8: 28.7, 10: 32.5, 12: 36.5}  # `global
 ALL_CONTEXTS_MS = 69.7  # all of those in one pass
 TOWERS_MS = 7.9  # a pass with no `global`
 DECODING_MS = 19.0  # no pass that reads the video is quicker
-ENCODER_MS: dict[str, float] = {}  # what a local encoder adds to a pass, by its name
+# What a local encoder adds to a pass. These two were timed only together, in the paper's pass, so each gets half.
+ENCODER_MS = {"wav2vec2": 6.1, "resnet50": 6.1}
+TIMED_WITH = {"resnet50": {"frame_tokens": 40}}  # every other rate is for the default settings
 TUNING_MS = {"qwen3b": 149.0}  # in each epoch of LoRA on all layers
 START_UP_SECONDS = 19.0  # of each pass and each tuning
 
@@ -32,9 +34,11 @@ FITS = {
     "rule": FitRate(0.12, 0),
     "vectors": FitRate(3.7, 1.6),
     "activity": FitRate(3.9, 1.8),
+    "people": FitRate(7.1, 3.8),
     "one frame": FitRate(8.9, 3.8),
     "two frames": FitRate(9.1, 8.1),
     "Gru": FitRate(8.0, 5.4),  # these two are on spans
     "Mamba": FitRate(14.7, 10.1),
 }
+FIT_HISTORY = {"people": 0.5}  # these rates hold only up to so many seconds of history
 REPORT_SECONDS = 0.53  # for each seed of each arm, on `FIT_SCORED_ROWS`. It was measured on two cores.

@@ -30,6 +30,7 @@ ROUND = {
     "FIT_SCORED_ROWS": 15,
     "FIT_EPOCHS": 4,
     "FITS": {"vectors": FitRate(5, 3), "people": FitRate(10, 7)},
+    "FIT_HISTORY": {"people": 8},
     "REPORT_SECONDS": 1,
 }
 G = '[arms."G {context}"]\nfusion = "global"\n'
@@ -137,6 +138,16 @@ def test_what_has_no_rate_is_named_and_not_guessed(estimate, text, left_out):
 def test_plain_kernels_and_a_head_without_a_rate_are_left_out(estimate):
     found = estimate('[arms.S]\nfusion = "sva"', plain=True)
     assert (found["seconds"], found["left_out"]) == (2, ["running qwen3b with --plain", "the sva head"])
+
+
+def test_a_history_longer_than_the_measured_one_is_left_out(estimate):
+    assert estimate('[arms.T]\nfusion = "tracks"\nhistory = 8.5')["left_out"] == ["the tracks head"]
+
+
+def test_the_paper_s_estimate_is_whole_and_gives_the_measured_passes(sample):
+    found = json.loads(run("heads", "study", "paper", "--root", sample, "--dry-run", "--json").out)["estimate"]
+    block_ms = 1000 * (found["parts"]["features"] - 2 * rates.START_UP_SECONDS) / 15
+    assert (found["left_out"], block_ms) == ([], pytest.approx(90.1 + 46.1, rel=0.03))
 
 
 def test_the_command_prints_the_estimate_with_the_real_rates(sample):
