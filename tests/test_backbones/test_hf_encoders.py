@@ -41,6 +41,10 @@ MODELS = {
     ),
     "mae": lambda: (t.ViTMAEModel(t.ViTMAEConfig(**VIT, mask_ratio=0.0)), t.ViTImageProcessor(size=SIZE)),
     "video": lambda: (t.VideoMAEModel(t.VideoMAEConfig(**VIT)), t.VideoMAEImageProcessor(**CROPPING)),
+    "codec": lambda: (
+        t.EncodecModel(t.EncodecConfig(hidden_size=8, num_filters=2, codebook_size=4, num_lstm_layers=1)),
+        t.EncodecFeatureExtractor(),
+    ),
     "text": lambda: (t.BertModel(t.BertConfig(**STACK)),),
 }
 SOUND = np.random.default_rng(0).integers(-3000, 3000, 22_400, np.int16)
@@ -178,6 +182,8 @@ def lacking_a_weight(folder):
         ("visual", "hubert", None, "is a model of sound, so give it as --audio-encoder"),
         ("visual", "mae", None, "don't form a grid over the picture"),
         ("visual", "video", None, "takes a video or pieces of a picture"),
+        ("audio", "codec", None, "transformers can't run it as an encoder"),
+        ("audio", "hubert", lambda at: edit(at / "config.json", model_type="later"), "no model of the type 'later'"),
         ("audio", "hubert:layer=3", None, "has no layer 3; give one from 0 to 2"),
         ("audio", "hubert:layer=last", None, "the layer must be a whole number"),
         ("audio", "hubert/../nowhere", None, "is neither a folder nor the name of a model"),
