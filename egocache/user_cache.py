@@ -3,20 +3,25 @@
 They are only a short cut: when one can't be read or written, the work is done again.
 """
 
+import hashlib
 import json
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, TypeVar
 
+import egocache
 from egocache.store.format import digest
 
 SECOND = 10**9  # in nanoseconds
 # How long a file system's clock can stand still: where it counts whole seconds, and elsewhere.
 COARSE_TICK, FINE_TICK = 2 * SECOND, SECOND // 50
+SOURCE, IMPORTED_AT = Path(__file__).parent, egocache._imported_at
+LIBRARIES = ("torch", "transformers", "triton", "numpy", "scipy", "tokenizers", "torchvision", "pillow")
 Result = TypeVar("Result")
 
 
@@ -71,3 +76,25 @@ def _stamp(path: Path) -> dict[str, Any]:
         stat = os.fstat(file.fileno())
     times = {"mtime": stat.st_mtime_ns, "ctime": stat.st_ctime_ns}
     return {"path": str(path.resolve()), "size": stat.st_size, "inode": stat.st_ino, **times}
+
+
+def running_code() -> dict[str, Any] | None:
+    """Our source and the libraries' versions, for the key of what a model gave. None where they can't be told."""
+    with suppress(OSError):
+        sources = list(SOURCE.rglob("*.py"))
+        # After an edit, the code on disk is not the code that runs.
+        if sources and all(path.stat().st_ctime_ns <= IMPORTED_AT for path in sources):
+            return {"source": hash_files(SOURCE, sources), "libraries": {name: _version(name) for name in LIBRARIES}}
+    return None
+
+
+def hash_files(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+
+def _version(library: str) -> str | None:
+    """Read without importing it, since importing transformers is a good part of the work that we want to spare."""
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None

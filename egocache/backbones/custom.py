@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache import plan
+from egocache import plan, user_cache
 from egocache.backbones.interface import Model, Picture, Weights
 from egocache.backbones.transformer.ops import Ops
 from egocache.errors import EgocacheError, log
@@ -46,8 +46,22 @@ class CustomEncoder(Weights):
         """Each window of samples to [width], or each frame to [rows, columns, width]."""
 
     def measure(self, pictures: Collection[Picture | None]) -> None:
-        tried: list[Picture | None] = [None] if self.hears else [*filter(None, pictures)] or [USUAL_PICTURE]
-        for picture in dict.fromkeys(tried):
+        seen = sorted(set(filter(None, pictures))) or [USUAL_PICTURE]
+        tried: Sequence[Picture | None] = [None] if self.hears else seen
+        conditions = self._conditions()
+        if conditions and (known := user_cache.recall("shapes", [conditions, tried])):
+            self._shapes, self.width = dict(zip(tried, map(tuple, known), strict=True)), known[0][-1]
+            return
+        self._try_on(tried)
+        if conditions:
+            user_cache.remember("shapes", [conditions, tried], [self._shapes[each] for each in tried])
+
+    def _conditions(self) -> object:
+        """All that the trial's outcome depends on, where that is known. A passed trial is remembered under it."""
+        return None
+
+    def _try_on(self, pictures: Sequence[Picture | None]) -> None:
+        for picture in pictures:
             what = f"a test frame of {picture[1]} x {picture[0]} pixels" if picture else "a test second of noise"
             (result,) = self._encode([noise_for(picture)], torch.device("cpu"))
             self._require_storable(result.shape, what)

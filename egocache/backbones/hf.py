@@ -24,6 +24,7 @@ from egocache.devices import exact_convolutions
 from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE
 from egocache.settings import Settings, release_of
+from egocache.user_cache import running_code
 
 AT_ONCE = 8  # windows or frames in a pass, which bounds the memory of a model whose size we don't know
 MAX_EXTRA_TOKENS = 16  # class, distillation and register tokens, which come before the patches
@@ -44,11 +45,15 @@ class HubEncoder(CustomEncoder):
         return {name: value for name, value in vars(self).items() if name not in ("_encoder", "_processor")}
 
     def origin(self, settings: Settings) -> tuple[str | None, str | None]:
-        release = self._files.release
-        return f"{release.repository}@{release.revision}" if self._files.on_the_hub else None, self._files.licence
+        return self._files.source, self._files.licence
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
         return {stream: {"weights": self._files.digest, "layer": self._layer} for stream in streams}
+
+    def _conditions(self) -> object:
+        # A commit stands for its weights, which must not be downloaded before the trial has judged the processor.
+        model = self._files.source or self._files.digest
+        return (code := running_code()) and [code, model, self._layer, self.hears]
 
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
         self._encoder.to(ops.device)
@@ -141,8 +146,8 @@ class HubVisual(HubEncoder):
         super().__init__(settings)
         self._sizes: dict[Picture, Picture] = {}  # that the model takes, by the size of the picture
 
-    def measure(self, pictures: Collection[Picture | None]) -> None:
-        super().measure(pictures)
+    def _try_on(self, pictures: Sequence[Picture | None]) -> None:
+        super()._try_on(pictures)
         for picture in self._sizes:
             self._require_in_order(picture)
 

@@ -21,6 +21,7 @@ from egocache.backbones.interface import open_weights
 from egocache.backbones.qwen import thinker
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
+from egocache.backbones.weights.pretrained import Pretrained
 
 CPU = Ops(torch.device("cpu"), torch.float32)
 ADAPTER = Path(__file__).parents[1] / "released/format-2/adapter"
@@ -29,7 +30,7 @@ ADAPTER = Path(__file__).parents[1] / "released/format-2/adapter"
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("EGOCACHE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(conditions, "IMPORTED_AT", time.time_ns())
+    monkeypatch.setattr(user_cache, "IMPORTED_AT", time.time_ns())
     return tmp_path / "home"
 
 
@@ -66,6 +67,25 @@ def test_weights_are_hashed_again_only_when_they_change(settings, small_encoders
     assert (identities(settings), hashed.called) == (first, True)
     flip_a_bit(max(Path(settings.weights).glob("*.safetensors")))
     assert identities(settings)["visual"] != first["visual"]
+
+
+def test_a_hub_encoder_is_loaded_only_for_a_trial_that_it_has_not_passed(small_encoders, monkeypatch):
+    folder, loaded = shutil.copytree(small_encoders["resnet50"], Path("resnet")), []
+    monkeypatch.setattr(Pretrained, "model", lambda self, load=Pretrained.model: loaded.append(1) or load(self))
+
+    def tried(layer="", picture=(36, 64)):
+        loaded.clear()
+        opened = open_weights(Settings(visual_encoder=f"hf:./{folder}{layer}"), [picture])
+        return opened.width, opened.grid(picture), bool(loaded)
+
+    last, early = tried(), tried(":layer=1")
+    assert last[2] and early[2] and last[:2] != early[:2]
+    assert (tried(), tried(":layer=1")) == ((*last[:2], False), (*early[:2], False))
+    assert tried(picture=(64, 36))[2]
+    flip_a_bit(folder / "model.safetensors")
+    assert tried() == last
+    monkeypatch.setattr(user_cache, "version", lambda name: "later")
+    assert tried() == last
 
 
 def test_an_open_checkpoint_hashes_each_part_once_without_the_folder(settings, monkeypatch):
@@ -147,8 +167,8 @@ def test_only_a_pass_is_remembered(settings, monkeypatch, home):
 
 def test_whatever_could_change_the_verdict_is_among_the_conditions(settings, monkeypatch, tmp_path):
     source = Path(write_text("source.py", "pass")).absolute()
-    monkeypatch.setattr(conditions, "SOURCE", tmp_path)
-    monkeypatch.setattr(conditions, "IMPORTED_AT", 2**63)
+    monkeypatch.setattr(user_cache, "SOURCE", tmp_path)
+    monkeypatch.setattr(user_cache, "IMPORTED_AT", 2**63)
     seen = []
 
     def are_new(ops=CPU, pictures=((90, 160), (160, 90)), **changes):
@@ -168,12 +188,12 @@ def test_whatever_could_change_the_verdict_is_among_the_conditions(settings, mon
     assert are_new(Ops(torch.device("meta"), torch.float32))
     assert are_new(type("Fused", (Ops,), {"name": "fused"})(CPU.device, CPU.dtype))
     for library in ("torch", "transformers", "triton"):
-        monkeypatch.setattr(conditions, "version", lambda name, newer=library: str(name == newer))
+        monkeypatch.setattr(user_cache, "version", lambda name, newer=library: str(name == newer))
         assert are_new(), library
     flip_a_bit(max(Path(settings.weights).glob("*.safetensors")))
     assert are_new()
     for path in (Path(settings.weights, "chat_template.jinja"), source):
         path.write_text("changed")
         assert are_new(), path
-    monkeypatch.setattr(conditions, "IMPORTED_AT", source.stat().st_ctime_ns - 1)
+    monkeypatch.setattr(user_cache, "IMPORTED_AT", source.stat().st_ctime_ns - 1)
     assert conditions.audit_conditions(open_weights(settings), CPU, settings, [None]) is None

@@ -74,6 +74,10 @@ class Pretrained:
         return None
 
     @property
+    def source(self) -> str | None:
+        return f"{self.release.repository}@{self.release.revision}" if self.on_the_hub else None
+
+    @property
     def licence(self) -> str | None:
         """As the head of its model card states it."""
         text = card.read_text("utf-8", "replace") if (card := self._optional(CARD)) else ""
