@@ -22,7 +22,7 @@ from heads.batches.feed import Feed
 from heads.devices import within_memory
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
-from heads.live.agent import Agent, StreamSet, note_channel
+from heads.live.agent import Agent, StreamSet, note_sound
 from heads.live.session import Decision
 from heads.reporting.figures import COLOURS, WIDTH, styled
 from heads.reporting.table import printable
@@ -69,17 +69,20 @@ def predict(
     """
     agent, execution = Agent(run, fusion, seed, recall), with_device(execution)
     sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
-    for path in filter(None, (media, audio, boxes)):
-        if not Path(path).is_file():
+    given = [Path(path) for path in (media, audio, boxes) if path]
+    for path in given:
+        if not path.is_file():
             raise EgocacheError(f"{path}: is not a file to forecast from. {egocache.explain_path(path)}")
     for flag, output, suffix in (("--out", out, ".csv"), ("--video", video, ".mp4")):
         if output is not None and Path(output).suffix.lower() != suffix:
             raise EgocacheError(f"{flag} {output}: give a name that ends in {suffix}")
+        if output is not None and Path(output).exists() and any(map(Path(output).samefile, given)):
+            raise EgocacheError(f"{flag} {output}: is one of the inputs, so it is left alone; choose another name")
     if video is None and (start, stop) != (None, None):
         raise EgocacheError("--start and --stop choose the part that the film shows, so give --video FILE.mp4")
     if (source := egocache.LiveSource(Path(media))).picture is None and (audio or boxes):
         raise EgocacheError(f"{media}: has no video for --audio or --boxes to go with")
-    note_channel(agent.run, (egocache.LiveSource(Path(audio)) if audio else source).channels, channel)
+    note_sound(agent.run, (egocache.LiveSource(Path(audio)) if audio else source).channels, channel)
     agent.check_vision(source.picture, cut_banner, boxes is not None, faces, face_model)
     files = {"video": media, "audio": audio, "boxes": boxes} if source.picture else {"audio": media}
     row = {"id": (name := _recording_id(Path(media))), **files, **({"banner": "easycom"} if cut_banner else {})}
@@ -90,8 +93,9 @@ def predict(
         table = stack.enter_context(outputs.reserve(Path(out))) if out else None
         film = stack.enter_context(outputs.reserve(Path(video))) if video else None
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="heads-predict-")), "cache")
-        for each in filter(None, (table, film)):
-            outputs.require_ours(_files_of_forecast(each.output).values(), _files_as_written(each.output))
+        for flag, each in (("--out", table), ("--video", film)):
+            if each:
+                outputs.require_ours(_files_of_forecast(each.output).values(), _files_as_written(each.output), flag)
         if film:
             draw = partial(egocache.view, cache, name, inputs, film.draft, start=start, stop=stop)
             draw(dry_run=True)
@@ -122,7 +126,7 @@ def _extract_and_forecast(
     agent: Agent, sets: Mapping[str, StreamSet], inputs: egocache.Inputs, name: str, scratch: Path, execution: Execution
 ) -> np.ndarray:
     """The main streams go to a cache at `scratch`, and those of each added set to one beside it."""
-    settings, device = agent.run.settings, egocache.choose_device(execution.device)
+    settings, device = agent.settings, egocache.choose_device(execution.device)
     # These weights were already audited when the run's features were extracted.
     extracting, sources = for_the_backbone(replace(execution, audit=False)), dict[str, egocache.CachedRecording]()
     parts = {suffix: egocache.settings_for(streams, **options) for suffix, (streams, options) in sets.items()}

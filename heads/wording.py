@@ -13,8 +13,8 @@ log = logging.getLogger("heads")
 class TakenError(EgocacheError):
     """Writing to a path would lose something, or another command is writing there."""
 
-    def __init__(self, cause: str, remedy: str = "move it") -> None:
-        super().__init__(f"{cause}; {remedy}, or choose another --out")
+    def __init__(self, cause: str, remedy: str = "move it", option: str = "--out") -> None:
+        super().__init__(f"{cause}; {remedy}, or choose another {option}")
         self.cause = cause
 
 

@@ -190,6 +190,11 @@ def test_a_dataset_is_shown_as_it_was_extracted(sample):
     assert result.err == "" and cautions(scene, "")[0].startswith("Synthetic")
 
 
+def test_a_cache_of_labels_is_shown_with_its_own_kind_of_box(sample):
+    name = labels_of(Inputs(dataset="easycom", root=sample, channel=3, boxes="head")).expected[0]
+    assert run("egocache", "view", "cache", name, "--root", sample, "--at", 3).err == ""
+
+
 def test_a_model_that_takes_one_frame_a_second_is_shown_only_those(clip):
     cache, inputs = clip
     other = replace(cache, streams={"global": replace(cache.streams["global"], backbone="minicpmo")})
@@ -268,6 +273,8 @@ def test_other_media_are_refused_and_edited_labels_are_announced():
     command = "egocache", "view", "cache", "a", "--out", "a.png"
     assert run(*command, "--manifest", "m.csv") == (0, "Wrote a.png: the cutoff at 1 s of a, which lasts 1 s\n", "")
     assert "give --manifest" in run(*command).err and "in place of --root" in run(*command, "--root", ".").err
+    longer = write_text("longer.csv", "id,audio,labels,wearer", "a,a.wav,a.csv,Ann", "b,a.wav,lost.csv,Ann")
+    assert run(*command, "--manifest", longer).err == ""
     other = write_text("other.csv", "id,audio", "b,a.wav")
     assert "other.csv: has no media for a recording 'a'" in run(*command, "--manifest", other).err
     write_text("a.csv", "speaker,start,end", "Ann,0.2,0.9")

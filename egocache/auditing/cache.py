@@ -49,6 +49,8 @@ def audit(
     if not 1 <= samples <= MAX_SAMPLES:
         raise EgocacheError(f"--samples {samples}: give a number from 1 to {MAX_SAMPLES}")
     device, opened = choose_devices(execution.devices)[0], open_cache(cache)
+    if not opened.streams:
+        raise EgocacheError(f"{opened.path}: holds only labels, and this needs features; `egocache verify` checks it")
     if unfinished := opened.unfinished():
         raise EgocacheError(f"{opened.path}: is unfinished in {unfinished[0]}; run the same `egocache extract` again")
     parts = settings_for(

@@ -35,6 +35,7 @@ class Inputs:
     channel: int | None = None  # from 1; default: EasyCom's 2, a manifest's column or the mean
     face_model: str | Path | None = None  # for boxes="detect": a copy of YuNet's file, in place of a download
     _tracks_in: str | Path | None = field(default=None, repr=False)  # a cache whose detected tracks are taken
+    _only: str | None = field(default=None, repr=False)  # the one id that is wanted, so that other rows can be skipped
 
     def __post_init__(self) -> None:
         if self.boxes not in (None, *BOX_NAMES):
@@ -83,10 +84,10 @@ def read_dataset(inputs: Inputs, labels_only: bool = False) -> Dataset:
 def _read(inputs: Inputs, labels_only: bool) -> Dataset:
     if inputs.recordings is not None:
         rows = described_rows(inputs.recordings)
-        return read_rows("recordings", rows, Path(), inputs.channel, labels_only, inputs.boxes)
+        return read_rows("recordings", rows, Path(), inputs.channel, labels_only, inputs.boxes, inputs._only)
     if inputs.dataset is None:
         assert inputs.manifest is not None
-        return read_manifest(Path(inputs.manifest), inputs.channel, labels_only, inputs.boxes)
+        return read_manifest(Path(inputs.manifest), inputs.channel, labels_only, inputs.boxes, inputs._only)
     root = inputs.root or os.environ.get(f"{inputs.dataset.upper()}_ROOT") or Path("data", inputs.dataset)
     readers = DATASETS | WITHOUT_MEDIA if labels_only else DATASETS
     return readers[inputs.dataset](Path(root).expanduser(), inputs.channel, inputs.boxes)

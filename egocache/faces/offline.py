@@ -10,13 +10,14 @@ from tempfile import TemporaryDirectory
 
 import av
 import numpy as np
+from tqdm import tqdm
 
 from egocache import plan
 from egocache.faces.tracker import Boxes, FaceTracker
 from egocache.media.display import Display
 from egocache.media.packets import Decoder, TimedFrame, read_packets
 from egocache.media.prefetch import Background
-from egocache.recordings import Recording, VideoSource
+from egocache.recordings import Box, Recording, VideoSource
 from egocache.store.files import write_atomically
 
 MADE_BY = "YuNet 2023mar with egocache's face tracker 1"  # raise the number if the boxes or ids change
@@ -26,19 +27,15 @@ FRAMES_AHEAD = 8
 def track_faces(recording: Recording, model: str | Path | None = None) -> Generator[tuple[Fraction, Boxes], None, None]:
     """Yield the time and the boxes of each frame that is looked at, even if it shows nobody.
 
-    Corners are in a box file's pixels: upright, without any banner, and as stored if the pixels are not square.
+    Corners are in pixels of the picture as the model is shown it: upright, square and without any banner.
     """
     tracker = FaceTracker(model)
-    if recording.picture is None:
-        return
-    shown = np.array(recording.picture[::-1])
-    to_stored = np.tile((shown / recording.video[0].stretch).round() / shown, 2)
     for source in recording.video:
         display = Display(source.look, source.path)
         with closing(Background(_every_frame(source), FRAMES_AHEAD)) as frames:
             for time, frame in frames:
                 if (boxes := tracker.add_frame(partial(_picture, display, frame, source.banner), time)) is not None:
-                    yield time, {id: tuple((to_stored * box).tolist()) for id, box in boxes.items()}
+                    yield time, boxes
 
 
 def _every_frame(source: VideoSource) -> Generator[TimedFrame, None, None]:
@@ -52,13 +49,27 @@ def _picture(display: Display, frame: av.VideoFrame, banner: int) -> np.ndarray:
     return display(frame)[:, banner:]
 
 
-def write_boxes(path: str | Path, tracks: Iterable[tuple[float | Fraction, Boxes]]) -> None:
-    """Write a row for each box, so none for a frame that shows nobody. The file appears whole or not at all."""
-    lines = ["time,person,x1,y1,x2,y2\n"]
-    for time, boxes in tracks:
-        # Rounded up, so that a box never reaches a slot before its frame does.
-        stamp = math.ceil(round(float(time * plan.MICROSECONDS), 3)) / plan.MICROSECONDS
-        lines += [f"{stamp:.6f},{id},{','.join(f'{edge:.12g}' for edge in box)}\n" for id, box in boxes.items()]
+def find_boxes(recording: Recording, model: str | Path | None, bar: tqdm | None = None) -> list[Box]:
+    """A box for each face in each frame that is looked at. `bar` moves on by the seconds of video."""
+    found, start = list[Box](), bar.n if bar is not None else 0
+    with closing(track_faces(recording, model)) as looks:
+        for time, boxes in looks:
+            time_us = math.ceil(time * plan.MICROSECONDS)  # so that a box never reaches a slot before its frame does
+            found += [Box(time_us, str(id), *box) for id, box in boxes.items()]
+            if bar is not None:
+                bar.update(start + int(time) - bar.n)
+    return found
+
+
+def write_boxes(path: str | Path, recording: Recording, boxes: Iterable[Box]) -> None:
+    """A box file counts pixels as they are stored, with any banner. It appears whole or not at all."""
+    source, lines = recording.video[0], ["time,person,x1,y1,x2,y2\n"]
+    assert recording.picture is not None
+    banner = np.array([source.banner, 0])
+    whole = recording.picture[::-1] + banner
+    for time_us, person, *corners in boxes:
+        stored = (np.reshape(corners, (2, 2)) + banner) * (whole / source.stretch).round() / whole
+        lines.append(f"{time_us / plan.MICROSECONDS:.6f},{person},{','.join(f'{x:.12g}' for x in stored.flat)}\n")
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:

@@ -1,8 +1,8 @@
 """The tracks of `--boxes detect`. Finding them is slow, so those that a cache or the user's memory holds are reused."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from egocache import plan, user_cache
+from egocache import user_cache
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError, log
 from egocache.progress import progress_bar
@@ -59,7 +59,7 @@ def check_detector(dataset: Dataset, inputs: Inputs, download: bool = False) -> 
     if inputs.boxes == DETECT and dataset.recordings and not any(each.video for each in dataset.recordings):
         raise EgocacheError(f"--boxes {DETECT}: no recording of {inputs.manifest or inputs.name} has video")
     needed = any(each.annotations.awaits_tracks for each in dataset.recordings)
-    if needed and (download or inputs.face_model is not None or not find_spec("onnxruntime")):
+    if inputs.face_model is not None or (needed and (download or not find_spec("onnxruntime"))):
         from egocache.faces.tracker import FaceTracker
 
         FaceTracker(inputs.face_model)
@@ -123,22 +123,10 @@ def _as_tracks(rows: Sequence[Sequence], recording: Recording) -> Annotations:
 
 
 def _detected(recording: Recording, tracker: str, model: str | Path | None, bar: tqdm) -> Annotations:
-    key, rows = _key(recording, tracker), list(_boxes(recording, model, bar))
+    from egocache.faces.offline import find_boxes
+
+    key, rows = _key(recording, tracker), find_boxes(recording, model, bar)
     if _key(recording, tracker) != key:
         raise MediaError(f"{recording.video[0].path}: changed while its faces were found; run the same command again")
     user_cache.remember(MEMORY, key, rows)
     return _as_tracks(rows, recording)
-
-
-def _boxes(recording: Recording, model: str | Path | None, bar: tqdm) -> Iterator[Box]:
-    """The boxes that a manifest would read from this recording's box file."""
-    from egocache.faces.offline import track_faces
-
-    assert recording.picture is not None
-    shown, start = np.array(recording.picture[::-1]), bar.n
-    to_shown = np.tile(shown / (shown / recording.video[0].stretch).round(), 2)
-    with closing(track_faces(recording, model)) as looks:
-        for time, boxes in looks:
-            bar.update(start + int(time) - bar.n)
-            time_us = math.ceil(time * plan.MICROSECONDS)  # so that a box never reaches a slot before its frame does
-            yield from (Box(time_us, str(id), *(to_shown * box).tolist()) for id, box in boxes.items())

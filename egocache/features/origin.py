@@ -1,6 +1,7 @@
 """Going back from a cache to the recordings that it was made from."""
 
 from dataclasses import replace
+from functools import partial
 
 from egocache.datasets import BOX_KINDS, Inputs, read_dataset
 from egocache.errors import EgocacheError
@@ -15,20 +16,19 @@ from egocache.store.sources import boxes_id, describe_recording
 
 def find_origin(inputs: Inputs, cache: Cache) -> tuple[Inputs, Dataset]:
     """The inputs with the cache's channel and kind of box, and their recordings. Detected tracks are the cache's."""
-    if not cache.streams:
-        raise EgocacheError(f"{cache.path}: holds only labels, and this needs features; `egocache verify` checks it")
+    read = partial(read_dataset, labels_only=not cache.streams)
     own = {key: value for stream in cache.streams.values() for key, value in stream.settings.items()}
     # Only the streams that depend on a choice name it. Otherwise it shows in the recordings.
     channels = {recording.channel for recording in cache.recordings.values()}
     channel = own.get("channel", channels.pop() if len(channels) == 1 else inputs.channel)
     if own.get("boxes", detected_by(cache.recordings.values()) and DETECT) == DETECT:
         inputs = replace(inputs, channel=channel, boxes=DETECT, _tracks_in=cache.path)
-        return inputs, with_known_tracks(read_dataset(inputs), inputs)
+        return inputs, with_known_tracks(read(inputs), inputs)
     inputs = replace(inputs, boxes=None if inputs.boxes == DETECT else inputs.boxes, face_model=None)
     kind = own.get("boxes") or inputs.boxes
     tried = []
     for each in [kind] if kind else BOX_KINDS.get(inputs.dataset, [None]):
-        tried.append((guess := replace(inputs, channel=channel, boxes=each), dataset := read_dataset(guess)))
+        tried.append((guess := replace(inputs, channel=channel, boxes=each), dataset := read(guess)))
         known = (recording for recording in dataset.recordings if recording.id in cache.recordings)
         if all(boxes_id(recording) == cache.recordings[recording.id].boxes_id for recording in known):
             return guess, dataset

@@ -1,8 +1,7 @@
 """One recording's row of the manifest, and the label, box and sound files that are made for it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +11,7 @@ from egocache.datasets.manifest.labels import LabelFiles
 from egocache.datasets.manifest.reader import MEDIA, place_files, read_recording, recording_id
 from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, log
-from egocache.faces.offline import MADE_BY, track_faces, write_boxes
-from egocache.faces.tracker import Boxes
+from egocache.faces.offline import MADE_BY, find_boxes, write_boxes
 from egocache.preparing.folder import FORMULA, MADE, StudyFolder, as_csv
 from egocache.preparing.microphones import Labeller, Microphone, write_mix
 from egocache.preparing.pairing import Paired
@@ -142,13 +140,11 @@ class RowMaker:
         path.write_bytes(as_csv([("speaker", "start", "end"), *((who, f"{a:.3f}", f"{b:.3f}") for a, b, who in rows)]))
 
     def _write_boxes(self, media: Recording, path: Path) -> None:
-        def counted(tracks: Iterable[tuple[Fraction, Boxes]]) -> Iterator[tuple[Fraction, Boxes]]:
-            for time, boxes in tracks:
-                bar.update(int(time) - bar.n)
-                yield time, boxes
-
         with self._bar("faces", media) as bar:
-            write_boxes(path, counted(track_faces(media, self._choices.face_model)))
+            boxes = find_boxes(media, self._choices.face_model, bar)
+        if not boxes:
+            log.warning(f"{self._where}: no face was found, so nobody will be in view")
+        write_boxes(path, media, boxes)
 
     def _bar(self, work: str, media: Recording) -> tqdm:
         return progress_bar(f"{self._id}: {work}", "s", total=int(media.duration) + 1, shown=self._choices.progress)

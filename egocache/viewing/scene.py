@@ -9,13 +9,11 @@ import numpy as np
 from egocache import plan
 from egocache.backbones import RELEASES, Architecture
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
-from egocache.datasets import DATASETS, Inputs, read_dataset
+from egocache.datasets import DATASETS, Inputs
 from egocache.errors import EgocacheError, log
-from egocache.features.detected import detected_by, with_known_tracks
 from egocache.features.identity import is_custom
 from egocache.features.origin import find_origin
 from egocache.recordings import Recording
-from egocache.settings import DETECT
 from egocache.store.folders import open_folder
 from egocache.store.format import CACHE_FILE, Stream
 from egocache.store.metadata import Record, differences, read_record, well_formed, within
@@ -137,11 +135,7 @@ def open_scene(cache: Cache, name: str, inputs: Inputs | None) -> Scene:
 
 
 def _find_input(cache: Cache, stored: CachedRecording, inputs: Inputs) -> Recording:
-    if cache.streams:
-        _, dataset = find_origin(inputs, cache)
-    else:  # `find_origin` needs features
-        inputs = replace(inputs, boxes=DETECT, _tracks_in=cache.path) if detected_by([stored]) else inputs
-        dataset = with_known_tracks(read_dataset(inputs, labels_only=True), inputs)
+    _, dataset = find_origin(replace(inputs, _only=stored.id), cache)
     if stored.id in dataset.faults:
         raise EgocacheError(dataset.faults[stored.id])
     for recording in dataset.recordings:

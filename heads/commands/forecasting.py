@@ -110,7 +110,7 @@ def live(
     if source == "-" and sys.stdin.isatty():
         raise EgocacheError("- reads standard input, and nothing is piped into it")
     log.info(f"opening the source and loading the models of {run}")
-    from heads.live.agent import note_channel
+    from heads.live.agent import note_sound
     from heads.live.pacing import Arrivals, follow
 
     # FFmpeg waits for the first bytes where Python's own handler of Ctrl-C can't run.
@@ -119,7 +119,7 @@ def live(
         opened = egocache.LiveSource(source, format=format, options=options, channel=channel)
     finally:
         signal.signal(signal.SIGINT, before)
-    note_channel(fitted, opened.channels, channel)
+    note_sound(fitted, opened.channels, channel)
     arrivals, decided = Arrivals(opened, speed), False
     # The source has already chosen the channel.
     session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture, channel=None)

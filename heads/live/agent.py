@@ -1,6 +1,7 @@
 """One head of a run, ready for new media: its weights, its controller, and how to make its features."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Agent:
         if "models" not in record:
             raise EgocacheError(f"{run.path}: is in an old format that doesn't name its models; fit it again")
         seed, self.shapes = choose_seed(run, seed), shapes_of(run)
+        self.settings = replace(run.settings, asd_weight=0)  # that loss needs labels, which new media lacks
         self.head = load_head(run, seed, self.shapes)
         self.controller, self.caveats = Controller(run, seed, recall), caveats([run])
         self._reads = {split_added(name)[0] for name in run.streams}
@@ -119,8 +121,13 @@ def _share_out(option: str, given: Sequence[Any], sets: Sequence[StreamSet]) -> 
         taker.options[option] = encoder
 
 
-def note_channel(run: Run, channels: int, channel: int | None) -> None:
-    """Warn if the run was trained on one channel. That is not made the default, since devices number them freely."""
+def note_sound(run: Run, channels: int, channel: int | None) -> None:
+    """Warn if the run gets no sound, or not its training's channel, which is no default as devices number freely."""
+    if not channels and {split_added(name)[0] for name in run.streams} & {"global", "audio"}:
+        log.warning(
+            f"the media has no sound, so {run.path} forecasts without it. If the sound is in a file of its own, give "
+            "that to `heads predict` as --audio, or join the two files for `heads live`"
+        )
     trained = {own.get("channel") for own in record_of(run).get("stream_settings", {}).values()} - {None}
     if trained and channel is None and channels > 1:
         mean = f"the mean of {channels} channels"

@@ -1,7 +1,7 @@
 """Takes media as it arrives, and gives a decision every 200 ms."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from egocache import Cutoff, choose_device
 from egocache.constants import SAMPLE_RATE
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
-from heads.live.agent import Agent, note_channel
+from heads.live.agent import Agent, note_sound
 from heads.live.history import RecentCutoffs, latest_batch
 from heads.models.recurrent import Carried
 from heads.runs.folder import Run
@@ -66,7 +66,7 @@ class Live:
         self._agent = agent = Agent(run, fusion, seed, recall)
         agent.check_vision(picture, cut_banner, boxes, faces, face_model)
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
-        self._device, self._settings = choose_device(device), replace(agent.run.settings, asd_weight=0)  # no labels
+        self._device, self._settings = choose_device(device), agent.settings
         self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
         self._carried, self._channel, self._channels = Carried(), channel, 1
         self._recent = {suffix: RecentCutoffs(self._settings, agent.shapes, bool(suffix)) for suffix in sets}
@@ -104,7 +104,7 @@ class Live:
         cutoffs = [features.add_sound(samples, time, skip=skip) for features in self._features]
         if (channels := self._features[0].channels) != self._channels:  # only the first array may tell
             self._channels = channels
-            note_channel(self._agent.run, channels, self._channel)
+            note_sound(self._agent.run, channels, self._channel)
         return self._decide(cutoffs)
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Decision]:

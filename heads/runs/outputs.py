@@ -55,13 +55,13 @@ def read_listing(listing: Path, files: Mapping[str, Path]) -> dict[Path, str | N
     return {**listed, listing: hash_file(listing)}
 
 
-def require_ours(paths: Iterable[Path], ours: Hashes) -> None:
+def require_ours(paths: Iterable[Path], ours: Hashes, option: str = "--out") -> None:
     """Refuse if replacing one of these files would lose the user's work."""
     for path in filter(os.path.lexists, paths):
         if path.is_file() and (not path.stat().st_size or (path in ours and ours[path] in (None, hash_file(path)))):
             continue
         cause = "has changes that would be lost" if path in ours else "is not a file that this command wrote"
-        raise TakenError(f"{path}: {cause}, so it is left alone")
+        raise TakenError(f"{path}: {cause}, so it is left alone", option=option)
 
 
 def require_writable(folder: Path) -> None:

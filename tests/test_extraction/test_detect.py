@@ -76,12 +76,14 @@ def test_faces_are_found_once_and_equal_those_of_a_box_file(model, looked_at):
 
     plain = Inputs(recordings=inputs.recordings)
     assert summary(replace(inputs, face_model=None), "cache").extracted == 0
+    with pytest.raises(EgocacheError, match=r"nothing\.onnx"):  # although no face is left to find
+        summary(replace(inputs, face_model="nothing.onnx"), "cache")
     assert all(check.passed for check in egocache.audit("cache", plain, samples=1))
     again, dataset = find_origin(plain, cache)  # as tuning extracts its second cache
     assert_same_arrays(extract(again, "tuned"), cache)
     assert looked_at == ["a"]
 
-    offline.write_boxes("boxes.csv", offline.track_faces(dataset.recordings[0], model))
+    offline.write_boxes("boxes.csv", dataset.recordings[0], offline.find_boxes(dataset.recordings[0], model))
     filed = extract(Inputs(recordings=[inputs.recordings[0] | {"boxes": "boxes.csv", "box_unit": "pixels"}]), "filed")
     assert filed.recordings["a"].boxes_id == own.boxes_id
     assert [name for name, each in cache.streams.items() if each.id != filed.streams[name].id] == ["people"]

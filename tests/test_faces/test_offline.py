@@ -1,6 +1,5 @@
 """Recordings to box files, and box files to caches."""
 
-from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from media_files import noise_wav, write_media, write_text
 
 from egocache import Inputs, LiveSource
 from egocache.datasets import read_dataset
-from egocache.faces.offline import track_faces, write_boxes
+from egocache.faces.offline import find_boxes, track_faces, write_boxes
 from egocache.recordings import MediaError
 
 LOSSLESS = {"pixel_format": "rgb24", "qp": "0", "preset": "ultrafast"}
@@ -34,6 +33,10 @@ def recording(**row):
     return read_dataset(Inputs(recordings=[row])).recordings[0]
 
 
+def save_boxes(media, model):
+    write_boxes("boxes.csv", media, find_boxes(media, model))
+
+
 def test_offline_equals_live_where_frames_are_reordered_and_uneven(model, tracker, frames):
     video = write_media("v.mp4", [frame for n, frame in enumerate(frames) if n % 7 != 3], codec="libx264", bf="3")
     offline = list(track_faces(recording(video=video), model))
@@ -50,12 +53,22 @@ def test_chapters_and_rotation_change_nothing(model, tracker, frames):
     assert list(track_faces(recording(video=files), model)) == expected
 
 
-def test_the_faces_in_a_banner_are_not_found(model, frames):
-    plain = recording(video=write_media("plain.mkv", frames[:10]))
-    wide = recording(video=write_media("wide.mkv", [(ms, np.hstack([p[:, :160], p])) for ms, p in frames[:10]]))
-    assert len(next(track_faces(wide, model))[1]) == 2
-    cut = replace(wide, video=(replace(wide.video[0], banner=160),))
-    assert list(track_faces(cut, model)) == list(track_faces(plain, model))
+@pytest.mark.parametrize("stretch", [1, Fraction(4, 3)])
+def test_a_banner_s_faces_are_not_found_and_a_box_file_counts_its_columns(model, frames, stretch):
+    with av.open("wide.mp4", "w") as file:
+        stream = file.add_stream("libx264", 20, width=int(448 / stretch), height=162)
+        stream.codec_context.sample_aspect_ratio = Fraction(stretch)
+        for _, picture in frames[:10]:
+            file.mux(
+                stream.encode(av.VideoFrame.from_ndarray(np.hstack([picture[:, :160], picture[:, :288]]), "rgb24"))
+            )
+        file.mux(stream.encode())
+    wide, cut = (recording(video="wide.mp4", banner=banner) for banner in ("", "easycom"))
+    (left, right), (only,) = (sorted(next(track_faces(each, model))[1].values()) for each in (wide, cut))
+    assert left[2] < 160 and np.allclose(np.subtract(right, (160, 0, 160, 0)), only, atol=3)
+    save_boxes(cut, model)
+    read = recording(video="wide.mp4", banner="easycom", boxes="boxes.csv", box_unit="pixels").annotations.boxes
+    assert read[0].tolist() == pytest.approx((0, 0, *only))
 
 
 def test_a_phone_s_video_is_tracked_upright(data, model):
@@ -71,7 +84,7 @@ def test_a_manifest_reads_back_what_live_use_gets_from_pixels_that_are_not_squar
         for _, picture in frames[:12]:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         file.mux(stream.encode())
-    write_boxes("boxes.csv", track_faces(recording(video="v.mp4"), model))
+    save_boxes(recording(video="v.mp4"), model)
     live = follow(tracker, [(piece.picture, piece.time) for piece in LiveSource("v.mp4") if piece.picture])
     read = recording(video="v.mp4", boxes="boxes.csv")
     assert read.picture == (160, 320)
@@ -81,7 +94,7 @@ def test_a_manifest_reads_back_what_live_use_gets_from_pixels_that_are_not_squar
 
 def test_a_slot_with_nobody_is_invalid_in_the_cache(model, frames):
     video = write_media("v.mkv", [(ms, picture * (not 600 < ms <= 1100)) for ms, picture in frames])
-    write_boxes("boxes.csv", track_faces(recording(video=video), model))
+    save_boxes(recording(video=video), model)
     cached = extract(write_text("m.csv", "video,boxes", "v.mkv,boxes.csv"), "cache").recordings["v"]
     assert cached.read("person_valid").tolist() == [[True], [True], [False], [True]]
 
@@ -89,7 +102,7 @@ def test_a_slot_with_nobody_is_invalid_in_the_cache(model, frames):
 def test_a_recording_with_no_face_or_no_picture_gives_a_file_with_no_box(model, frames):
     dark = write_media("v.mkv", [(ms, 0 * picture) for ms, picture in frames[:10]])
     assert list(track_faces(recording(audio=noise_wav("a.wav", 1)), model)) == []
-    write_boxes("boxes.csv", track_faces(recording(video=dark), model))
+    save_boxes(recording(video=dark), model)
     assert len(recording(video=dark, boxes="boxes.csv").annotations.boxes) == 0
 
 
@@ -97,5 +110,5 @@ def test_a_damaged_video_leaves_no_box_file(model, frames):
     read = recording(video=(video := write_media("v.mkv", frames)))
     video.write_bytes(video.read_bytes()[: video.stat().st_size // 3])
     with pytest.raises(MediaError, match=r"v\.mkv: is truncated"):
-        write_boxes("boxes.csv", track_faces(read, model))
+        save_boxes(read, model)
     assert list(Path().iterdir()) == [video]

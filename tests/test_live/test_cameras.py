@@ -16,7 +16,7 @@ import egocache
 import heads
 from egocache import EgocacheError, Inputs, LiveSource
 from egocache.datasets import read_dataset
-from egocache.faces.offline import MADE_BY, track_faces, write_boxes
+from egocache.faces.offline import MADE_BY, find_boxes, write_boxes
 
 QUIET = heads.Execution(progress=False)
 SOUND = np.random.default_rng(0).integers(-9000, 9000, 5 * 48_000, np.int16)
@@ -145,7 +145,8 @@ def test_predict_and_live_give_the_scores_of_a_cache_of_the_same_tracks(data, mo
     assert np.abs(np.array(played("run", media, "--cut-banner")) - whole).max() > 1e-3
 
     phone = data / "media/rotated_phone.mov"
-    write_boxes("b.csv", track_faces(read_dataset(Inputs(recordings=[{"video": phone}])).recordings[0], model))
+    (upright,) = read_dataset(Inputs(recordings=[{"video": phone}])).recordings
+    write_boxes("b.csv", upright, find_boxes(upright, model))
     from_file = forecasts(heads.predict(fitted, phone, boxes="b.csv", execution=QUIET))
     assert "trained on detected tracks, and now gets your boxes" in caplog.text
     assert_same(played("run", phone, "--faces", "--face-model", model), from_file)
@@ -187,6 +188,19 @@ def test_the_film_is_view_s_with_the_forecasts_the_actions_and_the_caveats(clip)
     assert all(drawn["actions"]) and Path("v.mp4").read_bytes() == Path("f.mp4").read_bytes() == first
 
 
+def test_an_earlier_film_is_not_replaced_while_it_is_the_input(clip):
+    heads.predict(fitted := clip.with_name("run"), clip, video="f.mp4", stop=0.4, execution=QUIET)
+    with pytest.raises(EgocacheError, match=r"--video \./f\.mp4: is one of the inputs"):
+        heads.predict(fitted, "f.mp4", video="./f.mp4", execution=QUIET)
+
+
+@pytest.mark.parametrize("command", [["predict"], ["live", "--speed", 0]])
+def test_a_video_without_sound_gets_a_notice(clip, command):
+    for media, silent in ((write_media("mute.mkv", noise_frames(1)), True), (clip, False)):
+        result = run("heads", *command, clip.with_name("run"), media)
+        assert (result.status, "the media has no sound" in result.err) == (0, silent)
+
+
 def test_a_notice_about_the_media_is_given_once(clip, data, caplog):
     heads.predict(clip.with_name("run"), data / "media/multistream_nasa.mp4", video="f.mp4", stop=0.2, execution=QUIET)
     assert caplog.text.count("only the first of its 2 audio tracks") == 1
@@ -207,7 +221,7 @@ def test_mistakes_are_found_before_any_model_is_loaded(clip, monkeypatch):
         ("predict", ((clip, "--faces", "--boxes", mine), "give either")),
         ("predict", ((clip, "--start", 1), "give --video")),
         ("predict", ((clip, "--video", "f.png"), "--video f.png: give a name that ends in .mp4")),
-        ("predict", ((clip, "--video", mine), "mine.mp4: is not a file that this command wrote")),
+        ("predict", ((clip, "--video", mine), "so it is left alone; move it, or choose another --video")),
         ("predict", ((clip, "--video", "a.wav/f.mp4"), "a.wav: is not a folder")),
         ("predict", ((clip, "--video", "f.mp4", "--start", 9), "--start 9: my_clip ends at 5 s")),
         ("predict", ((clip, "--video", "f.mp4", "--start", 2, "--stop", 1), "after the start")),

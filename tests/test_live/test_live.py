@@ -99,12 +99,14 @@ def play(live, seed=0, start=0, boxes=False, skip=lambda _: False):
     ],
     ids=lambda options: options["fusion"],
 )
-def test_live_scores_equal_the_offline_ones(cache, narrow, options):
+def test_live_and_predict_give_the_offline_scores(study, cache, narrow, options):
     fitted = fit(cache, **options, lr=3e-3)
     decisions = play(heads.Live(fitted, rate=RATE, picture=PICTURE, boxes=True), boxes=True)
     assert [(each.time, each.action) for each in decisions] == [(n / 5, None) for n in range(1, 46)]
     np.testing.assert_allclose(forecasts(decisions)[:35], offline(fitted), atol=2e-4)
     assert np.abs(np.diff(offline(fitted), axis=0)).mean() > 1e-3
+    predicted = heads.predict(fitted, study.with_name("v.mkv"), boxes=study.with_name("b.csv"))
+    np.testing.assert_allclose(forecasts(predicted)[:35], offline(fitted), atol=2e-4)
 
 
 def test_another_backbone_with_lent_encoders(study, small_encoders, narrow, monkeypatch):

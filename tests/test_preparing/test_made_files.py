@@ -126,13 +126,15 @@ def test_a_run_resumes_and_keeps_every_file(clips, raw, monkeypatch, caplog):
     assert {(str(3 - int(who)), *span) for who, *span in read_labels("study/labels/b.csv")} == set(made)
 
 
-def test_faces_are_added_to_rows_that_exist_and_edited_boxes_are_kept(data, raw):
+def test_faces_are_added_to_rows_that_exist_and_edited_boxes_are_kept(data, raw, caplog):
     model = data / "models" / "face_detection_yunet_2023mar.onnx"
     picture = np.asarray(Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).reduce(4))
     write_media(raw / "a.mkv", [(ms, picture) for ms in range(0, 1000, 100)])
     noise_wav(raw / "b.wav", 1)
+    write_media(raw / "dark.mkv", [(ms, 0 * picture) for ms in range(0, 1000, 100)])
     egocache.prepare(raw, "study")
     done = egocache.prepare(raw, "study", faces=True, face_model=model)
+    assert caplog.text.count("no face was found") == 1
     assert "YuNet" in done.recordings["a"]["boxes_by"] and "boxes" not in done.recordings["b"]
     boxes = recordings()["a"].annotations.boxes
     assert set(boxes["person"]) == {0} and ((boxes["x1"] < 66) & (boxes["x2"] > 66) & (boxes["y2"] < 100)).all()

@@ -61,11 +61,13 @@ LIST_SEPARATORS = "|\n;,"  # the first that a cell holds is the one
 SAME_START = Fraction(1, 10)  # an encoder's delay is less
 
 
-def read_manifest(path: Path, channel: int | None, labels_only: bool = False, boxes: str | None = None) -> Dataset:
+def read_manifest(
+    path: Path, channel: int | None, labels_only: bool = False, boxes: str | None = None, only: str | None = None
+) -> Dataset:
     if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
         raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
     rows = read_table(path, [(*MEDIA, "length")], FILE_OR_LENGTH)
-    return read_rows(path, rows, path.parent, channel, labels_only, boxes)
+    return read_rows(path, rows, path.parent, channel, labels_only, boxes, only)
 
 
 def read_rows(
@@ -75,8 +77,12 @@ def read_rows(
     channel: int | None,
     labels_only: bool,
     boxes: str | None = None,
+    only: str | None = None,
 ) -> Dataset:
-    """The recordings in a manifest's rows, whose files are relative to `folder`. `path` names them in messages."""
+    """The recordings in a manifest's rows, or only the one of that id.
+
+    Their files are relative to `folder`, and `path` names them in messages.
+    """
     rows = list(itertools.islice(listed, MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
         raise EgocacheError(f"{path}: lists too many recordings; the limit is {MAX_ROWS:,}")
@@ -98,7 +104,8 @@ def read_rows(
         name = recording_id(row, folder)
         if (other := seen.setdefault(name.casefold(), row)) is not row:
             raise EgocacheError(f"{row.where}: the id {name!r} is taken by {other.where}; give each row its own id")
-        dataset.add(name, partial(read_recording, row, folder, name, channel, label_files, labels_only, worn))
+        if only in (None, name):
+            dataset.add(name, partial(read_recording, row, folder, name, channel, label_files, labels_only, worn))
     if not worn and any(each.annotations.speech is not None for each in dataset.recordings):
         log.warning(f"{path}: names no wearer, so fit heads with --wearer each, or add a wearer column")
     tested = {recording.group for recording in dataset.recordings if recording.split == "test"}
