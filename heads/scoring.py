@@ -116,7 +116,8 @@ def _by_id(cache: Cache, wearer: str) -> dict[str, CachedRecording]:
     for name, each in cache.recordings.items():
         speech = each.speech() if wearer == "each" and each.is_finished() else ()
         with blaming(cache.path):
-            known |= dict.fromkeys((each.labelled and castings(name, speech, each.wearer, wearer)) or [name], each)
+            cast = each.labelled and castings(name, speech, each.cutoffs, each.wearer, wearer)
+        known |= dict.fromkeys(cast or [name], each)
     return known
 
 

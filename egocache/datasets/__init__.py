@@ -72,11 +72,11 @@ def read_dataset(inputs: Inputs, labels_only: bool = False) -> Dataset:
     if len(bare) == len(dataset.recordings) and not dataset.faults:
         raise EgocacheError(
             f"{inputs.manifest or inputs.name}: its recordings have {lacks}, so there are no features to extract. "
-            "Add the media, or give --labels-only in place of a model"
+            "Add the media. For the labels alone, run `egocache extract --labels-only` into a folder without features"
         )
     log.warning(
         f"leaving out {len(bare)} of {len(dataset.recordings) + len(dataset.faults)} recordings, which have {lacks}: "
-        f"{some_of(bare)}. A cache made with --labels-only holds them all"
+        f"{some_of(bare)}. A cache of labels alone can hold them all"
     )
     return replace(dataset, recordings=[each for each in dataset.recordings if each.has_media])
 

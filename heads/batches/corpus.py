@@ -207,7 +207,7 @@ def _cast(
     present = {array: source for array, source in sources.items() if split_added(array)[0] in source.arrays}
     conversation, cast = Conversation(recording), []
     with blaming(main.path):
-        wearers = castings(recording.id, conversation.speech, recording.wearer, settings.wearer)
+        wearers = castings(recording.id, conversation.speech, recording.cutoffs, recording.wearer, settings.wearer)
     for name, wearer in wearers.items():
         active = targets.activity(conversation.speech, wearer, recording.cutoffs, settings.label_rule)
         cast.append(JoinedRecording(name, recording, targets.forecasts(active), present, conversation, wearer))

@@ -28,7 +28,8 @@ def read_timing(view: RecordingView, per_person: bool) -> HeadInputs:
         in_order = sorted((said for said in others if said.end_us > 0), key=lambda said: (said.start_us, said.person))
         people = dict.fromkeys(said.person for said in in_order)
         track = {person: min(number, MAX_OTHERS - 1) for number, person in enumerate(people)}
-        tracks = ([said for said in in_order if track[said.person] == each] for each in set(track.values()) or [0])
+        count = 1 + max(track.values(), default=0)
+        tracks = ([said for said in in_order if track[said.person] == each] for each in range(count))
         filled = np.column_stack([spoken(speech, timeline.cutoffs) for speech in tracks])
         extras |= {"each": recent(filled), "heard": np.logical_or.accumulate(filled > 0).__getitem__}
     return HeadInputs({}, extras)

@@ -164,6 +164,7 @@ def study(
     dtype: Annotated[str | None, choice("Override the backbone's precision in every arm.", DTYPES)] = None,
     seeds: Annotated[str | None, Option(help="Override the recipe's seeds in every arm, as in 0,1,2.")] = None,
     epochs: Annotated[int | None, Option(help="Override the recipe's number of epochs in every arm.")] = None,
+    wearer: Annotated[str | None, choice("Override whose speech every arm forecasts.", CHOICES["wearer"])] = None,
     device: shared.Device = None,
     memory: shared.Memory = Execution.memory,
     plain: shared.Plain = False,
@@ -177,7 +178,7 @@ def study(
     if bad := [each for each in weights or () if "=" not in each]:
         raise EgocacheError(f"--weights {bad[0]}: name the model too, as in qwen3b={bad[0]}")
     given: dict[str, object] = {"backbone": backbone, "frame_tokens": frame_tokens, "dtype": dtype, "epochs": epochs}
-    given["seeds"] = None if seeds is None else parse_seeds(seeds)
+    given |= {"seeds": None if seeds is None else parse_seeds(seeds), "wearer": wearer}
     overrides = {key: value for key, value in given.items() if value is not None}
     folders = {model: Path(path).expanduser() for model, path in (each.split("=", 1) for each in weights or ())}
     inputs = inputs_of(dataset, root, manifest) if dataset or root or manifest or not features else None

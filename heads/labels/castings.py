@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from egocache import EgocacheError, Speech
 from egocache.constants import UNKNOWN_PERSON
+from heads.labels.targets import BIN_MICROSECONDS
 
 MARK = "/wearer-"  # no manifest or dataset gives an id with a slash
 SAME_FEATURES = (
@@ -13,7 +14,7 @@ SAME_FEATURES = (
 )
 
 
-def castings(name: str, speech: Sequence[Speech], labelled: int | None, rule: str) -> dict[str, int]:
+def castings(name: str, speech: Sequence[Speech], cutoffs: int, labelled: int | None, rule: str) -> dict[str, int]:
     """The person who is the wearer, by the id that a run gives the recording with that wearer.
 
     Castings are numbered by who speaks first, because two caches of the same labels may number their people otherwise.
@@ -27,7 +28,8 @@ def castings(name: str, speech: Sequence[Speech], labelled: int | None, rule: st
         return {name: labelled}
     spans = defaultdict(list)
     for said in speech:
-        spans[said.person].append((said.start_us, said.end_us))
+        if max(0, said.start_us) < min(said.end_us, cutoffs * BIN_MICROSECONDS):  # labels may outlast an excerpt
+            spans[said.person].append((said.start_us, said.end_us))
     people = sorted(spans.keys() - {UNKNOWN_PERSON}, key=lambda person: sorted(spans[person]))
     silent = [] if labelled is None or labelled in people else [labelled]
     return {f"{name}{MARK}{number}": person for number, person in enumerate([*people, *silent])}

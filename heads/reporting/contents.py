@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from egocache import counted
 from heads.batches.counterfactuals import KINDS
 from heads.comparison import Bootstrap, mismatches
+from heads.labels.castings import recording_of
 from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import DEFAULT_RECALL
 from heads.reporting import differences, figures, score_tables
@@ -26,7 +27,7 @@ from heads.scores.metrics import DESCRIPTIVE
 from heads.settings import Settings, as_shown
 
 BASICS = (
-    "Every 0.2 s, a run forecasts whether the camera's wearer, other people or nobody (background) will be speaking "
+    "Every 0.2 s, a run forecasts whether the wearer, other people or nobody (background) will be speaking "
     "0.2 to 2 s ahead. AP is average precision, mAP is its mean over those three classes, and mean mAP also averages "
     "over the ten horizons. The Events section explains false entries, onsets and yields."
 )
@@ -93,9 +94,10 @@ class Contents:
                 "Attention": self._attention(),
                 "Data and runs": [score_tables.count_table(truth.counts(), truth.excluded()), run_table(runs)],
             }
+        recordings = {recording_of(each.id) for each in truth.timelines}
         about = (
             f"This page shows {counted(len(runs), 'run')} on {record_of(self._first.run)['dataset']} data, scored on "
-            f"{scored_part(self._first.run)}: {counted(len(truth.timelines), 'recording')} from "
+            f"{scored_part(self._first.run)}: {counted(len(recordings), 'recording')} from "
             f"{counted(len({each.group for each in truth.timelines}), 'conversation')}, "
             f"{truth.counts()['minutes']:,.1f} minutes in all. {BASICS}"
         )

@@ -62,7 +62,7 @@ def _on_pauses(comparison: Comparison) -> str:
     sides = zip(SIDES.values(), (comparison.measures[measure] for measure in PAUSE_MEASURES), strict=True)
     found = [f"{words[_direction(each)]} after {side}" for side, each in sides if each.low is not None]
     if not found:
-        return "too little data to say, or a run leaves out some scores"
+        return "no answer: the pauses are too few, the same side ends them all, or a run leaves out some scores"
     return ", and ".join(found) + " (few clusters)" * comparison.has_few_clusters
 
 

@@ -67,7 +67,7 @@ def cell(statistics: Statistics, measure: str, digits: int = 1, minutes: float |
 def threshold_kind(runs: Runs) -> tuple[str, str]:
     """The prefix of the event measures that all the runs have, and a sentence on how their thresholds were set."""
     if all(run.thresholds for run in runs.values()):
-        return "", f"Each threshold reached {DEFAULT_RECALL}% onset recall on dev, and was then frozen."
+        return "", f"Each threshold was chosen on dev for {DEFAULT_RECALL}% onset recall, and was then frozen."
     return DESCRIPTIVE, (
         f"DESCRIPTIVE: each threshold was chosen on the scored recordings, for {DEFAULT_RECALL}% onset recall. "
         "Fit with --calibrate to freeze them on dev."

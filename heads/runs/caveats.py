@@ -9,6 +9,7 @@ from heads.runs.checks import damaged
 from heads.runs.folder import RUN_FILE, Run, record_of
 
 MAKERS_SHOWN, MAKER_LENGTH = 3, 160
+OF_DATASET = {"ami": "AMI is not first-person. A series of its meetings shares speakers, so intervals are too narrow."}
 
 
 def caveats(runs: Iterable[Run]) -> list[str]:
@@ -31,6 +32,8 @@ def _of_one(run: Run) -> list[str]:
     if run.settings.wearer == "each":
         found.append("Every speaker is the wearer in turn, so the minutes and events count a recording once for each.")
         found += [SAME_FEATURES] * bool(run.settings.arrays)
+    if record["dataset"] in OF_DATASET:
+        found.append(OF_DATASET[record["dataset"]])
     if counterfactual_of(run):
         found.append("COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video.")
     seen = (record.get("evaluation") or {}).get("seen", {})

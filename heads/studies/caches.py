@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import egocache
-from egocache import EgocacheError, Inputs, load_code, names_code
+from egocache import EgocacheError, Inputs, Speech, load_code, names_code
 from egocache.constants import STREAM_OF, STREAM_SETTINGS
 from heads.batches.corpus import CachePaths
 from heads.batches.counterfactuals import arrays_for
@@ -17,6 +17,16 @@ from heads.labels.castings import castings
 from heads.studies.recipe import DEFAULT_BACKBONE, Arm
 
 DETECT = "detect"
+
+
+class Labels(NamedTuple):
+    """What a fit takes from one recording besides its features."""
+
+    split: str
+    group: str
+    cutoffs: int
+    wearer: int | None
+    speech: tuple[Speech, ...]
 
 
 @dataclass
@@ -49,11 +59,18 @@ class StudyCache:
                     raise EgocacheError(f"{self.path}: has {key} {found!r}, not {wanted!r}; choose other --caches")
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
 
-    def lacks_labels(self) -> bool:
-        """Whether it is a cache of labels alone that is absent or unfinished."""
-        if self.settings is None or not self.settings.labels_only:
+    def lacks_recordings(self, summary: egocache.Summary) -> bool:
+        """Whether the inputs have gained recordings since this finished cache was made."""
+        held = egocache.open_cache(self.path).expected
+        return summary.recordings > len(held) or not summary.labels.keys() <= set(held)
+
+    def lacks_labels(self, summary: egocache.Summary | None) -> bool:
+        """Whether its labels are absent or unfinished, or differ from those of the planned extraction."""
+        if self.settings is None:
             return False
-        return not (self.path / "cache.json").exists() or bool(egocache.open_cache(self.path).unfinished([]))
+        if not (self.path / "cache.json").exists() or egocache.open_cache(self.path).unfinished([]):
+            return True
+        return summary is not None and _planned_labels(summary) != self._stored_labels()
 
     def finished_cutoffs(self, stream: str) -> int:
         """The cutoffs of the recordings that have all of this stream."""
@@ -63,16 +80,27 @@ class StudyCache:
     def cutoffs_by_split(self, summaries: Mapping[Path, egocache.Summary], wearer: str) -> Counter[str]:
         """The rows of a fit. The cache is either finished, or has a summary of its planned extraction."""
         counts, summary = Counter[str](), summaries.get(self.path)
-        if summary is None:
-            for each in egocache.open_cache(self.path).recordings.values():
-                times = len(castings("", each.speech(), each.wearer, wearer)) if wearer == "each" else 1
-                counts[each.split] += times * each.cutoffs
-        elif wearer == "each":
-            for labels in summary.labels.values():
-                counts[labels.split] += len(castings("", labels.speech, labels.wearer, wearer)) * labels.cutoffs
-        else:
-            counts.update(summary.cutoffs_by_split)
+        if summary and wearer != "each":
+            return Counter(summary.cutoffs_by_split)
+        for each in (_planned_labels(summary) if summary else self._stored_labels()).values():
+            times = len(castings("", each.speech, each.cutoffs, each.wearer, wearer)) if wearer == "each" else 1
+            counts[each.split] += times * each.cutoffs
         return counts
+
+    def _stored_labels(self) -> dict[str, Labels]:
+        recordings = egocache.open_cache(self.path).recordings.items()
+        return {
+            name: Labels(each.split, each.group, each.cutoffs, each.wearer, tuple(each.speech()))
+            for name, each in recordings
+            if each.labelled and each.is_finished()
+        }
+
+
+def _planned_labels(summary: egocache.Summary) -> dict[str, Labels]:
+    labels = summary.labels.items()
+    return {
+        name: Labels(each.split, each.group, each.cutoffs, each.wearer, tuple(each.speech)) for name, each in labels
+    }
 
 
 def extract_together(

@@ -63,6 +63,7 @@ class Study:
     estimate: Mapping[str, Any] = field(default_factory=dict)  # of the time that takes: see docs/studies.md
 
 
+@egocache.each_notice_once()
 def run_study(
     recipe: str | Path,
     inputs: Inputs | None = None,
@@ -168,13 +169,17 @@ class StudyRunner:
         if self._extract:
             wanted = [(each, missing or each.streams) for each, missing in lacking]
             summaries = extract_together(self._inputs, wanted, self._extracting, dry_run=True)
+            for each, missing in lacking:
+                if each.streams and not missing and each.lacks_recordings(summaries[each.path]):
+                    missing += sorted(each.streams)
         for each, missing in lacking:
-            if not missing and not each.lacks_labels():
+            if not missing and not each.lacks_labels(summaries.get(each.path)):
                 tasks.append(StudyTask(str(each.path), f"has {', '.join(sorted(each.streams)) or 'labels'}", 0))
             elif self._extract:
                 unfinished.add(each.path)
-                task = "find faces, and " * (each.boxes == DETECT) + f"extract {', '.join(missing) or 'labels'}"
-                tasks.append(StudyTask(str(each.path), task, summaries[each.path].size))
+                task = f"{'find faces, and ' * (each.boxes == DETECT)}extract {', '.join(missing)}"
+                size = summaries[each.path].size if missing else 0
+                tasks.append(StudyTask(str(each.path), task if missing else "extract labels", size))
             else:
                 lacked = f"{missing[0]} stream" if missing else "labels"
                 raise EgocacheError(f"{each.path}: has no finished {lacked}, and --no-extract adds none")
@@ -276,7 +281,7 @@ def _check_labels(arm: Arm, summary: Summary, cache: object) -> None:
         (each, wearer)
         for name, each in summary.labels.items()
         if any(each.split in names for names in settings.splits)
-        for wearer in castings(name, each.speech, each.wearer, settings.wearer).values()
+        for wearer in castings(name, each.speech, each.cutoffs, each.wearer, settings.wearer).values()
     ]
     training, calibration, scored = ([each for each, _ in cast if each.split in names] for names in settings.splits)
     for names, found in zip(settings.splits, (training, calibration, scored), strict=True):

@@ -154,6 +154,12 @@ def test_a_manifest_gives_lengths_where_media_is_absent(caplog):
     assert labels(described, "described").recordings["a"].wearer == 1
 
 
+def test_an_rttm_speaker_of_na_is_nobody_in_particular(caplog):
+    write_text("a.rttm", rttm_line("A", 0, 1), rttm_line("<NA>", 1, 1))
+    speech = labels(Inputs(manifest=write_text("m.csv", "labels,length", "a.rttm,3"))).recordings["a"].speech()
+    assert [each.person for each in speech] == [0, -1] and "names no speaker in 1 row" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [
@@ -163,6 +169,7 @@ def test_a_manifest_gives_lengths_where_media_is_absent(caplog):
         (["a,3,talk.csv,A", "Total,3,,"], "line 3: names neither media nor labels"),
         (["a,-3,talk.csv,A"], "line 2: shorter than the first cutoff"),
         (["a,0.4,talk.csv,A"], "by its `length`, lasts 0.4 s"),
+        (["a,0.3,talk.csv,A"], "must be in seconds, and not in minutes"),
         (["a,3,talk.csv,A", "b,3,talk.csv,"], "line 3: the wearer is not given"),
     ],
 )

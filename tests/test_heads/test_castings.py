@@ -1,14 +1,15 @@
 """`--wearer each`, held against manifests that name each wearer in turn."""
 
 import copy
+import json
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from ami_files import MEETINGS, SECONDS, SPEAKERS, write_ami
+from ami_files import MEETINGS, SECONDS, SPEAKERS, add_sound, write_ami
 from commands import fit, run
-from media_files import write_text
+from media_files import rttm_line, write_text
 
 import egocache
 import heads
@@ -39,11 +40,12 @@ def persistence(cache, clone):
     return fit(cache, clone / "run", "persistence", wearer="each", calibrate=True)
 
 
-def test_castings_skip_the_unknown_person_and_ignore_how_people_are_numbered():
+def test_castings_skip_the_unknown_and_the_unheard_and_ignore_how_people_are_numbered():
     speech = [Speech(-1, 0, 1), Speech(4, 2, 3), Speech(1, 4, 5), Speech(4, 6, 7)]
-    assert castings("a", speech, None, "each") == {"a/wearer-0": 4, "a/wearer-1": 1}
-    assert list(castings("a", speech, 0, "each").values()) == [4, 1, 0]
-    assert castings("a", speech, 1, "labelled") == {"a": 1}
+    unheard = [Speech(5, -9, 0), Speech(6, 3, 3), Speech(7, 200_000, 300_000)]
+    assert castings("a", speech + unheard, 1, None, "each") == {"a/wearer-0": 4, "a/wearer-1": 1}
+    assert list(castings("a", speech + unheard, 2, 0, "each").values()) == [4, 1, 7, 0]
+    assert castings("a", speech, 1, 1, "labelled") == {"a": 1}
     assert recording_of("a/wearer-1") == recording_of("a") == "a"
 
 
@@ -144,11 +146,30 @@ def test_a_study_of_labels_needs_no_media_or_model(clone, persistence, standard_
     assert planned.tasks[1].size == len(SPEAKERS) * SECONDS * 5 * 160
     done = heads.run_study(path, inputs)
     assert done.runs["persistence"].metrics == persistence.metrics
-    assert "Every speaker is the wearer in turn" in done.report.read_text()
+    page = done.report.read_text()
+    assert all(each in page for each in ("the wearer in turn", "its meetings shares speakers", "1 recording from 1"))
     for options in ({"inputs": inputs}, {"inputs": inputs, "extract": False}):
         again = heads.run_study(path, **options, dry_run=True)
         assert [each.task for each in again.tasks] == ["has labels", "is fitted", "is fitted"]
     assert heads.run_study(path, out="other", features="caches/ami-labels", dry_run=True).size == planned.size
+
+
+def test_a_plan_notices_changed_labels_and_new_recordings(standard_fonts, narrow, monkeypatch):
+    monkeypatch.setattr("heads.studies.report.RESAMPLES", 100)
+    clone, arm = write_ami(seconds=12), write_text("r.toml", "[arms.a]", 'fusion = "audio"', "epochs = 1")
+    for name in ("ES1a", "TS3a"):
+        add_sound(clone, name, 12)
+    command = "heads", "study", arm, "--dataset", "ami", "--root", clone, "--backbone", "tiny", "--wearer", "each"
+
+    def tasks():
+        return [each["task"] for each in json.loads(run(*command, "--dry-run", "--json").out)["tasks"]]
+
+    assert run(*command, "--no-audit").err.count("AMI has no wearer") == 1
+    assert tasks() == ["has audio", "is fitted"]
+    write_text(clone / "only_words/rttms/test/TS3a.rttm", rttm_line("A", 1, 2, "TS3a"))
+    assert tasks() == ["extract labels", "fit audio, 1 seed"]
+    add_sound(clone, "ES1b", 12)
+    assert tasks() == ["extract audio", "fit audio, 1 seed"]
 
 
 def test_a_study_refuses_a_missing_or_mixed_wearer_before_it_writes(clone):

@@ -20,6 +20,7 @@ PICTURE_SIZE = re.compile(r"([1-9]\d{0,4}) *[x\N{MULTIPLICATION SIGN}] *([1-9]\d
 OVERRUN_SECONDS = 5  # that labels may run past the media without a word
 EARLY_END = 0.1  # the share of the media within which labels end if they count minutes
 HIGHEST_FRAME_RATE = 130
+MINUTES_RATIO = 70  # labels outlast a length that counts minutes at most so many times, allowing for its rounding
 FRACTION_REACH = 2  # a box in fractions can stick out of the picture
 FEW_ASTRAY, SMALLER_PICTURE = 0.05, 0.55
 DOMINANT = 0.9
@@ -94,7 +95,9 @@ def _what_lasts(media: Recording) -> str:
 
 def _likely_cause(column: str, times: np.ndarray, media: Recording, guess: bool, excerpt: bool) -> str:
     ratio, cures = times.max() / float(media.duration), []
-    if guess and media.video and ratio <= HIGHEST_FRAME_RATE and not (times % 1).any():
+    if not media.has_media and ratio <= MINUTES_RATIO:
+        cures.append("The `length` must be in seconds, and not in minutes.")
+    elif guess and media.video and ratio <= HIGHEST_FRAME_RATE and not (times % 1).any():
         cures.append(f"They look like frame numbers, not seconds: put `frames` in the manifest's `{column}`.")
     elif guess and HIGHEST_FRAME_RATE / 4 < ratio <= 2000:
         cures.append(f"They look like milliseconds, not seconds: put `milliseconds` in the manifest's `{column}`.")

@@ -168,7 +168,10 @@ def rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
         length = parse_microseconds(fields[4], "the duration", where)
         if length < 0:
             raise EgocacheError(f"{where}: the duration is negative")
-        yield as_printable(fields[1]), Utterance(as_person(fields[7]), start, start + length)
+        yield (
+            as_printable(fields[1]),
+            Utterance(None if fields[7] in UNNAMED else as_person(fields[7]), start, start + length),
+        )
 
 
 def _read_boxes(path: Table) -> dict[str, tuple[dict[str, int], array]]:
