@@ -36,7 +36,9 @@ TERMS = (
     "speak, and it is hit if the score reaches a threshold in the second before. An exchange is two or more other "
     "people talking among themselves. A false entry is the score reaching the threshold during an exchange, counted "
     "at most once a second. A yield is the wearer handing over to someone else, and it is hit if the score falls "
-    "below another threshold in the second before. The controls are simple rules that a head should beat."
+    "below another threshold in the second before. Onset AP and offset AP score the wearer's starts and stops bin by "
+    "bin, so they also reward noticing one that has just happened. The controls are simple rules that a head should "
+    "beat."
 )
 TIMELINE_KEY = (
     "Dark bars are speech, and light grey shows when a person is in view. Dashed lines are thresholds, crosses are "
