@@ -15,6 +15,7 @@ import numpy as np
 from ami_labels import ami_timelines
 from scipy import signal, special
 
+from heads.labels.castings import MARK
 from heads.labels.truth import Truth
 from heads.runs.folder import record_hashes
 from heads.runs.writer import write_results
@@ -49,7 +50,10 @@ def write_stand_in(folder, dev, test, seeds, skill):
 
 
 def first_meetings(archive, split, count, cutoffs):
-    timelines = [replace(each, cutoffs=min(cutoffs, each.cutoffs)) for each in ami_timelines(archive, split)]
+    timelines = [
+        replace(each, id=f"{each.group}{MARK}{each.wearer}", cutoffs=min(cutoffs, each.cutoffs))
+        for each in ami_timelines(archive, split)
+    ]
     groups = sorted({each.group for each in timelines})[:count]
     return Truth([each for each in timelines if each.group in groups], "half")
 

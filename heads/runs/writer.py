@@ -91,7 +91,7 @@ def write_results(
     seeds, probabilities = record["settings"]["seeds"], joined(forecasts, truth)
     attention = forecasts[truth.timelines[0].id].attention is not None
     pairs = pair_columns(truth)
-    marks = {key: record[key] for key in MARKS} | {key: record[key] for key in MAKERS if record[key]}
+    marks = {key: record[key] for key in MARKS} | {key: record[key] for key in MAKERS if record.get(key)}
     for number, seed in enumerate(seeds):
         (own := folder.seed_folder(draft, seed)).mkdir(exist_ok=True)
         tables = {folder.PREDICTIONS_FILE: pa.table(pairs | _score_columns(truth, probabilities[number]))}

@@ -83,14 +83,18 @@ def _tiles(rows: np.ndarray, most: int, padding: int) -> np.ndarray:
 
 def _sparse_sums(level: np.ndarray, positive: np.ndarray, cluster: np.ndarray, resamples: Resamples) -> np.ndarray:
     """The same as `_dense_sums`, in a time that doesn't grow with the number of clusters."""
-    shape, ones, sums = (level[-1] + 1, resamples.counts.shape[1]), np.ones(len(level), np.float32), []
+    shape, ones = (level[-1] + 1, resamples.counts.shape[1]), np.ones(len(level), np.float32)
     positives = csr_array((ones[positive], (level[positive], cluster[positive])), shape)
     admitted = csr_array((ones, (level, cluster)), shape)
-    for counts in resamples.in_parts(CELLS_AT_ONCE // shape[0]):
-        weights: np.ndarray = counts.T.astype(np.float32, order="C")
-        gained = positives @ weights
-        sums.append((gained * gained.cumsum(0) / (admitted @ weights).cumsum(0).clip(1)).sum(0, dtype=float))
-    return np.concatenate(sums)
+    sums, weights = np.zeros(len(resamples)), resamples.counts.T.astype(np.float32, order="C")
+    before = np.zeros((2, len(resamples)), np.float32)
+    for first in range(0, shape[0], step := max(1, CELLS_AT_ONCE // len(resamples))):
+        gained = positives[first : first + step] @ weights
+        running = np.stack([gained, admitted[first : first + step] @ weights], 1)  # [levels, 2, resamples]
+        running[0] += before
+        before = running.cumsum(0, out=running)[-1]
+        sums += np.einsum("lr,lr->r", gained, running[:, 0] / running[:, 1].clip(1))
+    return sums
 
 
 def given_scores(probabilities: np.ndarray) -> np.ndarray:

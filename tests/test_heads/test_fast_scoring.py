@@ -1,10 +1,14 @@
 """Each quick way of scoring many resamples at once equals a plain one."""
 
+from pathlib import Path
+
+import bench_scoring
 import numpy as np
 import pytest
 from planted import conversation
 from sklearn.metrics import average_precision_score
 
+import heads
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.runs.reader import load_runs
@@ -79,3 +83,12 @@ def test_runs_on_the_same_labels_share_one_truth(deaf_and_keen):
     deaf, keen = load_runs(deaf_and_keen)
     assert deaf.truth is keen.truth is deaf.only([each.id for each in deaf.truth.timelines]).truth
     assert not np.array_equal(deaf.probabilities, keen.probabilities)
+
+
+def test_the_benchmark_s_stand_in_runs_can_be_compared(data):
+    archive = data / "ami/diarization-setup.tar.gz"
+    truths = [bench_scoring.first_meetings(archive, split, 2, 900) for split in ("dev", "test")]
+    for skill in (1, 3):
+        bench_scoring.write_stand_in(Path(f"run-{skill}"), *truths, [0], skill)
+    compared = heads.compare("run-1", "run-3", resamples=100)
+    assert compared.clusters == 2 and compared.measures["mean_map"].difference > 5
