@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from scipy.signal import resample_poly
 from torch import Tensor
 
 from egocache.backbones import stock_encoders
@@ -122,6 +121,8 @@ class HubAudio(HubEncoder):
     towers = ("audio_model", "audio_tower", "audio_encoder")
 
     def _encode_alike(self, batch: list[np.ndarray], device: torch.device) -> Tensor:
+        from scipy.signal import resample_poly  # only here, so that a finished cache doesn't wait for it
+
         rate = self._processor.sampling_rate
         windows = [resample_poly(each, rate, SAMPLE_RATE).astype(np.float32) for each in batch]
         with self._files.blamed("prepare sound for it"):
