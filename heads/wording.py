@@ -1,7 +1,7 @@
 """How we speak to the user: the logger, errors, and the small pieces that messages are made of."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,11 @@ class TakenError(EgocacheError):
 def flag(setting: str) -> str:
     """The command-line option of a setting, such as `--batch-size` for `batch_size`."""
     return "--" + setting.replace("_", "-")
+
+
+def listed(phrases: Sequence[str], conjunction: str = "and") -> str:
+    """The phrases as in a sentence: "a, b and c"."""
+    return f" {conjunction} ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))
 
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:

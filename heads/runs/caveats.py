@@ -7,16 +7,20 @@ from heads.batches.counterfactuals import KINDS, Counterfactual
 from heads.labels.castings import SAME_FEATURES
 from heads.runs.checks import damaged
 from heads.runs.folder import RUN_FILE, Run, record_of
+from heads.wording import listed
 
 MAKERS_SHOWN, MAKER_LENGTH = 3, 160
 OF_DATASET = {"ami": "AMI is not first-person. A series of its meetings shares speakers, so intervals are too narrow."}
 
 
 def caveats(runs: Iterable[Run]) -> list[str]:
-    return list(dict.fromkeys(caveat for run in runs for caveat in _of_one(run)))
+    runs = list(runs)
+    probes = list(dict.fromkeys(str(run.settings.fusion) for run in runs if not run.deployable))
+    return list(dict.fromkeys(caveat for run in runs for caveat in _of_one(run, probes)))
 
 
-def _of_one(run: Run) -> list[str]:
+def _of_one(run: Run, probes: Sequence[str]) -> list[str]:
+    """`probes` are all the fusions that read labels among the runs, which share one sentence."""
     record, found = record_of(run), []
     if causes := ["RANDOM WEIGHTS"] * run.random_weights + ["SYNTHETIC DATA"] * run.synthetic:
         found.append(f"{' and '.join(causes)}: these scores show that the pipeline works. They are not accuracy.")
@@ -26,7 +30,8 @@ def _of_one(run: Run) -> list[str]:
     if record.get("no_faces"):
         found.append(f"NO FACES: {NO_FACES}.")
     if not run.deployable:
-        found.append(f"NOT DEPLOYABLE: {run.settings.fusion} is a probe that is given past labels.")
+        what = "are probes that are" if probes[1:] else "is a probe that is"
+        found.append(f"NOT DEPLOYABLE: {listed(probes)} {what} given past labels.")
     if run.settings.row.outside:
         found.append("NOT CHECKED FOR CAUSALITY: another program made these predictions, and may have used the future.")
     if run.settings.wearer == "each":

@@ -17,6 +17,7 @@ from heads.reporting.table import TEXT_WIDTH, printable
 from heads.studies import rates
 from heads.studies.caches import StudyCache
 from heads.studies.recipe import Arm
+from heads.wording import listed
 
 PARTS = FEATURES, FITS, COUNTERFACTUALS, TUNING, REPORT = "features", "fits", "counterfactuals", "tuning", "report"
 UNTIMED_SETTINGS = ("frame_tokens", "query")  # a rate holds only for the values that it was measured with
@@ -100,7 +101,7 @@ class TimeEstimate:
         if model not in measured:
             self._left_out.append(f"{action} {model}")
         elif unusual:
-            self._left_out.append(f"{action} {model} with {_listed(unusual, 'and')}")
+            self._left_out.append(f"{action} {model} with {listed(unusual)}")
         return model in measured and not unusual
 
 
@@ -131,9 +132,9 @@ def _seconds(cutoffs: int, block_ms: float) -> float:
 def describe_estimate(estimate: Mapping[str, Any]) -> str:
     parts = [f"{_spoken(seconds)} for the {name}" for name, seconds in estimate["parts"].items() if seconds]
     left_out, total = estimate["left_out"], _spoken(estimate["seconds"])
-    text = f"We have no measured rate for {_listed(left_out, 'or')}. " if left_out else ""
+    text = f"We have no measured rate for {listed(left_out, 'or')}. " if left_out else ""
     text += f"On {estimate['machine']}, {'the rest' if left_out else 'it'} takes about {total}"
-    text += f": {_listed(parts, 'and')}." if parts else "."
+    text += f": {listed(parts)}." if parts else "."
     text += " Another machine will differ, and we have no rates for a CPU."
     return textwrap.fill(printable(text), TEXT_WIDTH, break_on_hyphens=False)
 
@@ -142,7 +143,3 @@ def _spoken(seconds: float) -> str:
     if seconds < 90:
         return counted(max(1, round(seconds)), "second")
     return counted(round(seconds / 60), "minute") if seconds < 7200 else f"{seconds / 3600:.1f} hours"
-
-
-def _listed(phrases: Sequence[str], conjunction: str) -> str:
-    return f" {conjunction} ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))

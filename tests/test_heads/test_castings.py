@@ -67,6 +67,12 @@ def test_it_equals_a_manifest_with_a_row_for_each_wearer(clone, persistence):
         heads.compare(persistence, by_hand)
 
 
+def test_several_probes_share_one_caveat(cache, persistence):
+    both = caveats([persistence, fit(cache, "timeout", "silence-timeout", wearer="each")])
+    expected = "NOT DEPLOYABLE: persistence and silence-timeout are probes that are given past labels."
+    assert [each for each in both if "DEPLOYABLE" in each] == [expected]
+
+
 def test_a_cache_without_a_wearer_is_refused_unless_each_is_given(cache):
     for command in (["fit", "--fusion", "prior"], ["pairs"]):
         result = run("heads", *command, "--features", str(cache))
