@@ -6,6 +6,7 @@ from .command_line import CommandLine as CommandLine
 from .datasets import Inputs as Inputs
 from .datasets.text import read_rows as read_rows
 from .devices import choose_device as choose_device
+from .devices import without_cudnn as without_cudnn
 from .errors import EgocacheError as EgocacheError
 from .errors import each_notice_once as each_notice_once
 from .extraction.job import RecordingLabels as RecordingLabels

@@ -151,8 +151,11 @@ def running_on(device: torch.device, gpu_memory: float | None) -> Iterator[None]
 
 
 @contextmanager
-def exact_convolutions() -> Iterator[None]:
-    """cuDNN rounds a float32 convolution to 10 bits."""
+def without_cudnn() -> Iterator[None]:
+    """cuDNN rounds float32 convolutions and recurrent layers to 10 bits.
+
+    PyTorch's own `cudnn.flags` raises an error once a program has set one operation's `fp32_precision`.
+    """
     before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield

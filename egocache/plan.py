@@ -13,6 +13,7 @@ STEPS_PER_SECOND = 5
 SLOTS_PER_SECOND = 2
 BLOCK_SECONDS = 2
 MICROSECONDS = 1_000_000
+HORIZONS, CLASSES = 10, ("background", "wearer", "others")  # a forecast scores each class in so many steps ahead
 
 STEP_SAMPLES = SAMPLE_RATE // STEPS_PER_SECOND
 BLOCK_SAMPLES = SAMPLE_RATE * BLOCK_SECONDS

@@ -17,6 +17,7 @@ from test_media.test_timing import CLICK_MS, FLASH_MS, click, flash, noise, writ
 
 import egocache
 from egocache import EgocacheError, Inputs, Settings, plan
+from egocache.constants import CLASSES, HORIZONS
 from egocache.datasets import read_dataset
 from egocache.media.blocks import read_blocks
 from egocache.media.decoders import Decoders
@@ -25,7 +26,7 @@ from egocache.viewing import canvas, film, output, timeline
 from egocache.viewing.drawing import Painter, cautions
 from egocache.viewing.people import People
 from egocache.viewing.playback import Playback
-from egocache.viewing.scene import CLASSES, HORIZONS, Forecasts, open_scene
+from egocache.viewing.scene import Forecasts, open_scene
 from heads.labels import targets
 
 

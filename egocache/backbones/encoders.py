@@ -18,7 +18,7 @@ from egocache.backbones.interface import Model, Reference, Weights, quiet_transf
 from egocache.backbones.last_frames import LastFrames
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
-from egocache.devices import exact_convolutions
+from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
 from egocache.settings import Settings, release_of
@@ -97,7 +97,7 @@ class AudioEncoder(Encoder):
             for length in {sound.stop - sound.start for sound in sounds}:
                 alike = [sound for sound in sounds if sound.stop - sound.start == length]
                 clips = np.stack([steps[sound.start - first_step :][:length].ravel() for sound in alike])
-                with exact_convolutions():
+                with without_cudnn():
                     tokens.update(zip(alike, self._encode(module, clips, ops), strict=True))
             return [tokens[sound] for sound in sounds]
 
@@ -186,7 +186,7 @@ class Resnet(Encoder):
 
         def see(frames: np.ndarray, first_slot: int, pairs: Sequence[FramePair]) -> Tensor:
             pixels = (ops.upload(frames[[pair.first - first_slot for pair in pairs]]) - mean) / deviation
-            with exact_convolutions():
+            with without_cudnn():
                 return module(pixels.permute(0, 3, 1, 2)).last_hidden_state.permute(0, 2, 3, 1)
 
         model = Model()

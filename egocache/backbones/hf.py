@@ -19,7 +19,7 @@ from egocache.backbones.interface import Model, Picture, Reference
 from egocache.backbones.names import HubName
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights.pretrained import Pretrained
-from egocache.devices import exact_convolutions
+from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE
 from egocache.settings import Settings, release_of
@@ -88,7 +88,7 @@ class HubEncoder(CustomEncoder):
         encoder = self._encoder.to(device)
         taken = inspect.signature(encoder.forward).parameters
         arguments = {name: value.to(device) for name, value in inputs.items() if name in taken}
-        with self._files.blamed("run it as an encoder"), exact_convolutions(), torch.inference_mode():
+        with self._files.blamed("run it as an encoder"), without_cudnn(), torch.inference_mode():
             output = encoder(**arguments, output_hidden_states=layer is not None, return_dict=True)
         states = getattr(output, "last_hidden_state", None)
         if layer is not None:

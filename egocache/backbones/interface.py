@@ -13,7 +13,7 @@ from torch import Tensor
 
 from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.ops import Ops
-from egocache.devices import exact_convolutions
+from egocache.devices import without_cudnn
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, release_of
 
@@ -102,7 +102,7 @@ class Weights(ABC):
 
     @contextmanager
     def reference(self, device: torch.device) -> Iterator[Reference]:
-        with exact_convolutions(), quiet_transformers():
+        with without_cudnn(), quiet_transformers():
             yield self._reference(device)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from egocache.datasets.manifest.labels import rttm_rows
-from egocache.datasets.text import as_printable, parse_microseconds, read_text
+from egocache.datasets.text import as_printable, parse_microseconds, read_fields
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import require_audio
 from egocache.plan import MICROSECONDS
@@ -46,17 +46,11 @@ def _sound_file(folder: str, name: str) -> Path:
     return Path(folder, name, "audio", f"{name}.Mix-Headset.wav")
 
 
-def _lines(path: Path) -> list[tuple[str, list[str]]]:
-    """Where each line is, and its fields. Blank lines and comments are left out."""
-    lines = enumerate(map(str.split, read_text(path).splitlines()), 1)
-    return [(f"{path}, line {number}", fields) for number, fields in lines if fields and fields[0][0] not in ";#"]
-
-
 def _meetings(root: Path) -> dict[str, str]:
     """The split of each meeting."""
     splits: dict[str, str] = {}
     for split in SPLITS:
-        if not (lines := _lines(path := root / "lists" / f"{split}.meetings.txt")):
+        if not (lines := list(read_fields(path := root / "lists" / f"{split}.meetings.txt"))):
             raise EgocacheError(f"{path}: lists no meeting; restore it with `git checkout`")
         for where, fields in lines:
             if len(fields) > 1 or not (name := as_printable(fields[0])).isalnum() or len(name) > 100:
@@ -68,7 +62,7 @@ def _meetings(root: Path) -> dict[str, str]:
 
 def _length(path: Path, name: str) -> Fraction:
     """A UEM file gives the stretches that were labelled. AMI's each give the whole meeting."""
-    lines = _lines(path)
+    lines = list(read_fields(path))
     if len(lines) != 1 or len(lines[0][1]) != 4 or as_printable(lines[0][1][0]) != name:
         raise EgocacheError(f"{path}: must hold one line for the whole meeting, such as `{name} 1 0.000 1113.845`")
     ((where, (*_, start, end)),) = lines

@@ -124,6 +124,10 @@ class GivenTable:
 Table = Path | GivenTable
 
 
+class NoHeaderError(EgocacheError):
+    """The file is not the kind of table that was looked for."""
+
+
 class _CsvRecord(NamedTuple):
     """What the CSV rules make one row of. A quoted cell can run over several lines."""
 
@@ -142,19 +146,36 @@ def read_table(
     if isinstance(path, GivenTable):
         yield from path.rows()
         return
-    text = read_text(path)
+    delimiter, top, records = find_header(path, read_text(path), required, hint)
+    header = _column_names(top)
+    telling = [place for place, name in enumerate(header) if name in required[-1]]
+    whole = partial(_refuse_swallowed_rows, path, delimiter, telling, values)
+    whole(top, rows=0)
+    yield from _rows(path, header, map(whole, records))
+
+
+def find_header(
+    path: Path, text: str, required: Sequence[tuple[str, ...]], hint: str = ""
+) -> tuple[str, _CsvRecord, Iterator[_CsvRecord]]:
+    """The table's delimiter, its header, and the records under that."""
     for delimiter in ",;\t|":
         records = csv_records(path, text, delimiter)
         for record in itertools.islice(records, MAX_TITLE_LINES):
-            header = [cell.strip().casefold() for cell in record.cells]
-            if all(set(group) & set(header) for group in required):
-                telling = [place for place, name in enumerate(header) if name in required[-1]]
-                whole = partial(_refuse_swallowed_rows, path, delimiter, telling, values)
-                whole(record, rows=0)
-                yield from _rows(path, header, map(whole, records))
-                return
+            header = set(_column_names(record))
+            if all(set(group) & header for group in required):
+                return delimiter, record, records
     wanted = ", ".join(" or ".join(group) for group in required)
-    raise EgocacheError(f"{path}: found no CSV header line with the columns {wanted}{hint}")
+    raise NoHeaderError(f"{path}: found no CSV header line with the columns {wanted}{hint}")
+
+
+def _column_names(record: _CsvRecord) -> list[str]:
+    return [cell.strip().casefold() for cell in record.cells]
+
+
+def read_fields(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Where each line is, and its fields between spaces. Blank lines and comments are left out."""
+    lines = enumerate(map(str.split, read_text(path).splitlines()), 1)
+    return ((f"{path}, line {number}", fields) for number, fields in lines if fields and fields[0][0] not in ";#")
 
 
 def read_rows(path: str | Path, columns: Sequence[str]) -> Iterator[dict[str, str]]:

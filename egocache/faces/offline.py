@@ -6,7 +6,6 @@ from contextlib import closing
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import av
 import numpy as np
@@ -18,7 +17,6 @@ from egocache.media.display import Display
 from egocache.media.packets import Decoder, TimedFrame, read_packets
 from egocache.media.prefetch import Background
 from egocache.recordings import Box, Recording, VideoSource
-from egocache.store.files import write_atomically
 
 MADE_BY = "YuNet 2023mar with egocache's face tracker 1"  # raise the number if the boxes or ids change
 FRAMES_AHEAD = 8
@@ -62,7 +60,7 @@ def find_boxes(recording: Recording, model: str | Path | None, bar: tqdm | None 
 
 
 def write_boxes(path: str | Path, recording: Recording, boxes: Iterable[Box]) -> None:
-    """A box file counts pixels as they are stored, with any banner. It appears whole or not at all."""
+    """A box file counts pixels as they are stored, with any banner."""
     source, lines = recording.video[0], ["time,person,x1,y1,x2,y2\n"]
     assert recording.picture is not None
     banner = np.array([source.banner, 0])
@@ -70,7 +68,4 @@ def write_boxes(path: str | Path, recording: Recording, boxes: Iterable[Box]) ->
     for time_us, person, *corners in boxes:
         stored = (np.reshape(corners, (2, 2)) + banner) * (whole / source.stretch).round() / whole
         lines.append(f"{time_us / plan.MICROSECONDS:.6f},{person},{','.join(f'{x:.12g}' for x in stored.flat)}\n")
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        write_atomically(path, "".join(lines).encode(), Path(scratch))
+    Path(path).write_bytes("".join(lines).encode())

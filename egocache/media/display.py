@@ -14,7 +14,7 @@ from egocache.recordings import Look, MediaError
 
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
 MAX_STRETCH, MIN_STRETCH_CHANGE = 4, 0.01
-CONVERTS_HDR = av.library_versions["libswscale"] >= (9,)  # from FFmpeg 8
+CONVERTS_HDR = av.library_versions["libswscale"] >= (9,)  # true in FFmpeg 8 and later
 
 
 def look_of(stream: av.VideoStream, frame: av.VideoFrame, where: object) -> Look:

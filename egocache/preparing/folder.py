@@ -3,16 +3,14 @@
 import csv
 import hashlib
 import io
-import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from egocache.datasets.manifest.reader import FILE_OR_LENGTH, MEDIA
-from egocache.datasets.text import MAX_TITLE_LINES, Row, csv_records, read_table, read_text
+from egocache.datasets.manifest.reader import FILE_OR_LENGTH, MEDIA, REQUIRED
+from egocache.datasets.text import Row, csv_records, find_header, read_table, read_text
 from egocache.errors import EgocacheError, log
 from egocache.store.files import PARTIAL, write_atomically
 from egocache.validation import read_json, refusing, typed
@@ -91,7 +89,7 @@ class StudyFolder:
     def rows(self) -> list[Row]:
         if not self.manifest.exists():
             return []
-        return list(read_table(self.manifest, [(*MEDIA, "length")], FILE_OR_LENGTH))
+        return list(read_table(self.manifest, REQUIRED, FILE_OR_LENGTH))
 
     def write(self, changed: Iterable[tuple[Row, dict[str, str]]], added: Sequence[dict[str, str]]) -> None:
         """Set some cells of `rows()` and add rows. The user's other cells, lines and delimiter stay as they are."""
@@ -114,13 +112,9 @@ class StudyFolder:
     def _lines(self) -> tuple[str, int, dict[int, list[str]]]:
         """The delimiter, the header's line, and every row's cells by the line on which the row starts."""
         text = read_text(self.manifest) if self.manifest.exists() else ",".join(HEADER)
-        records = partial(csv_records, self.manifest, text)
-        return next(
-            (delimiter, top.number, {each.number: each.cells for each in records(delimiter) if each.cells})
-            for delimiter in ",;\t|"
-            for top in itertools.islice(records(delimiter), MAX_TITLE_LINES)
-            if {*MEDIA, "length"} & {cell.strip().casefold() for cell in top.cells}
-        )
+        delimiter, top, _ = find_header(self.manifest, text, REQUIRED)
+        records = csv_records(self.manifest, text, delimiter)
+        return delimiter, top.number, {each.number: each.cells for each in records if each.cells}
 
 
 def as_csv(rows: Iterable[Sequence[object]], delimiter: str = ",") -> bytes:

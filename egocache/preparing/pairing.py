@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from egocache.datasets.manifest.labels import CORNERS, TABLES, TIERED
-from egocache.datasets.text import as_name, read_table
+from egocache.datasets.text import NoHeaderError, as_name, read_table
 from egocache.errors import EgocacheError
 from egocache.media.probe import first_video, open_media
 from egocache.recordings import MediaError
@@ -180,9 +180,9 @@ def _kind(path: Path) -> str:
     for column, header in HEADERS.items():
         try:
             next(read_table(path, [(name,) for name in header]), None)
+        except NoHeaderError:
+            continue
         except EgocacheError as error:
-            if "found no CSV header" in str(error):
-                continue
             if not str(error).startswith(f"{path}, line"):  # a bad row is reported with its recording
                 raise
         return column

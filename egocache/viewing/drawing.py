@@ -5,12 +5,13 @@ import textwrap
 from PIL import Image
 
 from egocache import plan
+from egocache.plan import CLASSES, HORIZONS
 from egocache.viewing import canvas as look
 from egocache.viewing.canvas import FAINT, INK, MARGIN, PANEL, PAPER, WIDTH, Canvas, Rectangle, width_of
 from egocache.viewing.output import Sheet
 from egocache.viewing.people import People
 from egocache.viewing.playback import Playback
-from egocache.viewing.scene import CLASSES, HORIZONS, Forecasts, Scene
+from egocache.viewing.scene import Forecasts, Scene
 from egocache.viewing.timeline import ACTIONS, AXIS, CURVES, Timeline, page_of
 from egocache.wording import counted
 

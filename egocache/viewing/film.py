@@ -12,13 +12,14 @@ import numpy as np
 from egocache import plan
 from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError
+from egocache.plan import CLASSES, HORIZONS
 from egocache.progress import progress_bar
 from egocache.store.reader import Cache, open_cache
 from egocache.viewing import output
 from egocache.viewing.drawing import Painter
 from egocache.viewing.limits import DEFAULT_SECONDS, MAX_SECONDS, STILL_SECONDS
 from egocache.viewing.playback import Playback
-from egocache.viewing.scene import CLASSES, HORIZONS, Forecasts, find_recording, open_scene
+from egocache.viewing.scene import Forecasts, find_recording, open_scene
 from egocache.viewing.timeline import page_of
 
 

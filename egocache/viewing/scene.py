@@ -21,7 +21,6 @@ from egocache.store.reader import Cache, CachedRecording
 from egocache.store.sources import describe_recording
 from egocache.wording import some_of
 
-HORIZONS, CLASSES = 10, ("background", "wearer", "others")  # of the forecasts that `heads` makes
 SEEING = ("people", "visual", "global")  # where several models see, the frames are those of the first of these
 
 

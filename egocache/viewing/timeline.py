@@ -7,11 +7,12 @@ import numpy as np
 from PIL import Image
 
 from egocache import plan
+from egocache.plan import CLASSES, HORIZONS
 from egocache.viewing import canvas as look
 from egocache.viewing.canvas import FAINT, INK, MARGIN, PANEL, PAPER, WIDTH, Canvas, Colour, mix, width_of
 from egocache.viewing.people import Lane, People, Sighting
 from egocache.viewing.playback import Playback
-from egocache.viewing.scene import CLASSES, HORIZONS, Forecasts, Scene
+from egocache.viewing.scene import Forecasts, Scene
 
 LEFT, RIGHT = 144, WIDTH - MARGIN
 PAGE_STEPS = 10 * plan.STEPS_PER_SECOND  # how far t moves on one page

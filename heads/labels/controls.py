@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from heads.labels.events import STEP_MS, Span, bridge, spans_by_person
+from heads.labels.events import STEP_MS, Span, others_speech, spans_by_person
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 
@@ -21,8 +21,7 @@ def recency(timeline: Timeline) -> np.ndarray:
 
 def silence_timeout(timeline: Timeline) -> np.ndarray:
     """The score is s / (1 + s) after s seconds in which nobody else spoke, so a threshold on it is a timeout."""
-    spans = spans_by_person(timeline, 0)
-    others = bridge((span for person in spans.keys() - {timeline.wearer} for span in spans[person]), 0)
+    others = others_speech(spans_by_person(timeline, 0), timeline.wearer)
     return 1 - 1 / (1 + _seconds_since(others, timeline.cutoffs))
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -87,6 +87,11 @@ def spans_by_person(timeline: Timeline, gap: int) -> dict[int, list[Span]]:
         if start < stop:
             said[each.person].append(Span(start, stop))
     return {person: bridge(spans, gap) for person, spans in said.items()}
+
+
+def others_speech(spans: Mapping[int, Sequence[Span]], wearer: int) -> list[Span]:
+    """When anyone but the wearer speaks, from each person's spans."""
+    return bridge((span for person in spans.keys() - {wearer} for span in spans[person]), 0)
 
 
 def find_events(timeline: Timeline) -> Events:

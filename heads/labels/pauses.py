@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from heads.labels.events import STEP_MS, Span, bridge
+from heads.labels.events import STEP_MS, Span, bridge, others_speech
 from heads.labels.targets import HORIZONS
 from heads.labels.timelines import Timeline
 
@@ -29,7 +29,7 @@ PAUSE = np.dtype([("row", int), ("after_wearer", bool), ("wearer_next", bool)])
 def find_pauses(timeline: Timeline, segments: Mapping[int, Sequence[Span]]) -> tuple[np.ndarray, dict[str, int]]:
     """The judged pauses, of dtype PAUSE, and how many each rule left out."""
     own = segments.get(timeline.wearer, [])
-    others = bridge((span for person in segments.keys() - {timeline.wearer} for span in segments[person]), 0)
+    others = others_speech(segments, timeline.wearer)
     starts = np.array([span.stop for span in bridge([*own, *others], 0)], int)
     (own_last, own_next), (others_last, others_next) = _around(own, starts), _around(others, starts)
     stops, cutoff = np.minimum(own_next, others_next), -(-(starts + PAUSE_RULES.wait) // STEP_MS)

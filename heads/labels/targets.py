@@ -5,11 +5,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from egocache import Speech
-from egocache.constants import MICROSECONDS, STEPS_PER_SECOND
+from egocache.constants import CLASSES, HORIZONS, MICROSECONDS, STEPS_PER_SECOND
 
-CLASSES = ("background", "wearer", "others")
 WEARER = CLASSES.index("wearer")
-HORIZONS = 10
 ROWS_PER_MINUTE = 60 * STEPS_PER_SECOND
 BIN_MICROSECONDS = MICROSECONDS // STEPS_PER_SECOND
 

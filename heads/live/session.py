@@ -66,10 +66,10 @@ class Live:
         self._agent = agent = Agent(run, fusion, seed, recall)
         agent.check_vision(picture, cut_banner, boxes, faces, face_model)
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
-        self._device, self._settings = choose_device(device), agent.settings
+        self._device = choose_device(device)
         self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
         self._carried, self._channel, self._channels = Carried(), channel, 1
-        self._recent = {suffix: RecentCutoffs(self._settings, agent.shapes, bool(suffix)) for suffix in sets}
+        self._recent = {suffix: RecentCutoffs(agent.settings, agent.shapes, bool(suffix)) for suffix in sets}
         media: dict[str, Any] = {"rate": rate, "channels": channels, "channel": channel, "pcm": pcm}
         media |= {
             "picture": picture,
@@ -118,7 +118,7 @@ class Live:
 
     @torch.inference_mode()
     def _decide(self, by_set: Iterable[Iterable[Cutoff]]) -> list[Decision]:
-        decisions, controller, settings = [], self._agent.controller, self._settings
+        decisions, controller, settings = [], self._agent.controller, self._agent.settings
         for together in zip(*by_set, strict=True):
             for recent, cutoff in zip(self._recent.values(), together, strict=True):
                 recent.add(cutoff)

@@ -1,7 +1,6 @@
 """The memory of a recurrent head, and the state that it carries from one batch to the next."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from egocache import without_cudnn
 from heads.batches.vectors import steps_in
 from heads.settings import Settings
 
@@ -36,19 +36,10 @@ class Carried:
 
         if before is not None:
             before = tuple(map(fitted, before)) if isinstance(before, tuple) else fitted(before)
-        with nullcontext() if network.training else _without_cudnn():
+        # With cuDNN's rounding, live scores would drift from offline ones.
+        with nullcontext() if network.training else without_cudnn():
             outputs, self.states[network] = network(flat, before)
         return outputs.unflatten(0, steps.shape[:-2]).movedim(-2, 1).flatten(0, 1)
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """cuDNN would round to TF32, by which live scores would drift from offline ones."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
 
 
 class Memory(nn.Module):

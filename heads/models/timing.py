@@ -21,7 +21,7 @@ class TimingHead(FusionHead):
         bins = steps_in(settings.history)
         self.talk = nn.Sequential(nn.Linear(2 * bins, TALK_WIDTH), nn.GELU())
         self.tracks = Tracks(settings, bins) if per_person else None
-        joined = TALK_WIDTH + (self.tracks.width if self.tracks else 0)
+        joined = TALK_WIDTH + TRACK_WIDTH * per_person
         self.memory = Memory(joined, settings) if settings.recurrent else None
         self.mlp = nn.Sequential(
             nn.Linear(self.memory.width if self.memory else joined, HIDDEN_WIDTH),
@@ -46,7 +46,6 @@ class Tracks(nn.Module):
 
     def __init__(self, settings: Settings, bins: int) -> None:
         super().__init__()
-        self.width = TRACK_WIDTH
         self.own, self.everyone = nn.Linear(bins, TRACK_WIDTH), nn.Linear(2 * bins, TRACK_WIDTH, bias=False)
         self.memory = Memory(TRACK_WIDTH, settings, TRACK_WIDTH, layers=1) if settings.recurrent else None
         self.out = nn.Sequential(nn.Linear(self.memory.width if self.memory else TRACK_WIDTH, TRACK_WIDTH), nn.ReLU())

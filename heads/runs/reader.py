@@ -58,10 +58,6 @@ class LoadedRun:
         return {name: np.mean([each[name] for each in by_seed], 0) for name in by_seed[0]}
 
 
-def load_run(run: Run) -> LoadedRun:
-    return load_runs([run])[0]
-
-
 def load_runs(runs: Sequence[Run]) -> list[LoadedRun]:
     """Runs whose timelines and label rules are the same share one truth."""
     truths: dict[tuple[bytes, str], Truth] = {}

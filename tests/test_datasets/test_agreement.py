@@ -143,8 +143,8 @@ def test_a_box_file_of_several_recordings_gives_each_its_own():
 
 
 def test_a_shared_label_file_is_parsed_once(monkeypatch):
-    opened, read_text = [], labels.read_text
-    monkeypatch.setattr(labels, "read_text", lambda path: opened.append(path) or read_text(path))
+    opened, read_fields = [], labels.read_fields
+    monkeypatch.setattr(labels, "read_fields", lambda path: opened.append(path) or read_fields(path))
     write_text("all.rttm", *(rttm_line("Ann", n / 10, 0.5, f"r{n}") for n in range(5)))
     write_text("m.csv", "id,audio,labels,wearer", *(f"r{n},{noise_wav('a.wav', 2)},all.rttm,Ann" for n in range(5)))
     starts = [each.annotations.speech[0].start_us for each in read_dataset(Inputs(manifest="m.csv")).recordings]

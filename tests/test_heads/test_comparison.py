@@ -14,7 +14,7 @@ from egocache import EgocacheError
 from heads.comparison import Bootstrap
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
-from heads.runs.reader import load_run
+from heads.runs.reader import load_runs
 from heads.scores.average_precision import average_precision, dense_measures
 from heads.scores.bootstrap import Resamples, choose_clusters, interval
 from heads.scores.metrics import event_measures
@@ -111,7 +111,7 @@ def test_a_keener_head_interrupts_less(deaf_and_keen, caplog):
 
 
 def test_an_interval_ends_where_its_measure_does(deaf_and_keen):
-    bootstrap = Bootstrap(load_run(deaf_and_keen[0]).truth, 100, 0)
+    bootstrap = Bootstrap(load_runs([deaf_and_keen[0]])[0].truth, 100, 0)
     ends = {"onset_recall_80": 100, "mean_map": 100, "descriptive_yield_latency": 1, "false_entries_80": 300}
     a = dict.fromkeys(ends, np.zeros(101))
     b = {name: end * np.array([0.9, *[0.8, 1.0] * 50]) for name, end in ends.items()}

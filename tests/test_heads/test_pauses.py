@@ -22,7 +22,7 @@ from heads.labels.truth import Truth
 from heads.reporting.terminal import describe_briefly, describe_run, describe_runs
 from heads.runs.checks import check_metrics
 from heads.runs.folder import record_of
-from heads.runs.reader import load_run
+from heads.runs.reader import load_runs
 from heads.scores.bootstrap import Resamples
 from heads.scores.metrics import score_pauses
 from heads.scores.next_speaker import auc, pause_measures, pause_scores
@@ -171,7 +171,7 @@ def test_a_run_without_the_measure_gets_it_from_its_timelines(dyad_runs):
     hint = dyad_runs[1]
     earlier = replace(hint, metrics={key: own for key, own in hint.metrics.items() if key != "pauses"})
     assert "Pause AUC" not in describe_briefly(earlier)
-    assert load_run(earlier).run.metrics == hint.metrics
+    assert load_runs([earlier])[0].run.metrics == hint.metrics
 
 
 @pytest.mark.parametrize("name", ["format-2/run", "format-3/run", "format-3/predictions"])

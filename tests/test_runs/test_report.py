@@ -28,7 +28,7 @@ from heads.reporting.moments import choose_moments
 from heads.reporting.table import Number, Table, as_csv, as_latex, as_markdown
 from heads.reporting.thresholded import ThresholdedScores
 from heads.runs.folder import record_hashes
-from heads.runs.reader import load_run
+from heads.runs.reader import load_runs
 
 RUN_NAME, GROUP = '=1+1 <img src=x onerror="document.title=1"> $x^_$', "@a|b <script>\\input{x}& é 会"
 
@@ -122,7 +122,7 @@ def test_names_stay_text_in_every_form():
 
 def test_the_events_open_in_praat_s_and_elan_s_formats(page):
     folder = page.with_name("report-files") / "events"
-    rows, truth = read_csv(folder / "events.csv"), load_run(heads.open_run(page.with_name("base"))).truth
+    rows, truth = read_csv(folder / "events.csv"), load_runs([heads.open_run(page.with_name("base"))])[0].truth
     assert len(rows) == sum(truth.counts()[kind] for kind in ("onsets", "yields", "exchanges"))
     own = [row for row in rows if row["recording"] == "other" and row["kind"] == "onset"]
     expected = [each.time for each in truth.events[1].onsets]
@@ -193,7 +193,7 @@ def test_attention_is_credited_to_whoever_is_under_it():
     planted = {"null": [0.1] * 50, "tokens": [[0.2, 0.7]] * 50}
     pq.write_table(pa.table(table.to_pydict() | planted).cast(table.schema), path)
     record_hashes(fitted.path)
-    (row,) = read_attention(load_run(heads.open_run("run"))).rows
+    (row,) = read_attention(load_runs([heads.open_run("run")])[0]).rows
     assert [cell.value for cell in row[1:]] == pytest.approx([50, 10, 70, 50, 20, 50], abs=0.05)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from egocache.datasets.manifest.tiers import TierFile, choose_speakers, read_elan, read_textgrid
-from egocache.datasets.text import Row, Table, as_person, as_printable, parse_microseconds, read_table, read_text
+from egocache.datasets.text import Row, Table, as_person, as_printable, parse_microseconds, read_fields, read_table
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Utterance
 from egocache.wording import counted, some_of
@@ -158,9 +158,8 @@ def _table_rows(path: Table) -> Iterator[tuple[str, Utterance]]:
 
 
 def rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        fields, where = line.split(), f"{path}, line {number}"
-        if not fields or fields[0].startswith((";", "#")) or fields[0].upper() in OTHER_RTTM_ROWS:
+    for where, fields in read_fields(path):
+        if fields[0].upper() in OTHER_RTTM_ROWS:
             continue
         if fields[0].upper() != "SPEAKER" or not 8 <= len(fields) <= 10:
             raise EgocacheError(f"{where}: is not an RTTM row (SPEAKER and 7 to 9 more fields, no spaces in names)")
@@ -168,10 +167,8 @@ def rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
         length = parse_microseconds(fields[4], "the duration", where)
         if length < 0:
             raise EgocacheError(f"{where}: the duration is negative")
-        yield (
-            as_printable(fields[1]),
-            Utterance(None if fields[7] in UNNAMED else as_person(fields[7]), start, start + length),
-        )
+        speaker = None if fields[7] in UNNAMED else as_person(fields[7])
+        yield as_printable(fields[1]), Utterance(speaker, start, start + length)
 
 
 def _read_boxes(path: Table) -> dict[str, tuple[dict[str, int], array]]:

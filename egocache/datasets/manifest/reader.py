@@ -49,6 +49,7 @@ from egocache.store.metadata import MAX_NAME
 from egocache.wording import FOLDERS, explain_path, is_media
 
 MEDIA = ("video", "audio")
+REQUIRED = [(*MEDIA, "length")]  # a header names at least one of these
 COLUMNS = (
     *("id", *MEDIA, "length", "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
     *("label_unit", "box_time_unit", "box_unit", "banner", "labels_by", "boxes_by"),
@@ -66,7 +67,7 @@ def read_manifest(
 ) -> Dataset:
     if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
         raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
-    rows = read_table(path, [(*MEDIA, "length")], FILE_OR_LENGTH)
+    rows = read_table(path, REQUIRED, FILE_OR_LENGTH)
     return read_rows(path, rows, path.parent, channel, labels_only, boxes, only)
 
 
@@ -155,9 +156,8 @@ def _tables(row: Row, column: str, folder: Path) -> list[Table]:
 
 def _first_media(row: Row, folder: Path) -> list[Path]:
     """The first file of each column. They name the recording, and labels count from their start."""
-    if not (paths := [path for column in MEDIA for path in listed_paths(row, column, folder)[:1]]) and not row.get(
-        "length"
-    ):
+    paths = [path for column in MEDIA for path in listed_paths(row, column, folder)[:1]]
+    if not paths and not row.get("length"):
         raise EgocacheError(f"{row.where}: names neither a video nor an audio file, and gives no length in their place")
     return paths
 
