@@ -32,6 +32,9 @@ class Sound:
     start: int
     stop: int
 
+    def later(self, steps: int) -> "Sound":
+        return Sound(self.start + steps, self.stop + steps)
+
 
 @dataclass(frozen=True)
 class FramePair:
@@ -39,6 +42,9 @@ class FramePair:
 
     first: int
     second: int
+
+    def later(self, slots: int) -> "FramePair":
+        return FramePair(self.first + slots, self.second + slots)
 
 
 Segment = Sound | FramePair

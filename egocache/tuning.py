@@ -1,9 +1,9 @@
-"""The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a block's cutoffs a pass."""
+"""The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a few blocks at a time."""
 
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
 from itertools import islice
@@ -39,7 +39,9 @@ from egocache.store.reader import Cache
 
 MAX_RANK = 512
 TOWER_BLOCKS = 5  # a batch
+APART = 2**32  # more steps or slots than any recording has
 Minute = tuple[str, int]  # a recording's id, and which 300 of its cutoffs
+Shown = tuple[Sequence[Sequence[Segment]], Mapping[Segment, Tensor]]  # a block's windows, and their media's tokens
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class TuningPass:
     recording: str
     rows: range
     states: Callable[[], Tensor]  # [rows, layers, width], with the adapter as it is at the call
+    _shown: Shown = field(default=((), {}), repr=False, compare=False)
 
 
 class Tunable:
@@ -78,7 +81,8 @@ class Tunable:
         (self._settings,) = settings_for({"global": cache.streams["global"]}, weights=weights)
         self.check(self._settings, rank=rank, alpha=alpha, upper=upper)
         self.device = choose_device(*execution.devices[:1])
-        log.info(place(self._settings, str(self.device), replace(execution, batch=1), training=True))
+        log.info(placement := place(self._settings, str(self.device), execution, training=True))
+        self.passes_at_once = placement.batch  # how many to give `states`, for this device
         checkpoint = open_checkpoint(self._settings)
         require_same(cache.streams, self._settings, checkpoint, cache.path)
 
@@ -170,13 +174,22 @@ class Tunable:
         while blocks := list(islice(decoded, TOWER_BLOCKS)):
             _, windows, tokens = featurizer.encode(blocks)
             for number, block in enumerate(blocks):
-                shown = windows[number * plan.BLOCK_STEPS :][: plan.BLOCK_STEPS]
-                media = {segment: tokens[segment] for window in shown for segment in window}
-                yield TuningPass(
-                    minute[0], range(block.index * plan.BLOCK_STEPS, block.stop), partial(self._states, shown, media)
-                )
+                own_windows = windows[number * plan.BLOCK_STEPS :][: plan.BLOCK_STEPS]
+                shown = own_windows, {segment: tokens[segment] for window in own_windows for segment in window}
+                rows = range(block.index * plan.BLOCK_STEPS, block.stop)
+                yield TuningPass(minute[0], rows, partial(self._states, [shown]), shown)
 
-    def _states(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor]) -> Tensor:
+    def states(self, passes: Sequence[TuningPass]) -> Sequence[Tensor]:
+        """Give each pass's `states()`, to rounding, from one call of the model. On a GPU that is quicker."""
+        return self._states([each._shown for each in passes]).split([len(each.rows) for each in passes])
+
+    def _states(self, blocks: Sequence[Shown]) -> Tensor:
+        windows, media = list[Sequence[Segment]](), dict[Segment, Tensor]()
+        for number, (own_windows, own_media) in enumerate(blocks):
+            # A segment is named by its time alone, so two recordings would otherwise share each other's tokens.
+            moved = {segment: segment.later(number * APART) for segment in own_media}
+            windows += ([moved[segment] for segment in window] for window in own_windows)
+            media |= {moved[segment]: tokens for segment, tokens in own_media.items()}
         self._model.language.adapt(self._low_rank)
         return self._model.think(windows, media, self._settings.layers)
 

@@ -150,8 +150,7 @@ def _check_outputs(stock: Reference, model: Model, settings: Settings, size: Siz
     checks = []
 
     def hear(sounds: Sequence[Sound]) -> Sequence[Tensor]:
-        later = [Sound(sound.start + past.steps, sound.stop + past.steps) for sound in sounds]
-        return model.hear(np.concatenate([past.sound, samples]), 0, later)
+        return model.hear(np.concatenate([past.sound, samples]), 0, [sound.later(past.steps) for sound in sounds])
 
     def compare(stream: str, expected: Tensor, got: Tensor) -> None:
         checks.append(Check(f"{stream}, the output in float32", relative_error(got, expected), LAYER_LIMIT, ""))

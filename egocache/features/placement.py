@@ -15,11 +15,13 @@ DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 BATCH_SIZES = (10, 6, 5, 3, 2, 1)  # each divides a shard
 # Language-model tokens a pass, past which a larger batch is no faster.
 GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 24_000, 6_000
+TUNING_TOKEN_BUDGET = 6_000  # with the fused kernels. The plain ones gain nothing from a second block.
 # A pass's peak, in vectors of the MLP's width for each token. Fitted to peaks measured on a GPU.
 ACTIVATIONS = 8
 KEPT_FOR_GRADIENTS = 6  # such vectors for each token, in each layer
 OVERHEAD = 1.5e9  # bytes for CUDA and the video decoders, or for the libraries on a CPU
 ENCODER_BYTES = 1e9
+FUSED = "fused Triton kernels"
 
 
 @dataclass(frozen=True)
@@ -62,18 +64,20 @@ def place(settings: Settings, device: str, execution: Execution, training: bool 
     item = DTYPE_BYTES[dtype]
     tokens = (settings.context + 2) * settings.frame_tokens + 25 * settings.context + 350  # a block
     weights, a_block, kernels = ENCODER_BYTES, 0, "PyTorch's own kernels"
+    budget = GPU_TOKEN_BUDGET if card else CPU_TOKEN_BUDGET
     if isinstance(sizes, Layout):
         weights = _count_weights(sizes, settings.streams) * min(item, stored_bytes)
         a_block = ACTIVATIONS * tokens * (sizes.text if "global" in settings.streams else sizes.vision).mlp * item
+        if card and not execution.plain:
+            kernels = f"{kernels} ({card.why_not_fused})" if card.why_not_fused else FUSED
         if training:
             a_block = KEPT_FOR_GRADIENTS * tokens * sizes.depth * sizes.text.mlp * item
-        elif card and not execution.plain:
-            kernels = f"{kernels} ({card.why_not_fused})" if card.why_not_fused else "fused Triton kernels"
+            budget = TUNING_TOKEN_BUDGET if kernels == FUSED else 0
     available = math.inf
     if card:
         # Not what is free at the moment: a resumed run must choose the same batches.
         available = min(card.memory, 1e9 * (execution.gpu_memory or math.inf) + OVERHEAD)
-    budget, fixed = GPU_TOKEN_BUDGET if card else CPU_TOKEN_BUDGET, weights + OVERHEAD
+    fixed = weights + OVERHEAD
     fitting = (size for size in BATCH_SIZES if size * tokens <= budget and fixed + size * a_block <= available)
     batch = execution.batch or next(fitting, 1)
     memory, architecture = fixed + batch * a_block, release_of(settings).architecture.name

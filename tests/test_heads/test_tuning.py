@@ -14,6 +14,7 @@ from media_files import noise_frames, noise_wav, write_media, write_text
 from safetensors.torch import load_file, save_file
 from test_backbones.test_minicpm import SMALL
 from test_runs.test_shared_runs import flip
+from torch.nn.utils import parameters_to_vector
 
 import egocache
 import heads
@@ -28,8 +29,11 @@ from egocache.media.blocks import read_blocks
 from egocache.media.decoders import Decoders
 from egocache.sample import write_sample
 from heads import Tuning
+from heads.batches.corpus import CachePaths
 from heads.runs.folder import record_of
 from heads.training import lora
+from heads.training.checkpoint import TuningCheckpoint
+from heads.tuning import PlannedTuning
 
 QUIET = heads.Execution(progress=False, audit=False)
 
@@ -63,6 +67,14 @@ def clip():
     return Inputs(manifest=write_text("m.csv", "video,audio", f"v.mkv,{noise_wav('a.wav', 4.6)}"))
 
 
+@pytest.fixture
+def small_minicpm(monkeypatch):
+    monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
+    RandomCheckpoint(SMALL).save(Path("weights"))
+    Path("weights/preprocessor_config.json").write_text('{"scale_resolution": 56}')
+    return {"backbone": "minicpmo", "weights": "weights", "frame_tokens": 144, "context": 2}
+
+
 def tunable(clip, moved=True, settings=None, **options):
     torch.manual_seed(0)
     settings = {"context": 4} | (settings or {})
@@ -87,6 +99,20 @@ def test_a_fresh_adapter_changes_nothing(clip):
     assert_same_arrays(adapted, frozen)
     assert [name for name, stream in adapted.streams.items() if stream.id != frozen.streams[name].id] == ["global"]
     np.testing.assert_allclose(states(model).detach(), frozen.recordings["v"].read("global"), atol=1e-4)
+
+
+@pytest.mark.parametrize("backbone", ["tiny", "minicpmo"])
+def test_blocks_of_two_recordings_at_the_same_times_stay_apart_in_one_call(backbone, small_minicpm):
+    for seed, name in enumerate("ab"):
+        write_media(f"{name}.mkv", noise_frames(2.6, seed))
+        noise_wav(f"{name}.wav", 2.6, seed=seed)
+    inputs = Inputs(manifest=write_text("m.csv", "video,audio", "a.mkv,a.wav", "b.mkv,b.wav"))
+    settings = small_minicpm if backbone == "minicpmo" else {"context": 4}
+    model = Tunable(extract(inputs, "frozen", **settings), inputs, ["a", "b"], weights=settings.get("weights"))
+    ((a0, a1, b0, b1),) = model.passes([[("a", 0), ("b", 0)]])
+    assert (a0.states() - b0.states()).abs().max() > 0.1
+    shuffled = b1, a0, a1, b0
+    torch.testing.assert_close(model.states(shuffled), [each.states() for each in shuffled], atol=1e-4, rtol=0)
 
 
 def test_a_long_file_is_decoded_once_and_gives_the_same_states(clip, monkeypatch, caplog):
@@ -136,15 +162,11 @@ def test_states_and_gradients_equal_peft_s_on_a_stock_pass_a_cutoff(clip, weight
     assert np.abs(stored - arrays(egocache.open_cache("frozen"))["v", "global"]).max() > 0.05
 
 
-def test_minicpm_tunes_too_and_its_adapted_cache_passes_the_audit(clip, monkeypatch):
-    monkeypatch.setattr("egocache.backbones.minicpm.sizes.FRAME_SIDE", 56)
-    RandomCheckpoint(SMALL).save(Path("weights"))
-    Path("weights/preprocessor_config.json").write_text('{"scale_resolution": 56}')
-    settings = {"backbone": "minicpmo", "weights": "weights", "frame_tokens": 144, "context": 2}
-    got = states(model := tunable(clip, settings=settings))
+def test_minicpm_tunes_too_and_its_adapted_cache_passes_the_audit(clip, small_minicpm):
+    got = states(model := tunable(clip, settings=small_minicpm))
     got.square().sum().backward()
     assert all(each.grad.norm() > 0 and ".llm.model.layers." in key for key, each in model.parameters.items())
-    adapted = extract(clip, "adapted", adapter="adapter", **settings)
+    adapted = extract(clip, "adapted", adapter="adapter", **small_minicpm)
     np.testing.assert_allclose(adapted.recordings["v"].read("global"), got.detach(), atol=1e-4)
     checks = egocache.audit("adapted", clip, weights="weights", adapter="adapter", samples=1)
     assert [check for check in checks if not check.passed] == []
@@ -306,6 +328,34 @@ def test_a_stopped_tuning_resumes_to_the_same_bits(frozen, root, monkeypatch):
     assert (calls, Path("tuned.checkpoint").exists()) == ([0, 1, 2, 3, 3], False)
     assert resumed.streams == whole.streams
     assert resumed.predictions(0).equals(whole.predictions(0))
+
+
+def test_several_blocks_at_a_time_give_the_same_steps_and_fewer_go_on_when_memory_runs_out(
+    cache_copy, root, monkeypatch, caplog
+):
+    fitted, states = fit(cache_copy, "frozen", "global", batch_size=40, epochs=1), Tunable._states
+
+    def gradients_of_each_step(at_once, room):
+        def crowded(self, blocks):
+            sizes.append(len(blocks))
+            if len(blocks) > room:
+                raise torch.OutOfMemoryError
+            return states(self, blocks)
+
+        sizes, steps, inputs = [], [], Inputs(dataset="easycom", root=root)
+        trainer = PlannedTuning(fitted, CachePaths("cache"), inputs, Tuning(epochs=2), None).prepare(QUIET)
+        trainer._at_once, apply = at_once, trainer._optimizer.apply
+        monkeypatch.setattr(Tunable, "_states", crowded)
+        monkeypatch.setattr(trainer._optimizer, "apply", lambda x: (steps.append(parameters_to_vector(x)), apply(x)))
+        trainer.run(TuningCheckpoint(Path(f"checkpoint-{at_once}"), {}), progress=False)
+        return sizes, torch.stack(steps), trainer.losses
+
+    _, expected, expected_losses = gradients_of_each_step(1, room=1)
+    sizes, got, losses = gradients_of_each_step(4, room=3)
+    assert sizes[:3] == [4, 3, 1]
+    assert "going on with 3 blocks at a time" in caplog.text
+    assert ((got - expected).norm(dim=1) < 1e-3 * expected.norm(dim=1)).all()
+    assert losses == pytest.approx(expected_losses, rel=1e-4)
 
 
 def test_out_of_memory_means_recomputing_and_then_a_clear_error(frozen, root, monkeypatch, caplog):
