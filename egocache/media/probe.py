@@ -99,7 +99,7 @@ def probe_audio(path: Path, track: int | None = None) -> AudioSource | None:
 
 
 def _refuse_undeclared_sound(path: Path, media: InputContainer, declared: Fraction) -> None:
-    a_second, first = (media.streams.audio[0].bit_rate or 0) // 8, next(media.demux(audio=0)).pos or 0
+    a_second, first = (media.streams.audio[0].codec_context.bit_rate or 0) // 8, next(media.demux(audio=0)).pos or 0
     more = _bytes_unaccounted_for(path, container_of(media), first + int(declared * a_second))
     if more > MAX_DAMAGE * a_second > 0:
         raise MediaError(

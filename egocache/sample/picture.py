@@ -94,7 +94,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray], encoding: Encoding) ->
     with av.open(str(path.absolute()), "w") as file:
         stream = file.add_stream(encoding.codec, encoding.rate, encoding.options)
         assert isinstance(stream, av.VideoStream)
-        stream.codec_context.thread_type, stream.pix_fmt = "AUTO", encoding.pixels
+        stream.codec_context.thread_type, stream.codec_context.pix_fmt = "AUTO", encoding.pixels
         for number, image in enumerate(frames):
             drawn = av.VideoFrame.from_numpy_buffer(image, "yuv420p")
             frame = drawn.reformat(encoding.width, format=encoding.pixels, interpolation="POINT")
