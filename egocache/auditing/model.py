@@ -26,9 +26,10 @@ from egocache.auditing.conditions import audit_conditions
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.function import Function
 from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
-from egocache.backbones.transformer.layers import Layer, Residual
+from egocache.backbones.transformer.layers import Layer
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.transformer.residual import Residual
 from egocache.errors import EgocacheError, log
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, earshot_of, frame_size_of, release_of

@@ -93,7 +93,7 @@ def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Fig
 
         run(max(batcher.size, plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)))
         joined, model.ops.joins_gate = model.ops.joins_gate, False  # the counter can't see into our own kernel
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm: _count_added_product}) as counter:
             run(counted := batcher.size)
         model.ops.joins_gate = joined
         products = counter.get_flop_counts()["Global"]
@@ -112,6 +112,11 @@ def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Fig
         "matrix_tflop_per_s": ceiling / 1e12,
         "share_of_ceiling": flops / seconds / ceiling,
     }
+
+
+def _count_added_product(_added: object, left: torch.Size, right: torch.Size, *_: object, **__: object) -> int:
+    """PyTorch's own formula can't take a product that names its output's dtype."""
+    return 2 * left.numel() * right[1]
 
 
 def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
@@ -145,7 +150,8 @@ def stock_loop(inputs: Inputs, settings: Settings, execution: Execution) -> Figu
 
 
 def files_to_cache(inputs: Inputs, settings: Settings, execution: Execution, out: Path, launched: float) -> Figures:
-    """The real extraction, with nothing compiled beforehand. The times come from the files that it writes."""
+    """The real extraction, with nothing compiled or remembered. The times come from the files that it writes."""
+    os.environ["EGOCACHE_HOME"] = str(out.with_name("remembered"))
     os.environ["TRITON_CACHE_DIR"] = str(out.with_name("kernels"))
     summary, first_stored, steady = _extract_timed(inputs, [settings], [out], execution)
     (device,) = choose_devices(execution.devices)

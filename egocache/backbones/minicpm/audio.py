@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from egocache.backbones.minicpm.sizes import BUFFER_SECONDS, POOLED_FRAMES
 from egocache.backbones.transformer import whisper
-from egocache.backbones.transformer.layers import Residual
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import Visibility, pack
 from egocache.backbones.transformer.whisper import FFT_SIZE, STEP_FRAMES, Spectra
 from egocache.plan import STEP_SAMPLES, STEPS_PER_SECOND, Segment, Sound
@@ -82,7 +82,7 @@ def heard_in(window: Sequence[Segment]) -> list[UnitSound]:
 
 class AudioTower:
     def __init__(self, load: Loader, load_projection: Loader) -> None:
-        self._ops, self._head_width = load.ops, load.sizes.audio.head_width
+        self._ops, self._stack = load.ops, load.sizes.audio
         self._convolve, self._positions = whisper.Convolutions(load), load.exact("embed_positions.weight")
         self._layers, self._norm = whisper.load_layers(load), load.norm("layer_norm", whisper.EPSILON)
         self._first, self._second = load_projection.linear("linear1"), load_projection.linear("linear2")
@@ -103,10 +103,10 @@ class AudioTower:
         convolved = self._convolve(pad_sequence(clips, batch_first=True), np.array(list(map(len, clips))), clip, frame)
         stream = Residual(self._positions[frame], convolved)
         visibility = Visibility(np.repeat(lengths.cumsum() - lengths, lengths), tree.visibility.end)
-        attend = ops.attention(visibility, self._head_width)
+        attend = ops.attention(visibility, self._stack)
         for layer in self._layers:
             stream = layer(ops, stream, attend)
         # The mean and the last projection commute.
-        hidden = functional.relu(self._first(ops.add_norm(stream.residual, stream.update, self._norm)[1]))
+        hidden = functional.relu(self._first(ops.norm(stream, self._norm)[1]))
         tokens = self._second(hidden.unflatten(0, (-1, POOLED_FRAMES)).mean(1))
         return dict(zip(tree.pieces, tokens.split((lengths // POOLED_FRAMES).tolist()), strict=True))

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.minicpm.sizes import PATCH, RESAMPLER_HEAD_WIDTH, Sizes
-from egocache.backbones.transformer.layers import Residual
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.loader import LayerKeys, Loader
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
 
@@ -54,10 +54,10 @@ class VisionTower:
         patches = pixels.to(ops.dtype).reshape(count, rows, PATCH, columns, PATCH, 3).permute(0, 1, 3, 5, 2, 4)
         positions = self._table[ops.upload(table_places(rows, columns, self._sizes.buckets).numpy())]
         stream = Residual(positions.repeat(count, 1), self._embed(patches.flatten(3).flatten(0, 2)))
-        attend = ops.attention(separate(np.full(count, rows * columns)), self._sizes.vision.head_width)
+        attend = ops.attention(separate(np.full(count, rows * columns)), self._sizes.vision)
         for layer in self._layers:
             stream = layer(ops, stream, attend)
-        wide = self._widen(ops.add_norm(stream.residual, stream.update, self._norm)[1])
+        wide = self._widen(ops.norm(stream, self._norm)[1])
         values = self._wide_norm(wide.float()).unflatten(0, (count, -1))
         angles = ops.upload(np.indices((rows, columns)).reshape(2, -1)[::-1].T.copy())[..., None] * self._rates
         keys = values + torch.cat([angles.sin(), angles.cos()], dim=2).flatten(1)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from egocache.backbones.qwen.sizes import Sizes
 from egocache.backbones.transformer import whisper
-from egocache.backbones.transformer.layers import Residual
 from egocache.backbones.transformer.loader import Loader
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import separate
 from egocache.backbones.transformer.whisper import STEP_FRAMES
 from egocache.plan import BLOCK_STEPS, Sound
@@ -20,7 +20,7 @@ STEP_TOKENS = STEP_FRAMES // 4  # halved by the second convolution, and again by
 
 class AudioTower:
     def __init__(self, load: Loader, sizes: Sizes) -> None:
-        self._ops, self._head_width = load.ops, sizes.audio.head_width
+        self._ops, self._stack = load.ops, sizes.audio
         self._mels, self._convolve = whisper.Mels(load.ops, sizes.mels), whisper.Convolutions(load)
         half = sizes.audio.width // 2
         rates = torch.exp(-math.log(10_000) / (half - 1) * torch.arange(half).float())
@@ -35,7 +35,7 @@ class AudioTower:
         steps = np.array([sound.stop - sound.start for sound in sounds])
         clip, frame = map(ops.upload, np.nonzero(np.arange(mels.shape[1] // 2) < steps[:, None] * STEP_FRAMES // 2))
         stream = Residual(self._positions[frame], self._convolve(mels, steps * STEP_FRAMES, clip, frame))
-        attend = ops.attention(separate(steps * STEP_FRAMES // 2), self._head_width)
+        attend = ops.attention(separate(steps * STEP_FRAMES // 2), self._stack)
         for layer in self._layers:
             stream = layer(ops, stream, attend)
         pooled = stream.total().unflatten(0, (-1, 2)).mean(1)

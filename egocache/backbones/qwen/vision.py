@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.qwen.sizes import MERGE, PATCH, TOKEN_PIXELS, Sizes
-from egocache.backbones.transformer.layers import Residual
 from egocache.backbones.transformer.loader import LayerKeys, Loader
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
 
@@ -43,13 +43,12 @@ class VisionTower:
         window = row // side * columns + column // side
         order = np.argsort(window, kind="stable")
         window_lengths = np.unique(window, return_counts=True)[1] * MERGE**2
-        head_width = self._sizes.vision.head_width
-        within_window = ops.attention(separate(np.tile(window_lengths, count)), head_width)
-        within_frame = ops.attention(separate(np.full(count, window_lengths.sum())), head_width)
 
         corners = MERGE * np.stack([row, column], axis=1)[order, None] + np.array(list(np.ndindex(MERGE, MERGE)))
         angles = (ops.upload(corners)[..., None] * self._rates).flatten(2).flatten(0, 1).repeat(count, 1)
-        rotation = angles.cos(), angles.sin()
+        stack, rotation = self._sizes.vision, (angles.cos(), angles.sin())
+        within_window = ops.attention(separate(np.tile(window_lengths, count)), stack, rotation)
+        within_frame = ops.attention(separate(np.full(count, window_lengths.sum())), stack, rotation)
 
         pixels = ((ops.upload(frames) - self._mean) / self._deviation).to(ops.dtype)
         # [slots, tokens, patches of a token, colours, pixels of a patch]
@@ -58,8 +57,7 @@ class VisionTower:
         slots = ops.upload(np.array([(pair.first, pair.second) for pair in pairs]) - first_slot)
         stream = Residual.of(self._embed(patches[slots].permute(0, 2, 3, 4, 1, 5).flatten(3).flatten(0, 2)))
         for number, layer in enumerate(self._layers):
-            attend = within_frame if number in self._sizes.full_attention else within_window
-            stream = layer(ops, stream, attend, rotation)
-        merged = ops.add_norm(stream.residual, stream.update, self._norm)[1].view(count, rows * columns, -1)
+            stream = layer(ops, stream, within_frame if number in self._sizes.full_attention else within_window)
+        merged = ops.norm(stream, self._norm)[1].view(count, rows * columns, -1)
         tokens = self._merge_out(functional.gelu(self._merge_in(merged)))
         return tokens[:, ops.upload(np.argsort(order))].unflatten(1, (rows, columns))

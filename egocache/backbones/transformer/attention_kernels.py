@@ -1,16 +1,36 @@
-"""Attention over a tree of prompts as Triton kernels, forward and backward. Tiles that nothing sees are skipped."""
+"""Attention over a tree of prompts as a Triton kernel. Tiles that nothing sees are skipped."""
 
 import math
+from typing import Any
 
 import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.transformer.ops import Ops, Rotation
 from egocache.backbones.transformer.tree import Visibility
+from egocache.backbones.weights.layout import Stack
+from egocache.devices import is_hopper
 
-QUERIES, WARPS, STAGES, KEY_BYTES = 64, 4, 2, 128  # such tiles fit the 100 KB of shared memory that consumer cards have
+# Such tiles fit the 100 KB of shared memory that consumer cards have. Wide heads in 16 bits take twice the rows.
+ROWS, KEY_BYTES, WIDE_HEAD = 64, 128, 128
+STAGES = 2  # with one, Triton 3.6 builds a kernel that crashes on heads 80 wide
+HOPPER_REGISTERS = 128  # of a thread in 16 bits, so that 16 warps run at once. Older cards would spill them.
+
+
+@triton.jit
+def _load_queries(
+    query: tl.tensor, cosines: tl.tensor, sines: tl.tensor, token: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Some columns of each row, rotated if there are `cosines`. Those past the head's width repeat its first ones."""
+    loaded = tl.load(query + column % WIDTH)
+    if cosines is not None:
+        half: tl.constexpr = WIDTH // 2
+        cos, sin = tl.load(cosines + token * half + column % half), tl.load(sines + token * half + column % half)
+        partner = tl.load(query + (column + half) % WIDTH)
+        loaded = (loaded * cos + partner * tl.where(column < half, -sin, sin)).to(loaded.dtype)
+    return loaded
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -18,6 +38,8 @@ def _attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
     out: tl.tensor,
     log_mass: tl.tensor,
     starts: tl.tensor,
@@ -33,167 +55,106 @@ def _attend(
     WIDTH: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
-    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    PACKED: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Online softmax over the listed key tiles. A head's width is MAIN + REST, as tiles are powers of two."""
-    tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    rows = tile * QUERIES + tl.arange(0, QUERIES)
-    main = tl.arange(0, MAIN)[None, :]
-    # Rows past the end repeat the last one, which spares every load a mask.
-    query += tl.minimum(rows, tokens - 1)[:, None] * STRIDE + head * WIDTH
-    query_main = tl.load(query + main)
-    sum_main = tl.zeros([QUERIES, MAIN], tl.float32)
+    """Online softmax over the listed key tiles. A head's width is MAIN + REST, as tiles are powers of two.
+
+    The rows are those of PACKED heads that share their keys, for each of a few tokens.
+    """
+    tile, first = tl.program_id(0) // (HEADS // PACKED), tl.program_id(0) % (HEADS // PACKED) * PACKED
+    rows = tl.arange(0, ROWS)[:, None]
+    token, head, shared = tile * (ROWS // PACKED) + rows // PACKED, first + rows % PACKED, first // GROUP * WIDTH
+    # Tokens past the end repeat the last one, which spares every load a mask.
+    held, main = tl.minimum(token, tokens - 1), tl.arange(0, MAIN)[None, :]
+    query += held * STRIDE + head * WIDTH
+    query_main = _load_queries(query, cosines, sines, held, main, WIDTH)
+    sum_main = tl.zeros([ROWS, MAIN], tl.float32)
     if REST:
         rest = MAIN + tl.arange(0, REST)[None, :]
-        query_rest = tl.load(query + rest, rest < WIDTH, 0.0)
-        sum_rest = tl.zeros([QUERIES, REST], tl.float32)
-    highest = tl.full([QUERIES], -1e30, tl.float32)
-    mass = tl.zeros([QUERIES], tl.float32)
-    for listed in range(tl.load(tile_offsets + tile), tl.load(tile_offsets + tile + 1)):
-        columns = tl.load(key_tiles + listed) * KEYS + tl.arange(0, KEYS)
-        held = tl.minimum(columns, tokens - 1)[:, None]
-        at, value_at = held * STRIDE + head // GROUP * WIDTH, held * VALUE_STRIDE + head // GROUP * WIDTH
-        scores = tl.dot(query_main, tl.trans(tl.load(key + at + main)), input_precision="ieee")
-        if REST:
-            key_rest = tl.load(key + at + rest, rest < WIDTH, 0.0)
-            scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
-        start, end = tl.load(starts + columns)[None, :], tl.load(ends + columns)[None, :]
-        scores = tl.where((start <= rows[:, None]) & (rows[:, None] < end), scores * SCALE, float("-inf"))
-        raised = tl.maximum(highest, tl.max(scores, 1))
-        decay, weights = tl.exp2(highest - raised), tl.exp2(scores - raised[:, None])
-        highest, mass = raised, mass * decay + tl.sum(weights, 1)
-        weights = weights.to(query_main.dtype)
-        sum_main = tl.dot(weights, tl.load(value + value_at + main), sum_main * decay[:, None], input_precision="ieee")
-        if REST:
-            value_rest = tl.load(value + value_at + rest, rest < WIDTH, 0.0)
-            sum_rest = tl.dot(weights, value_rest, sum_rest * decay[:, None], input_precision="ieee")
+        query_rest = _load_queries(query, cosines, sines, held, rest, WIDTH)
+        sum_rest = tl.zeros([ROWS, REST], tl.float32)
+    highest = tl.full([ROWS], -1e30, tl.float32)
+    mass = tl.zeros([ROWS], tl.float32)
+    for masked in tl.static_range(2):  # first come the tiles that every row sees whole
+        for listed in range(tl.load(tile_offsets + 2 * tile + masked), tl.load(tile_offsets + 2 * tile + masked + 1)):
+            columns = tl.load(key_tiles + listed) * KEYS + tl.arange(0, KEYS)
+            keys = (tl.minimum(columns, tokens - 1) if masked else columns)[:, None]
+            at, value_at = key + (keys * STRIDE + shared), value + (keys * VALUE_STRIDE + shared)
+            scores = tl.dot(query_main, tl.trans(tl.load(at + main)), input_precision="ieee")
+            if REST:
+                scores = tl.dot(query_rest, tl.trans(tl.load(at + rest, rest < WIDTH, 0.0)), scores, "ieee")
+            if masked:
+                start, end = tl.load(starts + columns)[None, :], tl.load(ends + columns)[None, :]
+                scores = tl.where((start <= token) & (token < end), scores, float("-inf"))
+            raised = tl.maximum(highest, tl.max(scores, 1) * SCALE)
+            decay, weights = tl.exp2(highest - raised), tl.exp2(scores * SCALE - raised[:, None])
+            highest, mass = raised, mass * decay + tl.sum(weights, 1)
+            weights = weights.to(query_main.dtype)
+            sum_main = tl.dot(weights, tl.load(value_at + main), sum_main * decay[:, None], "ieee")
+            if REST:
+                sum_rest = tl.dot(
+                    weights, tl.load(value_at + rest, rest < WIDTH, 0.0), sum_rest * decay[:, None], "ieee"
+                )
+    inside = token < tokens
+    whole = tl.where(inside, mass[:, None], 1.0)
     if log_mass is not None:
-        tl.store(log_mass + rows * HEADS + head, highest + tl.log2(tl.maximum(mass, 1.0)), rows < tokens)
-    inside = rows[:, None] < tokens
-    mass = tl.where(inside, mass[:, None], 1.0)
-    out += rows[:, None] * (HEADS * WIDTH) + head * WIDTH
-    tl.store(out + main, sum_main / mass, inside)
+        tl.store(log_mass + token * HEADS + head, highest[:, None] + tl.log2(whole), inside)
+    out += token * (HEADS * WIDTH) + head * WIDTH
+    tl.store(out + main, sum_main * (1 / whole), inside)
     if REST:
-        tl.store(out + rest, sum_rest / mass, inside & (rest < WIDTH))
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _attend_backward(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    out_gradient: tl.tensor,
-    log_mass: tl.tensor,
-    overlap: tl.tensor,
-    gradient: tl.tensor,
-    value_gradient: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    tile_offsets: tl.tensor,
-    met_tiles: tl.tensor,
-    tokens: tl.tensor,
-    SCALE: tl.constexpr,
-    STRIDE: tl.constexpr,
-    VALUE_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    OWN: tl.constexpr,
-    MET: tl.constexpr,
-) -> None:
-    """The gradient of a tile of queries. With `value_gradient`, one query head's share for a tile of keys and values.
-
-    No two programs add to one place, so the bits are the same every time.
-    """
-    tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    own, width = tile * OWN + tl.arange(0, OWN), tl.arange(0, PADDED)[None, :]
-    held, wide = tl.minimum(own, tokens - 1), width < WIDTH
-    query, out_gradient = query + head * WIDTH + width, out_gradient + head * WIDTH + width
-    key, value = key + head // GROUP * WIDTH + width, value + head // GROUP * WIDTH + width
-    summed = tl.zeros([OWN, PADDED], tl.float32)
-    if value_gradient is None:
-        mine = tl.load(query + held[:, None] * STRIDE, wide, 0.0)
-        paired = tl.load(out_gradient + held[:, None] * (HEADS * WIDTH), wide, 0.0)
-    else:
-        mine = tl.load(key + held[:, None] * STRIDE, wide, 0.0)
-        paired = tl.load(value + held[:, None] * VALUE_STRIDE, wide, 0.0)
-        value_sum = tl.zeros([OWN, PADDED], tl.float32)
-    for listed in range(tl.load(tile_offsets + tile), tl.load(tile_offsets + tile + 1)):
-        met = tl.load(met_tiles + listed) * MET + tl.arange(0, MET)
-        at = tl.minimum(met, tokens - 1)[:, None]
-        if value_gradient is None:
-            theirs, partner = tl.load(key + at * STRIDE, wide, 0.0), tl.load(value + at * VALUE_STRIDE, wide, 0.0)
-            rows, columns = own[:, None], met[None, :]
-        else:
-            theirs = tl.load(query + at * STRIDE, wide, 0.0)
-            partner = tl.load(out_gradient + at * (HEADS * WIDTH), wide, 0.0)
-            rows, columns = met[None, :], own[:, None]
-        of_row = tl.minimum(rows, tokens - 1) * HEADS + head
-        scores = tl.dot(mine, tl.trans(theirs), input_precision="ieee") * SCALE - tl.load(log_mass + of_row)
-        visible = (tl.load(starts + columns) <= rows) & (rows < tl.load(ends + columns))
-        weights = tl.exp2(tl.where(visible, scores, float("-inf")))
-        changes = weights * (tl.dot(paired, tl.trans(partner), input_precision="ieee") - tl.load(overlap + of_row))
-        summed = tl.dot(changes.to(mine.dtype), theirs, summed, input_precision="ieee")
-        if value_gradient is not None:
-            value_sum = tl.dot(weights.to(mine.dtype), partner, value_sum, input_precision="ieee")
-    place, inside = own[:, None] * (HEADS * WIDTH) + head * WIDTH + width, wide & (own[:, None] < tokens)
-    tl.store(gradient + place, summed * WIDTH**-0.5, inside)
-    if value_gradient is not None:
-        tl.store(value_gradient + place, value_sum, inside)
+        tl.store(out + rest, sum_rest * (1 / whole), inside & (rest < WIDTH))
 
 
 class TiledAttention:
-    """An `Attend` for one visibility. Queries and keys must have the same stride."""
+    """Attention for one visibility. Queries and keys must have the same stride."""
 
-    def __init__(self, ops: Ops, visibility: Visibility, head_width: int) -> None:
-        self._ops, self._width, self._scale = ops, head_width, math.log2(math.e) / math.sqrt(head_width)
-        self._tokens = tokens = len(visibility.end)
-        self._keys = keys = KEY_BYTES // ops.dtype.itemsize
-        start, end = (np.pad(part, (0, -tokens % keys), "edge") for part in (visibility.start, visibility.end))
-        end[tokens:] = 0
-        firsts = np.arange(0, tokens, QUERIES)[:, None]
-        self._touched = (start.reshape(-1, keys).min(1) < firsts + QUERIES) & (end.reshape(-1, keys).max(1) > firsts)
+    def __init__(self, ops: Ops, visibility: Visibility, stack: Stack) -> None:
+        self._ops, self._stack, self._tokens = ops, stack, len(visibility.end)
+        narrow, self._keys = ops.dtype.itemsize == 2, KEY_BYTES // ops.dtype.itemsize
+        self._rows = 2 * ROWS if narrow and stack.head_width == WIDE_HEAD else ROWS
+        self._packed = math.gcd(stack.heads // stack.kv_heads, self._rows)
+        # A warp takes 16 rows, or 8 in float32, whose unrolled products would be slow to build.
+        self._options: dict[str, Any] = {"num_warps": self._rows * ops.dtype.itemsize // 32, "num_stages": STAGES}
+        if narrow and is_hopper(ops.device):
+            self._options["maxnreg"] = HOPPER_REGISTERS
+        start, end = (
+            np.pad(part, (0, -self._tokens % self._keys), "edge") for part in (visibility.start, visibility.end)
+        )
+        end[self._tokens :] = 0
+        self._start, self._end = start.reshape(-1, self._keys), end.reshape(-1, self._keys)
         self._bounds = [ops.upload(each.astype(np.int32)) for each in (start, end)]
-        self._by_query = self._listed(self._touched)
-        self._by_key: list[Tensor] | None = None
+        touched, whole = self._meetings(self._rows // self._packed)
+        self._tiles = len(touched)
+        self._forward = self._listed(np.stack([whole, touched & ~whole], 1).reshape(2 * self._tiles, -1))
 
-    def _listed(self, touched: np.ndarray) -> list[Tensor]:
+    def _meetings(self, queries: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each tile of so many queries and each tile of keys: whether one may see any, and whether all see all."""
+        first = np.arange(0, self._tokens, queries)[:, None]
+        touched = (self._start.min(1) < first + queries) & (self._end.max(1) > first)
+        return touched, (self._start.max(1) <= first) & (self._end.min(1) >= first + queries)
+
+    def _listed(self, table: np.ndarray) -> list[Tensor]:
         """For each row of the table, where its columns begin in one list of them all, and that list."""
-        offsets = np.concatenate([[0], touched.sum(1).cumsum()])
-        return [self._ops.upload(each.astype(np.int32)) for each in (offsets, touched.nonzero()[1])]
+        offsets = np.concatenate([[0], table.sum(1).cumsum()])
+        return [self._ops.upload(each.astype(np.int32)) for each in (offsets, table.nonzero()[1])]
 
     def _shape(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[float, ...]:
-        heads, stride = query.shape[1], query.stride(0)
+        heads, width, stride = self._stack.heads, self._stack.head_width, query.stride(0)
         assert stride == key.stride(0) and self._tokens * max(stride, value.stride(0)) < 2**31
-        return self._tokens, self._scale, stride, value.stride(0), heads, heads // key.shape[1], self._width
+        scale = math.log2(math.e) / math.sqrt(width)
+        return self._tokens, scale, stride, value.stride(0), heads, heads // self._stack.kv_heads, width
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, log_mass: Tensor | None = None) -> Tensor:
-        """`log_mass` [tokens, heads] is filled with what `backward` needs to compute the weights again."""
-        main = 2 ** int(math.log2(self._width))
-        rest = 0 if main == self._width else max(16, triton.next_power_of_2(self._width - main))
-        out = query.new_empty(self._tokens, query.shape[1] * self._width)
-        tables, shape = (*self._bounds, *self._by_query), (*self._shape(query, key, value), main, rest)
-        launch = _attend[(len(self._touched) * query.shape[1],)]
-        launch(
-            query, key, value, out, log_mass, *tables, *shape, QUERIES, self._keys, num_warps=WARPS, num_stages=STAGES
-        )
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, rotation: Rotation | None, log_mass: Tensor | None = None
+    ) -> Tensor:
+        """`rotation` is for the queries alone. `log_mass` [tokens, heads] is filled for a backward pass."""
+        width = self._stack.head_width
+        main = 2 ** int(math.log2(width))
+        rest = 0 if main == width else max(16, triton.next_power_of_2(width - main))
+        out = query.new_empty(self._tokens, self._stack.width)
+        operands = query, key, value, *(rotation or (None, None)), out, log_mass, *self._bounds, *self._forward
+        shape = *self._shape(query, key, value), main, rest, self._rows, self._packed, self._keys
+        _attend[(self._tiles * self._stack.heads // self._packed,)](*operands, *shape, **self._options)
         return out
-
-    def backward(
-        self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_mass: Tensor, gradient: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of the queries, keys and values, from that of `out`."""
-        self._by_key = self._by_key or self._listed(self._touched.T)
-        overlap = (out.float() * gradient).view(query.shape).sum(2)  # of each output with its gradient
-        of_query, shares = query.new_empty(query.shape), query.new_empty(2, *query.shape)
-        shape = *self._shape(query, key, value), max(16, triton.next_power_of_2(self._width))
-        for outputs, lists, tiles in (
-            ((of_query, None), self._by_query, (QUERIES, self._keys)),
-            (shares, self._by_key, (self._keys, QUERIES)),
-        ):
-            launch, tables = _attend_backward[((len(lists[0]) - 1) * query.shape[1],)], (*self._bounds, *lists)
-            launch(query, key, value, gradient, log_mass, overlap, *outputs, *tables, *shape, *tiles, num_stages=2)
-        of_key, of_value = shares.unflatten(2, (key.shape[1], -1)).sum(3)
-        return of_query, of_key, of_value

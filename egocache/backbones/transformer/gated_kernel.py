@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-HOPPER = (9, 0)
+from egocache.devices import is_hopper
+
 ROWS, COLUMNS, DEPTH = 128, 128, 64  # of a tile. Its columns come from the gate and from the up projection alike.
 GROUP, STAGES = 16, 4  # tiles of rows that go through the weights together, so that those stay in the cache
 MIN_TOKENS = 2048  # with fewer, the last wave of tiles leaves too much of the card idle
@@ -27,6 +28,7 @@ def _gated_product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     GROUP: tl.constexpr,
+    ON_CARD: tl.constexpr,
 ) -> None:
     down, across = tl.cdiv(tokens, ROWS), OUTPUTS // COLUMNS
     # The tile is counted a second time for the store, so that the next one's loads need not wait for it.
@@ -43,7 +45,17 @@ def _gated_product(
         if bias is not None:
             columns = column * COLUMNS + tl.arange(0, COLUMNS)[None, :]
             gate, up = gate + tl.load(bias + columns), up + tl.load(bias + OUTPUTS + columns)
-        out.store([row * ROWS, column * COLUMNS], (gate * tl.fdiv(up, 1 + tl.exp(-gate))).to(out.dtype))
+        out.store([row * ROWS, column * COLUMNS], (_silu(gate, ON_CARD) * up).to(out.dtype))
+
+
+@triton.jit
+def _silu(gate: tl.tensor, ON_CARD: tl.constexpr) -> tl.tensor:
+    """The card has an instruction for tanh, which puts this off by about 1e-5. Triton's interpreter lacks it."""
+    if ON_CARD:
+        half = gate * 0.5
+        return half + half * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [half], tl.float32, True, 1)
+    else:
+        return gate * tl.sigmoid(gate)
 
 
 @triton.jit
@@ -54,7 +66,7 @@ def _place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.conste
 
 
 def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
+    return dtype == torch.bfloat16 and is_hopper(device)
 
 
 def takes(inputs: Tensor, weight: Tensor) -> bool:
@@ -68,7 +80,7 @@ def gated_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     (tokens, width), outputs, tiled = inputs.shape, len(weight) // 2, TensorDescriptor.from_tensor
     out, programs = inputs.new_empty(tokens, outputs), _count_processors(inputs.device)
     operands = tiled(inputs, [ROWS, DEPTH]), tiled(weight.view(2, outputs, width), [2, COLUMNS, DEPTH]), bias
-    shape = tokens, width, outputs, programs, ROWS, COLUMNS, DEPTH, GROUP
+    shape = tokens, width, outputs, programs, ROWS, COLUMNS, DEPTH, GROUP, inputs.is_cuda
     _gated_product[(programs,)](*operands, tiled(out, [ROWS, COLUMNS]), *shape, num_warps=8, num_stages=STAGES)
     return out
 

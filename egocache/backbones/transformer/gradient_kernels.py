@@ -1,6 +1,5 @@
 """The fused kernels with backward passes, for tuning the language model. They overwrite nothing."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from egocache.backbones.transformer.attention_kernels import TiledAttention
+from egocache.backbones.transformer.attention_gradients import DifferentiableAttention
 from egocache.backbones.transformer.kernels import FusedOps
 from egocache.backbones.transformer.ops import Attend, Norm, Ops, Rotation
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import Visibility
+from egocache.backbones.weights.layout import Stack
 
 
 @triton.jit
@@ -54,7 +55,7 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, ops: FusedOps, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         assert norm.bias is None  # the language models use RMSNorm
-        summed, normed = ops.add_norm_into(torch.empty_like(residual), residual, update, norm)
+        normed = ops.norm_into(summed := torch.empty_like(residual), Residual(residual, update), norm)
         context.norm = norm
         context.save_for_backward(summed)
         return summed, normed
@@ -99,9 +100,9 @@ class _Swiglu(torch.autograd.Function):
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, attention: TiledAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(context: Any, attention: DifferentiableAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         log_mass = query.new_empty(query.shape[:2], dtype=torch.float32)
-        context.attention, out = attention, attention(query, key, value, log_mass)
+        context.attention, out = attention, attention(query, key, value, None, log_mass)
         context.save_for_backward(query, key, value, out, log_mass)
         return out
 
@@ -117,8 +118,11 @@ class DifferentiableOps(Ops):
         super().__init__(device, dtype)
         self._fused = FusedOps(device, dtype)
 
-    def add_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        return _AddNorm.apply(self._fused, residual, update, norm)
+    def norm(self, stream: Residual, norm: Norm) -> tuple[Residual, Tensor]:
+        if stream.update is None:  # before the first layer
+            return super().norm(stream, norm)
+        summed, normed = _AddNorm.apply(self._fused, stream.residual, stream.update, norm)
+        return Residual(summed), normed
 
     def rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
         return _Rotate.apply(self._fused, heads, rotation)
@@ -126,5 +130,11 @@ class DifferentiableOps(Ops):
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
         return _Swiglu.apply(self._fused, gate_and_up)
 
-    def attention(self, visibility: Visibility, head_width: int) -> Attend:
-        return partial(_Attend.apply, TiledAttention(self, visibility, head_width))
+    def attention(self, visibility: Visibility, stack: Stack, rotation: Rotation | None = None) -> Attend:
+        tiled = DifferentiableAttention(self, visibility, stack)
+
+        def attend(query_key: Tensor, value: Tensor) -> Tensor:
+            rotated = query_key if rotation is None else self.rotate(query_key, rotation)
+            return _Attend.apply(tiled, *rotated.split([stack.heads, stack.kv_heads], 1), value)
+
+        return attend

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pkgutil import resolve_name
 
@@ -11,18 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.backbones.transformer.layers import Layer, Residual
+from egocache.backbones.transformer.layers import Layer
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.loader import ALIGNMENT
 from egocache.backbones.transformer.ops import Norm, Ops
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import separate
 from egocache.backbones.weights.layout import Layout, Stack
 from egocache.devices import is_ampere_or_later
 from egocache.errors import log
 from egocache.wording import first_line
 
-TRIAL_LENGTHS = (70, 30, 100, 56) * 8  # enough tokens for every kernel to be used
+TRIAL_LENGTHS = (70, 30, 356, 56) * 4  # enough tokens for every kernel to be used, on tiles with a mask and without
 TUNING_QUERIES = 4096  # a whole block's tree, since each run of queries would add a copy of its keys to keep
+Trial = Callable[[Ops], Tensor]
 
 
 def why_not_fused(device: torch.device) -> str | None:
@@ -41,7 +44,11 @@ def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Layout, plain: b
     reference = Ops(device, dtype)
     if plain or why_not_fused(device):
         return reference
-    return _tried("kernels:FusedOps", reference, [sizes.audio, sizes.vision, sizes.text], _try_layer)
+    trials = [
+        partial(_try_layer, sizes.audio, whisper=True),
+        *(partial(_try_layer, x) for x in (sizes.vision, sizes.text)),
+    ]
+    return _tried("kernels:FusedOps", reference, trials)
 
 
 def choose_tuning_ops(chosen: Ops, sizes: Layout) -> Ops:
@@ -50,20 +57,20 @@ def choose_tuning_ops(chosen: Ops, sizes: Layout) -> Ops:
     reference.queries_at_once = TUNING_QUERIES
     if chosen.name == Ops.name:
         return reference
-    return _tried("gradient_kernels:DifferentiableOps", reference, [sizes.text], _try_gradient)
+    return _tried("gradient_kernels:DifferentiableOps", reference, [partial(_try_gradient, sizes.text)])
 
 
-def _tried(name: str, reference: Ops, stacks: Sequence[Stack], trial: Callable[[Ops, Stack], Tensor]) -> Ops:
-    def agrees(stack: Stack) -> bool:
+def _tried(name: str, reference: Ops, trials: Sequence[Trial]) -> Ops:
+    def agrees(trial: Trial) -> bool:
         with torch.cuda.device(reference.device if reference.device.type == "cuda" else -1):
-            expected, got = (trial(ops, stack) for ops in (reference, fused))
+            expected, got = (trial(ops) for ops in (reference, fused))
             return bool((got - expected).norm() < 0.05 * expected.norm())
 
     try:
         fused = resolve_name(f"{__package__}.{name}")(reference.device, reference.dtype)
         # Each stack's kernels take seconds to build, and the compiler lets other threads run.
-        with ThreadPoolExecutor(len(stacks)) as pool:
-            if not all(pool.map(agrees, stacks)):
+        with ThreadPoolExecutor(len(trials)) as pool:
+            if not all(pool.map(agrees, trials)):
                 raise ArithmeticError("their result is wrong")
         return fused
     except torch.OutOfMemoryError:
@@ -75,15 +82,16 @@ def _tried(name: str, reference: Ops, stacks: Sequence[Stack], trial: Callable[[
 
 
 @torch.enable_grad()
-def _try_gradient(ops: Ops, stack: Stack) -> Tensor:
+def _try_gradient(stack: Stack, ops: Ops) -> Tensor:
     generator = torch.Generator(ops.device).manual_seed(1)
     offset = torch.zeros(sum(TRIAL_LENGTHS), stack.width, dtype=ops.dtype, device=ops.device, requires_grad=True)
     direction = torch.randn(offset.shape, generator=generator, device=ops.device)
     # Less what the residual stream passes straight back, which would hide an error.
-    return torch.autograd.grad(_try_layer(ops, stack, offset), offset, direction)[0] - direction
+    return torch.autograd.grad(_try_layer(stack, ops, offset), offset, direction)[0] - direction
 
 
-def _try_layer(ops: Ops, stack: Stack, offset: Tensor | float = 0) -> Tensor:
+def _try_layer(stack: Stack, ops: Ops, offset: Tensor | float = 0, whisper: bool = False) -> Tensor:
+    """Whisper's layers have a LayerNorm, no gate and no rotary positions."""
     generator = torch.Generator(ops.device).manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
@@ -93,10 +101,11 @@ def _try_layer(ops: Ops, stack: Stack, offset: Tensor | float = 0) -> Tensor:
         return Linear((noise(outputs, inputs) / inputs**0.5).to(ops.dtype), noise(outputs).to(ops.dtype) / 4)
 
     width, tokens, hidden = stack.width, sum(TRIAL_LENGTHS), stack.mlp + -stack.mlp % ALIGNMENT
-    norm = Norm(noise(width), None, 1e-6)
+    norm = Norm(noise(width), noise(width) if whisper else None, 1e-6)
     projected = (stack.heads + 2 * stack.kv_heads) * stack.head_width
     attention = linear(projected, width), linear(width, width)
-    layer = Layer(stack.heads, stack.kv_heads, norm, *attention, norm, linear(2 * hidden, width), linear(width, hidden))
+    mlp = linear(hidden if whisper else 2 * hidden, width), linear(width, hidden)
+    layer = Layer(stack.heads, stack.kv_heads, norm, *attention, norm, *mlp)
     stream, angles = Residual.of(noise(tokens, width).to(ops.dtype) + offset), noise(tokens, stack.head_width // 2)
-    attend = ops.attention(separate(np.array(TRIAL_LENGTHS)), stack.head_width)
-    return layer(ops, stream, attend, (angles.cos(), angles.sin())).total()
+    attend = ops.attention(separate(np.array(TRIAL_LENGTHS)), stack, None if whisper else (angles.cos(), angles.sin()))
+    return layer(ops, stream, attend).total()

@@ -1,5 +1,7 @@
 """`Ops` as Triton kernels. The number of tokens is never compiled in, so each is built once a tower."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -9,13 +11,16 @@ from egocache.backbones.transformer import gated_kernel
 from egocache.backbones.transformer.attention_kernels import TiledAttention
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.ops import Attend, Norm, Ops, Rotation
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import Visibility
+from egocache.backbones.weights.layout import Stack
 
 
 @triton.jit
 def _add_norm(
     residual: tl.tensor,
     update: tl.tensor,
+    shift: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     summed: tl.tensor,
@@ -28,8 +33,12 @@ def _add_norm(
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(residual + at, inside, 0.0) + tl.load(update + at, inside, 0.0).to(tl.float32)
-    tl.store(summed + at, total, inside)
+    total = tl.load(residual + at, inside, 0.0)
+    if update is not None:
+        total += tl.load(update + at, inside, 0.0).to(tl.float32)
+        tl.store(summed + at, total, inside)
+    if shift is not None:
+        total += tl.load(shift + columns, inside, 0.0)
     if CENTRE:
         total = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
     total *= tl.rsqrt(tl.sum(total * total) / WIDTH + epsilon) * tl.load(weight + columns, inside, 0.0)
@@ -78,15 +87,23 @@ class FusedOps(Ops):
         super().__init__(device, dtype)
         self.joins_gate = gated_kernel.runs_on(device, dtype)
 
-    def add_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        return self.add_norm_into(residual, residual, update, norm)
+    def norm(self, stream: Residual, norm: Norm) -> tuple[Residual, Tensor]:
+        return Residual(stream.residual, None, stream.bias), self.norm_into(stream.residual, stream, norm)
 
-    def add_norm_into(self, summed: Tensor, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        tokens, width = residual.shape
-        normed = torch.empty_like(residual, dtype=self.dtype)
+    def norm_into(self, summed: Tensor, stream: Residual, norm: Norm) -> Tensor:
+        """Where the stream has an `update`, its sum with the `residual` is written to `summed`."""
+        tokens, width = stream.residual.shape
+        normed, parts = torch.empty_like(summed, dtype=self.dtype), (stream.residual, stream.update, stream.bias)
         constants = norm.epsilon, width, triton.next_power_of_2(width), norm.bias is not None
-        _add_norm[(tokens,)](residual, update, norm.weight, norm.bias, summed, normed, *constants)
-        return summed, normed
+        _add_norm[(tokens,)](*parts, norm.weight, norm.bias, summed, normed, *constants)
+        return normed
+
+    def add_product(self, stream: Residual, inputs: Tensor, linear: Linear) -> Residual:
+        """The product adds to the stream as it is computed. The biases are summed apart, so no norm has to write it."""
+        linear.add_to(stream.residual, inputs)
+        if linear.bias is None:
+            return stream
+        return replace(stream, bias=linear.bias.float() if stream.bias is None else stream.bias + linear.bias)
 
     def norm_heads(self, heads: Tensor, norm: Norm) -> Tensor:
         return heads.copy_(super().norm_heads(heads, norm))
@@ -108,5 +125,12 @@ class FusedOps(Ops):
         _swiglu[(tokens * triton.cdiv(width, step),)](gate_and_up, out, width, step)
         return out
 
-    def attention(self, visibility: Visibility, head_width: int) -> Attend:
-        return TiledAttention(self, visibility, head_width)
+    def attention(self, visibility: Visibility, stack: Stack, rotation: Rotation | None = None) -> Attend:
+        tiled = TiledAttention(self, visibility, stack)
+
+        def attend(query_key: Tensor, value: Tensor) -> Tensor:
+            query, key = query_key.split([stack.heads, stack.kv_heads], 1)
+            # The kernel reads a query once, and rotates it then. It reads a key many times.
+            return tiled(query, key if rotation is None else self.rotate(key, rotation), value, rotation)
+
+        return attend

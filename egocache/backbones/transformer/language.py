@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from egocache.backbones.transformer.layers import Layer, Residual
+from egocache.backbones.transformer.layers import Layer
 from egocache.backbones.transformer.loader import LayerKeys, Loader
 from egocache.backbones.transformer.ops import Norm
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import Tree
 from egocache.backbones.weights.layout import attention_shapes
 from egocache.backbones.weights.lora import LowRank
@@ -64,13 +65,13 @@ class LanguageModel:
         `positions` are [tokens, 1], or [tokens, frequencies].
         """
         ops, angles = self.ops, positions * self._rates
-        rotation = angles.cos(), angles.sin()
-        attend, last = ops.attention(tree.visibility, self._stack.head_width), ops.upload(tree.last_tokens)
+        attend = ops.attention(tree.visibility, self._stack, (angles.cos(), angles.sin()))
+        last = ops.upload(tree.last_tokens)
         stream, states = Residual.of(embeddings), []
         for number, layer in enumerate(self._layers[:-1], 1):
             run: Callable[..., Residual] = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
-            stream = run(ops, stream, attend, rotation)
+            stream = run(ops, stream, attend)
             if number > len(self._layers) - layers:
-                states.append(stream.total(last))
-        states.append(self._norm(self._layers[-1](ops, stream, attend, rotation, keep=last).total()))
+                states.append(stream[last].total())
+        states.append(self._norm(self._layers[-1](ops, stream, attend, keep=last).total()))
         return torch.stack(states, dim=1)

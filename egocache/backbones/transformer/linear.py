@@ -36,3 +36,11 @@ class Linear:
             return outputs
         down, up = self.low_rank
         return outputs.addmm_(inputs @ down.T, up.T)
+
+    def add_to(self, total: Tensor, inputs: Tensor) -> None:
+        """Add the outputs, less the bias, to a float32 `total`. They are never rounded to the inputs' dtype."""
+        wider: dict[str, Any] = {} if inputs.dtype == total.dtype else {"out_dtype": total.dtype}
+        torch.addmm(total, inputs, self.weight.to(inputs.dtype).T, out=total, **wider)
+        if self.low_rank is not None:
+            down, up = self.low_rank
+            torch.addmm(total, inputs @ down.T, up.T, out=total, **wider)

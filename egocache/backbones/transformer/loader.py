@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.transformer.layers import Layer, Residual
+from egocache.backbones.transformer.layers import Layer
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.ops import Norm, Ops
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.weights.layout import Layout, Shapes, Stack
 from egocache.backbones.weights.lora import Adapter
 

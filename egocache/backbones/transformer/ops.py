@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from egocache.backbones.transformer.linear import Linear
+from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import Visibility
+from egocache.backbones.weights.layout import Stack
 
-# Takes queries [tokens, heads, width], keys and values [tokens, kv_heads, width]; gives [tokens, heads * width].
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Takes queries and then keys [tokens, heads + kv_heads, width], which it may overwrite, and values
+# [tokens, kv_heads, width]. Gives [tokens, heads * width].
+Attend = Callable[[Tensor, Tensor], Tensor]
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [tokens, head_width / 2] in float32
 
 
@@ -45,10 +48,14 @@ class Ops:
             return tensor.to(self.device)
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
-    def add_norm(self, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        """The float32 sum, which may overwrite `residual`, and its norm in the arithmetic dtype."""
-        residual = residual + update
-        return residual, norm(residual).to(self.dtype)
+    def norm(self, stream: Residual, norm: Norm) -> tuple[Residual, Tensor]:
+        """The same stream with no `update` left to add, and its norm in the arithmetic dtype. It may be overwritten."""
+        total = stream.total()
+        return Residual(total), norm(total).to(self.dtype)
+
+    def add_product(self, stream: Residual, inputs: Tensor, linear: Linear) -> Residual:
+        """The stream, which may be overwritten, plus `linear(inputs)`."""
+        return Residual(stream.total(), linear(inputs))
 
     def norm_heads(self, heads: Tensor, norm: Norm) -> Tensor:
         """RMSNorm on [tokens, heads, width], which may be overwritten."""
@@ -67,7 +74,7 @@ class Ops:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
-    def attention(self, visibility: Visibility, head_width: int) -> Attend:
+    def attention(self, visibility: Visibility, stack: Stack, rotation: Rotation | None = None) -> Attend:
         """Each run of queries attends, under a mask, to only the keys that one of them can see."""
         step = self.queries_at_once
         start, end = self.upload(visibility.start), self.upload(visibility.end)
@@ -81,8 +88,10 @@ class Ops:
             visible = (start[keys] <= queries) & (queries < end[keys])
             runs.append((slice(first, stop), keys, torch.where(visible, 0.0, -torch.inf).to(self.dtype)))
 
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            groups = query.shape[1] // key.shape[1]
+        def attend(query_key: Tensor, value: Tensor) -> Tensor:
+            if rotation is not None:
+                query_key = self.rotate(query_key, rotation)
+            (query, key), groups = query_key.split([stack.heads, stack.kv_heads], 1), stack.heads // stack.kv_heads
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
             outputs = []
             for rows, keys, mask in runs:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.transformer.layers import Residual
 from egocache.backbones.transformer.loader import LayerKeys, Loader
 from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.transformer.residual import Residual
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, Sound
 
 FFT_SIZE, HOP = 400, 160
