@@ -12,9 +12,9 @@ from egocache.hardware import Card, card_of
 from egocache.settings import Execution, Settings, model_of, release_of
 
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
-BATCH_SIZES = (10, 6, 5, 3, 2, 1)  # each divides a shard
-# Language-model tokens a pass, past which a larger batch is no faster.
-GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 24_000, 6_000
+BATCH_SIZES = (30, 15, 10, 6, 5, 3, 2, 1)  # each divides a shard
+# Language-model tokens a pass, past which a larger batch gains little.
+FUSED_TOKEN_BUDGET, GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 60_000, 24_000, 6_000
 TUNING_TOKEN_BUDGET = 6_000  # with the fused kernels. The plain ones gain nothing from a second block.
 # A pass's peak, in vectors of the MLP's width for each token. Fitted to peaks measured on a GPU.
 ACTIVATIONS = 8
@@ -73,6 +73,8 @@ def place(settings: Settings, device: str, execution: Execution, training: bool 
         if training:
             a_block = KEPT_FOR_GRADIENTS * tokens * sizes.depth * sizes.text.mlp * item
             budget = TUNING_TOKEN_BUDGET if kernels == FUSED else 0
+        elif kernels == FUSED:
+            budget = FUSED_TOKEN_BUDGET
     available = math.inf
     if card:
         # Not what is free at the moment: a resumed run must choose the same batches.

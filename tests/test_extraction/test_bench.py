@@ -14,6 +14,13 @@ from egocache.datasets import Inputs, read_dataset
 from egocache.media.decoders import GPU_CODECS
 
 
+@pytest.fixture(autouse=True)
+def user_s_folders(monkeypatch):
+    """A stage that runs in this process moves them. What it left here would shorten the next run's start-up."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
+    monkeypatch.setenv("EGOCACHE_HOME", "remembered")
+
+
 def test_the_generated_files_form_one_unbroken_recording(tmp_path):
     write_easycom_like(tmp_path, 3, height=72)
     (recording,) = read_dataset(Inputs(dataset="easycom", root=tmp_path)).recordings
@@ -34,13 +41,13 @@ def test_the_benchmark_also_times_video_that_the_cpu_must_decode(monkeypatch):
             return stage(*arguments[:2], 72, *arguments[3:])
         if stage in (stages.decoding, stages.default_settings, stages.six_contexts):
             with av.open(str(next(arguments[0].root.rglob("*.mp4")))) as file:
-                formats.append(f"{file.streams.video[0].codec.name} {file.streams.video[0].pix_fmt}")
+                codec = file.streams.video[0].codec_context
+                formats.append(f"{codec.name} {codec.pix_fmt}")
         return stage(*arguments)
 
     monkeypatch.setattr(bench, "_in_own_process", in_this_process)
     monkeypatch.setattr(stages, "TIMED_SECONDS", 0.1)
     monkeypatch.setattr(cli, "Settings", partial(Settings, frame_tokens=8))
-    monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
     flags = "--backbone", "tiny", "--device", "cpu", "--minutes", 2, "--no-stock", "--scratch", ".", "--json"
     figures = json.loads(run("egocache", "bench", *flags).out)
     assert [each in GPU_CODECS for each in formats] == [True, True, False, False, False]
@@ -61,7 +68,6 @@ def test_the_benchmark_measures_every_stage_and_cleans_up(monkeypatch):
     )
     monkeypatch.setattr(stages, "TIMED_SECONDS", 0.3)
     monkeypatch.setattr(cli, "Settings", partial(Settings, frame_tokens=8))
-    monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
     video = write_media("v.mkv", [(ms, grey(ms % 251, (16, 4000))) for ms in range(0, 64_000, 500)])
     result = run(
         "egocache", "bench", "--backbone", "tiny", "--device", "cpu", "--video", video, "--scratch", ".", "--json"

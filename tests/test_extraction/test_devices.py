@@ -28,6 +28,7 @@ from egocache.backbones.weights import hub
 from egocache.extraction import slurm
 from egocache.features.featurizer import Featurizer
 from egocache.features.loading import load_model
+from egocache.features.placement import place
 from egocache.media.blocks import Block
 
 CHECKOUT, CPU = Path(__file__).parents[2], torch.device("cpu")
@@ -88,6 +89,23 @@ def test_a_study_s_plan_says_so_too(sample, card):
     command = "heads", "study", "visual", "--root", sample, "--dry-run"
     assert "qwen3b runs on cuda:0 (NVIDIA H100) in bfloat16, with fused Triton kernels" in run(*command).out
     assert "with PyTorch's own kernels." in run(*command, "--plain").out
+
+
+@pytest.mark.parametrize(
+    ("name", "execution", "extracting", "tuning"),
+    [
+        ("NVIDIA H100", {}, 30, 3),
+        ("NVIDIA H100", {"gpu_memory": 30}, 30, 2),
+        ("NVIDIA H100", {"gpu_memory": 16}, 15, 1),
+        ("NVIDIA H100", {"plain": True}, 10, 1),
+        ("Tesla T4", {}, 10, 1),
+    ],
+)
+def test_the_batch_fits_the_card_and_its_kernels(card, name, execution, extracting, tuning):
+    pytest.importorskip("triton")
+    card(name)
+    asked = Settings(backbone="qwen3b", dtype="bfloat16"), "cuda:0", Execution(**execution)
+    assert (place(*asked).batch, place(*asked, training=True).batch) == (extracting, tuning)
 
 
 def test_a_real_run_says_so_before_any_download(manifest, card, caplog):

@@ -354,8 +354,8 @@ def test_several_blocks_at_a_time_give_the_same_steps_and_fewer_go_on_when_memor
     sizes, got, losses = gradients_of_each_step(4, room=3)
     assert sizes[:3] == [4, 3, 1]
     assert "going on with 3 blocks at a time" in caplog.text
-    assert ((got - expected).norm(dim=1) < 1e-3 * expected.norm(dim=1)).all()
-    assert losses == pytest.approx(expected_losses, rel=1e-4)
+    assert ((got - expected).norm(dim=1) < 1e-2 * expected.norm(dim=1)).all()  # a GPU trains in TF32
+    assert losses == pytest.approx(expected_losses, rel=1e-3)
 
 
 def test_out_of_memory_means_recomputing_and_then_a_clear_error(frozen, root, monkeypatch, caplog):
