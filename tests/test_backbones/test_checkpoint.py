@@ -3,6 +3,7 @@ import math
 import re
 import shutil
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -20,7 +21,13 @@ from egocache.backbones import BACKBONES
 from egocache.backbones.checkpoint import Checkpoint, FolderCheckpoint
 from egocache.backbones.qwen.sizes import Sizes
 from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.weights import hub
 from egocache.backbones.weights.headers import INDEX, needed_shards
+
+
+@pytest.fixture(autouse=True)
+def nothing_was_downloaded(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
 
 
 @pytest.fixture
@@ -79,6 +86,19 @@ def test_the_hub_is_asked_for_the_pinned_revision_and_the_needed_shards(folder, 
         f"model-0000{n}-of-00004.safetensors" for n in (1, 3, 4)
     ]
     assert_same_arrays(cache, extract(manifest, "seeded"))
+
+
+def test_the_hub_is_not_asked_what_its_client_knows_about_a_commit(monkeypatch):
+    release, repository = BACKBONES["qwen3b"], Path("hub/models--Qwen--Qwen2.5-Omni-3B").absolute()
+    present = repository / "snapshots" / release.revision / "present"
+    for path in (present, repository / ".no_exist" / release.revision / "absent", repository / "refs/main"):
+        path.parent.mkdir(parents=True)
+        path.write_text(release.revision)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, revision: "asked")
+    assert hub.fetch(release, "present") == present
+    with pytest.raises(EgocacheError, match=f"3B@{release.revision}: has no absent"):
+        hub.fetch(release, "absent")
+    assert hub.fetch(release, "unknown") == hub.fetch(replace(release, revision="main"), "present") == Path("asked")
 
 
 @pytest.mark.parametrize(("status", "words"), [(403, "403 Forbidden. Log in"), (404, "404 Not Found.")])

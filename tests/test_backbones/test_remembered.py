@@ -88,6 +88,23 @@ def test_a_hub_encoder_is_loaded_only_for_a_trial_that_it_has_not_passed(small_e
     assert tried() == last
 
 
+def test_a_model_s_type_is_looked_up_again_for_another_type_or_version(small_encoders, monkeypatch):
+    folder = shutil.copytree(small_encoders["resnet50"], Path("resnet"))
+    settings, looked_up = Settings(visual_encoder="hf:./resnet"), mock.Mock()
+    open_weights(settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(Pretrained, "_require_known_type", looked_up)
+        open_weights(settings)
+        assert not looked_up.called
+        patch.setattr(user_cache, "version", lambda name: "later")
+        open_weights(settings)
+        assert looked_up.called
+    (folder / "config.json").write_text('{"model_type": "later"}')
+    for _ in range(2):
+        with pytest.raises(EgocacheError, match="no model of the type 'later'"):
+            open_weights(settings)
+
+
 def test_an_open_checkpoint_hashes_each_part_once_without_the_folder(settings, monkeypatch):
     monkeypatch.setenv("EGOCACHE_HOME", os.devnull)
     checkpoint, hashed = open_weights(settings), spy(monkeypatch, hub, "hash_tensor")

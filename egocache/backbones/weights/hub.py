@@ -4,13 +4,16 @@ import hashlib
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http.client import responses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
+import numpy as np
+from safetensors import SafetensorError, deserialize, safe_open
 
 from egocache.backbones import Release
+from egocache.backbones.names import PINNED
 from egocache.errors import EgocacheError
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 from egocache.user_cache import once_for_file
@@ -28,7 +31,17 @@ ADVICE = {
 
 
 def fetch(release: Release, name: str) -> Path:
-    return download(str(release.repository), release.revision, name, "--weights DIR")
+    """A commit never changes, so the hub is not asked about a file that its client has, or knows to be absent."""
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, revision = str(release.repository), release.revision
+    if PINNED.fullmatch(source := f"{repository}@{revision}"):
+        with suppress(OSError, ValueError):  # the download then says what is wrong
+            if isinstance(known := try_to_load_from_cache(repository, name, revision=revision), str):
+                return Path(known)
+            if known is not None:
+                raise EgocacheError(f"{source}: has no {name}")
+    return download(repository, revision, name, "--weights DIR")
 
 
 def download(repository: str, revision: str | None, name: str, option: str) -> Path:

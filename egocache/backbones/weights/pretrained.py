@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from egocache import user_cache
 from egocache.auditing.checks import raised_by_transformers
 from egocache.backbones import Release
 from egocache.backbones.interface import quiet_transformers
@@ -53,6 +54,16 @@ class Pretrained:
             )
 
     def _check_config(self, config: dict[str, Any]) -> None:
+        # Importing transformers only to look up the type would be the slowest step on a finished cache.
+        key = (code := user_cache.running_code()) and [code, self.kind]
+        if not (key and user_cache.recall("types", key)):
+            self._require_known_type(config)
+            if key:
+                user_cache.remember("types", key, True)
+        if config.get("quantization_config"):
+            raise EgocacheError(f"{self._name}: its weights are quantised, and egocache runs only unquantised ones")
+
+    def _require_known_type(self, config: dict[str, Any]) -> None:
         import transformers
 
         if self.kind not in transformers.CONFIG_MAPPING:
@@ -61,8 +72,6 @@ class Pretrained:
                 f"{self._name}: transformers {transformers.__version__} has no model of the type {self.kind!r}. "
                 f"{cure}. If you trust the model, you can also call it from a function of your own"
             )
-        if config.get("quantization_config"):
-            raise EgocacheError(f"{self._name}: its weights are quantised, and egocache runs only unquantised ones")
 
     def _file(self, name: str) -> Path:
         return hub.fetch(self.release, name) if self.on_the_hub else self.folder / name
