@@ -97,10 +97,28 @@ def read_tensor(path: Path, key: str) -> "Tensor":
         return file.get_tensor(key)
 
 
+def read_as_float32(path: Path) -> dict[str, np.ndarray]:
+    """Every tensor of a small file. Only an unusual dtype needs torch."""
+    shapes, arrays = read_header(path), {}
+    for key, stored in deserialize(path.read_bytes()):
+        if stored["dtype"] == "BF16":  # which is the upper half of a float32
+            values = (np.frombuffer(stored["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+        elif dtype := {"F16": "<f2", "F32": "<f4"}.get(stored["dtype"]):
+            values = np.frombuffer(stored["data"], dtype).astype(np.float32)
+        else:
+            values = read_tensor(path, key).float().numpy()
+        arrays[key] = values
+    return {key: arrays[key].reshape(shape) for key, shape in shapes.items()}
+
+
+def hash_array(array: np.ndarray) -> str:
+    return hashlib.sha256(array.ravel().data).hexdigest()
+
+
 def hash_tensor(tensor: "Tensor") -> str:
     import torch
 
-    return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
+    return hash_array(tensor.flatten().view(torch.uint8).numpy())
 
 
 def hash_tensors(path: Path, keys: Sequence[str]) -> dict[str, str]:

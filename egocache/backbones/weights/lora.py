@@ -7,8 +7,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from egocache.backbones.weights import hub
 from egocache.backbones.weights.layout import Stack, attention_shapes
@@ -35,6 +38,7 @@ VARIANTS = (
     "fan_in_fan_out",
 )
 KEEP_THE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")  # peft's other starts change the base model
+Matrix = TypeVar("Matrix", "Tensor", np.ndarray)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,36 +50,49 @@ class LowRank:
 
     @classmethod
     def by_key(cls, tensors: Mapping[str, "Tensor"], scale: float) -> "LowRank":
-        """Raises `Malformed` on a key that is not half of an attention projection's pair."""
-        pairs = {}
-        for key in tensors:
-            if not (found := KEY.fullmatch(key)):
-                raise Malformed(f"{key} is unknown")
-            down, up = (key.replace(f".lora_{found[3]}.", f".lora_{half}.") for half in "AB")
-            if missing := {down, up} - tensors.keys():
-                raise Malformed(f"{missing.pop()} is missing")
-            pairs[int(found[1]), found[2]] = tensors[down], tensors[up]
-        return cls(pairs, scale)
+        return cls(_paired(tensors), scale)
+
+
+def _paired(tensors: Mapping[str, Matrix]) -> dict[tuple[int, str], tuple[Matrix, Matrix]]:
+    """Raises `Malformed` on a key that is not half of an attention projection's pair."""
+    pairs = {}
+    for key in tensors:
+        if not (found := KEY.fullmatch(key)):
+            raise Malformed(f"{key} is unknown")
+        down, up = (key.replace(f".lora_{found[3]}.", f".lora_{half}.") for half in "AB")
+        if missing := {down, up} - tensors.keys():
+            raise Malformed(f"{missing.pop()} is missing")
+        pairs[int(found[1]), found[2]] = tensors[down], tensors[up]
+    return pairs
 
 
 class Adapter:
+    """It is checked and hashed with NumPy, so that a dry run doesn't wait for torch."""
+
     def __init__(self, folder: Path) -> None:
         # A tuned run holds its adapter.
         self.folder = folder = folder / "adapter" if (folder / "adapter" / CONFIG).is_file() else folder
         self.base, self.saw = _read_history(folder)
-        tensors = {key: hub.read_tensor(folder / TENSORS, key).float() for key in hub.read_header(folder / TENSORS)}
+        tensors = hub.read_as_float32(folder / TENSORS)
         with refusing(f"{folder / TENSORS}: only LoRA on the language model's attention projections can be applied"):
-            self.low_rank = LowRank.by_key(tensors, _read_scale(folder / CONFIG))
-        if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
+            self._scale, self._pairs = _read_scale(folder / CONFIG), _paired(tensors)
+        if not tensors or not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise EgocacheError(f"{folder / TENSORS}: has no weights, or some that are NaN or infinite")
-        hashes = [(place, *map(hub.hash_tensor, pair)) for place, pair in sorted(self.low_rank.pairs.items())]
-        self.digest = digest([self.low_rank.scale, hashes])[:32]
+        hashes = [(place, *map(hub.hash_array, pair)) for place, pair in sorted(self._pairs.items())]
+        self.digest = digest([self._scale, hashes])[:32]
         self.name = f"lora-{self.digest[:8]}"
         if _digest_in_run(folder) not in (None, self.digest):
             raise EgocacheError(f"{folder}: is not the adapter that its run was tuned to, so it was changed or damaged")
 
+    @cached_property
+    def low_rank(self) -> LowRank:
+        from torch import from_numpy
+
+        pairs = {place: (from_numpy(down), from_numpy(up)) for place, (down, up) in self._pairs.items()}
+        return LowRank(pairs, self._scale)
+
     def require_fit(self, stack: Stack) -> None:
-        for (layer, name), (down, up) in self.low_rank.pairs.items():
+        for (layer, name), (down, up) in self._pairs.items():
             outputs, inputs = attention_shapes(stack)[name]
             if layer >= stack.layers or (down.shape[1:], up.shape) != ((inputs,), (outputs, *down.shape[:1])):
                 raise EgocacheError(f"{self.folder}: is for another model: layer {layer}'s {name}_proj doesn't fit")
