@@ -5,9 +5,11 @@ Rows name their code as "module:name", so that importing the table doesn't impor
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from egocache import plan
+from egocache.backbones import encoder_sizes
+from egocache.backbones.encoder_sizes import EncoderSizes
 from egocache.backbones.minicpm import sizes as minicpm_sizes
 from egocache.backbones.qwen import sizes as qwen_sizes
 from egocache.backbones.weights.layout import Layout
@@ -33,11 +35,6 @@ class Architecture:
     recipe: int = 1  # raise it whenever the values of its streams change meaning
     prompt_check: str | None = None  # a function that holds its packed prompts to those of the stock processor
     stock_class: str | None = None  # the whole model in stock transformers, which the benchmark times
-
-
-class EncoderSizes(NamedTuple):
-    width: int = 0  # 0 where it is only known once the encoder has been tried
-    depth: int = 0  # it gives no hidden states
 
 
 @dataclass(frozen=True)
@@ -98,14 +95,14 @@ _WAV2VEC2 = "facebook/wav2vec2-base-960h", "22aad52d435eb6dbaf354bdad9b0da84ce7d
 _WHISPER = "openai/whisper-base", "e37978b90ca9030d5170a5c07aadb050351a65bb", "Apache-2.0"
 _RESNET = "microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19", "Apache-2.0"
 AUDIO_ENCODERS = {
-    name: Release(Architecture(name, f"{_ENCODERS}:{opener}", ("audio",)), EncoderSizes(width), *origin)
-    for name, opener, width, origin in (
-        ("wav2vec2", "Wav2vec2", 5120, _WAV2VEC2),
-        ("wav2vec2-mean", "Wav2vec2Mean", 512, _WAV2VEC2),
-        ("whisper", "Whisper", 512, _WHISPER),
+    name: Release(Architecture(name, f"{_ENCODERS}:{opener}", ("audio",)), sizes, *origin)
+    for name, opener, sizes, origin in (
+        ("wav2vec2", "Wav2vec2", encoder_sizes.WAV2VEC2, _WAV2VEC2),
+        ("wav2vec2-mean", "Wav2vec2Mean", encoder_sizes.WAV2VEC2_MEAN, _WAV2VEC2),
+        ("whisper", "Whisper", encoder_sizes.WHISPER, _WHISPER),
     )
 }
-VISUAL_ENCODERS = {"resnet50": Release(RESNET, EncoderSizes(2048), *_RESNET)}
+VISUAL_ENCODERS = {"resnet50": Release(RESNET, encoder_sizes.RESNET, *_RESNET)}
 RELEASES = BACKBONES | AUDIO_ENCODERS | VISUAL_ENCODERS
 
 # The rows for encoders that the user brings, by the field of `Settings` that names one.

@@ -26,15 +26,14 @@ from egocache.backbones.weights import hub
 from egocache.backbones.weights.headers import INDEX, needed_shards, read_headers
 from egocache.backbones.weights.layout import Layout
 from egocache.backbones.weights.lora import PROJECTION, Adapter
+from egocache.backbones.weights.tokenizer import TOKENIZER_FILES, tokenize
 from egocache.errors import EgocacheError
 from egocache.settings import Settings, release_of
 from egocache.store import format
 
-TOKENIZER_FILES = ("tokenizer_config.json", "vocab.json", "merges.txt")
 # What the audit's reference reads, where the checkpoint has them.
 PROCESSOR_FILES = (*TOKENIZER_FILES, "chat_template.json", "preprocessor_config.json")
 RANDOM_MARK = "egocache_random_weights"
-FIRST_CONTROL_TOKEN = 151643
 
 
 class Checkpoint(Weights):
@@ -154,16 +153,7 @@ class FolderCheckpoint(Checkpoint):
         return [by_file[path][saved] for path, saved in places]
 
     def tokenize(self, text: str) -> list[int]:
-        if not text:
-            return []
-        if not any((self.folder / name).is_file() for name in ("vocab.json", "tokenizer.json")):
-            raise EgocacheError(f"{self.folder}: --query needs the tokenizer's files ({', '.join(TOKENIZER_FILES)})")
-        from transformers import Qwen2Tokenizer
-
-        ids = Qwen2Tokenizer.from_pretrained(self.folder)(text, add_special_tokens=False)["input_ids"]
-        if max(ids, default=0) >= FIRST_CONTROL_TOKEN:
-            raise EgocacheError(f"--query {text!r}: holds one of the model's control tokens; give plain text")
-        return list(ids)
+        return tokenize(self.folder, text)
 
 
 def open_checkpoint(settings: Settings) -> Checkpoint:

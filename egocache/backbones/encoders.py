@@ -4,55 +4,43 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
 from egocache import plan
 from egocache.backbones import stock_encoders
+from egocache.backbones.encoder_sizes import STEP_FRAMES, EncoderSizes, colour_scales
 from egocache.backbones.interface import Model, Reference, Weights, quiet_transformers
 from egocache.backbones.last_frames import LastFrames
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
+from egocache.backbones.weights.headers import ENCODER_FILES, TENSORS, read_encoder_headers
 from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
 from egocache.settings import Settings, release_of
 from egocache.store.format import digest
-from egocache.validation import entry, read_json, refusing
 from egocache.wording import first_line
-
-FILES = CONFIG, PROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
-WIDTHS = Annotated[list[int], Meta(min_length=1)]
-STEP_FRAMES = 10  # both audio encoders give a frame every 20 ms
 
 
 class Encoder(Weights):
     folder: Path
-    kind: ClassVar[str]  # the config's model_type
     part: ClassVar[str]  # what the keys of the weights that are used have in them
     arithmetic: ClassVar[tuple[str, ...]]  # the settings, of model or processor, that the weights' shapes don't show
     stock_class: ClassVar[type[stock_encoders.StockEncoder]]  # what the audit holds it to
 
     def __init__(self, settings: Settings) -> None:
+        release = release_of(settings)
+        assert isinstance(release.sizes, EncoderSizes)
         if (given := settings.weights) is None:
-            (given,) = {hub.fetch(release_of(settings), name).parent for name in FILES}
-        self.folder, self.settings = (folder := Path(given)), dict[str, Any]()
-        for path in (folder / PROCESSOR, folder / CONFIG):
-            with refusing(f"{path}: is missing or damaged (a checkpoint has {', '.join(FILES)})"):
-                self.settings |= read_json(path)
-        if (found := self.settings.get("model_type")) != self.kind:
-            raise EgocacheError(f"{folder}: holds a model of the type {found!r}, and not {self.kind!r}")
-        with refusing(f"{folder / CONFIG}: doesn't give the model's sizes"):
-            self.width = self._width()
-        self._keys = sorted(key for key in hub.read_header(folder / TENSORS) if self.part in key)
-
-    @abstractmethod
-    def _width(self) -> int: ...
+            (given,) = {hub.fetch(release, name).parent for name in ENCODER_FILES}
+        self.folder = Path(given)
+        self.width, self.settings, keys = read_encoder_headers(self.folder, release.sizes)
+        self._keys = sorted(key for key in keys if self.part in key)
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
         return {stream: {"weights": self._digest} for stream in streams}
@@ -107,12 +95,9 @@ class AudioEncoder(Encoder):
 
 
 class Wav2vec2Mean(AudioEncoder):
-    kind, part = "wav2vec2", "feature_extractor."
+    part = "feature_extractor."
     stock_class: ClassVar[type[stock_encoders.StockEncoder]] = stock_encoders.StockWav2vec2Mean
     arithmetic = ("do_normalize", "conv_stride", "feat_extract_norm", "feat_extract_activation")
-
-    def _width(self) -> int:
-        return entry(self.settings, "conv_dim", WIDTHS)[-1]
 
     def _build(self, device: torch.device) -> nn.Module:
         return self.stock("Wav2Vec2Model", device, num_hidden_layers=1).feature_extractor
@@ -133,9 +118,6 @@ class Wav2vec2(Wav2vec2Mean):
 
     stock_class = stock_encoders.StockWav2vec2
 
-    def _width(self) -> int:
-        return STEP_FRAMES * super()._width()
-
     def _build(self, device: torch.device) -> nn.Module:
         return LastFrames(super()._build(device), STEP_FRAMES)
 
@@ -147,11 +129,8 @@ class Wav2vec2(Wav2vec2Mean):
 class Whisper(AudioEncoder):
     """The encoder over one second and not its usual 30, which would be nearly all padding."""
 
-    kind, part, stock_class = "whisper", "encoder.", stock_encoders.StockWhisper
+    part, stock_class = "encoder.", stock_encoders.StockWhisper
     arithmetic = ("encoder_attention_heads", "activation_function")
-
-    def _width(self) -> int:
-        return entry(self.settings, "d_model", int)
 
     def _build(self, device: torch.device) -> nn.Module:
         from transformers import WhisperFeatureExtractor
@@ -171,18 +150,12 @@ class Whisper(AudioEncoder):
 class Resnet(Encoder):
     """The last stage's map of the whole frame."""
 
-    kind, part, stock_class = "resnet", "", stock_encoders.StockResnet
+    part, stock_class = "", stock_encoders.StockResnet
     arithmetic = ("image_mean", "image_std", "hidden_act", "downsample_in_first_stage", "downsample_in_bottleneck")
 
-    def _width(self) -> int:
-        if len(entry(self.settings, "hidden_sizes", WIDTHS)) != 4 or self.settings.get("downsample_in_first_stage"):
-            raise EgocacheError(f"{self.folder / CONFIG}: its stages don't give a token for every 32 pixels")
-        scales = (entry(self.settings, name, tuple[float, float, float]) for name in ("image_mean", "image_std"))
-        self._scales = [np.float32(255) * np.array(each, "f4") for each in scales]
-        return self.settings["hidden_sizes"][-1]
-
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
-        module, (mean, deviation) = self.stock("ResNetModel", ops.device), map(ops.upload, self._scales)
+        module = self.stock("ResNetModel", ops.device)
+        mean, deviation = (ops.upload(np.float32(255) * np.array(each, "f4")) for each in colour_scales(self.settings))
 
         def see(frames: np.ndarray, first_slot: int, pairs: Sequence[FramePair]) -> Tensor:
             pixels = (ops.upload(frames[[pair.first - first_slot for pair in pairs]]) - mean) / deviation

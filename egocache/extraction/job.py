@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 from egocache import plan
 from egocache.backbones.names import PINNED, HubName, names_hub_model
-from egocache.backbones.weights.headers import read_headers
+from egocache.backbones.weights.headers import width_and_depth
 from egocache.backbones.weights.hub import resolve_revision
-from egocache.backbones.weights.layout import Layout
 from egocache.backbones.weights.lora import Adapter
 from egocache.datasets import Inputs, read_dataset
 from egocache.datasets.overview import overview
@@ -244,7 +243,7 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     """Check the recordings, local weights and the destination, without reading a weight of a model in the table."""
     parts, widths = by_model(settings), dict[str, int]()
     for part in parts:
-        width, depth = _width_and_depth(part)
+        width, depth = width_and_depth(part)
         if part.backbone and not 1 <= part.layers <= depth:
             raise EgocacheError(f"--layers {part.layers}: give a number from 1 to the model's {depth}")
         widths |= dict.fromkeys(part.streams, width)
@@ -289,19 +288,7 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     return Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic, labels)
 
 
-def _width_and_depth(settings: Settings) -> tuple[int, int]:
-    """Of one model, whose local weights are checked on the way. The width is 0 if it must be tried to be known."""
-    sizes = release_of(settings).sizes
-    if not sizes.width or settings.weights is None:
-        return sizes.width, sizes.depth
-    if isinstance(sizes, Layout) and not settings.adapter and not settings.query:
-        sizes = read_headers(Path(settings.weights), type(sizes)).sizes
-        return sizes.width, sizes.depth
-    opened = _open(settings)
-    return opened.width, opened.depth
-
-
-def _open(settings: Settings, pictures: Sequence[tuple[int, int] | None] = ()) -> "Weights":
+def _open(settings: Settings, pictures: Sequence[tuple[int, int] | None]) -> "Weights":
     from egocache.backbones.interface import open_weights
 
     return open_weights(settings, pictures)

@@ -17,10 +17,10 @@ from scipy.io import wavfile
 import egocache
 from egocache import EgocacheError, Inputs, Settings
 from egocache.backbones import RELEASES
-from egocache.backbones.encoders import FILES
 from egocache.backbones.last_frames import LastFrames
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
+from egocache.backbones.weights.headers import ENCODER_FILES as FILES
 from test_backbones.test_causality import first_change, record
 
 AUDIO = ("wav2vec2", "wav2vec2-mean", "whisper")

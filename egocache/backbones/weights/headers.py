@@ -1,15 +1,20 @@
-"""Checks a backbone's folder from its config and its files' headers. No weight is read, so this needs no torch."""
+"""Checks a model's folder from its config and its files' headers. No weight is read, so this needs no torch."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from egocache.backbones.encoder_sizes import EncoderSizes
 from egocache.backbones.weights import hub
 from egocache.backbones.weights.layout import Layout
+from egocache.backbones.weights.lora import Adapter
+from egocache.backbones.weights.tokenizer import tokenize
 from egocache.errors import EgocacheError
+from egocache.settings import Settings, release_of
 from egocache.validation import entry, read_json, refusing
 from egocache.wording import explain_path
 
 INDEX = "model.safetensors.index.json"
+ENCODER_FILES = CONFIG, PROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
 
 
 class Headers(NamedTuple):
@@ -19,9 +24,37 @@ class Headers(NamedTuple):
     stored_bytes: int  # of one weight
 
 
+def width_and_depth(settings: Settings) -> tuple[int, int]:
+    """Of one model, whose local weights are checked on the way. The width is 0 if it must be tried to be known."""
+    sizes = release_of(settings).sizes
+    if not sizes.width or settings.weights is None:
+        return sizes.width, sizes.depth
+    folder = Path(settings.weights)
+    if isinstance(sizes, EncoderSizes):
+        return read_encoder_headers(folder, sizes)[0], sizes.depth
+    sizes = read_headers(folder, type(sizes)).sizes
+    if settings.adapter is not None:
+        Adapter(Path(settings.adapter)).require_fit(sizes.text)
+    tokenize(folder, settings.query)
+    return sizes.width, sizes.depth
+
+
+def read_encoder_headers(folder: Path, sizes: EncoderSizes) -> tuple[int, dict[str, Any], list[str]]:
+    """A local encoder's width, the settings of its model and its processor, and the keys of its weights."""
+    config: dict[str, Any] = {}
+    for path in (folder / PROCESSOR, folder / CONFIG):
+        with refusing(f"{path}: is missing or damaged (a checkpoint has {', '.join(ENCODER_FILES)})"):
+            config |= read_json(path)
+    if (found := config.get("model_type")) != sizes.kind:
+        raise EgocacheError(f"{folder}: holds a model of the type {found!r}, and not {sizes.kind!r}")
+    with refusing(f"{folder / CONFIG}: doesn't give the model's sizes"):
+        width = sizes.width_in(config) if sizes.width_in else sizes.width
+    return width, config, list(hub.read_header(folder / TENSORS))
+
+
 def read_headers(folder: Path, kind: type[Layout]) -> Headers:
     """Refuses a folder in which any key or shape is not the one that its config implies."""
-    path = folder / "config.json"
+    path = folder / CONFIG
     if not path.is_file():
         raise EgocacheError(f"{folder}: has no config.json, so it is not a checkpoint. {explain_path(folder)}")
     with refusing(f"{path}: is not a {kind.title} config that can be run"):
@@ -57,7 +90,7 @@ def _quantised(path: Path, method: str) -> EgocacheError:
 
 def needed_shards(folder: Path, sizes: Layout) -> list[str]:
     if not (folder / INDEX).is_file():
-        return ["model.safetensors"]
+        return [TENSORS]
     with refusing(f"{folder / INDEX}: is not a safetensors index"):
         weight_map = entry(read_json(folder / INDEX), "weight_map", dict[str, str])
     needed = sizes.needed_shapes()
