@@ -111,6 +111,7 @@ def extract(
     if isinstance(settings, Settings):
         return extract(inputs, [settings], [out], execution=execution, dry_run=dry_run)[0]
     execution = execution or Execution()
+    read = reading_once(inputs, settings)
     named = name_caches(inputs, settings, out)
     if any(own.labels_only for own in named.values()):
         return _extract_labels(inputs, named, execution, dry_run)
@@ -118,7 +119,7 @@ def extract(
     caches = {root: with_dtype(own, root, default_dtype(devices)) for root, own in named.items()}
     for own in caches.values() if len(devices) > 1 else ():
         require_sendable(own)
-    dataset, summaries = survey_all(inputs, caches)
+    dataset, summaries = survey_all(inputs, caches, read)
     summaries = {root: replace(summaries[root], passes=own) for root, own in number_passes(caches).items()}
     for outputs in group_by_model(outputs_of(caches)):
         setups = [str(place(covering(outputs), each, execution)) for each in devices]
@@ -153,7 +154,7 @@ def _extract_labels(
     if execution.shard != (0, 1):
         raise EgocacheError("--labels-only runs no model and writes every recording, so leave out --shard")
     # A cache that has features gets its labels updated, and goes on with the recordings that have media.
-    dataset = _read(inputs, [root], labels_only=not streams_at(root))
+    dataset = _with_known_tracks(read_dataset(inputs, labels_only=not streams_at(root)), inputs, [root])
     summary = _survey(lambda: dataset, settings, root)
     if dataset.tracker and not dry_run:
         dataset = detect_tracks(dataset, inputs, execution)
@@ -221,14 +222,25 @@ def with_dtype(settings: Settings, root: Path, default: str | None) -> Settings:
     return replace(settings, dtype=next(begun, None) or default)
 
 
-def _read(inputs: Inputs, roots: Sequence[Path], labels_only: bool = False) -> Dataset:
-    dataset = with_known_tracks(read_dataset(inputs, labels_only), inputs, roots)
+def reading_once(inputs: Inputs, settings: Sequence[Settings]) -> Callable[[], Dataset]:
+    """Reading the inputs waits for the quick checks of the settings, but comes before any that is slow."""
+    read = cache(partial(read_dataset, inputs))
+    encoders = (getattr(each, name) for each in settings for name in ENCODER_FIELDS)
+    if any(names_code(each) or names_hub_model(each) for each in encoders) or any(each.query for each in settings):
+        read()
+    return read
+
+
+def _with_known_tracks(dataset: Dataset, inputs: Inputs, roots: Sequence[Path]) -> Dataset:
+    dataset = with_known_tracks(dataset, inputs, roots)
     check_detector(dataset, inputs)
     return dataset
 
 
-def survey_all(inputs: Inputs, caches: Mapping[Path, Settings]) -> tuple[Dataset, dict[Path, Summary]]:
-    read = cache(partial(_read, inputs, list(caches)))
+def survey_all(
+    inputs: Inputs, caches: Mapping[Path, Settings], read_inputs: Callable[[], Dataset]
+) -> tuple[Dataset, dict[Path, Summary]]:
+    read = cache(lambda: _with_known_tracks(read_inputs(), inputs, list(caches)))
     summaries = {root: _survey(read, settings, root) for root, settings in caches.items()}
     needed, first = (
         sum(each.size for root, each in summaries.items() if not (root / CACHE_FILE).exists()),
@@ -250,7 +262,7 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     dataset = read()
     pictures = [recording.picture for recording in dataset.recordings]
     custom: dict[str, Weights] = {}
-    for part in (part for part in parts if not widths[part.streams[0]]):
+    for part in (part for part in parts if dataset.recordings and not widths[part.streams[0]]):
         custom |= dict.fromkeys(part.streams, _open(part, pictures))
     widths |= {name: encoder.width for name, encoder in custom.items()}
     streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}

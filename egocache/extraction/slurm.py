@@ -7,7 +7,7 @@ from typing import Any
 
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError, log
-from egocache.extraction.job import Summary, extract, name_caches, survey_all, with_dtype
+from egocache.extraction.job import Summary, extract, name_caches, reading_once, survey_all, with_dtype
 from egocache.features.detected import check_detector
 from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset
@@ -57,9 +57,11 @@ def survey_for_jobs(
     inputs: Inputs, settings: Sequence[Settings], out: Path | None, execution: Execution
 ) -> tuple[dict[Path, Settings], Dataset, list[Summary]]:
     """The login node doesn't know the jobs' cards, so the dtype stays open unless something else decides it."""
+    read = reading_once(inputs, settings)
     on_cpu, named = list(execution.devices) == ["cpu"], name_caches(inputs, settings, out)
     caches = {root: with_dtype(own, root, "float32" if on_cpu else None) for root, own in named.items()}
-    dataset, summaries = survey_all(inputs, {root: with_dtype(own, root, "float32") for root, own in caches.items()})
+    surveyed = {root: with_dtype(own, root, "float32") for root, own in caches.items()}
+    dataset, summaries = survey_all(inputs, surveyed, read)
     first = next(iter(caches.values()))
     dtype = first.dtype or ("bfloat16 from Ampere on, else float32" if first.backbone else "float32")
     setup = f"Each job runs on {'the CPU' if on_cpu else 'one GPU'} in {dtype}. Its log gives its kernels and memory."
