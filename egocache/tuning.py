@@ -1,4 +1,9 @@
-"""The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a few blocks at a time."""
+"""The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a few blocks at a time.
+
+What needs torch is imported once it is needed, so that `Tunable.check` answers a study's dry run quickly.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -9,24 +14,15 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
-
-import torch
-from safetensors.torch import save
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from egocache import plan
-from egocache.backbones.checkpoint import Checkpoint, open_checkpoint
-from egocache.backbones.transformer.kernel_choice import choose_tuning_ops
 from egocache.backbones.weights import lora
+from egocache.backbones.weights.headers import width_and_depth
 from egocache.datasets import Inputs
-from egocache.devices import choose_device
 from egocache.errors import EgocacheError, log
-from egocache.extraction.batching import Batcher
 from egocache.extraction.resume import shard_blocks
-from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same, settings_for
-from egocache.features.loading import load_model
 from egocache.features.origin import find_origin, require_same_media
 from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
@@ -37,11 +33,17 @@ from egocache.plan import Segment
 from egocache.settings import Execution, Settings, earshot_of, frame_size_of, release_of
 from egocache.store.reader import Cache
 
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from egocache.backbones.checkpoint import Checkpoint
+
 MAX_RANK = 512
 TOWER_BLOCKS = 5  # a batch
 APART = 2**32  # more steps or slots than any recording has
 Minute = tuple[str, int]  # a recording's id, and which 300 of its cutoffs
-Shown = tuple[Sequence[Sequence[Segment]], Mapping[Segment, Tensor]]  # a block's windows, and their media's tokens
+Shown = tuple[Sequence[Sequence[Segment]], Mapping[Segment, "Tensor"]]  # a block's windows, and their media's tokens
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ class Tunable:
         execution: Execution | None = None,
     ) -> None:
         """With `upper`, only that many of the last layers are adapted. PyTorch's random state seeds the adapter."""
+        from egocache.backbones.checkpoint import open_checkpoint
+        from egocache.backbones.transformer.kernel_choice import choose_tuning_ops
+        from egocache.devices import choose_device
+        from egocache.features.loading import load_model
+
         try:
             import peft
         except ImportError:
@@ -105,7 +112,7 @@ class Tunable:
             raise EgocacheError(
                 f"--rank {rank} --alpha {alpha:g}: give a rank from 1 to {MAX_RANK}, and a positive alpha"
             )
-        depth = release_of(settings).sizes.depth if settings.weights is None else open_checkpoint(settings).depth
+        _, depth = width_and_depth(settings)
         if upper is not None and not 1 <= upper <= depth:
             raise EgocacheError(f"--upper {upper}: give a number from 1 to the model's {depth} layers")
 
@@ -154,6 +161,8 @@ class Tunable:
 
     def _blocks(self, minute: Minute) -> tuple[int, range]:
         """The block at which the minute's context starts, and the minute's own blocks."""
+        from egocache.extraction.batching import Batcher
+
         own = shard_blocks(minute[1], self._recordings[minute[0]])
         return Batcher(self._settings, 1).lead_in(own.start), own
 
@@ -168,6 +177,8 @@ class Tunable:
         return Background(blocks, own.stop - first + 1)
 
     def _encode(self, minute: Minute, decoded: Background[Block]) -> Generator[TuningPass, None, None]:
+        from egocache.features.featurizer import Featurizer
+
         (first, own), featurizer = self._blocks(minute), Featurizer(self._model, self._settings, ["global"])
         if first < own.start:
             featurizer.encode(list(islice(decoded, own.start - first)))
@@ -184,7 +195,7 @@ class Tunable:
         return self._states([each._shown for each in passes]).split([len(each.rows) for each in passes])
 
     def _states(self, blocks: Sequence[Shown]) -> Tensor:
-        windows, media = list[Sequence[Segment]](), dict[Segment, Tensor]()
+        windows, media = list[Sequence[Segment]](), dict[Segment, "Tensor"]()
         for number, (own_windows, own_media) in enumerate(blocks):
             # A segment is named by its time alone, so two recordings would otherwise share each other's tokens.
             moved = {segment: segment.later(number * APART) for segment in own_media}
@@ -195,6 +206,8 @@ class Tunable:
 
     def save(self, folder: str | Path) -> str:
         """Save a peft adapter that records its base weights and its recordings. Returns its short name."""
+        from safetensors.torch import save
+
         self._config.save_pretrained(str(folder))
         tensors = {key: each.detach().cpu() for key, each in self.parameters.items()}
         Path(folder, lora.TENSORS).write_bytes(save(tensors, {"format": "pt"}))
@@ -205,6 +218,7 @@ class Tunable:
 def _fresh_parameters(checkpoint: Checkpoint, config: Any, device: torch.device) -> dict[str, Tensor]:
     """peft makes and names them, round a stock model that has no weights."""
     import peft
+    import torch
 
     with torch.device("meta"):
         model = peft.get_peft_model(resolve_name(checkpoint.sizes.stock_model)(checkpoint.config), config)
