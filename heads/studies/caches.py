@@ -42,6 +42,11 @@ class StudyCache:
     def model(self) -> str | None:
         return self.settings and (self.settings.backbone or self.settings.audio_encoder or self.settings.visual_encoder)
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether its model is a function or an `hf:` model."""
+        return bool(self.model) and _label(self.model) != self.model
+
     def missing(self) -> list[str]:
         """The streams that are absent or unfinished."""
         if self.settings is None:
@@ -52,7 +57,7 @@ class StudyCache:
         for name in self.streams & cache.streams.keys():
             stored = {**cache.streams[name].settings, "backbone": cache.streams[name].backbone}
             asked = {**vars(self.settings), "backbone": self.model, "boxes": self.boxes}
-            named = ["backbone"] * (_label(self.model) == self.model)  # another model's hash is in the cache's name
+            named = ["backbone"] * (not self.is_custom)  # another model's hash is in the cache's name
             named += ["boxes"] * bool(self.boxes and name == "people")
             for key in (*named, *["dtype"] * bool(self.settings.backbone), *STREAM_SETTINGS[name]):
                 if (found := stored.get(key)) != (wanted := asked[key]):

@@ -6,14 +6,14 @@ What needs torch or matplotlib is imported once it is needed, so that a dry run 
 import glob
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import egocache
-from egocache import EgocacheError, Inputs, Summary, counted
+from egocache import EgocacheError, Inputs, RecordingLabels, Summary, counted
 from heads.batches.corpus import CachePaths, open_corpus, require_tied
 from heads.batches.counterfactuals import arrays_for
 from heads.fitting import PlannedFit, require_groups
@@ -164,9 +164,11 @@ class StudyRunner:
     def plan(self) -> Study:
         """Say what there is to do, and find now what would stop the study hours later. This writes nothing."""
         self._check_folders()
+        self._check_tunings()
         tasks, summaries, unfinished = [], {}, set()
         lacking = [(each, each.missing()) for each in self.caches]
         if self._extract:
+            self._check_splits_first()
             wanted = [(each, missing or each.streams) for each, missing in lacking]
             summaries = extract_together(self._inputs, wanted, self._extracting, dry_run=True)
             for each, missing in lacking:
@@ -187,13 +189,15 @@ class StudyRunner:
         time.add_extraction(lacking, summaries)
         wearer = self._recipe.arms[0].settings.wearer  # they all have the same
         mains = {each.path: (each, each.cutoffs_by_split(summaries, wearer)) for each in self.caches}
+        for arm in self._recipe.arms:  # all of them first, since preparing one may import torch
+            with blaming(f"arm {arm.name}"):
+                self._check_arm(arm, summaries)
         fitted: dict[str, Run] = {}
         for arm in self._recipe.arms:
             paths = self._paths[arm.name]
             main, cutoffs = mains[Path(paths.main)]
             time.add_to_report(arm, cutoffs)
             with blaming(f"arm {arm.name}"):
-                self._check_arm(arm, summaries)
                 if not unfinished & set(paths) and (arm.of is None or arm.of in fitted):
                     record = self._prepare(arm, fitted).record
                     if is_finished(folder := find_folder(self._default_folder(arm), record), record):
@@ -243,6 +247,15 @@ class StudyRunner:
             if self._extract:
                 outputs.require_writable(each.path)
 
+    def _check_splits_first(self) -> None:
+        """Trying an encoder imports torch, and may download it. A mistake in the splits shouldn't wait for that."""
+        if tried := next((each for each in self.caches if each.is_custom), None):
+            labels = replace(tried, settings=egocache.Settings(labels_only=True))
+            (summary,) = extract_together(self._inputs, [(labels, ())], self._extracting, dry_run=True).values()
+            for arm in self._recipe.arms:
+                with blaming(f"arm {arm.name}"):
+                    _require_splits(arm, summary.labels.values(), self._paths[arm.name].main)
+
     def _check_arm(self, arm: Arm, summaries: Mapping[Path, Summary]) -> None:
         paths, splits = self._paths[arm.name], arm.settings.splits
         if self._extract:  # the extraction will bring the cache's labels up to date, so the inputs' are checked
@@ -252,8 +265,13 @@ class StudyRunner:
             read = Splits((), (), splits.scored) if arm.counterfactual else splits
             if calibration := open_corpus(paths, arm.settings, read, arrays_for(arm.counterfactual)).calibration:
                 require_onsets(truth_of(calibration, arm.settings), paths.main)
-        if (tuning := arm.tuning) and self._inputs:
-            egocache.Tunable.check(self._settings_of(paths), rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
+
+    def _check_tunings(self) -> None:
+        for arm in self._recipe.arms:
+            if (tuning := arm.tuning) and self._inputs:
+                settings = self._settings_of(self._paths[arm.name])
+                with blaming(f"arm {arm.name}"):
+                    egocache.Tunable.check(settings, rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
 
     def _prepare(self, arm: Arm, fitted: Mapping[str, Run]) -> "PlannedFit | PlannedEvaluation | PlannedTuning":
         paths = self._paths[arm.name]
@@ -275,6 +293,15 @@ class StudyRunner:
         return self._folder / RUNS_FOLDER / _slug(arm.name)
 
 
+def _require_splits(arm: Arm, recordings: Collection[RecordingLabels], cache: object) -> None:
+    splits = arm.settings.splits
+    for names in splits:
+        if names and not any(each.split in names for each in recordings):
+            raise EgocacheError(f"it needs {' or '.join(names)} recordings with speech labels, and there are none")
+    groups = {each.group for each in recordings if each.split in splits.training}
+    require_groups(len(groups), arm.settings.folds or 1, cache)
+
+
 def _check_labels(arm: Arm, summary: Summary, cache: object) -> None:
     settings = arm.settings
     cast = [
@@ -283,12 +310,8 @@ def _check_labels(arm: Arm, summary: Summary, cache: object) -> None:
         if any(each.split in names for names in settings.splits)
         for wearer in castings(name, each.speech, each.cutoffs, each.wearer, settings.wearer).values()
     ]
-    training, calibration, scored = ([each for each, _ in cast if each.split in names] for names in settings.splits)
-    for names, found in zip(settings.splits, (training, calibration, scored), strict=True):
-        if names and not found:
-            raise EgocacheError(f"it needs {' or '.join(names)} recordings with speech labels, and there are none")
-    require_groups(len({each.group for each in training}), settings.folds or 1, cache)
-    if calibration:
+    _require_splits(arm, [each for each, _ in cast], cache)
+    if settings.splits.calibration:
         own = ((each, wearer) for each, wearer in cast if each.split in settings.splits.calibration)
         timelines = [Timeline("", each.group, each.cutoffs, wearer, each.speech) for each, wearer in own]
         if not (dev := Truth(timelines, settings.label_rule)).onsets.rows.size:
