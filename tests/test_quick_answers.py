@@ -3,20 +3,27 @@
 import ctypes.util
 import json
 import os
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from commands import run
 from media_files import noise_wav, write_text
 from planted import talking, write_cache
+from safetensors.torch import load_file, save_file
 
-from egocache import hardware
+import heads
+from egocache import hardware, user_cache
 from heads import Settings
 from heads.fusions import FUSIONS
 from heads.studies.disk import head_size
 
+ADAPTER = Path(__file__).parent / "released/format-3/adapter"
+LORA = "[arms.G]", 'fusion = "global"', "[arms.L]", 'of = "G"', "lora = true"
 HEAVY = ("torch", "transformers", "matplotlib", "scipy.signal")
 # One new process runs the commands in turn, and after each prints its error and the heavy modules so far.
 PROGRAM = f"""
@@ -41,6 +48,15 @@ def would_look_for_a_gpu():
 without_a_driver = pytest.mark.skipif(would_look_for_a_gpu(), reason="this machine has a GPU's driver")
 
 
+def check_answers(errors, allowed=()):
+    """Run the commands in a new process. Each must give its error, or none, and import no other heavy module."""
+    commands = json.dumps([command.split() for command in errors])
+    lines = subprocess.check_output([sys.executable, "-c", PROGRAM, commands], text=True).splitlines()
+    for (command, expected), (error, imported) in zip(errors.items(), map(json.loads, lines), strict=True):
+        unwanted = [name for name in imported if name not in allowed]
+        assert (expected in error, bool(error), unwanted) == (True, bool(expected), []), (command, error)
+
+
 @without_a_driver
 def test_dry_runs_and_mistakes_import_nothing_heavy(sample, weights, talks):
     write_text("lost.csv", "audio", "nowhere.wav")
@@ -63,10 +79,75 @@ def test_dry_runs_and_mistakes_import_nothing_heavy(sample, weights, talks):
         f"heads fit --features {talks} --fusion audio --folds 9": "--folds 9",
         "heads fit --features untested --fusion audio": "test",
     }
-    commands = json.dumps([command.split() for command in errors])
-    lines = subprocess.check_output([sys.executable, "-c", PROGRAM, commands], text=True).splitlines()
-    for (command, expected), (error, imported) in zip(errors.items(), map(json.loads, lines), strict=True):
-        assert (expected in error, bool(error), imported) == (True, bool(expected), []), (command, error)
+    check_answers(errors)
+
+
+@without_a_driver
+def test_adapters_and_local_encoders_are_checked_without_torch(sample, weights, small_encoders):
+    tensors = load_file(ADAPTER / "adapter_model.safetensors")
+    for name, change in {"halved": torch.Tensor.bfloat16, "wide": lambda each: each.repeat(1, 2)}.items():
+        shutil.copytree(ADAPTER, name, ignore=shutil.ignore_patterns("egocache.json"))
+        save_file({key: change(each) for key, each in tensors.items()}, f"{name}/adapter_model.safetensors")
+    write_text("lora.toml", *LORA)
+    write_text("deep.toml", *LORA, "upper = 6")
+    extract, study = f"egocache extract --dataset easycom --root {sample} --dry-run", f"--root {sample} --dry-run"
+    errors = {
+        f"{extract} --backbone tiny --adapter {ADAPTER}": "",
+        f"{extract} --backbone qwen3b --weights {weights} --adapter halved": "",
+        f"{extract} --backbone qwen3b --weights {weights} --adapter wide": "is for another model",
+        f"{extract} --audio-encoder wav2vec2 --weights {small_encoders['wav2vec2']}": "",
+        f"{extract} --visual-encoder resnet50 --weights {small_encoders['resnet50']}": "",
+        f"{extract} --audio-encoder whisper --weights {small_encoders['wav2vec2']}": "and not 'whisper'",
+        f"heads study lora.toml {study}": "",
+        f"heads study deep.toml {study} --weights qwen3b={weights}": "the model's 5 layers",
+    }
+    check_answers(errors)
+
+
+@without_a_driver
+def test_a_query_is_checked_without_torch(sample, with_tokenizer):
+    extract = f"egocache extract --dataset easycom --root {sample} --backbone qwen3b --weights {with_tokenizer}"
+    errors = {f"{extract} --query Who? --dry-run": "", f"{extract} --query <|im_end|>": "control tokens"}
+    check_answers(errors, allowed=["transformers"])
+
+
+@without_a_driver
+def test_a_mistake_is_found_before_any_model_is_tried(sample, with_tokenizer, small_encoders):
+    write_text("lost.csv", "audio", "nowhere.wav")
+    write_text("split.csv", "audio,split", f"{noise_wav('a.wav', 1)},tset")
+    write_text("unlabelled.csv", "audio", "a.wav")
+    write_text("mine.py", "import torch", "def hear(sound): return sound[:2]")
+    hub = f"hf:{small_encoders['whisper']}"
+    write_text("hub.toml", *(own := ["[arms.a]", 'fusion = "audio"', f'audio_encoder = "{hub}"']))
+    write_text("both.toml", *own, *LORA, "rank = 0")
+    errors = {
+        f"egocache extract --manifest split.csv --audio-encoder {hub}": "tset",
+        f"egocache extract --manifest lost.csv --audio-encoder {hub}": "nowhere.wav",
+        "egocache extract --manifest split.csv --audio-encoder mine.py:hear": "tset",
+        "egocache extract --manifest split.csv --audio-encoder mine.py:hear --slurm": "tset",
+        f"egocache extract --manifest split.csv --backbone qwen3b --weights {with_tokenizer} --query Who?": "tset",
+        "heads study hub.toml --manifest unlabelled.csv": "recordings with speech labels",
+        f"heads study both.toml --root {sample}": "a rank from 1",
+    }
+    check_answers(errors)
+
+
+@without_a_driver
+def test_every_arm_is_checked_before_a_fitted_one_is_loaded(talks, narrow, standard_fonts):
+    arms = "[arms.a]", 'fusion = "pooled"', "epochs = 1", "seeds = [0]"
+    heads.run_study(write_text("r.toml", *arms), features=talks, execution=heads.Execution(progress=False))
+    changed = "[arms.b]", 'of = "a"', 'counterfactual = "remove"'
+    write_text("r.toml", *arms, *changed, "[arms.c]", 'fusion = "global"', "layers = 99")
+    check_answers({f"heads study r.toml --features {talks}": "arm c"})
+
+
+def test_a_finished_cache_of_a_hub_model_needs_no_transformers(small_encoders, monkeypatch, tmp_path):
+    monkeypatch.setenv("EGOCACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(user_cache, "IMPORTED_AT", time.time_ns())
+    write_text("m.csv", "audio", noise_wav("a.wav", 0.2))
+    command = f"egocache extract --manifest m.csv --audio-encoder hf:{small_encoders['wav2vec2']} --no-audit"
+    assert run(*command.split()).status == 0
+    check_answers({command: ""}, allowed=["torch"])
 
 
 @without_a_driver
