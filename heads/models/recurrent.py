@@ -1,5 +1,6 @@
 """The memory of a recurrent head, and the state that it carries from one batch to the next."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +53,7 @@ class Memory(nn.Module):
         self.front = nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, width)) if inputs > width else nn.Identity()
         self.lstm = nn.LSTM(min(inputs, width), width, layers, batch_first=True)
         # The units start with memories from one step up to a whole span. By default all would forget in a few steps.
-        lasting = torch.linspace(0, 1, width) * torch.tensor(steps_in(settings.span)).log()
+        lasting = torch.linspace(0, 1, width) * math.log(steps_in(settings.span))
         with torch.no_grad():
             for layer in range(layers):
                 getattr(self.lstm, f"bias_ih_l{layer}")[: 2 * width] = torch.cat([-lasting / 2, lasting])  # in, forget

@@ -1,6 +1,7 @@
 """What holds for every system that `--fusion` names."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -153,6 +154,15 @@ def test_lanes_have_no_order_and_masked_people_no_effect(twins, fusion):
 def parameters(shapes=REAL_SHAPES, **options):
     with torch.device("meta"):
         return sum(each.numel() for each in build_head(Settings(**options), shapes).parameters())
+
+
+def test_a_recurrent_head_is_built_without_weights_after_transformers_has_loaded_a_model(monkeypatch):
+    """If `from_pretrained` is the first to set a default device, `linspace` ignores that device ever after."""
+    every = [{"fusion": name, "recurrent": True} for name, row in FUSIONS.items() if row.span]
+    shapes = REAL_SHAPES | {"pooled": (2048,), "visual": (2048,)}
+    expected = [parameters(shapes, **each) for each in every]
+    monkeypatch.setattr(torch, "linspace", partial(torch.linspace, device="cpu"))
+    assert [parameters(shapes, **each) for each in every] == expected
 
 
 def test_capacities_match_and_egospeak_s_are_the_published_ones():
