@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 SHARED = ("context", "refresh", "layers", "streams")  # settings that differ only in these can share a loaded model
 # With several `global` streams, the windows that straddle two batches are partly computed twice. So a batch is made
-# this many times as long, which the towers have the memory for, and the language model takes it in several calls.
+# this many times as long, up to a shard. The towers have the memory for that, and the language model takes it in parts.
 LONGER_BATCH = 2.5
 
 

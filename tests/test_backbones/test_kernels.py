@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 import torch
 
+from egocache import plan
 from egocache.backbones.minicpm.sizes import MINICPM_O
-from egocache.backbones.qwen.sizes import QWEN_3B, QWEN_7B, TINY
+from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS, MERGE, QWEN_3B, QWEN_7B, TINY
 from egocache.backbones.transformer.kernel_choice import choose_ops, choose_tuning_ops
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.ops import Norm, Ops
 from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import pack, separate
 from egocache.backbones.weights.layout import Stack
+from egocache.store.format import SHARD_BLOCKS
 from test_backbones.test_exactness import DEVICE, featurize, random_media
 
 kernels = pytest.importorskip("egocache.backbones.transformer.kernels", reason="Triton is not installed")
@@ -64,7 +66,7 @@ def dense_attention(query_key, value, visibility, angles):
 )
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "rotated"),
-    [(4, 1, 128, True), (6, 1, 16, False), (2, 2, 80, True), (4, 2, 24, True)],
+    [(4, 1, 128, True), (12, 2, 16, False), (2, 2, 80, True), (4, 2, 24, True)],
 )
 @pytest.mark.parametrize(
     "visibility",
@@ -81,6 +83,19 @@ def test_attention_equals_a_dense_masked_softmax(ops, heads, kv_heads, width, ro
     )
     limit = 1e-5 if ops.dtype == torch.float32 else 5e-3
     torch.testing.assert_close(attend(query_key, value).double(), expected, atol=limit, rtol=0)
+
+
+@pytest.mark.parametrize("lengths", [(1, 200), (63, 70), (65, 5), (127, 3), (128, 64), (129, 70)], ids=str)
+def test_a_stretch_that_ends_beside_a_tile_s_edge_sees_itself_alone(lengths):
+    visibility, (query_key, value) = separate(np.array(lengths)), noise(sum(lengths), 3, 16).tensor_split([2], 1)
+    got = FUSED.attention(visibility, stack_of(1, 1, 16))(query_key, value)
+    torch.testing.assert_close(got, dense_attention(query_key, value, visibility, None).float())
+
+
+def test_the_largest_batch_of_the_largest_frames_stays_within_32_bit_offsets():
+    pairs = SHARD_BLOCKS * (plan.BLOCK_SLOTS + plan.BLOCK_SLOTS // 2)  # each slot doubled, and each two together
+    for sizes in (QWEN_3B, QWEN_7B):
+        assert pairs * MAX_FRAME_TOKENS * MERGE**2 * 3 * sizes.vision.width < 2**31
 
 
 @pytest.mark.parametrize("ops", [PLAIN, FUSED], ids=["plain", "fused"])

@@ -78,8 +78,9 @@ def _attend_backward(
 class DifferentiableAttention(TiledAttention):
     @cached_property
     def _by_query_and_by_key(self) -> tuple[list[Tensor], list[Tensor]]:
-        touched, _ = self._meetings(ROWS)
-        return self._listed(touched), self._listed(touched.T)
+        query_tile, key_tile = self._meetings(ROWS)
+        by_query = self._listed(key_tile, query_tile, triton.cdiv(self._tokens, ROWS))
+        return by_query, self._listed(query_tile, key_tile, len(self._start))
 
     def backward(
         self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_mass: Tensor, gradient: Tensor

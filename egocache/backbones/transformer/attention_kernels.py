@@ -125,20 +125,23 @@ class TiledAttention:
         end[self._tokens :] = 0
         self._start, self._end = start.reshape(-1, self._keys), end.reshape(-1, self._keys)
         self._bounds = [ops.upload(each.astype(np.int32)) for each in (start, end)]
-        touched, whole = self._meetings(self._rows // self._packed)
-        self._tiles = len(touched)
-        self._forward = self._listed(np.stack([whole, touched & ~whole], 1).reshape(2 * self._tiles, -1))
+        queries = self._rows // self._packed
+        self._tiles, (query_tile, key_tile) = triton.cdiv(self._tokens, queries), self._meetings(queries)
+        first = query_tile * queries
+        masked = (self._start.max(1)[key_tile] > first) | (self._end.min(1)[key_tile] < first + queries)
+        self._forward = self._listed(key_tile, 2 * query_tile + masked, 2 * self._tiles)
 
     def _meetings(self, queries: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each tile of so many queries and each tile of keys: whether one may see any, and whether all see all."""
-        first = np.arange(0, self._tokens, queries)[:, None]
-        touched = (self._start.min(1) < first + queries) & (self._end.max(1) > first)
-        return touched, (self._start.max(1) <= first) & (self._end.min(1) >= first + queries)
+        """The pairs of a tile of so many queries and a tile of keys, in which some query may see some key."""
+        first, stop = self._start.min(1) // queries, -(-self._end.max(1) // queries)
+        key_tile = np.repeat(np.arange(len(first)), stop - first)
+        return np.arange(len(key_tile)) + (stop - (stop - first).cumsum())[key_tile], key_tile
 
-    def _listed(self, table: np.ndarray) -> list[Tensor]:
-        """For each row of the table, where its columns begin in one list of them all, and that list."""
-        offsets = np.concatenate([[0], table.sum(1).cumsum()])
-        return [self._ops.upload(each.astype(np.int32)) for each in (offsets, table.nonzero()[1])]
+    def _listed(self, tiles: np.ndarray, owners: np.ndarray, count: int) -> list[Tensor]:
+        """Where the tiles of each of `count` owners begin in one list of them all, and that list."""
+        order = np.argsort(owners, kind="stable")
+        offsets = np.searchsorted(owners[order], np.arange(count + 1))
+        return [self._ops.upload(each.astype(np.int32)) for each in (offsets, tiles[order])]
 
     def _shape(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[float, ...]:
         heads, width, stride = self._stack.heads, self._stack.head_width, query.stride(0)
