@@ -166,7 +166,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
             hub.fetch(release, name)
         for name in PROCESSOR_FILES:
             with suppress(EgocacheError):
-                hub.fetch(release, name)
+                hub.fetch(release, name, optional=True)
     checkpoint = FolderCheckpoint(Path(folder), type(release.sizes)) if folder else RandomCheckpoint(release.sizes)
     if settings.adapter is not None:
         checkpoint.adapter = Adapter(Path(settings.adapter))

@@ -97,7 +97,8 @@ def test_the_hub_is_not_asked_what_its_client_knows_about_a_commit(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, revision: "asked")
     assert hub.fetch(release, "present") == present
     with pytest.raises(EgocacheError, match=f"3B@{release.revision}: has no absent"):
-        hub.fetch(release, "absent")
+        hub.fetch(release, "absent", optional=True)
+    assert hub.fetch(release, "absent") == Path("asked")  # a mirror's wrong answer must not hide the weights for good
     assert hub.fetch(release, "unknown") == hub.fetch(replace(release, revision="main"), "present") == Path("asked")
 
 

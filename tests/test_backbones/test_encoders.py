@@ -214,3 +214,7 @@ def test_bad_checkpoints_are_named(small_encoders):
     assert "lacks 2 weights, first encoder.conv2.bias" in refusal("whisper", folder)
     (folder / FILES[0]).write_text(json.dumps({"model_type": "whisper"}))
     assert "doesn't give the model's sizes" in refusal("whisper", folder)
+    config = shutil.copytree(small_encoders["resnet50"], Path("coarse")) / FILES[0]
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"downsample_in_first_stage": True}))
+    with pytest.raises(EgocacheError, match=r"config.json: .* a token for every 32 pixels"):
+        egocache.extract(Inputs(manifest="m.csv"), Settings(visual_encoder="resnet50", weights="coarse"), dry_run=True)

@@ -30,8 +30,8 @@ ADVICE = {
 }
 
 
-def fetch(release: Release, name: str) -> Path:
-    """A commit never changes, so the hub is not asked about a file that its client has, or knows to be absent."""
+def fetch(release: Release, name: str, optional: bool = False) -> Path:
+    """A commit never changes, so the hub is not asked for a file that its client has, or an optional one it lacked."""
     from huggingface_hub import try_to_load_from_cache
 
     repository, revision = str(release.repository), release.revision
@@ -39,7 +39,7 @@ def fetch(release: Release, name: str) -> Path:
         with suppress(OSError, ValueError):  # the download then says what is wrong
             if isinstance(known := try_to_load_from_cache(repository, name, revision=revision), str):
                 return Path(known)
-            if known is not None:
+            if known is not None and optional:
                 raise EgocacheError(f"{source}: has no {name}")
     return download(repository, revision, name, "--weights DIR")
 

@@ -73,12 +73,12 @@ class Pretrained:
                 f"{cure}. If you trust the model, you can also call it from a function of your own"
             )
 
-    def _file(self, name: str) -> Path:
-        return hub.fetch(self.release, name) if self.on_the_hub else self.folder / name
+    def _file(self, name: str, optional: bool = False) -> Path:
+        return hub.fetch(self.release, name, optional) if self.on_the_hub else self.folder / name
 
     def _optional(self, name: str) -> Path | None:
         with suppress(EgocacheError):
-            path = self._file(name)
+            path = self._file(name, optional=True)
             return path if path.is_file() else None
         return None
 
