@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +23,9 @@ from egocache import EgocacheError, Inputs, Tunable, tuning
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import frame_size
 from egocache.backbones.qwen.stock import StockThinker
-from egocache.backbones.weights.lora import CONFIG, HISTORY, TENSORS
+from egocache.backbones.weights.lora import CONFIG, HISTORY, TENSORS, Adapter
 from egocache.datasets import read_dataset
+from egocache.features.placement import place
 from egocache.media import spool
 from egocache.media.blocks import read_blocks
 from egocache.media.decoders import Decoders
@@ -187,6 +189,13 @@ def test_an_adapter_that_peft_wrote_on_some_projections(clip, weights):
         extract(clip, cache)
 
 
+def test_an_adapter_of_several_pairs_has_the_digest_of_the_first_release():
+    names = [f"model.layers.{n}.self_attn.{x}_proj.lora_{half}.weight" for n in (10, 2) for x in "vq" for half in "AB"]
+    save_file({name: torch.full((2, 2), float(number)) for number, name in enumerate(names)}, TENSORS)
+    Path(CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 3}))
+    assert Adapter(Path()).digest == "18ad022666d16ddd4af4b32136e6da07"
+
+
 def edit(name, change):
     def spoil(folder):
         if name == TENSORS:
@@ -235,12 +244,12 @@ def test_a_flipped_bit_in_a_run_s_adapter_stops_the_extraction(frozen, root):
 
     tune(frozen, root, upper=1)
     assert "error" not in refusal("tuned")
-    for name, place in ((TENSORS, -4), (CONFIG, 20), (HISTORY, 20)):
-        flip(Path("tuned/adapter", name), place)
+    for name, offset in ((TENSORS, -4), (CONFIG, 20), (HISTORY, 20)):
+        flip(Path("tuned/adapter", name), offset)
         shutil.copytree("tuned/adapter", "copy", dirs_exist_ok=True)
         for given in ("tuned", "tuned/adapter", "copy"):
             assert re.search(f"{given}.*{name}: .*doesn't match", refusal(given))
-        flip(Path("tuned/adapter", name), place)
+        flip(Path("tuned/adapter", name), offset)
     Path("tuned/adapter", HISTORY).unlink()
     flip(Path("tuned/adapter", TENSORS), -4)
     assert "is not the adapter that its run was tuned to" in refusal("tuned")
@@ -343,8 +352,9 @@ def test_several_blocks_at_a_time_give_the_same_steps_and_fewer_go_on_when_memor
             return states(self, blocks)
 
         sizes, steps, inputs = [], [], Inputs(dataset="easycom", root=root)
+        monkeypatch.setattr(tuning, "place", lambda *given, **more: replace(place(*given, **more), batch=at_once))
         trainer = PlannedTuning(fitted, CachePaths("cache"), inputs, Tuning(epochs=2), None).prepare(QUIET)
-        trainer._at_once, apply = at_once, trainer._optimizer.apply
+        apply = trainer._optimizer.apply
         monkeypatch.setattr(Tunable, "_states", crowded)
         monkeypatch.setattr(trainer._optimizer, "apply", lambda x: (steps.append(parameters_to_vector(x)), apply(x)))
         trainer.run(TuningCheckpoint(Path(f"checkpoint-{at_once}"), {}), progress=False)
