@@ -16,17 +16,17 @@ class FitRate(NamedTuple):
 MACHINE = "one H100 with 16 cores"
 
 # Extraction, in milliseconds for each 2-s block.
-BLOCK_MS = {"qwen3b": 30.2, "qwen7b": 46.1, "minicpmo": 38.8}  # files to cache, at default settings
+BLOCK_MS = {"qwen3b": 28.8, "qwen7b": 46.1, "minicpmo": 38.8}  # files to cache, at default settings
 SCALED_FROM = "qwen3b"  # the next three are its own, and are scaled to another backbone by `BLOCK_MS`
-CONTEXT_MS = {2: 18.0, 4: 21.5, 6: 25.2, 8: 28.7, 10: 32.5, 12: 36.5}  # `global` alone, by its context in seconds
-ALL_CONTEXTS_MS = 69.7  # all of those in one pass
+CONTEXT_MS = {2: 16.6, 4: 20.2, 6: 23.9, 8: 27.1, 10: 30.8, 12: 34.9}  # `global` alone, by its context in seconds
+ALL_CONTEXTS_MS = 62.0  # all of those in one pass
 TOWERS_MS = 7.9  # a pass with no `global`
-DECODING_MS = 19.0  # no pass that reads the video is quicker
+DECODING_MS = 16.4  # no pass that reads the video is quicker
 # What a local encoder adds to a pass. These two were timed only together, in the paper's pass, so each gets half.
 ENCODER_MS = {"wav2vec2": 6.1, "resnet50": 6.1}
 TIMED_WITH = {"resnet50": {"frame_tokens": 40}}  # every other rate is for the default settings
-TUNING_MS = {"qwen3b": 149.0}  # in each epoch of LoRA on all layers
-START_UP_SECONDS = 19.0  # of each pass and each tuning
+TUNING_MS = {"qwen3b": 88.0}  # in each epoch of LoRA on all layers
+START_UP_SECONDS = 14.0  # of each pass and each tuning
 
 # Heads, by the `timed_as` of their row in `FUSIONS`.
 FIT_TRAINING_ROWS, FIT_SCORED_ROWS, FIT_EPOCHS = 72_000, 24_000, 4

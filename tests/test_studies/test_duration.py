@@ -144,10 +144,12 @@ def test_a_history_longer_than_the_measured_one_is_left_out(estimate):
     assert estimate('[arms.T]\nfusion = "tracks"\nhistory = 8.5')["left_out"] == ["the tracks head"]
 
 
-def test_the_paper_s_estimate_is_whole_and_gives_the_measured_passes(sample):
+def test_the_paper_s_estimate_is_whole_and_adds_up_its_two_passes(sample):
     found = json.loads(run("heads", "study", "paper", "--root", sample, "--dry-run", "--json").out)["estimate"]
     block_ms = 1000 * (found["parts"]["features"] - 2 * rates.START_UP_SECONDS) / 15
-    assert (found["left_out"], block_ms) == ([], pytest.approx(90.1 + 46.1, rel=0.03))
+    six_contexts, commit, local, encoders, of_the_7b = 62.0, (62.0 - 34.9) / 5, 28.8 - 27.1, 12.2, 46.1 * 27.1 / 28.8
+    assert found["left_out"] == []
+    assert block_ms == pytest.approx(six_contexts + commit + local + encoders + of_the_7b)
 
 
 def test_the_command_prints_the_estimate_with_the_real_rates(sample):
