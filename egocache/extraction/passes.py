@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from egocache.backbones import FUNCTION, HUB
 from egocache.errors import EgocacheError
+from egocache.features.placement import BATCH_SIZES
 from egocache.settings import Settings, by_model, release_of
-from egocache.store.format import SHARD_BLOCKS, STREAMS
+from egocache.store.format import STREAMS
 from egocache.user_code import Code
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class ModelWork:
 
     def batch(self, alone: int) -> int:
         """The blocks in a batch, given the number that would suit one output alone."""
-        return max(size for size in range(1, int(alone * self.split) + 1) if not SHARD_BLOCKS % size)
+        return next(size for size in BATCH_SIZES if size <= alone * self.split)
 
 
 Planned = TypeVar("Planned", Output, ModelWork)  # before any weights are opened, an output stands for its model

@@ -21,7 +21,6 @@ ACTIVATIONS = 8
 KEPT_FOR_GRADIENTS = 6  # such vectors for each token, in each layer
 OVERHEAD = 1.5e9  # bytes for CUDA and the video decoders, or for the libraries on a CPU
 ENCODER_BYTES = 1e9
-FUSED = "fused Triton kernels"
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,13 @@ def place(settings: Settings, device: str, execution: Execution, training: bool 
     if isinstance(sizes, Layout):
         weights = _count_weights(sizes, settings.streams) * min(item, stored_bytes)
         a_block = ACTIVATIONS * tokens * (sizes.text if "global" in settings.streams else sizes.vision).mlp * item
+        fused = card is not None and not execution.plain and not card.why_not_fused
         if card and not execution.plain:
-            kernels = f"{kernels} ({card.why_not_fused})" if card.why_not_fused else FUSED
+            kernels = "fused Triton kernels" if fused else f"{kernels} ({card.why_not_fused})"
         if training:
             a_block = KEPT_FOR_GRADIENTS * tokens * sizes.depth * sizes.text.mlp * item
-            budget = TUNING_TOKEN_BUDGET if kernels == FUSED else 0
-        elif kernels == FUSED:
+            budget = TUNING_TOKEN_BUDGET if fused else 0
+        elif fused:
             budget = FUSED_TOKEN_BUDGET
     available = math.inf
     if card:
