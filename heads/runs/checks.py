@@ -1,9 +1,9 @@
-"""What run.json and metrics.json must hold. They are checked once, as they are read, and trusted after that."""
+"""What run.json must hold. It is checked once, as it is read, and trusted after that."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgspec
 from msgspec import Meta
@@ -11,27 +11,14 @@ from msgspec import Meta
 from egocache import EgocacheError
 from heads.fusions import ADDED, FUSIONS, CustomFusion, outside_row, own_row
 from heads.labels.controls import CONTROLS
-from heads.labels.events import EXCLUSIONS, PROTOCOL
-from heads.labels.pauses import PAUSE_EXCLUSIONS, PAUSE_MEASURES
-from heads.labels.targets import CLASSES, HORIZONS
+from heads.labels.events import PROTOCOL
 from heads.settings import Settings
 from heads.wording import blaming
 
-AT_AN_ENTRY = ("false_entries", "false_entry_count", "false_entries_in_silence", "onset_recall", "onset_latency")
-AT_A_THRESHOLD = [
-    *(f"{name}_{recall}" for name in AT_AN_ENTRY for recall in PROTOCOL.recalls),
-    *("yield_recall", "yield_latency", "false_yields"),
-]
-
 Scores = dict[str, float | None]
-Curve = Annotated[list[float | None], Meta(min_length=HORIZONS, max_length=HORIZONS)]
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 InnerPath = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}$")]  # it can't lead out of the run
 OneLine = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,300}\Z")]
-ByClass: Any = msgspec.defstruct("ByClass", [(name, Curve) for name in CLASSES])
-Excluded: Any = msgspec.defstruct(
-    "Excluded", [*((name, int) for name in EXCLUSIONS), *((name, int, 0) for name in PAUSE_EXCLUSIONS)]
-)
 
 
 class StreamModel(TypedDict):
@@ -125,65 +112,6 @@ class Record(RecordOfFormat1):
     calibrated_on: list[str]
 
 
-class Counts(TypedDict):
-    minutes: float
-    onsets: int
-    yields: int
-    exchanges: int
-    exchange_minutes: float
-    silence_minutes: float
-    hold_minutes: float
-
-
-class OverSeeds(TypedDict):
-    counts: Counts
-    mean: Scores
-    std: Scores
-
-
-class EventScores(OverSeeds):
-    excluded: Excluded
-    controls: dict[str, Scores]
-
-
-class PauseCounts(TypedDict):
-    pauses_after_others: int
-    wearer_next_after_others: int
-    pauses_after_wearer: int
-    wearer_next_after_wearer: int
-
-
-class PauseSummary(TypedDict):
-    mean: Scores
-    std: Scores
-    interval: dict[str, tuple[float, float] | None]
-
-
-class PauseScores(PauseSummary):
-    counts: PauseCounts
-    clusters: int
-    clustered_by: Literal["groups", "blocks"]
-    controls: dict[str, PauseSummary]
-
-
-class MetricsOfFormat1(TypedDict):
-    horizons: Curve
-    pairs: Annotated[list[int], Meta(min_length=HORIZONS)]
-    mean_map: float | None
-    mean_map_std: float | None
-    map: Curve
-    map_std: Curve
-    ap: ByClass
-    ap_std: ByClass
-    share: ByClass
-
-
-class Metrics(MetricsOfFormat1):
-    events: EventScores
-    pauses: NotRequired[PauseScores]
-    conversations: dict[str, OverSeeds]
-
-
 def damaged(path: Path, cause: object) -> EgocacheError:
     return EgocacheError(f"{path}: is not as `heads fit` writes it: {cause}")
 
@@ -195,7 +123,7 @@ def typed(path: Path, content: Any, kind: Any, strict: bool = True) -> Any:
         raise damaged(path, error) from None
 
 
-def _require(path: Path, where: str, found: Iterable[str], needed: Iterable[object]) -> None:
+def require_keys(path: Path, where: str, found: Iterable[str], needed: Iterable[object]) -> None:
     if missing := sorted(set(map(str, needed)) - set(found)):
         raise damaged(path, f"{where} has no {missing[0]!r}")
 
@@ -204,27 +132,29 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
     """Check run.json, and give the settings in it."""
     typed(path, record, RecordOfFormat1 if record["format_version"] == 1 else Record)
     if record["format_version"] >= 3:
-        _require(path, "files", record.get("files", ()), ["metrics.json"])
+        require_keys(path, "files", record.get("files", ()), ["metrics.json"])
     given = record["settings"]
     if unknown := given.keys() - {field.name for field in fields(Settings)}:
         raise damaged(path, f"this egocache has no setting {min(unknown)!r}; it may need an upgrade")
     settings = settings_in(path, record)
-    _require(path, "shapes", record["shapes"], settings.arrays)
-    _require(path, "shapes", record["shapes"], ["grid"] * (settings.row.reads_grid and "visual" in settings.arrays))
-    _require(path, "its fusion", settings.arrays, settings.row.standardised)
+    require_keys(path, "shapes", record["shapes"], settings.arrays)
+    require_keys(path, "shapes", record["shapes"], ["grid"] * (settings.row.reads_grid and "visual" in settings.arrays))
+    require_keys(path, "its fusion", settings.arrays, settings.row.standardised)
     if "models" in record:
         for key in ("models", "stream_settings"):
-            _require(path, key, record.get(key, ()), record["streams"])
+            require_keys(path, key, record.get(key, ()), record["streams"])
     if "recordings" in record:
         used = (*record["trained_on"], *record.get("calibrated_on", ()), *record["scored_on"])
-        _require(path, "recordings", record["recordings"], used)
+        require_keys(path, "recordings", record["recordings"], used)
     if record.get("heads") and not settings.folds:
-        _require(path, "heads", record["heads"], settings.seeds)
+        require_keys(path, "heads", record["heads"], settings.seeds)
     if record.get("calibration"):
         thresholds = record["calibration"]["thresholds"]
-        _require(path, "thresholds", thresholds, [*settings.seeds, *CONTROLS])
+        require_keys(path, "thresholds", thresholds, [*settings.seeds, *CONTROLS])
         for name, own in thresholds.items():
-            _require(path, f"thresholds.{name}", own, ["yield", *(f"entry_{recall}" for recall in PROTOCOL.recalls)])
+            require_keys(
+                path, f"thresholds.{name}", own, ["yield", *(f"entry_{recall}" for recall in PROTOCOL.recalls)]
+            )
     return settings
 
 
@@ -242,22 +172,3 @@ def settings_in(path: Path, record: Mapping[str, Any]) -> Settings:
         raise damaged(path, f"this egocache has no fusion {name!r}; it may need an upgrade")
     row = replace(row, added=tuple(record.get("added", ())), standardised=tuple(record.get("standardised", ())))
     return typed(path, record["settings"] | {"fusion": CustomFusion.of(name, row)}, Settings, strict=False)
-
-
-def check_metrics(path: Path, metrics: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-    if record["format_version"] == 1:
-        typed(path, metrics, MetricsOfFormat1)
-        return
-    typed(path, metrics, Metrics)
-    prefixes = ["descriptive_", *[""] * bool(record.get("calibration"))]
-    needed = ["onset_ap", "offset_ap", *(prefix + name for prefix in prefixes for name in AT_A_THRESHOLD)]
-    events, conversations = metrics["events"], metrics["conversations"]
-    summaries = (each[kind] for each in (events, *conversations.values()) for kind in ("mean", "std"))
-    for scores in (*summaries, *events["controls"].values()):
-        _require(path, "a table of events", scores, needed)
-    if pauses := metrics.get("pauses"):
-        for summary in (pauses, *pauses["controls"].values()):
-            for kind in ("mean", "std", "interval"):
-                _require(path, "a table of pauses", summary[kind], PAUSE_MEASURES)
-    if set(conversations) != {record["recordings"][name]["group"] for name in record["scored_on"]}:
-        raise damaged(path, "its conversations are not those that the run scored")

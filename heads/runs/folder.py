@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 
 from egocache import EgocacheError, explain_path
 from heads.labels.targets import CLASSES
-from heads.runs.checks import check_metrics, check_record, damaged, typed
+from heads.runs.checks import check_record, damaged, typed
+from heads.runs.metrics_file import check_metrics
 from heads.runs.outputs import files_in, hash_file
 from heads.settings import Settings
 

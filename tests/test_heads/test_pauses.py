@@ -20,8 +20,8 @@ from heads.labels.targets import activity
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.reporting.terminal import describe_briefly, describe_run, describe_runs
-from heads.runs.checks import check_metrics
 from heads.runs.folder import record_of
+from heads.runs.metrics_file import check_metrics
 from heads.runs.reader import load_runs
 from heads.scores.bootstrap import Resamples
 from heads.scores.metrics import score_pauses
