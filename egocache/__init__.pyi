@@ -21,6 +21,7 @@ from .live.source import MediaPiece as MediaPiece
 from .preparing.job import prepare as prepare
 from .progress import progress_bar as progress_bar
 from .recordings import Speech as Speech
+from .recordings import ami_series as ami_series
 from .sample import write_sample as write_sample
 from .settings import Execution as Execution
 from .settings import Settings as Settings

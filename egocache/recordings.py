@@ -1,5 +1,6 @@
 """The one description that every dataset becomes. Nothing downstream knows which dataset it reads."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from fractions import Fraction
@@ -193,6 +194,14 @@ class Dataset:
             self.recordings.append(read())
         except MediaError as error:
             self.faults[recording_id] = str(error)
+
+
+def ami_series(meeting: str) -> str:
+    """The group of an AMI meeting, such as ES2002 for ES2002a. The meetings of a series share their speakers.
+
+    The IB meetings are one series, and so are the IN meetings. A series' own name is given back as it is.
+    """
+    return re.sub(r"(?<=\d)[a-z]$|(?<=^I[BN])\d+$", "", meeting)
 
 
 def check_cutoffs(path: Path | str, duration: Fraction) -> None:

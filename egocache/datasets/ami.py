@@ -10,7 +10,17 @@ from egocache.datasets.text import as_printable, parse_microseconds, read_fields
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import require_audio
 from egocache.plan import MICROSECONDS
-from egocache.recordings import SPLITS, AudioSource, Dataset, MediaError, Recording, align, anonymise, check_cutoffs
+from egocache.recordings import (
+    SPLITS,
+    AudioSource,
+    Dataset,
+    MediaError,
+    Recording,
+    align,
+    ami_series,
+    anonymise,
+    check_cutoffs,
+)
 from egocache.wording import explain_path
 
 LICENCE = (
@@ -35,10 +45,7 @@ def read_ami(root: Path, channel: int | None, boxes: str | None, sound: bool = T
     for name, split in sorted(_meetings(root).items()):
         files = (root / _sound_file(folder, name) for folder in SOUND_FOLDERS if sound)
         dataset.add(name, partial(_read_meeting, root, name, split, next(filter(Path.is_file, files), None), channel))
-    log.warning(
-        "AMI has no wearer, so fit heads with --wearer each. Each meeting is a group, but the meetings of a series "
-        "(such as ES2002a to ES2002d) share their speakers, so intervals and folds are somewhat optimistic"
-    )
+    log.warning("AMI has no wearer, so fit heads with --wearer each")
     return dataset
 
 
@@ -79,7 +86,8 @@ def _read_meeting(root: Path, name: str, split: str, sound: Path | None, channel
         found = f"holds the speech of {min(named - {name})}" if named else "holds no speech"
         raise EgocacheError(f"{path}: {found}, and should hold that of {name}; restore it with `git checkout`")
     annotations = anonymise((said for _, said in rows), None, None, path)
-    return Recording(name, split, name, length, (_sound(sound, length),) if sound else (), (), channel, annotations)
+    audio = (_sound(sound, length),) if sound else ()
+    return Recording(name, split, ami_series(name), length, audio, (), channel, annotations)
 
 
 def _sound(path: Path, length: Fraction) -> AudioSource:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from egocache import plan
 from egocache.errors import EgocacheError, log
-from egocache.recordings import MAX_TRACKS, Speech
+from egocache.recordings import MAX_TRACKS, Speech, ami_series
 from egocache.store import format, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.format import Stream
@@ -227,6 +227,9 @@ def open_cache(path: str | Path) -> Cache:
         name: CachedRecording(metadata.recording_folder(root, name), record, index.streams, index.is_current(record))
         for name, record in read_records(root, index).items()
     }
+    if index.dataset == "ami":  # its caches may name each meeting as a group
+        for recording in recordings.values():
+            recording.group = ami_series(recording.group)
     return Cache(
         root.location, index.dataset, index.synthetic, index.licence, index.streams, index.expected, recordings
     )

@@ -10,7 +10,7 @@ from heads.runs.folder import RUN_FILE, Run, record_of
 from heads.wording import listed
 
 MAKERS_SHOWN, MAKER_LENGTH = 3, 160
-OF_DATASET = {"ami": "AMI is not first-person. A series of its meetings shares speakers, so intervals are too narrow."}
+OF_DATASET = {"ami": "AMI is not first-person."}
 
 
 def caveats(runs: Iterable[Run]) -> list[str]:

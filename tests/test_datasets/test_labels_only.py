@@ -45,7 +45,10 @@ def test_the_real_clone_gives_the_standard_split(data):
     recordings = read_dataset(AMI, labels_only=True).recordings
     assert Counter(each.split for each in recordings) == {"train": 136, "dev": 18, "test": 16}
     (meeting,) = (each for each in recordings if each.id == "ES2011a")
-    assert (meeting.cutoffs, meeting.group, len(meeting.annotations.names)) == (5569, "ES2011a", 4)
+    assert (meeting.cutoffs, meeting.group, len(meeting.annotations.names)) == (5569, "ES2011", 4)
+    held_out = {each.group for each in recordings if each.split != "train"}
+    assert held_out == {"ES2011", "IS1008", "TS3004", "IB", "ES2004", "IS1009", "TS3003", "EN2002"}
+    assert not held_out & {each.group for each in recordings if each.split == "train"}
     assert meeting.annotations.speech[0] == egocache.Speech(0, 34_270_000, 44_390_000)
 
 
@@ -53,16 +56,26 @@ def test_the_command_needs_no_torch_and_info_describes_the_cache():
     write_ami()
     command = "-X importtime -m egocache extract --dataset ami --root ami --labels-only"
     done = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True, check=True)
-    assert "torch" not in done.stderr and "share their speakers" in done.stderr
+    assert "torch" not in done.stderr and "--wearer each" in done.stderr
     cache = egocache.open_cache("caches/ami-labels")
     assert {name: (each.split, each.group, each.cutoffs, each.wearer) for name, each in cache.recordings.items()} == {
-        name: (split, name, 200, None) for name, split in MEETINGS.items()
+        name: (split, name[:-1], 200, None) for name, split in MEETINGS.items()
     }
     assert len({each.media_id for each in cache.recordings.values()}) == len(MEETINGS)
     shown = run("egocache", "info", "caches/ami-labels").out
     assert all(
         part in shown for part in ("labels only", "CC BY 4.0", "Carletta", "--wearer each", "state     finished")
     )
+
+
+def test_a_cache_that_names_each_meeting_as_a_group_gives_its_series(monkeypatch):
+    write_ami()
+    with monkeypatch.context() as patch:
+        patch.setattr("egocache.datasets.ami.ami_series", str)
+        labels(AMI)
+    assert all('"ES1"' not in path.read_text() for path in Path("labels").rglob("recording.json"))
+    groups = {name: each.group for name, each in egocache.open_cache("labels").recordings.items()}
+    assert groups == {"ES1a": "ES1", "ES1b": "ES1", "IS2a": "IS2", "TS3a": "TS3"}
 
 
 def test_the_released_cache_opens_and_its_manifest_resumes_it_unchanged():
