@@ -109,10 +109,14 @@ class _FrameReader:
     def _piece(
         self, source: VideoSource, piece: PacketRun, idle: list[Decoder], threads: int
     ) -> Generator[SmallFrame, None, None]:
-        """Decoders are used again, since opening one reads the file's whole index."""
+        """Decoders are used again, since opening one reads the file's whole index.
+
+        A used decoder keeps the headers that it last met. Only an opening seam shows whether those suit this piece.
+        """
         endless = piece.packets is None
+        usable = [] if endless or piece.opening is None else idle
         try:
-            decoder = ([] if endless else idle).pop()
+            decoder = usable.pop()
         except IndexError:
             engine = self.decoders.engine() if self.on_gpu else None
             threads = 1 if engine else self._threads(1) if endless else threads

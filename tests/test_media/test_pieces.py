@@ -117,7 +117,7 @@ def test_a_file_with_one_keyframe_is_decoded_once(limit, work, monkeypatch):
 
 
 def joined(*paths):
-    """End to end. Each part's headers are given once, where it begins."""
+    """End to end. The first part's headers are the file's own, and a later part's are given once, where it begins."""
     with av.open("joined.mkv", "w") as file:
         start = 0
         for path in paths:
@@ -128,7 +128,7 @@ def joined(*paths):
                 middle = 8 + int.from_bytes(sets[6:8])
                 headers = b"".join(len(unit).to_bytes(4) + unit for unit in (sets[8:middle], sets[middle + 3 :]))
                 for number, old in enumerate(packet for packet in part.demux() if packet.size):
-                    new = av.Packet(headers * (number == 0) + bytes(old))
+                    new = av.Packet(headers + bytes(old) if start and not number else bytes(old))
                     new.pts = new.dts = start + 50 * number
                     new.time_base, new.is_keyframe, new.stream = Fraction(1, 1000), old.is_keyframe, copy
                     file.mux(new)
@@ -136,11 +136,40 @@ def joined(*paths):
     return paths[0].with_name("joined.mkv")
 
 
-def test_headers_that_change_part_way_reach_every_frame(work):
-    """With the first part's headers the second decodes without an error, to other pixels."""
-    path = joined(*(film(f"{qp}.mp4", "no b-frames", profile="baseline", qp=qp) for qp in ("20", "30")))
+def with_changing_headers():
+    """With one part's headers the other decodes without an error, to other pixels."""
+    return joined(*(film(f"{qp}.mp4", "no b-frames", profile="baseline", qp=qp) for qp in ("20", "30")))
+
+
+def test_headers_that_change_part_way_reach_every_frame():
+    """A piece may be handed a decoder that has met the new headers, or not. The threads' timing decides which."""
+    path = with_changing_headers()
     assert slots(path, True, decoders=Decoders(8)) == slots(path, False)
-    assert (work["pieces"] > 4, work["unsplit"]) == (True, 2)
+
+
+def test_a_piece_that_lacks_the_new_headers_is_found_at_its_seam(work, monkeypatch):
+    monkeypatch.setattr(video, "SPARE_DECODERS", 0)  # so every piece begins with the first headers
+    path = with_changing_headers()
+    got = slots(path, True, decoders=Decoders(8))
+    assert work["pieces"] > 4
+    assert work["unsplit"] == 1
+    assert got == slots(path, False)
+
+
+def test_the_first_piece_is_right_when_its_thread_starts_last():
+    """No seam comes before it, so nothing would show that its decoder had met a later part's headers."""
+    source = probe_video(with_changing_headers())
+    reader = video._FrameReader([SIZE], Fraction(0), Decoders(8), place=0, on_gpu=False)
+    first, *later = pieces.cut(source, Fraction(0))
+
+    def pictures(piece, idle):
+        return [picture.tobytes() for _, (picture,) in reader._piece(source, piece, idle, threads=1)]
+
+    used = []
+    for piece in later:
+        pictures(piece, used)
+    assert len(used) == 1
+    assert pictures(first, used) == pictures(first, [])
 
 
 @pytest.mark.parametrize("limit", ["MAX_HELD_PACKETS", "MAX_HELD_BYTES"])
