@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -64,7 +64,23 @@ def demux(media: InputContainer, index: int) -> Iterator[av.Packet]:
     for stream in media.streams:
         if stream.index != index:
             stream.discard = Discard.all
-    return media.demux(media.streams[index])
+    return packets_of(media, [media.streams[index]])
+
+
+def packets_of(media: InputContainer, streams: Sequence[Stream]) -> Iterator[av.Packet]:
+    """These streams' packets to the end of the file. Files and live sources are all read through here.
+
+    VLC ends an Ogg file on an empty packet, which PyAV 19 calls invalid. Nothing is lost if no packet follows it.
+    """
+    try:
+        yield from media.demux(list(streams))
+    except av.InvalidDataError:
+        if container_of(media) != "ogg":
+            raise
+        for packet in media.demux(list(streams)):
+            if packet.size:
+                raise
+            yield packet  # PyAV's mark of the end, which empties the decoder
 
 
 def seconds(ticks: int, stream: Stream | None) -> Fraction:
@@ -169,7 +185,7 @@ def _extent(path: Path, index: int) -> tuple[Fraction, Fraction]:
             declared = seconds(stream.duration or 0, stream)
         ticks: dict[int, int] = {}
         slack = int(MAX_DAMAGE / seconds(1, stream))
-        for packet in media.demux():
+        for packet in packets_of(media, list(media.streams)):
             if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 stamp += packet.duration or 0
                 # Other frames may be stored long after a later one. A keyframe never is.
