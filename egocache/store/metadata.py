@@ -80,6 +80,8 @@ class _RecordingFile(TypedDict):
     boxes_id: str | None
     labels_by: NotRequired[str]
     boxes_by: NotRequired[str]
+    treatments: NotRequired[list[str]]
+    banner_cut: NotRequired[bool]
     channel: int | None
     picture: tuple[int, int] | None
     wearer: int | None
@@ -243,6 +245,12 @@ def stream_files(record: Record, stream: str) -> list[str]:
         for array, rank in record["streams"][stream]["arrays"].items()
         for name in (format.metadata_file(array), *(format.shard_file(array, shard, rank) for shard in shards))
     ]
+
+
+def audio_track(record: Record) -> int:
+    """Which audio stream of its files a recording heard, counted from 1."""
+    named = (re.fullmatch(r"track ([1-9][0-9]{0,3})", treatment) for treatment in record.get("treatments", ()))
+    return max((int(match[1]) for match in named if match), default=1)
 
 
 def is_labelled(record: Record) -> bool:

@@ -41,6 +41,11 @@ class CachedRecording:
         self.cutoffs: int = record["cutoffs"]
         self.media_id: str = record["media_id"]  # equal where the source files and their placing are
         self.channel: int | None = record["channel"]  # from 1; None: the mean
+        # The hash of each source file. Two recordings that share one hold the same sound or picture.
+        self.sources: tuple[str, ...] = tuple(dict.fromkeys(source["sha256"] for source in record["sources"]))
+        self.has_sound: bool = any(source.get("kind") == "audio" for source in record["sources"])
+        self.track: int = metadata.audio_track(record)  # among its files' audio streams, from 1
+        self.banner_cut: bool | None = record.get("banner_cut")  # None where the cache doesn't say
         self.boxes_id: str | None = record["boxes_id"]  # equal where the boxes are
         self.wearer: int | None = record["wearer"]  # None: unlabelled, or nobody wore the device
         self.labelled: bool = metadata.is_labelled(record)  # its speech is known

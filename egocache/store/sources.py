@@ -79,7 +79,11 @@ def describe_recording(recording: Recording, known_sources: list[SourceFacts]) -
     sources = [source | {"sha256": hashes[path]} for source, path in placed]
     media = [recording.cutoffs, recording.picture, [(source["kind"], source["sha256"]) for source in sources]]
     named = [] if sources else [recording.id]  # or any two of one length that lack media would pass for the same
-    return facts | {"sources": sources, "media_id": format.digest([*media, *recording.treatments, *named])}
+    return facts | {
+        "sources": sources,
+        "media_id": format.digest([*media, *recording.treatments, *named]),
+        "banner_cut": any(source.banner for source in recording.video),
+    }
 
 
 def check_unchanged(recording: Recording, sources: list[SourceFacts]) -> None:
