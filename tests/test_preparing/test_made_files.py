@@ -1,5 +1,6 @@
 """Labels from close microphones, and boxes from the face tracker."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,9 @@ pytest.importorskip("onnxruntime")
 
 @pytest.fixture(scope="module")
 def clips(data):
+    """Every test that makes labels takes these. Importing silero_vad would set PyTorch to one thread."""
+    if not find_spec("silero_vad"):
+        pytest.skip("needs silero-vad, from the `labels` extra")
     return [read_clip(path) for path in sorted((data / "ami" / "headsets").glob("*.flac"))]
 
 

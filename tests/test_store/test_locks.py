@@ -6,6 +6,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import filelock
 import pytest
 from commands import SMALL_FLAGS, run
 from media_files import noise_wav, write_text
@@ -14,6 +15,9 @@ from egocache.store import files
 
 fcntl = pytest.importorskip("fcntl")
 pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
+with_markers = pytest.mark.skipif(
+    tuple(map(int, filelock.__version__.split(".")[:2])) < (4, 1), reason="needs filelock 4.1, which egocache requires"
+)
 
 
 def break_flock(monkeypatch, code):
@@ -28,6 +32,17 @@ def run_extract():
     return run("egocache", "extract", "--manifest", manifest, "--out", "cache", "--streams", "audio", *SMALL_FLAGS)
 
 
+@with_markers
+def test_a_marker_keeps_a_second_writer_out(monkeypatch):
+    break_flock(monkeypatch, errno.ENOSYS)
+    second = files.lock(Path(), "a")
+    with files.lock(Path(), "a"):
+        assert not second.take()
+    assert second.take()
+    second.release()
+
+
+@with_markers
 @pytest.mark.parametrize("name", ["_index", "a"])
 def test_a_killed_job_s_marker_is_an_error_whose_cure_works(monkeypatch, name):
     monkeypatch.setattr(files, "MARKER_PATIENCE", 0.2)
