@@ -15,7 +15,7 @@ from egocache.store import files
 
 fcntl = pytest.importorskip("fcntl")
 pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
-with_markers = pytest.mark.skipif(
+from_the_floor_on = pytest.mark.skipif(
     tuple(map(int, filelock.__version__.split(".")[:2])) < (4, 1), reason="needs filelock 4.1, which egocache requires"
 )
 
@@ -32,7 +32,7 @@ def run_extract():
     return run("egocache", "extract", "--manifest", manifest, "--out", "cache", "--streams", "audio", *SMALL_FLAGS)
 
 
-@with_markers
+@from_the_floor_on
 def test_a_marker_keeps_a_second_writer_out(monkeypatch):
     break_flock(monkeypatch, errno.ENOSYS)
     second = files.lock(Path(), "a")
@@ -42,7 +42,7 @@ def test_a_marker_keeps_a_second_writer_out(monkeypatch):
     second.release()
 
 
-@with_markers
+@from_the_floor_on
 @pytest.mark.parametrize("name", ["_index", "a"])
 def test_a_killed_job_s_marker_is_an_error_whose_cure_works(monkeypatch, name):
     monkeypatch.setattr(files, "MARKER_PATIENCE", 0.2)
@@ -67,6 +67,7 @@ def test_a_lock_that_the_system_keeps_is_awaited_however_long(monkeypatch):
         assert not held.take()
 
 
+@from_the_floor_on
 def test_no_locks_at_all_is_an_error_with_the_cure(monkeypatch):
     break_flock(monkeypatch, errno.ENOLCK)
     assert "can't be locked; put the cache on a file system with working locks" in run_extract().err
