@@ -10,13 +10,15 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from egocache import plan
-from egocache.errors import EgocacheError
+from egocache.errors import EgocacheError, log
 from egocache.wording import counted
 
 SPLITS = ("train", "dev", "test")
 MAX_HOURS = 24
 MAX_CUTOFFS = MAX_HOURS * 3600 * plan.STEPS_PER_SECOND
 MAX_TRACKS = 256
+LENGTH_ROUNDING = 1  # seconds by which labels may outlast a stated length without a word
+MAX_CUT = 0.01  # the share of a stated length by which they may outlast it at all. One real AMI meeting needs 0.4%.
 UNKNOWN_PERSON = -1  # someone other than the wearer, and perhaps another someone each time
 BOX_FIELDS = np.dtype([("time_us", "i8"), ("person", "i4"), ("x1", "f4"), ("y1", "f4"), ("x2", "f4"), ("y2", "f4")])
 
@@ -213,6 +215,18 @@ def check_cutoffs(path: Path | str, duration: Fraction) -> None:
 def check_length(path: Path | str, duration: Fraction) -> None:
     if duration > MAX_HOURS * 3600:
         raise MediaError(f"{path}: lasts {float(duration) / 3600:.1f} h; the limit is {MAX_HOURS} h")
+
+
+def check_stated_length(where: object, length: Fraction, labels: object, last_us: int, cure: str | None) -> None:
+    """Hold a length that a file states against the end of its labels. Without a `cure`, any cut is allowed."""
+    last = last_us / plan.MICROSECONDS
+    cut = last - float(length)
+    if cut <= LENGTH_ROUNDING:
+        return
+    found = f"{where}: gives a length of {float(length):,.1f} s, but the labels in {labels} go on to {last:,.1f} s"
+    if cure and cut > MAX_CUT * length:
+        raise EgocacheError(f"{found}. {cure}")
+    log.warning(f"{found}, so the last {cut:,.1f} s are left out")
 
 
 def covered(spans: Iterable[tuple[int, int]]) -> int:

@@ -20,6 +20,7 @@ from egocache.recordings import (
     ami_series,
     anonymise,
     check_cutoffs,
+    check_stated_length,
 )
 from egocache.wording import explain_path
 
@@ -80,11 +81,14 @@ def _length(path: Path, name: str) -> Fraction:
 
 
 def _read_meeting(root: Path, name: str, split: str, sound: Path | None, channel: int | None) -> Recording:
-    length = _length(root / "uems" / split / f"{name}.uem", name)
+    uem = root / "uems" / split / f"{name}.uem"
+    length = _length(uem, name)
     rows = list(rttm_rows(path := root / "only_words" / "rttms" / split / f"{name}.rttm"))
     if (named := {meeting for meeting, _ in rows}) != {name}:
         found = f"holds the speech of {min(named - {name})}" if named else "holds no speech"
         raise EgocacheError(f"{path}: {found}, and should hold that of {name}; restore it with `git checkout`")
+    last_us = max(said.end_us for _, said in rows)
+    check_stated_length(uem, length, path, last_us, "Restore both files with `git checkout`")
     annotations = anonymise((said for _, said in rows), None, None, path)
     audio = (_sound(sound, length),) if sound else ()
     return Recording(name, split, ami_series(name), length, audio, (), channel, annotations)

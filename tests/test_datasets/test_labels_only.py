@@ -218,3 +218,35 @@ def test_options_for_a_model_are_refused(extra):
     write_ami()
     result = run("egocache", "extract", "--dataset", "ami", "--root", "ami", "--labels-only", *extra.split())
     assert result.status and "--labels-only" in result.err and extra.split()[0] in result.err
+
+
+def test_a_uem_that_ends_well_before_its_labels_is_refused():
+    write_text(write_ami() / "uems/test/TS3a.uem", "TS3a 1 0.000 30.000")
+    with pytest.raises(EgocacheError, match=r"TS3a\.uem: gives a length of 30\.0 s, but .*TS3a\.rttm go on to 3\d\.\d"):
+        labels(AMI)
+    assert not Path("labels").exists()
+
+
+def test_all_real_meetings_are_read_and_the_one_that_is_cut_is_named(data, caplog):
+    shutil.unpack_archive(data / "ami" / "diarization-setup.tar.gz", "ami", filter="data")
+    dataset = read_dataset(AMI, labels_only=True)
+    assert (len(dataset.recordings), dataset.faults) == (170, {})
+    assert re.findall(r"(\w+)\.uem: gives a length", caplog.text) == ["TS3007c"]
+    assert "the last 10.2 s are left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("length", "unit", "status", "said"),
+    [
+        (599.5, "", 0, None),
+        (597, "", 0, "the last 3.0 s are left out"),
+        (500, "", 1, "gives a length of 500.0 s, but the labels in talk.csv go on to 600.0 s"),
+        (500, "seconds", 0, "the last 100.0 s are left out"),
+    ],
+)
+def test_a_manifest_s_length_cuts_no_labels_in_silence(length, unit, status, said):
+    write_text("talk.csv", "speaker,start,end", "A,1,200", "B,210,400", "A,410,450", "B,460,600")
+    write_text("m.csv", "labels,length,label_unit", f"talk.csv,{length},{unit}")
+    result = run("egocache", "extract", "--manifest", "m.csv", "--labels-only")
+    assert result.status == status
+    assert said in result.err if said else "gives a length" not in result.err

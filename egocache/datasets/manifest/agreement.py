@@ -13,7 +13,7 @@ from egocache.datasets.text import Row, Table
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import frame_times
 from egocache.plan import MICROSECONDS
-from egocache.recordings import Box, Recording, Utterance, covered
+from egocache.recordings import Box, Recording, Utterance, check_stated_length, covered
 
 TIME_UNITS = {"seconds": "s", "milliseconds": "ms", "frames": "frames"}
 PICTURE_SIZE = re.compile(r"([1-9]\d{0,4}) *[x\N{MULTIPLICATION SIGN}] *([1-9]\d{0,4})")
@@ -24,6 +24,7 @@ MINUTES_RATIO = 70  # labels outlast a length that counts minutes at most so man
 FRACTION_REACH = 2  # a box in fractions can stick out of the picture
 FEW_ASTRAY, SMALLER_PICTURE = 0.05, 0.55
 DOMINANT = 0.9
+SHORT_LENGTH_CURE = "Correct the `length`. To use only the start of these labels, put `seconds` in `label_unit`"
 
 
 def place_speech(row: Row, files: Sequence[SpeechInFile], names: Sequence[str], media: Recording) -> list[Utterance]:
@@ -33,6 +34,9 @@ def place_speech(row: Row, files: Sequence[SpeechInFile], names: Sequence[str], 
         _note_other_recording(row, file.path, file.named, names)
         written = np.array([(said.start_us, said.end_us) for said in file.speech], float).reshape(-1, 2)
         spans = _place_times(row, "label_unit", file.path, written, media, file.has_unit).tolist()
+        if spans and not media.has_media:
+            cure = None if row.get("label_unit").casefold() in ("seconds", "s") else SHORT_LENGTH_CURE
+            check_stated_length(row.where, media.duration, file.path, max(end for _, end in spans), cure)
         speech += [Utterance(said.speaker, *span) for said, span in zip(file.speech, spans, strict=True)]
     if not speech:
         log.warning(f"{files[0].path}: marks no speech, so the recording counts as silent throughout")
@@ -84,7 +88,8 @@ def _place_times(
                 column, spans / MICROSECONDS, media, guess=not (has_unit or stated), excerpt=not none_fits
             )
             raise EgocacheError(f"{row.where}: {found}. {cause}")
-        if not stated or unit != "seconds":
+        is_judged_later = not media.has_media and starts.min() >= -OVERRUN_SECONDS  # by `check_stated_length`
+        if (not stated or unit != "seconds") and not is_judged_later:
             log.warning(f"{row.where}: {found}")
     return spans.round().astype(np.int64)
 
