@@ -13,6 +13,7 @@ from .extraction.job import RecordingLabels as RecordingLabels
 from .extraction.job import Summary as Summary
 from .extraction.job import extract as extract
 from .faces.tracker import FaceTracker as FaceTracker
+from .features.identity import made_by as made_by
 from .features.identity import settings_for as settings_for
 from .live.clock import LiveFeatures as LiveFeatures
 from .live.rows import Cutoff as Cutoff

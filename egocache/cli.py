@@ -190,7 +190,12 @@ def _show_summary(summaries: list["egocache.Summary"], dry_run: bool, as_json: b
     )
     disk = (f"{s.cache} needs {format_size(s.size)} of disk; {format_size(s.free_space)} is free" for s in summaries)
     done = (f"Extracted {each.extracted:,} cutoffs to {each.cache}" for each in summaries)
-    lines = [summary.overview, "", amounts, *disk, *summary.setups] if dry_run else [amounts, *done]
+    outdated = (
+        f"{planned.cache}: {name} would be extracted again, because {cause}"
+        for planned in summaries
+        for name, cause in planned.outdated.items()
+    )
+    lines = [summary.overview, "", amounts, *outdated, *disk, *summary.setups] if dry_run else [amounts, *done]
     if not summary.widths:
         lines[-1] = f"{'Without --dry-run, it writes' if dry_run else 'Wrote'} the labels to {summary.cache}"
     data = [{name: own for name, own in vars(s).items() if name != "labels"} | {"hours": s.hours} for s in summaries]
@@ -249,7 +254,7 @@ def merge(
     out: Annotated[str, Option(help="The folder or URL to write the new cache to.")],
     as_json: Json = False,
 ) -> None:
-    """Join the recordings and streams of caches whose shared streams have equal ids."""
+    """Join the recordings and streams of caches whose shared streams are the same."""
     _show_written(egocache.merge(caches, out), as_json)
 
 

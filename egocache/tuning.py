@@ -122,7 +122,7 @@ class Tunable:
         for name in names:
             if name not in found:
                 raise EgocacheError(dataset.faults.get(name) or f"{cache.path}: {name} is not among the given inputs")
-            require_same_media(cache, found[name], trust_times=True)
+            require_same_media(cache, found[name])
         self._recordings = {name: found[name] for name in names}
         saw = sorted({cache.recordings[name].media_id[: lora.SEEN_DIGITS] for name in names})
         self._history = {"weights": cache.streams["global"].settings["weights"], "saw": saw}

@@ -25,7 +25,7 @@ class Code:
     """A loaded function or class. `name` holds no folder, so it is safe to store and share."""
 
     name: str
-    sha256: str
+    sha256: str  # of its source text alone
     value: Any = field(compare=False, repr=False)
     origin: Any = field(compare=False, repr=False)  # what another process loads it from
 
@@ -58,7 +58,7 @@ def load_code(given: Any) -> Code:
     if not callable(value := getattr(module, name, None)):
         own = [key for key, each in vars(module).items() if getattr(each, "__module__", 0) == module.__name__]
         raise EgocacheError(f"{where}: has no function or class {name}; it defines {', '.join(own) or 'none'}")
-    return Code(f"{where}:{name}", hash_source(value, module, name), value, given)
+    return Code(f"{where}:{name}", hash_source(value, name), value, given)
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def running(code: Code | str) -> Iterator[None]:
 
 def _load_again(origin: Any, sha256: str) -> Code:
     if (code := load_code(origin)).sha256 != sha256:
-        raise EgocacheError(f"{code.name}: is other code in a new process; was it edited, or changed by your script?")
+        raise EgocacheError(f"{code.name}: was edited while the command ran; run the same command again")
     return code
 
 
@@ -117,4 +117,5 @@ def _from_object(value: Any) -> Code:
     if not isinstance(value, FunctionType | type):
         raise EgocacheError(f"{value!r:.80}: has no source of its own to hash; call it from a function, and give that")
     file = getattr(sys.modules.get(value.__module__), "__file__", None)
-    return Code(f"{Path(file).name if file else value.__module__}:{value.__name__}", hash_source(value), value, value)
+    name = f"{Path(file).name if file else value.__module__}:{value.__name__}"
+    return Code(name, hash_source(value, name), value, value)

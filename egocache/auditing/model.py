@@ -37,13 +37,13 @@ from egocache.store.format import Audit
 
 LAYER_LIMIT = 1e-3
 LAYER_PAST_BLOCKS = 3  # of sound before the checked cutoff, which is enough for MiniCPM-o's floor to follow it
+ENCODER_BATCH = 3  # windows or frames that an encoder takes together, and its reference takes alone
 Size = Picture | None  # of the frames
 
 
 def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Size]) -> Audit:
     """Stops on any disagreement, and on any exception but one from inside transformers."""
-    if isinstance(checkpoint, Function):  # it has no stock version
-        checkpoint.require_repeatable()
+    if isinstance(checkpoint, Function):  # it has no stock version, and is always checked for state when it is opened
         return "passed"
     untried, checks, failure = ops.device.type == "mps", list[Check](), None
     conditions = None if untried else audit_conditions(checkpoint, ops, settings, pictures)
@@ -89,7 +89,9 @@ def check_model(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Col
             model = _load_comparing(stock, checkpoint, exact, settings, size, checks)
         else:
             model = checkpoint.load(exact, settings.streams, size is not None)
-        outputs = _check_outputs(stock, model, settings, size, checkpoint.tokenize(settings.query))
+        # A backbone's layers are compared as they run, on one input. Its batches are left to the long audit.
+        batch = 1 if isinstance(checkpoint, Checkpoint) else ENCODER_BATCH
+        outputs = _check_outputs(stock, model, settings, size, checkpoint.tokenize(settings.query), batch)
         yield from (*checks, *outputs)
         if "global" in settings.streams and (prompt_check := release_of(settings).architecture.prompt_check):
             for each in {size, None} & set(sizes.values()):
@@ -144,7 +146,9 @@ def _load_comparing(
 
 
 @torch.inference_mode()
-def _check_outputs(stock: Reference, model: Model, settings: Settings, size: Size, query: Sequence[int]) -> list[Check]:
+def _check_outputs(
+    stock: Reference, model: Model, settings: Settings, size: Size, query: Sequence[int], batch: int
+) -> list[Check]:
     samples, frames = noise(plan.count_blocks(LAYER_CUTOFF), size)
     before = min(LAYER_PAST_BLOCKS, earshot_of(settings))
     past = Past(before * plan.BLOCK_STEPS, 3 * noise(before, None)[0])
@@ -167,8 +171,14 @@ def _check_outputs(stock: Reference, model: Model, settings: Settings, size: Siz
         compare("global", expected, model.think([window], tokens, settings.layers)[0])
         return checks
     if "audio" in settings.streams:
-        expected = stock.audio(samples[: plan.SAMPLE_RATE], past)
-        compare("audio", expected, model.summarise(hear([Sound(0, plan.STEPS_PER_SECOND)]))[0])
+        sounds = [Sound(step, step + plan.STEPS_PER_SECOND) for step in range(batch)]
+        windows = [samples[sound.start * plan.STEP_SAMPLES :][: plan.SAMPLE_RATE] for sound in sounds]
+        alone = [stock.audio(window, past) for window in windows]
+        for expected, got in zip(alone, model.summarise(hear(sounds)), strict=True):
+            compare("audio", expected, got)
     if {"visual", "people"} & set(settings.streams) and frames is not None:
-        compare("visual", stock.visual(frames[0]), model.see(frames, 0, [FramePair(0, 0)])[0])
+        alone = [stock.visual(frame) for frame in frames[:batch]]
+        together = model.see(frames, 0, [FramePair(slot, slot) for slot in range(batch)])
+        for expected, got in zip(alone, together, strict=True):
+            compare("visual", expected, got)
     return checks

@@ -114,7 +114,7 @@ CUSTOM_ENCODERS = {
     (field, name): Release(Architecture(name, f"egocache.backbones.{opener}", **own), EncoderSizes())
     for field, name, opener, own in (
         ("audio_encoder", FUNCTION, "function:Function", _HEARING),
-        ("audio_encoder", HUB, "hf:HubAudio", _HEARING),
+        ("audio_encoder", HUB, "hf_audio:HubAudio", _HEARING),
         ("visual_encoder", FUNCTION, "function:Function", _SEEING),
         ("visual_encoder", HUB, "hf:HubVisual", _SEEING),
     )

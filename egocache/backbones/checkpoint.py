@@ -165,7 +165,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         for name in (*TOKENIZER_FILES * bool(settings.query), *needed_shards(folder, release.sizes)):
             hub.fetch(release, name)
         for name in PROCESSOR_FILES:
-            with suppress(EgocacheError):
+            with suppress(hub.AbsentError):
                 hub.fetch(release, name, optional=True)
     checkpoint = FolderCheckpoint(Path(folder), type(release.sizes)) if folder else RandomCheckpoint(release.sizes)
     if settings.adapter is not None:

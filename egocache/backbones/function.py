@@ -1,29 +1,83 @@
-"""The user's own function as an encoder. It is handed one window or frame at a time, so it can't see the future."""
+"""The user's own function as an encoder. It is handed one window or frame at a time, so it can't see the future.
 
-from collections.abc import Collection, Sequence
-from typing import Any
+It could still remember earlier calls, and so carry one recording into another. Inputs are therefore given to it again.
+"""
+
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.backbones.custom import CustomEncoder, OutputError, noise_for
-from egocache.backbones.interface import NO_PAST, Past, Reference
+from egocache.backbones.custom import USUAL_PICTURE, CustomEncoder, OutputError
+from egocache.backbones.fixed_inputs import STRONG_NOISE, fixed_inputs
+from egocache.backbones.interface import NO_PAST, Model, Past, Picture, Reference
+from egocache.backbones.transformer.ops import Ops
+from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
 from egocache.settings import Settings
+from egocache.store.behaviour import condense, disagreement, results_disagreement
 from egocache.user_code import Code, load_code, running
 
-REPEATS_WITHIN = 1e-3  # of a result's length, which allows for a GPU's rounding
+RECENT_CALLS = 3  # on real media that are made again before rows are stored, besides the very first
+GLANCE = 97  # every so-manyth value is enough to tell a lively input from a blank one
+
+
+class _Call(NamedTuple):
+    given: np.ndarray
+    result: list[float]
 
 
 class Function(CustomEncoder):
     reference_name = "the code"
+    behaviour: Mapping[str, Any]
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._code = load_code(settings.audio_encoder or settings.visual_encoder)
         if isinstance(self._code.value, type):
             raise EgocacheError(f"{self._code.name}: is a class, and an encoder must be a function")
+        self._first_call: _Call | None = None
+        self._recent_calls: deque[_Call] = deque(maxlen=RECENT_CALLS)
+
+    def measure(self, pictures: Collection[Picture | None]) -> None:
+        """The fixed inputs come before any other call, so that they find the function as it was loaded."""
+        try:
+            self.behaviour = behaviour_of(self._code, None if self.hears else USUAL_PICTURE)
+        except Exception:
+            if self.hears or not any(pictures):
+                raise
+            # It may be written for the size of the user's own frames. If it fails on that too, the error is shown.
+            self.behaviour = behaviour_of(self._code, min(filter(None, pictures)))
+        super().measure(pictures)
+        self._require_same_behaviour(backwards=True)
+
+    def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
+        self._require_same_behaviour()  # a worker imports the function afresh, without what a script has changed
+        self._first_call = None
+        self._recent_calls.clear()
+        return super().load(ops, streams, video, query)
+
+    def require_unchanged(self) -> None:
+        """Some state shows only on real media, or after many calls."""
+        for call in filter(None, [self._first_call, *self._recent_calls]):
+            again = condense(_call(self._code, call.given))
+            self._refuse(results_disagreement({"real media": call.result}, {"real media": again}))
+        self._require_same_behaviour()
+
+    def _require_same_behaviour(self, backwards: bool = False) -> None:
+        now = behaviour_of(self._code, self.behaviour["picture"], backwards)
+        self._refuse(disagreement(self.behaviour, now))
+
+    def _refuse(self, cause: str | None) -> None:
+        if cause:
+            raise EgocacheError(
+                f"{self.name} gave two different results for the same input ({cause}), so one recording could leak "
+                "into another's features. It must use no randomness, such as dropout, and remember nothing between "
+                "calls. Nothing that it reads may change while it runs, or differ between processes"
+            )
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
         return {stream: {"code": self._code.sha256} for stream in streams}
@@ -31,23 +85,37 @@ class Function(CustomEncoder):
     def origin(self, settings: Settings) -> tuple[str | None, str | None]:
         return "a function", None
 
+    def call(self, given: np.ndarray) -> np.ndarray:
+        return _call(self._code, given)
+
     def _encode(self, inputs: Sequence[np.ndarray], device: torch.device) -> Sequence[np.ndarray]:
-        return [_call(self._code, each) for each in inputs]
+        results = [_call(self._code, given) for given in inputs]
+        liveliest = int(np.argmax([given.ravel()[::GLANCE].std() for given in inputs]))
+        call = _Call(inputs[liveliest].copy(), condense(results[liveliest]))
+        if self._first_call is None:
+            self._first_call = call
+        else:
+            self._recent_calls.append(call)
+        return results
 
     def _reference(self, device: torch.device) -> Reference:
         return _DirectCall(self._code)
 
-    def require_repeatable(self) -> None:
-        """Its short audit. Rows that depend on earlier calls would change with the batch, a resume or live use."""
-        picture = next(iter(self._shapes))
-        first, _, again = (_call(self._code, noise_for(picture, seed)) for seed in (0, 1, 0))
-        first, again = np.nan_to_num(first, posinf=0, neginf=0), np.nan_to_num(again, posinf=0, neginf=0)
-        if first.shape != again.shape or np.linalg.norm(first - again) > REPEATS_WITHIN * np.linalg.norm(first):
-            raise EgocacheError(
-                f"{self.name} gave two different results for the same input, so its features could not be made again. "
-                "It must use no randomness, such as dropout, and remember nothing between calls. "
-                "With --no-audit, the command goes on without this check"
-            )
+
+def behaviour_of(code: Code, picture: Sequence[int] | None, backwards: bool = False) -> dict[str, Any]:
+    """What a function returns for the fixed frames of that size, or else for the fixed sounds."""
+    inputs = list(fixed_inputs((picture[0], picture[1]) if picture else None).items())
+    results: dict[str, list[float]] = {}
+    for name, given in reversed(inputs) if backwards else inputs:
+        try:
+            with without_cudnn(), np.errstate(all="ignore"):
+                result = _call(code, given)
+        except Exception:
+            if name == STRONG_NOISE:
+                raise
+            result = np.zeros(0)  # a function may refuse what its media never holds, such as digital silence
+        results[name] = condense(result)
+    return {"picture": list(picture) if picture else None, "results": results}
 
 
 class _DirectCall(Reference):

@@ -1,8 +1,7 @@
-"""Any audio or image encoder of transformers, with its own preprocessing, on one window or frame at a time."""
+"""What all encoders of transformers share, and those for pictures. Each has its own preprocessing."""
 
 import inspect
 import itertools
-import math
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -21,11 +20,11 @@ from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights.pretrained import Pretrained
 from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
-from egocache.plan import SAMPLE_RATE
 from egocache.settings import Settings, release_of
 from egocache.user_cache import running_code
 
 AT_ONCE = 8  # windows or frames in a pass, which bounds the memory of a model whose size we don't know
+BATCH_LIMIT = 1e-3  # how far a result may lie from the one taken alone, as a share of its length
 MAX_EXTRA_TOKENS = 16  # class, distillation and register tokens, which come before the patches
 
 
@@ -53,6 +52,18 @@ class HubEncoder(CustomEncoder):
         # A commit stands for its weights, which must not be downloaded before the trial has judged the processor.
         model = self._files.source or self._files.digest
         return (code := running_code()) and [code, model, self._layer, self.hears]
+
+    def _require_independent(self, picture: Picture | None) -> None:
+        """A batch holds later windows too, so a result that depended on its batch would see the future."""
+        inputs = [noise_for(picture, 0), noise_for(picture, 1) // 4 if picture else noise_for(None, 1) / 20]
+        cpu = torch.device("cpu")
+        for given, result in zip(inputs, self._encode(inputs, cpu), strict=True):
+            (alone,) = self._encode([given], cpu)
+            if np.linalg.norm(result - alone) > BATCH_LIMIT * np.linalg.norm(alone):
+                raise EgocacheError(
+                    f"{self.name}: gives another result in a batch than alone, so it is random or mixes its inputs, "
+                    "and its features would not be causal"
+                )
 
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
         self._encoder.to(ops.device)
@@ -115,29 +126,6 @@ class HubEncoder(CustomEncoder):
     def _encode_alike(self, batch: list[np.ndarray], device: torch.device) -> Tensor: ...
 
 
-class HubAudio(HubEncoder):
-    """The mean of a layer's states over the window."""
-
-    towers = ("audio_model", "audio_tower", "audio_encoder")
-
-    def _encode_alike(self, batch: list[np.ndarray], device: torch.device) -> Tensor:
-        from scipy.signal import resample_poly  # only here, so that a finished cache doesn't wait for it
-
-        rate = self._processor.sampling_rate
-        windows = [resample_poly(each, rate, SAMPLE_RATE).astype(np.float32) for each in batch]
-        with self._files.blamed("prepare sound for it"):
-            inputs = self._processor(windows, sampling_rate=rate, return_tensors="pt")
-        states = self._states(inputs, device, self._layer)
-        states = states.flatten(2).mT if states.ndim == 4 else states
-        # Whisper's processor pads every window to 30 s, and only the first frames hold the sound.
-        if padded := getattr(self._processor, "n_samples", None):
-            states = states[:, : math.ceil(states.shape[1] * len(windows[0]) / padded)]
-        return states.mean(1)
-
-    def _reference(self, device: torch.device) -> Reference:
-        return stock_encoders.StockHubAudio(self._processor, self._encoder.to(device), self._layer)
-
-
 class HubVisual(HubEncoder):
     """A layer's states as a grid over the whole frame, without any class or register tokens."""
 
@@ -151,6 +139,7 @@ class HubVisual(HubEncoder):
         super()._try_on(pictures)
         for picture in self._sizes:
             self._require_in_order(picture)
+        self._require_independent(pictures[0])
 
     def _size(self, picture: Picture) -> Picture:
         if picture not in self._sizes:

@@ -71,6 +71,8 @@ class Weights(ABC):
     width: int  # of its vectors
     depth = 0  # how many hidden states it has
     reference_name = "stock"  # in the names of the audit's checks
+    behaviour: Mapping[str, Any] | None = None  # what a user's function returned for the fixed inputs
+    recipe: int | None = None  # in place of its architecture's, where only some of those models' values have changed
 
     def measure(self, pictures: Collection[Picture | None]) -> None:  # noqa: B027
         """Find the width, and the grid for each size of picture, where the model's row doesn't give them."""
@@ -78,6 +80,9 @@ class Weights(ABC):
     def grid(self, picture: Picture) -> tuple[int, int] | None:
         """The rows and columns of tokens that were measured. None where the model's row has a rule for them."""
         return None
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Refuse an encoder that no longer gives what it gave before. It is called before any rows are stored."""
 
     def origin(self, settings: Settings) -> tuple[str | None, str | None]:
         """The repository and revision that the weights came from, or None for a folder, and their licence."""

@@ -1,7 +1,8 @@
 """The local encoders' references. They share no preprocessing, windowing or pooling with `encoders`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,35 @@ class StockResnet(StockEncoder):
         return self._model(pixels["pixel_values"].to(self._model.device)).last_hidden_state[0].movedim(0, -1).cpu()
 
 
-class StockHubAudio(Reference):
-    """One window at a time, with no batch round it."""
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A processor may add dither, or choose a crop, with the global generators. They are restored afterwards."""
+    before = np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(before)
 
-    def __init__(self, processor: Any, model: Any, layer: int | None) -> None:
-        self._prepare, self._model, self._layer = processor, model, layer
+
+class StockHubAudio(Reference):
+    """One window at a time, with no batch round it. It is told which states hold sound, for a window's length."""
+
+    def __init__(
+        self,
+        processor: Any,
+        options: dict[str, Any],
+        model: Any,
+        layer: int | None,
+        states_with_sound: Callable[[int], Tensor | None],
+    ) -> None:
+        self._prepare = processor
+        self._options = options
+        self._model = model
+        self._layer = layer
+        self._states_with_sound = states_with_sound
 
     @torch.inference_mode()
     def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
@@ -75,9 +100,13 @@ class StockHubAudio(Reference):
 
         rate = self._prepare.sampling_rate
         sound = samples if rate == 16_000 else resample_poly(samples, rate, 16_000).astype(np.float32)
-        states = _alone(self._model, self._prepare(sound, sampling_rate=rate, return_tensors="pt"), self._layer)
+        with seeded(0):
+            inputs = self._prepare(sound, sampling_rate=rate, return_tensors="pt", **self._options)
+        states = _alone(self._model, inputs, self._layer)
         if states.ndim == 3:
-            return states.mean((1, 2))
+            states = states.flatten(1).T
+        if (kept := self._states_with_sound(len(samples))) is not None:
+            return states[kept].mean(0)
         share = len(sound) / (getattr(self._prepare, "n_samples", None) or len(sound))
         return states[torch.arange(len(states)) < share * len(states) - 1e-3].mean(0)
 

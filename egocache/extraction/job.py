@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from egocache import plan
 from egocache.backbones.names import PINNED, HubName, names_hub_model
@@ -27,12 +27,13 @@ from egocache.features.placement import place
 from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset, Speech
 from egocache.settings import ENCODER_FIELDS, NAMED, Execution, Settings, by_model, cache_suffix, model_of, release_of
-from egocache.store.destination import begun_streams, check_destination, streams_at
+from egocache.store.destination import begun_streams, check_destination, outdated_recordings, streams_at
 from egocache.store.format import CACHE_FILE, ArrayLayout
 from egocache.user_code import load_code, names_code
 from egocache.wording import counted
 
 if TYPE_CHECKING:
+    from egocache.backbones.function import Function
     from egocache.backbones.interface import Weights
 
 MAX_CACHES = 256
@@ -50,6 +51,7 @@ class RecordingLabels:
     speech: Sequence[Speech]
     has_boxes: bool  # or they are still to be detected
     boxes_by: str | None = None  # what detects its tracks, which are then not tied to speakers
+    files: Sequence[Path] = ()  # its sound and video files
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Summary:
     synthetic: bool = False  # the recordings come from `egocache sample`
     labels: Mapping[str, RecordingLabels] = field(default_factory=dict, repr=False)  # of each labelled recording
     passes: Mapping[str, int] = field(default_factory=dict)  # which pass over the media makes each stream, from 0
+    outdated: Mapping[str, str] = field(default_factory=dict)  # why a recording's stored features had to go, by id
 
     @property
     def hours(self) -> float:
@@ -265,9 +268,18 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
     for part in (part for part in parts if dataset.recordings and not widths[part.streams[0]]):
         custom |= dict.fromkeys(part.streams, _open(part, pictures))
     widths |= {name: encoder.width for name, encoder in custom.items()}
-    streams = {name: own for part in parts for name, own in stream_settings(part, dataset).items()}
+    streams: dict[str, dict[str, Any]] = {}
+    for part in parts:
+        encoder = custom.get(part.streams[0])
+        streams |= stream_settings(part, dataset, encoder.recipe if encoder else None)
     models = {name: model_of(part) for part in parts for name in part.streams}
     check_destination(root, dataset, streams)
+    outdated = outdated_recordings(root, dataset)
+    for part in parts:
+        if (encoder := custom.get(part.streams[0])) and encoder.behaviour:
+            from egocache.extraction.same_function import require_same_function
+
+            require_same_function(root, dataset, part, cast("Function", encoder), outdated)
 
     size, by_split = 0, dict[str, int]()
     for recording in dataset.recordings:
@@ -293,11 +305,14 @@ def _survey(read: Callable[[], Dataset], settings: Settings, root: Path) -> Summ
             marks.speech,
             marks.tracks > 0 or marks.awaits_tracks,
             marks.boxes_by,
+            tuple(dict.fromkeys(source.path for source in (*each.audio, *each.video))),
         )
         for each in dataset.recordings
         if (marks := each.annotations).speech is not None
     }
-    return Summary(root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic, labels)
+    return Summary(
+        root, *counts, size, free, 0, dataset.faults, widths, (), table, dataset.synthetic, labels, {}, outdated
+    )
 
 
 def _open(settings: Settings, pictures: Sequence[tuple[int, int] | None]) -> "Weights":

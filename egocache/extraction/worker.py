@@ -132,6 +132,8 @@ class Worker:
                         left -= cutoffs
                     for gap in gaps:
                         gap.writer.check_sources()
+                    for number in todo.sizes:
+                        self._job.models[number].checkpoint.require_unchanged()
                     self._write(self._store, todo, shard, before, batches)
             for gap in todo.gaps:
                 for shard in gap.pool_again:

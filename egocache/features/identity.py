@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from egocache.backbones import FUNCTION, HUB, RELEASES, Release
 from egocache.backbones.names import PINNED, HubName, names_hub_model
-from egocache.errors import EgocacheError
+from egocache.errors import EgocacheError, log
 from egocache.recordings import Dataset, Recording
 from egocache.settings import MODEL_FIELDS, EncoderChoice, Settings, model_of, name_of, release_of
 from egocache.store import format
+from egocache.store.behaviour import disagreement
+from egocache.store.destination import unrecorded_notice
 from egocache.store.format import LOCAL_WEIGHTS, STREAM_SETTINGS, ArrayLayout, Stream
 from egocache.user_code import Code, load_code, names_code
 
@@ -22,13 +24,13 @@ ENCODER_OF = {"audio": "audio_encoder", "visual": "visual_encoder", "people": "v
 Grid = tuple[int, int]  # rows and columns of tokens
 
 
-def stream_settings(settings: Settings, dataset: Dataset) -> dict[str, dict[str, Any]]:
+def stream_settings(settings: Settings, dataset: Dataset, recipe: int | None = None) -> dict[str, dict[str, Any]]:
     """Each stream's identity without its weights, which take time to fetch. `settings` name one model."""
     architecture = release_of(settings).architecture
     return {
         name: {
             "encoder": architecture.name,
-            "recipe": architecture.recipe,
+            "recipe": recipe or architecture.recipe,
             "dtype": settings.dtype,
             **{key: getattr(settings, key) for key in STREAM_SETTINGS[name]},
             **{key: getattr(dataset, key) for key in INPUT_SETTINGS[name]},
@@ -43,7 +45,7 @@ def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Weights"
     source, licence = checkpoint.origin(settings)
     identities = checkpoint.identities(settings.streams)
     streams = {}
-    for name, own in stream_settings(settings, dataset).items():
+    for name, own in stream_settings(settings, dataset, checkpoint.recipe).items():
         own |= identities[name]
         streams[name] = Stream(
             name,
@@ -54,6 +56,7 @@ def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Weights"
             "a seed" if checkpoint.random else source or LOCAL_WEIGHTS,
             checkpoint.random,
             None if checkpoint.random else licence,
+            checkpoint.behaviour,
         )
     return streams
 
@@ -62,8 +65,8 @@ def can_pool(streams: Mapping[str, Stream]) -> bool:
     """Whether `visual` holds the very tokens that `people` is pooled from."""
     if not {"visual", "people"} <= streams.keys():
         return False
-    visual, people = streams["visual"].settings, streams["people"].settings
-    return all(people[key] == value for key, value in visual.items() if key != "recipe")
+    differing = streams["visual"].differences(streams["people"]).keys()
+    return not differing & {*streams["visual"].settings, "behaviour", "unrecorded"} - {"recipe"}
 
 
 def is_custom(settings: Mapping[str, Any]) -> bool:
@@ -155,10 +158,12 @@ def _custom(stream: Stream, given: Any, weights: str | Path | None) -> Code | st
                 f"{made} the function {stream.backbone}. A cache or run never runs code by itself, so give "
                 f"{flag} FILE:NAME for your copy of that function"
             )
-        if given.sha256 != stream.settings.get("code"):
+        if stream.behaviour is None:
+            log.warning(unrecorded_notice(stream, given.name))
+        elif cause := _how_code_differs(stream, given):
             raise EgocacheError(
-                f"{flag} {given.name}: is not the code that made the {stream.name} stream. Give {stream.backbone} "
-                "as it was then, or extract a new cache with the code as it is now"
+                f"{flag} {given.name}: is not the code that made the {stream.name} stream, because {cause}. Give "
+                f"{stream.backbone} and the files that it reads as they were then, or extract a new cache and fit again"
             )
         return given
     layer = stream.settings.get("layer")
@@ -178,16 +183,36 @@ def _custom(stream: Stream, given: Any, weights: str | Path | None) -> Code | st
     raise EgocacheError(f"{made} {stream.backbone}, from {stream.source}, so give {flag} hf:FOLDER or hf:NAME for it")
 
 
+def made_by(stream: Stream, code: Code) -> bool:
+    """Whether a function has the source and the behaviour of the one that made a stream. This calls the function.
+
+    An earlier release's stream has no record of either, so only the function's name is compared.
+    """
+    if stream.behaviour is None:
+        return "code" in stream.settings and stream.backbone.rpartition(":")[2] == code.name.rpartition(":")[2]
+    return _how_code_differs(stream, code) is None
+
+
+def _how_code_differs(stream: Stream, code: Code) -> str | None:
+    assert stream.behaviour is not None
+    if code.sha256 != stream.settings.get("code"):
+        return "its source differs"
+    from egocache.backbones.function import behaviour_of  # it imports torch
+
+    return disagreement(stream.behaviour, behaviour_of(code, stream.behaviour["picture"]))
+
+
 def require_same(streams: Mapping[str, Stream], settings: Settings, checkpoint: "Weights", owner: object) -> None:
     """Refuse weights, or a release of egocache, that would give other values than these streams hold."""
     for name, identity in checkpoint.identities(settings.streams).items():
-        if streams[name].settings.get("recipe") != release_of(settings).architecture.recipe:
+        if streams[name].settings.get("recipe") != (checkpoint.recipe or release_of(settings).architecture.recipe):
             raise EgocacheError(
                 f"{owner}: its {name} stream was made by a release that computed it differently, so this one can't "
                 "make the same features again. Extract a new cache, and fit on that"
             )
         now, then = {"adapter": None, **identity}, dict(streams[name].settings)
-        if is_custom(then):  # a function may read a file, which its hash doesn't cover
+        now.pop("code", None)  # `settings_for` has tried the function
+        if is_custom(then):
             now["width"], then["width"] = checkpoint.width, streams[name].width
         if differing := [key for key, value in now.items() if then.get(key) != value]:
             raise EgocacheError(f"{owner}: its {name} stream was made with other {', '.join(differing)}")

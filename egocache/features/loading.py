@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from egocache.auditing.model import audit_before_use
+from egocache.backbones.function import Function
 from egocache.backbones.interface import Model, Picture, Weights
 from egocache.errors import EgocacheError
 from egocache.settings import Settings
@@ -28,7 +29,8 @@ def load_model(
     try:
         ops = checkpoint.choose_ops(device, getattr(torch, str(settings.dtype)), plain)
         outcome: Audit = "skipped"
-        for refresh in sorted({settings.refresh, *refreshes}) if audit or device.type == "mps" else ():
+        audited = audit or device.type == "mps" or isinstance(checkpoint, Function)
+        for refresh in sorted({settings.refresh, *refreshes}) if audited else ():
             found = audit_before_use(checkpoint, ops, replace(settings, refresh=refresh), pictures)
             outcome = outcome if outcome == "incomplete" else found
         return checkpoint.load(ops, settings.streams, any(pictures), settings.query), outcome

@@ -35,10 +35,10 @@ def find_origin(inputs: Inputs, cache: Cache) -> tuple[Inputs, Dataset]:
     return tried[0]
 
 
-def require_same_media(cache: Cache, recording: Recording, trust_times: bool = False) -> None:
-    """Refuse other media than the cache's. With `trust_times`, a file that looks unchanged isn't hashed again."""
+def require_same_media(cache: Cache, recording: Recording) -> None:
+    """Refuse other media than the cache's."""
     record = read_record(open_folder(cache.path), recording.id, cache.streams) or {}
-    now = describe_recording(recording, record.get("sources", []) if trust_times else [])
+    now = describe_recording(recording, record.get("sources", []))
     used = {key for stream in cache.streams.values() for key in stream.settings}
     fields = ["media_id", *["channel"] * ("channel" in used), *["boxes_id"] * ("boxes" in used)]
     if differing := differences(record, now, fields):

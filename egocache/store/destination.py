@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from egocache.errors import EgocacheError, log
-from egocache.recordings import Dataset
+from egocache.recordings import Dataset, MediaError, Recording
 from egocache.store import format
 from egocache.store.files import INDEX_LOCK, lock
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import Stream
-from egocache.store.metadata import Index, read_index
+from egocache.store.metadata import Index, Record, read_index, read_record, stale_streams
 from egocache.store.ownership import existing_index, found_at
-from egocache.store.sources import glance_at
+from egocache.store.sources import HASHING_THREADS, SourceFacts, describe_recording, inputs_id
 from egocache.wording import some_of
 
 
@@ -39,7 +40,7 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
         f"  {name}.{key}: {index.streams[name].settings.get(key)!r:.80} in the cache, {value!r:.80} now"
         for name in settings
         for key, value in settings[name].items()
-        if index.streams[name].settings.get(key) != value
+        if index.streams[name].settings.get(key) != value and key != "code"  # `require_same_code` judges that
     ]
     recipes = ((own["recipe"], index.streams[name].settings) for name, own in settings.items() if "recipe" in own)
     if any(stored.get("recipe") != now for now, stored in recipes):
@@ -47,16 +48,43 @@ def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mappi
             f"{root}: was made by a release that computed these features differently, so nothing can be added to it. "
             "It still opens and trains heads; to extract again, choose another folder for the cache"
         )
-    for name, own in settings.items():
-        if index.streams[name].settings.get("code") not in (None, own.get("code")) and "code" in own:
-            raise EgocacheError(
-                f"{root}: its {name} stream was made by {index.streams[name].backbone}, and this is other code. "
-                "Give the function as it was then, or choose another folder for the cache"
-            )
     if differences:
         heading = f"{root}: was made with other settings; match them or choose another folder for the cache"
         raise EgocacheError("\n".join([heading, *differences]))
     return index
+
+
+def require_same_code(root: Path, stored: Mapping[str, Stream], streams: Mapping[str, Stream]) -> None:
+    """Refuse a function that is not the one behind the cache's streams, even if only a file that it reads differs."""
+    for name, now in streams.items():
+        for then in stored.values() if now.behaviour else ():
+            differing = then.differences(now)
+            if then.name == name and "code" in differing:
+                problem = "this is other code"
+            elif "behaviour" in differing and same_sense(then.name, name):
+                problem = f"that {differing['behaviour']}"
+            else:
+                continue
+            raise other_code(root, then, problem)
+
+
+def same_sense(first: str, second: str) -> bool:
+    """Whether one function would make both streams."""
+    return first == second or {first, second} == {"visual", "people"}
+
+
+def other_code(root: Path, stream: Stream, problem: str) -> EgocacheError:
+    return EgocacheError(
+        f"{root}: its {stream.name} stream was made by {stream.backbone}, and {problem}. Give the function and the "
+        "files that it reads as they were then, or choose another folder for the cache with --out"
+    )
+
+
+def unrecorded_notice(stream: Stream, given: str) -> str:
+    return (
+        f"an earlier release made the {stream.name} stream with {stream.backbone}, and kept no record of what that "
+        f"function returned, so {given} is taken to be the same function"
+    )
 
 
 def streams_at(root: Path) -> Mapping[str, Stream]:
@@ -73,12 +101,17 @@ def begun_streams(root: Path, backbone: str, streams: Collection[str]) -> list[S
 
 
 def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) -> None:
+    # Hashing media may take long, so it comes before the lock.
+    inputs_ids = {
+        recording.id: inputs_id(recording, _stored_sources(root, recording)) for recording in dataset.recordings
+    }
     with lock(root, INDEX_LOCK):
         old = check_destination(root, dataset, {name: stream.settings for name, stream in streams.items()})
+        require_same_code(root, old.streams if old else {}, streams)
         for name in streams.keys() & (old.streams if old else ()):
             if old and (then := old.streams[name].width) != (now := streams[name].width):
                 raise EgocacheError(f"{root}: its {name} stream has a width of {then}, and would now have {now}")
-        inputs = dict.fromkeys(dataset.faults) | {each.id: glance_at(each)["inputs_id"] for each in dataset.recordings}
+        inputs = dict.fromkeys(dataset.faults) | inputs_ids
         streams, unknown = ({**streams, **old.streams}, old.unknown) if old else (streams, {})
         new = Index(dataset.name, dataset.synthetic, dataset.licence, streams, dict(sorted(inputs.items())), unknown)
         if old is None:
@@ -87,6 +120,39 @@ def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) ->
             log.warning(f"no longer in the input, so taken off the cache's list (the files stay): {some_of(left)}")
         if new != old:
             LocalFolder(root).write(format.CACHE_FILE, new.encode())
+
+
+def stored_record(root: Path, recording: Recording) -> Record | None:
+    """The recording's recording.json, if it has a sound one. Mending a damaged one is the writer's job."""
+    try:
+        return read_record(LocalFolder(root), recording.id, {})
+    except DamageError:
+        return None
+
+
+def _stored_sources(root: Path, recording: Recording) -> list[SourceFacts]:
+    record = stored_record(root, recording)
+    return record["sources"] if record else []
+
+
+def outdated_recordings(root: Path, dataset: Dataset) -> dict[str, str]:
+    """The cause, for each recording whose stored features no longer follow from the inputs."""
+
+    def cause_for(recording: Recording) -> str | None:
+        if not (record := stored_record(root, recording)):
+            return None
+        try:
+            now = describe_recording(recording, record["sources"])
+        except MediaError:
+            return None  # the extraction reports it as this recording's fault
+        if recording.annotations.awaits_tracks:
+            now["boxes_id"] = record["boxes_id"]
+        stale, cause = stale_streams(record, now)
+        return cause if stale & record["streams"].keys() else None
+
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        causes = zip(dataset.recordings, pool.map(cause_for, dataset.recordings), strict=True)
+        return {recording.id: cause for recording, cause in causes if cause}
 
 
 def _check_orphans(root: LocalFolder, index: Index) -> None:

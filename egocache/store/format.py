@@ -1,19 +1,21 @@
-"""Format versions 1 and 2. Everything here is a promise to stored caches: see docs/formats.md."""
+"""Format versions 1 to 3. Everything here is a promise to stored caches: see docs/formats.md."""
 
 import hashlib
 import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from egocache import plan
+from egocache.store.behaviour import Behaviour, disagreement
+from egocache.validation import refusing, typed
 
-FORMAT_VERSION = 2  # the latest. A file is written in the earliest that can hold it.
+FORMAT_VERSION = 3  # the latest. A file is written in the earliest that can hold it.
 STREAMS = ("global", "audio", "visual", "people")
 CACHE_FILE, RECORDING_FILE = "cache.json", "recording.json"
 FEATURES, SPEECH_FILE, BOXES_FILE = "features.zarr", "speech.parquet", "boxes.parquet"
@@ -52,7 +54,7 @@ Audit = Literal["passed", "skipped", "incomplete"]
 
 @dataclass(frozen=True)
 class Stream:
-    """One kind of feature. Equal ids mean that the values mean the same."""
+    """One kind of feature. Two streams hold values that mean the same if they have no `differences`."""
 
     name: str
     id: str
@@ -62,6 +64,39 @@ class Stream:
     source: str  # where the weights came from
     random_weights: bool
     licence: str | None  # of the weights
+    # What its function returned for the fixed inputs. None for a model, and in a cache from before format 3.
+    behaviour: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        with refusing(f"the {self.name} stream's record of what its function returned is damaged"):
+            typed(self.behaviour, Behaviour | None)
+
+    @property
+    def causality_checked(self) -> bool:
+        """False for a function's stream from before format 3, when a function could remember its earlier calls."""
+        return "code" not in self.settings or self.behaviour is not None
+
+    def differences(self, now: "Stream") -> dict[str, str]:
+        """A phrase for each way in which another stream differs from this one, by the setting's name.
+
+        Equal ids are not enough, since a function's values can change while its source stays the same.
+        """
+        found = {
+            key: f"{key} is {now.settings.get(key)!r:.80}, and was {self.settings.get(key)!r:.80}"
+            for key in {**self.settings, **now.settings}
+            if self.settings.get(key) != now.settings.get(key)
+        }
+        if self.behaviour and now.behaviour:
+            if "code" not in found and (cause := disagreement(self.behaviour, now.behaviour)):
+                found["behaviour"] = f"function has the same source but behaves differently: {cause}"
+        elif (self.behaviour or now.behaviour) and "code" in self.settings and "code" in now.settings:
+            found.pop("code", None)  # the two releases hashed different things
+            found["unrecorded"] = "function can't be shown to be the same, as an earlier release kept no record of it"
+        if self.width != now.width:
+            found["width"] = f"width is {now.width}, and was {self.width}"
+        if self.id != now.id and not found:
+            found["id"] = "id differs"
+        return found
 
     def adapter_saw(self, media_id: str) -> bool | None:
         """Whether an adapter behind it was trained on that recording. None where the adapter doesn't say."""
@@ -155,5 +190,7 @@ def encode_json(content: Mapping[str, Any]) -> bytes:
     """The two JSON files vouch for all the others, so each carries its own checksum."""
     unworn = content.get("speech_id") is not None and content.get("wearer") is None
     needs_2 = unworn or content.get("streams") == {} or any(name in content for name in MAKERS)
-    content = {"format_version": 2 if needs_2 else 1, **content}
+    # A reader that ignored `behaviour` would take two functions' streams for one, because their ids are equal.
+    needs_3 = any("behaviour" in stream for stream in content.get("streams", {}).values())
+    content = {"format_version": 3 if needs_3 else 2 if needs_2 else 1, **content}
     return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()

@@ -11,6 +11,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from egocache.errors import EgocacheError
 from egocache.recordings import MAX_CUTOFFS, SPLITS
 from egocache.store import format
+from egocache.store.behaviour import Behaviour
 from egocache.store.folders import DamageError, Folder
 from egocache.store.format import Stream
 from egocache.validation import Malformed, entry, parse_json, typed
@@ -109,7 +110,10 @@ class Index:
 
     def encode(self) -> bytes:
         streams = {name: asdict(self.streams[name]) for name in format.STREAMS if name in self.streams}
-        streams = {name: {k: v for k, v in own.items() if k != "name"} for name, own in streams.items()}
+        for fields in streams.values():
+            del fields["name"]
+            if fields["behaviour"] is None:
+                del fields["behaviour"]
         origin = {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence}
         listed = [{"id": name, "folder": format.folder_name(name), "inputs_id": id} for name, id in self.inputs.items()]
         return format.encode_json({"origin": origin, "streams": {**streams, **self.unknown}, "recordings": listed})
@@ -159,6 +163,8 @@ def read_index(root: Folder) -> Index:
         raise EgocacheError(f"{root}: is not a cache, since there is no {format.CACHE_FILE} there{found}")
     with well_formed(root / format.CACHE_FILE):
         listed = entry(content, "streams", dict[str, dict])
+        for fields in listed.values():
+            typed(fields.get("behaviour"), Behaviour | None)
         streams = {name: typed(fields | {"name": name}, Stream) for name, fields in listed.items()}
         if not all(map(NAME.fullmatch, streams)):
             raise Malformed(f"its streams are {list(streams)}")
@@ -279,6 +285,16 @@ def group_metadata(arrays: Mapping[str, Any]) -> Record:
 
 def differences(first: Record, second: Record, fields: Iterable[str] = DESCRIPTION) -> str:
     return ", ".join(DESCRIPTION[field] for field in fields if first.get(field) != second.get(field))
+
+
+def stale_streams(old: Record, new: Record) -> tuple[set[str], str]:
+    """The streams whose stored features don't follow from a recording's new inputs, and why."""
+    readers = {"media_id": format.STREAMS, "channel": ("global", "audio"), "boxes_id": ("people",)}
+    changed = [name for name in readers if old[name] != new[name]]
+    # A later release's stream may depend on any of them.
+    unknown = old["streams"].keys() - set(format.STREAMS)
+    stale = {stream for name in changed for stream in (*readers[name], *unknown)}
+    return stale, f"its {differences(old, new, changed)} changed"
 
 
 def listed_size(folder: Folder, record: Record, name: str) -> int:

@@ -15,7 +15,7 @@ from egocache.validation import Malformed, parse_json
 # Any of these marks a file as ours even when it is cut short or edited: the opening of our two JSON files, a key
 # that both have, the dimensions of `slots` in the Zarr metadata, and the attribute of a group with no arrays.
 SIGNATURE = re.compile(
-    rb'^\{\n "format_version": [12],\n "(origin|id)"|"inputs_id": ?"[0-9a-f]{32}"|"time",\s*"recent"'
+    rb'^\{\n "format_version": [123],\n "(origin|id)"|"inputs_id": ?"[0-9a-f]{32}"|"time",\s*"recent"'
     rb'|"egocache": "labels only"'
 )
 FIRST_FILES = format.metadata_file("slots"), format.GROUP_FILE  # `copy` begins with one, and writes the record last

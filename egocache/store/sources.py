@@ -1,6 +1,7 @@
 """What a recording was made from."""
 
 import hashlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from egocache import plan
 from egocache.recordings import MediaError, Recording
 from egocache.store import format
+from egocache.user_cache import once_for_file
 
 GLIMPSE_BYTES = 2**16
+HASHING_THREADS = 8
 SourceFacts = dict[str, Any]
 
 
@@ -31,10 +34,15 @@ def _glimpse(kind: str, path: Path) -> SourceFacts:
     return {"kind": kind, "name": path.name, **facts}
 
 
-def _hash_file(path: Path) -> str:
-    try:
+def hash_media(path: Path) -> str:
+    """The SHA-256 of a file. It is read again only if it is new to this user, or its change time has moved."""
+
+    def read_and_hash() -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+    try:
+        return once_for_file("media", path, "sha256", read_and_hash)
     except OSError as error:
         raise MediaError(f"{path}: {error.strerror}") from None
 
@@ -69,14 +77,22 @@ def glance_at(recording: Recording) -> dict[str, Any]:
 
 
 def describe_recording(recording: Recording, known_sources: list[SourceFacts]) -> dict[str, Any]:
-    """Everything in recording.json but the streams and files."""
+    """Everything in recording.json but the streams and files. `known_sources` are those that it lists now."""
     facts = glance_at(recording)
-    placed = list(zip(facts["sources"], (path for _, path in _files(recording)), strict=True))
-    hashes = {path: old["sha256"] for new, path in placed for old in known_sources if new.items() <= old.items()}
-    unknown = list({path for _, path in placed} - hashes.keys())
-    with ThreadPoolExecutor(8) as pool:
-        hashes |= zip(unknown, pool.map(_hash_file, unknown), strict=True)
-    sources = [source | {"sha256": hashes[path]} for source, path in placed]
+    paths = [path for _, path in _files(recording)]
+    distinct = list(dict.fromkeys(paths))
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        hashes = dict(zip(distinct, pool.map(hash_media, distinct), strict=True))
+    sources = []
+    for glimpse, path in zip(facts["sources"], paths, strict=True):
+        source = glimpse | {"sha256": hashes[path]}
+        alike = [known for known in known_sources if glimpse.items() <= known.items()]
+        if alike and source not in alike:
+            source["edited"] = True
+        sources.append(source)
+    if any("edited" in source for source in sources):
+        # An edit that no glance shows must change this too, or an interrupted update would pass for a finished one.
+        facts["inputs_id"] = format.digest([facts["inputs_id"], list(hashes.values())])[:32]
     media = [recording.cutoffs, recording.picture, [(source["kind"], source["sha256"]) for source in sources]]
     named = [] if sources else [recording.id]  # or any two of one length that lack media would pass for the same
     return facts | {
@@ -86,8 +102,22 @@ def describe_recording(recording: Recording, known_sources: list[SourceFacts]) -
     }
 
 
-def check_unchanged(recording: Recording, sources: list[SourceFacts]) -> None:
+def inputs_id(recording: Recording, known_sources: list[SourceFacts]) -> str | None:
+    """The id that the recording's writer will give it, or None if its media can't be read. New media isn't hashed."""
+    try:
+        return (describe_recording(recording, known_sources) if known_sources else glance_at(recording))["inputs_id"]
+    except MediaError:
+        return None
+
+
+def change_times(recording: Recording) -> dict[Path, int]:
+    return {path: path.stat().st_ctime_ns for _, path in _files(recording) if path.exists()}
+
+
+def check_unchanged(recording: Recording, sources: list[SourceFacts], before: Mapping[Path, int]) -> dict[Path, int]:
+    """Returns the files' `change_times`. A new link or new permissions move those too, so the hash decides."""
+    now = change_times(recording)
     for (_, path), source in zip(_files(recording), sources, strict=True):
-        stat = path.stat() if path.exists() else None
-        if stat is None or (stat.st_size, stat.st_mtime_ns) != (source["size"], source["mtime_ns"]):
+        if path not in now or (now[path] != before.get(path) and hash_media(path) != source["sha256"]):
             raise MediaError(f"{path}: changed while it was being extracted; run the same command again")
+    return now

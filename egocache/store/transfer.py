@@ -90,10 +90,12 @@ def _conflicts(first: SourceCache, second: SourceCache) -> list[str]:
     conflicts = []
     for name in sorted(first.index.streams.keys() & second.index.streams.keys()):
         ours, theirs = first.index.streams[name], second.index.streams[name]
-        if (ours.id, ours.width) != (theirs.id, theirs.width):
+        if ours.id != theirs.id:
             one, two = ours.settings, theirs.settings
             shown = (f"{k}: {one.get(k)!r} against {two.get(k)!r}" for k in {**one, **two} if one.get(k) != two.get(k))
             conflicts.append(f"the ids of {name} differ ({', '.join(shown)})")
+        else:
+            conflicts += [f"the {name} stream's {cause}" for cause in ours.differences(theirs).values()]
     for name in sorted(first.index.unknown.keys() & second.index.unknown.keys()):
         if first.index.unknown[name]["id"] != second.index.unknown[name]["id"]:
             conflicts.append(f"the ids of {name} differ")

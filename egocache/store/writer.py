@@ -24,7 +24,7 @@ from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import ArrayLayout, Stream
 from egocache.store.reader import CachedRecording, array_metadata
 from egocache.store.shards import FILL_VALUES, ShardedArray
-from egocache.store.sources import check_unchanged, describe_recording
+from egocache.store.sources import change_times, check_unchanged, describe_recording
 
 
 class RecordingWriter:
@@ -55,9 +55,14 @@ class RecordingWriter:
             self._committed, damage = None, error.problem
         self._suspect = (self._folder / format.SUSPECT_MARK).exists()
         old = self._committed or {"sources": [], "streams": {}, "files": {}}
+        self._change_times = change_times(recording)  # from before the media is hashed
         self._record = record = describe_recording(recording, old["sources"])
 
-        stale, cause = _stale_streams(self._committed, record, damage)
+        if self._committed:
+            stale, cause = metadata.stale_streams(self._committed, record)
+        else:
+            stale = set(format.STREAMS)
+            cause = damage or f"its {format.RECORDING_FILE} is missing"
         kept = {name: entry for name, entry in old["streams"].items() if name not in stale}
         # What this release doesn't know, or cache.json doesn't list, is passed on untouched.
         foreign = {name: entry for name, entry in kept.items() if name not in streams}
@@ -149,7 +154,7 @@ class RecordingWriter:
         ]
 
     def check_sources(self) -> None:
-        check_unchanged(self.recording, self._record["sources"])
+        self._change_times = check_unchanged(self.recording, self._record["sources"], self._change_times)
 
     def is_begun(self, stream: str) -> bool:
         return bool(self._record["streams"][stream]["provenance"])
@@ -242,18 +247,6 @@ def _zarr_metadata(array: str, layout: ArrayLayout) -> bytes:
         zarr_format=3,
     )
     return files["zarr.json"].to_bytes()
-
-
-def _stale_streams(old: metadata.Record | None, new: metadata.Record, damage: str | None) -> tuple[set[str], str]:
-    """The streams whose stored features can't be trusted any more, and why."""
-    if old is None:
-        return set(format.STREAMS), damage or f"its {format.RECORDING_FILE} is missing"
-    readers = {"media_id": format.STREAMS, "channel": ("global", "audio"), "boxes_id": ("people",)}
-    changed = [field for field in readers if old[field] != new[field]]
-    # A later release's stream may depend on any of them.
-    unknown = old["streams"].keys() - set(format.STREAMS)
-    stale = {stream for field in changed for stream in (*readers[field], *unknown)}
-    return stale, f"its {metadata.differences(old, new, changed)} changed"
 
 
 def _array_of(file: str) -> str | None:

@@ -15,6 +15,7 @@ from heads.batches.corpus import CachePaths
 from heads.batches.counterfactuals import arrays_for
 from heads.labels.castings import castings
 from heads.studies.recipe import DEFAULT_BACKBONE, Arm
+from heads.wording import log
 
 DETECT = "detect"
 
@@ -65,9 +66,9 @@ class StudyCache:
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
 
     def lacks_recordings(self, summary: egocache.Summary) -> bool:
-        """Whether the inputs have gained recordings since this finished cache was made."""
+        """Whether the inputs have gained recordings since this finished cache was made, or have outdated some."""
         held = egocache.open_cache(self.path).expected
-        return summary.recordings > len(held) or not summary.labels.keys() <= set(held)
+        return bool(summary.outdated) or summary.recordings > len(held) or not summary.labels.keys() <= set(held)
 
     def lacks_labels(self, summary: egocache.Summary | None) -> bool:
         """Whether its labels are absent or unfinished, or differ from those of the planned extraction."""
@@ -171,6 +172,8 @@ class CachePlanner:
         settings = egocache.Settings(**model, **own)
         suffix = egocache.cache_suffix(settings) + f"-boxes-{boxes}" * bool(boxes)
         path = self._folder / f"{self.name}-{_label(encoder or backbone)}{suffix}"
+        if names_code(encoder):
+            path = _folder_for(load_code(encoder), path)
         settings = replace(settings, dtype=None if encoder else keys.get("dtype") or _dtype_of(path))
         self.caches.setdefault(path, StudyCache(path, settings, boxes=boxes)).streams.add(stream)
         return path
@@ -190,8 +193,11 @@ class GivenCache:
             deciding = (*STREAM_SETTINGS[name], *["boxes"] * (name == "people"))
             asked = {key: value for key, value in arm.features.items() if key in deciding}
             models = (arm.features.get(key) for key in (f"{sense}_encoder", f"{sense}_backbone", "backbone"))
-            if model := next(filter(None, models), None):
-                asked |= {"code": load_code(model).sha256} if names_code(model) else {"model": model}
+            model = next(filter(None, models), None)
+            if names_code(model):
+                self._require_made_by(stream, load_code(model))
+            elif model:
+                asked["model"] = model
             for key, wanted in asked.items():
                 if (found := {**stream.settings, "model": stream.backbone}.get(key)) != wanted:
                     raise EgocacheError(
@@ -200,9 +206,30 @@ class GivenCache:
                     )
         return CachePaths(next(iter(self.caches)))
 
+    def _require_made_by(self, stream: egocache.Stream, code: egocache.Code) -> None:
+        if not egocache.made_by(stream, code):
+            raise EgocacheError(
+                f"asks for the code {code.name}, and the {stream.name} stream of {self._cache.path} was not made by "
+                "that function as it is now. With --features, leave such keys out of the recipe"
+            )
+        if stream.behaviour is None:
+            log.warning(f"{self._cache.path}: keeps no record of its function, which is taken to be {code.name}")
+
+
+def _folder_for(code: egocache.Code, first: Path) -> Path:
+    """A function that keeps its source but behaves differently, as after retraining, gets the next free number."""
+    path = first
+    number = 1
+    while (path / "cache.json").exists():
+        if all(egocache.made_by(stream, code) for stream in egocache.open_cache(path).streams.values()):
+            break
+        number += 1
+        path = first.with_name(f"{first.name}-{number}")
+    return path
+
 
 def _label(model: Any) -> str:
-    """A model's part of a folder's name. Changed code gets another folder, so its old features are never read."""
+    """A model's part of a folder's name. Edited source gets another folder, so its old features are never read."""
     if names_code(model):
         return f"{(code := load_code(model)).name.rpartition(':')[2]}-{code.sha256[:8]}"
     return "-".join([*re.findall(r"\w+", model)[-4:], short_hash(model)]) if ":" in model else model

@@ -139,6 +139,8 @@ def test_a_cache_stays_at_the_commit_that_it_began_at(models, manifest, monkeypa
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for commit, name in ((old, "hubert"), (new, "at24k")):
         shutil.copytree(models / name, repository / "snapshots" / commit)
+        (absent := repository / ".no_exist" / commit).mkdir(parents=True)  # the client's notes of a 404
+        (absent / "processor_config.json").touch()
     write_text(repository / "snapshots" / old / "README.md", "---", "license: mit", "---")
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(old)

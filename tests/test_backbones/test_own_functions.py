@@ -232,10 +232,11 @@ def test_a_shape_that_changed_behind_the_hash_is_refused(manifest):
 
     write_text("shape.txt", "2 2 3")
     cache = own(manifest, visual_encoder=sized)
-    for shape, message in (("2 1 3", "holds a grid of 2 x 2 for v"), ("2 2 4", "has a width of 3")):
+    for shape, message in (("2 1 3", "another number of values"), ("2 3 2", "other rows"), ("4 1 3", "other rows")):
         write_text("shape.txt", shape)
         with pytest.raises(EgocacheError, match=message):
             own(manifest, visual_encoder=sized)
+    write_text("shape.txt", "2 3 2")
     with pytest.raises(EgocacheError, match="was made with other width"):
         LiveFeatures(cache.streams, picture=(36, 64), visual_encoder=sized)
 

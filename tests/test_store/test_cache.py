@@ -116,8 +116,8 @@ def test_a_damaged_shard_is_never_returned_as_data(cache_copy, spoil, cause):
         (
             "cache.json",
             '"format_version": 1',
-            '"format_version": 3',
-            "is in format 3, and this egocache reads up to 2; upgrade",
+            '"format_version": 4',
+            "is in format 4, and this egocache reads up to 3; upgrade",
         ),
         ("cache.json", "{", "[", "is damaged"),
         (f"recordings/{FIRST}/recording.json", '"split": "test"', '"split": "train"', "was altered"),

@@ -56,7 +56,7 @@ def vouch_for(name):
         (("streams", "audio", "width"), 10**12, "a stream's width is 1000000000000, outside the limits"),
         (("streams", "global", "settings", "layers"), 10**9, "the number of layers"),
         (("streams", "global", "settings"), [], "was not written by egocache"),
-        (("format_version",), 3, "upgrade it"),
+        (("format_version",), 4, "upgrade it"),
     ],
 )
 def test_a_forged_index(path, value, cause):

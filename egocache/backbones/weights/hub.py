@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http import HTTPStatus
 from http.client import responses
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +17,7 @@ from egocache.backbones import Release
 from egocache.backbones.names import PINNED
 from egocache.errors import EgocacheError
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
-from egocache.user_cache import once_for_file
+from egocache.user_cache import once_for_file, recall, remember
 from egocache.wording import first_line
 
 if TYPE_CHECKING:
@@ -30,18 +31,28 @@ ADVICE = {
 }
 
 
+class AbsentError(EgocacheError):
+    """The hub said that a commit has no such file. A refusal or a lost connection says nothing of the kind."""
+
+
 def fetch(release: Release, name: str, optional: bool = False) -> Path:
     """A commit never changes, so the hub is not asked for a file that its client has, or an optional one it lacked."""
     from huggingface_hub import try_to_load_from_cache
 
     repository, revision = str(release.repository), release.revision
-    if PINNED.fullmatch(source := f"{repository}@{revision}"):
-        with suppress(OSError, ValueError):  # the download then says what is wrong
-            if isinstance(known := try_to_load_from_cache(repository, name, revision=revision), str):
-                return Path(known)
-            if known is not None and optional:
-                raise EgocacheError(f"{source}: has no {name}")
-    return download(repository, revision, name, "--weights DIR")
+    if not PINNED.fullmatch(source := f"{repository}@{revision}"):
+        return download(repository, revision, name, "--weights DIR")
+    with suppress(OSError, ValueError):  # the download then says what is wrong
+        if isinstance(known := try_to_load_from_cache(repository, name, revision=revision), str):
+            return Path(known)
+        if optional and (known is not None or recall("absent", [source, name])):
+            raise AbsentError(f"{source}: has no {name}")
+    try:
+        return download(repository, revision, name, "--weights DIR")
+    except AbsentError:
+        # The client keeps no such note from a mirror, and without one the model could not be used offline.
+        remember("absent", [source, name], True)
+        raise
 
 
 def download(repository: str, revision: str | None, name: str, option: str) -> Path:
@@ -52,7 +63,8 @@ def download(repository: str, revision: str | None, name: str, option: str) -> P
         return Path(hf_hub_download(repository, name, revision=revision))
     # The hub client's errors share no base class, and its HTTP library changes between versions.
     except Exception as error:
-        raise EgocacheError(
+        kind = AbsentError if _status(error) == HTTPStatus.NOT_FOUND else EgocacheError
+        raise kind(
             f"{repository}: can't download {name}: {_cause(error)}\nWith a copy on disk, give {option}"
         ) from None
 
@@ -62,15 +74,21 @@ def resolve_revision(release: Release) -> str:
     return fetch(release, "config.json").parent.name
 
 
-def _cause(error: BaseException) -> str:
+def _status(error: BaseException) -> int | None:
     """The hub's client wraps a refusal in advice to check the connection, so its status is looked for underneath."""
     underneath: BaseException | None = error
     while underneath is not None:
-        if (status := getattr(getattr(underneath, "response", None), "status_code", 0)) >= 400:
-            advice = next((text for statuses, text in ADVICE.items() if status in statuses), "")
-            return f"the server answered {status} {responses.get(status, '')}. {advice}".rstrip()
+        if (status := getattr(getattr(underneath, "response", None), "status_code", 0)) >= HTTPStatus.BAD_REQUEST:
+            return status
         underneath = underneath.__cause__
-    return first_line(error)
+    return None
+
+
+def _cause(error: BaseException) -> str:
+    if (status := _status(error)) is None:
+        return first_line(error)
+    advice = next((text for statuses, text in ADVICE.items() if status in statuses), "")
+    return f"the server answered {status} {responses.get(status, '')}. {advice}".rstrip()
 
 
 def read_header(path: Path) -> dict[str, tuple[int, ...]]:

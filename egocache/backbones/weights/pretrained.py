@@ -77,7 +77,8 @@ class Pretrained:
         return hub.fetch(self.release, name, optional) if self.on_the_hub else self.folder / name
 
     def _optional(self, name: str) -> Path | None:
-        with suppress(EgocacheError):
+        """None only if the file is known not to exist. If the hub won't say, the features could be wrong."""
+        with suppress(hub.AbsentError):
             path = self._file(name, optional=True)
             return path if path.is_file() else None
         return None
@@ -89,18 +90,21 @@ class Pretrained:
     @property
     def licence(self) -> str | None:
         """As the head of its model card states it."""
-        text = card.read_text("utf-8", "replace") if (card := self._optional(CARD)) else ""
+        text = ""
+        with suppress(EgocacheError):  # the card decides no feature, so the licence may stay unknown
+            if card := self._optional(CARD):
+                text = card.read_text("utf-8", "replace")
         found = re.search(r"^license: *['\"]?([\w.+-]{1,100})", text.partition("\n---")[0], re.MULTILINE | re.ASCII)
         return found[1] if found else None
 
     def _shards(self) -> list[Path]:
         advice = "egocache reads only safetensors, because loading a pickle such as pytorch_model.bin can run code"
         try:
-            whole = self._file(TENSORS)
+            whole = self._file(TENSORS, optional=True)
             cause = f"{self.folder}: has no {TENSORS}"
             if whole.is_file():
                 return [whole]
-        except EgocacheError as error:
+        except hub.AbsentError as error:
             cause = first_line(error)
         if not (index := self._optional(INDEX)):
             raise EgocacheError(f"{cause}\n{advice}. If you trust one, load it and call `save_pretrained`")
