@@ -17,6 +17,7 @@ SPLITS = ("train", "dev", "test")
 MAX_HOURS = 24
 MAX_CUTOFFS = MAX_HOURS * 3600 * plan.STEPS_PER_SECOND
 MAX_TRACKS = 256
+TRACK_REST_US = 10 * plan.MICROSECONDS  # a detected track's number is free once it has had no box for longer
 LENGTH_ROUNDING = 1  # seconds by which labels may outlast a stated length without a word
 MAX_CUT = 0.01  # the share of a stated length by which they may outlast it at all. One real AMI meeting needs 0.4%.
 UNKNOWN_PERSON = -1  # someone other than the wearer, and perhaps another someone each time
@@ -291,6 +292,33 @@ def anonymise(
     )
     worn_by = None if wearer is None else number(wearer)
     return Annotations(speech, worn_by, table, tracks, tuple(sorted(numbers, key=number)))
+
+
+def number_tracks(boxes: Iterable[Box], where: object) -> Annotations:
+    """Number detected tracks. A cache has a column for each number, so a new track takes one that has rested.
+
+    A reader tells the two tracks apart by that rest. No box changes the number of an earlier one.
+    """
+    last_boxes: list[Box] = []  # by number
+    numbers: dict[str, int] = {}
+
+    def free_number(time_us: int) -> int:
+        oldest = min(range(len(last_boxes)), key=lambda number: last_boxes[number].time_us, default=None)
+        if oldest is None or time_us - last_boxes[oldest].time_us <= TRACK_REST_US:
+            return len(last_boxes)
+        del numbers[last_boxes[oldest].person]
+        return oldest
+
+    def numbered(box: Box) -> Box:
+        if box.person not in numbers:
+            numbers[box.person] = free_number(box.time_us)
+        number = numbers[box.person]
+        if number == len(last_boxes):
+            last_boxes.append(box)
+        last_boxes[number] = box
+        return box._replace(person=str(number + 1))
+
+    return anonymise(None, None, map(numbered, sorted(boxes, key=lambda box: box.time_us)), where)
 
 
 def with_tracks(speakers: Annotations, tracks: Annotations, made_by: str) -> Annotations:

@@ -18,7 +18,7 @@ from egocache.media.packets import Decoder, TimedFrame, read_packets
 from egocache.media.prefetch import Background
 from egocache.recordings import Box, Recording, VideoSource
 
-MADE_BY = "YuNet 2023mar with egocache's face tracker 1"  # raise the number if the boxes or ids change
+MADE_BY = "YuNet 2023mar with egocache's face tracker 2"  # raise the number if the boxes or ids change
 FRAMES_AHEAD = 8
 
 

@@ -22,7 +22,7 @@ Boxes = dict[int, tuple[float, float, float, float]]
 
 
 class FaceTracker:
-    """Finds the faces in a recording's frames as they come, and gives each an id that follows it.
+    """Finds the faces in a recording's frames as they come, and gives each an id that follows it and no other.
 
     `model` is a copy of YuNet's file. Without it, the file is downloaded from the Hugging Face hub.
     """

@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-MAX_IDS = 16  # `person` has a column for each id in every slot
+from egocache import plan
+from egocache.recordings import TRACK_REST_US
+
+MAX_FOLLOWED = 16  # tracks at one time; `person` has a column for each in every slot
 MEMORY = 5.0  # seconds for which a face that is out of sight keeps its id
-REST = 10.0  # seconds after which an id that has not been seen is given to a new face
-MIN_REST = 1.0  # when the ids have run out; it leaves an empty slot between two people
+CROWDED_MEMORY = 1.0  # the same, when a new face needs its place
+# A cache's reader takes a long gap between slots for a new person. Live use must agree, so no track has such a gap.
+MAX_UNSHOWN = TRACK_REST_US / plan.MICROSECONDS - 1
 SURE = 0.75  # the score that starts a track; a less sure face can only continue one
 COAST = 0.7  # seconds for which a hidden face is taken to move on
 SPREAD = 2.0  # seconds for which the doubt about its place grows
@@ -22,6 +26,7 @@ OTHER_SHIFT_COST = 0.25  # of trusting the faces over the picture's likeliest sh
 @dataclass
 class Track:
     seen: float
+    shown: float  # when it began, or was last seen at a time whose box a slot uses
     centre: np.ndarray  # where it was last seen, moved along with the camera since
     size: float
     colours: np.ndarray
@@ -43,20 +48,28 @@ class Track:
         self.velocity = (self.velocity + (face.centre - self.centre) / (face.seen - self.seen)) / 2
         self.colours = _unit(3 * self.colours + face.colours)
         self.seen, self.centre, self.size = face.seen, face.centre, face.size
+        _, is_fresh = plan.slot_of_box(round(face.seen * plan.MICROSECONDS))
+        if is_fresh:
+            self.shown = face.seen
+
+    def has_ended(self, time: float) -> bool:
+        return time - self.seen > MEMORY or time - self.shown > MAX_UNSHOWN
 
 
 class Tracks:
-    """One recording's tracks, by id. Ids count from 1."""
+    """The tracks that are being followed, by id. Ids count from 1, and none is given twice."""
 
     def __init__(self) -> None:
         self._tracks: dict[int, Track] = {}
+        self._last_id = 0
 
     def update(
         self, time: float, picture: np.ndarray, corners: np.ndarray, scores: np.ndarray, shifts: np.ndarray
     ) -> dict[int, int]:
         """The index of each id's face. `shifts` are guesses at the camera's move since the last update, best first."""
         faces = [_face(time, picture, box) for box in corners]
-        ids = [id for id, track in self._tracks.items() if time - track.seen <= MEMORY]
+        self._tracks = {id: track for id, track in self._tracks.items() if not track.has_ended(time)}
+        ids = list(self._tracks)
         costs = np.array([[self._tracks[id].cost(face, shifts) for face in faces] for id in ids])
         gains = (1 - costs.reshape(len(ids), len(faces), len(shifts))).clip(0).transpose(2, 0, 1)
         pairings = [linear_sum_assignment(gain, maximize=True) for gain in gains]
@@ -67,19 +80,21 @@ class Tracks:
         found = {ids[row]: int(index) for row, index in zip(*pairings[best], strict=True) if gains[best, row, index]}
         for id, index in found.items():
             self._tracks[id].follow(faces[index])
-        # In a crowd the ids run out, and the nearest people matter most.
+        # In a crowd not everyone is followed, and the nearest people matter most.
         for index in sorted(set(range(len(faces))) - set(found.values()), key=lambda index: -faces[index].size):
-            if scores[index] >= SURE and (free := self._free_id(time)) is not None:
-                self._tracks[free], found[free] = faces[index], index
+            if scores[index] >= SURE and self._make_room(time):
+                self._last_id += 1
+                self._tracks[self._last_id] = faces[index]
+                found[self._last_id] = index
         return dict(sorted(found.items()))
 
-    def _free_id(self, time: float) -> int | None:
-        """The longest-unused id if it has rested or there is no other, and otherwise a new one."""
-        oldest = min(self._tracks, key=lambda id: self._tracks[id].seen, default=0)
-        unseen = time - self._tracks[oldest].seen if oldest else 0
-        if unseen <= REST and len(self._tracks) < MAX_IDS:
-            return len(self._tracks) + 1
-        return oldest if unseen > MIN_REST else None
+    def _make_room(self, time: float) -> bool:
+        """Whether one more face can be followed. In a crowd, the track that is longest out of sight ends for it."""
+        if len(self._tracks) == MAX_FOLLOWED:
+            oldest = min(self._tracks, key=lambda id: self._tracks[id].seen)
+            if time - self._tracks[oldest].seen > CROWDED_MEMORY:
+                del self._tracks[oldest]
+        return len(self._tracks) < MAX_FOLLOWED
 
 
 def _face(time: float, picture: np.ndarray, box: np.ndarray) -> Track:
@@ -90,7 +105,8 @@ def _face(time: float, picture: np.ndarray, box: np.ndarray) -> Track:
         for axis in (0, 1)
     )
     patch = picture[rows[:, None], columns].reshape(PATCH, 3, PATCH, 3, 3).mean((1, 3)).ravel()
-    return Track(time, (box[:2] + box[2:]) / 2, float(np.sqrt((box[2:] - box[:2]).prod())), _unit(patch - patch.mean()))
+    size = float(np.sqrt((box[2:] - box[:2]).prod()))
+    return Track(time, time, (box[:2] + box[2:]) / 2, size, _unit(patch - patch.mean()))
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

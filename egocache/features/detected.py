@@ -14,7 +14,7 @@ from egocache import user_cache
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError, log
 from egocache.progress import progress_bar
-from egocache.recordings import BOX_FIELDS, Annotations, Box, Dataset, MediaError, Recording, anonymise, with_tracks
+from egocache.recordings import BOX_FIELDS, Annotations, Box, Dataset, MediaError, Recording, number_tracks, with_tracks
 from egocache.settings import DETECT, Execution
 from egocache.store import metadata
 from egocache.store.folders import DamageError, open_folder
@@ -90,7 +90,7 @@ def detect_tracks(dataset: Dataset, inputs: Inputs, execution: Execution) -> Dat
 
 
 def _tracked(recording: Recording, tracks: Annotations, tracker: str) -> Recording:
-    """Tracks are called 1, 2 and so on, as the tracker calls them. A cache keeps only their order."""
+    """Tracks are called 1, 2 and so on, by their numbers in the cache."""
     numbered = replace(tracks, names=tuple(map(str, range(1, tracks.tracks + 1))))
     return replace(recording, annotations=with_tracks(recording.annotations, numbered, tracker))
 
@@ -119,12 +119,14 @@ def _recalled(recording: Recording, tracker: str) -> Annotations | None:
 
 
 def _as_tracks(rows: Sequence[Sequence], recording: Recording) -> Annotations:
-    return anonymise(None, None, map(Box._make, rows), recording.video[0].path)
+    return number_tracks(map(Box._make, rows), recording.video[0].path)
 
 
 def _detected(recording: Recording, tracker: str, model: str | Path | None, bar: tqdm) -> Annotations:
-    from egocache.faces.offline import find_boxes
+    from egocache.faces.offline import MADE_BY, find_boxes
 
+    if tracker != MADE_BY + MARK:
+        raise MediaError(f"{recording.video[0].path}: the cache lacks its tracks by {tracker}; extract a new cache")
     key, rows = _key(recording, tracker), find_boxes(recording, model, bar)
     if _key(recording, tracker) != key:
         raise MediaError(f"{recording.video[0].path}: changed while its faces were found; run the same command again")

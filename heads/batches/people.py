@@ -4,18 +4,20 @@ A sighting is one person's box in one slot. A lane is a position on the people a
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from egocache import CachedRecording, mean_over_people, mean_under_box
+from egocache.constants import SLOTS_PER_SECOND
 from heads.batches.corpus import JoinedRecording
 from heads.batches.vectors import SLOTS_AT_ONCE, Vectors, lookup, numbered
 from heads.labels import targets
 from heads.labels.timelines import SIGHTING, box_coverage, read_sightings
 
 MAX_LANES = 8
+REST_SLOTS = 10 * SLOTS_PER_SECOND  # a cache may give a detected track's number to another after 10 s without a box
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,16 @@ def people_in(source: CachedRecording | None, cutoffs: int) -> People:
     valid = source.read("person_valid")
     boxes = boxes[boxes["person"] < valid.shape[1]]
     return People.sorted(boxes[valid[boxes["slot"], boxes["person"]]], source.read("slots"))
+
+
+def with_reuse_undone(people: People) -> People:
+    """For detected tracks: a number that returns after a rest is taken for a new person, who gets a new track."""
+    order = np.lexsort((people.boxes["slot"], people.track))
+    begins = np.diff(people.track[order], prepend=-1) != 0
+    rested = np.diff(people.boxes["slot"][order], prepend=0) >= REST_SLOTS
+    track = np.empty_like(people.track)
+    track[order] = (begins | rested).cumsum() - 1
+    return replace(people, track=track)
 
 
 def in_lanes(seen: np.ndarray, track: np.ndarray) -> np.ndarray:

@@ -9,7 +9,16 @@ from egocache.constants import SLOTS_PER_SECOND, STEPS_PER_SECOND
 from heads.batches import vectors
 from heads.batches.corpus import JoinedRecording
 from heads.batches.counterfactuals import Counterfactual, changed
-from heads.batches.people import MAX_LANES, People, Speakers, in_lanes, people_in, person_vectors, pooled_again
+from heads.batches.people import (
+    MAX_LANES,
+    People,
+    Speakers,
+    in_lanes,
+    people_in,
+    person_vectors,
+    pooled_again,
+    with_reuse_undone,
+)
 from heads.batches.vectors import ByRow, Shapes, Vectors, lookup, steps_in
 from heads.fusions import split_added, vector_arrays
 from heads.settings import Settings
@@ -41,8 +50,11 @@ class RecordingView:
         return np.full_like(rows, -1) if kind == "remove" else rows - steps_in(amount) * (kind == "shift")
 
     def people(self, array: str = "person") -> People:
-        people = people_in(self.recording.sources.get(array), self.recording.cutoffs)
-        return changed(people, self.counterfactual, self.recording.id) if self.counterfactual else people
+        source = self.recording.sources.get(array)
+        people = people_in(source, self.recording.cutoffs)
+        if self.counterfactual:
+            people = changed(people, self.counterfactual, self.recording.id)
+        return with_reuse_undone(people) if source is not None and source.boxes_by else people
 
     def cutoff_vectors(self) -> dict[str, Vectors]:
         """The arrays that give the fusion one vector for each cutoff."""

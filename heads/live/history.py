@@ -18,9 +18,10 @@ from heads.settings import Settings
 
 
 class RecentCutoffs:
-    """The rows of one set of streams. `shape`, `read` and `sightings` are those of `CachedRecording`."""
+    """The rows of one set of streams. `boxes_by`, `shape`, `read` and `sightings` are those of `CachedRecording`."""
 
-    def __init__(self, settings: Settings, shapes: Shapes, is_added: bool) -> None:
+    def __init__(self, settings: Settings, shapes: Shapes, is_added: bool, boxes_by: str | None = None) -> None:
+        self.boxes_by = boxes_by
         self._shapes, self._averages_frames = shapes, settings.row.averages_frames or is_added
         seconds = (settings.history or 0) * settings.row.lookback + settings.audio_delay
         self._needed = steps_in(seconds) + 2 * BLOCK_STEPS

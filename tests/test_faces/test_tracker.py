@@ -8,7 +8,7 @@ from face_scenes import Scene, follow, path, score
 from media_files import grey
 
 from egocache import EgocacheError
-from egocache.faces.tracks import MAX_IDS, Tracks
+from egocache.faces.tracks import MAX_FOLLOWED, Tracks
 
 
 def looks(tracker, times):
@@ -112,22 +112,22 @@ def show(tracks, time, places, sizes=20, score=0.9):
     return tracks.update(time, grey(0), corners, np.full(len(places), score), np.zeros((1, 2)))
 
 
-@pytest.mark.parametrize(("seconds_each", "most_ids", "rest"), [(3, 5, 10), (0.6, MAX_IDS, 9)])
-def test_an_hour_of_short_tracks_reuses_few_ids_and_rests_them(seconds_each, most_ids, rest):
-    tracks, last = Tracks(), {}
-    for time in np.arange(0, 3600, min(seconds_each, 1)):
+@pytest.mark.parametrize("seconds_each", [3, 0.6, 0.2])
+def test_each_stranger_gets_an_id_of_their_own_and_few_are_remembered(seconds_each):
+    tracks, holders = Tracks(), {}
+    for time in np.arange(0, 120, min(seconds_each, 1)):
         stranger = (time + 0.01) // seconds_each
         (id,) = show(tracks, time, [stranger])
-        who, when = last.get(id, (stranger, time))
-        assert who == stranger or time - when > rest
-        last[id] = stranger, time
-    assert set(last) == set(range(1, most_ids + 1))
+        assert holders.setdefault(id, stranger) == stranger
+        assert len(tracks._tracks) <= MAX_FOLLOWED
+    assert len(holders) == round(120 / seconds_each)
 
 
-def test_in_a_crowd_the_largest_faces_get_the_ids_and_none_changes_hands_at_once():
+def test_in_a_crowd_the_largest_faces_are_followed_and_none_is_dropped_at_once():
     tracks, sizes = Tracks(), np.arange(20, 40)
-    assert sorted(show(tracks, 0, range(20), sizes).values()) == list(range(20 - MAX_IDS, 20))
-    assert [len(show(tracks, time, range(50, 70), sizes)) for time in (1, 1.2)] == [0, MAX_IDS]
+    assert sorted(show(tracks, 0, range(20), sizes).values()) == list(range(20 - MAX_FOLLOWED, 20))
+    assert show(tracks, 1, range(50, 70), sizes) == {}
+    assert list(show(tracks, 1.2, range(50, 70), sizes)) == list(range(MAX_FOLLOWED + 1, 2 * MAX_FOLLOWED + 1))
 
 
 def test_an_unsure_face_continues_a_track_and_starts_none():

@@ -42,6 +42,7 @@ from egocache.recordings import (
     align,
     anonymise,
     check_cutoffs,
+    number_tracks,
     with_tracks,
 )
 from egocache.settings import DETECT
@@ -214,8 +215,8 @@ def read_recording(
     where = sighted.path if sighted else folder
     annotations = anonymise(speech, wearer or None, None if boxes_by else boxes, where)
     _note_twins(row, annotations.names)
-    if sighted and boxes_by:
-        annotations = with_tracks(annotations, anonymise(None, None, boxes, where), boxes_by)
+    if boxes is not None and boxes_by:
+        annotations = with_tracks(annotations, number_tracks(boxes, where), boxes_by)
     return replace(media, annotations=replace(annotations, labels_by=labels_by if said else None))
 
 
