@@ -4,6 +4,7 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from egocache.media.probe import MAX_DAMAGE, demux, naming_errors, open_media, s
 from egocache.recordings import MediaError, VideoSource
 
 REORDER_PACKETS = 32
+CHANGING_HEADERS = ("h264", "hevc")  # their keyframes need not repeat the headers that they use
 MAX_EMPTY_BYTES = 8  # a packet this small can mean "no change", and rightly give no frame
 
 TimedFrame = tuple[Fraction, av.VideoFrame]  # with its time in the recording
@@ -30,7 +32,9 @@ class TimedPacket(NamedTuple):
 
 def decode_wanted(source: VideoSource, since: Fraction, threads: int, engine: HWAccel | None) -> Iterator[TimedFrame]:
     first = first_needed(source, since)
-    return Decoder(source, threads, engine, midway=first > 0).decode(read_packets(source, first), since)
+    decoder = Decoder(source, threads, engine, midway=first > 0)
+    decoder.read_headers_before(first)
+    return decoder.decode(read_packets(source, first), since)
 
 
 def first_needed(source: VideoSource, since: Fraction) -> int:
@@ -66,6 +70,18 @@ class Decoder:
                 # Only the first packet names the encoder, whose known bugs FFmpeg then allows for.
                 self._codec.decode(next(media.demux(stream)))
                 self._codec.flush_buffers()
+
+    def read_headers_before(self, first: int) -> None:
+        """A keyframe may bring new headers, which hold from then on. Take in those of the packets that are skipped."""
+        if not first or self._codec.name not in CHANGING_HEADERS:
+            return
+        self._codec.skip_frame = "ALL"
+        with open_media(self._source.path) as media:
+            for packet in itertools.islice(demux(media, self._source.index), first):
+                if packet.is_keyframe:
+                    with suppress(av.InvalidDataError):  # damage before the start is no fault of what follows
+                        self._codec.decode(packet)
+        self._codec.flush_buffers()
 
     def decode(self, packets: Iterable[TimedPacket], since: Fraction) -> Iterator[TimedFrame]:
         """Frames may be missing before `since`, and not after it."""

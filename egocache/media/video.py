@@ -121,6 +121,8 @@ class _FrameReader:
             engine = self.decoders.engine() if self.on_gpu else None
             threads = 1 if engine else self._threads(1) if endless else threads
             decoder = Decoder(source, threads, engine, midway=piece.first > 0)
+        if piece.opening is None:
+            decoder.read_headers_before(piece.first)
         frames, shrink = decode_piece(piece, decoder, source, self.since), _shrinker(source, self.sizes, self.on_gpu)
         if piece.opening is not None:
             key = next(frames)

@@ -156,6 +156,13 @@ def test_a_piece_that_lacks_the_new_headers_is_found_at_its_seam(work, monkeypat
     assert got == slots(path, False)
 
 
+@pytest.mark.parametrize("split", [False, True])
+def test_a_start_after_the_headers_changed_gives_the_same_frames(split):
+    """A resumed extraction starts like this."""
+    path = with_changing_headers()
+    assert slots(path, split, first=29) == slots(path, False)[29:]
+
+
 def test_the_first_piece_is_right_when_its_thread_starts_last():
     """No seam comes before it, so nothing would show that its decoder had met a later part's headers."""
     source = probe_video(with_changing_headers())
