@@ -46,13 +46,14 @@ def prepare(
         Path | None, option(FACES, "YuNet's ONNX file, in place of a download. It implies --faces.")
     ] = None,
     group_by: Annotated[
-        str,
+        str | None,
         option(
             SPLIT,
-            "What stays in one split: each recording, each subfolder, or names with the same first word.",
-            choices=("recording", "folder", "prefix"),
+            "What stays in one split: what looks like one session, each recording, each subfolder, or names with the "
+            "same first word. The default is session, or what you chose last time.",
+            choices=("session", "recording", "folder", "prefix"),
         ),
-    ] = "recording",
+    ] = None,
     dev: Annotated[float, option(SPLIT, "The share of the groups to put in dev.")] = 0.1,
     test: Annotated[float, option(SPLIT, "The share of the groups to put in test.")] = 0.2,
     seed: Annotated[int, option(SPLIT, "The seed of the draw. Recordings that have a split keep it.")] = 0,

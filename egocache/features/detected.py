@@ -20,11 +20,11 @@ from egocache.store import metadata
 from egocache.store.folders import DamageError, open_folder
 from egocache.store.format import CACHE_FILE
 from egocache.store.reader import CachedRecording, open_cache
-from egocache.store.sources import describe_recording, glance_at
+from egocache.store.sources import describe_recording, glance_at, hash_media
 from egocache.wording import counted, some_of
 
 MARK = f" (--boxes {DETECT})"  # tells these tracks from a box file of the same tracker, which a user may have edited
-MEMORY = "faces"
+MEMORY = "tracks"
 
 
 def detected_by(recordings: Iterable[CachedRecording]) -> str | None:
@@ -114,8 +114,15 @@ def _key(recording: Recording, tracker: str) -> list[object]:
 
 
 def _recalled(recording: Recording, tracker: str) -> Annotations | None:
-    rows = user_cache.recall(MEMORY, _key(recording, tracker))
-    return None if rows is None else _as_tracks(rows, recording)
+    """The videos are hashed only once a glance has found something, so that a first dry run stays quick."""
+    found = user_cache.recall(MEMORY, _key(recording, tracker))
+    if found is None or found["videos"] != _hashes(recording):
+        return None
+    return _as_tracks(found["boxes"], recording)
+
+
+def _hashes(recording: Recording) -> list[str]:
+    return [hash_media(source.path) for source in recording.video]
 
 
 def _as_tracks(rows: Sequence[Sequence], recording: Recording) -> Annotations:
@@ -127,8 +134,10 @@ def _detected(recording: Recording, tracker: str, model: str | Path | None, bar:
 
     if tracker != MADE_BY + MARK:
         raise MediaError(f"{recording.video[0].path}: the cache lacks its tracks by {tracker}; extract a new cache")
-    key, rows = _key(recording, tracker), find_boxes(recording, model, bar)
-    if _key(recording, tracker) != key:
+    key = _key(recording, tracker)
+    hashes = _hashes(recording)
+    rows = find_boxes(recording, model, bar)
+    if _hashes(recording) != hashes:
         raise MediaError(f"{recording.video[0].path}: changed while its faces were found; run the same command again")
-    user_cache.remember(MEMORY, key, rows)
+    user_cache.remember(MEMORY, key, {"videos": hashes, "boxes": rows})
     return _as_tracks(rows, recording)

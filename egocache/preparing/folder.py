@@ -11,8 +11,9 @@ import msgspec
 
 from egocache.datasets.manifest.reader import FILE_OR_LENGTH, MEDIA, REQUIRED
 from egocache.datasets.text import Row, csv_records, find_header, read_table, read_text
-from egocache.errors import EgocacheError, log
+from egocache.errors import EgocacheError
 from egocache.store.files import PARTIAL, write_atomically
+from egocache.store.sources import hash_media
 from egocache.validation import read_json, refusing, typed
 
 MANIFEST, NOTE = "manifest.csv", ".prepared.json"
@@ -26,6 +27,10 @@ class MadeFile(msgspec.Struct):
     by: str
     media: list[str]  # what it was made from
     fingerprint: str
+    # An earlier release noted none of these.
+    media_hashes: list[str] | None = None
+    sha256: str | None = None  # of the file as it was written, which tells whether the user has edited it
+    track: int | None = None  # of the sound, for a file that was made from it
 
 
 class Note(msgspec.Struct):
@@ -33,6 +38,8 @@ class Note(msgspec.Struct):
     filled: dict[str, list[str]] = {}  # by id: the columns that its row has had, so an empty one was cleared by hand
     made: dict[str, MadeFile] = {}  # by path
     microphones: bool = False  # once sound files were paired as microphones, they stay so
+    group_by: str | None = None  # the grouping that was last chosen
+    drawn: dict[str, tuple[str, str]] = {}  # by id: the group and the split that its row was given
 
 
 class StudyFolder:
@@ -44,7 +51,7 @@ class StudyFolder:
         elif os.path.lexists(self.manifest):
             raise EgocacheError(f"{self.manifest}: was not written by `egocache prepare`, so choose another --out")
         if not self.manifest.exists():
-            self.note.filled = {}
+            self.note = msgspec.structs.replace(self.note, filled={}, group_by=None, drawn={})
 
     def save_note(self) -> None:
         write_atomically(self.root / NOTE, msgspec.json.encode(self.note), self.root)
@@ -54,7 +61,7 @@ class StudyFolder:
         names = (Path(os.path.relpath(located(path), self.root.resolve())).as_posix() for path in paths)
         return "|".join("./" * (name[0] in FORMULA + "~") + name for name in names)
 
-    def make(self, name: str, by: str, media: Sequence[Path], write: Callable[[Path], None]) -> str:
+    def make(self, name: str, by: str, media: Sequence[Path], track: int | None, write: Callable[[Path], None]) -> str:
         """Write a file, unless an earlier run did. Returns what made it."""
         path, scratch = self.root / name, self.root / f"{PARTIAL}-file"
         if os.path.lexists(path):
@@ -62,10 +69,12 @@ class StudyFolder:
                 raise EgocacheError(f"{path}: was not written by `egocache prepare`; move it, or name it in a row")
             return earlier.by
         media = list(dict.fromkeys(media))
-        made = MadeFile(by, [self.cell([each]) for each in media], _fingerprint(media))
+        hashes = list(map(hash_media, media))
+        made = MadeFile(by, [self.cell([source]) for source in media], _fingerprint(media), hashes, track=track)
         try:
             scratch.unlink(missing_ok=True)
             write(scratch)
+            made.sha256 = _sha256(scratch)
             self.note.made[name] = made
             self.save_note()
             path.parent.mkdir(exist_ok=True)
@@ -74,17 +83,39 @@ class StudyFolder:
             scratch.unlink(missing_ok=True)
         return by
 
-    def check_made(self, name: str, *origins: Sequence[Path]) -> None:
-        """Check that a file was made from one of these lists of media, which its recording has now."""
-        made, lists = self.note.made[name], [list(dict.fromkeys(each)) for each in origins]
-        if made.fingerprint in map(_fingerprint, lists):
+    def drop_if_outdated(self, name: str, origins: Sequence[Sequence[Path]], track: int | None) -> None:
+        """Delete a file that we made, unless it was made from one of these lists of media, as they are now.
+
+        A file that may hold the user's work, or that can't be made again, is left alone and is a fault.
+        """
+        path = self.root / name
+        made = self.note.made.get(name)
+        if made is None or not path.is_file():
             return
-        if made.media not in ([self.cell([path]) for path in each] for each in lists):
-            raise EgocacheError(
-                f"{self.root / name}: was made from {', '.join(made.media)}, and its recording now has other files. "
-                "Delete it to have it made again. To keep it, rename it and put the new name in the manifest"
-            )
-        log.warning(f"{self.root / name}: is kept, but its media has changed. Delete it to have it made again")
+        made.track = made.track or track
+        if made.track == track and any(self._is_from(made, list(dict.fromkeys(media))) for media in origins):
+            return
+        gone = [cell for cell in made.media if not (self.root / cell).exists()]
+        if made.sha256 is None:
+            reason = "you may have edited it"
+        elif made.sha256 != _sha256(path):
+            reason = "you have edited it"
+        elif gone:
+            reason = f"{gone[0]} is gone"
+        else:
+            path.unlink()
+            return
+        raise EgocacheError(
+            f"{path}: was made from {', '.join(made.media)}, and its recording's media has changed since. It is left "
+            f"alone because {reason}. Delete it to have it made again. To keep it, rename it and put the new name in "
+            "the manifest"
+        )
+
+    def _is_from(self, made: MadeFile, media: Sequence[Path]) -> bool:
+        hashes = list(map(hash_media, media))
+        if made.media_hashes is None and made.fingerprint == _fingerprint(media):
+            made.media_hashes = hashes  # so that any later change is seen
+        return made.media_hashes == hashes
 
     def rows(self) -> list[Row]:
         if not self.manifest.exists():
@@ -128,8 +159,13 @@ def located(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _fingerprint(paths: Sequence[Path]) -> str:
-    """Of the sizes and a piece from the middle, which is quick, and survives copying."""
+    """Of the sizes and a piece from the middle, which is all that an earlier release's note has."""
     found = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

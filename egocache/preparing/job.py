@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,20 +13,15 @@ from egocache.errors import EgocacheError, each_notice_once, log
 from egocache.faces.tracker import FaceTracker
 from egocache.preparing.folder import FORMULA, MADE, StudyFolder, located
 from egocache.preparing.microphones import Labeller
-from egocache.preparing.pairing import SEPARATORS, Paired, Pairing
+from egocache.preparing.pairing import Paired, Pairing
 from egocache.preparing.rows import Choices, RowMaker, as_text, read_row
+from egocache.preparing.sessions import GROUPINGS, find_groups
 from egocache.preparing.splits import draw_splits
 from egocache.progress import progress_bar
 from egocache.store.files import Lock
 from egocache.wording import explain_path, some_of
 
 LABELS = ("channels", "files")
-# A recording's group, from its name and its folders under the source. Without one, it is a group of its own.
-GROUPS: dict[str, Callable[[str, tuple[str, ...]], str]] = {
-    "recording": lambda name, folders: "",
-    "folder": lambda name, folders: "".join(folders[:1]),
-    "prefix": lambda name, folders: SEPARATORS.split(name)[0],
-}
 MAX_ID_BYTES = 180  # it must also fit in a file's name
 
 
@@ -51,7 +46,7 @@ def prepare(
     wearer: str | int | None = None,
     faces: bool = False,
     face_model: str | Path | None = None,
-    group_by: str = "recording",
+    group_by: str | None = None,
     dev: float = 0.1,
     test: float = 0.2,
     seed: int = 0,
@@ -60,8 +55,9 @@ def prepare(
     """Write `out`/manifest.csv for the recordings under `source`, which is only read.
 
     `labels` is "channels" or "files", to make speech labels from a close microphone for each person. `labels_by` names
-    the program that made the label files in `source`. `faces` finds and tracks faces. `dev` and `test` are shares of
-    the groups. Calling it again keeps every edit, and adds what is new. A bad recording is listed in `faults`.
+    the program that made the label files in `source`. `faces` finds and tracks faces. `group_by` says what stays in
+    one split: by default "session", or what an earlier call chose. `dev` and `test` are shares of the groups.
+    Calling it again keeps every edit, and adds what is new. A bad recording is listed in `faults`.
     """
     source, out = Path(source).expanduser(), Path(out).expanduser()
     worn_by, maker = as_person("" if wearer is None else str(wearer)), as_printable(labels_by or "")
@@ -81,15 +77,15 @@ def prepare(
 
 
 class Job:
-    def __init__(self, source: Path, study: StudyFolder, choices: Choices, pairing: Pairing, group_by: str) -> None:
+    def __init__(
+        self, source: Path, study: StudyFolder, choices: Choices, pairing: Pairing, group_by: str | None
+    ) -> None:
         self._source, self._study, self._choices = source, study, choices
         self.result = Prepared(study.manifest, left_out={str(path): why for path, why in pairing.left_out.items()})
         self._rows = {recording_id(row, study.root): row for row in study.rows()}
         self._paired = self._name(pairing.recordings)
-        self._groups = {
-            id: as_text(GROUPS[group_by](each.name, each.folder.relative_to(source).parts) or id)
-            for id, each in self._paired.items()
-        }
+        self._group_by = group_by or study.note.group_by or "session"
+        self._groups = {id: as_text(group) for id, group in find_groups(self._paired, source, self._group_by).items()}
         self._listed: dict[str, str] = {}  # the id in the manifest, which the user may change, by our own
         self._filled: dict[str, dict[str, str]] = {}  # the cells after this run, by our id
         study.note.microphones |= choices.labels == "files"
@@ -177,8 +173,12 @@ class Job:
                 before = self._rows[self._listed[id]]
                 untouched = (column for column in cells if row.get(column) == before.get(column) != cells[column])
                 changed.append((row, {column: cells[column] for column in untouched}))
-        self._split(rows, added, dev, test, seed)
-        study.write(changed, list(added.values()))
+        regrouped = self._regrouped(rows)
+        drawn = self._split({} if regrouped else rows, regrouped | added, dev, test, seed)
+        changed += [(rows[self._listed[id]], drawn[id]) for id in regrouped]
+        study.write(changed, [cells | drawn[id] for id, cells in added.items()])
+        study.note.group_by = self._group_by
+        study.note.drawn |= {id: (cells["group"], cells["split"]) for id, cells in drawn.items()}
         for id, cells in self._filled.items():
             study.note.filled[id] = sorted({*study.note.filled.get(id, ()), *cells})
         study.save_note()
@@ -189,28 +189,58 @@ class Job:
         self._note_wearers()
         self._note_leaks()
 
+    def _regrouped(self, rows: dict[str, Row]) -> dict[str, dict[str, str]]:
+        """The rows to draw again, by our id: all of them if --group-by has changed, unless the split was edited."""
+        note = self._study.note
+        if note.group_by in (None, self._group_by):
+            return {}
+        ids = {name: id for id, name in self._listed.items()}
+        if all(note.drawn.get(ids.get(name, "")) == (row.get("group"), row.get("split")) for name, row in rows.items()):
+            return {ids[name]: row.cells for name, row in rows.items()}
+        log.warning(
+            f"{self._study.manifest}: keeps its splits, since you have edited it or an earlier release drew them. "
+            f"--group-by {self._group_by} applies only to new recordings; delete the manifest to draw again"
+        )
+        return {}
+
     def _split(
-        self, rows: dict[str, Row], added: dict[str, dict[str, str]], dev: float, test: float, seed: int
-    ) -> None:
+        self, rows: dict[str, Row], new: dict[str, dict[str, str]], dev: float, test: float, seed: int
+    ) -> dict[str, dict[str, str]]:
+        """The `group` and `split` cells of each recording in `new`. Those in `rows` keep theirs."""
         groups = {name: as_printable(row.get("group")) or name for name, row in rows.items()}
         splits = {groups[name]: row.get("split").casefold() or "train" for name, row in rows.items()}
         # A new recording follows the others of its group, even if the user has renamed that group.
         renamed = {self._groups[id]: groups[name] for id, name in self._listed.items() if name in groups}
-        for id, cells in added.items():
-            cells["group"] = renamed.get(self._groups[id], self._groups[id])
+        new_groups = {id: renamed.get(self._groups[id], self._groups[id]) for id in new}
         labelled = {groups[name] for name, row in rows.items() if row.get("labels")}
-        labelled |= {cells["group"] for cells in added.values() if "labels" in cells}
+        labelled |= {new_groups[id] for id, cells in new.items() if cells.get("labels")}
         # Only labelled groups can be scored, so they are shared out first.
         splits |= draw_splits(labelled, splits, dev, test, seed)
-        splits |= draw_splits({*splits, *(cells["group"] for cells in added.values())}, splits, dev, test, seed)
-        for cells in added.values():
-            cells["split"] = splits[cells["group"]]
-        empty = [name for name, share in (("dev", dev), ("test", test)) if share and name not in splits.values()]
-        if added and empty:
-            log.warning(f"there are too few groups to put one in {' or '.join(empty)}")
+        splits |= draw_splits({*splits, *new_groups.values()}, splits, dev, test, seed)
+        if new:
+            empty = [name for name, share in (("dev", dev), ("test", test)) if share and name not in splits.values()]
+            self._note_groups(new, empty)
+        return {id: {"group": group, "split": splits[group]} for id, group in new_groups.items()}
+
+    def _note_groups(self, new: Iterable[str], empty: list[str]) -> None:
+        """Say what was kept together on a guess, and which splits stay empty."""
+        members: dict[str, list[str]] = defaultdict(list)
+        for id, group in self._groups.items():
+            members[group].append(id)
+        largest = max((members[self._groups[id]] for id in new), key=len)
+        notices = [f"there are too few groups to put one in {' or '.join(empty)}"] if empty else []
+        if len(largest) > 1 and self._group_by == "session":
+            notices.append(
+                f"recordings that look like one session stay in one split, such as {some_of(largest, 3)}. If they are "
+                "separate conversations of other people, give --group-by recording, folder or prefix"
+            )
+        elif empty and len(largest) > 1:
+            notices.append("--group-by chooses other groups, but identical files always stay together")
+        if notices:
+            log.warning("; ".join(notices))
 
     def _note_leaks(self) -> None:
-        """A row keeps its split, so an edit or a later --group-by can leave one conversation on both sides."""
+        """A row keeps its split, so an edit or a new recording can leave one conversation on both sides."""
         splits: dict[str, set[str]] = defaultdict(set)
         groups = {self._listed.get(id, id): group for id, group in self._groups.items()}
         for name, cells in self.result.recordings.items():
@@ -235,7 +265,7 @@ class Job:
 
 
 def _check(
-    source: Path, out: Path, labels: str | None, group_by: str, dev: float, test: float, texts: dict[str, str]
+    source: Path, out: Path, labels: str | None, group_by: str | None, dev: float, test: float, texts: dict[str, str]
 ) -> None:
     if not source.is_dir():
         raise EgocacheError(f"{source}: is not a folder of recordings. {explain_path(source)}")
@@ -246,8 +276,8 @@ def _check(
             raise EgocacheError(f"--out {out}: would write in {source}, which is only read; choose a folder outside it")
     if labels not in (None, *LABELS):
         raise EgocacheError(f"--labels {labels}: choose from {', '.join(LABELS)}. Label files are paired without it")
-    if group_by not in GROUPS:
-        raise EgocacheError(f"--group-by {group_by}: choose from {', '.join(GROUPS)}")
+    if group_by not in (None, *GROUPINGS):
+        raise EgocacheError(f"--group-by {group_by}: choose from {', '.join(GROUPINGS)}")
     if not (dev >= 0 and test >= 0 and dev + test < 1):
         raise EgocacheError(f"--dev {dev:g} and --test {test:g}: give shares from 0 that add up to less than 1")
     for flag, text in texts.items():

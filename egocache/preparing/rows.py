@@ -19,6 +19,7 @@ from egocache.progress import progress_bar
 from egocache.recordings import Recording, Source
 
 LENGTHS_APART = 1  # in seconds; files that differ by more may not have started together
+MADE_WITH = {"labels": "--labels", "boxes": "--faces"}
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,13 @@ class RowMaker:
                 new.add(column)
         if choices.labels_by and "labels" in files and self._is_open("labels_by") and not self._is_made("labels"):
             self.cells["labels_by"] = choices.labels_by
+        if self._is_made("audio"):
+            self._drop_if_outdated("audio")
         if self._paired.microphones and self._is_wanted("audio"):
             self._add_mix()
+        for column in filter(self._is_made, MADE_WITH):
+            self._drop_if_outdated(column)
+        self._require_options()
         if {*MEDIA} <= new:
             media = self._media()
             _compare_lengths(media.video[0], media.audio)
@@ -67,11 +73,34 @@ class RowMaker:
             write = partial(self._write_boxes, recording)
             self._set_made("boxes", MADE_BY, [each.path for each in recording.video], write)
             self.cells.setdefault("box_unit", "pixels")
-        sound, video = ([each.path for each in sources] for sources in (recording.audio, recording.video))
+
+    def _drop_if_outdated(self, column: str) -> None:
+        if (name := MADE[column].format(self._id)) not in self._study.note.made:
+            return
         close = list(self._paired.microphones.values())
-        for column, origins in {"audio": [close], "labels": [close, sound], "boxes": [video]}.items():
-            if self._is_made(column):
-                self._study.check_made(self.cells[column], *origins)
+        origins = [close]
+        if column != "audio":
+            media = self._media()
+            video = [source.path for source in media.video]
+            sound = [source.path for source in media.audio]
+            origins = [video] if column == "boxes" else [sound, close, close + video]
+        self._study.drop_if_outdated(name, origins, self._track_behind(column))
+
+    def _track_behind(self, column: str) -> int | None:
+        """Only the labels are made from the audio track that a row chooses."""
+        if column != "labels":
+            return None
+        return next((source.track for source in self._media().audio), 1)
+
+    def _require_options(self) -> None:
+        """A file that is to be made again needs the option that made it."""
+        given = {"labels": self._choices.labeller is not None, "boxes": self._choices.faces}
+        for column, option in MADE_WITH.items():
+            if self._is_made(column) and self._is_wanted(column) and not given[column]:
+                raise EgocacheError(
+                    f"{self._study.root / self.cells[column]}: was deleted, by you or because its media changed. "
+                    f"Give {option} to have it made again"
+                )
 
     def _is_open(self, column: str) -> bool:
         return column not in self.cells and column not in self._study.note.filled.get(self._id, ())
@@ -84,7 +113,8 @@ class RowMaker:
 
     def _set_made(self, column: str, by: str, media: list[Path], write: partial[None]) -> None:
         name = MADE[column].format(self._id)
-        self.cells[column], by = name, self._study.make(name, by, media, write)
+        self._drop_if_outdated(column)  # it may be left from a manifest that was deleted
+        self.cells[column], by = name, self._study.make(name, by, media, self._track_behind(column), write)
         if by:
             self.cells[f"{column}_by"] = by
 
@@ -126,6 +156,8 @@ class RowMaker:
         if self._is_open("wearer") and self._choices.wearer not in ("", *people):
             raise EgocacheError(f"{self._where}: --wearer is {self._choices.wearer!r}, but it has {', '.join(people)}")
         paths = [source.path for each in microphones for source in each.sources]
+        if self._choices.labels == "files":
+            paths += [source.path for source in media.video]  # the labels are on its clock
         self._set_made("labels", labeller.made_by, paths, partial(self._write_labels, labeller, microphones, media))
 
     def _write_labels(self, labeller: Labeller, microphones: list[Microphone], media: Recording, path: Path) -> None:

@@ -3,6 +3,7 @@
 import csv
 import json
 import sys
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -19,13 +20,14 @@ MANIFEST = Path("study/manifest.csv")
 
 
 def fill(*names):
-    """Write a small, valid file of each name under raw/."""
+    """Write a small, valid file of each name under raw/. No two hold the same media."""
     for name in names:
         (path := Path("raw", name)).parent.mkdir(parents=True, exist_ok=True)
+        seed = zlib.crc32(name.encode())
         if path.suffix.lower() == ".mkv":
-            write_media(path, noise_frames(1))
+            write_media(path, noise_frames(1, seed))
         elif path.suffix.lower() == ".wav":
-            noise_wav(path, 1)
+            noise_wav(path, 1, seed=seed)
         elif path.suffix == ".rttm":
             write_text(path, rttm_line("Ann", 0.1, 0.3, "<NA>"), rttm_line("Bo", 0.5, 0.3, "<NA>"))
         elif "box" in name:
@@ -93,9 +95,10 @@ def test_files_pair_across_folders_with_the_nearest_recording():
 
 def test_the_split_is_seeded_and_new_recordings_move_no_old_one():
     talks(range(10))
-    first = column(prepare(), "split")
+    first = column(prepare(group_by="recording"), "split")
     assert Counter(first.values()) == {"train": 7, "dev": 1, "test": 2}
-    assert column(prepare("same"), "split") == first != column(prepare("other", seed=1), "split")
+    assert column(prepare("same", group_by="recording"), "split") == first
+    assert column(prepare("other", group_by="recording", seed=1), "split") != first
     talks(range(10, 20))
     later = column(prepare(seed=5), "split")
     assert later.items() >= first.items()
@@ -115,7 +118,7 @@ def test_a_group_stays_together_and_labelled_groups_fill_every_split():
 
 def test_edits_from_a_spreadsheet_outlive_new_recordings():
     talks(range(5))
-    prepare(wearer="Ann")
+    prepare(wearer="Ann", group_by="recording")
     with MANIFEST.open() as file:
         rows = list(csv.DictReader(file))
     rows[0] |= {"id": "Zoë", "wearer": "Bo", "split": "test", "Notes": "noisy; see\ndiary"}
@@ -163,7 +166,7 @@ def test_a_bad_file_costs_only_its_recording_until_it_is_mended():
 
 def test_names_stay_text_in_a_spreadsheet_and_a_terminal():
     fill("=1+1.wav", "red\x1b[31m.wav")
-    printed = run("egocache", "prepare", "raw", "--out", "study").out
+    printed = run("egocache", "prepare", "raw", "--out", "study", "--group-by", "recording").out
     assert "\x1b" not in printed and "rename it" in printed
     assert MANIFEST.read_text().splitlines()[1].startswith("_=1+1,,../raw/=1+1.wav,,,train,_=1+1")
 
@@ -179,7 +182,7 @@ def test_names_stay_text_in_a_spreadsheet_and_a_terminal():
         ("raw/a.wav --out study", "is not a folder"),
         ("mine/sound --out study", "holds no video or sound"),
         ("raw --out study --labels a.rttm", "choose from channels, files"),
-        ("raw --out study --group-by day", "choose from recording"),
+        ("raw --out study --group-by day", "choose from session, recording"),
         ("raw --out study --dev 0.5 --test 0.5", "less than 1"),
         ("raw --out study --wearer =A1", "formula"),
         ("raw --out study --labels channels", "pip install 'egocache[labels]'"),
@@ -215,15 +218,16 @@ def test_a_moved_file_gets_no_second_row():
     assert "the missing file of the row talk0" in done.left_out["raw/day/talk0.wav"]
 
 
-def test_a_group_or_a_file_in_two_splits_gets_a_notice(caplog):
+def test_a_group_or_a_file_that_an_edit_puts_in_two_splits_gets_a_notice(caplog):
     fill(*(f"smith/{name}.wav" for name in "abc"))
-    egocache.prepare("raw", "study")
+    prepare()
     assert "more than one split" not in caplog.text
-    egocache.prepare("raw", "study", group_by="folder")
+    MANIFEST.write_text(MANIFEST.read_text().replace(",train,", ",dev,", 1))
+    prepare()
     assert "has the group smith in more than one split" in caplog.text
     MANIFEST.write_text(MANIFEST.read_text().replace("b.wav", "a.wav"))
-    egocache.prepare("raw", "study")
-    assert "has ../raw/smith/a.wav in more than one split" in caplog.text
+    prepare()
+    assert "has ../raw/smith/a.wav" in caplog.text
 
 
 def test_files_of_one_name_are_paired_by_their_folder_s_name():

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from headsets import CHANGES, RATE, read_clip, read_labels, score, speaking
@@ -96,7 +97,7 @@ def test_sound_that_can_t_tell_people_apart_is_refused(clips, raw):
     assert "but it has 1, 2" in egocache.prepare(raw, "study", labels="channels", wearer=3).faults["camera"]
 
 
-def test_a_run_resumes_and_keeps_every_file(clips, raw, monkeypatch, caplog):
+def test_a_run_resumes_and_makes_only_a_replaced_file_s_labels_again(clips, raw, monkeypatch):
     for name, (samples, _) in zip("abcd", clips, strict=False):
         write_wav(raw / f"{name}.wav", samples[: 5 * RATE], RATE)
     write_text(raw / "d.csv", "speaker,start,end", "1,0,1")
@@ -124,9 +125,6 @@ def test_a_run_resumes_and_keeps_every_file(clips, raw, monkeypatch, caplog):
     made = read_labels("study/labels/b.csv")
     write_wav(raw / "b.wav", clips[1][0][: 5 * RATE, ::-1].copy(), RATE)
     egocache.prepare(raw, "study", labels="channels")
-    assert read_labels("study/labels/b.csv") == made and "b.csv: is kept, but its media has changed" in caplog.text
-    Path("study/labels/b.csv").unlink()
-    egocache.prepare(raw, "study", labels="channels")
     assert {(str(3 - int(who)), *span) for who, *span in read_labels("study/labels/b.csv")} == set(made)
 
 
@@ -147,13 +145,43 @@ def test_faces_are_added_to_rows_that_exist_and_edited_boxes_are_kept(data, raw,
     assert Path("study/boxes/a.csv").read_text() == edited
 
 
-def test_labels_made_from_other_files_are_a_fault_until_they_are_made_again(clips, raw):
+def test_labels_made_from_other_files_are_made_again(clips, raw):
     for name, (samples, _) in zip(("a", "a_2"), clips, strict=False):
         write_wav(raw / f"{name}.wav", samples, RATE)
     egocache.prepare(raw, "study", labels="channels")
     header, first, _ = (manifest := Path("study/manifest.csv")).read_text().splitlines()
     write_text(manifest, header, first.replace("../raw/a.wav", "../raw/a.wav|../raw/a_2.wav"))
-    assert "now has other files" in egocache.prepare(raw, "study", labels="channels").faults["a"]
-    Path("study/labels/a.csv").unlink()
     assert egocache.prepare(raw, "study", labels="channels").faults == {}
     assert max(end for *_, end in read_labels("study/labels/a.csv")) > 12
+
+
+def test_a_replaced_microphone_changes_the_mix_and_the_labels_and_a_deleted_one_loses_neither(clips, raw):
+    def record(samples):
+        for person, channel in (("Ann", 0), ("Bo", 1)):
+            write_wav(raw / f"a_{person}.wav", samples[:, channel].copy(), RATE)
+        assert egocache.prepare(raw, "study", labels="files").faults == {}
+        np.testing.assert_allclose(wavfile.read("study/sound/a.wav")[1] / 32767, samples.mean(1), atol=1e-4)
+        return read_labels("study/labels/a.csv")
+
+    assert record(clips[0][0]) != (second := record(clips[1][0]))
+    (raw / "a_Bo.wav").rename(raw / "a_Cy.wav")
+    write_wav(raw / "a_Cy.wav", clips[2][0][:, 1].copy(), RATE)
+    assert "a_Bo.wav is gone" in egocache.prepare(raw, "study", labels="files").faults["a"]
+    assert Path("study/sound/a.wav").exists() and read_labels("study/labels/a.csv") == second
+
+
+def test_labels_follow_the_track_that_the_manifest_chooses(clips, raw):
+    samples = (clips[0][0] * 32767).astype(np.int16)
+    with av.open(str(raw / "a.mkv"), "w") as file:
+        tracks = [file.add_stream("pcm_s16le", RATE, layout="stereo") for _ in range(2)]
+        for track, sound in zip(tracks, (samples, samples[:, ::-1]), strict=True):
+            frame = av.AudioFrame.from_ndarray(sound.reshape(1, -1).copy(), "s16", "stereo")
+            frame.sample_rate = RATE
+            frame.pts = 0
+            file.mux(track.encode(frame))
+    egocache.prepare(raw, "study", labels="channels")
+    first = read_labels("study/labels/a.csv")
+    header, row = Path("study/manifest.csv").read_text().splitlines()
+    write_text("study/manifest.csv", f"{header},track", f"{row},2")
+    assert egocache.prepare(raw, "study", labels="channels").faults == {}
+    assert {(str(3 - int(who)), *span) for who, *span in read_labels("study/labels/a.csv")} == set(first)
