@@ -73,8 +73,10 @@ class Stream:
 
     @property
     def causality_checked(self) -> bool:
-        """False for a function's stream from before format 3, when a function could remember its earlier calls."""
-        return "code" not in self.settings or self.behaviour is not None
+        """False for what an earlier release let leak: a function, which could keep state, and CLAP at recipe 1."""
+        if "code" in self.settings:
+            return self.behaviour is not None
+        return not ("clap" in self.backbone.lower() and self.settings.get("recipe") == 1)
 
     def differences(self, now: "Stream") -> dict[str, str]:
         """A phrase for each way in which another stream differs from this one, by the setting's name.

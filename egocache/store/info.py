@@ -90,9 +90,9 @@ def describe(cache: Cache, recordings: bool = False) -> str:
 
 
 def _made_by(stream: Stream) -> str:
+    if not stream.causality_checked:
+        return f"made by   {stream.backbone}, which an earlier release ran: its causality is NOT CHECKED"
     if "code" in stream.settings:
-        if not stream.causality_checked:
-            return f"function  {stream.backbone}, NOT CHECKED for state, since an earlier release ran it"
         return f"function  {stream.backbone}, whose source has the SHA-256 {stream.settings['code']!s:.16}"
     warning = ": RANDOM WEIGHTS, so scores mean nothing" * stream.random_weights
     return f"weights   {stream.backbone}, from {stream.source}{warning}"

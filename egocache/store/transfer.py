@@ -68,6 +68,10 @@ def merge(caches: Sequence[str | Path], out: str | Path, *, progress: bool = Tru
             if conflicts := _conflicts(earlier, later):
                 raise EgocacheError("\n  ".join([f"{earlier.root} and {later.root} can't be merged:", *conflicts[:20]]))
     indices = [origin.index for origin in origins]
+    for name in format.STREAMS:
+        held = [index.streams[name] for index in indices if name in index.streams]
+        if len(held) > 1 and "code" in held[0].settings and held[0].behaviour is None:
+            log.warning(f"an earlier release made the {name} streams, so only their hash shows that one function did")
     licences = dict.fromkeys(index.licence for index in indices)
     index = Index(
         " + ".join(dict.fromkeys(index.dataset for index in indices)),

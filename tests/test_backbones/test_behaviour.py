@@ -252,6 +252,8 @@ def test_an_earlier_release_s_cache_takes_the_named_function_with_a_notice(relea
         caplog.clear()
         LiveFeatures(released.streams, **BOTH)
         assert "mine.py:level is taken to be the same function" in caplog.text
+        egocache.merge(["cache", shutil.copytree("cache", "twin")], "both")
+        assert "only their hash shows that one function did" in caplog.text
     fresh = own("m.csv", "fresh", **BOTH).streams["audio"]
     assert fresh.causality_checked and list(released.streams["audio"].differences(fresh)) == ["unrecorded"]
 

@@ -74,6 +74,7 @@ def test_a_row_depends_on_neither_chance_its_batch_nor_the_future(models, manife
 
     assert cache.streams["audio"].settings["recipe"] == 2
     earlier = replace(cache.streams["audio"], settings=cache.streams["audio"].settings | {"recipe": 1})
+    assert cache.streams["audio"].causality_checked and earlier.causality_checked == (name != "clap")
     with pytest.raises(EgocacheError, match="made by a release that computed it differently"):
         LiveFeatures({"audio": earlier}, audio_encoder=encoder)
     assert own(manifest, audio_encoder=encoder).streams == cache.streams
