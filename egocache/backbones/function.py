@@ -108,7 +108,7 @@ def behaviour_of(code: Code, picture: Sequence[int] | None, backwards: bool = Fa
     results: dict[str, list[float]] = {}
     for name, given in reversed(inputs) if backwards else inputs:
         try:
-            with without_cudnn(), np.errstate(all="ignore"):
+            with np.errstate(all="ignore"):
                 result = _call(code, given)
         except Exception:
             if name == STRONG_NOISE:
@@ -130,8 +130,11 @@ class _DirectCall(Reference):
 
 
 def _call(code: Code, given: np.ndarray) -> np.ndarray:
-    """Both the input and the result are copied, since the function may alter the one and reuse the other."""
-    with running(code), torch.inference_mode(False):
+    """Both the input and the result are copied, since the function may alter the one and reuse the other.
+
+    cuDNN's rounding would make a model's features on a GPU differ from those on a CPU.
+    """
+    with running(code), torch.inference_mode(False), without_cudnn():
         try:
             result = code.value(given.copy())
         except torch.OutOfMemoryError as error:  # or it would be taken for too large a batch

@@ -34,7 +34,7 @@ from egocache.store.pooling import pool_people
 from egocache.store.reader import CachedRecording
 
 RECORDINGS = 3  # that each have one block made again
-# Of the rows' length. It allows for float16, and for cuDNN, which rounds a function's float32 convolutions to 10 bits.
+# Of the rows' length. It allows for float16, and for an earlier release's rows, which cuDNN may have rounded.
 ROW_TOLERANCE = 5e-3
 SMALLEST = float(np.finfo(np.float16).smallest_subnormal)
 RowPair = tuple[np.ndarray, np.ndarray]  # as stored, and as made again

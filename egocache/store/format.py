@@ -188,11 +188,9 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def encode_json(content: Mapping[str, Any]) -> bytes:
+def encode_json(content: Mapping[str, Any], least_version: int = 1) -> bytes:
     """The two JSON files vouch for all the others, so each carries its own checksum."""
     unworn = content.get("speech_id") is not None and content.get("wearer") is None
     needs_2 = unworn or content.get("streams") == {} or any(name in content for name in MAKERS)
-    # A reader that ignored `behaviour` would take two functions' streams for one, because their ids are equal.
-    needs_3 = any("behaviour" in stream for stream in content.get("streams", {}).values())
-    content = {"format_version": 3 if needs_3 else 2 if needs_2 else 1, **content}
+    content = {"format_version": max(least_version, 2 if needs_2 else 1), **content}
     return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()

@@ -116,7 +116,10 @@ class Index:
                 del fields["behaviour"]
         origin = {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence}
         listed = [{"id": name, "folder": format.folder_name(name), "inputs_id": id} for name, id in self.inputs.items()]
-        return format.encode_json({"origin": origin, "streams": {**streams, **self.unknown}, "recordings": listed})
+        content = {"origin": origin, "streams": {**streams, **self.unknown}, "recordings": listed}
+        # A reader that ignored `behaviour` would take two functions' streams for one, because their ids are equal.
+        has_behaviour = any(stream.behaviour for stream in self.streams.values())
+        return format.encode_json(content, least_version=3 if has_behaviour else 1)
 
 
 @contextmanager

@@ -60,6 +60,8 @@ class RecordingWriter:
 
         if self._committed:
             stale, cause = metadata.stale_streams(self._committed, record)
+            if not stale and "banner_cut" not in self._committed:
+                del record["banner_cut"]  # a finished cache is not written to, even if it is an earlier release's
         else:
             stale = set(format.STREAMS)
             cause = damage or f"its {format.RECORDING_FILE} is missing"
