@@ -15,8 +15,9 @@ from heads.batches.feed import Feed
 from heads.devices import within_memory
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import Run, as_run, record_of
+from heads.runs.held_out import adapter_saw, seen_by
 from heads.runs.outputs import Reservation
-from heads.runs.weights import count_seen, head_bytes, load_head, require_same_streams, shapes_of, with_code
+from heads.runs.weights import head_bytes, load_head, require_same_streams, shapes_of, with_code
 from heads.runs.writer import describe, provenance, truth_of, write_results
 from heads.settings import Execution, Splits
 from heads.training.inference import forecast
@@ -70,13 +71,15 @@ class PlannedEvaluation:
         for seed in run.settings.seeds:
             digest.update(head_bytes(run, seed))
             self._heads.append(load_head(run, seed, corpus.shapes))
-        seen = {use: count_seen(run, use, corpus.identities) for use in ("trained_on", "calibrated_on")}
-        if stream := corpus.streams.get("global"):
-            tuned_on = sum(bool(stream.adapter_saw(each["media"])) for each in corpus.identities.values())
-            seen["trained_on"] = max(seen["trained_on"], tuned_on)
+        trained_on = seen_by(run, "trained_on", corpus.identities, corpus.dataset)
+        calibrated_on = seen_by(run, "calibrated_on", corpus.identities, corpus.dataset)
+        stream = corpus.streams.get("global")
+        tuned_on = [name for name, identity in corpus.identities.items() if adapter_saw(stream, identity)]
+        seen = {"trained_on": len({*trained_on.recordings, *tuned_on}), "calibrated_on": len(calibrated_on.recordings)}
         self.record = describe(corpus, run.settings) | {
             "synthetic": corpus.synthetic or run.synthetic,
             "labels_by": sorted({*corpus.labels_by, *run.labels_by}),
+            "shared_groups": sorted(trained_on.shared_groups | calibrated_on.shared_groups),
             "parameters": run.parameters,
             "calibration": record_of(run).get("calibration"),
             "evaluation": {

@@ -10,7 +10,7 @@ import torch
 
 from egocache import Cache, EgocacheError, open_cache
 from egocache.constants import SPLITS, STEPS_PER_SECOND
-from heads.batches.corpus import CachePaths, open_corpus, verify, widest_grid
+from heads.batches.corpus import CachePaths, open_corpus, require_held_out, verify, widest_grid
 from heads.batches.feed import Feed
 from heads.batches.loading import plain_copy
 from heads.batches.readers import row_shapes
@@ -43,12 +43,14 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         fusion = CustomFusion.of("examples", own_row(reads, history))
         settings = Settings(fusion=fusion, label_rule=label_rule, wearer=wearer)
         path = cache.path if isinstance(cache, Cache) else cache
-        verify(corpus := open_corpus(CachePaths(path), settings, Splits((), (), (split,))))
+        corpus = open_corpus(CachePaths(path), settings, Splits((), (), (split,)))
+        opened = open_cache(path)
+        require_held_out(opened, split)
+        verify(corpus)
         shapes = dict(corpus.shapes)
         if "grid" in shapes:  # so that every split has the same
-            shapes["grid"] = widest_grid(
-                each for each in open_cache(path).recordings.values() if "visual" in each.arrays
-            )
+            filmed = (recording for recording in opened.recordings.values() if "visual" in recording.arrays)
+            shapes["grid"] = widest_grid(filmed)
         self._feed = Feed(corpus.scored, shapes, settings, torch.device("cpu"), Execution(memory=memory).memory)
         self._whole = None if self._feed.streamed else next(self._feed.loads(1, shuffle=False))
         self._again = partial(

@@ -1,19 +1,21 @@
 """`fit`: check the caches, train, calibrate, score, and write the run."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from egocache import EgocacheError, Stream, counted
-from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus, verify
+from egocache import EgocacheError, Stream, counted, open_cache
+from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus, origins_in, verify
+from heads.batches.leaks import Side, independent_sets
 from heads.fusions import stream_of
 from heads.labels.castings import SAME_FEATURES
 from heads.models.own_code import with_head_loaded
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import Run
+from heads.runs.held_out import adapter_saw
 from heads.runs.outputs import Reservation
 from heads.runs.writer import describe, truth_of
 from heads.scores.metrics import require_onsets
@@ -65,7 +67,7 @@ class PlannedFit:
             settings = replace(settings, layers=corpus.shapes["global"][0])
         self.settings, self._cache, self._callback = settings, paths.main, callback
         _require_unseen(corpus, paths.main)
-        self._folds = make_folds(corpus.training, settings.folds, paths.main) if settings.folds else []
+        self._folds = make_folds(corpus, settings.folds, paths.main) if settings.folds else []
         self.record = describe(corpus, settings) | {"folds": [[each.id for each in fold] for fold in self._folds]}
 
     def run(self, reservation: Reservation, execution: Execution) -> Run:
@@ -93,33 +95,46 @@ def made_by_code(stream: Stream) -> bool:
     return "code" in stream.settings
 
 
-def _require_unseen(corpus: Corpus, cache: object) -> None:
+def _require_unseen(corpus: Corpus, cache: str | Path) -> None:
     """Refuse held-out recordings that a LoRA adapter was trained on, since their labels are in its features."""
-    if (stream := corpus.streams.get("global")) is None:
+    stream = corpus.streams.get("global")
+    if stream is None or not stream.settings.get("adapter_saw"):
         return
+    origins = origins_in(open_cache(cache))
+    sets = independent_sets(origins)
+    seen = {name for name, origin in origins.items() if adapter_saw(stream, origin)}
+    seen_sets = {sets[name] for name in seen}
     for use, recordings in (("calibrate on", corpus.calibration), ("be scored on", corpus.scored)):
-        seen = {each.id: stream.adapter_saw(each.main.media_id) for each in recordings}
-        if names := [name for name in seen if seen[name]]:
-            raise EgocacheError(
-                f"{cache}: its adapter was trained on {names[0]}, so a head can't {use} that; tune with --calibrate"
-            )
-        if None in seen.values():
-            log.warning(f"the adapter doesn't list its training data; make sure that a head may {use} these recordings")
+        for recording in (joined.main for joined in recordings):
+            is_tied = sets[recording.id] in seen_sets and recording.group not in corpus.shared_groups
+            if recording.id in seen or is_tied:
+                what = recording.id if recording.id in seen else f"the media or the group of {recording.id}"
+                raise EgocacheError(
+                    f"{cache}: its adapter was trained on {what}, so a head can't {use} that; tune with --calibrate"
+                )
 
 
-def require_groups(groups: int, folds: int, cache: object) -> None:
-    if groups < folds:
-        raise EgocacheError(f"--folds {folds}: {cache} has only {counted(groups, 'group')} in train and dev")
+def sets_for_folds(recordings: Side, folds: int, cache: object) -> dict[str, str]:
+    """What each recording must share its fold with, as `independent_sets` names it."""
+    sets = independent_sets(recordings)
+    count = len(set(sets.values()))
+    if count < folds:
+        is_joined = count < len({identity["group"] for identity in recordings.values()})
+        reason = ", since groups that share a file count as one" if is_joined else ""
+        raise EgocacheError(f"--folds {folds}: {cache} has only {counted(count, 'group')} in train and dev{reason}")
+    return sets
 
 
-def make_folds(recordings: Sequence[JoinedRecording], count: int, cache: object) -> list[list[JoinedRecording]]:
+def make_folds(corpus: Corpus, count: int, cache: object) -> list[list[JoinedRecording]]:
     """Give each whole group, longest first, to the shortest fold so far. Every seed and fusion gets the same folds."""
+    recordings = corpus.training
+    sets = sets_for_folds({recording.id: corpus.identities[recording.id] for recording in recordings}, count, cache)
     lengths: Counter[str] = Counter()
-    for each in recordings:
-        lengths[each.main.group] += each.cutoffs
-    require_groups(len(lengths), count, cache)
-    sizes, fold_of = [0] * count, {}
-    for group in sorted(lengths, key=lambda group: (-lengths[group], group)):
-        fold_of[group] = sizes.index(min(sizes))
-        sizes[fold_of[group]] += lengths[group]
-    return [[each for each in recordings if fold_of[each.main.group] == fold] for fold in range(count)]
+    for recording in recordings:
+        lengths[sets[recording.id]] += recording.cutoffs
+    sizes = [0] * count
+    fold_of = {}
+    for name in sorted(lengths, key=lambda name: (-lengths[name], name)):
+        fold_of[name] = sizes.index(min(sizes))
+        sizes[fold_of[name]] += lengths[name]
+    return [[recording for recording in recordings if fold_of[sets[recording.id]] == fold] for fold in range(count)]

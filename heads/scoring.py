@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from egocache import Cache, CachedRecording, EgocacheError, open_cache
-from heads.batches.corpus import CachePaths, open_corpus
+from heads.batches.corpus import CachePaths, open_corpus, require_held_out
 from heads.fusions import CustomFusion, outside_row
 from heads.labels.castings import castings
 from heads.reporting.table import not_a_formula
@@ -48,6 +48,8 @@ def score(
     has_dev = given.covers(_labelled(known, "dev"))
     settings = _settings(split, label_rule, wearer, reads_labels=not given.marks.get("deployable", True))
     corpus = open_corpus(CachePaths(features), settings, Splits((), ("dev",) * has_dev, (split,)))
+    held_out = [require_held_out(cache, name) for name in (["dev", split] if has_dev else [split])]
+    corpus = replace(corpus, shared_groups=sorted(set().union(*held_out)))
     if not given.covers(_labelled(known, split)):
         advice = "to score dev, give --eval dev" if has_dev else "fill in the table that `heads pairs` writes"
         raise EgocacheError(f"{given.name}: has no score for a {split} recording of {features}; {advice}")
@@ -94,8 +96,10 @@ def pairs(
     """
     features = features.path if isinstance(features, Cache) else features
     settings = _settings(split, Settings.label_rule, wearer)
-    splits = ("dev", split) if split != "dev" and _labelled(open_cache(features).recordings, "dev") else (split,)
+    cache = open_cache(features)
+    splits = ("dev", split) if split != "dev" and _labelled(cache.recordings, "dev") else (split,)
     recordings = open_corpus(CachePaths(features), settings, Splits((), (), splits)).scored
+    require_held_out(cache, split)
     if not any(each.main.split == split for each in recordings):
         raise EgocacheError(f"{features}: has no {split} recording with speech labels")
     columns = pair_columns(truth_of(recordings, settings))
@@ -107,7 +111,7 @@ def pairs(
 
 def _settings(split: str, label_rule: str, wearer: str, reads_labels: bool = False) -> Settings:
     fusion = CustomFusion.of("predictions", outside_row(reads_labels))
-    return Settings(fusion=fusion, eval=split, label_rule=label_rule, wearer=wearer)
+    return Settings(fusion=fusion, seeds=(0,), eval=split, label_rule=label_rule, wearer=wearer)
 
 
 def _by_id(cache: Cache, wearer: str) -> dict[str, CachedRecording]:

@@ -15,8 +15,9 @@ from heads.fitting import PlannedFit
 from heads.labels.castings import refuse_tuning
 from heads.runs.destination import commit_run, is_finished, reserve_run
 from heads.runs.folder import ADAPTER_FOLDER, Run, as_run, open_run
+from heads.runs.held_out import seen_by
 from heads.runs.outputs import Reservation, require_writable
-from heads.runs.weights import choose_seed, count_seen, head_bytes, load_head, require_same_streams
+from heads.runs.weights import choose_seed, head_bytes, load_head, require_same_streams
 from heads.runs.writer import describe, truth_of
 from heads.scores.metrics import require_onsets
 from heads.settings import Execution, Tuning, for_the_backbone, require_tunable, with_device
@@ -71,7 +72,7 @@ class PlannedTuning:
         self._corpus = corpus = open_corpus(paths, settings, settings.splits)
         require_same_streams(run, corpus.streams, paths.main)
         held_out = {each.id: corpus.identities[each.id] for each in (*corpus.calibration, *corpus.scored)}
-        if count_seen(run, "trained_on", held_out):
+        if seen_by(run, "trained_on", held_out, corpus.dataset).recordings:
             advice = "; fit it with --calibrate too" * (not run.settings.calibrate and settings.calibrate)
             raise EgocacheError(f"{run.path}: its head was trained on recordings that are held out here{advice}")
         head = hashlib.sha256(head_bytes(run, seed)).hexdigest()

@@ -76,16 +76,17 @@ def forged(path):
     path.write_bytes(format.encode_json(content))
 
 
-def write_cache(root, recordings, links=()):
+def write_cache(root, recordings, links=(), copies=None):
     """`recordings` maps an id to (split, rows, speech). An id's part before any "/" is its group.
 
-    `links` are (id, split, original id), sharing files.
+    `links` are (id, split, original id), which share their arrays' files and pass for other media. `copies` maps an id
+    to the id whose media file it has a copy of.
     """
     width = next(iter(recordings.values()))[1]["audio"].shape[1]
     streams = {name: Stream(name, name, {"layers": 4}, width, "tiny", "a seed", True, None) for name in STREAMS}
     inputs = {}
     for name, (split, rows, speech) in recordings.items():
-        (media := root.with_suffix(f".{len(inputs)}.media")).write_bytes(name.encode())
+        (media := root.with_suffix(f".{len(inputs)}.media")).write_bytes((copies or {}).get(name, name).encode())
         cutoffs = len(rows["audio"])
         video = VideoSource(media, 0, Fraction(0), Fraction(cutoffs, 5), Fraction(0), 9, 16, Look(), "")
         annotations = _annotations(rows, speech)
@@ -103,7 +104,7 @@ def write_cache(root, recordings, links=()):
     for name, split, original in links:
         folder = shutil.copytree(root / "recordings" / original, root / "recordings" / name, copy_function=os.link)
         with forged(folder / "recording.json") as record:
-            record |= {"id": name, "split": split, "group": name}
+            record |= {"id": name, "split": split, "group": name, "media_id": name, "sources": [{"sha256": name}]}
     inputs |= {name: inputs[original] for name, _, original in links}
     (root / "cache.json").write_bytes(Index("manifest", True, None, streams, inputs).encode())
     return root

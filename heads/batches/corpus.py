@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, counted, open_cache
-from egocache.constants import STREAM_OF, UNKNOWN_PERSON
+from egocache.constants import SPLITS, STREAM_OF, UNKNOWN_PERSON
+from heads.batches.leaks import Identity, Side, in_splits, require_apart
 from heads.batches.vectors import Shapes
 from heads.fusions import BOX_ARRAYS, VISION_ARRAYS, split_added, stream_of
 from heads.labels import targets
@@ -33,6 +34,7 @@ READ_WITH = {  # the masks and indices that are read with each array
 }
 BRANCHES = ("audio", "visual", "pooled")  # the array of each local stream that `--with` adds
 MAX_ADDED = 16
+SOURCE_DIGITS = 32  # of the hash of each media file, as a run stores it
 NO_FACES = "no face was found in any recording, so nobody is ever in view of the head"
 
 
@@ -102,10 +104,11 @@ class Corpus:
     synthetic: bool
     labels_digest: str  # a hash of the speech, the wearers and the splits
     media_digest: str  # a hash of the media, the channels and the boxes
-    identities: Mapping[str, Mapping[str, str]]  # for each recording, what two runs must agree on to be compared
+    identities: Side  # for each recording, what two runs must agree on to be compared, and its source files
     labels_by: Sequence[str] = ()  # what made the speech labels, where a machine did
     boxes_by: Sequence[str] = ()  # what detected the tracks that the head reads, where anything did
     no_faces: bool = False  # the head reads detected tracks, and there is not one
+    shared_groups: Sequence[str] = ()  # those that a published split has put on both sides
 
 
 def is_url(path: object) -> bool:
@@ -119,6 +122,8 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
     main, caches = _open_caches(paths, arrays, settings)
     by_splits = {names: _labelled(main, names) if names else [] for names in dict.fromkeys(splits)}
     used = {recording.id: recording for members in by_splits.values() for recording in members}
+    origins = {name: _origin(recording) for name, recording in used.items()}
+    shared_groups = require_apart([in_splits(origins, names) for names in by_splits], main.dataset, main.path)
     cast = {name: _cast(recording, main, caches, settings) for name, recording in used.items()}
     joined = {each.id: each for own in cast.values() for each in own}
     training, calibration, scored = ([each for one in by_splits[names] for each in cast[one.id]] for names in splits)
@@ -154,18 +159,50 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
         assert one.conversation
         split, group, wearer, said = one.main.split, one.main.group, one.wearer, one.conversation.speech
         labels.append((name, split, group, wearer, [(each.person, each.start_us, each.end_us) for each in said]))
-        identity = {"media": one.main.media_id, "labels": _labels_id(said, wearer)}
-        identities[name] = identity | {"split": split, "group": group}
+        identities[name] = {**origins[one.main.id], "labels": _labels_id(said, wearer)}
     media = [
         (name, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
         for name, each in joined.items()
     ]
-    # With the makers in these, a run that was fitted before its labels were marked doesn't pass for finished.
-    digests = _digest([*labels, *labels_by]), _digest([*media, *boxes_by])
-    origin = main.dataset, main.synthetic
     return Corpus(
-        training, calibration, scored, shapes, streams, *origin, *digests, identities, labels_by, boxes_by, no_faces
+        training=training,
+        calibration=calibration,
+        scored=scored,
+        shapes=shapes,
+        streams=streams,
+        dataset=main.dataset,
+        synthetic=main.synthetic,
+        # With the makers in these, a run that was fitted before its labels were marked doesn't pass for finished.
+        labels_digest=_digest([*labels, *labels_by]),
+        media_digest=_digest([*media, *boxes_by]),
+        identities=identities,
+        labels_by=labels_by,
+        boxes_by=boxes_by,
+        no_faces=no_faces,
+        shared_groups=shared_groups,
     )
+
+
+def _origin(recording: CachedRecording) -> Identity:
+    """Where a recording comes from. One without media has only its speech, so that stands for its source file."""
+    sources = [source[:SOURCE_DIGITS] for source in recording.sources]
+    if not sources and (speech := recording.speech()):
+        sources = [_digest(sorted((said.start_us, said.end_us) for said in speech))]
+    return {"media": recording.media_id, "sources": sources, "split": recording.split, "group": recording.group}
+
+
+def origins_in(cache: Cache) -> Side:
+    """Where each of the cache's labelled recordings comes from."""
+    finished = (recording for recording in cache.recordings.values() if recording.is_finished())
+    return {recording.id: _origin(recording) for recording in finished if recording.labelled}
+
+
+def require_held_out(cache: Cache, split: str) -> list[str]:
+    """`require_apart` for a split that another program uses, since that may have learnt from any of the others."""
+    origins = origins_in(cache)
+    others = set(SPLITS) - {split}
+    sides = [in_splits(origins, others), in_splits(origins, [split])]
+    return require_apart(sides[::-1] if split == "train" else sides, cache.dataset, cache.path)
 
 
 def _makers(named: Iterable[str | None]) -> list[str]:

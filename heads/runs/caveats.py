@@ -1,12 +1,14 @@
 """The warnings and labels that go with a run's scores wherever they are shown."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from egocache import counted
 from heads.batches.corpus import NO_FACES
 from heads.batches.counterfactuals import KINDS, Counterfactual
 from heads.labels.castings import SAME_FEATURES
 from heads.runs.checks import damaged
 from heads.runs.folder import RUN_FILE, Run, record_of
+from heads.runs.held_out import has_unlisted_adapter, is_held_out, leaks_of, shared_groups_of
 from heads.wording import listed
 
 MAKERS_SHOWN, MAKER_LENGTH = 3, 160
@@ -24,6 +26,7 @@ def _of_one(run: Run, probes: Sequence[str]) -> list[str]:
     record, found = record_of(run), []
     if causes := ["RANDOM WEIGHTS"] * run.random_weights + ["SYNTHETIC DATA"] * run.synthetic:
         found.append(f"{' and '.join(causes)}: these scores show that the pipeline works. They are not accuracy.")
+    found += _about_leaks(run)
     found += about_labels([run])
     if makers := record.get("boxes_by"):
         found.append(f"DETECTED BOXES: the head reads tracks that are not tied to speakers, by {_quoted(makers)}.")
@@ -42,11 +45,24 @@ def _of_one(run: Run, probes: Sequence[str]) -> list[str]:
     if counterfactual_of(run):
         found.append("COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video.")
     seen = (record.get("evaluation") or {}).get("seen", {})
-    if seen.get("trained_on"):
-        found.append(f"NOT HELD OUT: {seen['trained_on']} of the scored recordings were trained on.")
     if seen.get("calibrated_on") or set(record.get("calibrated_on", ())) & set(record["scored_on"]):
         found.append("The frozen thresholds were chosen on recordings that are scored here.")
     return found
+
+
+def _about_leaks(run: Run) -> Iterator[str]:
+    if leaks := leaks_of(run):
+        pair = f"{_quoted([leaks[0].first])} and {_quoted([leaks[0].second])}"
+        yield (
+            f"NOT HELD OUT: this run has the same media or group on both sides, as in {pair}, so its scores are too "
+            "good. Fit it again."
+        )
+    if count := (record_of(run).get("evaluation") or {}).get("seen", {}).get("trained_on"):
+        yield f"NOT HELD OUT: {count} of the scored recordings were trained on, or share a file or a group with one."
+    if groups := sorted(shared_groups_of(run)):
+        yield f"SHARED SOURCE: the published split puts {counted(len(groups), 'group')} on both sides: {_quoted(groups)}."
+    if has_unlisted_adapter(run):
+        yield "MAY NOT BE HELD OUT: the adapter doesn't list its training data, which may hold the scored recordings."
 
 
 def about_labels(runs: Iterable[Run]) -> list[str]:
@@ -71,7 +87,13 @@ def counterfactual_of(run: Run) -> Counterfactual | None:
 
 def marked(name: str, run: Run) -> str:
     """The name for a row of a table. It carries its own warning, since a row may be copied without the rest."""
-    return name + " (not deployable)" * (not run.deployable) + " (causality not checked)" * run.settings.row.outside
+    faults = {
+        "not deployable": not run.deployable,
+        "causality not checked": run.settings.row.outside,
+        "not held out": not is_held_out(run),
+        "may not be held out": has_unlisted_adapter(run),
+    }
+    return name + "".join(f" ({fault})" for fault in faults if faults[fault])
 
 
 def scored_part(run: Run) -> str:

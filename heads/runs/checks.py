@@ -34,6 +34,7 @@ class RecordingIdentity(TypedDict):
     labels: str
     split: str
     group: str
+    sources: NotRequired[list[str]]
 
 
 class Calibration(TypedDict):
@@ -105,6 +106,8 @@ class RecordOfFormat1(TypedDict):
     labels_by: NotRequired[list[str]]
     boxes_by: NotRequired[list[str]]
     no_faces: NotRequired[bool]
+    folds: NotRequired[list[list[str]]]
+    shared_groups: NotRequired[list[str]]
 
 
 class Record(RecordOfFormat1):
@@ -130,7 +133,7 @@ def require_keys(path: Path, where: str, found: Iterable[str], needed: Iterable[
 
 def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
     """Check run.json, and give the settings in it."""
-    typed(path, record, RecordOfFormat1 if record["format_version"] == 1 else Record)
+    typed(path, record, RecordOfFormat1 if record["format_version"] == 1 and "recordings" not in record else Record)
     if record["format_version"] >= 3:
         require_keys(path, "files", record.get("files", ()), ["metrics.json"])
     given = record["settings"]
@@ -145,7 +148,8 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
             require_keys(path, key, record.get(key, ()), record["streams"])
     if "recordings" in record:
         used = (*record["trained_on"], *record.get("calibrated_on", ()), *record["scored_on"])
-        require_keys(path, "recordings", record["recordings"], used)
+        in_folds = (name for fold in record.get("folds", ()) for name in fold)
+        require_keys(path, "recordings", record["recordings"], (*used, *in_folds))
     if record.get("heads") and not settings.folds:
         require_keys(path, "heads", record["heads"], settings.seeds)
     if record.get("calibration"):

@@ -20,6 +20,7 @@ COMMAND_OF = {"tuning": "tune", "evaluation": "eval"}
 HASHED = {  # what to say of the entries whose values would mean nothing to a reader
     "labels_digest": "the recordings, their labels or their splits differ",
     "media_digest": "the media, channels or boxes that are read differ",
+    "folds": "the recordings fall into other folds",
     "code": "the head's code differs",
     "predictions": "the predictions differ",
     "heads": "other heads are scored",
@@ -85,6 +86,8 @@ def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
     (then, settings), now = read_record(folder / RUN_FILE), json.loads(json.dumps(record))
     found = list(changes(as_shown(settings), as_shown(settings_in(folder, now))).values())
     found += [HASHED[key] for key in ("code", "predictions") if then.get(key) != now[key]]
+    if settings.folds and not found and then.get("folds") != now.get("folds"):
+        found.append(HASHED["folds"])
     # A tuned run's streams are unknown until it is trained. They follow from its `tuning`, which says where it started.
     for part in ("tuning",) if now["tuning"] else ("tuning", "evaluation"):
         if bool(then.get(part)) != bool(now[part]):

@@ -111,13 +111,3 @@ def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object,
                 )
             if not quietly:
                 log.warning(f"the {name} stream has the same encoder, but {cause}")
-
-
-def count_seen(run: Run, use: str, identities: Mapping[str, Mapping[str, str]]) -> int:
-    """How many of these recordings the run was "trained_on" or "calibrated_on". Format 1 knows them only by name."""
-    record = record_of(run)
-    if "recordings" not in record:
-        return len(identities.keys() & record.get(use, ()))
-    media = {record["recordings"][name]["media"] for name in record[use]}
-    labels = {(name, record["recordings"][name]["labels"]) for name in record[use]}  # one cache may lack the media
-    return sum(each["media"] in media or (name, each["labels"]) in labels for name, each in identities.items())

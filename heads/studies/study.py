@@ -16,7 +16,8 @@ import egocache
 from egocache import EgocacheError, Inputs, RecordingLabels, Summary, counted
 from heads.batches.corpus import CachePaths, open_corpus, require_tied
 from heads.batches.counterfactuals import arrays_for
-from heads.fitting import PlannedFit, require_groups
+from heads.batches.leaks import Side, in_splits, require_apart
+from heads.fitting import PlannedFit, sets_for_folds
 from heads.fusions import BOX_ARRAYS
 from heads.labels.castings import castings
 from heads.labels.timelines import Timeline
@@ -33,6 +34,7 @@ from heads.studies import published
 from heads.studies.caches import DETECT, CachePlanner, GivenCache, extract_together, short_hash
 from heads.studies.disk import run_size
 from heads.studies.duration import TimeEstimate, describe_estimate
+from heads.studies.leaks import identities_before_extraction
 from heads.studies.recipe import Arm, Recipe, read_recipe
 from heads.wording import blaming, log
 
@@ -156,6 +158,7 @@ class StudyRunner:
             raise EgocacheError(f"{recipe.path}: its LoRA arms need peft: pip install 'egocache[lora]'")
         self.caches, self._extract = list(planner.caches.values()), extract
         self._extracting = for_the_backbone(execution)
+        self._identities: dict[tuple[str, ...], Side] = {}  # by the recordings' ids, since caches may differ in those
 
     def say(self, text: str) -> None:
         if self._execution.progress:
@@ -254,12 +257,24 @@ class StudyRunner:
             (summary,) = extract_together(self._inputs, [(labels, ())], self._extracting, dry_run=True).values()
             for arm in self._recipe.arms:
                 with blaming(f"arm {arm.name}"):
-                    _require_splits(arm, summary.labels.values(), self._paths[arm.name].main)
+                    _require_splits(arm, summary.labels.values())
+                    self._check_leaks(arm, summary)
+
+    def _check_leaks(self, arm: Arm, summary: Summary) -> None:
+        ids = tuple(summary.labels)
+        if ids not in self._identities:
+            self._identities[ids] = identities_before_extraction(summary.labels)
+        sides = [in_splits(self._identities[ids], names) for names in dict.fromkeys(arm.settings.splits)]
+        where = self._inputs.manifest or self._inputs.name
+        require_apart(sides, self._inputs.dataset, where)
+        if arm.settings.folds:
+            sets_for_folds(sides[0], arm.settings.folds, where)
 
     def _check_arm(self, arm: Arm, summaries: Mapping[Path, Summary]) -> None:
         paths, splits = self._paths[arm.name], arm.settings.splits
         if self._extract:  # the extraction will bring the cache's labels up to date, so the inputs' are checked
             _check_labels(arm, summaries[Path(paths.main)], paths.main)
+            self._check_leaks(arm, summaries[Path(paths.main)])
             _check_boxes(arm, summaries[boxed := Path(paths.holding("person"))], boxed)
         else:
             read = Splits((), (), splits.scored) if arm.counterfactual else splits
@@ -293,13 +308,10 @@ class StudyRunner:
         return self._folder / RUNS_FOLDER / _slug(arm.name)
 
 
-def _require_splits(arm: Arm, recordings: Collection[RecordingLabels], cache: object) -> None:
-    splits = arm.settings.splits
-    for names in splits:
+def _require_splits(arm: Arm, recordings: Collection[RecordingLabels]) -> None:
+    for names in arm.settings.splits:
         if names and not any(each.split in names for each in recordings):
             raise EgocacheError(f"it needs {' or '.join(names)} recordings with speech labels, and there are none")
-    groups = {each.group for each in recordings if each.split in splits.training}
-    require_groups(len(groups), arm.settings.folds or 1, cache)
 
 
 def _check_labels(arm: Arm, summary: Summary, cache: object) -> None:
@@ -310,7 +322,7 @@ def _check_labels(arm: Arm, summary: Summary, cache: object) -> None:
         if any(each.split in names for names in settings.splits)
         for wearer in castings(name, each.speech, each.cutoffs, each.wearer, settings.wearer).values()
     ]
-    _require_splits(arm, [each for each, _ in cast], cache)
+    _require_splits(arm, [each for each, _ in cast])
     if settings.splits.calibration:
         own = ((each, wearer) for each, wearer in cast if each.split in settings.splits.calibration)
         timelines = [Timeline("", each.group, each.cutoffs, wearer, each.speech) for each, wearer in own]
