@@ -16,6 +16,7 @@ from heads.devices import within_memory
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import Run, as_run, record_of
 from heads.runs.held_out import adapter_saw, seen_by
+from heads.runs.inputs import inputs_of, require_channels_in_place
 from heads.runs.outputs import Reservation
 from heads.runs.weights import head_bytes, load_head, require_same_streams, shapes_of, with_code
 from heads.runs.writer import describe, provenance, truth_of, write_results
@@ -67,6 +68,7 @@ class PlannedEvaluation:
         if change and not run.thresholds:
             log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
         require_same_streams(run, corpus.streams, paths.main)
+        require_channels_in_place(run, corpus.inputs, paths.main)
         self._heads, digest = [], hashlib.sha256()
         for seed in run.settings.seeds:
             digest.update(head_bytes(run, seed))
@@ -80,6 +82,7 @@ class PlannedEvaluation:
             "synthetic": corpus.synthetic or run.synthetic,
             "labels_by": sorted({*corpus.labels_by, *run.labels_by}),
             "shared_groups": sorted(trained_on.shared_groups | calibrated_on.shared_groups),
+            "trained_inputs": inputs_of(run),
             "parameters": run.parameters,
             "calibration": record_of(run).get("calibration"),
             "evaluation": {

@@ -5,7 +5,7 @@ import re
 import tempfile
 import textwrap
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,10 @@ from heads.batches.feed import Feed
 from heads.devices import within_memory
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
-from heads.live.agent import Agent, StreamSet, note_sound
+from heads.live.agent import Agent
+from heads.live.hearing import Hearing
+from heads.live.passes import Pass, plan_passes
+from heads.live.seeing import Seeing
 from heads.live.session import Decision
 from heads.reporting.figures import COLOURS, WIDTH, styled
 from heads.reporting.table import printable
@@ -45,10 +48,11 @@ def predict(
     *,
     audio: str | Path | None = None,
     boxes: str | Path | None = None,
-    faces: bool = False,
+    faces: bool | None = None,
     face_model: str | Path | None = None,
-    cut_banner: bool = False,
-    channel: int | None = None,
+    cut_banner: bool | None = None,
+    channel: int | str | None = None,
+    track: int | None = None,
     video: str | Path | None = None,
     start: float | None = None,
     stop: float | None = None,
@@ -63,8 +67,9 @@ def predict(
 ) -> list[Decision]:
     """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it.
 
-    With `video`, a film of the forecasts from `start` to `stop` is written there. `faces` finds and tracks the people,
-    in place of `boxes`, and `cut_banner` cuts EasyCom's banner from the picture.
+    With `video`, a film of the forecasts from `start` to `stop` is written there. The head hears and sees as it did in
+    its run. To override that, `track` and `channel` pick the sound, counted from 1, and `channel` may be "mean".
+    `faces` finds and tracks the people, in place of `boxes`, and `cut_banner` cuts EasyCom's banner from the picture.
     `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
     """
     agent, execution = Agent(run, fusion, seed, recall), with_device(execution)
@@ -80,26 +85,27 @@ def predict(
             raise EgocacheError(f"{flag} {output}: is one of the inputs, so it is left alone; choose another name")
     if video is None and (start, stop) != (None, None):
         raise EgocacheError("--start and --stop choose the part that the film shows, so give --video FILE.mp4")
-    if (source := egocache.LiveSource(Path(media))).picture is None and (audio or boxes):
+    hearing = Hearing(agent.run, audio or media, channel, track)
+    source = egocache.LiveSource(Path(media), choose=_first_track if audio else hearing.choose)
+    if source.picture is None and (audio or boxes):
         raise EgocacheError(f"{media}: has no video for --audio or --boxes to go with")
-    note_sound(agent.run, (egocache.LiveSource(Path(audio)) if audio else source).channels, channel)
-    agent.check_vision(source.picture, cut_banner, boxes is not None, faces, face_model)
+    sound = egocache.LiveSource(Path(audio), choose=hearing.choose) if audio else source
+    seeing = Seeing(agent.run, source.picture, cut_banner, boxes is not None, faces, face_model)
+    name = _recording_id(Path(media))
     files = {"video": media, "audio": audio, "boxes": boxes} if source.picture else {"audio": media}
-    row = {"id": (name := _recording_id(Path(media))), **files, **({"banner": "easycom"} if cut_banner else {})}
-    inputs = egocache.Inputs(
-        recordings=[row], channel=channel, boxes="detect" if faces else None, face_model=face_model
-    )
+    row = {"id": name, **files, "track": sound.track, "banner": "easycom" if seeing.cut_banner else None}
+    passes = list(plan_passes(sets, row, hearing, sound.channels, seeing, face_model))
     with ExitStack() as stack:
         table = stack.enter_context(outputs.reserve(Path(out))) if out else None
         film = stack.enter_context(outputs.reserve(Path(video))) if video else None
-        cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="heads-predict-")), "cache")
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="heads-predict-")))
         for flag, each in (("--out", table), ("--video", film)):
             if each:
                 outputs.require_ours(_files_of_forecast(each.output).values(), _files_as_written(each.output), flag)
         if film:
-            draw = partial(egocache.view, cache, name, inputs, film.draft, start=start, stop=stop)
+            draw = partial(egocache.view, scratch / "0", name, passes[0].inputs, film.draft, start=start, stop=stop)
             draw(dry_run=True)
-        forecasts = _extract_and_forecast(agent, sets, inputs, name, cache, execution)
+        forecasts = _extract_and_forecast(agent, passes, name, scratch, execution)
         actions = [agent.controller.act(number, float(q)) for number, q in enumerate(forecasts[:, 0, WEARER], 1)]
         decisions = [Decision((row + 1) / STEPS_PER_SECOND, forecasts[row], act) for row, act in enumerate(actions)]
         if table:
@@ -117,26 +123,32 @@ def predict(
     return decisions
 
 
+def _first_track(tracks: Sequence[int]) -> tuple[int | None, None]:
+    """For a video whose own sound is not used, so that it draws no notice."""
+    return 1 if tracks else None, None
+
+
 def _recording_id(media: Path) -> str:
     """The film's heading. Not every file's name could be an id."""
     return re.sub(r"[^\w-]+", "_", unicodedata.normalize("NFKC", media.stem))[:50]
 
 
 def _extract_and_forecast(
-    agent: Agent, sets: Mapping[str, StreamSet], inputs: egocache.Inputs, name: str, scratch: Path, execution: Execution
+    agent: Agent, passes: Sequence[Pass], name: str, scratch: Path, execution: Execution
 ) -> np.ndarray:
-    """The main streams go to a cache at `scratch`, and those of each added set to one beside it."""
+    """Each pass gets a cache in `scratch`, named by its number."""
     settings, device = agent.settings, egocache.choose_device(execution.device)
     # These weights were already audited when the run's features were extracted.
-    extracting, sources = for_the_backbone(replace(execution, audit=False)), dict[str, egocache.CachedRecording]()
-    parts = {suffix: egocache.settings_for(streams, **options) for suffix, (streams, options) in sets.items()}
-    for suffix in sets:
-        for part in parts[suffix]:
-            if faults := egocache.extract(inputs, part, f"{scratch}{suffix}", execution=extracting).faults:
+    extracting = for_the_backbone(replace(execution, audit=False))
+    sources: dict[str, egocache.CachedRecording] = {}
+    for number, (suffix, inputs, parts) in enumerate(passes):
+        for part in parts:
+            if faults := egocache.extract(inputs, part, scratch / str(number), execution=extracting).faults:
                 raise EgocacheError(faults[name])
-        cache = egocache.open_cache(f"{scratch}{suffix}")
+        cache = egocache.open_cache(scratch / str(number))
         streams = {key + suffix: stream for key, stream in cache.streams.items()}
-        require_same_streams(agent.run, streams, sets[suffix].options.get("weights") or "the model", quietly=True)
+        weights = next((part.weights for part in parts if part.weights), "the model")
+        require_same_streams(agent.run, streams, weights, quietly=True)
         recording = cache.recordings[name]
         sources |= {array + suffix: recording for array in recording.arrays if array + suffix in settings.arrays}
     joined = JoinedRecording(name, recording, np.zeros((recording.cutoffs, HORIZONS, len(CLASSES)), bool), sources)

@@ -16,6 +16,7 @@ from heads.labels.castings import refuse_tuning
 from heads.runs.destination import commit_run, is_finished, reserve_run
 from heads.runs.folder import ADAPTER_FOLDER, Run, as_run, open_run
 from heads.runs.held_out import seen_by
+from heads.runs.inputs import inputs_of, other_inputs
 from heads.runs.outputs import Reservation, require_writable
 from heads.runs.weights import choose_seed, head_bytes, load_head, require_same_streams
 from heads.runs.writer import describe, truth_of
@@ -71,6 +72,8 @@ class PlannedTuning:
         )
         self._corpus = corpus = open_corpus(paths, settings, settings.splits)
         require_same_streams(run, corpus.streams, paths.main)
+        if difference := next(other_inputs(inputs_of(run), corpus.inputs), None):
+            raise EgocacheError(f"{paths.main}: {difference}. Give the caches that {run.path} was fitted on")
         held_out = {each.id: corpus.identities[each.id] for each in (*corpus.calibration, *corpus.scored)}
         if seen_by(run, "trained_on", held_out, corpus.dataset).recordings:
             advice = "; fit it with --calibrate too" * (not run.settings.calibrate and settings.calibrate)

@@ -4,7 +4,8 @@ import copy
 import math
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,7 @@ from egocache.errors import EgocacheError
 from egocache.faces.offline import MADE_BY
 from egocache.faces.tracker import FaceTracker
 from egocache.features.identity import settings_for
-from egocache.live.microphone import Microphone
+from egocache.live.microphone import ChannelChoice, Microphone
 from egocache.live.rows import Corners, Cutoff, RowMaker
 from egocache.media.audio import MAX_LATENESS, Jitter
 from egocache.media.display import easycom_banner
@@ -51,7 +52,7 @@ class LiveFeatures:
         *,
         rate: int = plan.SAMPLE_RATE,
         channels: int | None = None,
-        channel: int | None = None,
+        channel: ChannelChoice = None,
         pcm: str = "int16",
         picture: tuple[int, int] | None = None,
         cut_banner: bool = False,
@@ -63,11 +64,13 @@ class LiveFeatures:
         audio_encoder: EncoderChoice = None,
         visual_encoder: EncoderChoice = None,
         execution: Execution | None = None,
+        only: Collection[str] | None = None,
     ) -> None:
         """`picture` is the frames' height and width. `cut_banner` cuts EasyCom's banner from them.
 
         People are pooled under the `boxes` that you add, or under the `faces` that are tracked, or from whole frames.
-        Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1.
+        Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1,
+        and may be a function of how many there are. `only` names the streams to make, if not all are wanted.
         """
         if not MIN_RATE <= rate <= MAX_RATE or rate % 1:
             raise EgocacheError(f"a rate of {rate} Hz: give a whole number from {MIN_RATE} to {MAX_RATE}")
@@ -80,12 +83,18 @@ class LiveFeatures:
         self._microphone = Microphone(channels, channel, pcm)
         self._rate, self._picture, self._boxed = int(rate), picture and (picture[0], picture[1]), boxes
         self._banner = easycom_banner(*picture) if picture and cut_banner else 0
-        self._tracker = FaceTracker(face_model) if faces and "people" in streams else None
+        wanted = {name: stream for name, stream in streams.items() if only is None or name in only}
+        self._tracker = FaceTracker(face_model) if faces and "people" in wanted else None
         parts = settings_for(
             streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
         )
+        parts = [
+            replace(part, streams=names, adapter=part.adapter if "global" in names else None)
+            for part in parts
+            if (names := [name for name in part.streams if name in wanted])
+        ]
         self._rows = RowMaker(
-            streams, parts, picture and (picture[0], picture[1] - self._banner), execution or Execution()
+            wanted, parts, picture and (picture[0], picture[1] - self._banner), execution or Execution()
         )
         self._frames: deque[TimedFrame] = deque()
         self._untracked: deque[TimedFrame] = deque()

@@ -1,5 +1,6 @@
 """What microphones give, PCM bytes or arrays with a channel axis, as one channel of floats."""
 
+from collections.abc import Callable
 from fractions import Fraction
 from numbers import Integral
 from typing import Any
@@ -15,6 +16,7 @@ PCM = {"int16": (2, "<i2"), "int24": (3, "<i4"), "int32": (4, "<i4"), "float32":
 MAX_CHANNELS = 64
 MAX_PEAK = 8  # 18 dB over full scale. A decoder's overshoot or too much gain stays well below it.
 FEW_LEVELS = 3  # a square wave with pauses has no more
+ChannelChoice = int | Callable[[int], int | None] | None  # a function is told how many channels the sound has
 
 
 class DecodedSound(np.ndarray):
@@ -24,8 +26,9 @@ class DecodedSound(np.ndarray):
 class Microphone:
     """Takes one source's sound in pieces. A piece that is refused changes nothing."""
 
-    def __init__(self, channels: int | None, channel: int | None, pcm: str) -> None:
-        for name, value, most in (("channels", channels, MAX_CHANNELS), ("channel", channel, channels or MAX_CHANNELS)):
+    def __init__(self, channels: int | None, channel: ChannelChoice, pcm: str) -> None:
+        fixed = None if callable(channel) else channel
+        for name, value, most in (("channels", channels, MAX_CHANNELS), ("channel", fixed, channels or MAX_CHANNELS)):
             if value is not None and not (isinstance(value, Integral) and 1 <= value <= most):
                 raise EgocacheError(f"{name}={value!r}: give a whole number from 1 to {most}")
         if pcm not in PCM:
@@ -46,10 +49,14 @@ class Microphone:
     def __call__(self, sound: Any) -> np.ndarray:
         samples, rest = self._unpack(self._rest + bytes(sound)) if _is_bytes(sound) else (_as_array(sound), self._rest)
         planes, axis = self._planes(samples)
-        if (self._channel or 1) > (count := len(planes)):
+        count = len(planes)
+        channel = self._channel
+        if callable(channel):
+            channel = channel(count) if samples.size else None  # an empty piece needn't show its channels
+        if (channel or 1) > count:
             hint = "" if samples.ndim == 2 else ". If its channels are interleaved, give `channels` at the start"
-            raise EgocacheError(f"the sound has {counted(count, 'channel')}, so no channel {self._channel}{hint}")
-        planes = planes[self._channel - 1 : self._channel] if self._channel else planes
+            raise EgocacheError(f"the sound has {counted(count, 'channel')}, so no channel {channel}{hint}")
+        planes = planes[channel - 1 : channel] if channel else planes
         if planes.dtype.kind == "f":
             self._check_scale(planes, isinstance(sound, DecodedSound))
         self._rest = rest

@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import av
 import numpy as np
@@ -20,8 +20,9 @@ from egocache.live.microphone import DecodedSound
 from egocache.media.audio import Jitter, decode_packet, mono
 from egocache.media.display import Display, look_of, shown_size
 from egocache.media.prefetch import Background
-from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, probe_audio, probe_video, seconds
-from egocache.recordings import MediaError, Source, align
+from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, packets_of, probe_audio, probe_video, seconds
+from egocache.recordings import MediaError, Source, VideoSource, align
+from egocache.wording import counted
 
 FRAME_LEAD = Fraction(1, 10)  # a cutoff's latest slot is at least this much before it
 TIMEOUT = 15  # seconds without sound or picture
@@ -40,6 +41,8 @@ class MediaPiece(NamedTuple):
 
 
 Arrivals = Generator[MediaPiece | None, None, None]
+Channel = int | Literal["all"] | None  # counted from 1, or all of them side by side, or None for their mean
+Chooser = Callable[[Sequence[int]], tuple[int | None, Channel]]  # from each track's number of channels
 
 
 def in_order(pieces: Iterator[MediaPiece], audio: bool, video: bool, patience: float) -> Iterator[MediaPiece]:
@@ -84,7 +87,11 @@ def _merged(pieces: Iterator[MediaPiece], audio: bool, video: bool, patience: fl
 
 
 class LiveSource:
-    """Yields a `MediaPiece` at a time, and can be read once. `source` is a path, `-`, or what else FFmpeg opens."""
+    """Yields a `MediaPiece` at a time, and can be read once. `source` is a path, `-`, or what else FFmpeg opens.
+
+    The sound is one `channel` of one `track`, each counted from 1. With `channel="all"` it is [samples, channels].
+    A pipe can be opened only once, so `choose` may give the two once it is told each track's number of channels.
+    """
 
     def __init__(
         self,
@@ -92,16 +99,20 @@ class LiveSource:
         *,
         format: str | None = None,
         options: Mapping[str, str] | None = None,
-        channel: int | None = None,
+        channel: Channel = None,
+        track: int | None = None,
+        choose: Chooser | None = None,
     ) -> None:
-        self._name, self._channel, path = str(source), channel, Path(source)
+        self._name = str(source)
+        self._choose: Chooser = choose or (lambda _: (track, channel))
+        path = Path(source)
         self.is_file = format is None and path.is_file()
         address = str(path.absolute()) if self.is_file else "pipe:0" if source == "-" else self._name
-        placed = _placed(path) if self.is_file else {}
+        video = probe_video(path) if self.is_file else None
         if format is not None and format not in av.formats_available:
             raise EgocacheError(f"--format {format}: this PyAV has no such format or device")
         self.picture: tuple[int, int] | None = None  # upright
-        pieces = self._read(address, format, dict(options or {}), placed)
+        pieces = self._read(address, format, dict(options or {}), video)
         self._pieces = pieces if self.is_file else self._until_silent(pieces)
         next(self._pieces)  # opens it
         self._early: list[MediaPiece] = []
@@ -128,9 +139,7 @@ class LiveSource:
             cause = f"sent no sound or picture for {TIMEOUT:g} s; check that it is running"
             raise MediaError(f"{self._name}: {cause}") from None
 
-    def _read(
-        self, address: str, format: str | None, options: dict[str, str], placed: Mapping[int, Source]
-    ) -> Arrivals:
+    def _read(self, address: str, format: str | None, options: dict[str, str], video: VideoSource | None) -> Arrivals:
         """Yield None as soon as the source is open, and after that its pieces."""
         timeout = None if self.is_file else TIMEOUT + 1  # frees the socket of a stream that we have given up on
         try:
@@ -138,13 +147,24 @@ class LiveSource:
         except av.FFmpegError as error:
             raise MediaError(f"{self._name}: can't be opened: {error.strerror}") from None
         with media:
-            self._audio, self._video = next(iter(media.streams.audio), None), first_video(media)
+            self._video = first_video(media)
+            sounds = media.streams.audio
+            if not (sounds or self._video):
+                raise MediaError(f"{self._name}: has no sound or picture that can be decoded")
+            tracks = [sound.codec_context.channels if sound.codec_context else 0 for sound in sounds]
+            track, self._channel = self._choose(tracks)
+            if track is not None and not 1 <= track <= len(sounds):
+                raise EgocacheError(f"{self._name}: has {counted(len(sounds), 'audio track')}, so no track {track}")
+            self.mixed = self._channel != "all"  # whether its sound has become one channel
+            self.track = (track or 1) if sounds else None
+            self._audio = sounds[self.track - 1] if self.track else None
+            placed = _placed(Path(self._name), track, video) if self.is_file else {}
             streams = [stream for stream in (self._audio, self._video) if stream is not None]
-            if not streams or any(stream.codec_context is None for stream in streams):
+            if any(stream.codec_context is None for stream in streams):
                 raise MediaError(f"{self._name}: has no sound or picture that can be decoded")
             self.rate: int = self._audio.codec_context.rate if self._audio else plan.SAMPLE_RATE
             self.channels: int = self._audio.codec_context.channels if self._audio else 0
-            if self._channel is not None and not 1 <= self._channel <= self.channels:
+            if self._channel not in (None, "all", *range(1, self.channels + 1)):
                 raise EgocacheError(f"{self._name}: has no channel {self._channel}; channels count from 1")
             zero = min(seconds(stream.start_time or 0, stream) for stream in streams)
             self._offsets = {s.index: placed[s.index].offset if self.is_file else -zero for s in streams}
@@ -157,7 +177,7 @@ class LiveSource:
         if self._video and self.is_file:
             self._video.codec_context.thread_type = "AUTO"  # on a stream it would add latency
         with naming_errors(self._name):
-            for packet in self._media.demux([stream for stream in (self._audio, self._video) if stream]):
+            for packet in packets_of(self._media, [stream for stream in (self._audio, self._video) if stream]):
                 try:
                     frames = decode_packet(packet)
                 except av.FFmpegError:
@@ -184,7 +204,11 @@ class LiveSource:
         self, frame: av.AudioFrame, time: Fraction | None, position: int | None, end: float | Fraction
     ) -> MediaPiece:
         """The frame's samples, placed by their timestamp as an extraction would place them."""
-        samples = mono(frame, self._name, self.rate, self._channel)
+        if self._channel == "all":
+            numbers = range(1, self.channels + 1)
+            samples = np.column_stack([mono(frame, self._name, self.rate, number) for number in numbers])
+        else:
+            samples = mono(frame, self._name, self.rate, self._channel)
         stamp = (position or 0) if time is None else math.ceil(time * self.rate)
         if position is None or position - stamp > GAP * self.rate:  # the clock starts, or starts again
             position = stamp
@@ -204,8 +228,8 @@ class LiveSource:
         return MediaPiece(time, end if isinstance(end, Fraction) else time, picture=show)
 
 
-def _placed(path: Path) -> dict[int, Source]:
-    audio, video = probe_audio(path), probe_video(path)
+def _placed(path: Path, track: int | None, video: VideoSource | None) -> dict[int, Source]:
+    audio = probe_audio(path, track)
     if not (audio or video):
         return {}
     _, sounds, pictures = align(audio, video)

@@ -15,6 +15,7 @@ import numpy as np
 
 from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, counted, open_cache
 from egocache.constants import SPLITS, STREAM_OF, UNKNOWN_PERSON
+from heads.batches.inputs import RunInputs, describe_inputs
 from heads.batches.leaks import Identity, Side, in_splits, require_apart
 from heads.batches.vectors import Shapes
 from heads.fusions import BOX_ARRAYS, VISION_ARRAYS, split_added, stream_of
@@ -105,6 +106,7 @@ class Corpus:
     labels_digest: str  # a hash of the speech, the wearers and the splits
     media_digest: str  # a hash of the media, the channels and the boxes
     identities: Side  # for each recording, what two runs must agree on to be compared, and its source files
+    inputs: RunInputs
     labels_by: Sequence[str] = ()  # what made the speech labels, where a machine did
     boxes_by: Sequence[str] = ()  # what detected the tracks that the head reads, where anything did
     no_faces: bool = False  # the head reads detected tracks, and there is not one
@@ -160,10 +162,10 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
         split, group, wearer, said = one.main.split, one.main.group, one.wearer, one.conversation.speech
         labels.append((name, split, group, wearer, [(each.person, each.start_us, each.end_us) for each in said]))
         identities[name] = {**origins[one.main.id], "labels": _labels_id(said, wearer)}
-    media = [
-        (name, [(source.media_id, source.channel, source.boxes_id) for source in each.sources.values()])
-        for name, each in joined.items()
-    ]
+    media = {
+        name: [(source.media_id, source.channel, source.boxes_id) for source in recording.sources.values()]
+        for name, recording in joined.items()
+    }
     return Corpus(
         training=training,
         calibration=calibration,
@@ -174,13 +176,19 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
         synthetic=main.synthetic,
         # With the makers in these, a run that was fitted before its labels were marked doesn't pass for finished.
         labels_digest=_digest([*labels, *labels_by]),
-        media_digest=_digest([*media, *boxes_by]),
+        media_digest=media_digest(media, boxes_by),
         identities=identities,
+        inputs=describe_inputs(main, {stream_of(array): cache for array, cache in caches.items()}, used),
         labels_by=labels_by,
         boxes_by=boxes_by,
         no_faces=no_faces,
         shared_groups=shared_groups,
     )
+
+
+def media_digest(read: Mapping[str, Sequence[tuple[str, int | None, str | None]]], boxes_by: Sequence[str]) -> str:
+    """A hash of the media, the channel and the boxes behind each array of each recording."""
+    return _digest([*read.items(), *boxes_by])
 
 
 def _origin(recording: CachedRecording) -> Identity:

@@ -23,10 +23,22 @@ from heads.wording import log
 MAX_SPEED = 1000
 MARKS = ("random_weights", "synthetic", "machine_made_labels")  # a line of `live` has each only if it is true
 
-Channel = Annotated[int | None, Option(help="The audio channel to use, from 1. The default is the mean of all.")]
-Faces = Annotated[bool, Option("--faces", help="Find and track the faces in the picture, for a run that reads people.")]
+Channel = Annotated[
+    str | None, Option(metavar="N", help="The audio channel to use, from 1, or mean. The default is the run's.")
+]
+Track = Annotated[int | None, Option(help="The audio track to use, from 1. The default is the run's.")]
+Faces = Annotated[
+    bool | None,
+    Option("--faces/--no-faces", help="Find and track the faces in the picture. The default is to do as the run did."),
+]
 FaceModel = Annotated[Path | None, Option(help="A copy of the face detector's file, in place of a download.")]
-CutBanner = Annotated[bool, Option("--cut-banner", help="Cut EasyCom's banner from the left of the picture.")]
+CutBanner = Annotated[
+    bool | None,
+    Option(
+        "--cut-banner/--no-cut-banner",
+        help="Cut EasyCom's banner from the left of the picture. The default is to do as the run did.",
+    ),
+]
 Recall = Annotated[int, choice("Use the entry threshold that caught this percent of onsets on dev.", PROTOCOL.recalls)]
 Adapter = Annotated[
     Path | None, Option(help="The LoRA adapter that the features were made with, if any. A tuned run has its own.")
@@ -44,10 +56,11 @@ def predict(
     ] = None,
     audio: Annotated[Path | None, Option(help="An audio file to use in place of the video's own sound.")] = None,
     boxes: Annotated[Path | None, Option(help="A CSV file of people's boxes, as time,person,x1,y1,x2,y2.")] = None,
-    faces: Faces = False,
+    faces: Faces = None,
     face_model: FaceModel = None,
-    cut_banner: CutBanner = False,
+    cut_banner: CutBanner = None,
     channel: Channel = None,
+    track: Track = None,
     video: Annotated[Path | None, Option(help="Also write a film of the media and the forecasts, as FILE.mp4.")] = None,
     start: Annotated[float | None, Option(help="Where the film starts, in seconds of the media.")] = None,
     stop: Annotated[float | None, Option(help="Where the film stops. The default is that of `egocache view`.")] = None,
@@ -65,7 +78,8 @@ def predict(
     from heads.reporting.overview import marks
 
     fitted, out = heads.open_run(run), out or Path(f"{media.stem}-forecast.csv")
-    decisions = pass_on(locals(), heads.predict, run=fitted, execution=heads.Execution(device=device))
+    execution = heads.Execution(device=device)
+    decisions = pass_on(locals(), heads.predict, run=fitted, channel=_parse_channel(channel), execution=execution)
     picture, actions = out.with_suffix(".png"), Counter(each.action for each in decisions if each.action)
     data = {"table": out, "picture": picture, "cutoffs": len(decisions), "actions": dict(actions), **marks([fitted])}
     text = f"Wrote {counted(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}"
@@ -85,10 +99,11 @@ def live(
         float,
         Option(help="Play a file at this multiple of real time. At 0, no source is paced and nothing is skipped."),
     ] = 1,
-    faces: Faces = False,
+    faces: Faces = None,
     face_model: FaceModel = None,
-    cut_banner: CutBanner = False,
+    cut_banner: CutBanner = None,
     channel: Channel = None,
+    track: Track = None,
     seed: shared.Seed = None,
     recall: Recall = DEFAULT_RECALL,
     weights: shared.Weights = None,
@@ -110,19 +125,22 @@ def live(
     if source == "-" and sys.stdin.isatty():
         raise EgocacheError("- reads standard input, and nothing is piped into it")
     log.info(f"opening the source and loading the models of {run}")
-    from heads.live.agent import note_sound
+    from heads.live.hearing import MEAN, Hearing
     from heads.live.pacing import Arrivals, follow
+    from heads.runs.weights import require_heads
 
+    require_heads(fitted)
+    hearing = Hearing(fitted, source, _parse_channel(channel), track)
     # FFmpeg waits for the first bytes where Python's own handler of Ctrl-C can't run.
     before = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        opened = egocache.LiveSource(source, format=format, options=options, channel=channel)
+        opened = egocache.LiveSource(source, format=format, options=options, choose=hearing.choose)
     finally:
         signal.signal(signal.SIGINT, before)
-    note_sound(fitted, opened.channels, channel)
     arrivals, decided = Arrivals(opened, speed), False
-    # The source has already chosen the channel.
-    session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture, channel=None)
+    # The source has already chosen the channel, unless the run's streams hear different ones.
+    sound = {"channel": MEAN} if opened.mixed else {"channel": None, "channels": opened.channels}
+    session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture, **sound)
     log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
     facts = fitted.random_weights, fitted.synthetic, fitted.labels_by
     marks = {name: True for name, holds in zip(MARKS, facts, strict=True) if holds}
@@ -133,6 +151,11 @@ def live(
         print(write(line | {"next": dict(zip(CLASSES, forecast[0], strict=True)), "forecast": forecast}), flush=True)
     if not decided:
         raise EgocacheError(f"{source}: ended before any cutoff was decided")
+
+
+def _parse_channel(text: str | None) -> int | str | None:
+    """Anything but a number is passed on as it is, for the library to check."""
+    return int(text) if text and text.isdecimal() and len(text) < 10 else text
 
 
 def _labelled(line: dict[str, Any]) -> str:

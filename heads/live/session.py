@@ -1,11 +1,10 @@
 """Takes media as it arrives, and gives a decision every 200 ms."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +14,10 @@ from egocache import Cutoff, choose_device
 from egocache.constants import SAMPLE_RATE
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
-from heads.live.agent import Agent, note_sound
+from heads.live.agent import Agent
+from heads.live.hearing import Hearing
 from heads.live.history import RecentCutoffs, latest_batch
+from heads.live.seeing import Seeing
 from heads.models.recurrent import Carried
 from heads.runs.folder import Run
 
@@ -41,12 +42,12 @@ class Live:
         *,
         rate: int = SAMPLE_RATE,
         channels: int | None = None,
-        channel: int | None = None,
+        channel: int | str | None = None,
         pcm: str = "int16",
         picture: tuple[int, int] | None = None,
-        cut_banner: bool = False,
+        cut_banner: bool | None = None,
         boxes: bool = False,
-        faces: bool = False,
+        faces: bool | None = None,
         face_model: str | Path | None = None,
         seed: int | None = None,
         recall: int = DEFAULT_RECALL,
@@ -59,29 +60,45 @@ class Live:
     ) -> None:
         """`picture` is the frames' height and width; leave it out for sound alone.
 
-        `cut_banner` cuts EasyCom's banner from the frames. `faces` finds and tracks the people, in place of `boxes`.
-        Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1.
+        Sound given as bytes has `channels` interleaved, in the format `pcm`. The head hears and sees as it did in its
+        run. To override that, `channel` picks one channel, counted from 1, or their "mean". `cut_banner` cuts EasyCom's
+        banner from the frames, and `faces` finds and tracks the people, in place of `boxes`.
         `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
         """
         self._agent = agent = Agent(run, fusion, seed, recall)
-        agent.check_vision(picture, cut_banner, boxes, faces, face_model)
+        seeing = Seeing(agent.run, picture, cut_banner, boxes, faces, face_model)
+        hearing = Hearing(agent.run, "the sound", channel)
+        if channels:
+            hearing.channels_among(channels)  # so that a mistake doesn't wait for the models
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
         self._device = choose_device(device)
         self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
-        self._carried, self._channel, self._channels = Carried(), channel, 1
+        self._carried = Carried()
         self._recent = {suffix: RecentCutoffs(agent.settings, agent.shapes, bool(suffix)) for suffix in sets}
-        media: dict[str, Any] = {"rate": rate, "channels": channels, "channel": channel, "pcm": pcm}
-        media |= {
-            "picture": picture,
-            "cut_banner": cut_banner,
-            "boxes": boxes,
-            "faces": faces,
-            "face_model": face_model,
-        }
-        self._features = [
-            egocache.LiveFeatures(streams, execution=execution, **media, **options)
-            for streams, options in sets.values()
-        ]
+        self._features: list[egocache.LiveFeatures] = []
+        self._suffixes: list[str] = []  # of the set that each of those makes streams of
+        self._boxed: list[egocache.LiveFeatures] = []  # those that take the caller's boxes
+        for suffix, stream_set in sets.items():
+            for names in stream_set.by_channel(suffix, hearing):
+                features = egocache.LiveFeatures(
+                    stream_set.streams,
+                    only=names,
+                    rate=rate,
+                    channels=channels,
+                    channel=partial(_channel_of, hearing, names[0] + suffix),
+                    pcm=pcm,
+                    picture=picture,
+                    cut_banner=seeing.cut_banner,
+                    boxes=seeing.boxes_of(suffix) == "given",
+                    faces=seeing.boxes_of(suffix) == "detected",
+                    face_model=face_model,
+                    execution=execution,
+                    **stream_set.options,
+                )
+                self._features.append(features)
+                self._suffixes.append(suffix)
+                if seeing.boxes_of(suffix) == "given":
+                    self._boxed.append(features)
 
     def add_frame(self, picture: np.ndarray | Callable[[], np.ndarray], time: Time) -> None:
         """Add upright RGB bytes [height, width, 3], or a function that is called for them only if they are needed."""
@@ -91,7 +108,7 @@ class Live:
 
     def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
         """Add each person's box: x1, y1, x2 and y2 in the pixels of the frames as given."""
-        for features in self._features:
+        for features in self._boxed or self._features:  # the others refuse them
             features.add_boxes(boxes, time)
 
     def add_sound(
@@ -101,11 +118,7 @@ class Live:
 
         The sound starts at `time`, or else follows the last. With `skip`, decide only at block boundaries.
         """
-        cutoffs = [features.add_sound(samples, time, skip=skip) for features in self._features]
-        if (channels := self._features[0].channels) != self._channels:  # only the first array may tell
-            self._channels = channels
-            note_sound(self._agent.run, channels, self._channel)
-        return self._decide(cutoffs)
+        return self._decide([features.add_sound(samples, time, skip=skip) for features in self._features])
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Decision]:
         """Move the clock on where there is no sound."""
@@ -120,8 +133,12 @@ class Live:
     def _decide(self, by_set: Iterable[Iterable[Cutoff]]) -> list[Decision]:
         decisions, controller, settings = [], self._agent.controller, self._agent.settings
         for together in zip(*by_set, strict=True):
-            for recent, cutoff in zip(self._recent.values(), together, strict=True):
-                recent.add(cutoff)
+            merged: dict[str, Cutoff] = {}
+            for suffix, cutoff in zip(self._suffixes, together, strict=True):
+                first = merged.get(suffix, cutoff)
+                merged[suffix] = replace(first, rows={**first.rows, **cutoff.rows})
+            for suffix, recent in self._recent.items():
+                recent.add(merged[suffix])
             if cutoff.number == 1:
                 controller.reset()
                 self._carried = Carried()
@@ -135,3 +152,8 @@ class Live:
                 action = controller.act(cutoff.number, float(forecast[0, WEARER]))
                 decisions.append(Decision(cutoff.time, forecast, action))
         return decisions
+
+
+def _channel_of(hearing: Hearing, stream: str, count: int) -> int | None:
+    """Every stream's channel is chosen, so that sound which one of them refuses reaches none of them."""
+    return hearing.channels_among(count).get(stream)

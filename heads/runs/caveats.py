@@ -9,6 +9,7 @@ from heads.labels.castings import SAME_FEATURES
 from heads.runs.checks import damaged
 from heads.runs.folder import RUN_FILE, Run, record_of
 from heads.runs.held_out import has_unlisted_adapter, is_held_out, leaks_of, shared_groups_of
+from heads.runs.inputs import inputs_of, other_inputs
 from heads.wording import listed
 
 MAKERS_SHOWN, MAKER_LENGTH = 3, 160
@@ -42,6 +43,8 @@ def _of_one(run: Run, probes: Sequence[str]) -> list[str]:
         found += [SAME_FEATURES] * bool(run.settings.arrays)
     if record["dataset"] in OF_DATASET:
         found.append(OF_DATASET[record["dataset"]])
+    if "trained_inputs" in record and (differences := list(other_inputs(record["trained_inputs"], inputs_of(run)))):
+        found.append(f"OTHER INPUTS: {', and '.join(differences)}.")
     if counterfactual_of(run):
         found.append("COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video.")
     seen = (record.get("evaluation") or {}).get("seen", {})

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from egocache import EgocacheError
+from heads.batches.inputs import RunInputs, hears, reads_boxes
 from heads.fusions import ADDED, FUSIONS, CustomFusion, outside_row, own_row
 from heads.labels.controls import CONTROLS
 from heads.labels.events import PROTOCOL
@@ -108,6 +109,8 @@ class RecordOfFormat1(TypedDict):
     no_faces: NotRequired[bool]
     folds: NotRequired[list[list[str]]]
     shared_groups: NotRequired[list[str]]
+    inputs: NotRequired[RunInputs]
+    trained_inputs: NotRequired[RunInputs]  # of an evaluation: the `inputs` of the run whose heads it scores
 
 
 class Record(RecordOfFormat1):
@@ -146,6 +149,10 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
     if "models" in record:
         for key in ("models", "stream_settings"):
             require_keys(path, key, record.get(key, ()), record["streams"])
+    if "inputs" in record:
+        for key, applies in (("channels", hears), ("boxes", reads_boxes)):
+            if record["inputs"][key].keys() != set(filter(applies, record["streams"])):
+                raise damaged(path, f"inputs.{key} is not of its streams")
     if "recordings" in record:
         used = (*record["trained_on"], *record.get("calibrated_on", ()), *record["scored_on"])
         in_folds = (name for fold in record.get("folds", ()) for name in fold)

@@ -52,6 +52,7 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
         "trained_on": [each.id for each in corpus.training],
         "calibrated_on": [each.id for each in corpus.calibration],
         "scored_on": [each.id for each in corpus.scored],
+        "inputs": corpus.inputs,
         "shared_groups": list(corpus.shared_groups),
         "random_weights": any(stream.random_weights for stream in corpus.streams.values()),
         "synthetic": corpus.synthetic,
