@@ -1,6 +1,7 @@
 """`evaluate`: score a run's heads and thresholds on a cache. Nothing is trained or chosen."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from heads.runs.folder import Run, as_run, record_of
 from heads.runs.held_out import adapter_saw, seen_by
 from heads.runs.inputs import inputs_of, require_channels_in_place
 from heads.runs.outputs import Reservation
+from heads.runs.streams import is_causality_checked
 from heads.runs.weights import head_bytes, load_head, require_same_streams, shapes_of, with_code
 from heads.runs.writer import describe, provenance, truth_of, write_results
 from heads.settings import Execution, Splits
@@ -59,7 +61,8 @@ class PlannedEvaluation:
     def __init__(self, run: Run, paths: CachePaths, split: str | None, kind: str | None, amount: float | None) -> None:
         if (split := split or run.settings.eval) not in (*SPLITS, "all"):
             raise EgocacheError(f"--eval {split}: choose from {', '.join(reversed(SPLITS))}, all")
-        self._settings, self._cache = run.settings, paths.main
+        self._run = run
+        self._cache = paths.main
         self.counterfactual = change = choose_counterfactual(kind, amount, run.settings)
         splits = Splits((), (), SPLITS if split == "all" else (split,))
         corpus = open_corpus(paths, run.settings, splits, arrays_for(change))
@@ -69,16 +72,19 @@ class PlannedEvaluation:
             log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
         require_same_streams(run, corpus.streams, paths.main)
         require_channels_in_place(run, corpus.inputs, paths.main)
-        self._heads, digest = [], hashlib.sha256()
+        digest = hashlib.sha256()
         for seed in run.settings.seeds:
             digest.update(head_bytes(run, seed))
-            self._heads.append(load_head(run, seed, corpus.shapes))
+        if behaviour := record_of(run).get("behaviour"):  # the same weights may belong to other code
+            digest.update(json.dumps(behaviour["trained"]).encode())
         trained_on = seen_by(run, "trained_on", corpus.identities, corpus.dataset)
         calibrated_on = seen_by(run, "calibrated_on", corpus.identities, corpus.dataset)
         stream = corpus.streams.get("global")
         tuned_on = [name for name, identity in corpus.identities.items() if adapter_saw(stream, identity)]
         seen = {"trained_on": len({*trained_on.recordings, *tuned_on}), "calibrated_on": len(calibrated_on.recordings)}
-        self.record = describe(corpus, run.settings) | {
+        self.record = describe(corpus, run.settings)
+        self.record |= {
+            "causality_checked": self.record["causality_checked"] and is_causality_checked(record_of(run)),
             "synthetic": corpus.synthetic or run.synthetic,
             "labels_by": sorted({*corpus.labels_by, *run.labels_by}),
             "shared_groups": sorted(trained_on.shared_groups | calibrated_on.shared_groups),
@@ -95,11 +101,12 @@ class PlannedEvaluation:
 
     @within_memory()
     def run(self, reservation: Reservation, execution: Execution) -> Run:
-        corpus, settings, device = self._corpus, self._settings, choose_device(execution.device)
+        corpus, settings, device = self._corpus, self._run.settings, choose_device(execution.device)
+        heads = [load_head(self._run, seed, corpus.shapes, device) for seed in settings.seeds]
         truth = truth_of(corpus.scored, settings)
         verify(corpus)
         feed = Feed(corpus.scored, corpus.shapes, settings, device, execution.memory, self.counterfactual)
-        forecasts = forecast(self._heads, feed)
+        forecasts = forecast(heads, feed)
         if broken := [name for name in forecasts if not np.isfinite(forecasts[name].probabilities).all()]:
             raise EgocacheError(f"{self._cache}: the run's heads give scores that are not finite for {broken[0]}")
         write_results(reservation.draft, self.record | {"provenance": provenance(feed)}, truth, forecasts)

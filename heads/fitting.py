@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from egocache import EgocacheError, Stream, counted, open_cache
 from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus, origins_in, verify
@@ -13,6 +13,7 @@ from heads.batches.leaks import Side, independent_sets
 from heads.fusions import stream_of
 from heads.labels.castings import SAME_FEATURES
 from heads.models.own_code import with_head_loaded
+from heads.models.responses import Behaviour
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import Run
 from heads.runs.held_out import adapter_saw
@@ -24,6 +25,7 @@ from heads.wording import log
 
 if TYPE_CHECKING:
     from heads.models.parts import FusionHead
+    from heads.models.trial import Trial
 
 
 def fit(
@@ -43,18 +45,21 @@ def fit(
     of the same media, and `with_` adds other caches' local streams. After each epoch of each head, `callback` gets
     that entry of `Run.learning_curve`. The run is written to `out`, by default `runs/<cache>-<fusion>`.
     """
+    execution = execution or Execution()
     paths = CachePaths.given(features, audio_from, visual_from, with_)
-    planned = PlannedFit(paths, settings, callback)
+    planned = PlannedFit(paths, settings, callback, execution.device)
     main, *added = (Path(each).resolve().name for each in (features, *paths.added))
     name = "-with-".join([f"{main}-{str(planned.settings.fusion).rpartition(':')[2]}", *added])
     with reserve_run(out, Path("runs", name[:200]), planned.record) as reservation:
-        return planned.run(reservation, execution or Execution())
+        return planned.run(reservation, execution)
 
 
 class PlannedFit:
     """A fit whose caches are checked. Its `record` describes the run, which decides where that may be written."""
 
-    def __init__(self, paths: CachePaths, settings: Settings, callback: Callback | None = None) -> None:
+    def __init__(
+        self, paths: CachePaths, settings: Settings, callback: Callback | None = None, device: str | None = None
+    ) -> None:
         settings = with_head_loaded(settings).with_row(added=added_arrays(paths))
         if paths.added and not settings.row.arrays:
             raise EgocacheError(f"--with: {settings.fusion} reads no features, so there is nothing to add to")
@@ -69,6 +74,9 @@ class PlannedFit:
         _require_unseen(corpus, paths.main)
         self._folds = make_folds(corpus, settings.folds, paths.main) if settings.folds else []
         self.record = describe(corpus, settings) | {"folds": [[each.id for each in fold] for fold in self._folds]}
+        self._trial: Trial | None = None
+        if settings.row.source:
+            self._trial, self.record["behaviour"] = _rehearse(settings, self.record, device)
 
     def run(self, reservation: Reservation, execution: Execution) -> Run:
         self.write(reservation.draft, execution)
@@ -87,8 +95,19 @@ class PlannedFit:
             from heads.learning import Learner  # torch is imported only now, so that a mistake is answered quickly
 
             verified.result()
-        learner = Learner(self._corpus, self.settings, self._folds, dev, self._callback)
+        learner = Learner(self._corpus, self.settings, self._folds, dev, self._callback, self._trial)
         learner.write(draft, dict(self.record), execution, trained)
+
+
+def _rehearse(settings: Settings, record: dict[str, Any], device: str | None) -> tuple["Trial", Behaviour]:
+    """Only a user's head gets here, and loading that has imported torch already."""
+    from egocache import choose_device
+    from heads.devices import within_memory
+    from heads.models.trial import Trial
+
+    trial = Trial(settings, record, choose_device(device))
+    with within_memory():
+        return trial, trial.rehearse()
 
 
 def made_by_code(stream: Stream) -> bool:

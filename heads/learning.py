@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors.torch import save
 
 from egocache import EgocacheError, choose_device
 from heads.batches.corpus import Corpus, JoinedRecording
 from heads.batches.feed import Feed
 from heads.devices import within_memory
 from heads.labels.truth import Truth
+from heads.models.own import trial_batch
 from heads.models.parts import FusionHead
+from heads.models.state import state_of
+from heads.models.trial import Trial
 from heads.runs.folder import HEAD_FILE, seed_folder
-from heads.runs.weights import as_bytes
 from heads.runs.writer import joined, provenance, truth_of, write_results
 from heads.scores.average_precision import dense_measures
 from heads.scores.bootstrap import Resamples
@@ -33,6 +36,7 @@ class Learner:
     folds: list[list[JoinedRecording]]
     dev: Truth | None  # what the thresholds are chosen on
     callback: Callback | None
+    trial: Trial | None  # checks a user's head
 
     @within_memory()
     def write(
@@ -47,20 +51,36 @@ class Learner:
             if feed.streamed and not trained:
                 log.warning(f"the features don't fit in memory, so they stream within {execution.memory:g} GB")
             watched = held_out[0] if settings.calibrate or settings.eval == "dev" else []
-            heads = trained or train(feed, execution.progress, Watcher(feed, watched, fold, curve, self.callback))
+            heads = trained or self._train(feed, execution, Watcher(feed, watched, fold, curve, self.callback))
             feed.free()
+            states = list(map(state_of, heads))  # taken now, so that the check below sees what scoring changes
             for recordings in held_out:
                 forecasts |= forecast(heads, Feed(recordings, corpus.shapes, settings, device, execution.memory))
             if not all(np.isfinite(each.probabilities).all() for each in forecasts.values()):
                 raise EgocacheError(f"the training diverged; give a lower --lr than {settings.lr:g}")
-            for seed, head in zip(settings.seeds, heads, strict=True):
-                (own := seed_folder(draft, seed) / ("" if fold is None else f"fold-{fold}")).mkdir(parents=True)
-                (own / HEAD_FILE).write_bytes(as_bytes(head))
+            for seed, head, state in zip(settings.seeds, heads, states, strict=True):
+                if self.trial:
+                    self.trial.require_saved(head, seed, state, [trial_batch(feed)])
+                if self.trial and fold is None:
+                    record["behaviour"]["trained"][str(seed)] = self.trial.response(head)
+                folder = seed_folder(draft, seed) / ("" if fold is None else f"fold-{fold}")
+                folder.mkdir(parents=True)
+                (folder / HEAD_FILE).write_bytes(save(state))
         if dev := self.dev:
             record["calibration"] = calibrate(dev, settings.seeds, joined(forecasts, dev))
         record.setdefault("parameters", sum(parameter.numel() for parameter in trainable(heads[0])))
         record["provenance"] = provenance(feed)
         write_results(draft, record, truth, forecasts)
+
+    def _train(self, feed: Feed, execution: Execution, watcher: "Watcher") -> list[FusionHead]:
+        def after_epoch(epoch: int, heads: list[FusionHead], losses: list[float]) -> None:
+            if self.trial:  # so that a mistake in a user's head doesn't wait for the last epoch
+                rows = trial_batch(feed)
+                self.trial.require_rows_apart(heads[0], rows)
+                self.trial.require_saved(heads[0], self.settings.seeds[0], real=[rows])
+            watcher(epoch, heads, losses)
+
+        return train(feed, execution.progress, after_epoch)
 
     def _rounds(self) -> Iterator[tuple[int | None, list[JoinedRecording], list[list[JoinedRecording]]]]:
         """For each training: its fold, what it learns from, and the sets that it then forecasts."""

@@ -72,7 +72,8 @@ def predict(
     `faces` finds and tracks the people, in place of `boxes`, and `cut_banner` cuts EasyCom's banner from the picture.
     `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
     """
-    agent, execution = Agent(run, fusion, seed, recall), with_device(execution)
+    execution = with_device(execution)
+    agent = Agent(run, fusion, seed, recall, egocache.choose_device(execution.device))
     sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
     given = [Path(path) for path in (media, audio, boxes) if path]
     for path in given:

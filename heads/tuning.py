@@ -88,7 +88,7 @@ class PlannedTuning:
     def prepare(self, execution: Execution) -> LoraTrainer:
         corpus, settings, tuning, device = self._corpus, self._settings, self._tuning, choose_device(execution.device)
         verify(corpus)
-        head = load_head(self._run, settings.seeds[0], corpus.shapes)
+        head = load_head(self._run, settings.seeds[0], corpus.shapes, device)
         with seeded(device, settings.seeds[0]):
             model = Tunable(
                 egocache.open_cache(self._paths.main),

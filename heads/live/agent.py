@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from egocache import EgocacheError, Stream, load_code, names_code
+import torch
+
+from egocache import Code, EgocacheError, Stream, load_code, made_by, names_code
 from egocache.constants import LOCAL_WEIGHTS
 from heads.fusions import split_added
 from heads.live.controller import Controller
 from heads.live.hearing import Hearing
 from heads.runs.caveats import caveats
 from heads.runs.folder import Run, as_run, record_of
+from heads.runs.streams import stream_in
 from heads.runs.weights import choose_seed, load_head, shapes_of, with_code
-from heads.runs.writer import MODEL_KEYS
 from heads.wording import flag, log
 
 
@@ -34,7 +36,9 @@ class StreamSet(NamedTuple):
 
 
 class Agent:
-    def __init__(self, run: Run | str | Path, fusion: object, seed: int | None, recall: int) -> None:
+    def __init__(
+        self, run: Run | str | Path, fusion: object, seed: int | None, recall: int, device: torch.device
+    ) -> None:
         self.run = run = with_code(as_run(run), fusion)
         record = record_of(run)
         if not run.deployable or not run.streams:
@@ -45,7 +49,7 @@ class Agent:
             raise EgocacheError(f"{run.path}: is in an old format that doesn't name its models; fit it again")
         seed, self.shapes = choose_seed(run, seed), shapes_of(run)
         self.settings = replace(run.settings, asd_weight=0)  # that loss needs labels, which new media lacks
-        self.head = load_head(run, seed, self.shapes)
+        self.head = load_head(run, seed, self.shapes, device)
         self.controller, self.caveats = Controller(run, seed, recall), caveats([run])
         for caveat in self.caveats:
             log.warning(caveat)
@@ -53,9 +57,10 @@ class Agent:
     def stream_sets(self, weights: object, adapter: object, encoders: Mapping[str, Any]) -> dict[str, StreamSet]:
         """The sets by their suffix. `encoders` has the user's `audio_encoder` and `visual_encoder`, one or several."""
         record, sets = record_of(self.run), dict[str, StreamSet]()
-        for key, identity in self.run.streams.items():
+        for key in self.run.streams:
             name, suffix = split_added(key)
-            stream = Stream(name, identity, record["stream_settings"][key], *map(record["models"][key].get, MODEL_KEYS))
+            stream = stream_in(record, key)
+            assert stream is not None
             sets.setdefault(suffix, StreamSet({}, {})).streams[name] = stream
         every = list(sets.values())
         local = [own for own in every if any(stream.source == LOCAL_WEIGHTS for stream in own.streams.values())]
@@ -69,15 +74,16 @@ class Agent:
 def _share_out(option: str, given: Sequence[Any], sets: Sequence[StreamSet]) -> None:
     """Give each encoder to the sets whose stream it made. One that made none goes where egocache can say why."""
     names = ("audio",) if option == "audio_encoder" else ("visual", "people")
-    made = [(own, stream.settings) for own in sets for name, stream in own.streams.items() if name in names]
+    made = [(stream_set, stream) for stream_set in sets for name, stream in stream_set.streams.items() if name in names]
     strays = []
-    for encoder in (load_code(each) if names_code(each) else each for each in given):
-        matching = [own for own, settings in made if settings.get("code", "") == getattr(encoder, "sha256", None)]
-        strays += [encoder] * (not matching)
-        for own in matching:
-            own.options[option] = encoder
+    for encoder in (load_code(choice) if names_code(choice) else choice for choice in given):
+        matching = [stream_set for stream_set, stream in made if isinstance(encoder, Code) and made_by(stream, encoder)]
+        if not matching:
+            strays.append(encoder)
+        for stream_set in matching:
+            stream_set.options[option] = encoder
     for encoder in strays:
-        free = (own for own, settings in made if option not in own.options and "encoder" in settings)
+        free = (taker for taker, stream in made if option not in taker.options and "encoder" in stream.settings)
         if not (taker := next(free, None)):
             raise EgocacheError(f"{flag(option)} {getattr(encoder, 'name', encoder)}: made none of this run's streams")
         taker.options[option] = encoder

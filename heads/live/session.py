@@ -65,14 +65,14 @@ class Live:
         banner from the frames, and `faces` finds and tracks the people, in place of `boxes`.
         `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
         """
-        self._agent = agent = Agent(run, fusion, seed, recall)
+        self._device = choose_device(device)
+        self._agent = agent = Agent(run, fusion, seed, recall, self._device)
         seeing = Seeing(agent.run, picture, cut_banner, boxes, faces, face_model)
         hearing = Hearing(agent.run, "the sound", channel)
         if channels:
             hearing.channels_among(channels)  # so that a mistake doesn't wait for the models
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
-        self._device = choose_device(device)
-        self._head, execution = agent.head.to(self._device), egocache.Execution(devices=[str(self._device)])
+        execution = egocache.Execution(devices=[str(self._device)])
         self._carried = Carried()
         self._recent = {suffix: RecentCutoffs(agent.settings, agent.shapes, bool(suffix)) for suffix in sets}
         self._features: list[egocache.LiveFeatures] = []
@@ -146,9 +146,9 @@ class Live:
             if cutoff.skipped and not (settings.recurrent and (settings.hold or "global" not in settings.arrays)):
                 continue
             batch = latest_batch(self._recent, settings, self._agent.shapes, self._device)
-            logits = self._head.outputs(batch, self._carried).logits
+            logits = self._agent.head.outputs(batch, self._carried).logits
             if not cutoff.skipped:
-                forecast = self._head.probabilities(logits)[0].cpu().numpy()
+                forecast = self._agent.head.probabilities(logits)[0].cpu().numpy()
                 action = controller.act(cutoff.number, float(forecast[0, WEARER]))
                 decisions.append(Decision(cutoff.time, forecast, action))
         return decisions

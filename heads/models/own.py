@@ -1,5 +1,7 @@
 """Runs a user's own `Head`, and checks what it does."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,11 @@ TRIAL_ROWS = 64
 ROUNDING = 1e-4
 
 
+def trial_batch(feed: Feed) -> Batch:
+    longest = max(feed.recordings, key=lambda recording: recording.cutoffs)
+    return feed.load([(longest.id, range(longest.cutoffs)[-TRIAL_ROWS:])]).batch(slice(None))
+
+
 class OwnHead(FusionHead):
     """Runs the user's class. A run stores that class's own state dict, so it can be loaded without us."""
 
@@ -24,6 +31,8 @@ class OwnHead(FusionHead):
         super().__init__(settings, shapes)
         assert settings.row.code is not None
         self._name, kind = settings.row.code.name, settings.row.code.value
+        self._sizes_checked: set[int] = set()  # of the batches in which every pair of rows was tried
+        self._random = torch.Generator().manual_seed(0)
         with running(self._name):
             if settings.history != kind.history:  # its __init__ may size a layer by the history
                 kind = type(kind.__name__, (kind,), {"history": settings.history})
@@ -40,27 +49,33 @@ class OwnHead(FusionHead):
     @torch.no_grad()
     def prepare(self, feed: Feed, shares: Tensor) -> None:
         """Try it on a few rows, so that a mistake shows before the training. This also sizes any lazy layers."""
-        longest = max(feed.recordings, key=lambda each: each.cutoffs)
-        batch = feed.load([(longest.id, range(longest.cutoffs)[-TRIAL_ROWS:])]).batch(slice(None))
+        batch = trial_batch(feed)
         if not self.eval()(batch).isfinite().all():
             raise EgocacheError(f"{self._name}: gives logits that are not finite, before any training")
-        if lazy := [name for name, each in self.head.named_parameters() if torch.nn.parameter.is_lazy(each)]:
-            raise EgocacheError(f"{self._name}: never calls its lazy layer {lazy[0].rpartition('.')[0]}; remove that")
         for array in self.settings.row.added:
-            if self._logits(batch | {array: batch[array] * torch.nan}).isfinite().all():
+            if self.logits(batch | {array: batch[array] * torch.nan}).isfinite().all():
                 log.warning(f"{self._name} doesn't seem to use batch[{array!r}], which --with adds")
         self.train()
+
+    def require_sized(self) -> None:
+        if lazy := [name for name, weight in self.head.named_parameters() if torch.nn.parameter.is_lazy(weight)]:
+            raise EgocacheError(f"{self._name}: never calls its lazy layer {lazy[0].rpartition('.')[0]}; remove that")
+
+    def train(self, mode: bool = True) -> "OwnHead":
+        self._sizes_checked.clear()  # training may open a path between rows
+        return super().train(mode)
 
     def forward(self, batch: Batch) -> Tensor:
         rows = len(batch[self.reads[0]])
         if self.training and rows == 1:  # batch normalisation can't train on an epoch's last row alone
-            return self._logits({name: torch.cat([each, each]) for name, each in batch.items()})[:1]
-        logits = self._logits(batch)
+            return self.logits({name: torch.cat([each, each]) for name, each in batch.items()})[:1]
+        logits = self.logits(batch)
         if not self.training and rows > 1:
             self._require_rows_apart(batch, logits)
         return logits
 
-    def _logits(self, batch: Batch) -> Tensor:
+    def logits(self, batch: Batch) -> Tensor:
+        """The user's `forward`, without the check that its rows are apart."""
         with running(self._name):
             logits = self.head(plain_copy(batch))
         due = [len(batch[self.reads[0]]), HORIZONS, len(CLASSES)]
@@ -71,11 +86,31 @@ class OwnHead(FusionHead):
             raise EgocacheError(f"{self._name}: its logits have no gradient, so its parameters can't be trained")
         return logits.float()
 
+    def _halves(self, rows: int) -> Iterator[Tensor]:
+        """Ways to cut a batch in two, as masks.
+
+        Two rows differ in some bit of their numbers, so cutting by each bit parts every pair. That takes many calls,
+        so later batches of the same size are cut once, at random.
+        """
+        if rows in self._sizes_checked:
+            yield torch.randperm(rows, generator=self._random) % 2 == 0
+        else:
+            self._sizes_checked.add(rows)
+            for bit in range((rows - 1).bit_length()):
+                yield (torch.arange(rows) >> bit) % 2 == 0
+
     def _require_rows_apart(self, batch: Batch, logits: Tensor) -> None:
-        """The later rows of a batch are the future of its earlier ones. So replace some, and see if the rest change."""
+        """The later rows of a batch are the future of its earlier ones. So replace some, and see if the rest change.
+
+        A training batch needs no such check. Its rows are shuffled, and none of its logits is scored.
+        """
         places = torch.arange(len(logits), device=logits.device)
-        for kept in (places % 2 == 0, places % 2 == 1):
-            again = self._logits({name: each[places * kept] for name, each in batch.items()})
+        halves = (half.to(logits.device) for half in self._halves(len(logits)))
+        for kept in (mask for half in halves for mask in (half, ~half)):
+            # Real rows stand in, since a head may refuse others. They come from far away, since neighbours are alike.
+            donors = places[kept].roll(len(places) // 4 + 1)
+            chosen = torch.where(kept, places, donors[places * len(donors) // len(places)])
+            again = self.logits({name: rows[chosen] for name, rows in batch.items()})
             if not torch.allclose(again[kept], logits[kept], ROUNDING, ROUNDING, equal_nan=True):
                 raise EgocacheError(
                     f"{self._name}: its forecast for one row changes with the batch's other rows, or from call to "

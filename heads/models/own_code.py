@@ -4,14 +4,13 @@ import inspect
 import shlex
 from dataclasses import replace
 
-from egocache import EgocacheError, load_code
+from egocache import Code, EgocacheError, load_code
 from heads.fusions import CustomFusion, own_row
 from heads.settings import Settings
 from heads.wording import blaming
 
 
-def load_fusion(given: object) -> str:
-    """Import the class that the user names, and give its name with its row."""
+def load_head_class(given: object) -> Code:
     from heads.models.parts import Head
 
     code = load_code(given)
@@ -22,6 +21,13 @@ def load_fusion(given: object) -> str:
             inspect.signature(code.value.__init__).bind(None, {})
         except TypeError:
             raise EgocacheError("its __init__ must take one argument, the shapes") from None
+    return code
+
+
+def load_fusion(given: object) -> str:
+    """Import the class that the user names, and give its name with its row."""
+    code = load_head_class(given)
+    with blaming(code.name):
         return CustomFusion.of(code.name, own_row(code.value.reads, code.value.history, code.sha256, code))
 
 

@@ -10,6 +10,7 @@ from heads.runs.checks import damaged
 from heads.runs.folder import RUN_FILE, Run, record_of
 from heads.runs.held_out import has_unlisted_adapter, is_held_out, leaks_of, shared_groups_of
 from heads.runs.inputs import inputs_of, other_inputs
+from heads.runs.streams import is_causality_checked
 from heads.wording import listed
 
 MAKERS_SHOWN, MAKER_LENGTH = 3, 160
@@ -38,6 +39,11 @@ def _of_one(run: Run, probes: Sequence[str]) -> list[str]:
         found.append(f"NOT DEPLOYABLE: {listed(probes)} {what} given past labels.")
     if run.settings.row.outside:
         found.append("NOT CHECKED FOR CAUSALITY: another program made these predictions, and may have used the future.")
+    elif not is_causality_checked(record):
+        found.append(
+            "NOT CHECKED FOR CAUSALITY: an earlier release made these features with a user's function, and didn't "
+            "check that it carries nothing from one call to the next. Extract them again."
+        )
     if run.settings.wearer == "each":
         found.append("Every speaker is the wearer in turn, so the minutes and events count a recording once for each.")
         found += [SAME_FEATURES] * bool(run.settings.arrays)
@@ -60,10 +66,11 @@ def _about_leaks(run: Run) -> Iterator[str]:
             f"NOT HELD OUT: this run has the same media or group on both sides, as in {pair}, so its scores are too "
             "good. Fit it again."
         )
-    if count := (record_of(run).get("evaluation") or {}).get("seen", {}).get("trained_on"):
-        yield f"NOT HELD OUT: {count} of the scored recordings were trained on, or share a file or a group with one."
+    if seen := (record_of(run).get("evaluation") or {}).get("seen", {}).get("trained_on"):
+        yield f"NOT HELD OUT: {seen} of the scored recordings were trained on, or share a file or a group with one."
     if groups := sorted(shared_groups_of(run)):
-        yield f"SHARED SOURCE: the published split puts {counted(len(groups), 'group')} on both sides: {_quoted(groups)}."
+        count = counted(len(groups), "group")
+        yield f"SHARED SOURCE: the published split puts {count} on both sides: {_quoted(groups)}."
     if has_unlisted_adapter(run):
         yield "MAY NOT BE HELD OUT: the adapter doesn't list its training data, which may hold the scored recordings."
 
@@ -92,7 +99,7 @@ def marked(name: str, run: Run) -> str:
     """The name for a row of a table. It carries its own warning, since a row may be copied without the rest."""
     faults = {
         "not deployable": not run.deployable,
-        "causality not checked": run.settings.row.outside,
+        "causality not checked": not is_causality_checked(record_of(run)),
         "not held out": not is_held_out(run),
         "may not be held out": has_unlisted_adapter(run),
     }

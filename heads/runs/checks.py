@@ -13,6 +13,7 @@ from heads.batches.inputs import RunInputs, hears, reads_boxes
 from heads.fusions import ADDED, FUSIONS, CustomFusion, outside_row, own_row
 from heads.labels.controls import CONTROLS
 from heads.labels.events import PROTOCOL
+from heads.models.responses import Behaviour
 from heads.settings import Settings
 from heads.wording import blaming
 
@@ -28,6 +29,7 @@ class StreamModel(TypedDict):
     source: str
     random_weights: bool
     licence: str | None
+    behaviour: NotRequired[dict[str, Any] | None]  # egocache checks it when it compares two streams
 
 
 class RecordingIdentity(TypedDict):
@@ -100,6 +102,7 @@ class RecordOfFormat1(TypedDict):
     adapted_cache: NotRequired[str]
     provenance: NotRequired[Provenance]
     code: NotRequired[OwnCode | None]
+    behaviour: NotRequired[Behaviour]
     added: NotRequired[list[Annotated[str, Meta(pattern=rf"^(?!people){ADDED.pattern}\Z")]]]
     standardised: NotRequired[list[str]]
     predictions: NotRequired[OutsidePredictions | None]
@@ -157,6 +160,8 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
         used = (*record["trained_on"], *record.get("calibrated_on", ()), *record["scored_on"])
         in_folds = (name for fold in record.get("folds", ()) for name in fold)
         require_keys(path, "recordings", record["recordings"], (*used, *in_folds))
+    if "behaviour" in record and not settings.folds:
+        require_keys(path, "behaviour", record["behaviour"]["trained"], settings.seeds)
     if record.get("heads") and not settings.folds:
         require_keys(path, "heads", record["heads"], settings.seeds)
     if record.get("calibration"):

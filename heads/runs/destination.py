@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from egocache import EgocacheError
+from heads.models.responses import train_alike
 from heads.runs import outputs
 from heads.runs.checks import settings_in
 from heads.runs.folder import RUN_FILE, Run, files_as_written, open_run, read_record, record_hashes
 from heads.runs.outputs import Reservation
+from heads.runs.streams import stream_differences, stream_in
 from heads.settings import as_shown
 from heads.wording import TakenError, changes, log
 
@@ -86,6 +88,10 @@ def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
     (then, settings), now = read_record(folder / RUN_FILE), json.loads(json.dumps(record))
     found = list(changes(as_shown(settings), as_shown(settings_in(folder, now))).values())
     found += [HASHED[key] for key in ("code", "predictions") if then.get(key) != now[key]]
+    if "behaviour" in now and "behaviour" not in then:
+        found.append("the old run doesn't record what its head returns")
+    elif "behaviour" in now and not found and not train_alike(then["behaviour"], now["behaviour"]):
+        found.append("the head's code gives other logits for the same inputs")
     if settings.folds and not found and then.get("folds") != now.get("folds"):
         found.append(HASHED["folds"])
     # A tuned run's streams are unknown until it is trained. They follow from its `tuning`, which says where it started.
@@ -96,10 +102,12 @@ def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
         found += [HASHED.get(key, phrase) for key, phrase in changed.items()]
     if now["tuning"]:
         return found
-    for name in changes(then["streams"], now["streams"]):
-        old, new = then.get("stream_settings", {}).get(name), now["stream_settings"].get(name)
-        causes = changes(old, new).values() if old and new else ()
-        found += [f"the {name} stream's {cause}" for cause in causes] or [f"the {name} stream differs"]
+    for name in {**then["streams"], **now["streams"]}:
+        stream = stream_in(now, name)
+        if stream and name in then["streams"]:
+            found += [f"the {name} stream's {cause}" for cause in stream_differences(then, name, stream).values()]
+        else:
+            found.append(f"the {name} stream differs")
     return found + [HASHED[key] for key in ("labels_digest", "media_digest") if then.get(key) != now[key]]
 
 

@@ -1,26 +1,28 @@
 """Loads the trained heads that a run stores, and checks that other features suit them."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load, save
-from torch.nn.parameter import is_lazy
+from safetensors.torch import load
 
-from egocache import EgocacheError, Stream, load_code
+from egocache import EgocacheError, Stream
 from heads.batches.vectors import Shapes
-from heads.devices import seeded
-from heads.models.own_code import require_code
+from heads.devices import device_name
+from heads.models.own_code import load_head_class, require_code
 from heads.models.parts import FusionHead
+from heads.models.responses import agree
+from heads.models.state import rebuild
+from heads.models.trial import Trial
 from heads.runs import folder
 from heads.runs.folder import Run, record_of
-from heads.wording import changes, log
+from heads.runs.streams import stream_differences, stream_in
+from heads.wording import log
 
 # These describe the recordings and not the encoder, so datasets may differ in them.
 RECORDING_SETTINGS = {"channel", "boxes", "tracker"}
-TOKEN_SETTINGS = ("weights", "code", "layer", "frame_tokens", "dtype")
+TOKEN_SETTINGS = {"weights", "code", "layer", "frame_tokens", "dtype", "behaviour", "unrecorded"}
 
 
 def require_heads(run: Run) -> None:
@@ -42,13 +44,22 @@ def with_code(run: Run, fusion: object) -> Run:
         raise EgocacheError(
             f"--fusion is for a run of your own head, and {run.path} has the built-in {run.settings.fusion}"
         )
-    code = load_code(fusion)
-    if code.sha256 != run.settings.row.source:
-        raise EgocacheError(
-            f"--fusion {code.name}: is not the code that {run.path} was trained with, or it has changed "
-            f"since. Give {run.settings.fusion} as it was then, or fit again"
+    code = load_head_class(fusion)
+    if not record_of(run).get("behaviour"):
+        log.warning(
+            f"{run.path} is from an earlier release, which didn't record what its head returns, so {code.name} is "
+            "taken for that head without a check. Fit again to have it checked"
         )
+    elif code.sha256 != run.settings.row.source:
+        raise _other_code(run, code.name, "its source differs")
     return replace(run, settings=run.settings.with_row(code=code))
+
+
+def _other_code(run: Run, name: str, cause: str) -> EgocacheError:
+    return EgocacheError(
+        f"--fusion {name}: is not the code that {run.path} was trained with, or it has changed since: {cause}. Give "
+        f"{run.settings.fusion} and all that it uses as they were then, or fit again"
+    )
 
 
 def choose_seed(run: Run, seed: int | None) -> int:
@@ -62,52 +73,48 @@ def head_bytes(run: Run, seed: int) -> bytes:
     return folder.read_file(run, folder.seed_folder(run.path, seed) / folder.HEAD_FILE)
 
 
-def as_bytes(head: FusionHead) -> bytes:
-    """Each tensor is copied, because safetensors refuses tied weights."""
-    state = head.cpu().stored.state_dict()
-    if odd := [key for key in state if not isinstance(state[key], torch.Tensor)]:
-        raise EgocacheError(f"{head.settings.fusion}: a run stores only tensors, and {odd[0]} is not one")
-    return save({key: tensor.clone().contiguous() for key, tensor in state.items()})
-
-
 def shapes_of(run: Run) -> Shapes:
     return {array: tuple(shape) for array, shape in record_of(run)["shapes"].items()}
 
 
-def load_head(run: Run, seed: int, shapes: Shapes) -> FusionHead:
-    # A user's head may hold tensors that its state leaves out, so it is really built, and from the same seed.
-    is_own = bool(run.settings.row.source)
-    with seeded(torch.device("cpu"), seed), nullcontext() if is_own else torch.device("meta"):
-        head = run.settings.row.model(run.settings, shapes)
+def load_head(run: Run, seed: int, shapes: Shapes, device: torch.device) -> FusionHead:
     path = folder.seed_folder(run.path, seed) / folder.HEAD_FILE
     try:
         tensors = load(head_bytes(run, seed))
     except SafetensorError:
         raise EgocacheError(f"{path}: is missing or damaged") from None
-    needed = head.stored.state_dict(keep_vars=True)
-    if tensors.keys() != needed.keys() or any(
-        not is_lazy(own) and (own.shape, own.dtype) != (tensors[key].shape, tensors[key].dtype)
-        for key, own in needed.items()
-    ):
+    head = rebuild(run.settings, shapes, seed, tensors, device)
+    code = run.settings.row.code
+    if head is None and code:
+        raise _other_code(run, code.name, f"the weights in {path} don't fit it")
+    if head is None:
         raise EgocacheError(f"{path}: its weights don't fit the head that {folder.RUN_FILE} describes")
-    head.stored.load_state_dict(tensors, assign=not is_own)
-    return head.eval()
+    if code:
+        trial = Trial(run.settings, record_of(run), device)
+        if stored := record_of(run).get("behaviour"):
+            same_device = stored["device"] == device_name(device)
+            if not agree(stored["trained"][str(seed)], trial.response(head), same_device):
+                raise _other_code(run, code.name, "it gives other logits for the batch that the run stores")
+        trial.require_rows_apart(head)  # live use gives one row at a time, which could show nothing
+    return head
 
 
 def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object, quietly: bool = False) -> None:
-    """Refuse features that don't mean what those of the run's training did."""
+    """Refuse features that don't mean what those of the run's training did.
+
+    With `quietly`, the features were just made from code that the user named, and any notice has been given.
+    """
     for name, stream in streams.items():
         if name not in run.streams:
             # Only the jitter counterfactual reads more than the run did: it pools people from the visual tokens again.
-            if any(streams["people"].settings.get(key) != stream.settings.get(key) for key in TOKEN_SETTINGS):
+            if streams["people"].differences(stream).keys() & TOKEN_SETTINGS:
                 raise EgocacheError(f"{cache}: its people stream was not made from its visual stream, as jitter needs")
-        elif stream.id != run.streams[name]:
-            then = record_of(run).get("stream_settings", {}).get(name)
-            changed = changes(then, stream.settings) if then else {}
-            cause = "; ".join(changed.values()) or "its id differs"
-            if not changed or changed.keys() - RECORDING_SETTINGS:
-                raise EgocacheError(
-                    f"{cache}: its {name} stream is not the one that {run.path} was trained on: {cause}"
-                )
-            if not quietly:
-                log.warning(f"the {name} stream has the same encoder, but {cause}")
+            continue
+        differences = stream_differences(record_of(run), name, stream)
+        then = stream_in(record_of(run), name)
+        is_named_alike = quietly or (then is not None and then.backbone == stream.backbone)
+        if differences.keys() - RECORDING_SETTINGS - ({"unrecorded"} if is_named_alike else set()):
+            cause = "; ".join(differences.values())
+            raise EgocacheError(f"{cache}: its {name} stream is not the one that {run.path} was trained on: {cause}")
+        if differences and not quietly:
+            log.warning(f"the {name} stream has the same encoder, but {'; '.join(differences.values())}")

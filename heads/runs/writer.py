@@ -19,6 +19,7 @@ from heads.labels.timelines import write_timelines
 from heads.labels.truth import Truth
 from heads.runs import folder
 from heads.runs.provenance import typed_command
+from heads.runs.streams import MODEL_KEYS
 from heads.scores.metrics import score_run
 from heads.settings import Settings
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:  # a run is described before torch is imported
 MARKS = ("random_weights", "synthetic", "deployable", "causality_checked")  # every file of results carries these
 MAKERS = ("labels_by", "boxes_by")  # and these, where they name any
 VERSIONS = {name: version(name) for name in ("egocache", "torch", "scipy")}
-MODEL_KEYS = ("width", "backbone", "source", "random_weights", "licence")
 
 
 def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def describe(corpus: Corpus, settings: Settings) -> dict[str, Any]:
         "boxes_by": list(corpus.boxes_by),
         "no_faces": corpus.no_faces,
         "deployable": not row.reads_labels,
-        "causality_checked": not row.outside,
+        "causality_checked": not row.outside and all(stream.causality_checked for stream in corpus.streams.values()),
         "predictions": None,
         "calibration": None,
         "evaluation": None,

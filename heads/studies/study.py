@@ -299,7 +299,7 @@ class StudyRunner:
             from heads.runs.weights import with_code
 
             return PlannedEvaluation(with_code(fitted[arm.of], arm.settings.row.code), paths, None, *arm.counterfactual)
-        return PlannedFit(paths, arm.settings)
+        return PlannedFit(paths, arm.settings, device=self._execution.device)
 
     def _settings_of(self, paths: CachePaths) -> egocache.Settings:
         return next(each.settings for each in self.caches if each.path == paths.main)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from commands import extract, fit, run
 from media_files import noise_frames, write_media, write_wav
-from test_live.test_cameras import QUIET, assert_same, forecasts, played, scores_of
 
 import heads
 from egocache import EgocacheError, Inputs
 from heads.runs.folder import record_hashes
+from test_live.test_cameras import QUIET, assert_same, forecasts, played, scores_of
 
 RATE = 16_000
 SPEECH = {"labels": [("me", 0.5, 1), ("you", 1.2, 1.6), ("me", 2, 2.6)], "wearer": "me"}

@@ -1,0 +1,153 @@
+"""Tries a user's head on made-up inputs, to recognise it later and to find state that a run would lose."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from egocache import EgocacheError, without_cudnn
+from heads.batches.loading import Batch
+from heads.batches.readers import row_shapes
+from heads.batches.vectors import steps_in
+from heads.devices import device_name, seeded
+from heads.fusions import stream_of, vector_arrays
+from heads.models.own import TRIAL_ROWS, OwnHead
+from heads.models.parts import FusionHead
+from heads.models.responses import Behaviour, Response, agree, as_response
+from heads.models.state import rebuild, state_of
+from heads.settings import Settings
+
+# Stored runs hold responses to these inputs, so they must never change. NumPy keeps `RandomState` fixed for good.
+NOISE = np.random.RandomState(0).uniform(-1, 1, 10_007).astype(np.float32)
+STORED_ROWS = 6
+LOUD = 8  # how much louder every third row is
+PEOPLE_IN_VIEW = 3
+NUDGE = 0.5  # how far the weights are moved, in proportion to a usual initialisation
+
+
+class Trial:
+    """`record` describes the run. The made-up inputs follow from its shapes alone, so they reveal no data."""
+
+    def __init__(self, settings: Settings, record: Mapping[str, Any], device: torch.device) -> None:
+        self._settings = settings
+        self._shapes = {array: tuple(shape) for array, shape in record["shapes"].items()}
+        self._streams = record.get("stream_settings", {})
+        self._device = device
+        self._seed = settings.seeds[0]
+        self._untrained: tuple[OwnHead, Response] | None = None
+
+    def response(self, head: FusionHead, batch: Batch | None = None) -> Response:
+        """Its logits for the stored batch, or for another."""
+        assert isinstance(head, OwnHead)
+        with self._exactly():
+            return as_response(head.logits(batch or self._stored_batch).cpu().numpy())
+
+    def require_rows_apart(self, head: FusionHead, batch: Batch | None = None) -> None:
+        with self._exactly():
+            head(batch or self._stored_batch)
+
+    def rehearse(self) -> Behaviour:
+        """Describe the untrained head, and refuse it now if a little use already gives it state that is not saved."""
+        untrained = self._nudged_head()
+        scoring = self.response(untrained)
+        self._untrained = untrained, scoring
+        head = self._nudged_head()
+        others = self._batch(TRIAL_ROWS, start=1000)
+        before = state_of(head)
+        self.require_rows_apart(head, others)
+        for key, tensor in state_of(head).items():
+            if key not in before or not _is_unchanged(before[key], tensor):
+                raise EgocacheError(
+                    f"{self._settings.fusion}: changes its {key} while it is scored, so it could see the future. "
+                    "Change state only if self.training"
+                )
+        head.head.train()
+        training = self.response(head)
+        self.response(head, others)
+        self.require_saved(head.eval(), self._seed)
+        return {"device": device_name(self._device), "scoring": scoring, "training": training, "trained": {}}
+
+    def require_saved(
+        self, head: FusionHead, seed: int, state: Mapping[str, Tensor] | None = None, real: Sequence[Batch] = ()
+    ) -> None:
+        """Refuse a head that is not the same once it is built again from its `state`. `real` are more batches."""
+        again = rebuild(self._settings, self._shapes, seed, state or state_of(head), self._device)
+        if again is None:
+            self._refuse("the names or shapes in its state_dict change as it runs")
+        for batch in (*real, self._stored_batch):
+            if not agree(self.response(head, batch), self.response(again, batch)):
+                self._refuse("it gives other logits once it is built again from its state_dict")
+        # State in a class or a module is shared with the copy above, but it also changes a head that was never used.
+        if self._untrained and not agree(self._untrained[1], self.response(self._untrained[0])):
+            self._refuse("using one head changes the logits of another, so it keeps state in its class or module")
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise EgocacheError(
+            f"{self._settings.fusion}: {cause}, so a saved run would not repeat its scores. Keep all that it learns, "
+            "or draws without PyTorch's seed, in a parameter or a persistent buffer that __init__ makes"
+        )
+
+    def _nudged_head(self) -> OwnHead:
+        """A new head with noise on its weights, so that a layer behind a gate of zero shows too."""
+        with self._exactly():
+            head = self._settings.row.model(self._settings, self._shapes).to(self._device).eval()
+            lazy = {name for name, weight in head.named_parameters() if is_lazy(weight)}
+            head.logits(self._batch(TRIAL_ROWS, loud=1))
+            head.require_sized()
+            for number, (name, weight) in enumerate(head.named_parameters()):
+                if weight.is_floating_point():
+                    if name in lazy:  # these were drawn on the device, and devices draw other numbers
+                        weight.zero_()
+                    weight += self._noise(weight.shape, number) * NUDGE / math.sqrt(math.prod(weight.shape[1:]))
+        return head
+
+    @cached_property
+    def _stored_batch(self) -> Batch:
+        return self._batch(STORED_ROWS)
+
+    def _batch(self, rows: int, start: int = 0, loud: int = LOUD) -> Batch:
+        """Rows that are positive, of both signs, and loud, in turn. Every other one has only half its history."""
+        settings = self._settings
+        shapes = row_shapes(settings, self._shapes)
+        steps = (steps_in(settings.history),) if settings.history else ()
+        batch = {}
+        in_order = [*vector_arrays(settings.arrays), *(name for name in ("visual", "person") if name in shapes)]
+        for number, array in enumerate(in_order):
+            values = self._noise((rows, *steps, *shapes[array]), start + number)
+            values[::3].abs_()
+            if "code" not in self._streams.get(stream_of(array), {}):  # a function's values may index a table
+                values[2::3] *= loud
+            valid = torch.ones(values.shape[: -len(self._shapes[array])], dtype=torch.bool, device=self._device)
+            if steps:
+                valid[1::2, : steps[0] // 2] = False
+            if array == "person":
+                valid[..., PEOPLE_IN_VIEW:] = False
+                corner = self._noise((*valid.shape, 2), start).abs() / 2
+                batch = {"person_box": torch.cat([corner, 1.5 * corner + 0.2], -1) * valid[..., None], **batch}
+            values[~valid] = 0
+            batch |= {array: values, f"{array}_valid": valid}
+        return batch
+
+    def _noise(self, shape: Sequence[int], start: int) -> Tensor:
+        return torch.from_numpy(np.resize(np.roll(NOISE, -997 * start), tuple(shape))).to(self._device)
+
+    @contextmanager
+    def _exactly(self) -> Iterator[None]:
+        """Without gradients or TF32, and with the same random numbers each time."""
+        before = torch.backends.cuda.matmul.fp32_precision
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        try:
+            with torch.no_grad(), without_cudnn(), seeded(self._device, self._seed):
+                yield
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = before
+
+
+def _is_unchanged(before: Tensor, after: Tensor) -> bool:
+    return before.shape == after.shape and torch.equal(before.nan_to_num(), after.nan_to_num())
