@@ -46,10 +46,11 @@ def study(tmp_path_factory):
     write_text(
         folder / "s.rttm", *(rttm_line(*turn) for turn in [("me", 1, 2), ("a", 3.5, 1), ("me", 5, 2), ("b", 7, 1.5)])
     )
-    # With the same sound in dev, a test score would tie with a threshold.
-    sounds = {"train": "", "dev": noise_wav(folder / "dev.wav", SECONDS).name, "test": ""}
-    rows = (f"{split},v.mkv,{sound},b.csv,s.rttm,me,{split}" for split, sound in sounds.items())
-    return write_text(folder / "m.csv", "id,video,audio,boxes,labels,wearer,split", *rows)
+    write_media(folder / "train.mkv", FRAMES, [(0, -SOUND)])
+    write_media(folder / "dev.mkv", FRAMES, [(0, SOUND[::-1].copy())])
+    videos = {"train": "train.mkv", "dev": "dev.mkv", "test": "v.mkv"}
+    rows = (f"{split},{video},b.csv,s.rttm,me,{split}" for split, video in videos.items())
+    return write_text(folder / "m.csv", "id,video,boxes,labels,wearer,split", *rows)
 
 
 @pytest.fixture(scope="module")
@@ -305,12 +306,12 @@ def test_what_a_stream_sent_while_the_model_loaded_is_not_acted_on(sva, clock, c
     assert "7.8 s behind at 0.0 s: dropping" in caplog.text
 
 
-def test_another_channel_than_the_run_s_draws_a_notice(sample, sample_cache, caplog):
-    fitted, sound = fit(sample_cache, fusion="audio"), next(sample.glob("Main/Glasses*/Session_1/*"))
-    heads.predict(fitted, sound, channel=2)
-    assert "trained on channel" not in caplog.text
-    heads.predict(fitted, sound)
-    assert "trained on channel 2, and now gets the mean of 6" in caplog.text
+def test_easycom_s_front_microphone_is_heard_without_being_named(sample, sample_cache):
+    fitted = fit(sample_cache, fusion="audio", seeds=(0,))
+    sound = next(sample.glob("Main/Glasses*/Session_1/*"))
+    unnamed, front, mean = (forecasts(heads.predict(fitted, sound, channel=choice)) for choice in (None, 2, "mean"))
+    assert np.array_equal(unnamed, front)
+    assert not np.array_equal(unnamed, mean)
 
 
 def test_bad_input_to_the_class(sva):

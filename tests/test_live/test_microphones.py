@@ -116,11 +116,13 @@ def test_bad_descriptions_of_the_sound(cache):
             hear(cache, [BYTES["int16"]], **options)
 
 
-def test_a_session_decides_on_bytes_and_notes_a_mean_once(sample_cache, narrow, caplog):
-    fitted = fit(sample_cache, fusion="audio", epochs=1)
-    chosen = heads.Live(fitted, rate=RATE, channels=3, channel=2).add_sound(BYTES["int16"])
+def test_a_session_hears_the_run_s_channel_in_bytes_and_in_arrays(sample_cache, narrow):
+    fitted = fit(sample_cache, fusion="audio", epochs=1, seeds=(0,))
+    chosen = heads.Live(fitted, rate=RATE, channels=3).add_sound(BYTES["int16"])
     alone = heads.Live(fitted, rate=RATE).add_sound(SOUND[:, 1])
-    assert np.array_equal(chosen[2].forecast, alone[2].forecast) and "trained on channel" not in caplog.text
     live = heads.Live(fitted, rate=RATE)
-    assert len(live.add_sound(SOUND[:2000]) + live.add_sound(SOUND[2000:])) == 3
-    assert caplog.text.count("trained on channel 2, and now gets the mean of 3") == 1
+    in_pieces = live.add_sound(SOUND[:2000]) + live.add_sound(SOUND[2000:])
+    assert np.array_equal(chosen[2].forecast, alone[2].forecast)
+    assert np.array_equal(chosen[2].forecast, in_pieces[2].forecast)
+    with pytest.raises(EgocacheError, match="the sound: has 3 channels, so no channel 4"):
+        heads.Live(fitted, rate=RATE, channels=3, channel=4)

@@ -114,7 +114,8 @@ def test_predict_and_live_give_the_stored_scores_once_the_code_is_named(function
     video = write_media("v.mkv", frames := noise_frames(3))
     write_text("l.csv", "speaker,start,end", "me,0.4,1.2", "you,1.6,2.4")
     write_text("b.csv", "time,person,x1,y1,x2,y2", *(f"{slot / 2},you,{slot},2,30,20" for slot in (0, 1, 2, 4)))
-    rows = (f"{split},{video},a.wav,l.csv,b.csv,me,{split}" for split in ("train", "test"))
+    other = f"{write_media('w.mkv', noise_frames(3, seed=1))},{write_wav('b.wav', -sound, 16_000)}"
+    rows = f"train,{other},l.csv,b.csv,me,train", f"test,{video},a.wav,l.csv,b.csv,me,test"
     manifest = write_text("m.csv", "id,video,audio,labels,boxes,wearer,split", *rows)
     for out, flags in {
         "main": (*SMALL_FLAGS, "--audio-encoder", "mine.py:peak"),

@@ -126,12 +126,8 @@ def test_state_that_is_not_saved_is_refused_as_soon_as_it_shows(short, line, mad
 @pytest.fixture
 def heard():
     speech = {"labels": [("me", 0.5, 1), ("you", 1.2, 1.6)], "wearer": "me"}
-    splits = enumerate(("train", "test"))
-    return Inputs(
-        recordings=[
-            speech | {"audio": noise_wav(f"{split}.wav", 2, seed=seed), "split": split} for seed, split in splits
-        ]
-    )
+    sounds = {split: noise_wav(f"{split}.wav", 2, seed=seed) for seed, split in enumerate(("train", "test"))}
+    return Inputs(recordings=[speech | {"audio": sound, "split": split} for split, sound in sounds.items()])
 
 
 def test_a_change_outside_the_class_s_source_is_found_wherever_the_head_is_loaded(heard):

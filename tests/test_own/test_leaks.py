@@ -169,3 +169,24 @@ def test_a_study_refuses_a_leak_before_it_extracts(files, splits, arm, message):
     result = run("heads", "study", "r.toml", "--manifest", "m.csv", *SMALL_FLAGS)
     assert (result.status, message in result.err) == (1, True), result.err
     assert not Path("caches").exists()
+
+
+def with_adapter(cache, saw):
+    with forged(cache / "cache.json") as index:
+        index["streams"]["global"]["settings"] |= {"adapter": "any", "adapter_saw": saw}
+    return cache
+
+
+def test_what_is_tied_to_an_adapter_s_training_data_is_not_held_out(narrow):
+    """The adapter saw only `g/1`, which a fit with --eval dev never reads."""
+    cache = planted("cache", {"a": "train", "g/1": "test", "g/2": "dev"})
+    with_adapter(cache, [egocache.open_cache(cache).recordings["g/1"].media_id[:16]])
+    with pytest.raises(EgocacheError, match="its adapter was trained on the media or the group of g/2"):
+        fit(cache, fusion="global", eval="dev", seeds=(0,))
+
+
+def test_a_run_on_an_adapter_that_lists_nothing_is_marked_for_good(narrow):
+    cache = with_adapter(planted("cache", {"a": "train", "t": "test"}), None)
+    fitted = heads.open_run(fit(cache, fusion="global", epochs=1, seeds=(0,)).path)
+    assert "MAY NOT BE HELD OUT: the adapter doesn't list its training data" in caveats_of(fitted)
+    assert marked("run", fitted) == "run (may not be held out)"

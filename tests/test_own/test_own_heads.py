@@ -103,7 +103,8 @@ def test_it_is_handed_exactly_the_stored_past(short):
             return super().forward(batch)
 
     fit(short, fusion=Spy, epochs=1, batch_size=150)
-    batch, stored = batches[-3], egocache.open_cache(short).recordings["test"]
+    stored = egocache.open_cache(short).recordings["test"]
+    batch = next(batch for batch in batches if np.array_equal(batch["audio"][:, -1], stored.read("audio")))
     read = {name: stored.read(name) for name in (*READABLE, "slots", "person_valid")}
     for row in (0, 3, 77, 149):
         for step, source in enumerate(range(row - 6, row + 1)):

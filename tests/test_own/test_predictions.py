@@ -22,7 +22,8 @@ from egocache import EgocacheError
 def theirs(talks, deaf_and_keen, tmp_path_factory):
     """One of our own heads' predictions for test and dev, as if another program had made them."""
     keen = deaf_and_keen[1]
-    on_dev = heads.evaluate(keen, talks, tmp_path_factory.mktemp("dev") / "run", split="dev")
+    on_cpu = heads.Execution(device="cpu")  # where its thresholds were chosen, since a GPU rounds otherwise
+    on_dev = heads.evaluate(keen, talks, tmp_path_factory.mktemp("dev") / "run", split="dev", execution=on_cpu)
     table = pa.concat_tables(each.predictions(0) for each in (keen, on_dev)).replace_schema_metadata()
     return table.take(np.random.default_rng(0).permutation(len(table)))
 
