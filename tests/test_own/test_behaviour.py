@@ -55,10 +55,9 @@ def short(tmp_path_factory):
     return write_cache(tmp_path_factory.mktemp("short") / "cache", recordings)
 
 
-def fit_mine(cache, epochs=None, **options):
-    """`epochs` collects those that end."""
+def fit_mine(cache, callback=None, **options):
     settings = heads.Settings(fusion="mine.py:Mine", **{"seeds": (0,), "lr": 0.01} | options)
-    return heads.fit(cache, settings, "run", callback=None if epochs is None else epochs.append, execution=ON_CPU)
+    return heads.fit(cache, settings, "run", callback=callback, execution=ON_CPU)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +81,9 @@ def test_a_head_whose_rows_are_not_apart_is_refused(short, line):
 
 
 def test_state_between_calls_is_found_where_each_batch_is_one_row(short):
-    write_head("self.kept, x = x[-1].detach(), x + (self.gate > 0.5) * self.kept")
+    """The state is read only after some training, so no trial of the untrained head shows it."""
+    made = "self.steps = torch.nn.Buffer(torch.zeros(()))"
+    write_head("self.steps += self.training; self.kept, x = x[-1].detach(), x + (self.steps > 9) * self.kept", made)
     with pytest.raises(EgocacheError, match="could see the future"):
         fit_mine(short, batch_size=1, epochs=1)
 
@@ -118,7 +119,7 @@ def test_state_that_is_not_saved_is_refused_as_soon_as_it_shows(short, line, mad
     write_head(line, made)
     epochs = []
     with pytest.raises(EgocacheError, match="so a saved run would not repeat its scores"):
-        fit_mine(short, epochs)
+        fit_mine(short, epochs.append)
     assert len(epochs) == epochs_ended
     assert not Path("run").exists()
 

@@ -135,14 +135,14 @@ def test_eval_counts_a_shared_group_or_file_as_seen():
 @pytest.mark.parametrize(
     ("options", "dataset", "changes"),
     [
-        ({}, "manifest", {"a": {"media": "same"}, "t": {"media": "same"}}),
-        ({"calibrate": True}, "manifest", {"d": {"group": "a"}}),
-        ({"folds": 2}, "manifest", {"a": {"media": "same"}, "d": {"media": "same"}}),
-        ({"folds": 2}, "ami", {"a": {"group": "ES2002a"}, "d": {"group": "ES2002b"}}),
+        ({}, "manifest", {"ES2002a": {"media": "same"}, "t": {"media": "same"}}),
+        ({"calibrate": True}, "manifest", {"ES2002b": {"group": "ES2002a"}}),
+        ({"folds": 2}, "manifest", {"ES2002a": {"media": "same"}, "ES2002b": {"media": "same"}}),
+        ({"folds": 2}, "ami", {}),  # the meetings of one series
     ],
 )
 def test_an_earlier_run_whose_record_shows_a_leak_says_so(options, dataset, changes):
-    path = quick_fit(planted("cache", {"a": "train", "d": "dev", "t": "test"}), **options).path
+    path = quick_fit(planted("cache", {"ES2002a": "train", "ES2002b": "dev", "t": "test"}), **options).path
     record = json.loads((path / "run.json").read_text()) | {"dataset": dataset}
     del record["shared_groups"]
     for name, identity in record["recordings"].items():
