@@ -65,8 +65,10 @@ def follow(live: Live, arrivals: Arrivals) -> Iterator[tuple[Decision, float]]:
             log.warning(f"{lag:.1f} s behind at {float(piece.time):.1f} s: dropping that media and starting afresh")
         if dropping := lag > (SKIP_LAG if dropping else DROP_LAG):
             continue
-        if (skip := lag > SKIP_LAG) and due - noticed > NOTICE_EVERY:
-            log.warning(f"{lag:.1f} s behind at {float(piece.time):.1f} s: skipping decisions to catch up")
+        skip = lag > SKIP_LAG and live.can_skip
+        if lag > SKIP_LAG and due - noticed > NOTICE_EVERY:
+            remedy = "skipping decisions to catch up" if skip else "this head's memory needs every cutoff"
+            log.warning(f"{lag:.1f} s behind at {float(piece.time):.1f} s: {remedy}")
             noticed = due
         decisions = []
         if piece.picture is not None:

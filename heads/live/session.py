@@ -100,6 +100,12 @@ class Live:
                 if seeing.boxes_of(suffix) == "given":
                     self._boxed.append(features)
 
+    @property
+    def can_skip(self) -> bool:
+        """Whether skipping leaves the later scores as they are. A skipped cutoff lacks only its own `global`."""
+        settings = self._agent.settings
+        return not settings.recurrent or settings.hold or "global" not in settings.arrays
+
     def add_frame(self, picture: np.ndarray | Callable[[], np.ndarray], time: Time) -> None:
         """Add upright RGB bytes [height, width, 3], or a function that is called for them only if they are needed."""
         picture = cache(picture) if callable(picture) else picture
@@ -142,8 +148,7 @@ class Live:
             if cutoff.number == 1:
                 controller.reset()
                 self._carried = Carried()
-            # A skipped cutoff lacks only its own `global`. A memory that doesn't read that can still take it in.
-            if cutoff.skipped and not (settings.recurrent and (settings.hold or "global" not in settings.arrays)):
+            if cutoff.skipped and not (settings.recurrent and self.can_skip):  # such a memory still takes it in
                 continue
             batch = latest_batch(self._recent, settings, self._agent.shapes, self._device)
             logits = self._agent.head.outputs(batch, self._carried).logits

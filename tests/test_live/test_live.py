@@ -288,6 +288,18 @@ def test_a_file_plays_at_its_own_speed_and_a_stall_is_caught_up(sva, study, cloc
     assert notice is None or notice in caplog.text
 
 
+def test_a_stall_skips_nothing_that_a_memory_needs(cache, study, clock, narrow):
+    fitted = fit(cache, fusion="global+audio", recurrent=True, lr=3e-3, seeds=(0,))
+    source = LiveSource(study.with_name("v.mkv"))
+    live = heads.Live(fitted, rate=source.rate, picture=source.picture)
+    decisions = []
+    for decision, _ in pacing.follow(live, pacing.Arrivals(source, 1)):
+        decisions.append(decision)
+        clock.seconds += 1.5 if decision.time == 1.2 else 0
+    assert len(decisions) == 45
+    np.testing.assert_allclose(forecasts(decisions)[:35], offline(fitted), atol=2e-4)
+
+
 def test_what_a_stream_sent_while_the_model_loaded_is_not_acted_on(sva, clock, caplog):
     sent = threading.Event()
 
