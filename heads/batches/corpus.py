@@ -16,7 +16,7 @@ import numpy as np
 from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, counted, open_cache
 from egocache.constants import SPLITS, STREAM_OF, UNKNOWN_PERSON
 from heads.batches.inputs import RunInputs, describe_inputs
-from heads.batches.leaks import Identity, Side, in_splits, require_apart
+from heads.batches.leaks import OF_SPEECH, Identity, Side, in_splits, require_apart
 from heads.batches.vectors import Shapes
 from heads.fusions import BOX_ARRAYS, VISION_ARRAYS, split_added, stream_of
 from heads.labels import targets
@@ -124,14 +124,14 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
     main, caches = _open_caches(paths, arrays, settings)
     by_splits = {names: _labelled(main, names) if names else [] for names in dict.fromkeys(splits)}
     used = {recording.id: recording for members in by_splits.values() for recording in members}
-    origins = {name: _origin(recording) for name, recording in used.items()}
-    shared_groups = require_apart([in_splits(origins, names) for names in by_splits], main.dataset, main.path)
     cast = {name: _cast(recording, main, caches, settings) for name, recording in used.items()}
     joined = {each.id: each for own in cast.values() for each in own}
     training, calibration, scored = ([each for one in by_splits[names] for each in cast[one.id]] for names in splits)
     for names, found in zip(splits, (training, calibration, scored), strict=True):
         if names and not found:
             raise EgocacheError(f"{main.path}: no {' or '.join(names)} recording has a named speaker to be the wearer")
+    origins = {name: _origin(recording) for name, recording in used.items()}
+    shared_groups = require_apart([in_splits(origins, names) for names in by_splits], main.dataset, main.path)
     if nobody := [name for name in cast if not cast[name]]:
         log.warning(f"leaving out {counted(len(nobody), 'recording')} with no named speaker, such as {nobody[0]}")
 
@@ -195,7 +195,7 @@ def _origin(recording: CachedRecording) -> Identity:
     """Where a recording comes from. One without media has only its speech, so that stands for its source file."""
     sources = [source[:SOURCE_DIGITS] for source in recording.sources]
     if not sources and (speech := recording.speech()):
-        sources = [_digest(sorted((said.start_us, said.end_us) for said in speech))]
+        sources = [OF_SPEECH + _digest(sorted((said.start_us, said.end_us) for said in speech))]
     return {"media": recording.media_id, "sources": sources, "split": recording.split, "group": recording.group}
 
 

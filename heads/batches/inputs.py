@@ -15,9 +15,9 @@ FromOne = Annotated[int, Meta(ge=1, le=10_000)]
 class RunInputs(TypedDict):
     """Each list holds the different values among the run's recordings."""
 
-    channels: dict[str, list[FromOne | Literal["unknown"] | None]]  # by stream. None is the mean of all channels.
+    heard: dict[str, list[FromOne | Literal["unknown"] | None]]  # the channels, by stream. None is their mean.
     tracks: list[FromOne | Literal["unknown"]]
-    banner_cut: list[bool | Literal["unknown"]]
+    cropped: list[bool | Literal["unknown"]]  # whether a banner was cut off
     boxes: dict[str, list[Literal["none", "given", "detected", "unknown"]]]  # by stream
 
 
@@ -37,13 +37,13 @@ def describe_inputs(main: Cache, caches: Mapping[str, Cache], names: Collection[
     # Every EasyCom recording has its banner cut, and no other published one does.
     unrecorded = UNKNOWN if main.dataset == "manifest" else main.dataset == "easycom"
     return {
-        "channels": {
+        "heard": {
             stream: _distinct(cache.recordings[name].channel for name in heard)
             for stream, cache in caches.items()
             if hears(stream)
         },
         "tracks": _distinct(main.recordings[name].track for name in heard),
-        "banner_cut": _distinct(unrecorded if cut is None else cut for cut in banners),
+        "cropped": _distinct(unrecorded if cut is None else cut for cut in banners),
         "boxes": {
             stream: _distinct(_boxes_of(cache.recordings[name]) for name in seen)
             for stream, cache in caches.items()

@@ -10,6 +10,7 @@ from egocache.constants import DATASET_NAMES
 
 Identity = Mapping[str, Any]  # a recording's `split`, `group`, `media` and `sources`, as run.json holds them
 Side = Mapping[str, Identity]  # recordings by id, which must be independent of those on every other side
+OF_SPEECH = "speech-"  # starts the source of a recording that has no media, which is a hash of its speech times
 
 
 class Overlap(NamedTuple):
@@ -55,11 +56,17 @@ def require_apart(sides: Sequence[Side], dataset: str | None, where: object) -> 
         if group is not None and is_published(dataset):
             shared.add(group)
             continue
-        splits = {name: identity["split"] for side in sides for name, identity in side.items()}
-        cause = "are made from the same file" if group is None else f"are both in the group {group}"
+        identities = {name: identity for side in sides for name, identity in side.items()}
+        if group is not None:
+            cause = f"are both in the group {group}"
+        elif any(file.startswith(OF_SPEECH) for file in files_of(identities[first])):
+            cause = "have the very same speech times"
+        else:
+            cause = "are made from the same file"
+        pair = " and ".join(f"{name} ({identities[name]['split']})" for name in (first, second))
         raise EgocacheError(
-            f"{where}: {first} ({splits[first]}) and {second} ({splits[second]}) {cause}, so a score on one would "
-            "reward remembering the other. Put them in one split or leave one out, and run `egocache extract` again"
+            f"{where}: {pair} {cause}, so a score on one would reward remembering the other. Put them in one split or "
+            "leave one out, and run `egocache extract` again"
         )
     return sorted(shared)
 

@@ -30,7 +30,7 @@ class Hearing:
 
     def of_stream(self, stream: str) -> object:
         """What a stream listens for. Streams with equal values get the same channel of any media."""
-        heard = self._inputs["channels"].get(stream)
+        heard = self._inputs["heard"].get(stream)
         return None if heard is None else self._channel or tuple(heard)
 
     def choose(self, tracks: Sequence[int]) -> tuple[int | None, int | Literal["all"] | None]:
@@ -50,7 +50,7 @@ class Hearing:
         if not tracks:
             self._allow_silence()
             return None
-        if not self._inputs["channels"]:
+        if not self._inputs["heard"]:
             return 1
         if len(tracks) == 1 and (1 in heard or UNKNOWN in heard or tracks[0] == 1):
             return 1
@@ -64,12 +64,12 @@ class Hearing:
         """The channel for each stream that hears, in sound that has this many. None is the mean of them all."""
         if isinstance(self._channel, Integral) and self._channel > count:
             raise EgocacheError(f"{self._where}: has {counted(count, 'channel')}, so no channel {self._channel}")
-        return {stream: self._channel_for(stream, count) for stream in self._inputs["channels"]}
+        return {stream: self._channel_for(stream, count) for stream in self._inputs["heard"]}
 
     def _channel_for(self, stream: str, count: int) -> int | None:
         if self._channel is not None:
             return None if isinstance(self._channel, str) else self._channel
-        heard = self._inputs["channels"][stream] or [None]
+        heard = self._inputs["heard"][stream] or [None]
         if not count or (count == 1 and (not heard_apart(self._inputs) or set(heard) <= {None, 1, UNKNOWN})):
             return None
         if len(heard) == 1 and not isinstance(heard[0], str) and (heard[0] or 1) <= count:
@@ -84,13 +84,13 @@ class Hearing:
 
     def _allow_silence(self) -> None:
         """Missing sound is masked, as in a cache. That can't stand in for a channel or a track that a run chose."""
-        if not any(self._inputs["channels"].values()):
+        if not any(self._inputs["heard"].values()):
             return
         advice = (
             "If the sound is in a file of its own, give that to `heads predict` as --audio, or join the two files for "
             "`heads live`"
         )
-        chosen = {channel for heard in self._inputs["channels"].values() for channel in heard} - {None, UNKNOWN}
+        chosen = {channel for heard in self._inputs["heard"].values() for channel in heard} - {None, UNKNOWN}
         if self._channel is None and (chosen or set(self._inputs["tracks"]) - {1, UNKNOWN}):
             past = name_channels(sorted(chosen, key=str)) if chosen else name_tracks(self._inputs["tracks"])
             raise EgocacheError(

@@ -33,8 +33,9 @@ def plan_passes(
         whole = settings_for(stream_set.streams, **stream_set.options)
         for number, names in enumerate(stream_set.by_channel(suffix, hearing)):
             boxes = "none" if number else seeing.boxes_of(suffix)  # the first group has the streams that see
+            cells = {"boxes_by": seeing.tracker_of(suffix)} if boxes == "given" else {"boxes": None}
             inputs = Inputs(
-                recordings=[row if boxes == "given" else {**row, "boxes": None}],
+                recordings=[{**row, **cells}],
                 channel=channel_of.get(names[0] + suffix),
                 boxes="detect" if boxes == "detected" else None,
                 face_model=face_model if boxes == "detected" else None,

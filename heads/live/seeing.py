@@ -49,6 +49,12 @@ class Seeing:
         """Where the boxes come from for the run's main streams, or for those of one `--with` cache."""
         return self._boxes.get(f"people{suffix}", self._asked)
 
+    def tracker_of(self, suffix: str) -> str | None:
+        """The run's `boxes_by`, if the user's boxes stand in for its tracks, whose ids may be reused."""
+        if self.boxes_of(suffix) != "given" or "detected" not in self._inputs["boxes"].get(f"people{suffix}", ()):
+            return None
+        return next(iter(record_of(self._run).get("boxes_by", ())), None)
+
     def _cuts_banner(self, picture: tuple[int, int], asked: bool | None) -> bool:
         height, width = picture
         narrowest, widest = EASYCOM_SHAPES
@@ -58,7 +64,7 @@ class Seeing:
             log.warning(f"{this} doesn't look like EasyCom's. --cut-banner cuts whatever is left of a 16:9 picture")
         if asked is not None:
             return asked
-        cuts = self._inputs["banner_cut"]
+        cuts = self._inputs["cropped"]
         if self._reads == {"audio"} or not any(cuts):
             return False
         # A manifest's `banner` cuts a picture of any shape. EasyCom's own have one shape, so another has no banner.

@@ -74,7 +74,10 @@ class Live:
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
         execution = egocache.Execution(devices=[str(self._device)])
         self._carried = Carried()
-        self._recent = {suffix: RecentCutoffs(agent.settings, agent.shapes, bool(suffix)) for suffix in sets}
+        self._recent = {
+            suffix: RecentCutoffs(agent.settings, agent.shapes, bool(suffix), boxes_by=seeing.tracker_of(suffix))
+            for suffix in sets
+        }
         self._features: list[egocache.LiveFeatures] = []
         self._suffixes: list[str] = []  # of the set that each of those makes streams of
         self._boxed: list[egocache.LiveFeatures] = []  # those that take the caller's boxes

@@ -153,7 +153,7 @@ def check_record(path: Path, record: Mapping[str, Any]) -> Settings:
         for key in ("models", "stream_settings"):
             require_keys(path, key, record.get(key, ()), record["streams"])
     if "inputs" in record:
-        for key, applies in (("channels", hears), ("boxes", reads_boxes)):
+        for key, applies in (("heard", hears), ("boxes", reads_boxes)):
             if record["inputs"][key].keys() != set(filter(applies, record["streams"])):
                 raise damaged(path, f"inputs.{key} is not of its streams")
     if "recordings" in record:

@@ -28,9 +28,9 @@ def inputs_of(run: Run) -> RunInputs:
         is_known = (chosen is None and published) or (type(chosen) is int and chosen >= 1)
         channels[name] = proven or [chosen if is_known else UNKNOWN]
     return {
-        "channels": channels,
+        "heard": channels,
         "tracks": [1 if published else UNKNOWN],
-        "banner_cut": [record["dataset"] == "easycom" if published else UNKNOWN],
+        "cropped": [record["dataset"] == "easycom" if published else UNKNOWN],
         "boxes": {name: [_boxes_in(record, has_none=bool(proven))] for name in filter(reads_boxes, streams)},
     }
 
@@ -71,17 +71,17 @@ def name_boxes(kinds: Sequence[str]) -> str:
 
 def heard_apart(inputs: RunInputs) -> bool:
     """Whether the head's streams heard different channels of one recording."""
-    known = {tuple(channels) for channels in inputs["channels"].values() if UNKNOWN not in channels}
+    known = {tuple(channels) for channels in inputs["heard"].values() if UNKNOWN not in channels}
     return len(known) > 1
 
 
 def other_inputs(then: RunInputs, now: RunInputs) -> Iterator[str]:
     """A phrase for each thing that a head gets now and never got in its run."""
-    for stream in sorted(then["channels"].keys() & now["channels"].keys()):
-        if _is_new(then["channels"][stream], now["channels"][stream]):
-            old, new = (name_channels(inputs["channels"][stream]) for inputs in (then, now))
+    for stream in sorted(then["heard"].keys() & now["heard"].keys()):
+        if _is_new(then["heard"][stream], now["heard"][stream]):
+            old, new = (name_channels(inputs["heard"][stream]) for inputs in (then, now))
             yield f"{stream} hears {new}, where the run heard {old}"
-    if then["channels"] and _is_new(then["tracks"], now["tracks"]):
+    if then["heard"] and _is_new(then["tracks"], now["tracks"]):
         yield f"the sound is {name_tracks(now['tracks'])}, where the run heard {name_tracks(then['tracks'])}"
     for stream in sorted(then["boxes"].keys() & now["boxes"].keys()):
         if _is_new(then["boxes"][stream], now["boxes"][stream]):
@@ -96,11 +96,11 @@ def _is_new(then: Sequence[object], now: Sequence[object]) -> bool:
 def require_channels_in_place(run: Run, now: RunInputs, cache: object) -> None:
     """Refuse caches that lose or swap the channels that a run kept apart, as a forgotten --audio-from does."""
     then = inputs_of(run)
-    if not heard_apart(then) or not any(now["channels"].values()):
+    if not heard_apart(then) or not any(now["heard"].values()):
         return
-    was_heard = list(then["channels"].values())
-    for stream, channels in then["channels"].items():
-        found = now["channels"].get(stream, channels)
+    was_heard = list(then["heard"].values())
+    for stream, channels in then["heard"].items():
+        found = now["heard"].get(stream, channels)
         if found != channels and (found in was_heard or not heard_apart(now)):
             raise EgocacheError(
                 f"{cache}: the streams of {run.path} heard different channels, and its {stream} stream would now "

@@ -274,8 +274,8 @@ class StudyRunner:
         paths, splits = self._paths[arm.name], arm.settings.splits
         if self._extract:  # the extraction will bring the cache's labels up to date, so the inputs' are checked
             _check_labels(arm, summaries[Path(paths.main)], paths.main)
-            self._check_leaks(arm, summaries[Path(paths.main)])
             _check_boxes(arm, summaries[boxed := Path(paths.holding("person"))], boxed)
+            self._check_leaks(arm, summaries[Path(paths.main)])
         else:
             read = Splits((), (), splits.scored) if arm.counterfactual else splits
             if calibration := open_corpus(paths, arm.settings, read, arrays_for(arm.counterfactual)).calibration:

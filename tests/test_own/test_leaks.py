@@ -61,7 +61,8 @@ def test_one_file_in_train_and_test_is_refused(files, trained, tested):
     egocache.extract(Inputs(recordings=rows), egocache.Settings(labels_only=True), "cache")
     result = run("heads", "fit", "--features", "cache", "--fusion", "timing", "--seeds", 0)
     assert result.status == 1
-    assert "cache: first (train) and second (test) are made from the same" in result.err
+    cause = "have the very same speech times" if "length" in trained else "are made from the same file"
+    assert f"cache: first (train) and second (test) {cause}" in result.err
     assert not Path("runs").exists()
 
 
