@@ -116,7 +116,7 @@ class Trial:
         settings = self._settings
         shapes = row_shapes(settings, self._shapes)
         steps = (steps_in(settings.history),) if settings.history else ()
-        batch = {}
+        batch: Batch = {}
         in_order = [*vector_arrays(settings.arrays), *(name for name in ("visual", "person") if name in shapes)]
         for number, array in enumerate(in_order):
             values = self._noise((rows, *steps, *shapes[array]), start + number)

@@ -1,18 +1,17 @@
 """With no option repeated, `predict` and `live` hear and see what the run did, or else they refuse."""
 
 import json
-from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 from commands import extract, fit, run
-from media_files import noise_frames, write_media, write_wav
+from media_files import noise_frames, write_media, write_text, write_wav
 
 import heads
 from egocache import EgocacheError, Inputs
 from heads.runs.folder import record_hashes
-from test_live.test_cameras import QUIET, assert_same, forecasts, played, scores_of
+from test_live.test_cameras import QUIET, assert_same, forecasts, play, played, scores_of
 
 RATE = 16_000
 SPEECH = {"labels": [("me", 0.5, 1), ("you", 1.2, 1.6), ("me", 2, 2.6)], "wearer": "me"}
@@ -35,6 +34,10 @@ def write_tracks(path, samples):
                 frame.sample_rate, frame.pts = RATE, start
                 file.mux(stream.encode(frame))
     return path
+
+
+def write_boxes(boxes):
+    return write_text("b.csv", "time,person,x1,y1,x2,y2", *(",".join(map(str, box)) for box in boxes))
 
 
 @pytest.fixture(scope="module")
@@ -167,5 +170,19 @@ def test_a_manifest_s_banner_is_cut_again_and_its_boxes_are_asked_for(narrow):
     fitted = fit(boxed, "boxed-run", "pooled", **TRAINING)
     assert "had given boxes. Give the people's boxes with --boxes" in refusal(fitted, media)
     assert len(played(fitted.path, media, "--no-faces")) == 15
-    Path("b.csv").write_text("time,person,x1,y1,x2,y2\n" + "".join(",".join(map(str, box)) + "\n" for box in boxes))
-    assert_same(predicted(fitted, media, boxes="b.csv"), scores_of(fitted, "test"))
+    assert_same(predicted(fitted, media, boxes=write_boxes(boxes)), scores_of(fitted, "test"))
+
+
+def test_a_user_s_boxes_are_read_as_the_run_read_its_tracks(narrow):
+    """The tracker gives its id 1 to a second person, over ten seconds after the first has left."""
+    boxes = [(0.5, 1, 2, 4, 20, 30), (11.5, 1, 40, 4, 60, 30), (12, 1, 40, 4, 60, 30)]
+    rows = []
+    for seed, split in enumerate(("train", "test")):
+        media = write_media(f"{split}.mkv", noise_frames(15, seed)[::10], [(0, np.tile(sound(seed)[:, 1], 5))], RATE)
+        rows.append(SPEECH | {"id": split, "split": split, "video": media, "boxes": boxes, "boxes_by": "a tracker"})
+    fitted = fit(
+        extract(Inputs(recordings=rows), "cache", context=2), "run", "tracks", history=13, seeds=(0,), epochs=1
+    )
+    expected = scores_of(fitted, "test")
+    assert_same(predicted(fitted, media, boxes=write_boxes(boxes)), expected)
+    assert_same(forecasts(play(heads.Live(fitted, picture=(36, 64), boxes=True), media, boxes=boxes)), expected)
