@@ -294,7 +294,8 @@ def test_the_command_calibrates_on_a_dev_that_the_adapter_never_saw(frozen, root
     again = "--dataset", "easycom", "--root", root, *SMALL_FLAGS, "--streams", "global,audio", "--out", adapted.path
     assert "Extracted 0 cutoffs" in run("egocache", "extract", *again, "--adapter", tuned.path).out
     assert "tuning:" not in run("heads", "tune", *flags).err
-    media = next(root.glob("Main/Video*/Session_1/*")), "--out", "f.csv"
+    video, sound = (next(root.glob(f"Main/{kind}*/Session_1/*")) for kind in ("Video", "Glasses"))
+    media = video, "--audio", sound, "--no-faces", "--out", "f.csv"
     assert run("heads", "predict", tuned.path, *media).status == 0
 
 
