@@ -197,6 +197,7 @@ def test_a_path_in_the_wrong_place_is_told_what_it_is(command, path, said):
 
 @pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
+    pytest.importorskip("hatchling")
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True
     )
@@ -210,4 +211,4 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert python("-c", "import egocache; print(egocache.__file__)").startswith(str(tmp_path))
     python("-m", "egocache", "sample", "data/easycom", "--minutes", "0.1", "--height", "144")
     assert "Extracted 30 cutoffs" in python("-m", "egocache", "extract", "--dataset", "easycom", *SMALL_FLAGS)
-    assert "mean mAP" in python("-m", "heads", "fit", "--features", "caches/easycom-tiny", "--fusion", "sva")
+    assert "Mean mAP" in python("-m", "heads", "fit", "--features", "caches/easycom-tiny", "--fusion", "sva")

@@ -84,6 +84,7 @@ def test_dry_runs_and_mistakes_import_nothing_heavy(sample, weights, talks):
 
 @without_a_driver
 def test_adapters_and_local_encoders_are_checked_without_torch(sample, weights, small_encoders):
+    pytest.importorskip("peft")
     tensors = load_file(ADAPTER / "adapter_model.safetensors")
     for name, change in {"halved": torch.Tensor.bfloat16, "wide": lambda each: each.repeat(1, 2)}.items():
         shutil.copytree(ADAPTER, name, ignore=shutil.ignore_patterns("egocache.json"))
@@ -113,6 +114,7 @@ def test_a_query_is_checked_without_torch(sample, with_tokenizer):
 
 @without_a_driver
 def test_a_mistake_is_found_before_any_model_is_tried(sample, with_tokenizer, small_encoders):
+    pytest.importorskip("submitit")
     write_text("lost.csv", "audio", "nowhere.wav")
     write_text("split.csv", "audio,split", f"{noise_wav('a.wav', 1)},tset")
     write_text("unlabelled.csv", "audio", "a.wav")

@@ -178,6 +178,7 @@ def test_a_job_on_a_card_without_bfloat16_is_not_given_it(manifest):
     settings, execution = Settings(**SMALL | {"dtype": None}), Execution(audit=False, progress=False)
     inputs = Inputs(manifest=manifest)
     assert "bfloat16 from Ampere on, else float32" in dry_run(manifest, "--slurm")
+    pytest.importorskip("submitit")
     (job,), _ = slurm.submit(inputs, [settings], Path("cache"), execution, slurm.Slurm(cores=1), "debug")
     (share := job._submission.function).execution.devices[:] = ["cpu"]
     assert share()[0].extracted == 5

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import submitit
 from commands import PROCESSES, SMALL, SMALL_FLAGS, assert_same_arrays, extract, run, summary
 from media_files import noise_wav, write_text
 
@@ -99,6 +98,7 @@ def test_a_stream_that_another_command_adds_meanwhile_is_kept(monkeypatch):
 
 @pytest.mark.slow
 def test_a_job_array_on_submitit_s_local_executor(inputs, sample_cache, tmp_path):
+    pytest.importorskip("submitit")
     execution = Execution(devices=["cpu"], progress=False, audit=False)
     jobs, logs = submit(inputs, [Settings(**SMALL)], tmp_path / "cache", execution, Slurm(jobs=2, cores=1), "local")
     assert [job.result()[0].extracted for job in jobs] == [90, 60]
@@ -107,6 +107,7 @@ def test_a_job_array_on_submitit_s_local_executor(inputs, sample_cache, tmp_path
 
 
 def test_slurm_is_refused_where_there_is_none(sample, monkeypatch):
+    pytest.importorskip("submitit")
     monkeypatch.setenv("PATH", "")
     result = run("egocache", "extract", "--dataset", "easycom", "--root", sample, *SMALL_FLAGS, "--slurm")
     assert result.status == 1
@@ -115,6 +116,7 @@ def test_slurm_is_refused_where_there_is_none(sample, monkeypatch):
 
 @pytest.mark.skipif(not os.environ.get("EGOCACHE_TEST_SLURM"), reason="set EGOCACHE_TEST_SLURM=1 on a SLURM login node")
 def test_a_real_job_array_survives_pre_emption():
+    submitit = pytest.importorskip("submitit")
     manifest = write_text("m.csv", "audio", *(noise_wav(f"{seed}.wav", 600, seed=seed) for seed in range(2)))
     flags = "--slurm", "--jobs", 2, "--cores", 1, "--memory", 3, "--time", 10, "--device", "cpu"
     printed = run("egocache", "extract", "--manifest", manifest, "--out", "cache", *SMALL_FLAGS, *flags).out

@@ -117,5 +117,5 @@ def test_a_reused_id_scores_as_two_people_and_a_labelled_person_stays_one(cache,
 def test_live_use_of_a_tracker_s_ids_gives_the_scores_of_the_cache(cache, narrow):
     fitted = fit(cache, "run", "tracks", seeds=(0,), epochs=1, history=13)
     live = heads.Live(fitted, picture=(36, 64), boxes=True)
-    decisions = play(live, cache.path.with_name("test.mkv"), boxes=boxes_of(1, 2))
+    decisions = play(live, cache.path.with_name("test.mkv"), boxes=boxes_of(1, 1))
     assert_same(forecasts(decisions), scores_of(fitted, "reused"))

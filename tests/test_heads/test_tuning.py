@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import peft
 import pytest
 import torch
 from commands import SMALL_FLAGS, arrays, assert_same_arrays, extract, fit, run
@@ -36,6 +35,8 @@ from heads.runs.folder import record_of
 from heads.training import lora
 from heads.training.checkpoint import TuningCheckpoint
 from heads.tuning import PlannedTuning
+
+peft = pytest.importorskip("peft")
 
 QUIET = heads.Execution(progress=False, audit=False)
 

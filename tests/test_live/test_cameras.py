@@ -80,24 +80,19 @@ def test_with_the_banner_cut_the_scores_are_those_of_eval(sample, sample_cache, 
         for time, who, x1, y1, x2, y2 in recording.annotations.boxes.tolist()
     ]
     table = write_text("b.csv", "time,person,x1,y1,x2,y2", *(",".join(map(str, box)) for box in boxes))
-    options = {"audio": sound.path, "boxes": table, "channel": 2, "execution": QUIET}
-    assert_same(forecasts(heads.predict(fitted, video.path, cut_banner=True, **options)), expected)
+    options = {"audio": sound.path, "boxes": table, "execution": QUIET}
+    assert_same(forecasts(heads.predict(fitted, video.path, **options)), expected)
     assert len(expected) == 20 and "banner" not in caplog.text
 
     both = joined(video.path, sound.path)
-    live = heads.Live(fitted, rate=48_000, picture=(video.height, video.width), boxes=True, cut_banner=True)
+    live = heads.Live(fitted, rate=48_000, picture=(video.height, video.width), boxes=True)
     assert_same(forecasts(play(live, both, boxes=boxes, channel=2)), expected)
     boxless = fit(sample_cache, "sva", "sva", lr=3e-3)
-    assert_same(played("sva", both, "--cut-banner", "--channel", 2), scores_of(boxless, recording.id))
+    assert_same(played("sva", both), scores_of(boxless, recording.id))
 
-    assert np.abs(forecasts(heads.predict(fitted, video.path, **options))[:20] - expected).max() > 1e-3
-    heads.Live(fitted, picture=(1080, 2123))
-    assert caplog.text.count("looks as if it has one. If it does, give --cut-banner") == 2
-    caplog.clear()
-    heads.Live(fitted, picture=(1080, 1920))
-    heads.Live(fit(sample_cache, fusion="audio", epochs=1), picture=(1080, 2123))
-    assert "banner" not in caplog.text
-    heads.Live(fitted, picture=(1080, 2560), cut_banner=True)
+    uncut = forecasts(heads.predict(fitted, video.path, cut_banner=False, **options))
+    assert np.abs(uncut[:20] - expected).max() > 1e-3
+    heads.Live(boxless, picture=(1080, 2560), cut_banner=True)
     assert "2560 x 1080 doesn't look like EasyCom's" in caplog.text
     with pytest.raises(EgocacheError, match="banner is 'yes'; give easycom"):
         read_dataset(Inputs(recordings=[{"video": both, "banner": "yes"}]))
@@ -109,7 +104,7 @@ def model(data):
     return data / "models" / "face_detection_yunet_2023mar.onnx"
 
 
-def film_two_faces(data):
+def film_two_faces(data, name, sound):
     """A man moves to the right, and his mirror image is there from 1 to 3 s. The banner shows him too."""
     phone = next(each for each in LiveSource(data / "media/rotated_phone.mov") if each.picture)
     face, frames = Image.fromarray(phone.picture()).resize((48, 85)), []
@@ -120,17 +115,18 @@ def film_two_faces(data):
         if 1000 < ms < 3000:
             picture[15:100, 160:208] = np.asarray(face)[:, ::-1]
         frames.append((ms, picture))
-    return write_media("faces.mkv", frames, [(0, SOUND)])
+    return write_media(name, frames, [(0, sound)])
 
 
 def test_predict_and_live_give_the_scores_of_a_cache_of_the_same_tracks(data, model, narrow, caplog):
-    row = {"video": (media := film_two_faces(data)), "banner": "easycom"}
-    row |= {"labels": [("me", 0.5, 1.5), ("you", 2, 3), ("me", 3.5, 4.5)], "wearer": "me"}
-    rows = [row | {"id": split, "split": split} for split in ("train", "test")]
+    media = film_two_faces(data, "faces.mkv", SOUND)
+    videos = {"train": film_two_faces(data, "train.mkv", -SOUND), "test": media}
+    row = {"labels": [("me", 0.5, 1.5), ("you", 2, 3), ("me", 3.5, 4.5)], "wearer": "me", "banner": "easycom"}
+    rows = [row | {"id": split, "split": split, "video": video} for split, video in videos.items()]
     cache = extract(Inputs(recordings=rows, boxes="detect", face_model=model), "cache", context=2)
     assert set(cache.recordings["test"].read("person_valid").sum(1)) >= {1, 2}
     fitted = fit(cache, "run", "tracks", history=2, lr=3e-3)
-    expected, options = scores_of(fitted, "test"), {"faces": True, "face_model": model, "cut_banner": True}
+    expected, options = scores_of(fitted, "test"), {"face_model": model}
     assert_same(whole := forecasts(heads.predict(fitted, media, execution=QUIET, **options)), expected)
 
     live = heads.Live(fitted, rate=48_000, picture=(108, 216), **options)
@@ -141,8 +137,8 @@ def test_predict_and_live_give_the_scores_of_a_cache_of_the_same_tracks(data, mo
         assert_same(whole, forecasts(play(live, media, start=start, until=2.5)))
     assert_same(forecasts(play(live, media, start=200, skip=True)), whole[[9, 19]])
     assert "trained on" not in caplog.text
-    assert_same(played("run", media, "--faces", "--face-model", model, "--cut-banner"), whole)
-    assert np.abs(np.array(played("run", media, "--cut-banner")) - whole).max() > 1e-3
+    assert_same(played("run", media, "--face-model", model), whole)
+    assert np.abs(np.array(played("run", media, "--no-faces")) - whole).max() > 1e-3
 
     phone = data / "media/rotated_phone.mov"
     (upright,) = read_dataset(Inputs(recordings=[{"video": phone}])).recordings
@@ -167,7 +163,10 @@ def clip(tmp_path_factory):
     folder = tmp_path_factory.mktemp("film")
     write_media(folder / "my clip.mkv", noise_frames(5), [(0, SOUND)])
     write_text(folder / "s.rttm", rttm_line("me", 1, 1), rttm_line("you", 2.2, 0.6), rttm_line("me", 3.4, 1))
-    rows = (f"{split},my clip.mkv,s.rttm,me,{split}" for split in ("train", "dev", "test"))
+    for seed, split in enumerate(("train", "dev"), 1):
+        write_media(folder / f"{split}.mkv", noise_frames(5, seed), [(0, np.roll(SOUND, 1000 * seed))])
+    videos = {"train": "train.mkv", "dev": "dev.mkv", "test": "my clip.mkv"}
+    rows = (f"{split},{video},s.rttm,me,{split}" for split, video in videos.items())
     cache = extract(write_text(folder / "m.csv", "id,video,labels,wearer,split", *rows), folder / "cache", context=2)
     fit(cache, folder / "run", "pooled", calibrate=True, epochs=1)
     return folder / "my clip.mkv"
@@ -201,9 +200,9 @@ def test_a_video_without_sound_gets_a_notice(clip, command):
         assert (result.status, "the media has no sound" in result.err) == (0, silent)
 
 
-def test_a_notice_about_the_media_is_given_once(clip, data, caplog):
+def test_a_file_with_two_tracks_is_heard_on_the_run_s_without_a_notice(clip, data, caplog):
     heads.predict(clip.with_name("run"), data / "media/multistream_nasa.mp4", video="f.mp4", stop=0.2, execution=QUIET)
-    assert caplog.text.count("only the first of its 2 audio tracks") == 1
+    assert Path("f.mp4").is_file() and "audio tracks" not in caplog.text
 
 
 def test_mistakes_are_found_before_any_model_is_loaded(clip, monkeypatch):

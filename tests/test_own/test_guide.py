@@ -16,6 +16,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 def test_the_guide_works_as_typed(data, tmp_path):
+    pytest.importorskip("hatchling")
     site = tmp_path / "site"
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True

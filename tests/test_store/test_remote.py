@@ -126,6 +126,9 @@ def test_the_hub_is_refused_with_a_command_that_hf_takes(url, arguments):
         advice = result.err.splitlines()[-1].strip()
         assert (result.status, advice) == (1, f"hf upload {arguments} --private --exclude '.locks/*'")
     # With --help it uploads nothing, and still refuses an option that it doesn't have.
-    upload = [shutil.which("hf", path=Path(sys.executable).parent) or "hf", *shlex.split(advice)[1:]]
+    program = shutil.which("hf", path=Path(sys.executable).parent) or shutil.which("hf")
+    if not program:
+        pytest.skip("needs the `hf` command of huggingface_hub")
+    upload = [program, *shlex.split(advice)[1:]]
     for extra, status in (([], 0), (["--no-such-option"], 2)):
         assert subprocess.run([*upload, *extra, "--help"], capture_output=True).returncode == status

@@ -237,10 +237,10 @@ def test_over_http(served, sample_cache, cache_copy):
 
 
 def test_over_s3(sample_cache, monkeypatch):
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    s3fs = pytest.importorskip("s3fs")
+    pytest.importorskip("flask")  # moto's server needs it
+    moto_server = pytest.importorskip("moto.server")
+    (server := moto_server.ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
     settings = {"ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port()), "EC2_METADATA_DISABLED": "true"}
     for name, value in (
         settings | {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "DEFAULT_REGION": "us-east-1"}
