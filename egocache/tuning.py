@@ -124,7 +124,9 @@ class Tunable:
                 raise EgocacheError(dataset.faults.get(name) or f"{cache.path}: {name} is not among the given inputs")
             require_same_media(cache, found[name])
         self._recordings = {name: found[name] for name in names}
-        saw = sorted({cache.recordings[name].media_id[: lora.SEEN_DIGITS] for name in names})
+        trained_on = [cache.recordings[name] for name in names]
+        hashes = {key for recording in trained_on for key in (recording.media_id, *recording.sources)}
+        saw = sorted(key[: lora.SEEN_DIGITS] for key in hashes)
         self._history = {"weights": cache.streams["global"].settings["weights"], "saw": saw}
 
     def save_memory(self) -> bool:
