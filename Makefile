@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Two heads of the same size: one hears the last second, and the other the second before that. The synthetic
 # speakers have different voices and keep talking for a while, so the one with the fresh sound should win.
 # The audit is left out, since importing transformers for it is slow on a first run.
-DEMO_FIT := $(BIN)/heads fit --features demo/cache --fusion audio --calibrate --seeds 0,1,2 --epochs 30 --lr 0.002
+DEMO_FIT := $(BIN)/heads fit --features demo/cache --fusion audio --calibrate --epochs 30 --lr 0.002
 
 demo: .venv/installed
 	rm -rf demo

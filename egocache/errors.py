@@ -13,7 +13,7 @@ class EgocacheError(Exception):
 
 
 @contextmanager
-def each_notice_once() -> Iterator[None]:
+def each_notice_once(logger: logging.Logger = log) -> Iterator[None]:
     """Hide repeats of a notice, for work that opens the same file several times."""
     seen = Counter[str]()
 
@@ -21,8 +21,8 @@ def each_notice_once() -> Iterator[None]:
         seen[record.getMessage()] += 1
         return seen[record.getMessage()] == 1
 
-    log.addFilter(is_new)
+    logger.addFilter(is_new)
     try:
         yield
     finally:
-        log.removeFilter(is_new)
+        logger.removeFilter(is_new)

@@ -1,5 +1,4 @@
 from .comparison import Comparison as Comparison
-from .comparison import Difference as Difference
 from .comparison import compare as compare
 from .evaluation import evaluate as evaluate
 from .examples import Examples as Examples
@@ -10,8 +9,9 @@ from .models.parts import Head as Head
 from .prediction import predict as predict
 from .reporting.overview import run_info as run_info
 from .reporting.report import write_report as write_report
-from .runs.folder import Run as Run
-from .runs.folder import open_run as open_run
+from .runs.run import Run as Run
+from .runs.run import open_run as open_run
+from .scores.intervals import Difference as Difference
 from .scoring import pairs as pairs
 from .scoring import score as score
 from .settings import Execution as Execution

@@ -1,36 +1,17 @@
-"""`compare`: paired differences between two runs, with intervals from a bootstrap over clusters."""
+"""`compare`: the differences between two runs, with intervals that cover the conversations and the seeds."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from egocache import EgocacheError, counted
-from heads.labels.events import PROTOCOL
-from heads.labels.targets import ROWS_PER_MINUTE
-from heads.labels.truth import Truth
-from heads.runs.folder import Run, as_run, record_of
+from heads.runs.folder import record_of
+from heads.runs.held_out import is_held_out
+from heads.runs.judging import frozen_thresholds, is_trained
 from heads.runs.reader import common_recordings, load_runs
-from heads.scores.bootstrap import BLOCK_MINUTES, FEW, Resamples, choose_clusters, interval
-from heads.scores.metrics import nan_to_none
-from heads.scores.thresholds import Measures
+from heads.runs.run import Run, as_run
+from heads.scores.intervals import Bootstrap, Difference, Estimates
 from heads.settings import RESAMPLES
 from heads.wording import log
-
-MIN_RESAMPLES, MAX_RESAMPLES = 100, 100_000
-# The width of a measure's range, by a part of its name. Every other measure is a percentage.
-WIDTHS = {"latency": PROTOCOL.lead / 1000, "false_entries": ROWS_PER_MINUTE, "false_entry_count": math.inf}
-
-
-@dataclass(frozen=True)
-class Difference:
-    """One measure in runs A and B, as the mean over each run's seeds. What is undefined is None."""
-
-    a: float | None
-    b: float | None
-    difference: float | None  # b minus a
-    low: float | None  # its 95% interval
-    high: float | None
 
 
 @dataclass(frozen=True)
@@ -40,68 +21,58 @@ class Comparison:
     measures: Mapping[str, Difference]
     counts: Mapping[str, float]  # of minutes and events, in the recordings that both runs scored
     excluded: Mapping[str, int]  # how many would-be events each rule left out
-    clusters: int
-    clustered_by: str  # "groups" or "blocks"
+    clusters: int  # the conversations that were resampled
     resamples: int
     warnings: tuple[str, ...]
-
-    @property
-    def has_few_clusters(self) -> bool:
-        return self.clusters < FEW
-
-
-def width_of(measure: str) -> float:
-    return next((width for part, width in WIDTHS.items() if part in measure), 100)
-
-
-class Bootstrap:
-    """One set of resamples, for any number of runs on the same recordings."""
-
-    def __init__(self, truth: Truth, resamples: int, seed: int) -> None:
-        if not MIN_RESAMPLES <= resamples <= MAX_RESAMPLES:
-            raise EgocacheError(f"--resamples {resamples}: give {MIN_RESAMPLES} to {MAX_RESAMPLES:,}")
-        if seed < 0:
-            raise EgocacheError(f"--seed {seed}: give a whole number from 0")
-        cluster, self.kind = choose_clusters(truth)
-        self._truth, self.resamples = truth, Resamples.draw(cluster, resamples, seed)
-        self.clusters = int(cluster.max()) + 1
-        self.warnings = []
-        if self.kind == "blocks" and self.clusters > 1:
-            groups = len({timeline.group for timeline in truth.timelines})
-            self.warnings.append(
-                f"too few conversations ({groups}) to resample, so the clusters are blocks of about {BLOCK_MINUTES} "
-                "minutes. The intervals hold for these conversations, and are too narrow for new ones"
-            )
-        if self.clusters < FEW:
-            effect = "there is no interval" if self.clusters == 1 else "the intervals are unreliable"
-            self.warnings.append(f"only {counted(self.clusters, 'cluster')}, so {effect}")
-
-    def compare(self, a: Measures, b: Measures, warnings: tuple[str, ...] = ()) -> Comparison:
-        measures = {}
-        for name in (name for name in a if name in b):
-            change = b[name] - a[name]
-            low, high = interval(change[0], change[1:], self.clusters, width_of(name)) or (None, None)
-            a_value, b_value, difference = (nan_to_none(each[0]) for each in (a[name], b[name], change))
-            measures[name] = Difference(a_value, b_value, difference, low, high)
-        counts, drawn = (self._truth.counts(), self._truth.excluded()), len(self.resamples) - 1
-        return Comparison(measures, *counts, self.clusters, self.kind, drawn, (*self.warnings, *warnings))
+    no_intervals: str | None  # why no difference has an interval, if that is so
+    clustered_by: str = "groups"
 
 
 def compare(a: Run | str | Path, b: Run | str | Path, *, resamples: int = RESAMPLES, seed: int = 0) -> Comparison:
     """Run B's scores minus run A's, on the recordings that both scored. It needs no cache."""
     a, b = as_run(a), as_run(b)
     common = common_recordings(a, b)
-    first, second = (each.only(common) for each in load_runs([a, b]))
+    first, second = (loaded.only(common) for loaded in load_runs([a, b]))
     bootstrap = Bootstrap(first.truth, resamples, seed)
-    comparison = bootstrap.compare(
-        first.measures(bootstrap.resamples), second.measures(bootstrap.resamples), mismatches(a, b, len(common))
-    )
+    comparison = compare_estimates(bootstrap, a, first.estimates(bootstrap), b, second.estimates(bootstrap))
     for warning in comparison.warnings:
         log.warning(warning)
     return comparison
 
 
-def mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
+def compare_estimates(bootstrap: Bootstrap, a: Run, of_a: Estimates, b: Run, of_b: Estimates) -> Comparison:
+    """Compare two runs whose measures were estimated with this bootstrap."""
+    truth = bootstrap.truth
+    # Under a counterfactual or on other media, a seed is the same head in both runs, and much of its luck cancels.
+    same_heads = (a.settings, a.streams) == (b.settings, b.streams) and not a.settings.row.outside
+    measures = bootstrap.differences(of_a, of_b, paired=same_heads)
+    if no_intervals := why_no_intervals([a, b], len(truth.conversations)):
+        measures = {name: replace(found, low=None, high=None) for name, found in measures.items()}
+    return Comparison(
+        measures=measures,
+        counts=truth.counts(),
+        excluded=truth.excluded(),
+        clusters=len(truth.conversations),
+        resamples=bootstrap.size,
+        warnings=_mismatches(a, b, len(truth.timelines)),
+        no_intervals=no_intervals,
+    )
+
+
+def why_no_intervals(runs: Sequence[Run], conversations: int) -> str | None:
+    """Why no difference of these runs could be believed, if that is so."""
+    if not all(map(is_held_out, runs)):
+        return "a run was scored on recordings that are not held out"
+    if conversations == 1:
+        return "only one conversation was scored"
+    for run in runs:
+        if is_trained(record_of(run)) and len(run.settings.seeds) == 1:
+            outside = "a table of predictions has only one seed, and was scored without --fixed"
+            return outside if run.settings.row.outside else "a trained run has only one seed"
+    return None
+
+
+def _mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
     """Warnings about anything besides the model that could explain a difference."""
     records, found = (record_of(a), record_of(b)), []
     if any(len(record["scored_on"]) > common for record in records):
@@ -109,6 +80,6 @@ def mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
     trained = [sorted(record["trained_on"]) for record in records]
     if all(trained) and (trained[0] != trained[1] or a.settings.folds != b.settings.folds):
         found.append("the runs were trained on different recordings")
-    if (a.thresholds is None) != (b.thresholds is None):
-        found.append("only one run is calibrated, so no measure at a frozen threshold is compared")
+    if bool(frozen_thresholds(records[0])) != bool(frozen_thresholds(records[1])):
+        found.append("one run's thresholds come from dev, and the other's from the other scored conversations")
     return tuple(found)

@@ -15,9 +15,9 @@ from heads.labels.castings import SAME_FEATURES
 from heads.models.own_code import with_head_loaded
 from heads.models.responses import Behaviour
 from heads.runs.destination import commit_run, reserve_run
-from heads.runs.folder import Run
 from heads.runs.held_out import adapter_saw
 from heads.runs.outputs import Reservation
+from heads.runs.run import Run
 from heads.runs.writer import describe, truth_of
 from heads.scores.metrics import require_onsets
 from heads.settings import Callback, Execution, Settings

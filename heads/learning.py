@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors.torch import save
 
-from egocache import EgocacheError, choose_device
+from egocache import EgocacheError, choose_device, each_notice_once
 from heads.batches.corpus import Corpus, JoinedRecording
 from heads.batches.feed import Feed
 from heads.devices import within_memory
@@ -39,6 +39,7 @@ class Learner:
     trial: Trial | None  # checks a user's head
 
     @within_memory()
+    @each_notice_once(log)  # and not once for each seed and fold
     def write(
         self, draft: Path, record: dict[str, Any], execution: Execution, trained: list[FusionHead] | None
     ) -> None:

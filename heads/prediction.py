@@ -30,8 +30,8 @@ from heads.live.session import Decision
 from heads.reporting.figures import COLOURS, WIDTH, styled
 from heads.reporting.table import printable
 from heads.runs import outputs
-from heads.runs.folder import Run
 from heads.runs.outputs import Reservation
+from heads.runs.run import Run
 from heads.runs.weights import require_same_streams
 from heads.settings import Execution, for_the_backbone, with_device
 from heads.training.inference import forecast

@@ -2,7 +2,7 @@
 
 import csv
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,16 @@ from egocache import Cache, CachedRecording, EgocacheError, open_cache
 from heads.batches.corpus import CachePaths, open_corpus, require_held_out
 from heads.fusions import CustomFusion, outside_row
 from heads.labels.castings import castings
+from heads.labels.truth import Truth
 from heads.reporting.table import not_a_formula
 from heads.runs import outputs
 from heads.runs.destination import commit_run, reserve_run
-from heads.runs.folder import Run
 from heads.runs.outside import SCORES, OutsideTable
+from heads.runs.run import Run
 from heads.runs.writer import describe, pair_columns, provenance, truth_of, write_results
 from heads.scores.average_precision import given_scores
 from heads.scores.metrics import calibrate, require_onsets
-from heads.settings import Settings, Splits
+from heads.settings import MAX_SEEDS, Settings, Splits
 from heads.training.inference import RecordingForecast
 from heads.wording import blaming, log
 
@@ -36,51 +37,77 @@ def score(
     split: str = Settings.eval,
     label_rule: str = Settings.label_rule,
     wearer: str = Settings.wearer,
+    other_seeds: Sequence[Any] = (),
+    fixed: bool = False,
 ) -> Run:
     """Score predictions against the labels of the cache `features`, and write them as a run.
 
     `table` is a CSV or Parquet file, or anything that `pyarrow.table` takes, such as a dict of columns. If it covers
-    dev, thresholds are chosen there.
+    dev, thresholds are chosen there. For an interval, give `other_seeds`, which are the tables of the same model
+    trained with other seeds. Or say that the model is `fixed`, as a rule or a released checkpoint is.
     """
-    cache = open_cache(features := features.path if isinstance(features, Cache) else features)
-    known = _by_id(cache, _settings(split, label_rule, wearer).wearer)
-    given = OutsideTable(table, {name: each.cutoffs for name, each in known.items()})
-    has_dev = given.covers(_labelled(known, "dev"))
-    settings = _settings(split, label_rule, wearer, reads_labels=not given.marks.get("deployable", True))
-    corpus = open_corpus(CachePaths(features), settings, Splits((), ("dev",) * has_dev, (split,)))
+    features = features.path if isinstance(features, Cache) else features
+    cache = open_cache(features)
+    if len(other_seeds) >= MAX_SEEDS:
+        raise EgocacheError(f"give at most {MAX_SEEDS} tables, one for each seed")
+    settings = replace(_settings(split, label_rule, wearer), seeds=range(1 + len(other_seeds)))
+    known = _by_id(cache, wearer)
+    lengths = {name: recording.cutoffs for name, recording in known.items()}
+    tables = [OutsideTable(given, lengths) for given in (table, *other_seeds)]
+    settings = settings.with_row(reads_labels=not all(given.marks.get("deployable", True) for given in tables))
+    has_dev = any(given.covers(_labelled(known, "dev")) for given in tables)
+    corpus = open_corpus(CachePaths(features), settings, Splits((), ("dev",) if has_dev else (), (split,)))
     held_out = [require_held_out(cache, name) for name in (["dev", split] if has_dev else [split])]
     corpus = replace(corpus, shared_groups=sorted(set().union(*held_out)))
-    if not given.covers(_labelled(known, split)):
-        advice = "to score dev, give --eval dev" if has_dev else "fill in the table that `heads pairs` writes"
-        raise EgocacheError(f"{given.name}: has no score for a {split} recording of {features}; {advice}")
-    probabilities = given.probabilities(truth := truth_of(corpus.scored, settings))
-    digest, calibration = hashlib.sha256(np.nan_to_num(probabilities, nan=-1).tobytes()), None
+    for given in tables:
+        if not given.covers(_labelled(known, split)):
+            advice = "to score dev, give --eval dev" if has_dev else "fill in the table that `heads pairs` writes"
+            raise EgocacheError(f"{given.name}: has no score for a {split} recording of {features}; {advice}")
+    truth = truth_of(corpus.scored, settings)
+    probabilities = _by_seed(tables, truth)
+    digest = hashlib.sha256(np.nan_to_num(probabilities, nan=-1).tobytes())
+    calibration = None
     if has_dev:
-        on_dev = given.probabilities(dev := truth_of(corpus.calibration, settings), events_only=True)
+        dev = truth_of(corpus.calibration, settings)
+        on_dev = np.stack([given.probabilities(dev, events_only=True) for given in tables])
         digest.update(np.nan_to_num(on_dev, nan=-1).tobytes())
         if dev.onsets.rows.size:
             require_onsets(dev, features)
-            calibration = calibrate(dev, settings.seeds, on_dev[None])
+            calibration = calibrate(dev, settings.seeds, on_dev)
     if not calibration:
-        cause = "dev has no onset" if has_dev else "the table has no scores for dev"
-        log.warning(f"{cause}, so the thresholds are chosen on the scored recordings, and are only descriptive")
         corpus = replace(corpus, calibration=[])
-    if not given_scores(probabilities).all():
+    if not given_scores(probabilities[0]).all():
         log.warning("the table leaves out some classes or horizons, so a mean over them is shown as a dash")
     record = describe(corpus, replace(settings, calibrate=bool(calibration))) | {
-        "predictions": {"sha256": digest.hexdigest()},
+        "predictions": {"sha256": digest.hexdigest()} | ({"fixed": True} if fixed else {}),
         "calibration": calibration,
         "parameters": 0,
-        "random_weights": given.marks.get("random_weights", False),
+        "random_weights": any(given.marks.get("random_weights", False) for given in tables),
     }
     forecasts = {
-        each.id: RecordingForecast(probabilities[None, truth.rows_of(number)], None, ())
-        for number, each in enumerate(truth.timelines)
+        timeline.id: RecordingForecast(probabilities[:, truth.rows_of(number)], None, ())
+        for number, timeline in enumerate(truth.timelines)
     }
-    default = Path("runs", f"{Path(features).resolve().name}-{Path(given.name).stem.removeprefix('the ')}")
+    default = Path("runs", f"{Path(features).resolve().name}-{Path(tables[0].name).stem.removeprefix('the ')}")
     with reserve_run(out, default, record) as reservation:
         write_results(reservation.draft, record | {"provenance": provenance(None)}, truth, forecasts)
         return commit_run(reservation)
+
+
+def _by_seed(tables: Sequence[OutsideTable], truth: Truth) -> np.ndarray:
+    """The tables' scores, as [seeds, rows, horizons, classes]."""
+    by_seed: list[np.ndarray] = []
+    for table in tables:
+        scores = table.probabilities(truth)
+        if by_seed and not np.array_equal(given_scores(scores), given_scores(by_seed[0])):
+            raise EgocacheError(f"{table.name}: has other classes or horizons than {tables[0].name}")
+        if any(np.array_equal(scores, earlier, equal_nan=True) for earlier in by_seed):
+            raise EgocacheError(
+                f"{table.name}: has the same scores as an earlier table, so it is not another seed. If no seed "
+                "changes them, give one table and --fixed"
+            )
+        by_seed.append(scores)
+    return np.stack(by_seed)
 
 
 def pairs(
@@ -109,8 +136,8 @@ def pairs(
     return table
 
 
-def _settings(split: str, label_rule: str, wearer: str, reads_labels: bool = False) -> Settings:
-    fusion = CustomFusion.of("predictions", outside_row(reads_labels))
+def _settings(split: str, label_rule: str, wearer: str) -> Settings:
+    fusion = CustomFusion.of("predictions", outside_row(reads_labels=False))
     return Settings(fusion=fusion, seeds=(0,), eval=split, label_rule=label_rule, wearer=wearer)
 
 

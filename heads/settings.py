@@ -18,6 +18,7 @@ CHOICES = {
     "eval": ("test", "dev"),
     "modality": ("both", "audio", "visual"),
     "loss": ("ce", "bce"),
+    "schedule": ("cosine", "constant"),
     "wearer": ("labelled", "each"),
 }
 FIELD_OF = {"gated": "adapter"}  # the field keeps the name that released programs and stored runs use
@@ -39,9 +40,10 @@ class Settings:
     """What to train and how to score it. `gated=` and `.gated` are the clearer name of the field `adapter`."""
 
     fusion: Any  # a built-in name, or your own `Head`: as FILE:NAME, as module:NAME, or the class
-    seeds: Sequence[int] = (0,)  # one head is trained for each
+    seeds: Sequence[int] = (0, 1, 2)  # one head is trained for each
     epochs: int = 4
     lr: float = 3e-4  # the peak learning rate, reached after the warm-up
+    schedule: str = "cosine"  # a warm-up and then half a cosine, or "constant"
     batch_size: int = 128
     layers: int | None = None  # use only this many of the last stored layers of `global`; default: all
     hold: bool = False  # read `global` at the latest block boundary, and not at the cutoff

@@ -14,10 +14,11 @@ from heads.devices import seeded, within_memory
 from heads.fitting import PlannedFit
 from heads.labels.castings import refuse_tuning
 from heads.runs.destination import commit_run, is_finished, reserve_run
-from heads.runs.folder import ADAPTER_FOLDER, Run, as_run, open_run
+from heads.runs.folder import ADAPTER_FOLDER
 from heads.runs.held_out import seen_by
 from heads.runs.inputs import inputs_of, other_inputs
 from heads.runs.outputs import Reservation, require_writable
+from heads.runs.run import Run, as_run, open_run
 from heads.runs.weights import choose_seed, head_bytes, load_head, require_same_streams
 from heads.runs.writer import describe, truth_of
 from heads.scores.metrics import require_onsets

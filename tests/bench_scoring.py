@@ -17,7 +17,7 @@ from scipy import signal, special
 
 from heads.labels.castings import MARK
 from heads.labels.truth import Truth
-from heads.runs.folder import record_hashes
+from heads.runs.folder import FORMAT_VERSION, record_hashes
 from heads.runs.writer import write_results
 from heads.scores.metrics import calibrate
 from heads.training.inference import RecordingForecast
@@ -38,8 +38,9 @@ def write_stand_in(folder, dev, test, seeds, skill):
     record = json.loads(TEMPLATE.read_text())
     record["settings"] |= {"seeds": seeds, "calibrate": True}
     record |= {"synthetic": True, "trained_on": [], "calibrated_on": [], "scored_on": [t.id for t in test.timelines]}
+    record |= {"format_version": FORMAT_VERSION, "predictions": {"sha256": "", "fixed": True}}
     record["recordings"] = {
-        t.id: {"media": "", "labels": "", "split": "test", "group": t.group} for t in test.timelines
+        t.id: {"media": t.id, "labels": "", "split": "test", "group": t.group} for t in test.timelines
     }
     forecasts = {t.id: RecordingForecast(on_test[:, test.rows_of(n)], None, ()) for n, t in enumerate(test.timelines)}
     folder.mkdir(parents=True)

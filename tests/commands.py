@@ -37,7 +37,7 @@ def extract(inputs, out, execution=None, **settings):
 def fit(cache, out=None, fusion="global+audio", memory=8, **options):
     joins = {name: options.pop(name) for name in ("audio_from", "visual_from") if name in options}
     execution = heads.Execution(device="cpu", memory=memory, progress=False)
-    settings = heads.Settings(fusion=fusion, **options)
+    settings = heads.Settings(fusion=fusion, **{"seeds": [0]} | options)
     return heads.fit(getattr(cache, "path", cache), settings, out, execution=execution, **joins)
 
 

@@ -89,16 +89,21 @@ def _parse_amounts(text: str) -> list[float]:
 
 
 def score(
-    table: Annotated[Path, Argument(help="A CSV or Parquet file of predictions, laid out as `heads pairs` does.")],
+    tables: Annotated[
+        list[Path], Argument(help="A CSV or Parquet file of predictions for each seed, laid out as `heads pairs` does.")
+    ],
     features: Labels,
     out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/CACHE-TABLE.")] = None,
     split: Split = Settings.eval,
     label_rule: shared.LabelRule = Settings.label_rule,
     wearer: shared.Wearer = Settings.wearer,
+    fixed: Annotated[
+        bool, Option("--fixed", help="The model is a rule or a released checkpoint, so one table gives an interval.")
+    ] = False,
     as_json: shared.Json = False,
 ) -> None:
     """Score another program's predictions, and write them as a run that can be compared with any other."""
-    run = pass_on(locals(), heads.score)
+    run = pass_on(locals(), heads.score, table=tables[0], other_seeds=tables[1:])
     show_trained(as_json, run, f"Wrote {run.path}")
 
 
@@ -124,7 +129,7 @@ def compare(
     seed: Annotated[int, Option(help="The random seed for the bootstrap resamples.")] = 0,
     as_json: shared.Json = False,
 ) -> None:
-    """Print run B's scores minus run A's, with 95% intervals from a paired bootstrap over conversations."""
+    """Print run B's scores minus run A's, with 95% intervals that cover the conversations and the seeds."""
     from heads.reporting.differences import verdict
     from heads.reporting.overview import marks
     from heads.reporting.terminal import describe_comparison

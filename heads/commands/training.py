@@ -28,9 +28,12 @@ def fit(
     features: Annotated[Path, Option(help="The cache to train and score on, as written by `egocache extract`.")],
     fusion: Annotated[str, choice("The head to train: one of ours, or a class of your own.", FUSION_CHOICES)],
     out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/CACHE-FUSION.")] = None,
-    seeds: Annotated[str, Option(help="Train one head for each of these seeds, as in 0,1,2.")] = "0",
+    seeds: Annotated[str, Option(help="Train a head for each seed. A verdict needs at least two.")] = "0,1,2",
     epochs: Epochs = Settings.epochs,
     lr: LearningRate = Settings.lr,
+    schedule: Annotated[
+        str, choice("The learning rate's course: a warm-up and half a cosine, or constant.", CHOICES["schedule"])
+    ] = Settings.schedule,
     batch_size: Annotated[int, Option(help="The number of cutoffs in each training step.")] = Settings.batch_size,
     layers: Annotated[
         int | None, Option(help="Read only the last N stored layers of the global stream. The default is all.")

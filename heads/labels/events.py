@@ -16,7 +16,7 @@ STEP_MS = 1000 // STEPS_PER_SECOND
 class EventRules:
     """The limits that define events. Every run records them. A changed number or rule needs a new version."""
 
-    version: int = 1
+    version: int = 2
     bridged_gap: int = 200  # a pause this short or shorter doesn't end a person's segment
     lead: int = 1000  # how early an entry or a yield may come
     settling: int = 400  # how long after the wearer starts or stops no score is judged
@@ -118,7 +118,8 @@ def find_events(timeline: Timeline) -> Events:
         elif not any(span.start < segment.stop + rules.shortest_silence for span, _ in answers):
             excluded["yield_unanswered"] += 1
         else:
-            yields.append(Boundary(segment.stop, Span(segment.stop - rules.lead + 1, segment.stop + 1), segment))
+            opens = max(segment.stop - rules.lead + 1, segment.start + rules.settling)
+            yields.append(Boundary(segment.stop, Span(opens, segment.stop + 1), segment))
 
     silences, exchanges = _without_margins(pauses), []
     for clipped in _clipped(others, silences):

@@ -32,9 +32,15 @@ class Truth:
         self.first_rows = np.cumsum([0, *lengths])
         self.recording = np.repeat(np.arange(len(timelines)), lengths)  # of each row
         self.cutoff = np.arange(len(self.recording)) - self.first_rows[self.recording] + 1
+        groups, of_recording = np.unique([each.group for each in timelines], return_inverse=True)
+        self.conversations: list[str] = groups.tolist()
+        self.conversation = of_recording[self.recording]  # of each row
         active = [targets.activity(each.speech, each.wearer, each.cutoffs, label_rule) for each in timelines]
         self.targets = np.concatenate([targets.forecasts(each) for each in active])
         self.was_speaking = np.concatenate(active)[:, WEARER]  # in the bin before each cutoff
+        self.just_spoke = np.concatenate(list(map(_wearer_microseconds, timelines)))  # in that same bin
+        self.starts_next = self._in_next_bin(lambda segment: segment.start)
+        self.stops_next = self._in_next_bin(lambda segment: segment.stop)
         self.scored = self.targets[:, 0].any(1)  # all but each recording's last cutoff
         self.onsets = self._windows(lambda events: events.onsets)
         self.yields = self._windows(lambda events: events.yields)
@@ -85,6 +91,14 @@ class Truth:
         pairs = zip(self.first_rows.tolist(), self.events, strict=False)
         return np.array([first + row for first, events in pairs for span in spans(events) for row in span.rows], int)
 
+    def _in_next_bin(self, edge: Callable[[Span], int]) -> np.ndarray:
+        """For each row, whether this edge of one of the wearer's segments lies in the bin after its cutoff."""
+        marked = np.zeros(len(self.recording), bool)
+        for first, timeline, events in zip(self.first_rows, self.timelines, self.events, strict=False):
+            cutoffs = np.array([edge(segment) // STEP_MS for segment in events.segments.get(timeline.wearer, [])], int)
+            marked[first + cutoffs[cutoffs > 0] - 1] = True
+        return marked
+
     def _windows(self, boundaries: Callable[[Events], list[Boundary]]) -> HitWindows:
         found = [
             (first, each.time, each.window.rows[0], each.window.rows[-1])
@@ -94,3 +108,8 @@ class Truth:
         first, time, opens, closes = np.array(found, int).reshape(-1, 4).T[..., None]
         rows = np.maximum(opens, closes - np.arange(PROTOCOL.lead // STEP_MS)[::-1])
         return HitWindows(first + rows, ((rows + 1) * STEP_MS - time) / 1000)
+
+
+def _wearer_microseconds(timeline: Timeline) -> np.ndarray:
+    """How long the wearer speaks in each bin."""
+    return targets.spoken((said for said in timeline.speech if said.person == timeline.wearer), timeline.cutoffs)

@@ -4,7 +4,7 @@ import math
 
 from egocache import EgocacheError
 from heads.labels.events import PROTOCOL, STEP_MS
-from heads.runs.folder import Run
+from heads.runs.run import Run
 from heads.wording import log
 
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from egocache import EgocacheError, counted
 from heads.batches.inputs import UNKNOWN
-from heads.runs.folder import Run
 from heads.runs.inputs import heard_apart, inputs_of, name_channels, name_tracks
+from heads.runs.run import Run
 from heads.wording import log
 
 MEAN = "mean"

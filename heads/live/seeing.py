@@ -5,8 +5,9 @@ from typing import Literal
 from egocache import EgocacheError, LiveFeatures
 from heads.batches.inputs import UNKNOWN
 from heads.fusions import split_added
-from heads.runs.folder import Run, record_of
+from heads.runs.folder import record_of
 from heads.runs.inputs import inputs_of, name_boxes
+from heads.runs.run import Run
 from heads.wording import log
 
 EASYCOM_SHAPES = (1.85, 2.1)  # width over height of a 16:9 picture with a banner

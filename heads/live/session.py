@@ -19,7 +19,7 @@ from heads.live.hearing import Hearing
 from heads.live.history import RecentCutoffs, latest_batch
 from heads.live.seeing import Seeing
 from heads.models.recurrent import Carried
-from heads.runs.folder import Run
+from heads.runs.run import Run
 
 Time = float | Fraction
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from egocache import counted
 from heads.batches.counterfactuals import KINDS
-from heads.comparison import Bootstrap, mismatches
+from heads.comparison import compare_estimates
 from heads.labels.castings import recording_of
 from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import DEFAULT_RECALL
@@ -21,9 +21,10 @@ from heads.reporting.page import Page, PagePart
 from heads.reporting.table import Cell, Table
 from heads.reporting.thresholded import trade_off, with_thresholds
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
-from heads.runs.folder import Run, record_of
+from heads.runs.folder import record_of
 from heads.runs.reader import LoadedRun
-from heads.scores.metrics import DESCRIPTIVE
+from heads.runs.run import Run
+from heads.scores.intervals import Bootstrap
 from heads.settings import Settings, as_shown
 
 BASICS = (
@@ -36,9 +37,8 @@ TERMS = (
     "speak, and it is hit if the score reaches a threshold in the second before. An exchange is two or more other "
     "people talking among themselves. A false entry is the score reaching the threshold during an exchange, counted "
     "at most once a second. A yield is the wearer handing over to someone else, and it is hit if the score falls "
-    "below another threshold in the second before. Onset AP and offset AP score the wearer's starts and stops bin by "
-    "bin, so they also reward noticing one that has just happened. The controls are simple rules that a head should "
-    "beat."
+    "below another threshold in the second before. Onset AP and offset AP score the wearer's starts and stops at the "
+    "last cutoff before each. The controls are simple rules that a head should beat."
 )
 TIMELINE_KEY = (
     "Dark bars are speech, and light grey shows when a person is in view. Dashed lines are thresholds, crosses are "
@@ -65,18 +65,17 @@ class Contents:
         self._pairs = list(outline.pairs) or [(first, name) for name, _ in others]
         self._truth, self._caveats = self._first.truth, [*caveats(self._runs.values()), *outline.caveats]
         self._groups = in_groups(self._runs)
-        prefix, self._about_thresholds = score_tables.threshold_kind(self._runs)
+        self._about_thresholds = score_tables.about_thresholds(self._runs)
         self._scores, self._controls = {}, {}
         for name, each in saved.items():
             by_seed = dict(zip(each.run.settings.seeds, each.scores, strict=True))
-            self._scores[name] = with_thresholds(each.truth, by_seed, None if prefix else each.run)
+            self._scores[name] = with_thresholds(each.truth, by_seed, each.run)
         for name in CONTROLS:
-            scores, frozen_in = {name: control_scores(name, self._truth)}, None if prefix else self._first.run
-            self._controls[score_tables.control_name(name)] = with_thresholds(self._truth, scores, frozen_in)
+            scores = {name: control_scores(name, self._truth)}
+            self._controls[score_tables.control_name(name)] = with_thresholds(self._truth, scores, self._first.run)
 
     def page(self) -> Page:
         runs, truth, compared = self._runs, self._truth, self._compare()
-        entries = [score_tables.entry_table(runs, prefix) for prefix in ("", DESCRIPTIVE)]
         with figures.styled():
             sections: dict[str, list[PagePart]] = {
                 "Results": [
@@ -87,7 +86,7 @@ class Contents:
                     *([differences.difference_table(compared)] if compared else []),
                 ],
                 "Horizons": [*self._horizons(), score_tables.horizon_table(runs)],
-                "Events": [TERMS, *self._trade_off(), *entries, score_tables.yield_table(runs)],
+                "Events": [TERMS, *self._trade_off(), score_tables.entry_table(runs), score_tables.yield_table(runs)],
                 "Training": self._learning(),
                 "Counterfactuals": self._curves(),
                 "Conversations": [score_tables.conversation_table(runs)],
@@ -107,10 +106,9 @@ class Contents:
 
     def _compare(self) -> differences.Comparisons:
         paired = dict.fromkeys(name for pair in self._pairs for name in pair)
-        measures = {name: self._saved[name].measures(self._bootstrap.resamples) for name in paired}
-        count = len(self._truth.timelines)
+        estimates = {name: self._saved[name].estimates(self._bootstrap) for name in paired}
         return {
-            (a, b): self._bootstrap.compare(measures[a], measures[b], mismatches(self._runs[a], self._runs[b], count))
+            (a, b): compare_estimates(self._bootstrap, self._runs[a], estimates[a], self._runs[b], estimates[b])
             for a, b in self._pairs
         }
 
@@ -149,8 +147,8 @@ class Contents:
         scored = (self._scores | self._controls).items()
         curves = {name: trade_off(self._truth, own.scores) for name, own in scored}
         note = (
-            "Lower is better. The lines sweep the threshold on the scored recordings, so they are descriptive. "
-            "Rings mark the thresholds that a calibrated run froze on dev, for 70, 80 and 90% recall."
+            "Lower is better. The lines sweep the threshold on the scored recordings, so no agent could have chosen a "
+            "point on them. Rings mark the held-out thresholds of the tables, for 70, 80 and 90% recall."
         )
         draw = partial(figures.entries_by_recall, curves, self._runs)
         return self._for_each_group(draw, "entries-by-recall", "False entries against onset recall", note, self._groups)
@@ -163,7 +161,7 @@ class Contents:
         note = f"The same heads are scored at each amount. A band is one SD over seeds. {self._about_thresholds}"
         return [
             self._render(
-                figures.by_amount(points, str(KINDS[kind].unit), score_tables.threshold_kind(self._runs)[0]),
+                figures.by_amount(points, str(KINDS[kind].unit)),
                 f"curve-{number}-{kind}",
                 f"{next(iter(points.values())).settings.fusion} under {kind}",
                 note,

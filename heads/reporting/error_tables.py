@@ -87,8 +87,8 @@ def error_tables(
     described = [describe_cutoffs(*pair) for pair in zip(truth.timelines, truth.events, strict=True)]
     places = {factor: np.concatenate([each[factor] for each in described]) for factor in LEVELS}
     masks = {(factor, name): places[factor] == level for factor in LEVELS for level, name in enumerate(LEVELS[factor])}
-    false = [[entries(truth.exchange_rows, q, at) for q, at in run.by_seed()] for run in runs.values()]
-    missed = [[q[truth.onsets.rows].max(1) < at for q, at in run.by_seed()] for run in runs.values()]
+    false = [[entries(truth.exchange_rows, margins, 0) for margins in run.margins] for run in runs.values()]
+    missed = [[margins[truth.onsets.rows].max(1) < 0 for margins in run.margins] for run in runs.values()]
 
     entry_rows: list[list[Cell]] = []
     for stratum, mask in masks.items():

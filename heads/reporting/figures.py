@@ -18,7 +18,6 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
 from egocache.constants import SLOTS_PER_SECOND
-from heads.comparison import width_of
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL, STEP_MS, Span, bridge
 from heads.labels.targets import CLASSES
 from heads.labels.truth import Truth
@@ -28,8 +27,9 @@ from heads.reporting.overview import by_epoch
 from heads.reporting.score_tables import Runs, ap_curve, statistics_of
 from heads.reporting.table import printable
 from heads.reporting.thresholded import ThresholdedScores
-from heads.runs.folder import Run
+from heads.runs.run import Run
 from heads.scores.entries import entries
+from heads.scores.measures import MEASURES
 
 WIDTH = 10.5  # inches
 MARGIN_MS = 4000  # shown on each side of a moment
@@ -156,7 +156,7 @@ def entries_by_recall(curves: Mapping[str, np.ndarray], runs: Runs, group: Seque
     axes = figure.subplots()
     for name, style in styles.items():
         (lines[name],) = axes.plot(*curves[name].T, marker=".", markersize=3, **style)
-        if name in group and runs[name].thresholds:
+        if name in group:
             mean = runs[name].metrics["events"]["mean"]
             points = [[mean[f"{kind}_{r}"] for r in PROTOCOL.recalls] for kind in ("onset_recall", "false_entries")]
             axes.plot(*np.array(points, float), "o", markersize=7, markerfacecolor="none", color=style["color"])
@@ -166,19 +166,19 @@ def entries_by_recall(curves: Mapping[str, np.ndarray], runs: Runs, group: Seque
     return figure
 
 
-def by_amount(points: Mapping[float, Run], unit: str, prefix: str) -> Figure:
+def by_amount(points: Mapping[float, Run], unit: str) -> Figure:
     figure, amounts = Figure((WIDTH, 2.6), layout="constrained"), sorted(points)
     measures = {
         "map_0.2": "mAP at 0.2 s (%)",
         "mean_map": "mean mAP (%)",
-        f"{prefix}false_entries_{DEFAULT_RECALL}": "false entries a minute",
-        f"{prefix}onset_recall_{DEFAULT_RECALL}": "onset recall (%)",
+        f"false_entries_{DEFAULT_RECALL}": "false entries a minute",
+        f"onset_recall_{DEFAULT_RECALL}": "onset recall (%)",
     }
     by_point = [statistics_of(points[amount]) for amount in amounts]
     for axes, (measure, title) in zip(figure.subplots(1, 4), measures.items(), strict=True):
         mean, sd = (np.array([each[kind][measure] for each in by_point], float) for kind in ("mean", "std"))
         axes.plot(amounts, mean, marker=".", color=COLOURS[0])
-        _band(axes, amounts, mean, sd, COLOURS[0], width_of(measure))
+        _band(axes, amounts, mean, sd, COLOURS[0], MEASURES[measure].width)
         axes.set(title=title, xlabel=unit)
     return figure
 
@@ -192,10 +192,10 @@ def timeline(truth: Truth, moment: Moment, scores: Mapping[str, ThresholdedScore
     times = truth.cutoff * STEP_MS / 1000
     near = rows.start + np.array(Span(max(1, shown.start), shown.stop).rows)
     for number, (name, own) in enumerate(scores.items()):
-        (q, threshold), colour = own.by_seed()[0], COLOURS[number]
+        q, colour = own.scores[0], COLOURS[number]
         (lines[name],) = below.plot(times[near], q[near], color=colour, drawstyle="steps-post")
-        below.axhline(threshold, color=colour, linestyle="--", linewidth=0.8)
-        false = np.intersect1d(entries(truth.exchange_rows, q, threshold), near)
+        below.axhline(own.thresholds[0, rows.start], color=colour, linestyle="--", linewidth=0.8)
+        false = np.intersect1d(entries(truth.exchange_rows, own.margins[0], 0), near)
         below.plot(times[false], q[false], "x", color=colour)
     for axes in (above, below):
         axes.axvspan(moment.span.start / 1000, moment.span.stop / 1000, color="#f0e442", alpha=0.22, lw=0, zorder=0)

@@ -5,7 +5,7 @@ import math
 
 from heads.reporting.score_tables import Runs
 from heads.runs.caveats import counterfactual_of
-from heads.runs.folder import Run
+from heads.runs.run import Run
 
 MOST_IN_A_GROUP = 7  # one for each colour
 

@@ -9,6 +9,8 @@ from heads.labels.truth import Truth
 from heads.reporting.thresholded import ThresholdedScores
 from heads.scores.entries import entries
 
+NO_THRESHOLD = "There is no threshold: too few onsets are held out, or the recall is unreachable."
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -20,22 +22,22 @@ class Moment:
 def choose_moments(truth: Truth, a: ThresholdedScores, b: ThresholdedScores) -> dict[str, Moment | str]:
     """Map each title to a moment, or to the reason for having none. It uses first seeds, and the earliest of a tie."""
     titles = "Largest gain", "Median gain", "A failure", "A kept onset"
-    if not (a.by_seed() and b.by_seed()):
-        return dict.fromkeys(titles, "There is no threshold: there are no onsets, or the recall is unreachable.")
-    seeds = a.by_seed()[0], b.by_seed()[0]
+    if not (a.margins and b.margins):
+        return dict.fromkeys(titles, NO_THRESHOLD)
+    seeds = a.margins[0], b.margins[0]
     exchanges, counts = [], []
     for number, events in enumerate(truth.events):
         for span in events.exchanges:
             rows = truth.first_rows[number] + np.array(span.rows)
-            counts.append([len(entries(rows, q, threshold)) for q, threshold in seeds])
+            counts.append([len(entries(rows, margins, 0)) for margins in seeds])
             exchanges.append(Moment(number, span, "False entries: {} by A, {} by B.".format(*counts[-1])))
     by_a, by_b = np.array(counts, int).reshape(-1, 2).T
     by_gain = np.argsort(by_b - by_a, kind="stable")
     gains = by_gain[(by_a > by_b)[by_gain]]
     failures = [index for index in np.lexsort((-by_b, by_a - by_b)) if by_b[index]]
 
-    peaks = [q[truth.onsets.rows].max(1) for q, _ in seeds]
-    hit_a, hit_b = (peak >= threshold for peak, (_, threshold) in zip(peaks, seeds, strict=True))
+    peaks = [margins[truth.onsets.rows].max(1) for margins in seeds]
+    hit_a, hit_b = (peak >= 0 for peak in peaks)
     onsets = [(number, onset) for number, events in enumerate(truth.events) for onset in events.onsets]
     by_peak = np.argsort(peaks[1], kind="stable")
     kept = by_peak[(hit_a & hit_b if (hit_a & hit_b).any() else hit_b)[by_peak]]

@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from egocache import counted
+from heads.comparison import why_no_intervals
 from heads.labels.events import DEFAULT_RECALL
-from heads.labels.pauses import PAUSE_MEASURES, SIDES
-from heads.reporting.score_tables import Runs, counts_of, pauses_lead, statistics_of
+from heads.labels.pauses import PAUSE_MEASURES
+from heads.reporting import verdicts
+from heads.reporting.score_tables import Runs, counts_of, statistics_of
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
-from heads.runs.folder import Run, as_run, record_of
-from heads.scores.metrics import DESCRIPTIVE, FEW_ONSETS
+from heads.runs.folder import record_of
+from heads.runs.held_out import is_held_out
+from heads.runs.run import Run, as_run
+from heads.runs.streams import is_causality_checked
+from heads.scores.intervals import Difference
+from heads.scores.metrics import CONSTANT, FEW_ONSETS
 from heads.settings import as_shown
 
-FEW_MINUTES = 1  # of exchange, below which no verdict on false entries is given
-FEW_PAUSES = 20  # after one side, below which no verdict on them is given
 Scores = dict[str, dict[str, Any]]  # by measure: the run's "mean" and "std" over seeds, and what it is set beside
 
 
@@ -34,7 +37,7 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
         "features": {
             name: {
                 "id": identity,
-                "model": record.get("models", {}).get(name),
+                "model": _model(record, name),
                 "settings": record.get("stream_settings", {}).get(name),
             }
             for name, identity in run.streams.items()
@@ -54,6 +57,13 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
     }
 
 
+def _model(record: Mapping[str, Any], stream: str) -> dict[str, Any] | None:
+    """What made a stream, without the many numbers by which a function is recognised."""
+    if "models" not in record:
+        return None
+    return {key: value for key, value in record["models"][stream].items() if key != "behaviour"}
+
+
 def runs_info(runs: Runs) -> dict[str, Any]:
     return {"runs": {name: run_info(run) for name, run in runs.items()}, **marks(runs.values())}
 
@@ -64,7 +74,8 @@ def marks(runs: Collection[Run]) -> dict[str, Any]:
         "random_weights": any(run.random_weights for run in runs),
         "synthetic": any(run.synthetic for run in runs),
         "deployable": all(run.deployable for run in runs),
-        "causality_checked": not any(run.settings.row.outside for run in runs),
+        "causality_checked": all(is_causality_checked(record_of(run)) for run in runs),
+        "held_out": all(map(is_held_out, runs)),
         "labels_by": sorted({maker for run in runs for maker in run.labels_by}),
         "caveats": caveats(runs),
     }
@@ -92,20 +103,19 @@ def _main_scores(run: Run) -> Scores:
         values = {name: each[measure] for name, each in controls.items() if each[measure] is not None}
         return choose(values, key=values.get, default=None)
 
-    prefix = "" if run.thresholds else DESCRIPTIVE
-    entries, recall = (f"{prefix}{name}_{DEFAULT_RECALL}" for name in ("false_entries", "onset_recall"))
-    # False entries mean little without the recall that they buy, so both rows show the same control.
-    for_entries = best_control(entries, min) or best_control(recall, max)
-    for measure, name in (("onset_ap", best_control("onset_ap", max)), (entries, for_entries), (recall, for_entries)):
+    entries, recall = verdicts.FALSE_ENTRIES, f"onset_recall_{DEFAULT_RECALL}"
+    # False entries mean little without the recall that they buy, so these rows show the same control.
+    in_silence = f"false_entries_in_silence_{DEFAULT_RECALL}"
+    for_entries = best_control(entries, min) or best_control(in_silence, min)
+    beside = {"onset_ap": best_control("onset_ap", max)} | dict.fromkeys((entries, in_silence, recall), for_entries)
+    for measure, name in beside.items():
         scores[measure] = {kind: own[kind][measure] for kind in ("mean", "std")}
         scores[measure] |= {"control": controls[name][measure] if name else None, "control_name": name}
-    return scores | _pause_scores(run.metrics.get("pauses"))
+    return scores | _pause_scores(run.metrics["pauses"])
 
 
-def _pause_scores(pauses: Mapping[str, Any] | None) -> Scores:
+def _pause_scores(pauses: Mapping[str, Any]) -> Scores:
     scores: Scores = {}
-    if not pauses:
-        return scores
     for measure in PAUSE_MEASURES:
         values = {name: each["mean"][measure] for name, each in pauses["controls"].items()}
         best = max((name for name in values if values[name] is not None), key=values.__getitem__, default=None)
@@ -125,57 +135,27 @@ def _prior_scores(share: Mapping[str, list[float | None]]) -> dict[str, float | 
 
 
 def _verdict(run: Run, scores: Scores) -> str:
-    """Say which way the scores differ. No difference has an interval here, so it never calls a difference real."""
-    gaps = [_gap(scores["mean_map"], "mean mAP", "prior"), _gap(scores.get("onset_ap", {}), "onset AP", "control")]
-    sentences = [f"Its {', and its '.join(filter(None, gaps))}."] if any(gaps) else []
-    if "onset_ap" in scores and "pauses" in run.metrics and pauses_lead(counts_of(run)):
-        sentences.append(_on_pauses(run.metrics["pauses"]["counts"], scores))
-    elif "onset_ap" in scores:
-        *_, entries, recall = (score for measure, score in scores.items() if measure not in PAUSE_MEASURES)
-        sentences.append(_on_interruptions(run.metrics["events"]["counts"], entries, recall))
-    return " ".join([*sentences, "These differences have no error bars, so a small one may be chance."])
+    """How the run differs from the prior and from the best controls, by the intervals that `compare` would give."""
+    if "against" not in run.metrics:
+        return "None, because a run in format 1 holds no speech times. `heads eval --features` writes one that does."
+    if cause := why_no_intervals([run], len(run.metrics["conversations"])):
+        return f"None, because {cause}."
 
+    def against(control: str | None, measure: str) -> Difference:
+        return Difference(**run.metrics["against"][control or "random"][measure])
 
-def _gap(score: Mapping[str, Any], name: str, beside: str) -> str | None:
-    if score.get("mean") is None or score.get(beside) is None:
-        return None
-    gain = round(score["mean"], 1) - round(score[beside], 1)  # of the numbers as they are printed
-    size = f"{abs(gain):.1f} points {'above' if gain > 0 else 'below'}" if gain else "the same as"
-    return f"{name} is {size} the {'best control' if beside == 'control' else beside}'s"
+    def against_best(measure: str) -> Difference:
+        return against(scores[measure]["control_name"], measure)
 
-
-def _on_pauses(counts: Mapping[str, int], scores: Scores) -> str:
-    judged = {side: counts[f"pauses_after_{side}"] for side in SIDES}
-    gaps = [
-        _gap(scores[measure], f"pause AUC after {name}", "control")
-        for measure, (side, name) in zip(PAUSE_MEASURES, SIDES.items(), strict=True)
-        if judged[side] >= FEW_PAUSES
-    ]
-    if any(gaps):
-        return f"Its {', and its '.join(filter(None, gaps))}."
-    if max(judged.values()) >= FEW_PAUSES:
-        return "It has no pause AUC, because it leaves out some scores or the same side always speaks next."
-    return (
-        f"With {counted(sum(judged.values()), 'pause')}, there is too little data to say if it tells who speaks next."
-    )
-
-
-def _on_interruptions(counts: Mapping[str, Any], entries: Mapping[str, Any], recall: Mapping[str, Any]) -> str:
-    if counts["onsets"] < FEW_ONSETS or counts["exchange_minutes"] < FEW_MINUTES:
-        return (
-            f"With {counted(counts['onsets'], 'onset')} and {counts['exchange_minutes']:.1f} minutes of talk between "
-            "others, there is too little data to say whether it interrupts less than the controls."
-        )
-    if None in (entries["mean"], recall["mean"], entries["control"], recall["control"]):
-        return (
-            f"False entries can't be compared, because this run or every control can't reach {DEFAULT_RECALL}% recall."
-        )
-
-    def than(score: Mapping[str, Any], less: str, same: str, more: str) -> str:
-        own, control = round(score["mean"], 1), round(score["control"], 1)
-        return less if own < control else more if own > control else same
-
-    return (
-        f"It makes {than(entries, 'fewer false entries than', 'as many false entries as', 'more false entries than')} "
-        f"the best control, while catching {than(recall, 'fewer', 'as many', 'more')} onsets."
-    )
+    sentences = []
+    if (mean_map := against(CONSTANT, "mean_map")).low is not None:
+        sentences.append(f"Against the prior, it has {verdicts.higher_or_lower(mean_map, 'mean mAP')}.")
+    found = []
+    counts = counts_of(run)
+    if (onset_ap := against_best("onset_ap")).low is not None and counts["onsets"] >= FEW_ONSETS:
+        found.append(verdicts.higher_or_lower(onset_ap, "onset AP"))
+    rival = scores[verdicts.FALSE_ENTRIES]["control_name"]
+    differences = {measure: against(rival, measure) for measure in (verdicts.FALSE_ENTRIES, *verdicts.COSTS)}
+    differences |= {measure: against_best(measure) for measure in PAUSE_MEASURES}
+    found.append(verdicts.verdict(differences, counts, None))
+    return " ".join([*sentences, f"Against the best control, it has {', and '.join(found)}."])

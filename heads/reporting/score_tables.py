@@ -9,23 +9,20 @@ from heads.labels.controls import READ_LABELS
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.pauses import PAUSE_MEASURES, SIDES
 from heads.labels.targets import CLASSES
-from heads.reporting.table import MIN_MINUTES, Cell, Number, Table, number
-from heads.runs.folder import Run
-from heads.scores.bootstrap import FEW
-from heads.scores.metrics import DESCRIPTIVE
+from heads.reporting.table import Cell, Number, Table, number
+from heads.reporting.verdicts import pauses_lead
+from heads.runs.run import Run
+from heads.scores.measures import MEASURES
 
 Runs = Mapping[str, Run]
 Statistics = Mapping[str, Any]  # the "mean" and the "std" over seeds, each by measure
 
 SPREAD = "With several seeds, a value is their mean and sample standard deviation."
 ABOUT_PAUSES = "Pause AUC says how well the score tells who speaks first after everyone falls silent; chance is 50."
-DENSE = {
-    "map_0.2": "mAP, 0.2 s",
-    "wearer_ap_0.2": "Wearer AP, 0.2 s",
-    "mean_map": "Mean mAP",
-    "onset_ap": "Onset AP",
-    "offset_ap": "Offset AP",
-}
+DENSE = {name: MEASURES[name].title for name in ("map_0.2", "wearer_ap_0.2", "mean_map", "onset_ap", "offset_ap")}
+IN_SILENCE = "In any silence/min"
+CHOSEN_ON = {"dev": "on dev", "other conversations": "on the other scored conversations"}
+NO_THRESHOLDS = "A lone conversation can't choose its own thresholds; fit with --calibrate to choose them on dev."
 EXCLUSIONS = {
     "onset_short": "Not an onset: the wearer spoke for under 0.4 s",
     "onset_soon": "Not an onset: the wearer was silent for under 1 s before it",
@@ -64,28 +61,49 @@ def cell(statistics: Statistics, measure: str, digits: int = 1, minutes: float |
     return number(statistics["mean"].get(measure), digits, statistics["std"].get(measure), minutes)
 
 
-def threshold_kind(runs: Runs) -> tuple[str, str]:
-    """The prefix of the event measures that all the runs have, and a sentence on how their thresholds were set."""
-    if all(run.thresholds for run in runs.values()):
-        return "", f"Each threshold was chosen on dev for {DEFAULT_RECALL}% onset recall, and was then frozen."
-    return DESCRIPTIVE, (
-        f"DESCRIPTIVE: each threshold was chosen on the scored recordings, for {DEFAULT_RECALL}% onset recall. "
-        "Fit with --calibrate to freeze them on dev."
-    )
+def about_thresholds(runs: Runs) -> str:
+    """Where the runs' thresholds were chosen, as a sentence."""
+    sources = dict.fromkeys(run.metrics["events"]["thresholds_from"] for run in runs.values())
+    sentences = []
+    if places := [CHOSEN_ON[source] for source in sources if source]:
+        sentences.append(f"Each conversation's thresholds were chosen {' or '.join(places)}.")
+    if None in sources:
+        sentences.append(NO_THRESHOLDS)
+    return " ".join(sentences)
 
 
-def _false_entries(statistics: Statistics, prefix: str, recall: int, onsets: float, minutes: float) -> Cell:
-    has_no_threshold = statistics["mean"][f"{prefix}false_entry_count_{recall}"] is None
-    if has_no_threshold and (onsets or not prefix):
+def _about_aim(runs: Runs) -> str:
+    return f"Entries aim at {DEFAULT_RECALL}% onset recall. {about_thresholds(runs)}"
+
+
+def _false_entries(statistics: Statistics, run: Run, recall: int, minutes: float) -> Cell:
+    events = run.metrics["events"]
+    could_choose = events["thresholds_from"] == "dev" or (events["thresholds_from"] and _onsets_in_two_groups(run))
+    if could_choose and statistics["mean"][f"false_entry_count_{recall}"] is None:
         return "unreachable"
-    return cell(statistics, f"{prefix}false_entries_{recall}", 2, minutes)
+    return cell(statistics, f"false_entries_{recall}", 2, minutes)
 
 
-def _headline(statistics: Statistics, prefix: str, onsets: float, minutes: float, pauses: bool) -> list[Cell]:
-    """False entries, or the pause measures in their place, and then onset recall."""
-    entries = _false_entries(statistics, prefix, DEFAULT_RECALL, onsets, minutes)
-    first = [cell(statistics, measure) for measure in PAUSE_MEASURES] if pauses else [entries]
-    return [*first, cell(statistics, f"{prefix}onset_recall_{DEFAULT_RECALL}")]
+def _onsets_in_two_groups(run: Run) -> bool:
+    return sum(bool(group["counts"]["onsets"]) for group in run.metrics["conversations"].values()) > 1
+
+
+def _headline(statistics: Statistics, run: Run, counts: Mapping[str, Any], pauses: bool) -> list[Cell]:
+    """False entries, or the pause measures in their place, and then each recall beside what it costs."""
+    entries = _false_entries(statistics, run, DEFAULT_RECALL, counts["exchange_minutes"])
+    return [
+        *([cell(statistics, measure) for measure in PAUSE_MEASURES] if pauses else [entries]),
+        cell(statistics, f"false_entries_in_silence_{DEFAULT_RECALL}", 2, counts["silence_minutes"]),
+        cell(statistics, f"onset_recall_{DEFAULT_RECALL}"),
+        cell(statistics, f"onset_latency_{DEFAULT_RECALL}", 2),
+        cell(statistics, "yield_recall"),
+        cell(statistics, "false_yields"),
+    ]
+
+
+def _headline_names(pauses: bool, false_entries: str) -> list[str]:
+    first = PAUSE_MEASURES.values() if pauses else [false_entries]
+    return [*first, IN_SILENCE, "Onset recall", "Onset latency (s)", "Yield recall", "False yields"]
 
 
 def _mean_count(count: float | None) -> Cell:
@@ -98,63 +116,44 @@ def describe_counts(counts: Mapping[str, Any]) -> str:
     return f"The data hold {onsets}, {yields} and {exchanges} ({counts['exchange_minutes']:,.1f} minutes of exchange)."
 
 
+def counts_of(run: Run) -> Mapping[str, Any]:
+    return run.metrics["events"]["counts"]
+
+
 def _counts(runs: Runs) -> Mapping[str, Any]:
-    return next(iter(runs.values())).metrics["events"]["counts"]
+    return counts_of(next(iter(runs.values())))
 
 
 def control_name(name: str) -> str:
     return f"control: {name}{' (not deployable)' * (name in READ_LABELS)}"
 
 
-def _with_controls(runs: Runs, prefix: str) -> Iterator[tuple[str, Statistics]]:
-    """The runs that have such thresholds, then the controls of the first of them."""
-    fitting = {name: run for name, run in runs.items() if prefix or run.thresholds}
-    yield from ((name, statistics_of(run)) for name, run in fitting.items())
-    for run in list(fitting.values())[:1]:
-        for name, measures in run.metrics["events"]["controls"].items():
-            at_pauses = run.metrics.get("pauses", {}).get("controls", {}).get(name, {}).get("mean", {})
-            yield control_name(name), {"mean": measures | at_pauses, "std": {}}
-
-
-def pauses_lead(counts: Mapping[str, Any]) -> bool:
-    """Whether the pause measure is the headline, because others talk too little among themselves, as in a dyad."""
-    return counts["exchange_minutes"] < MIN_MINUTES and any(counts.get(f"pauses_after_{side}") for side in SIDES)
-
-
-def _pauses_lead(runs: Runs) -> bool:
-    return any(pauses_lead(counts_of(run)) for run in runs.values())
-
-
-def counts_of(run: Run) -> Mapping[str, Any]:
-    return run.metrics["events"]["counts"] | run.metrics.get("pauses", {}).get("counts", {})
-
-
-def _headline_names(runs: Runs, false_entries: str) -> list[str]:
-    return [*(PAUSE_MEASURES.values() if _pauses_lead(runs) else [false_entries]), "Onset recall"]
+def _with_controls(runs: Runs) -> Iterator[tuple[str, Run, Statistics]]:
+    """The runs, and then the controls of the first of them."""
+    yield from ((name, run, statistics_of(run)) for name, run in runs.items())
+    first = next(iter(runs.values()))
+    for name, measures in first.metrics["events"]["controls"].items():
+        at_pauses = first.metrics["pauses"]["controls"][name]["mean"]
+        yield control_name(name), first, {"mean": measures | at_pauses, "std": {}}
 
 
 def main_table(runs: Runs) -> Table:
-    (prefix, about), counts, pauses = threshold_kind(runs), _counts(runs), _pauses_lead(runs)
+    counts = _counts(runs)
+    pauses = pauses_lead(counts)
     rows: list[list[Cell]] = [
         [
             name,
-            Number(runs[name].parameters, 0) if name in runs and not runs[name].settings.row.outside else None,
+            Number(run.parameters, 0) if name in runs and not run.settings.row.outside else None,
             *(cell(statistics, measure, 2) for measure in DENSE),
-            *_headline(statistics, prefix, counts["onsets"], counts["exchange_minutes"], pauses),
-            cell(statistics, f"{prefix}onset_latency_{DEFAULT_RECALL}", 2),
-            cell(statistics, f"{prefix}yield_recall"),
+            *_headline(statistics, run, counts, pauses),
         ]
-        for name, statistics in _with_controls(runs, prefix)
+        for name, run, statistics in _with_controls(runs)
     ]
-    header = [
-        "Run",
-        "Parameters",
-        *DENSE.values(),
-        *_headline_names(runs, "False entries a minute"),
-        "Onset latency (s)",
-    ]
-    note = f"AP and recall are in percent. {SPREAD} {about} {describe_counts(counts)}" + f" {ABOUT_PAUSES}" * pauses
-    return Table("main", "Main results", [*header, "Yield recall"], rows, note)
+    header = ["Run", "Parameters", *DENSE.values(), *_headline_names(pauses, "False entries a minute")]
+    note = f"AP, recall and false yields are in percent. {SPREAD} {_about_aim(runs)} {describe_counts(counts)}"
+    first_event = 2 + len(DENSE)
+    panels = [range(first_event), [0, *range(first_event, len(header))]]
+    return Table("main", "Main results", header, rows, f"{note} {ABOUT_PAUSES}" if pauses else note, panels)
 
 
 def dense_table(runs: Runs) -> Table:
@@ -171,38 +170,35 @@ def horizon_table(runs: Runs) -> Table:
     return Table("horizons", "AP by horizon", ["Class", "Run", *horizons], rows, f"AP is in percent. {SPREAD}")
 
 
-def entry_table(runs: Runs, prefix: str) -> Table:
+def entry_table(runs: Runs) -> Table:
     counts = _counts(runs)
     rows: list[list[Cell]] = [
         [
             f"{recall}%",
             name,
-            _false_entries(statistics, prefix, recall, counts["onsets"], counts["exchange_minutes"]),
-            _mean_count(statistics["mean"][f"{prefix}false_entry_count_{recall}"]),
-            cell(statistics, f"{prefix}false_entries_in_silence_{recall}", 2, counts["silence_minutes"]),
-            cell(statistics, f"{prefix}onset_recall_{recall}"),
-            cell(statistics, f"{prefix}onset_latency_{recall}", 2),
+            _false_entries(statistics, run, recall, counts["exchange_minutes"]),
+            _mean_count(statistics["mean"][f"false_entry_count_{recall}"]),
+            cell(statistics, f"false_entries_in_silence_{recall}", 2, counts["silence_minutes"]),
+            cell(statistics, f"onset_recall_{recall}"),
+            cell(statistics, f"onset_latency_{recall}", 2),
         ]
         for recall in PROTOCOL.recalls
-        for name, statistics in _with_controls(runs, prefix)
+        for name, run, statistics in _with_controls(runs)
     ]
-    header = ["Aim", "Run", "False entries/min", "Count", "In any silence/min", "Onset recall", "Latency (s)"]
+    header = ["Aim", "Run", "False entries/min", "Count", IN_SILENCE, "Onset recall", "Latency (s)"]
     note = (
-        f"The aim is the onset recall that a threshold was set for. {describe_counts(counts)} The wearer is silent "
-        f"for {counts['silence_minutes']:,.1f} minutes. A negative latency is early. A count is the mean over seeds."
+        f"The aim is the onset recall that a threshold was set for. {about_thresholds(runs)} {describe_counts(counts)} "
+        f"The wearer is silent for {counts['silence_minutes']:,.1f} minutes. A negative latency is early. A count is "
+        "the mean over seeds."
     )
-    if prefix:
-        title = "Entries at equal recall (descriptive: the thresholds were chosen on the scored recordings)"
-        return Table("entries-descriptive", title, header, rows, note)
-    return Table("entries", "Entries at thresholds frozen on dev", header, rows, note)
+    return Table("entries", "Entries", header, rows, note)
 
 
 def yield_table(runs: Runs) -> Table:
     measures = {"yield_recall": 1, "yield_latency": 2, "false_yields": 1}
     rows: list[list[Cell]] = [
-        ["descriptive" if prefix else "frozen", name, *(cell(statistics, prefix + m, d) for m, d in measures.items())]
-        for prefix in ("", DESCRIPTIVE)
-        for name, statistics in _with_controls(runs, prefix)
+        [name, *(cell(statistics, measure, digits) for measure, digits in measures.items())]
+        for name, _, statistics in _with_controls(runs)
     ]
     counts = _counts(runs)
     note = (
@@ -210,44 +206,41 @@ def yield_table(runs: Runs) -> Table:
         f"threshold in the {counts['hold_minutes']:,.1f} minutes where the wearer keeps speaking. The threshold was "
         f"set for {PROTOCOL.false_yields}%."
     )
-    return Table("yields", "Yields", ["Threshold", "Run", "Yield recall", "Latency (s)", "False yields"], rows, note)
+    return Table("yields", "Yields", ["Run", "Yield recall", "Latency (s)", "False yields"], rows, note)
 
 
-def pause_cell(summary: Statistics | None, measure: str) -> Cell:
+def pause_cell(summary: Statistics, measure: str) -> Cell:
     """A run's or a control's AUC with its interval."""
-    if not summary or (value := summary["mean"][measure]) is None:
+    if (value := summary["mean"][measure]) is None:
         return None
     ends = summary["interval"][measure]
     return Number(value, 1, summary["std"][measure], ends and (ends[0], ends[1]))
 
 
 def pause_table(runs: Runs) -> Table:
-    """It has no rows if none of the runs has the measure."""
-    summaries = {name: run.metrics.get("pauses") for name, run in runs.items()}
-    title, header = "Who speaks next after a pause?", ["Run", *PAUSE_MEASURES.values()]
-    if not (first := next(filter(None, summaries.values()), None)):
-        return Table("pauses", title, header, [])
-    controls = [(control_name(name), own) for name, own in first["controls"].items()]
-    rows = [[name, *(pause_cell(own, m) for m in PAUSE_MEASURES)] for name, own in (*summaries.items(), *controls)]
-    counts, clusters = first["counts"], first["clusters"]
+    summaries = {name: run.metrics["pauses"] for name, run in runs.items()}
+    first = next(iter(summaries.values()))
+    controls = [(control_name(name), summary) for name, summary in first["controls"].items()]
+    rows = [
+        [name, *(pause_cell(summary, measure) for measure in PAUSE_MEASURES)]
+        for name, summary in (*summaries.items(), *controls)
+    ]
+    counts = first["counts"]
     held = " and ".join(
         f"{counted(counts[f'pauses_after_{side}'], 'pause')} after {name} (the wearer speaks next in "
         f"{counts[f'wearer_next_after_{side}']:,})"
         for side, name in SIDES.items()
     )
     note = f"{ABOUT_PAUSES} The data hold {held}. {SPREAD}"
-    if clusters > 1:
-        note += (
-            f" A 95% interval resamples {clusters} {first['clustered_by']}, and leaves out the variation between seeds."
-        )
-        note += " So few make it unreliable." * (clusters < FEW)
-        note += " It is too narrow for new conversations." * (first["clustered_by"] == "blocks")
-    return Table("pauses", title, header, rows, note)
+    if first["clusters"] > 1:
+        note += f" A 95% interval covers the seeds and the {first['clusters']} conversations."
+        note += " A trained run with one seed has none."
+    return Table("pauses", "Who speaks next after a pause?", ["Run", *PAUSE_MEASURES.values()], rows, note)
 
 
 def count_table(counts: Mapping[str, float], excluded: Mapping[str, int]) -> Table:
     whole = {kind.capitalize(): counts[kind] for kind in ("onsets", "yields", "exchanges")}
-    whole |= {words: excluded[rule] for rule, words in EXCLUSIONS.items() if rule in excluded}
+    whole |= {words: excluded[rule] for rule, words in EXCLUSIONS.items()}
     minutes = {
         "Minutes in all": counts["minutes"],
         "Minutes in or near the wearer's speech, or a recording's ends": counts["minutes"] - counts["silence_minutes"],
@@ -261,16 +254,17 @@ def count_table(counts: Mapping[str, float], excluded: Mapping[str, int]) -> Tab
 
 
 def conversation_table(runs: Runs) -> Table:
-    (prefix, about), onsets, pauses = threshold_kind(runs), _counts(runs)["onsets"], _pauses_lead(runs)
+    pauses = pauses_lead(_counts(runs))
     sizes = {"minutes": 1, "onsets": 0, "exchange_minutes": 1, "yields": 0}
     rows: list[list[Cell]] = []
     for group in sorted(next(iter(runs.values())).metrics["conversations"]):
         for name, run in runs.items():
-            own = run.metrics["conversations"][group]
-            counts = [Number(own["counts"][kind], digits) for kind, digits in sizes.items()]
-            events = _headline(own, prefix, onsets, own["counts"]["exchange_minutes"], pauses)
-            rows.append([group, name, *counts, cell(own, "mean_map", 2), *events, cell(own, f"{prefix}yield_recall")])
+            scores = run.metrics["conversations"][group]
+            counts = [Number(scores["counts"][kind], digits) for kind, digits in sizes.items()]
+            events = _headline(scores, run, scores["counts"], pauses)
+            rows.append([group, name, *counts, cell(scores, "mean_map", 2), *events])
     header = ["Conversation", "Run", "Minutes", "Onsets", "Exchange min", "Yields", "Mean mAP"]
-    header += _headline_names(runs, "False entries/min")
-    note = f"Each seed uses the same threshold in every conversation. {about}"
-    return Table("conversations", "By conversation", [*header, "Yield recall"], rows, note)
+    first_event = len(header)
+    header += _headline_names(pauses, "False entries/min")
+    panels = [range(first_event), [0, 1, *range(first_event, len(header))]]
+    return Table("conversations", "By conversation", header, rows, _about_aim(runs), panels)

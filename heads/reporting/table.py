@@ -62,7 +62,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
-    panels: Sequence[Sequence[int]] = ()  # the columns of each panel, if the page splits a wide table
+    panels: Sequence[Sequence[int]] = ()  # the columns of each panel, if a page or a terminal splits a wide table
 
     def is_text(self, column: int) -> bool:
         return all(isinstance(row[column], str) for row in self.rows)
@@ -81,11 +81,13 @@ class Table:
 def as_text(table: Table) -> str:
     lines = table.lines(str, "+/-")
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pad = [str.ljust if table.is_text(column) else str.rjust for column in range(len(widths))]
-    body = ("  ".join(f(cell, width) for f, cell, width in zip(pad, line, widths, strict=True)) for line in lines)
-    return "\n".join(
-        [printable(table.title), *map(str.rstrip, body), *textwrap.wrap(printable(table.note), TEXT_WIDTH)]
-    )
+    pads = [str.ljust if table.is_text(column) else str.rjust for column in range(len(widths))]
+
+    def panel(columns: Sequence[int]) -> str:
+        return "\n".join("  ".join(pads[at](line[at], widths[at]) for at in columns).rstrip() for line in lines)
+
+    body = "\n\n".join(map(panel, table.panels or [range(len(widths))]))
+    return "\n".join([printable(table.title), body, *textwrap.wrap(printable(table.note), TEXT_WIDTH)])
 
 
 def as_csv(table: Table, caveats: str) -> str:

@@ -12,12 +12,12 @@ from heads.comparison import Comparison
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.pauses import PAUSE_MEASURES
 from heads.labels.targets import CLASSES
-from heads.reporting import differences, score_tables
+from heads.reporting import differences, score_tables, verdicts
 from heads.reporting.overview import by_epoch, run_info
 from heads.reporting.table import TEXT_WIDTH, Cell, Number, Table, as_text, number, printable
 from heads.runs.caveats import caveats, counterfactual_of, marked, names_of, scored_part
-from heads.runs.folder import Run
-from heads.scores.metrics import DESCRIPTIVE
+from heads.runs.run import Run
+from heads.scores.measures import MEASURES
 
 MAIN_SCORES = {
     "map_0.2": "mAP at 0.2 s (%)",
@@ -25,6 +25,7 @@ MAIN_SCORES = {
     "mean_map": "Mean mAP, 0.2 to 2 s (%)",
     "onset_ap": "Onset AP (%)",
     f"false_entries_{DEFAULT_RECALL}": "False entries a minute",
+    f"false_entries_in_silence_{DEFAULT_RECALL}": "Entries a minute in any silence",
     f"onset_recall_{DEFAULT_RECALL}": "Onset recall (%)",
     **{measure: f"{name} (%)" for measure, name in PAUSE_MEASURES.items()},
 }
@@ -54,11 +55,14 @@ def _learning(run: Run) -> list[str]:
 
 def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
     rows: list[list[Cell]] = []
-    pauses_lead = info["counts"] and score_tables.pauses_lead(score_tables.counts_of(run))
+    pauses_lead = info["counts"] and verdicts.pauses_lead(info["counts"])
+    # Onset recall needs one of its costs beside it, and a dyad has no false entries.
+    left_out = verdicts.FALSE_ENTRIES if pauses_lead else f"false_entries_in_silence_{DEFAULT_RECALL}"
     for measure, score in info["scores"].items():
-        if pauses_lead and "false_entries" in measure:
+        if measure == left_out:
             continue
-        minutes = info["counts"]["exchange_minutes"] if "false_entries" in measure else None
+        over = MEASURES[measure].rate_over
+        minutes = info["counts"][over] if over else None
         own, prior, control = (
             number(score[key], 1, score["std"] if key == "mean" else None, minutes) if key in score else ""
             for key in ("mean", "prior", "control")
@@ -66,14 +70,15 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
         if measure in PAUSE_MEASURES:
             own = score_tables.pause_cell(run.metrics["pauses"], measure)
         name = f"({score['control_name']})" if isinstance(control, Number) and control.shown else ""
-        rows.append([MAIN_SCORES[measure.removeprefix(DESCRIPTIVE)], own, prior, control, name])
+        rows.append([MAIN_SCORES[measure], own, prior, control, name])
     note = "The prior is a constant forecast."
     if info["counts"]:
-        where = "dev" if run.thresholds else "the scored data, which flatters (see --calibrate)"
         note += " The controls are simple rules; all but random read past speech labels."
         note += " A false entry is starting while others talk to each other." * (not pauses_lead)
-        note += f" Thresholds aim at {DEFAULT_RECALL}% onset recall on {where}."
-    if "pauses" in run.metrics:
+        if source := run.metrics["events"]["thresholds_from"]:
+            note += f" Thresholds aim at {DEFAULT_RECALL}% onset recall {score_tables.CHOSEN_ON[source]}."
+        else:
+            note += f" {score_tables.NO_THRESHOLDS}"
         note += " Pause AUC is for who speaks next after a silence; brackets hold its 95% interval."
     return Table("main", _heading(run), ["", "This run", "Prior", "Best control", ""], rows, note)
 
@@ -81,7 +86,7 @@ def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
 def _heading(run: Run) -> str:
     settings, change = run.settings, counterfactual_of(run)
     seeds = f", mean +/- SD of {len(settings.seeds)} seeds" if settings.seeds[1:] else ", 1 seed"
-    seeds = "" if settings.row.outside else seeds
+    seeds = "" if settings.row.outside and not settings.seeds[1:] else seeds
     return (
         f"{marked(settings.fusion, run)}{', held' * settings.hold}{f', {change}' if change else ''}, "
         f"scored on {scored_part(run)}: {counted(run.metrics['pairs'][0], 'cutoff')}{seeds}"
@@ -140,9 +145,7 @@ def describe_run(run: Run) -> str:
     header = ["Horizon (s)", *map(str, metrics["horizons"]), "Share"]
     tables = [Table("horizons", _heading(run), header, rows, note), score_tables.dense_table(named)]
     if events := metrics.get("events"):
-        prefixes = ("", DESCRIPTIVE) if run.thresholds else (DESCRIPTIVE,)
-        tables += [*(score_tables.entry_table(named, prefix) for prefix in prefixes), score_tables.yield_table(named)]
-        tables += [score_tables.pause_table(named)] if "pauses" in metrics else []
+        tables += [score_tables.entry_table(named), score_tables.yield_table(named), score_tables.pause_table(named)]
         tables += [score_tables.count_table(events["counts"], events["excluded"])]
         tables += [score_tables.conversation_table(named)]
     if run.learning_curve:
@@ -155,12 +158,12 @@ def describe_run(run: Run) -> str:
 def describe_runs(runs: score_tables.Runs) -> str:
     named = {marked(name, run): run for name, run in runs.items()}
     tables = score_tables.main_table(named), score_tables.pause_table(named)
-    return "\n\n".join([*(as_text(table) for table in tables if table.rows), *caveats(runs.values())])
+    return "\n\n".join([*map(as_text, tables), *caveats(runs.values())])
 
 
 def describe_comparison(runs: Sequence[Run], comparison: Comparison) -> str:
     a, b = map(marked, names_of(runs), runs)
     counts = score_tables.count_table(comparison.counts, comparison.excluded)
     verdict = differences.verdict(comparison)
-    answer = f"{differences.question(comparison)} {verdict[0].upper()}{verdict[1:]}."
+    answer = f"{verdicts.question(comparison.counts)} {verdict[0].upper()}{verdict[1:]}."
     return "\n\n".join([as_text(differences.one_pair_table(a, b, comparison)), as_text(counts), answer, *caveats(runs)])

@@ -7,9 +7,12 @@ import numpy as np
 
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.truth import Truth
-from heads.runs.folder import Run
+from heads.runs.folder import record_of
+from heads.runs.judging import frozen_thresholds
+from heads.runs.run import Run
 from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import thresholds_for, thresholds_on
+from heads.scores.held_out import held_out_thresholds
+from heads.scores.metrics import thresholds_for
 from heads.scores.thresholds import at_entry_threshold, entry_threshold
 
 RECALLS = range(5, 101, 5)
@@ -18,20 +21,19 @@ RECALLS = range(5, 101, 5)
 @dataclass(frozen=True, eq=False)
 class ThresholdedScores:
     scores: np.ndarray  # [seeds, cutoffs]
-    thresholds: np.ndarray  # [seeds], for the default recall; NaN where there is none
+    thresholds: np.ndarray  # [seeds, cutoffs], for the default recall; NaN where there is none
 
-    def by_seed(self) -> list[tuple[np.ndarray, float]]:
-        """Each seed's scores and threshold. The list is empty if any seed has no threshold."""
-        return [] if np.isnan(self.thresholds).any() else list(zip(self.scores, self.thresholds, strict=True))
+    @property
+    def margins(self) -> list[np.ndarray]:
+        """How far each seed's scores are above their thresholds. The list is empty if any threshold is missing."""
+        return [] if np.isnan(self.thresholds).any() else list(self.scores - self.thresholds)
 
 
-def with_thresholds(truth: Truth, scores: dict[Any, np.ndarray], frozen_in: Run | None) -> ThresholdedScores:
-    """`scores` is by seed or control. The thresholds are those frozen in a run, or else are chosen on `truth`."""
-    chosen = [
-        thresholds_for(frozen_in.thresholds, name) if frozen_in else thresholds_on(truth, q)
-        for name, q in scores.items()
-    ]
-    thresholds = [each.get(f"entry_{DEFAULT_RECALL}", np.nan) for each in chosen]
+def with_thresholds(truth: Truth, scores: dict[Any, np.ndarray], run: Run) -> ThresholdedScores:
+    """`scores` is by seed or control. The thresholds are those that the run's tables use."""
+    frozen = frozen_thresholds(record_of(run))
+    chosen = [held_out_thresholds(truth, q, thresholds_for(frozen, name)) for name, q in scores.items()]
+    thresholds = [by_key[f"entry_{DEFAULT_RECALL}"][truth.conversation] for by_key in chosen]
     return ThresholdedScores(np.array(list(scores.values())), np.array(thresholds))
 
 

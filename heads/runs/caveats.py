@@ -7,9 +7,10 @@ from heads.batches.corpus import NO_FACES
 from heads.batches.counterfactuals import KINDS, Counterfactual
 from heads.labels.castings import SAME_FEATURES
 from heads.runs.checks import damaged
-from heads.runs.folder import RUN_FILE, Run, record_of
+from heads.runs.folder import RUN_FILE, record_of
 from heads.runs.held_out import has_unlisted_adapter, is_held_out, leaks_of, shared_groups_of
 from heads.runs.inputs import inputs_of, other_inputs
+from heads.runs.run import Run
 from heads.runs.streams import is_causality_checked
 from heads.wording import listed
 
@@ -41,8 +42,8 @@ def _of_one(run: Run, probes: Sequence[str]) -> list[str]:
         found.append("NOT CHECKED FOR CAUSALITY: another program made these predictions, and may have used the future.")
     elif not is_causality_checked(record):
         found.append(
-            "NOT CHECKED FOR CAUSALITY: an earlier release made these features with a user's function, and didn't "
-            "check that it carries nothing from one call to the next. Extract them again."
+            "NOT CHECKED FOR CAUSALITY: an earlier release made these features, and didn't check that their "
+            "encoder takes each window alone. Extract them again."
         )
     if run.settings.wearer == "each":
         found.append("Every speaker is the wearer in turn, so the minutes and events count a recording once for each.")
@@ -53,9 +54,6 @@ def _of_one(run: Run, probes: Sequence[str]) -> list[str]:
         found.append(f"OTHER INPUTS: {', and '.join(differences)}.")
     if counterfactual_of(run):
         found.append("COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video.")
-    seen = (record.get("evaluation") or {}).get("seen", {})
-    if seen.get("calibrated_on") or set(record.get("calibrated_on", ())) & set(record["scored_on"]):
-        found.append("The frozen thresholds were chosen on recordings that are scored here.")
     return found
 
 

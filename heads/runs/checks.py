@@ -71,6 +71,7 @@ class OwnCode(TypedDict):
 
 class OutsidePredictions(TypedDict):
     sha256: str
+    fixed: NotRequired[bool]
 
 
 class Epoch(TypedDict):

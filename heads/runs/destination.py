@@ -12,8 +12,9 @@ from egocache import EgocacheError
 from heads.models.responses import train_alike
 from heads.runs import outputs
 from heads.runs.checks import settings_in
-from heads.runs.folder import RUN_FILE, Run, files_as_written, open_run, read_record, record_hashes
+from heads.runs.folder import RUN_FILE, files_as_written, read_record, record_hashes
 from heads.runs.outputs import Reservation
+from heads.runs.run import Run, open_run
 from heads.runs.streams import stream_differences, stream_in
 from heads.settings import as_shown
 from heads.wording import TakenError, changes, log
@@ -24,7 +25,7 @@ HASHED = {  # what to say of the entries whose values would mean nothing to a re
     "media_digest": "the media, channels or boxes that are read differ",
     "folds": "the recordings fall into other folds",
     "code": "the head's code differs",
-    "predictions": "the predictions differ",
+    "predictions": "the predictions differ, or only one was scored with --fixed",
     "heads": "other heads are scored",
     "from": "the tuning starts from another head, or from other features or labels",
 }

@@ -1,4 +1,4 @@
-"""Opens a run's folder and checks its files. Runs are written in format 3; formats 1 and 2 are still read."""
+"""Opens a run's folder and checks its files. Runs are written in format 4; formats 1 to 3 are still read."""
 
 import hashlib
 import json
@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from egocache import EgocacheError, explain_path
+from egocache import EgocacheError, ami_series, explain_path
 from heads.labels.targets import CLASSES
 from heads.runs.checks import check_record, damaged, typed
 from heads.runs.metrics_file import check_metrics
 from heads.runs.outputs import files_in, hash_file
 from heads.settings import Settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RUN_FILE, METRICS_FILE, TIMELINES_FILE = "run.json", "metrics.json", "timelines.parquet"
 HEAD_FILE, PREDICTIONS_FILE, ATTENTION_FILE = "head.safetensors", "predictions.parquet", "attention.parquet"
 ADAPTER_FOLDER = "adapter"
@@ -25,50 +25,26 @@ PREDICTION_COLUMNS = {f"p_{name}": pa.float32() for name in CLASSES} | {f"y_{nam
 
 
 @dataclass(frozen=True)
-class Run:
-    """A finished run. Get one from `fit`, `evaluate` or `open_run`."""
+class RunFolder:
+    """A run's folder, whose files have been checked."""
 
     path: Path
     settings: Settings
-    streams: Mapping[str, str]  # the id of each stream that it read, by name
-    labels_digest: str  # a hash of the speech, wearers and splits of the recordings that it read
-    parameters: int  # the number of trainable parameters in one head
-    random_weights: bool  # with this or `synthetic`, the scores are not accuracy
-    synthetic: bool
-    metrics: Mapping[str, Any]  # the content of metrics.json
-    _record: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the content of run.json
-
-    @property
-    def thresholds(self) -> Mapping[str, Mapping[str, float | None]] | None:
-        """The thresholds chosen on dev, by seed (as text) or control. None if the run was not calibrated."""
-        return (self._record.get("calibration") or {}).get("thresholds")
-
-    @property
-    def deployable(self) -> bool:
-        """False if the head is given speech labels, which a live system would not have."""
-        return not self.settings.row.reads_labels
-
-    @property
-    def labels_by(self) -> tuple[str, ...]:
-        """What made the speech labels that it was trained or scored on. It is empty unless a machine did."""
-        return tuple(self._record.get("labels_by", ()))
-
-    @property
-    def learning_curve(self) -> list[dict[str, Any]]:
-        """For each epoch of each head: its `seed`, `fold`, `epoch`, training `loss` and `dev_mean_map`."""
-        return list(map(dict, self._record.get("learning_curve", ())))
-
-    def predictions(self, seed: int) -> pa.Table:
-        """One seed's forecasts and targets, with a row for each scored pair of cutoff and horizon."""
-        return read_table(self, seed_folder(self.path, seed) / PREDICTIONS_FILE, PREDICTION_COLUMNS)
+    _metrics: Mapping[str, Any] = field(repr=False)  # the content of metrics.json
+    _record: Mapping[str, Any] = field(repr=False)  # the content of run.json
 
 
-def record_of(run: Run) -> Mapping[str, Any]:
+def record_of(run: RunFolder) -> Mapping[str, Any]:
     """The content of its run.json, which `checks.py` describes."""
     return run._record
 
 
-def read_file(run: Run, path: Path) -> bytes:
+def stored_metrics(run: RunFolder) -> Mapping[str, Any]:
+    """The content of its metrics.json, by whichever rules that was written."""
+    return run._metrics
+
+
+def read_file(run: RunFolder, path: Path) -> bytes:
     """Read one of its files. The hash is checked again, since the folder may have changed since it was opened."""
     if not path.is_file():
         raise EgocacheError(f"{path}: is missing or damaged")
@@ -78,12 +54,12 @@ def read_file(run: Run, path: Path) -> bytes:
     return data
 
 
-def has_hashes(run: Run) -> bool:
+def has_hashes(run: RunFolder) -> bool:
     """Whether run.json holds a hash of every file, as it does from format 3 on."""
     return "files" in run._record
 
 
-def read_table(run: Run, path: Path, columns: Mapping[str, pa.DataType], others: bool = True) -> pa.Table:
+def read_table(run: RunFolder, path: Path, columns: Mapping[str, pa.DataType], others: bool = True) -> pa.Table:
     """A Parquet file that must have these columns, with its `others` or not. Only lists may have empty cells."""
     data = read_file(run, path)
     try:
@@ -103,9 +79,7 @@ def seed_folder(run: Path, seed: int) -> Path:
     return run / f"seed-{seed}"
 
 
-def open_run(path: str | Path) -> Run:
-    """Open a run for reading. It needs no cache. Each file is checked against its recorded hash."""
-    path = Path(path)
+def open_folder(path: Path) -> RunFolder:
     # A run that has only lost its run.json is reported as damaged, below.
     if not any((path / name).exists() for name in (RUN_FILE, METRICS_FILE)):
         wanted = "Give a folder that `heads fit` wrote, such as runs/easycom-qwen3b-sva"
@@ -114,8 +88,7 @@ def open_run(path: str | Path) -> Run:
     for file, recorded in _recorded_hashes(path, record).items():
         _require_hash(file, hash_file(file), recorded)
     check_metrics(path / METRICS_FILE, metrics := _read_json(path / METRICS_FILE), record)
-    facts = {name: record[name] for name in ("streams", "labels_digest", "parameters", "random_weights", "synthetic")}
-    return Run(path, settings, metrics=metrics, _record=record, **facts)
+    return RunFolder(path, settings, metrics, record)
 
 
 def read_record(path: Path) -> tuple[dict[str, Any], Settings]:
@@ -131,6 +104,9 @@ def read_record(path: Path) -> tuple[dict[str, Any], Settings]:
     for name, own in record.get("stream_settings", {}).items() if version == 2 else ():
         if record["streams"].get(name) != _checksum({"stream": name, **own})[:32]:
             raise damaged(path, f"the settings of its {name} stream don't match the stream's id")
+    if record["dataset"] == "ami":  # its runs may name each meeting as a group
+        for identity in record.get("recordings", {}).values():
+            identity["group"] = ami_series(identity["group"])
     return record, settings
 
 
@@ -167,10 +143,6 @@ def _require_hash(path: Path, found: str | None, recorded: str | None) -> None:
 def _checksum(content: Mapping[str, Any]) -> str:
     rest = {key: value for key, value in content.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def as_run(run: Run | str | Path) -> Run:
-    return run if isinstance(run, Run) else open_run(run)
 
 
 def _read_json(path: Path) -> Any:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from egocache import Stream, ami_series
+from egocache import Stream
 from heads.batches.leaks import Identity, Overlap, Side, files_of, is_published, overlaps
 from heads.labels.castings import recording_of
-from heads.runs.folder import Run, record_of
+from heads.runs.folder import record_of
+from heads.runs.run import Run
 
 
 class Seen(NamedTuple):
@@ -15,11 +16,7 @@ class Seen(NamedTuple):
 
 
 def _identities(record: Mapping[str, Any], names: list[str]) -> Side:
-    identities = {name: record["recordings"][name] for name in names}
-    if record["dataset"] != "ami":
-        return identities
-    # An earlier release named each meeting as a group.
-    return {name: identity | {"group": ami_series(identity["group"])} for name, identity in identities.items()}
+    return {name: record["recordings"][name] for name in names}
 
 
 def _overlaps_in(record: Mapping[str, Any]) -> list[Overlap]:

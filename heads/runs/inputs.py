@@ -7,7 +7,8 @@ from egocache import EgocacheError
 from heads.batches.corpus import media_digest
 from heads.batches.inputs import UNKNOWN, RunInputs, hears, reads_boxes
 from heads.batches.leaks import is_published
-from heads.runs.folder import Run, record_of
+from heads.runs.folder import record_of
+from heads.runs.run import Run
 from heads.wording import listed
 
 CHANNELS_TRIED = (None, *range(1, 65))

@@ -2,30 +2,33 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Meta
 
-from heads.labels.events import EXCLUSIONS, PROTOCOL
+from heads.labels.controls import CONTROLS
+from heads.labels.events import EXCLUSIONS
 from heads.labels.pauses import PAUSE_EXCLUSIONS, PAUSE_MEASURES
 from heads.labels.targets import CLASSES, HORIZONS
 from heads.runs.checks import Scores, damaged, require_keys, typed
-
-AT_AN_ENTRY = ("false_entries", "false_entry_count", "false_entries_in_silence", "onset_recall", "onset_latency")
-AT_A_THRESHOLD = [
-    *(f"{name}_{recall}" for name in AT_AN_ENTRY for recall in PROTOCOL.recalls),
-    *("yield_recall", "yield_latency", "false_yields"),
-]
+from heads.runs.judging import conversations_of
+from heads.scores.intervals import Difference
+from heads.scores.metrics import AGAINST_CONTROLS, CONSTANT, EVENT_MEASURES
 
 Curve = Annotated[list[float | None], Meta(min_length=HORIZONS, max_length=HORIZONS)]
 ByClass: Any = msgspec.defstruct("ByClass", [(name, Curve) for name in CLASSES])
-Excluded: Any = msgspec.defstruct(
-    "Excluded", [*((name, int) for name in EXCLUSIONS), *((name, int, 0) for name in PAUSE_EXCLUSIONS)]
-)
+Excluded: Any = msgspec.defstruct("Excluded", [(name, int) for name in (*EXCLUSIONS, *PAUSE_EXCLUSIONS)])
 
 
-class Counts(TypedDict):
+class PauseCounts(TypedDict):
+    pauses_after_others: int
+    wearer_next_after_others: int
+    pauses_after_wearer: int
+    wearer_next_after_wearer: int
+
+
+class Counts(PauseCounts):
     minutes: float
     onsets: int
     yields: int
@@ -42,15 +45,9 @@ class OverSeeds(TypedDict):
 
 
 class EventScores(OverSeeds):
+    thresholds_from: Literal["dev", "other conversations"] | None
     excluded: Excluded
     controls: dict[str, Scores]
-
-
-class PauseCounts(TypedDict):
-    pauses_after_others: int
-    wearer_next_after_others: int
-    pauses_after_wearer: int
-    wearer_next_after_wearer: int
 
 
 class PauseSummary(TypedDict):
@@ -62,11 +59,12 @@ class PauseSummary(TypedDict):
 class PauseScores(PauseSummary):
     counts: PauseCounts
     clusters: int
-    clustered_by: Literal["groups", "blocks"]
     controls: dict[str, PauseSummary]
 
 
-class MetricsOfFormat1(TypedDict):
+class DenseMetrics(TypedDict):
+    """All that is read from the metrics.json of formats 1 to 3."""
+
     horizons: Curve
     pairs: Annotated[list[int], Meta(min_length=HORIZONS)]
     mean_map: float | None
@@ -78,26 +76,29 @@ class MetricsOfFormat1(TypedDict):
     share: ByClass
 
 
-class Metrics(MetricsOfFormat1):
+class Metrics(DenseMetrics):
     events: EventScores
-    pauses: NotRequired[PauseScores]
+    pauses: PauseScores
+    against: dict[str, dict[str, Difference]]
     conversations: dict[str, OverSeeds]
 
 
 def check_metrics(path: Path, metrics: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-    if record["format_version"] == 1:
-        typed(path, metrics, MetricsOfFormat1)
+    if record["format_version"] < 4:
+        typed(path, metrics, DenseMetrics)
         return
     typed(path, metrics, Metrics)
-    prefixes = ["descriptive_", *[""] * bool(record.get("calibration"))]
-    needed = ["onset_ap", "offset_ap", *(prefix + name for prefix in prefixes for name in AT_A_THRESHOLD)]
-    events, conversations = metrics["events"], metrics["conversations"]
-    summaries = (each[kind] for each in (events, *conversations.values()) for kind in ("mean", "std"))
+    events, pauses, conversations = metrics["events"], metrics["pauses"], metrics["conversations"]
+    for controls in (events["controls"], pauses["controls"], metrics["against"]):
+        require_keys(path, "a table of controls", controls, CONTROLS)
+    summaries = (part[kind] for part in (events, *conversations.values()) for kind in ("mean", "std"))
     for scores in (*summaries, *events["controls"].values()):
-        require_keys(path, "a table of events", scores, needed)
-    if pauses := metrics.get("pauses"):
-        for summary in (pauses, *pauses["controls"].values()):
-            for kind in ("mean", "std", "interval"):
-                require_keys(path, "a table of pauses", summary[kind], PAUSE_MEASURES)
-    if set(conversations) != {record["recordings"][name]["group"] for name in record["scored_on"]}:
+        require_keys(path, "a table of events", scores, EVENT_MEASURES)
+    for summary in (pauses, *pauses["controls"].values()):
+        for kind in ("mean", "std", "interval"):
+            require_keys(path, "a table of pauses", summary[kind], PAUSE_MEASURES)
+    require_keys(path, f"against.{CONSTANT}", metrics["against"].get(CONSTANT, ()), ["mean_map"])
+    for name in CONTROLS:
+        require_keys(path, f"against.{name}", metrics["against"][name], AGAINST_CONTROLS)
+    if set(conversations) != set(conversations_of(record).values()):
         raise damaged(path, "its conversations are not those that the run scored")

@@ -16,7 +16,8 @@ from heads.models.responses import agree
 from heads.models.state import rebuild
 from heads.models.trial import Trial
 from heads.runs import folder
-from heads.runs.folder import Run, record_of
+from heads.runs.folder import record_of
+from heads.runs.run import Run
 from heads.runs.streams import stream_differences, stream_in
 from heads.wording import log
 

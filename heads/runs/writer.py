@@ -18,9 +18,9 @@ from heads.labels.targets import CLASSES
 from heads.labels.timelines import write_timelines
 from heads.labels.truth import Truth
 from heads.runs import folder
+from heads.runs.judging import in_conversations, judge
 from heads.runs.provenance import typed_command
 from heads.runs.streams import MODEL_KEYS
-from heads.scores.metrics import score_run
 from heads.settings import Settings
 
 if TYPE_CHECKING:  # a run is described before torch is imported
@@ -90,6 +90,7 @@ def joined(forecasts: Mapping[str, "RecordingForecast"], truth: Truth) -> np.nda
 def write_results(
     draft: Path, record: Mapping[str, Any], truth: Truth, forecasts: Mapping[str, "RecordingForecast"]
 ) -> None:
+    truth = Truth(in_conversations(record, truth.timelines), truth.label_rule, truth.events)
     seeds, probabilities = record["settings"]["seeds"], joined(forecasts, truth)
     attention = forecasts[truth.timelines[0].id].attention is not None
     pairs = pair_columns(truth)
@@ -104,7 +105,7 @@ def write_results(
             table = table.replace_schema_metadata({key: json.dumps(mark) for key, mark in marks.items()})
             pq.write_table(table, own / name, write_page_checksum=True)
     write_timelines(draft / folder.TIMELINES_FILE, truth.timelines)
-    metrics = score_run(truth, seeds, probabilities, (record["calibration"] or {}).get("thresholds"))
+    metrics = judge(record, truth, probabilities)
     folder.write_json(draft / folder.METRICS_FILE, metrics | marks)
     folder.write_json(draft / folder.RUN_FILE, {**record, "attention": attention})
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from egocache.constants import STEPS_PER_SECOND
-from heads.labels.targets import CLASSES, HORIZONS, WEARER
+from heads.labels.targets import BIN_MICROSECONDS, CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
 from heads.scores.bootstrap import Resamples, ratio
 from heads.scores.threads import in_threads
@@ -129,12 +129,26 @@ def dense_measures(probabilities: np.ndarray, targets: np.ndarray, resamples: Re
 
 
 def boundary_measures(truth: Truth, q: np.ndarray, resamples: Resamples) -> Measures:
-    """The AP for the wearer starting to speak, among silent cutoffs, and for stopping, among speaking ones."""
-    speaks = truth.targets[:, 0, WEARER]
-    silent, speaking = (np.flatnonzero(truth.scored & (truth.was_speaking == was)) for was in (False, True))
+    """The AP for the wearer starting to speak, and for stopping, at cutoffs where neither can be heard yet."""
+    silent = np.flatnonzero(truth.scored & (truth.just_spoke == 0))
+    speaking = np.flatnonzero(truth.scored & (truth.just_spoke == BIN_MICROSECONDS))
     return {
-        "onset_ap": average_precision(q, speaks, silent, resamples),
-        "offset_ap": average_precision(-q, ~speaks, speaking, resamples),
+        "onset_ap": average_precision(q, truth.starts_next, silent, resamples),
+        "offset_ap": average_precision(-q, truth.stops_next, speaking, resamples),
+    }
+
+
+def raw_boundary_measures(truth: Truth, q: np.ndarray, resamples: Resamples) -> Measures:
+    """Our reading of the columns On and Off of Wang et al., for use beside their figures and nowhere else.
+
+    They go by whether a bin counts as active, so they mostly reward hearing a start or stop that has already happened.
+    """
+    speaks = truth.targets[:, 0, WEARER]
+    inactive = np.flatnonzero(truth.scored & ~truth.was_speaking)
+    active = np.flatnonzero(truth.scored & truth.was_speaking)
+    return {
+        "raw_onset_ap": average_precision(q, speaks, inactive, resamples),
+        "raw_offset_ap": average_precision(-q, ~speaks, active, resamples),
     }
 
 

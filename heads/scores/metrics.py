@@ -1,7 +1,6 @@
 """Scores a run's forecasts, giving the content of metrics.json, and chooses its thresholds on dev."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,19 +9,33 @@ import numpy as np
 from egocache import EgocacheError, counted
 from egocache.constants import STEPS_PER_SECOND
 from heads.labels.controls import CONTROLS, control_scores
-from heads.labels.events import PROTOCOL
-from heads.labels.pauses import PAUSE_RULES
+from heads.labels.events import DEFAULT_RECALL, PROTOCOL
+from heads.labels.pauses import PAUSE_MEASURES, PAUSE_RULES
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
+from heads.scores import held_out
 from heads.scores.average_precision import ap_table, boundary_measures, dense_measures, given_scores
-from heads.scores.bootstrap import Resamples, choose_clusters, interval
+from heads.scores.bootstrap import Resamples, nan_to_none
+from heads.scores.intervals import Bootstrap, Estimates
+from heads.scores.measures import AT_A_BOUNDARY, AT_A_THRESHOLD
 from heads.scores.next_speaker import pause_measures, pause_scores
+from heads.scores.threads import in_threads
 from heads.scores.thresholds import Measures, Thresholds, at_thresholds, choose_thresholds
 from heads.settings import RESAMPLES
 from heads.wording import log
 
-DESCRIPTIVE = "descriptive_"  # before the name of a measure whose threshold was chosen on the scored recordings
 FEW_ONSETS = 20
+CONSTANT = "constant"  # a forecast that never changes, which has the prior's AP
+EVENT_MEASURES = (*AT_A_BOUNDARY, *AT_A_THRESHOLD)
+# What a run's own verdict needs to know of its differences from each control.
+AGAINST_CONTROLS = (
+    "onset_ap",
+    *(f"{name}_{DEFAULT_RECALL}" for name in ("false_entries", "false_entries_in_silence")),
+    *(f"{name}_{DEFAULT_RECALL}" for name in ("onset_recall", "onset_latency")),
+    "yield_recall",
+    "false_yields",
+    *PAUSE_MEASURES,
+)
 
 # The thresholds that were chosen on dev, by seed or control, as run.json holds them: with None for NaN.
 FrozenThresholds = Mapping[str, Mapping[str, float | None]]
@@ -64,75 +77,109 @@ def thresholds_for(frozen: FrozenThresholds | None, name: object) -> dict[str, f
     return {key: np.nan if value is None else value for key, value in (frozen or {}).get(str(name), {}).items()}
 
 
-def event_measures(
-    truth: Truth, q: np.ndarray, frozen: Thresholds, resamples: Resamples, descriptive: Thresholds | None = None
-) -> Measures:
-    """The measures at the frozen and the descriptive thresholds. By default each resample chooses the latter anew."""
-    at_equal_recall = at_thresholds(truth, q, descriptive or choose_thresholds(truth, q, resamples), resamples)
-    return {
-        **boundary_measures(truth, q, resamples),
-        **at_thresholds(truth, q, frozen, resamples),
-        **{DESCRIPTIVE + name: values for name, values in at_equal_recall.items()},
-    }
+def event_measures(truth: Truth, q: np.ndarray, frozen: Thresholds | None, resamples: Resamples) -> Measures:
+    """The measures of the wearer's score q. Without `frozen` thresholds, the other conversations choose them."""
+    return boundary_measures(truth, q, resamples) | held_out.resampled(truth, q, frozen, resamples)
+
+
+def estimate_run(
+    bootstrap: Bootstrap,
+    seeds: Sequence[int],
+    probabilities: np.ndarray,
+    frozen: FrozenThresholds | None,
+    trained: bool,
+) -> Estimates:
+    """Every measure of a run's forecasts, which are [seeds, rows, horizons, classes]."""
+    truth, resamples = bootstrap.truth, bootstrap.resamples
+
+    def at_events(seed: int, forecast: np.ndarray) -> Measures:
+        at_pauses = pause_measures(truth, pause_scores(truth, forecast), resamples)
+        return event_measures(truth, entry_scores(forecast), thresholds_for(frozen, seed), resamples) | at_pauses
+
+    by_seed = in_threads(at_events, seeds, probabilities)
+    dense = [dense_measures(forecast, truth.targets, resamples) for forecast in probabilities]
+    return bootstrap.estimates([first | second for first, second in zip(dense, by_seed, strict=True)], trained)
+
+
+def _estimate_control(bootstrap: Bootstrap, name: str, frozen: FrozenThresholds | None) -> Estimates:
+    truth, resamples = bootstrap.truth, bootstrap.resamples
+    q = control_scores(name, truth)
+    measures = event_measures(truth, q, thresholds_for(frozen, name), resamples)
+    return bootstrap.estimates([measures | pause_measures(truth, q[truth.pauses["row"]], resamples)], trained=False)
+
+
+def _estimate_prior(bootstrap: Bootstrap) -> Estimates:
+    targets = bootstrap.truth.targets
+    constant = np.broadcast_to(np.float32(0), targets.shape)
+    return bootstrap.estimates([dense_measures(constant, targets, bootstrap.resamples)], trained=False)
 
 
 def score_run(
+    truth: Truth, seeds: Sequence[int], probabilities: np.ndarray, frozen: FrozenThresholds | None, trained: bool
+) -> dict[str, Any]:
+    """The content of metrics.json. Its intervals use the resamples that `compare` uses by default."""
+    bootstrap = Bootstrap(truth, RESAMPLES, 0)
+    run = estimate_run(bootstrap, seeds, probabilities, frozen, trained)
+    controls = {name: _estimate_control(bootstrap, name, frozen) for name in CONTROLS}
+    against = {name: bootstrap.differences(control, run, AGAINST_CONTROLS) for name, control in controls.items()}
+    against[CONSTANT] = bootstrap.differences(_estimate_prior(bootstrap), run, ["mean_map"])
+
+    def at_pauses(estimates: Estimates) -> dict[str, Any]:
+        intervals = {name: bootstrap.interval(estimates, name) for name in PAUSE_MEASURES}
+        return _summary(estimates, PAUSE_MEASURES) | {"interval": intervals}
+
+    return ap_by_horizon(seeds, probabilities, truth.targets) | {
+        "events": {
+            "protocol": asdict(PROTOCOL),
+            "thresholds_from": _thresholds_from(truth, frozen),
+            "counts": truth.counts(),
+            "excluded": truth.excluded(),
+            **_summary(run, EVENT_MEASURES),
+            "seeds": _by_seed(run, seeds, EVENT_MEASURES),
+            "controls": {name: _summary(control, EVENT_MEASURES)["mean"] for name, control in controls.items()},
+        },
+        "pauses": {
+            "protocol": asdict(PAUSE_RULES),
+            "counts": truth.pause_counts(),
+            "clusters": len(truth.conversations),
+            **at_pauses(run),
+            "seeds": _by_seed(run, seeds, PAUSE_MEASURES),
+            "controls": {name: at_pauses(control) for name, control in controls.items()},
+        },
+        "against": {name: {key: asdict(value) for key, value in found.items()} for name, found in against.items()},
+        "conversations": _by_conversation(truth, seeds, probabilities, frozen),
+    }
+
+
+def _thresholds_from(truth: Truth, frozen: FrozenThresholds | None) -> str | None:
+    if frozen:
+        return "dev"
+    return "other conversations" if len(truth.conversations) > 1 else None
+
+
+def _by_conversation(
     truth: Truth, seeds: Sequence[int], probabilities: np.ndarray, frozen: FrozenThresholds | None
 ) -> dict[str, Any]:
-    whole = Resamples.plain(len(truth.targets))
-    scores = _all_scores(truth, seeds, probabilities)
-    own = {name: thresholds_on(truth, q) for name, q in scores.items()}
-    measured = {
-        name: event_measures(truth, q, thresholds_for(frozen, name), whole, own[name]) for name, q in scores.items()
-    }
-    events = {
-        "protocol": asdict(PROTOCOL),
-        "counts": truth.counts(),
-        "excluded": truth.excluded(),
-        **_over_seeds([measured[str(seed)] for seed in seeds]),
-        "seeds": {str(seed): _over_seeds([measured[str(seed)]])["mean"] for seed in seeds},
-        "controls": {name: _over_seeds([measured[name]])["mean"] for name in CONTROLS},
-    }
-    members, conversations = defaultdict(list), {}
-    for number, timeline in enumerate(truth.timelines):
-        members[timeline.group].append(number)
-    for group, recordings in members.items():
-        part, rows = truth.part(recordings)
+    scores = entry_scores(probabilities)
+    thresholds = [
+        held_out.held_out_thresholds(truth, q, thresholds_for(frozen, seed))
+        for seed, q in zip(seeds, scores, strict=True)
+    ]
+    of_recording = truth.conversation[truth.first_rows[:-1]]
+    conversations = {}
+    for number, group in enumerate(truth.conversations):
+        part, rows = truth.part(np.flatnonzero(of_recording == number))
         once = Resamples.plain(len(rows))
         by_seed = [
             dense_measures(forecast, part.targets, once)
-            | event_measures(part, scores[str(seed)][rows], thresholds_for(frozen, seed), once, own[str(seed)])
+            | boundary_measures(part, q, once)
+            | at_thresholds(part, q, {key: values[number] for key, values in chosen.items()}, once)
             | pause_measures(part, pause_scores(part, forecast), once)
-            for seed, forecast in zip(seeds, probabilities[:, rows], strict=True)
+            for forecast, q, chosen in zip(probabilities[:, rows], scores[:, rows], thresholds, strict=True)
         ]
-        conversations[group] = {"counts": part.counts(), **_over_seeds(by_seed)}
-    sections = {"events": events, "pauses": score_pauses(truth, seeds, probabilities), "conversations": conversations}
-    return ap_by_horizon(seeds, probabilities, truth.targets) | sections
-
-
-def score_pauses(truth: Truth, seeds: Sequence[int], probabilities: np.ndarray) -> dict[str, Any]:
-    """The `pauses` entry of metrics.json. Its intervals use the resamples that `compare` uses by default."""
-    cluster, kind = choose_clusters(truth)
-    resamples = Resamples.draw(cluster, RESAMPLES, 0)
-    clusters = resamples.counts.shape[1]
-
-    def summary(measured: Sequence[Measures]) -> dict[str, Any]:
-        means = {name: np.mean([each[name] for each in measured], 0) for name in measured[0]}
-        ends = {name: interval(values[0], values[1:], clusters) for name, values in means.items()}
-        cut = {name: own and np.clip(own, 0, 100).tolist() for name, own in ends.items()}
-        return {**_over_seeds(measured), "interval": cut}
-
-    by_seed = [pause_measures(truth, pause_scores(truth, forecast), resamples) for forecast in probabilities]
-    controls = {name: control_scores(name, truth)[truth.pauses["row"]] for name in CONTROLS}
-    return {
-        "protocol": asdict(PAUSE_RULES),
-        "counts": truth.pause_counts(),
-        "clusters": clusters,
-        "clustered_by": kind,
-        **summary(by_seed),
-        "seeds": {str(seed): _over_seeds([own])["mean"] for seed, own in zip(seeds, by_seed, strict=True)},
-        "controls": {name: summary([pause_measures(truth, own, resamples)]) for name, own in controls.items()},
-    }
+        values = {name: np.concatenate([measures[name] for measures in by_seed]) for name in by_seed[0]}
+        conversations[group] = {"counts": part.counts(), **over_seeds(values)}
+    return conversations
 
 
 def ap_by_horizon(seeds: Sequence[int], probabilities: np.ndarray, targets: np.ndarray) -> dict[str, Any]:
@@ -163,14 +210,20 @@ def _all_scores(truth: Truth, seeds: Sequence[int], probabilities: np.ndarray) -
     return by_seed | {name: control_scores(name, truth) for name in CONTROLS}
 
 
-def _over_seeds(by_seed: Sequence[Measures]) -> dict[str, dict[str, float | None]]:
-    """If one seed lacks a measure it has no mean, since the other seeds alone could make it look too good."""
-    values = {name: np.array([each[name][0] for each in by_seed]) for name in by_seed[0]}
+def _by_seed(run: Estimates, seeds: Sequence[int], names: Collection[str]) -> dict[str, dict[str, float | None]]:
     return {
-        "mean": {name: nan_to_none(each.mean()) for name, each in values.items()},
-        "std": {name: nan_to_none(each.std(ddof=1)) if len(each) > 1 else None for name, each in values.items()},
+        str(seed): {name: nan_to_none(run.by_name[name].by_seed[number]) for name in names}
+        for number, seed in enumerate(seeds)
     }
 
 
-def nan_to_none(value: float) -> float | None:
-    return float(value) if np.isfinite(value) else None
+def _summary(run: Estimates, names: Collection[str]) -> dict[str, Any]:
+    return over_seeds({name: run.by_name[name].by_seed for name in names})
+
+
+def over_seeds(by_name: Mapping[str, np.ndarray]) -> dict[str, dict[str, float | None]]:
+    """If one seed lacks a measure it has no mean, since the other seeds alone could make it look too good."""
+    return {
+        "mean": {name: nan_to_none(values.mean()) for name, values in by_name.items()},
+        "std": {name: nan_to_none(values.std(ddof=1)) if values[1:].size else None for name, values in by_name.items()},
+    }

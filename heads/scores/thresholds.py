@@ -27,7 +27,9 @@ def choose_thresholds(truth: Truth, q: np.ndarray, resamples: Resamples) -> dict
 def entry_threshold(truth: Truth, q: np.ndarray, recall: int, resamples: Resamples) -> np.ndarray:
     """The highest threshold that reaches this recall of onsets, so that few enough of them peak below it."""
     highest = _with_few_below(q[truth.onsets.rows].max(1), truth.onsets.last, 100 - recall, resamples)
-    return np.where(highest > q[truth.scored].min(initial=np.inf), highest, np.nan)
+    lowest = np.full(resamples.counts.shape[1], np.inf)  # of each cluster
+    np.minimum.at(lowest, resamples.cluster[truth.scored], q[truth.scored])
+    return np.where(highest > np.where(resamples.counts > 0, lowest, np.inf).min(1), highest, np.nan)
 
 
 def _with_few_below(values: np.ndarray, rows: np.ndarray, percent: int, resamples: Resamples) -> np.ndarray:

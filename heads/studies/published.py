@@ -3,18 +3,26 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from egocache import Cache, EgocacheError
 from egocache.constants import LOCAL_WEIGHTS
 from heads.reporting.score_tables import DENSE, cell, statistics_of
 from heads.reporting.table import Cell, Number, Table
 from heads.runs.caveats import marked
-from heads.runs.folder import Run
+from heads.runs.reader import load_runs
+from heads.runs.run import Run
+from heads.scores.average_precision import raw_boundary_measures
+from heads.scores.bootstrap import Resamples
+from heads.scores.metrics import over_seeds
 from heads.studies.recipe import Recipe
 from heads.wording import blaming
 
 # A dataset counts as complete if it has at least this many recordings and cutoffs.
 COMPLETE = {"easycom": (24, 95_000), "ego4d": (433, 640_000)}
-MEASURES = DENSE | {"map_1.0": "mAP, 1 s", "map_2.0": "mAP, 2 s"}
+RAW = {"raw_onset_ap": "Raw onset AP", "raw_offset_ap": "Raw offset AP"}
+MEASURES = DENSE | {"map_1.0": "mAP, 1 s", "map_2.0": "mAP, 2 s"} | RAW
+ABOUT_RAW = " Raw onset AP and raw offset AP mostly reward hearing a start or stop that has already happened."
 NOTE = (
     "Published figures are copied from {source}, and were not measured here. Historical ones appear only in tables "
     "that its authors commented out. Their heads and training are not fully known, so ours are not exact reruns."
@@ -80,11 +88,24 @@ def beside_ours(
         [
             marked(row, runs[row]) if row in runs else row,
             MEASURES[key],
-            cell(statistics_of(runs[row]), key, 2) if row in runs else None,
+            _ours(runs[row], key) if row in runs else None,
             Number(value, 2),
             status,
         ]
         for _, row, key, value, status in sorted(scores, key=lambda each: order.index(each.row))
     ]
     header = ["Run", "Measure", "Ours", "Theirs", "Their figure is"]
-    return [Table("published", "Beside the published figures", header, rows, NOTE.format(source=source))]
+    note = NOTE.format(source=source)
+    if any(score.measure in RAW for score in scores):
+        note += ABOUT_RAW
+    return [Table("published", "Beside the published figures", header, rows, note)]
+
+
+def _ours(run: Run, measure: str) -> Cell:
+    """A run doesn't store the raw measures, since they belong only in this table."""
+    if measure not in RAW:
+        return cell(statistics_of(run), measure, 2)
+    (loaded,) = load_runs([run])
+    whole = Resamples.plain(len(loaded.truth.targets))
+    by_seed = np.concatenate([raw_boundary_measures(loaded.truth, q, whole)[measure] for q in loaded.scores])
+    return cell(over_seeds({measure: by_seed}), measure, 2)

@@ -11,8 +11,8 @@ from heads.reporting.report import write_named
 from heads.reporting.score_tables import main_table
 from heads.reporting.table import Table
 from heads.runs.caveats import marked
-from heads.runs.folder import Run
 from heads.runs.outputs import Reservation
+from heads.runs.run import Run
 from heads.settings import RESAMPLES
 from heads.studies import published
 from heads.studies.recipe import Recipe

@@ -26,7 +26,7 @@ from heads.reporting.destination import check_page
 from heads.reporting.table import Cell, Number, Table, as_text, printable
 from heads.runs import outputs
 from heads.runs.destination import find_folder, is_finished, reserve_run
-from heads.runs.folder import Run, open_run
+from heads.runs.run import Run, open_run
 from heads.runs.writer import truth_of
 from heads.scores.metrics import require_onsets
 from heads.settings import Execution, Splits, for_the_backbone, with_device

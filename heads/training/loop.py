@@ -73,7 +73,8 @@ class SeedTrainer:
             for number, (chosen, count) in enumerate(zip(steps, counts, strict=True)):
                 if number == 1 and as_graph:
                     full_step = _as_graph(step, chosen)
-                self._optimizer.lr.fill_(learning_rate(peak, (self._seen + count / 2) / self._total))
+                progress = (self._seen + count / 2) / self._total
+                self._optimizer.lr.fill_(peak if settings.schedule == "constant" else learning_rate(peak, progress))
                 (full_step if len(chosen) == len(steps[0]) else step)(chosen)
                 self._seen += count
                 bar.update(count)

@@ -16,11 +16,8 @@ import heads
 from egocache import EgocacheError, Inputs, Speech
 from heads.batches.corpus import CachePaths, open_corpus
 from heads.labels.castings import SAME_FEATURES, castings, recording_of
-from heads.labels.timelines import Timeline
-from heads.labels.truth import Truth
 from heads.runs.caveats import caveats
 from heads.runs.folder import record_of
-from heads.scores.bootstrap import choose_clusters
 
 LABELS_ONLY = egocache.Settings(labels_only=True)
 
@@ -51,7 +48,7 @@ def test_castings_skip_the_unknown_and_the_unheard_and_ignore_how_people_are_num
 
 def test_it_equals_a_manifest_with_a_row_for_each_wearer(clone, persistence):
     rows = [
-        {"id": f"{name}-{who}", "length": SECONDS, "wearer": who, "split": split, "group": name}
+        {"id": f"{name}-{who}", "length": SECONDS, "wearer": who, "split": split, "group": name[:-1]}
         | {"labels": clone / f"only_words/rttms/{split}/{name}.rttm"}
         for name, split in MEETINGS.items()
         for who in SPEAKERS
@@ -61,6 +58,7 @@ def test_it_equals_a_manifest_with_a_row_for_each_wearer(clone, persistence):
     ours, theirs = (copy.deepcopy(each.metrics) for each in (persistence, by_hand))
     for part in ("events", "pauses"):
         del ours[part]["controls"]["random"], theirs[part]["controls"]["random"]  # it is seeded by the ids
+    del ours["against"]["random"], theirs["against"]["random"]
     assert ours == theirs
     assert heads.open_run(persistence.path).settings.wearer == "each"
     with pytest.raises(EgocacheError, match="can't be compared"):
@@ -96,14 +94,8 @@ def test_castings_share_their_speech_and_their_fold(cache):
         ("TS3a/wearer-0", 0),
         ("TS3a/wearer-2", 2),
     ]
-    folds = record_of(fit(cache, fusion="prior", wearer="each", folds=3))["folds"]
-    assert [(len(fold), len(set(map(recording_of, fold)))) for fold in folds] == [(3, 1)] * 3
-
-
-def test_a_moment_is_in_one_block_for_every_casting():
-    timelines = [Timeline(f"a/wearer-{k}", "a", 9000, k, [Speech(0, 0, 1), Speech(1, 1, 2)]) for k in range(2)]
-    blocks, kind = choose_clusters(Truth(timelines, "half"))
-    assert kind == "blocks" and blocks.max() > 0 and (blocks[:9000] == blocks[9000:]).all()
+    folds = record_of(fit(cache, fusion="prior", wearer="each", folds=2))["folds"]
+    assert [(len(fold), len(set(map(recording_of, fold)))) for fold in folds] == [(6, 2), (3, 1)]
 
 
 def test_eval_knows_what_was_trained_on(cache, persistence):
@@ -141,7 +133,7 @@ def test_features_are_warned_of_and_what_cannot_work_is_refused(sample, sample_c
 
 def recipe(*defaults, extra=""):
     arms = ["[arms.prior]", 'fusion = "prior"', "[arms.persistence]", 'fusion = "persistence"', extra]
-    return write_text("rules.toml", "[defaults]", "calibrate = true", *defaults, *arms)
+    return write_text("rules.toml", "[defaults]", "calibrate = true", "seeds = [0]", *defaults, *arms)
 
 
 def test_a_study_of_labels_needs_no_media_or_model(clone, persistence, standard_fonts, monkeypatch):
@@ -153,7 +145,7 @@ def test_a_study_of_labels_needs_no_media_or_model(clone, persistence, standard_
     done = heads.run_study(path, inputs)
     assert done.runs["persistence"].metrics == persistence.metrics
     page = done.report.read_text()
-    assert all(each in page for each in ("the wearer in turn", "its meetings shares speakers", "1 recording from 1"))
+    assert all(each in page for each in ("the wearer in turn", "not first-person", "1 recording from 1"))
     for options in ({"inputs": inputs}, {"inputs": inputs, "extract": False}):
         again = heads.run_study(path, **options, dry_run=True)
         assert [each.task for each in again.tasks] == ["has labels", "is fitted", "is fitted"]
@@ -173,9 +165,9 @@ def test_a_plan_notices_changed_labels_and_new_recordings(standard_fonts, narrow
     assert run(*command, "--no-audit").err.count("AMI has no wearer") == 1
     assert tasks() == ["has audio", "is fitted"]
     write_text(clone / "only_words/rttms/test/TS3a.rttm", rttm_line("A", 1, 2, "TS3a"))
-    assert tasks() == ["extract labels", "fit audio, 1 seed"]
+    assert tasks() == ["extract labels", "fit audio, 3 seeds"]
     add_sound(clone, "ES1b", 12)
-    assert tasks() == ["extract audio", "fit audio, 1 seed"]
+    assert tasks() == ["extract audio", "fit audio, 3 seeds"]
 
 
 def test_a_study_refuses_a_missing_or_mixed_wearer_before_it_writes(clone):

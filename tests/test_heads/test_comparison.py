@@ -11,14 +11,11 @@ from sklearn.metrics import average_precision_score
 
 import heads
 from egocache import EgocacheError
-from heads.comparison import Bootstrap
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
-from heads.runs.reader import load_runs
 from heads.scores.average_precision import average_precision, dense_measures
-from heads.scores.bootstrap import Resamples, choose_clusters, interval
+from heads.scores.bootstrap import Resamples
 from heads.scores.metrics import event_measures
-from heads.scores.thresholds import at_entry_threshold
 
 
 def conversations(random, count, cutoffs):
@@ -46,7 +43,7 @@ def test_a_resample_equals_judging_its_recordings_written_out():
         dense = dense_measures(probabilities, truth.targets, resamples)
         return dense | event_measures(truth, probabilities[:, 0, 1], {"entry_80": 0.8, "yield": 0.4}, resamples)
 
-    resamples = Resamples.draw(choose_clusters(truth)[0], 4, 0)
+    resamples = Resamples.draw(truth.conversation, 4, 0)
     together = measures(truth, probabilities, resamples)
     for number, counts in enumerate(resamples.counts):
         part, rows = truth.part(np.repeat(range(10), counts.astype(int)))
@@ -56,70 +53,28 @@ def test_a_resample_equals_judging_its_recordings_written_out():
         assert {name: each[number] for name, each in together.items()} == pytest.approx(alone, nan_ok=True)
 
 
-def test_clusters_are_groups_or_where_those_are_few_blocks():
-    def sizes(*recordings):
-        cluster, kind = choose_clusters(Truth([Timeline("", *each, 0, []) for each in recordings], "half"))
-        return np.bincount(cluster).tolist(), kind
-
-    assert sizes(("a", 2000), ("b", 10), ("a", 700)) == ([900, 900, 900, 10], "blocks")
-    assert sizes(*((group, 2000) for group in "abcdefghijj")) == ([2000] * 9 + [4000], "groups")
-
-
-@pytest.fixture(scope="module")
-def population():
-    """Conversations, and two scorers whose skill varies between them."""
-    random = np.random.default_rng(0)
-    truth = conversations(random, 300, 600)
-    skills = random.normal([[0.6], [1.0]], 0.35, (2, 300))[:, truth.recording]
-    soon = truth.targets[:, :3, 1].any(1)
-    return truth, random.standard_normal(skills.shape) + skills * (2 * soon - 1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("clusters", [3, 8, 10, 30])
-def test_coverage_by_simulation(population, clusters):
-    truth, scores = population
-
-    def differences(resamples):
-        """[measures, resamples]"""
-        rows, results = np.flatnonzero(truth.scored & resamples.counts[0, resamples.cluster].astype(bool)), []
-        for q in scores:
-            events = at_entry_threshold(truth, q, 0.8, resamples)
-            ap = average_precision(q, truth.targets[:, 0, 1], rows, resamples)
-            results.append(np.array([ap, events["false_entries"], events["onset_recall"]]))
-        return results[1] - results[0]
-
-    true, covered = differences(Resamples.plain(scores.shape[1]))[:, 0], []
-    for trial in range(150):
-        counts = np.zeros((201, 300))
-        sample = np.random.default_rng([clusters, trial]).choice(300, clusters, replace=False)
-        counts[:, sample] = Resamples.draw(np.arange(clusters), 200, trial).counts
-        ends = [interval(each[0], each[1:], clusters) for each in differences(Resamples(truth.recording, counts))]
-        covered.append([low <= value <= high for (low, high), value in zip(ends, true, strict=True)])
-    assert np.mean(covered, 0) == pytest.approx(0.95, abs=0.049)
-
-
-def test_a_keener_head_interrupts_less(deaf_and_keen, caplog):
+def test_a_keener_head_interrupts_less(deaf_and_keen):
     deaf, keen = deaf_and_keen
     found = heads.compare(deaf, keen, resamples=200).measures
     assert found["mean_map"].difference == pytest.approx(keen.metrics["mean_map"] - deaf.metrics["mean_map"])
     assert found["false_entries_80"].b == pytest.approx(keen.metrics["events"]["mean"]["false_entries_80"])
     assert found["false_entries_80"].difference < -20
-    assert "only 2 clusters, so the intervals are unreliable" in caplog.text
     back = heads.compare(keen, deaf, resamples=200).measures["mean_map"]
     assert (back.low, back.high) == pytest.approx((-found["mean_map"].high, -found["mean_map"].low))
 
 
-def test_an_interval_ends_where_its_measure_does(deaf_and_keen):
-    bootstrap = Bootstrap(load_runs([deaf_and_keen[0]])[0].truth, 100, 0)
-    ends = {"onset_recall_80": 100, "mean_map": 100, "descriptive_yield_latency": 1, "false_entries_80": 300}
-    a = dict.fromkeys(ends, np.zeros(101))
-    b = {name: end * np.array([0.9, *[0.8, 1.0] * 50]) for name, end in ends.items()}
-    forth, back = bootstrap.compare(a, b).measures, bootstrap.compare(b, a).measures
-    for name, end in ends.items():
-        assert (forth[name].high, back[name].low) == (end, -end)
-        # With two clusters, the spread of 0.1 is scaled by sqrt(2) times Student's 12.706.
-        assert (forth[name].difference, forth[name].low) == pytest.approx((0.9 * end, -0.8969 * end), rel=1e-3)
+def test_three_seeds_are_the_default_and_one_gets_no_verdict(talks, deaf_and_keen, narrow):
+    command = "heads", "fit", "--features", talks, "--fusion", "audio", "--epochs", 1
+    assert "Verdict: Against the prior" in run(*command, "--out", "three").out
+    assert heads.open_run("three").settings.seeds == heads.Settings(fusion="audio").seeds == (0, 1, 2)
+    assert "Verdict: None, because a trained run has only one seed" in run(*command, "--seeds", 7, "--out", "one").out
+    assert set(heads.open_run("one").metrics["pauses"]["interval"].values()) == {None}
+    printed = json.loads(run("heads", "compare", "three", "one", "--json").out)
+    assert printed["verdict"] == "no verdict, because a trained run has only one seed"
+    assert printed["measures"]["mean_map"]["difference"] is not None
+    assert {found["low"] for found in printed["measures"].values()} == {None}
+    rule = fit(talks, "rule", "persistence", seeds=[0])
+    assert heads.compare(rule, "three").measures["mean_map"].low is not None
 
 
 def test_a_run_equals_itself_in_every_resample(deaf_and_keen):

@@ -11,6 +11,7 @@ from test_runs.test_shared_runs import reseal
 
 import heads
 from egocache import EgocacheError, Inputs
+from heads.runs.reader import load_runs
 
 
 def wearer_scores(run, recording, seed=0):
@@ -36,10 +37,14 @@ def test_thresholds_come_from_dev_alone_and_the_head_from_train_alone(narrow):
 def test_frozen_thresholds_reach_their_recall_on_dev(talks, deaf_and_keen):
     on_dev = heads.evaluate(deaf_and_keen[1], talks, split="dev", execution=heads.Execution(device="cpu"))
     assert on_dev.thresholds == deaf_and_keen[1].thresholds
-    for measures in on_dev.metrics["events"]["seeds"].values():
+    (loaded,) = load_runs([on_dev])
+    for seed, q in zip(on_dev.settings.seeds, loaded.scores, strict=True):
+        peaks = q[loaded.truth.onsets.rows].max(1)
         for aim in (70, 80, 90):
-            assert aim <= measures[f"onset_recall_{aim}"] < aim + 100 / on_dev.metrics["events"]["counts"]["onsets"]
-    assert "chosen on recordings that are scored here" in run("heads", "eval", on_dev.path).out
+            assert aim <= 100 * np.mean(peaks >= on_dev.thresholds[str(seed)][f"entry_{aim}"]) < aim + 100 / len(peaks)
+    # Those thresholds are never shown as a result on the conversation that chose them.
+    assert on_dev.metrics["events"]["mean"]["onset_recall_80"] is None
+    assert "A lone conversation can't choose" in " ".join(run("heads", "eval", on_dev.path).out.split())
 
 
 def test_calibrating_needs_an_onset_in_dev():
@@ -87,7 +92,7 @@ def test_eval_on_the_same_cache_gives_the_fit_s_results(talks, deaf_and_keen):
     again = heads.open_run("runs/keen-on-cache")
     assert again.metrics == keen.metrics
     assert again.predictions(1).equals(keen.predictions(1))
-    assert all(words in result.out for words in ("frozen on dev", "control: random", "Not an onset", "test1"))
+    assert all(words in result.out for words in ("chosen on dev", "control: random", "Not an onset", "test1"))
 
 
 def test_eval_on_another_cache_keeps_the_thresholds_and_says_what_was_trained_on(talks, deaf_and_keen):

@@ -10,8 +10,10 @@ from sklearn.metrics import average_precision_score
 from egocache import Speech
 from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import find_events
+from heads.labels.targets import activity
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
+from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples
 from heads.scores.metrics import event_measures, thresholds_on
 from heads.scores.thresholds import at_entry_threshold, at_yield_threshold
@@ -147,9 +149,11 @@ def test_counts_in_real_meetings_equal_a_separate_implementation_s(meetings):
 
 def test_the_oracle_and_controls_in_real_meetings_equal_a_separate_implementation_s(meetings):
     truth = Truth([each for _, each in meetings], "half")
+    # Random scores fall under the yield threshold at one cutoff in twenty, and a yield gives them up to five tries.
+    by_luck = 100 * np.mean([1 - 0.95 ** len(set(rows)) for rows in truth.yields.rows])
     for q, entries, yields in (
         (oracle(truth), 0, 100),
-        (control_scores("random", truth), 40, 24),
+        (control_scores("random", truth), 40, by_luck),
         (control_scores("recency", truth), 22, 0),
     ):
         found = measures(truth, q)
@@ -201,18 +205,28 @@ def test_renaming_people_or_reordering_labels_changes_nothing(invented):
 
 
 def test_onset_and_offset_ap_equal_scikit_learn_s(invented):
-    q, columns = control_scores("random", invented) + oracle(invented) / 2, []
-    for index in range(2):
-        rows = invented.rows_of(index)
-        following = invented.targets[rows, 0, 1][:-1]
-        opens = any(s.person == 3 and s.start_us <= 100_000 for s in invented.timelines[index].speech)
-        columns.append([[opens, *following[:-1]], following, q[rows][:-1]])
-    previous, following, scored = map(np.concatenate, zip(*columns, strict=True))
+    q, before, after = control_scores("random", invented) + oracle(invented) / 2, [], []
+    for each in invented.timelines:
+        speaking = np.zeros(200 * 1501, bool)
+        for said in (said for said in each.speech if said.person == 3):
+            speaking[said.start_us // 1000 : said.end_us // 1000] = True
+        before.append(speaking.reshape(-1, 200).mean(1)[:-1])
+        after.append(oracle(Truth([each], "half")))
+    before, after = np.concatenate(before), np.concatenate(after)
+    silent, speaking = (invented.scored & (before == share) for share in (0, 1))
     found = measures(invented, q)
-    assert found["onset_ap"] == pytest.approx(100 * average_precision_score(following[~previous], scored[~previous]))
-    assert found["offset_ap"] == pytest.approx(
-        100 * average_precision_score(~following[previous], 1 - scored[previous])
-    )
+    assert found["onset_ap"] == pytest.approx(100 * average_precision_score(after[silent] > 0, q[silent]))
+    assert found["offset_ap"] == pytest.approx(100 * average_precision_score(after[speaking] < 1, -q[speaking]))
+
+
+def test_the_raw_columns_equal_scikit_learn_s(invented):
+    q = control_scores("random", invented) + oracle(invented) / 2
+    active = np.concatenate([activity(each.speech, 3, 1501, "half")[:, 1] for each in invented.timelines])
+    previous, following = (active.reshape(2, -1)[:, bins].ravel() for bins in (slice(0, 1499), slice(1, 1500)))
+    found, scored = raw_boundary_measures(invented, q, Resamples.plain(len(q))), q[invented.scored]
+    onset = average_precision_score(following[~previous], scored[~previous])
+    offset = average_precision_score(~following[previous], -scored[previous])
+    assert [*found["raw_onset_ap"], *found["raw_offset_ap"]] == pytest.approx([100 * onset, 100 * offset])
 
 
 @pytest.mark.parametrize("name", CONTROLS)

@@ -16,6 +16,7 @@ from sklearn.metrics import average_precision_score
 import heads
 from egocache import EgocacheError, Inputs, copy
 from egocache.sample import write_sample
+from heads.training.loop import AdamW
 
 CLASSES = ("background", "wearer", "others")
 TEST, DEV = "session-01_00-00-000", "session-04_00-00-000"
@@ -173,3 +174,11 @@ def test_the_sample_s_voices_can_be_learned(tmp_path):
     cache = extract(Inputs(dataset="easycom", root="sample"), "cache", streams=["audio"])
     metrics = fit(cache, fusion="audio", epochs=12).metrics
     assert metrics["ap"]["wearer"][0] > metrics["share"]["wearer"][0] + 25
+
+
+@pytest.mark.parametrize("schedule", ["constant", "cosine"])
+def test_a_constant_schedule_takes_every_step_at_the_rate(talks, narrow, monkeypatch, schedule):
+    rates, step = [], AdamW.step
+    monkeypatch.setattr(AdamW, "step", lambda self, loss: (rates.append(float(self.lr)), step(self, loss)))
+    fit(talks, fusion="audio", epochs=1, lr=1e-4, schedule=schedule)
+    assert (rates == pytest.approx([1e-4] * 19)) == (schedule == "constant")

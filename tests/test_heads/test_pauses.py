@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +21,8 @@ from heads.labels.truth import Truth
 from heads.reporting.terminal import describe_briefly, describe_run, describe_runs
 from heads.runs.folder import record_of
 from heads.runs.metrics_file import check_metrics
-from heads.runs.reader import load_runs
 from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import score_pauses
+from heads.scores.metrics import score_run
 from heads.scores.next_speaker import auc, pause_measures, pause_scores
 
 AFTER_OTHERS, AFTER_WEARER = PAUSE_MEASURES
@@ -72,7 +70,7 @@ def test_scores_and_auc_worked_by_hand():
     found = pause_measures(truth, np.array([0.9, 0.2, 0.3, 0.4, 0.6, 0.4]), Resamples.plain(100))
     assert (found[AFTER_OTHERS][0], found[AFTER_WEARER][0]) == (62.5, 0)
     forecasts[:, 9] = np.nan
-    assert score_pauses(truth, [0], forecasts[None])["mean"] == dict.fromkeys(PAUSE_MEASURES)
+    assert score_run(truth, [0], forecasts[None], None, False)["pauses"]["mean"] == dict.fromkeys(PAUSE_MEASURES)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -107,7 +105,8 @@ def test_nothing_after_the_cutoff_decides_that_a_pause_is_judged():
 def test_in_real_meetings_an_oracle_wins_and_the_controls_do_not(data):
     truth = Truth(ami_timelines(data / "ami/diarization-setup.tar.gz", "dev")[::5], "half")
     last_bin = np.concatenate([activity(t.speech, t.wearer, t.cutoffs, "half") for t in truth.timelines])
-    oracle, held = (score_pauses(truth, [0], own[None]) for own in (truth.targets, last_bin[:, None].repeat(10, 1)))
+    forecasts = truth.targets, last_bin[:, None].repeat(10, 1)
+    oracle, held = (score_run(truth, [0], own[None].astype("f4"), None, False)["pauses"] for own in forecasts)
     assert held["mean"] == dict.fromkeys(PAUSE_MEASURES, 50)
     for measure in PAUSE_MEASURES:
         assert oracle["mean"][measure] > 95
@@ -132,7 +131,7 @@ def dyad_runs(tmp_path_factory):
         if name == "near":
             scores[np.array(pairs["horizon"]) > 0.2] = np.nan
         columns = dict(zip(("p_background", "p_wearer", "p_others"), scores.T, strict=True))
-        runs.append(heads.score(pairs | columns, cache, folder / name))
+        runs.append(heads.score(pairs | columns, cache, folder / name, fixed=True))
     return runs
 
 
@@ -145,7 +144,7 @@ def test_a_dyad_s_headline_is_the_pause_measure(dyad_runs):
     assert (gain.a, 50 + gain.low, 50 + gain.high) == pytest.approx((50, low, high))
     shown = f"{pauses['mean'][AFTER_OTHERS]:.1f} [{low:.1f}, {high:.1f}]"
     assert all(shown in text for text in (describe_briefly(hint), describe_run(hint), describe_runs({"a": hint})))
-    assert re.search(r"pause AUC after others is [\d.]+ points above the best", heads.run_info(hint)["verdict"])
+    assert "a higher pause AUC after others" in heads.run_info(hint)["verdict"]
     printed = run("heads", "compare", plain.path, hint.path, "--resamples", 100).out
     assert re.search(
         r"who speaks next\? A higher pause AUC after others, and a higher pause AUC after the wearer", printed
@@ -165,13 +164,6 @@ def test_a_dyad_s_report_holds_the_pause_measure(dyad_runs, standard_fonts):
     assert float(findings[0][name]) == pytest.approx(hint["mean"][AFTER_WEARER] - plain["mean"][AFTER_WEARER])
     assert (near["mean"][AFTER_WEARER], pauses[2][name], findings[1][name]) == (None, "", "")
     assert "False entries a minute" not in main[0]
-
-
-def test_a_run_without_the_measure_gets_it_from_its_timelines(dyad_runs):
-    hint = dyad_runs[1]
-    earlier = replace(hint, metrics={key: own for key, own in hint.metrics.items() if key != "pauses"})
-    assert "Pause AUC" not in describe_briefly(earlier)
-    assert load_runs([earlier])[0].run.metrics == hint.metrics
 
 
 @pytest.mark.parametrize("name", ["format-2/run", "format-3/run", "format-3/predictions"])

@@ -59,7 +59,7 @@ def measure(cache, folder):
     for name, options in FITS.items():
         execution = heads.Execution(device="cpu", progress=False, memory=options.get("memory", 8))
         given = {key: value for key, value in options.items() if key != "memory"}
-        settings = heads.Settings(epochs=1, lr=3e-3, **given)
+        settings = heads.Settings(seeds=[0], epochs=1, lr=3e-3, **given)
         runs[name] = heads.fit(cache, settings, folder / name, execution=execution)
     for name, kind in CHANGES:
         out, execution = folder / f"{name}-{kind}", heads.Execution(device="cpu", progress=False)

@@ -144,7 +144,7 @@ def test_eval_counts_a_shared_group_or_file_as_seen():
 )
 def test_an_earlier_run_whose_record_shows_a_leak_says_so(options, dataset, changes):
     path = quick_fit(planted("cache", {"ES2002a": "train", "ES2002b": "dev", "t": "test"}), **options).path
-    record = json.loads((path / "run.json").read_text()) | {"dataset": dataset}
+    record = json.loads((path / "run.json").read_text()) | {"dataset": dataset, "format_version": 3}
     del record["shared_groups"]
     for name, identity in record["recordings"].items():
         del identity["sources"]

@@ -26,7 +26,7 @@ MARK = 'MACHINE-MADE LABELS: speech was labelled by "a VAD"'
 def caches(tmp_path_factory):
     """The same conversations, with true labels and boxes, and with machine-made ones."""
     folder, true = tmp_path_factory.mktemp("made"), planted._annotations
-    recordings = {split: (split, *planted.talking([len(split)], 300)) for split in ("train", "test")}
+    recordings = {name: (name.rstrip("12"), *planted.talking(len(name), 300)) for name in ("train", "test", "test12")}
 
     def made(rows, speech):
         return with_tracks(replace(own := true(rows, speech), labels_by="a VAD"), own, "a tracker")

@@ -55,7 +55,7 @@ def test_the_page_alone_in_a_browser(page):
     browser, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (browser and driver):
         pytest.skip("needs chromium and chromedriver")
-    from selenium import webdriver
+    webdriver = pytest.importorskip("selenium.webdriver")
 
     options = webdriver.ChromeOptions()
     options.binary_location = browser
@@ -198,7 +198,7 @@ def test_attention_is_credited_to_whoever_is_under_it():
 
 
 def test_a_band_of_the_seeds_spread_stays_between_0_and_100(deaf_and_keen):
-    wide = replace(deaf_and_keen[0], metrics={**deaf_and_keen[0].metrics, "map": [50] * 10, "map_std": [70] * 10})
+    wide = replace(deaf_and_keen[0], _metrics={**deaf_and_keen[0].metrics, "map": [50] * 10, "map_std": [70] * 10})
     (band,) = figures.ap_by_horizon({"run": wide}, ["run"]).axes[0].collections
     assert set(band.get_paths()[0].vertices[:, 1]) == {0, 100}
 

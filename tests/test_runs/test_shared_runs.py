@@ -124,7 +124,7 @@ def test_refitting_a_run_that_has_no_hashes_keeps_its_files(version):
     (folder / "metrics.json").write_text(mine := (folder / "metrics.json").read_text() + "\n")
     fit(RELEASED / "format-1/cache", folder, "audio")
     assert (folder / "metrics.json.old").read_text() == mine
-    assert json.loads((folder / "run.json").read_text())["format_version"] == 3
+    assert json.loads((folder / "run.json").read_text())["format_version"] == 4
 
 
 def test_the_format_3_run_and_its_adapter_open_whole():

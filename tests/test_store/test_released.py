@@ -47,7 +47,10 @@ def test_the_same_settings_still_give_the_same_stream_ids(cache):
 
 def test_the_run_opens_and_its_head_still_gives_its_predictions(cache):
     stored = heads.open_run(RELEASED / "run")
-    assert (stored.settings, stored.streams) == (heads.Settings(fusion="audio"), {"audio": cache.streams["audio"].id})
+    assert (stored.settings, stored.streams) == (
+        heads.Settings(fusion="audio", seeds=[0]),
+        {"audio": cache.streams["audio"].id},
+    )
     assert stored.metrics["mean_map"] == EXPECTED["mean_map"]
     head = build_head(stored.settings, {"audio": (64,)}).eval()
     head.load_state_dict(load_file(RELEASED / "run/seed-0/head.safetensors"))
@@ -115,3 +118,30 @@ def test_a_run_of_a_user_s_head_still_takes_the_same_code(cache):
 def test_a_run_of_outside_predictions_is_still_compared():
     measures = heads.compare(THIRD / "own-head", THIRD / "predictions").measures
     assert (measures["wearer_ap_0.2"].difference, measures["mean_map"].b) == (0, None)
+
+
+def test_a_released_run_is_judged_by_today_s_rules_from_its_predictions():
+    """It names each of four meetings as a group, and chose its thresholds on them."""
+    folder = shutil.copytree(THIRD.with_name("format-3-meetings"), Path("released"))
+    stored, as_written = heads.open_run(folder / "run"), json.loads((folder / "run/metrics.json").read_text())
+    settings = heads.Settings(fusion="silence-timeout", wearer="each", seeds=[0])
+    assert stored.metrics == heads.fit(folder / "cache", settings, "again").metrics
+    assert (len(as_written["conversations"]), list(stored.metrics["conversations"])) == (4, ["TS3", "TS4", "TS5"])
+    assert stored.metrics["events"]["mean"]["onset_ap"] != as_written["events"]["mean"]["onset_ap"]
+    assert heads.compare(stored, "again").measures["false_entries_80"].difference == 0
+    assert "descriptive" not in run("heads", "eval", stored.path, "--json").out
+
+
+FOURTH = RELEASED.with_name("format-4")
+
+
+def test_a_format_4_run_opens_and_its_head_still_behaves_as_it_did(cache):
+    shutil.copy(THIRD / "mine.py.txt", "mine.py")
+    stored = heads.open_run(FOURTH / "own-head")
+    again = heads.evaluate(stored, cache.path, fusion="mine.py:Mine")
+    for seed in (0, 1):
+        np.testing.assert_allclose(again.predictions(seed)["p_wearer"], stored.predictions(seed)["p_wearer"], atol=1e-5)
+    assert again.metrics["mean_map"] == pytest.approx(stored.metrics["mean_map"])
+    assert (
+        heads.compare(stored, FOURTH / "predictions").measures["mean_map"].b == stored.metrics["seeds"]["0"]["mean_map"]
+    )

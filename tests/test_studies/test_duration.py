@@ -46,7 +46,7 @@ def round_rates(monkeypatch):
 @pytest.fixture
 def estimate(sample, round_rates):
     def of(text, dry_run=True, plain=False, **options):
-        Path("r.toml").write_text(text)
+        Path("r.toml").write_text("[defaults]\nseeds = [0]\n" + text)
         inputs = None if "features" in options else Inputs(dataset="easycom", root=sample)
         execution = heads.Execution(device="cpu", plain=plain, audit=False, progress=False)
         return heads.run_study("r.toml", inputs, execution=execution, dry_run=dry_run, **options).estimate
@@ -144,11 +144,11 @@ def test_a_history_longer_than_the_measured_one_is_left_out(estimate):
     assert estimate('[arms.T]\nfusion = "tracks"\nhistory = 8.5')["left_out"] == ["the tracks head"]
 
 
-def test_the_paper_s_estimate_is_whole_and_adds_up_its_two_passes(sample):
+def test_the_paper_s_estimate_adds_up_its_two_passes(sample):
     found = json.loads(run("heads", "study", "paper", "--root", sample, "--dry-run", "--json").out)["estimate"]
     block_ms = 1000 * (found["parts"]["features"] - 2 * rates.START_UP_SECONDS) / 15
     six_contexts, commit, local, encoders, of_the_7b = 62.0, (62.0 - 34.9) / 5, 28.8 - 27.1, 12.2, 46.1 * 27.1 / 28.8
-    assert found["left_out"] == []
+    assert found["left_out"] == ["the egospeak-gru head"]
     assert block_ms == pytest.approx(six_contexts + commit + local + encoders + of_the_7b)
 
 

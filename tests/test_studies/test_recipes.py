@@ -94,12 +94,17 @@ def test_an_arm_that_two_recipes_share_is_there_once_and_keeps_its_comparisons()
     assert (len(paper.arms), sum(len(rows) for _, rows in paper.tables)) == (51, 54)
     for table, rows in paper.tables:
         assert {(rows[a], rows[b]) for a, b in table.pairs} <= set(paper.pairs)
-    Path("mine.toml").write_text(
-        '[arms.G]\nfusion = "audio"\n[arms.H]\nfusion = "global"\nseeds = [0, 1, 2]\ncontext = 8'
-    )
+    Path("mine.toml").write_text('[arms.G]\nfusion = "audio"\nepochs = 1\n[arms.H]\nfusion = "global"\ncontext = 8')
     Path("both.toml").write_text('include = ["main", "mine.toml"]')
     assert read_recipe("both.toml", {}).tables[1].rows == {"G": "G (mine)", "H": "G"}
     for text, message in (('["both.toml"]', "no key 'include'"), ("[]", "has no arm"), ('"main"', "give names")):
         Path("both.toml").write_text(f"include = {text}")
         with pytest.raises(EgocacheError, match=message):
             read_recipe("both.toml", {})
+
+
+@pytest.mark.parametrize("name", ["main", "egospeak"])
+def test_egospeak_s_reruns_take_their_loss_at_each_window_s_end_at_their_rate(name):
+    reruns = [arm.settings for arm in read_recipe(name, {}).arms if arm.settings.row.recurs_over_history]
+    found = {(rerun.recurrent, rerun.history, rerun.batch_size, rerun.lr, rerun.schedule) for rerun in reruns}
+    assert found == {(False, 25.6, 64, 1e-4, "constant")}

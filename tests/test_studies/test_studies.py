@@ -1,9 +1,11 @@
+import json
 import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from commands import extract, run
 from media_files import noise_wav, rttm_line, write_text
@@ -12,11 +14,14 @@ import egocache
 import heads
 from egocache import EgocacheError, Inputs
 from heads.fitting import PlannedFit
+from heads.runs.reader import load_runs
+from heads.scores.average_precision import raw_boundary_measures
+from heads.scores.bootstrap import Resamples
 from heads.studies import published
 from heads.studies.recipe import read_recipe
 
 SHRUNK = {"backbone": "tiny", "frame_tokens": 8, "epochs": 1, "seeds": [0]}
-FLAGS = "--backbone", "tiny", "--frame-tokens", 8, "--device", "cpu", "--no-audit"
+FLAGS = "--backbone", "tiny", "--frame-tokens", 8, "--seeds", 0, "--device", "cpu", "--no-audit"
 RECIPE = """title = "Café"
 [defaults]
 epochs = 1
@@ -117,15 +122,20 @@ def test_published_figures_need_the_real_dataset_and_weights(deaf_and_keen):
     theirs = published.read_scores(read_recipe("main", {}))
     real = replace(deaf_and_keen[0], random_weights=False, synthetic=False)
 
-    def shown(run=real, count=24, source="Qwen/Qwen2.5-Omni-3B@f75b40e", changed=False, boxes_by=""):
+    def shown(run=real, count=24, source="Qwen/Qwen2.5-Omni-3B@f75b40e", changed=False, boxes_by="", name="G"):
         recordings = dict.fromkeys(range(count), SimpleNamespace(cutoffs=3980, boxes_by=boxes_by))
         cache = SimpleNamespace(dataset="easycom", recordings=recordings, streams={0: SimpleNamespace(source=source)})
-        return published.beside_ours(theirs, "Them", [cache], {"G": run}, changed)[0]
+        return published.beside_ours(theirs, "Them", [cache], {name: run}, changed)[0]
 
     lines = shown().lines(str)
     assert ["G", "Mean mAP", "60.85", "published"] in [line[:2] + line[3:] for line in lines]
     assert ["G", "Wearer AP, 0.2 s", "77.87", "historical"] in [line[:2] + line[3:] for line in lines]
     assert next(line[2] for line in lines if line[1] == "Mean mAP").startswith(f"{real.metrics['mean_map']:.2f}")
+    (loaded,) = load_runs([real])
+    raw = [raw_boundary_measures(loaded.truth, q, Resamples.plain(len(q)))["raw_onset_ap"] for q in loaded.scores]
+    (beside,) = (line for line in shown(name="G+A").lines(str) if line[:2] == ["G+A", "Raw onset AP"])
+    assert (beside[2].split()[0], beside[3]) == (f"{np.mean(raw):.2f}", "25.96")
+    assert "raw_" not in json.dumps(real.metrics)
     for part, cause in (
         (shown(replace(real, random_weights=True)), "random"),
         (shown(replace(real, synthetic=True)), "synthetic"),
@@ -210,7 +220,8 @@ def test_a_dry_run_refuses_a_folder_that_the_study_could_not_write(sample, mine,
 @pytest.mark.parametrize("extracted", [False, True])
 def test_a_dry_run_refuses_labels_that_an_arm_cannot_use(extracted):
     write_text("a.rttm", rttm_line("me", 0, 0.5))
-    rows = (f"{split},{noise_wav('a.wav', 1)},a.rttm,me,{split}" for split in ("train", "dev"))
+    sounds = {"train": noise_wav("a.wav", 1), "dev": noise_wav("b.wav", 1, seed=1)}
+    rows = (f"{split},{sound},a.rttm,me,{split}" for split, sound in sounds.items())
     inputs = Inputs(manifest=write_text("m.csv", "id,audio,labels,wearer,split", *rows, "test,a.wav,,,test"))
     if extracted:
         extract(inputs, "caches/m-tiny", frame_tokens=144)

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def fitting(cache, fusion="audio"):
 def test_a_fit_prints_at_most_25_lines(talks, narrow, flags):
     result = run("heads", *fitting(talks), *flags.split(), "--out", "my run")
     assert (result.out + result.err).count("\n") <= 25
-    assert re.search(r"This run +Prior +Best control\n(.*\n)+Verdict: Its mean mAP is", result.out)
+    assert re.search(r"This run +Prior +Best control\n(.*\n)+Verdict: Against the prior", result.out)
     assert result.out.endswith("heads eval 'my run'\nWrote my run\n")
     assert "(s)" not in result.out + result.err
 
@@ -56,37 +56,41 @@ def test_the_prior_shown_is_what_the_prior_fusion_scores(talks, deaf_and_keen):
 
 
 def with_events(fitted, entries=2.0, recall=80.0, **counts):
-    """The best control makes 5 false entries a minute at 75% recall."""
-    events = json.loads(json.dumps(fitted.metrics["events"]))
+    """The best control makes 5 false entries a minute at 75% recall, and every interval reaches 1 to each side."""
+    metrics = json.loads(json.dumps(fitted.metrics))
+    events = metrics["events"]
     events["counts"] |= {"onsets": 50, "exchange_minutes": 3} | counts
     for own, pair in zip(
         [events["mean"], *events["controls"].values()], [(entries, recall), (9, 95), (5, 75), (None, None)], strict=True
     ):
         own["false_entries_80"], own["onset_recall_80"] = pair
-    return replace(fitted, metrics={**fitted.metrics, "events": events})
+    changes = {"false_entries_80": entries and entries - 5, "onset_recall_80": recall - 75}
+    for measure, found in metrics["against"]["recency"].items():
+        change = changes.get(measure, 0)
+        found |= {"difference": change, "low": change and change - 1, "high": change and change + 1}
+    return replace(fitted, _metrics=metrics)
 
 
 @pytest.mark.parametrize(
     ("changes", "verdict"),
     [
-        ({}, "fewer false entries than the best control, while catching more onsets"),
-        ({"recall": 40}, "fewer false entries than the best control, while catching fewer onsets"),
-        ({"entries": 6}, "more false entries than the best control"),
-        ({"entries": None}, "can't be compared"),
-        ({"onsets": 1}, "With 1 onset and 3.0 minutes of talk between others, there is too little data"),
+        ({}, " fewer false entries."),
+        ({"recall": 40}, " fewer false entries, with lower onset recall."),
+        ({"entries": 7}, " more false entries."),
+        ({"entries": 4.5}, " no clear difference in false entries."),
+        ({"entries": None}, "can't reach 80% recall"),
+        ({"onsets": 1}, "too little data to judge false entries (1 onset, 3.0 minutes of exchange)"),
         ({"exchange_minutes": 0.5}, "too little data"),
     ],
 )
-def test_the_verdict_follows_the_numbers(deaf_and_keen, changes, verdict):
+def test_the_verdict_follows_the_intervals(deaf_and_keen, changes, verdict):
     assert verdict in heads.run_info(with_events(deaf_and_keen[1], **changes))["verdict"]
 
 
-def test_the_verdict_says_when_a_control_is_ahead(deaf_and_keen):
-    metrics = (deaf := deaf_and_keen[0]).metrics
-    behind = round(metrics["events"]["controls"]["recency"]["onset_ap"], 1) - round(
-        metrics["events"]["mean"]["onset_ap"], 1
-    )
-    assert f"its onset AP is {behind:.1f} points below the best control's" in heads.run_info(deaf)["verdict"]
+def test_a_run_s_own_verdict_rests_on_the_intervals_of_compare(talks, deaf_and_keen):
+    keen = deaf_and_keen[1]
+    compared = heads.compare(fit(talks, fusion="prior", calibrate=True), keen).measures["mean_map"]
+    assert keen.metrics["against"]["constant"]["mean_map"] == pytest.approx(asdict(compared), abs=1e-3)
 
 
 def test_a_rate_over_too_little_time_is_a_dash_and_a_count_is_whole(deaf_and_keen):
@@ -110,7 +114,7 @@ def test_info_gives_the_command_and_date_and_no_private_path(talks, narrow, monk
 
     # Another command, on another day, still makes the same run.
     assert printed_json(*fitting(talks), "--out", "./ann/run", "--quiet")["command"].endswith("--quiet --json")
-    assert "Command    a Python call" in describe_info(fit(talks, "ann/run", "audio", epochs=1))
+    assert "Command    a Python call" in describe_info(fit(talks, "ann/run", "audio", epochs=1, seeds=[0, 1, 2]))
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

@@ -1,0 +1,146 @@
+"""95% intervals that cover both the conversations that were scored and the seeds that were trained.
+
+The conversations' share of the variance comes from a bootstrap, and the seeds' share from their spread. The two are
+added as in Welch's t test, which stays honest with three of either.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special  # scipy.stats would add a second to the start of every command
+
+from egocache import EgocacheError
+from heads.labels.truth import Truth
+from heads.scores.bootstrap import Resamples, nan_to_none
+from heads.scores.measures import MEASURES
+from heads.scores.thresholds import Measures
+
+CONFIDENCE = 0.95
+MIN_DEFINED = 0.9  # the share of resamples that must have a value
+MIN_RESAMPLES, MAX_RESAMPLES = 100, 100_000
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One measure in runs A and B, as the mean over each run's seeds. What is undefined is None."""
+
+    a: float | None
+    b: float | None
+    difference: float | None  # b minus a
+    low: float | None  # its 95% interval
+    high: float | None
+
+    @property
+    def direction(self) -> int:
+        """1 if the whole interval lies above zero, -1 if it lies below, and otherwise 0."""
+        if self.low is None or self.high is None:
+            return 0
+        return (self.low > 0) - (self.high < 0)
+
+
+class Estimate(NamedTuple):
+    """One measure of one run."""
+
+    by_seed: np.ndarray  # [seeds], on all the conversations
+    drawn: np.ndarray  # [ways, resamples]: the mean over the seeds, for each way of resampling the measure
+
+
+class Estimates(NamedTuple):
+    """Every measure of one run."""
+
+    by_name: Mapping[str, Estimate]
+    lacks_seeds: bool  # it was trained with one seed, so nobody knows how far another would land
+
+
+class Variance(NamedTuple):
+    size: float
+    degrees: float  # of freedom
+
+
+class Bootstrap:
+    """One set of resamples of the conversations, for any number of runs on the same recordings."""
+
+    def __init__(self, truth: Truth, resamples: int, seed: int) -> None:
+        if not MIN_RESAMPLES <= resamples <= MAX_RESAMPLES:
+            raise EgocacheError(f"--resamples {resamples}: give {MIN_RESAMPLES} to {MAX_RESAMPLES:,}")
+        if seed < 0:
+            raise EgocacheError(f"--seed {seed}: give a whole number from 0")
+        self.truth = truth
+        self.size = resamples
+        # A few conversations can be drawn in only a few ways, and each way is scored once.
+        distinct, places = np.unique(
+            Resamples.draw(truth.conversation, resamples, seed).counts, axis=0, return_inverse=True
+        )
+        self.resamples = Resamples(truth.conversation, distinct)
+        self._whole = places.flat[0]
+        self._drawn = places.ravel()[1:]
+
+    def estimates(self, by_seed: Sequence[Measures], trained: bool) -> Estimates:
+        """Gather each seed's measures on `self.resamples`. Those of a rule that isn't `trained` need only one seed."""
+        by_name = {}
+        for name in by_seed[0]:
+            values = np.array([np.atleast_2d(measures[name]) for measures in by_seed])
+            by_name[name] = Estimate(values[:, 0, self._whole], values.mean(0)[:, self._drawn])
+        return Estimates(by_name, trained and len(by_seed) == 1)
+
+    def interval(self, run: Estimates, name: str) -> tuple[float, float] | None:
+        """The interval of one run's measure, which must be one that starts at zero."""
+        estimate = run.by_name[name]
+        reach = np.nan if run.lacks_seeds else self._reach(name, estimate.drawn, [estimate.by_seed])
+        return _ends(estimate.by_seed.mean(), reach, 0, MEASURES[name].width)
+
+    def differences(
+        self, a: Estimates, b: Estimates, names: Iterable[str] | None = None, paired: bool = False
+    ) -> dict[str, Difference]:
+        """B minus A. The seeds are `paired` where each gives both runs the same head."""
+        differences = {}
+        for name in names or a.by_name:
+            first, second = a.by_name[name], b.by_name[name]
+            by_seed = [second.by_seed - first.by_seed] if paired else [first.by_seed, second.by_seed]
+            reach = self._reach(name, second.drawn - first.drawn, by_seed)
+            if a.lacks_seeds or b.lacks_seeds:
+                reach = np.nan
+            in_a, in_b = first.by_seed.mean(), second.by_seed.mean()
+            width = MEASURES[name].width
+            ends = _ends(in_b - in_a, reach, -width, width) or (None, None)
+            differences[name] = Difference(nan_to_none(in_a), nan_to_none(in_b), nan_to_none(in_b - in_a), *ends)
+        return differences
+
+    def _reach(self, name: str, drawn: np.ndarray, by_seed: Sequence[np.ndarray]) -> float:
+        """Half the interval's width, or NaN if there is too little data for one."""
+        sizes = np.bincount(self.truth.conversation[MEASURES[name].rests_on(self.truth)])
+        sizes = sizes[sizes > 0]
+        if len(sizes) < 2 or (np.isfinite(drawn).mean(1) < MIN_DEFINED).any():
+            return np.nan
+        of_seeds = [_of_seeds(values) for values in by_seed if len(values) > 1]
+        return welch_reach([_of_conversations(drawn, sizes), *of_seeds])
+
+
+def _of_seeds(values: np.ndarray) -> Variance:
+    return Variance(values.var(ddof=1) / len(values), len(values) - 1)
+
+
+def _of_conversations(drawn: np.ndarray, sizes: np.ndarray) -> Variance:
+    """`sizes` says how much of the measure's data lies in each conversation that has any."""
+    count = len(sizes)
+    # A few long conversations among many short ones count as few (Kish's effective number).
+    effective = sizes.sum() ** 2 / (sizes**2).sum()
+    degrees = max(effective, min(count, 3)) - 1
+    return Variance(np.nanvar(drawn, axis=1).max() * count / (count - 1), degrees)
+
+
+def welch_reach(parts: Sequence[Variance]) -> float:
+    """Student's t times the root of the summed variances, with Satterthwaite's degrees of freedom."""
+    total = sum(part.size for part in parts)
+    if total == 0:
+        return 0
+    degrees = 1 / sum((part.size / total) ** 2 / part.degrees for part in parts)
+    return special.stdtrit(degrees, (1 + CONFIDENCE) / 2) * np.sqrt(total)
+
+
+def _ends(centre: float, reach: float, lowest: float, highest: float) -> tuple[float, float] | None:
+    if np.isnan(centre + reach):
+        return None
+    return float(max(lowest, centre - reach)), float(min(highest, centre + reach))
