@@ -99,6 +99,8 @@ class PlannedEvaluation:
                 "counterfactual": change and change._asdict(),
             },
         }
+        if run.settings.row.source and not behaviour:
+            self.record["evaluation"]["unverified_code"] = True
 
     @within_memory()
     def run(self, reservation: Reservation, execution: Execution) -> Run:

@@ -28,6 +28,8 @@ FRAME_LEAD = Fraction(1, 10)  # a cutoff's latest slot is at least this much bef
 TIMEOUT = 15  # seconds without sound or picture
 # How far one stream may run ahead before the other counts as stalled. A file loses no time by waiting.
 PATIENCE = {"file": 5, "stream": 2}
+# A decoder holds back a frame for each of its threads, which is many seconds of a slow video. Sound is cheap to keep.
+FRAME_PATIENCE = {"file": 600, "stream": 2}
 PIECES_AHEAD = 8
 
 
@@ -45,9 +47,10 @@ Channel = int | Literal["all"] | None  # counted from 1, or all of them side by 
 Chooser = Callable[[Sequence[int]], tuple[int | None, Channel]]  # from each track's number of channels
 
 
-def in_order(pieces: Iterator[MediaPiece], audio: bool, video: bool, patience: float) -> Iterator[MediaPiece]:
-    for _, stretch in itertools.groupby(_by_clock(pieces, patience), lambda numbered: numbered[0]):
-        yield from _merged((piece for _, piece in stretch), audio, video, patience)
+def in_order(pieces: Iterator[MediaPiece], audio: bool, video: bool, kind: str) -> Iterator[MediaPiece]:
+    """`kind` is "file" or "stream"."""
+    for _, stretch in itertools.groupby(_by_clock(pieces, PATIENCE[kind]), lambda numbered: numbered[0]):
+        yield from _merged((piece for _, piece in stretch), audio, video, kind)
 
 
 def _by_clock(pieces: Iterator[MediaPiece], patience: float) -> Iterator[tuple[int, MediaPiece]]:
@@ -62,15 +65,17 @@ def _by_clock(pieces: Iterator[MediaPiece], patience: float) -> Iterator[tuple[i
             yield jumps[own], piece
 
 
-def _merged(pieces: Iterator[MediaPiece], audio: bool, video: bool, patience: float) -> Iterator[MediaPiece]:
+def _merged(pieces: Iterator[MediaPiece], audio: bool, video: bool, kind: str) -> Iterator[MediaPiece]:
     """Sound waits for the frames before it, unless those have stalled. Frames move the clock where sound is missing."""
     sounds, frames = deque[MediaPiece](), deque[MediaPiece]()
     last_end = heard = Fraction(-(2**63))
     for piece in itertools.chain(pieces, [None]):
         if piece is not None:
             (sounds if piece.picture is None else frames).append(piece)
-        audio = piece is not None and bool(sounds or (audio and frames[-1].time - frames[0].time <= patience))
-        video = piece is not None and bool(frames or (video and sounds[-1].time - sounds[0].time <= patience))
+        held = sounds or frames
+        waited = held[-1].time - held[0].time if held else 0
+        audio = piece is not None and bool(sounds or (audio and waited <= PATIENCE[kind]))
+        video = piece is not None and bool(frames or (video and waited <= FRAME_PATIENCE[kind]))
         while (sounds or frames) and (sounds or not audio) and (frames or not video):
             if sounds and (not frames or sounds[0].end - FRAME_LEAD < frames[0].time):
                 heard = sounds[0].end
@@ -126,9 +131,8 @@ class LiveSource:
 
     def __iter__(self) -> Generator[MediaPiece, None, None]:
         with closing(self._pieces):
-            patience = PATIENCE["file" if self.is_file else "stream"]
             pieces, self._early = itertools.chain(self._early, filter(None, self._pieces)), []
-            yield from in_order(pieces, bool(self._audio), bool(self._video), patience)
+            yield from in_order(pieces, bool(self._audio), bool(self._video), "file" if self.is_file else "stream")
 
     def _until_silent(self, pieces: Arrivals) -> Arrivals:
         """Read in a thread, since FFmpeg's own timeout starts afresh at each retry and never ends a pipe's read."""

@@ -16,7 +16,10 @@ TOKEN = re.compile(r"\d+|[^\W\d_]+")
 AMI_MEETING = re.compile(r"(?:ES|IS|TS|EN|IB|IN)\d{4}[a-z]?(?![^\W_])")
 GOPRO_VIDEO = re.compile(r"(?:GOPR|G[HLPSX]\d\d)(\d{4})(?!\d)", re.IGNORECASE)  # the chapter comes before the number
 # What follows one of these words only tells the parts of a session apart.
-PART_WORD = re.compile(r"part|pt|chapter|ch|clip|segment|seg|chunk|take|cam|camera|mic|channel|track|copy")
+PART_WORD = re.compile(
+    r"(part|pt|chapter|clip|segment|seg|chunk|take|cam|camera|mic|channel|track)[a-z]?|ch|tr|lr|copy"
+)
+ROMAN_NUMBER = re.compile(r"x{0,3}(ix|iv|v?i{0,3})")
 # A number after one of these words may count whole sessions.
 SESSION_WORD = re.compile(r"session|sess?|meeting|conversation|interview|visit|call|episode|ep|group|dyad|pair|family")
 # A folder with such a name sorts files by their kind, and is no session's.
@@ -83,14 +86,15 @@ def _session_name(name: str, is_folder: bool) -> str:
     if is_folder and not dates and all(token.isdecimal() for token in tokens):
         return name  # a recorder's 000, 001 and so on
     # meeting_01.wav may be a part of the meeting. A folder meeting_01, or meeting_01_part2.wav, is of the first one.
-    counts_sessions = is_folder or sum(token.isdecimal() for token in tokens) > 1
     words: list[str] = []
-    for before, token in zip(["", *tokens], tokens, strict=False):
+    numbered = False  # an earlier number tells its files apart, as in s01_meeting1
+    for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
         if words and PART_WORD.fullmatch(token):
             break
-        if token.isdecimal():
-            if counts_sessions and SESSION_WORD.fullmatch(before):
-                words.append(str(int(token)))
+        if token.isdecimal() or (words and ROMAN_NUMBER.fullmatch(token)):
+            if SESSION_WORD.fullmatch(before) and (is_folder or numbered or PART_WORD.fullmatch(after)):
+                words.append(token.lstrip("0") or "0")
+            numbered = True
         elif len(token) > 1 or not words or (is_folder and not before.isdecimal()):  # talk_a and talk1b are parts too
             words.append(token)
     return " ".join([*words, *dates]) or "numbered"

@@ -36,6 +36,7 @@ READ_WITH = {  # the masks and indices that are read with each array
 BRANCHES = ("audio", "visual", "pooled")  # the array of each local stream that `--with` adds
 MAX_ADDED = 16
 SOURCE_DIGITS = 32  # of the hash of each media file, as a run stores it
+TELLING_UTTERANCES = 4  # the times of fewer may be alike by chance
 NO_FACES = "no face was found in any recording, so nobody is ever in view of the head"
 
 
@@ -192,10 +193,11 @@ def media_digest(read: Mapping[str, Sequence[tuple[str, int | None, str | None]]
 
 
 def _origin(recording: CachedRecording) -> Identity:
-    """Where a recording comes from. One without media has only its speech, so that stands for its source file."""
+    """Where a recording comes from. Its speech times count as a source, since they outlast any new encoding."""
     sources = [source[:SOURCE_DIGITS] for source in recording.sources]
-    if not sources and (speech := recording.speech()):
-        sources = [OF_SPEECH + _digest(sorted((said.start_us, said.end_us) for said in speech))]
+    times = sorted((said.start_us, said.end_us) for said in recording.speech())
+    if len(times) >= (TELLING_UTTERANCES if sources else 1):
+        sources.append(OF_SPEECH + _digest(times))
     return {"media": recording.media_id, "sources": sources, "split": recording.split, "group": recording.group}
 
 

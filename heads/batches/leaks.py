@@ -10,7 +10,7 @@ from egocache.constants import DATASET_NAMES
 
 Identity = Mapping[str, Any]  # a recording's `split`, `group`, `media` and `sources`, as run.json holds them
 Side = Mapping[str, Identity]  # recordings by id, which must be independent of those on every other side
-OF_SPEECH = "speech-"  # starts the source of a recording that has no media, which is a hash of its speech times
+OF_SPEECH = "speech-"  # starts the source that is a hash of a recording's speech times
 
 
 class Overlap(NamedTuple):
@@ -59,7 +59,7 @@ def require_apart(sides: Sequence[Side], dataset: str | None, where: object) -> 
         identities = {name: identity for side in sides for name, identity in side.items()}
         if group is not None:
             cause = f"are both in the group {group}"
-        elif any(file.startswith(OF_SPEECH) for file in files_of(identities[first])):
+        elif all(file.startswith(OF_SPEECH) for file in files_of(identities[first]) & files_of(identities[second])):
             cause = "have the very same speech times"
         else:
             cause = "are made from the same file"

@@ -54,6 +54,7 @@ class Trial:
 
     def rehearse(self) -> Behaviour:
         """Describe the untrained head, and refuse it now if a little use already gives it state that is not saved."""
+        self._require_our_seeds()
         untrained = self._nudged_head()
         scoring = self.response(untrained)
         self._untrained = untrained, scoring
@@ -87,6 +88,19 @@ class Trial:
         if self._untrained and not agree(self._untrained[1], self.response(self._untrained[0])):
             self._refuse("using one head changes the logits of another, so it keeps state in its class or module")
 
+    def _require_our_seeds(self) -> None:
+        """A head that seeds itself starts alike every time, so its interval would leave out the luck of its start."""
+        seeds = self._settings.seeds
+        for seed in seeds[:2] if len(seeds) > 1 else ():
+            with seeded(self._device, seed):
+                ours = torch.initial_seed()
+                self._settings.row.model(self._settings, self._shapes)
+                if torch.initial_seed() != ours:
+                    raise EgocacheError(
+                        f"{self._settings.fusion}: sets PyTorch's seed itself, so every seed would start from the "
+                        "same weights. Remove that call, and let --seeds set it"
+                    )
+
     def _refuse(self, cause: str) -> NoReturn:
         raise EgocacheError(
             f"{self._settings.fusion}: {cause}, so a saved run would not repeat its scores. Keep all that it learns, "
@@ -101,10 +115,14 @@ class Trial:
             head.logits(self._batch(TRIAL_ROWS, loud=1))
             head.require_sized()
             for number, (name, weight) in enumerate(head.named_parameters()):
-                if weight.is_floating_point():
-                    if name in lazy:  # these were drawn on the device, and devices draw other numbers
-                        weight.zero_()
-                    weight += self._noise(weight.shape, number) * NUDGE / math.sqrt(math.prod(weight.shape[1:]))
+                if not weight.requires_grad:  # a frozen part may be shared with the user's other models
+                    continue
+                if name in lazy:  # these were drawn on the device, and devices draw other numbers
+                    weight.zero_()
+                noise = NUDGE * self._noise(weight.shape, number)
+                # A weight that isn't zero only shrinks, since it may be a scale or a probability.
+                shrunk = weight * (1 - noise.abs())
+                weight.copy_(torch.where(weight == 0, noise / math.sqrt(math.prod(weight.shape[1:])), shrunk))
         return head
 
     @cached_property

@@ -56,10 +56,8 @@ def _learning(run: Run) -> list[str]:
 def _main_scores(run: Run, info: Mapping[str, Any]) -> Table:
     rows: list[list[Cell]] = []
     pauses_lead = info["counts"] and verdicts.pauses_lead(info["counts"])
-    # Onset recall needs one of its costs beside it, and a dyad has no false entries.
-    left_out = verdicts.FALSE_ENTRIES if pauses_lead else f"false_entries_in_silence_{DEFAULT_RECALL}"
     for measure, score in info["scores"].items():
-        if measure == left_out:
+        if pauses_lead and measure == verdicts.FALSE_ENTRIES:
             continue
         over = MEASURES[measure].rate_over
         minutes = info["counts"][over] if over else None

@@ -52,6 +52,8 @@ def _of_one(run: Run, probes: Sequence[str]) -> list[str]:
         found.append(OF_DATASET[record["dataset"]])
     if "trained_inputs" in record and (differences := list(other_inputs(record["trained_inputs"], inputs_of(run)))):
         found.append(f"OTHER INPUTS: {', and '.join(differences)}.")
+    if (record.get("evaluation") or {}).get("unverified_code"):
+        found.append("UNVERIFIED CODE: the fitted run doesn't record what its head returns, so this may be other code.")
     if counterfactual_of(run):
         found.append("COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video.")
     return found

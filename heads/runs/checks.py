@@ -53,6 +53,7 @@ class StoredEvaluation(TypedDict):
     heads: str
     split: str
     seen: dict[str, int]
+    unverified_code: NotRequired[bool]
     counterfactual: NotRequired[StoredCounterfactual | None]
 
 

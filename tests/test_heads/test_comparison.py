@@ -94,7 +94,9 @@ def test_the_command_prints_an_answer_or_json(deaf_and_keen):
 
 
 def small_run(name, change=lambda recordings: None, **options):
-    recordings = {name: (name.rstrip("12"), *talking(len(name), 200)) for name in ("train", "test1", "test12")}
+    recordings = {
+        name: (name.rstrip("12"), *talking(list(name.encode()), 200)) for name in ("train", "test1", "test12")
+    }
     change(recordings)
     return fit(write_cache(Path(f"{name}-cache"), recordings), name, "audio", epochs=1, **options)
 

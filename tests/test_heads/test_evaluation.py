@@ -48,7 +48,9 @@ def test_frozen_thresholds_reach_their_recall_on_dev(talks, deaf_and_keen):
 
 
 def test_calibrating_needs_an_onset_in_dev():
-    recordings = {split: (split, *talking(0, 3 if split == "dev" else 99)) for split in ("train", "dev", "test")}
+    recordings = {
+        split: (split, *talking(len(split), 3 if split == "dev" else 99)) for split in ("train", "dev", "test")
+    }
     with pytest.raises(EgocacheError, match="needs a wearer onset in dev"):
         fit(write_cache(Path("cache"), recordings), calibrate=True)
 

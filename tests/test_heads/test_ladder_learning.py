@@ -118,7 +118,7 @@ def cache_with(signal, cutoffs):
 
 
 def fit(cache, **options):
-    settings = heads.Settings(**{"lr": 5e-3, "batch_size": 64} | options)
+    settings = heads.Settings(**{"seeds": [0], "lr": 5e-3, "batch_size": 64} | options)
     return heads.fit(cache, settings, execution=heads.Execution(progress=False))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from media_files import noise_wav
+from media_files import grey, noise_wav, write_media
 
 from egocache import EgocacheError, LiveSource
 from egocache.live.source import MediaPiece, in_order
@@ -53,7 +53,7 @@ def test_sound_waits_for_its_frames_unless_they_have_stalled():
             MediaPiece(t := Fraction(next(times[x])), t + (x == "s"), *((x, None) if x == "s" else (None, x)))
             for x in text
         ]
-        return "".join(each.sound or each.picture or "." for each in in_order(iter(pieces), True, True, 2))
+        return "".join(each.sound or each.picture or "." for each in in_order(iter(pieces), True, True, "stream"))
 
     assert order("sssfff") == "fsfsfs"
     assert order("fsssssf") == "fsssssf"
@@ -67,6 +67,18 @@ def test_nothing_from_the_old_clock_holds_up_the_new(seed):
     sounds = [(n, MediaPiece(t, t + Fraction(1, 5), "s")) for n, t in enumerate(times)]
     frames = [(n + lead + 0.5, MediaPiece(t, t, picture="f")) for n, t in enumerate(times)]
     pieces = (piece for _, piece in sorted(sounds + frames, key=lambda pair: pair[0]))
-    text = "".join(each.sound or each.picture or "" for each in in_order(pieces, True, True, 2))
+    text = "".join(each.sound or each.picture or "" for each in in_order(pieces, True, True, "stream"))
     assert len(text) >= 2 * len(times) - 8
     assert "s" * 7 not in text and "f" * 7 not in text
+
+
+def test_a_file_s_sound_waits_for_frames_that_the_decoder_holds_back():
+    """H.264 gives a frame only once later ones have come, and here they are four seconds apart."""
+    frames = [(ms, grey(ms // 200)) for ms in range(0, 40_000, 4000)]
+    sound = [(0, np.zeros(40 * 8000, np.int16))]
+    path = write_media("slow.mkv", frames, sound, 8000, "libx264", bf="3", **{"x264-params": "b-adapt=0:scenecut=0"})
+    heard, late = 0, []
+    for piece in LiveSource(path):
+        heard = piece.end if piece.sound is not None else heard
+        late += [heard - piece.time] if piece.picture else []
+    assert len(late) == 10 and max(late) <= 0.1

@@ -238,3 +238,34 @@ def test_a_head_that_was_trained_on_one_device_is_known_on_another(short):
     on_cpu = heads.evaluate(on_gpu, short, execution=ON_CPU)
     np.testing.assert_allclose(on_cpu.predictions(0)["p_wearer"], on_gpu.predictions(0)["p_wearer"], atol=2e-3)
     assert heads.fit(short, settings, "run", execution=ON_CPU).path == on_gpu.path
+
+
+def test_a_head_that_seeds_itself_is_refused_where_it_would_narrow_an_interval(talks):
+    head = write_head(made="torch.manual_seed(0)")
+    with pytest.raises(EgocacheError, match="sets PyTorch's seed itself"):
+        fit(talks, fusion=head, seeds=[0, 1], epochs=1)
+    assert fit(talks, fusion=head, seeds=[0], epochs=1).metrics["mean_map"]
+
+
+def test_a_shared_frozen_part_is_allowed_and_left_as_it_was(talks):
+    frozen = torch.nn.Linear(16, 16).requires_grad_(False)
+    before = frozen.weight.clone()
+
+    class OnFrozen(heads.Head):
+        reads = ("audio",)
+
+        def __init__(self, shapes):
+            super().__init__()
+            self.frozen, self.linear = frozen, torch.nn.Linear(16, 30)
+
+        def forward(self, batch):
+            return self.linear(self.frozen(batch["audio"])).view(-1, 10, 3)
+
+    fit(talks, fusion=OnFrozen, epochs=1)
+    assert torch.equal(frozen.weight, before)
+
+
+def test_a_scale_stays_positive_while_a_head_is_tried(talks):
+    made = "self.scale = torch.nn.Parameter(torch.full((16,), 0.3))"
+    head = write_head("x = torch.distributions.Normal(0, self.scale).cdf(x)", made)
+    assert fit(talks, fusion=head, epochs=1).metrics["mean_map"]

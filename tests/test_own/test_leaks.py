@@ -191,3 +191,9 @@ def test_a_run_on_an_adapter_that_lists_nothing_is_marked_for_good(narrow):
     fitted = heads.open_run(fit(cache, fusion="global", epochs=1, seeds=(0,)).path)
     assert "MAY NOT BE HELD OUT: the adapter doesn't list its training data" in caveats_of(fitted)
     assert marked("run", fitted) == "run (may not be held out)"
+
+
+def test_a_file_that_was_encoded_again_is_found_by_its_speech_times():
+    recordings = {name: (split, *talking(0, 150)) for name, split in (("flac", "train"), ("wav", "test"))}
+    with pytest.raises(EgocacheError, match=r"flac \(train\) and wav \(test\) have the very same speech times"):
+        quick_fit(write_cache(Path("cache"), recordings))

@@ -116,3 +116,21 @@ def test_the_splits_of_an_earlier_release_are_kept_and_their_leak_is_named(caplo
     Path("study/.prepared.json").write_text(json.dumps(note))
     assert column(prepare(), "split") == first
     assert "has the group talk in more than one split" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "meeting_0000_0030 meeting_0030_0060",
+        "interview_1_of_3 interview_2_of_3",
+        "call_0-30 call_30-60",
+        "meeting_1_16k meeting_2_16k",
+        "talk_partA talk_partB",
+        "talk_ii talk_iii",
+        "ZOOM0001_LR ZOOM0001_Tr1",
+    ],
+)
+def test_a_second_number_or_a_letter_doesn_t_make_another_session(names):
+    fill("walk.wav", *(f"{name}.wav" for name in names.split()))
+    groups = column(prepare(), "group")
+    assert len({groups[name] for name in groups if name != "walk"} - {groups["walk"]}) == 1

@@ -112,6 +112,7 @@ def test_a_run_of_a_user_s_head_still_takes_the_same_code(cache):
         heads.evaluate(THIRD / "own-head", cache.path, fusion="mine.py:Mine"),
     )
     np.testing.assert_allclose(again.predictions(0)["p_wearer"], stored.predictions(0)["p_wearer"], atol=1e-5)
+    assert any(caveat.startswith("UNVERIFIED CODE") for caveat in heads.run_info(again)["caveats"])
     assert [entry["epoch"] for entry in stored.learning_curve] == [1, 2]
 
 
