@@ -2,7 +2,6 @@ from . import constants as constants
 from .auditing.cache import audit as audit
 from .auditing.checks import Check as Check
 from .backbones.checkpoint import write_random_weights as write_random_weights
-from .command_line import CommandLine as CommandLine
 from .datasets import Inputs as Inputs
 from .datasets.text import read_rows as read_rows
 from .devices import choose_device as choose_device
@@ -19,8 +18,11 @@ from .live.clock import LiveFeatures as LiveFeatures
 from .live.rows import Cutoff as Cutoff
 from .live.source import LiveSource as LiveSource
 from .live.source import MediaPiece as MediaPiece
+from .own_code.loading import Code as Code
+from .own_code.loading import load_code as load_code
+from .own_code.loading import names_code as names_code
+from .own_code.loading import running as running
 from .preparing.job import prepare as prepare
-from .progress import progress_bar as progress_bar
 from .recordings import Speech as Speech
 from .recordings import ami_series as ami_series
 from .sample import write_sample as write_sample
@@ -37,14 +39,12 @@ from .store.reader import open_cache as open_cache
 from .store.transfer import copy as copy
 from .store.transfer import merge as merge
 from .store.verification import verify as verify
+from .terminal.command_line import CommandLine as CommandLine
+from .terminal.progress import progress_bar as progress_bar
+from .terminal.wording import counted as counted
+from .terminal.wording import explain_path as explain_path
 from .tuning import Tunable as Tunable
 from .tuning import TuningPass as TuningPass
-from .user_code import Code as Code
-from .user_code import load_code as load_code
-from .user_code import names_code as names_code
-from .user_code import running as running
 from .viewing.film import view as view
-from .wording import counted as counted
-from .wording import explain_path as explain_path
 
 _imported_at: int

@@ -39,7 +39,7 @@ from egocache.recordings import SPLITS
 from egocache.settings import BOX_NAMES, DTYPES, REFRESH_POLICIES
 from egocache.store.format import STREAMS
 from egocache.store.info import describe, facts
-from egocache.wording import counted, format_size
+from egocache.terminal.wording import counted, format_size
 
 program = CommandLine(
     "egocache", "Extract strictly causal omni-model features of first-person recordings into caches that can be shared."

@@ -11,7 +11,7 @@ from functools import cache
 import torch
 
 from egocache.errors import EgocacheError, log
-from egocache.wording import counted, first_line
+from egocache.terminal.wording import counted, first_line
 
 AMPERE = (8, 0)  # the first cards with bfloat16 arithmetic, and the oldest that Triton supports
 INSTALL_CUDA_12 = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"

@@ -11,7 +11,7 @@ import numpy as np
 
 from egocache import plan
 from egocache.errors import EgocacheError, log
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 SPLITS = ("train", "dev", "test")
 MAX_HOURS = 24

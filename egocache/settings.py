@@ -19,8 +19,8 @@ from egocache.backbones import (
 from egocache.backbones.names import HubName, names_hub_model
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.errors import EgocacheError
+from egocache.own_code.loading import Code, names_code
 from egocache.store.format import SHARD_BLOCKS, STREAMS
-from egocache.user_code import Code, names_code
 
 REFRESH_POLICIES, DTYPES = ("ptr", "commit"), ("bfloat16", "float32")
 DETECT = "detect"  # the kind of box that we find ourselves, in any video

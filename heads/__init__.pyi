@@ -6,14 +6,14 @@ from .fitting import fit as fit
 from .live.session import Decision as Decision
 from .live.session import Live as Live
 from .models.parts import Head as Head
+from .outside_predictions import pairs as pairs
+from .outside_predictions import score as score
 from .prediction import predict as predict
 from .reporting.overview import run_info as run_info
 from .reporting.report import write_report as write_report
 from .runs.run import Run as Run
 from .runs.run import open_run as open_run
 from .scores.intervals import Difference as Difference
-from .scoring import pairs as pairs
-from .scoring import score as score
 from .settings import Execution as Execution
 from .settings import Settings as Settings
 from .settings import Tuning as Tuning

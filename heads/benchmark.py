@@ -15,11 +15,11 @@ from heads.batches.corpus import CachePaths
 from heads.devices import device_name, within_memory
 from heads.fitting import fit
 from heads.live.session import Live
+from heads.notices import log
 from heads.runs.run import Run
 from heads.settings import Execution, Settings, Tuning, for_the_backbone
 from heads.training.checkpoint import TuningCheckpoint
 from heads.tuning import PlannedTuning
-from heads.wording import log
 
 Timings = dict[str, Any]
 RATE, FRAMES_PER_STEP = 48_000, 4

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from heads.notices import log
 from heads.runs.folder import record_of
 from heads.runs.held_out import is_held_out
 from heads.runs.judging import frozen_thresholds, is_trained
@@ -11,7 +12,6 @@ from heads.runs.reader import common_recordings, load_runs
 from heads.runs.run import Run, as_run
 from heads.scores.intervals import Bootstrap, Difference, Estimates
 from heads.settings import RESAMPLES
-from heads.wording import log
 
 
 @dataclass(frozen=True)

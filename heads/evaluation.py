@@ -10,22 +10,22 @@ import numpy as np
 
 from egocache import EgocacheError, choose_device
 from egocache.constants import SPLITS
+from egocache.files.outputs import Reservation
 from heads.batches.corpus import CachePaths, open_corpus, verify
 from heads.batches.counterfactuals import arrays_for, choose_counterfactual
 from heads.batches.feed import Feed
 from heads.devices import within_memory
+from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import record_of
 from heads.runs.held_out import adapter_saw, seen_by
 from heads.runs.inputs import inputs_of, require_channels_in_place
-from heads.runs.outputs import Reservation
 from heads.runs.run import Run, as_run
 from heads.runs.streams import is_causality_checked
 from heads.runs.weights import head_bytes, load_head, require_same_streams, shapes_of, with_code
 from heads.runs.writer import describe, provenance, truth_of, write_results
 from heads.settings import Execution, Splits
 from heads.training.inference import forecast
-from heads.wording import log
 
 
 def evaluate(

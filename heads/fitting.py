@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from egocache import EgocacheError, Stream, counted, open_cache
+from egocache.files.outputs import Reservation
 from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus, origins_in, verify
 from heads.batches.leaks import Side, independent_sets
 from heads.fusions import stream_of
 from heads.labels.castings import SAME_FEATURES
 from heads.models.own_code import with_head_loaded
 from heads.models.responses import Behaviour
+from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.held_out import adapter_saw
-from heads.runs.outputs import Reservation
 from heads.runs.run import Run
 from heads.runs.writer import describe, truth_of
 from heads.scores.metrics import require_onsets
 from heads.settings import Callback, Execution, Settings
-from heads.wording import log
 
 if TYPE_CHECKING:
     from heads.models.parts import FusionHead

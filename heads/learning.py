@@ -18,6 +18,7 @@ from heads.models.own import trial_batch
 from heads.models.parts import FusionHead
 from heads.models.state import state_of
 from heads.models.trial import Trial
+from heads.notices import log
 from heads.runs.folder import HEAD_FILE, seed_folder
 from heads.runs.writer import joined, provenance, truth_of, write_results
 from heads.scores.average_precision import dense_measures
@@ -26,7 +27,6 @@ from heads.scores.metrics import calibrate, nan_to_none
 from heads.settings import Callback, Execution, Settings
 from heads.training.inference import RecordingForecast, forecast
 from heads.training.loop import train, trainable
-from heads.wording import log
 
 
 @dataclass(frozen=True)

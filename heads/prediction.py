@@ -17,6 +17,9 @@ from matplotlib.figure import Figure
 import egocache
 from egocache import EgocacheError
 from egocache.constants import STEPS_PER_SECOND
+from egocache.files import outputs
+from egocache.files.outputs import Reservation
+from egocache.terminal.text import printable
 from heads.batches.corpus import JoinedRecording
 from heads.batches.feed import Feed
 from heads.devices import within_memory
@@ -27,15 +30,12 @@ from heads.live.hearing import Hearing
 from heads.live.passes import Pass, plan_passes
 from heads.live.seeing import Seeing
 from heads.live.session import Decision
+from heads.notices import log
 from heads.reporting.figures import COLOURS, WIDTH, styled
-from heads.reporting.table import printable
-from heads.runs import outputs
-from heads.runs.outputs import Reservation
 from heads.runs.run import Run
 from heads.runs.weights import require_same_streams
 from heads.settings import Execution, for_the_backbone, with_device
 from heads.training.inference import forecast
-from heads.wording import log
 
 COLUMNS = ["time", "action", *(f"{name}_{k / STEPS_PER_SECOND}" for k in range(1, HORIZONS + 1) for name in CLASSES)]
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import egocache
 from egocache import EgocacheError, names_code
 from egocache.constants import STEPS_PER_SECOND
+from egocache.terminal.wording import flag
 from heads.fusions import FUSION_CHOICES, MAX_SECONDS, CustomFusion, Fusion, has_row, row_of, split_added
-from heads.wording import flag
 
 Callback = Callable[[dict[str, Any]], object]  # is given each entry of a learning curve
 CHOICES = {

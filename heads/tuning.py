@@ -8,6 +8,7 @@ from typing import Any
 import egocache
 from egocache import EgocacheError, Inputs, Tunable, choose_device
 from egocache.constants import STREAM_OF
+from egocache.files.outputs import Reservation, require_writable
 from heads.batches.corpus import CachePaths, is_url, open_corpus, verify
 from heads.batches.feed import Feed
 from heads.devices import seeded, within_memory
@@ -17,7 +18,6 @@ from heads.runs.destination import commit_run, is_finished, reserve_run
 from heads.runs.folder import ADAPTER_FOLDER
 from heads.runs.held_out import seen_by
 from heads.runs.inputs import inputs_of, other_inputs
-from heads.runs.outputs import Reservation, require_writable
 from heads.runs.run import Run, as_run, open_run
 from heads.runs.weights import choose_seed, head_bytes, load_head, require_same_streams
 from heads.runs.writer import describe, truth_of

@@ -9,8 +9,6 @@ from unittest import mock
 
 import pytest
 import torch
-from commands import extract, fit
-from planted import talking, write_cache
 
 from egocache import Inputs
 from egocache.backbones import AUDIO_ENCODERS, VISUAL_ENCODERS
@@ -19,6 +17,8 @@ from egocache.backbones.qwen.sizes import TINY
 from egocache.sample import write_sample
 from heads.models import egospeak, fused, parts, people
 from heads.reporting import figures
+from tests.support.commands import extract, fit
+from tests.support.planted import talking, write_cache
 
 # Triton reads this once, when it is first imported. Without a GPU its kernels then run on NumPy.
 if not torch.cuda.is_available():

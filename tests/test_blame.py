@@ -6,9 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands import fit, run
-from planted import forged
-from test_runs.test_shared_runs import reseal
 
 import egocache
 import heads
@@ -18,6 +15,9 @@ from egocache.backbones.qwen.sizes import Sizes
 from egocache.datasets import read_dataset
 from egocache.store.info import describe
 from heads.reporting.terminal import describe_info, describe_run, describe_runs
+from tests.support.commands import fit, run
+from tests.support.planted import forged
+from tests.support.tampering import reseal
 
 WRONG = [None, "0.5", [], {}, -1, 0.5, True, [None], ...]  # ... takes the entry out
 

@@ -7,20 +7,19 @@ import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
-import commands
 import numpy as np
 import pytest
 import typer
-from commands import SMALL_FLAGS, run
-from media_files import noise_wav, write_text
 
 import egocache
 import egocache.cli
 from egocache.backbones import BACKBONES
 from egocache.datasets import BOX_KINDS, DATASETS
 from egocache.extraction import running
-
-CHECKOUT = Path(__file__).parents[1]
+from tests.support import commands
+from tests.support.commands import SMALL_FLAGS, run
+from tests.support.media_files import noise_wav, write_text
+from tests.support.paths import CHECKOUT
 
 
 @pytest.mark.parametrize(

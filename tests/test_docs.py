@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
-from commands import fit
 
 import egocache
 import egocache.cli
@@ -16,8 +15,9 @@ import heads
 import heads.cli
 from heads.fusions import FUSIONS, Fusion
 from heads.studies.recipe import read_recipe, shipped
+from tests.support.commands import fit
+from tests.support.paths import CHECKOUT
 
-CHECKOUT = Path(__file__).parents[1]
 DOCS = CHECKOUT / "docs"
 PAGES = [*CHECKOUT.glob("*.md"), *DOCS.glob("*.md")]
 PROGRAMS = {"egocache": typer.main.get_command(egocache.cli.app), "heads": typer.main.get_command(heads.cli.app)}

@@ -9,28 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from commands import extract
-from media_files import noise_frames, write_media, write_text
 
 import egocache
 import heads
 from egocache.backbones import RELEASES, VISUAL_ENCODERS
-
-CHECKOUT = Path(__file__).parents[1]
-MODULES = {
-    ".".join(path.relative_to(CHECKOUT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
-    for package in ("egocache", "heads")
-    for path in (CHECKOUT / package).rglob("*.py")
-}
+from tests.support.commands import extract
+from tests.support.media_files import noise_frames, write_media, write_text
+from tests.support.modules import MODULES, imported_by
 
 
-def imported_by(module):
-    """Every import counts, including those inside functions and those that only a type checker follows."""
-    for node in ast.walk(MODULES[module]):
-        if isinstance(node, ast.Import):
-            yield from (name.name for name in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (full if (full := f"{node.module}.{n.name}") in MODULES else node.module for n in node.names)
+SHARED = ("egocache.constants", "egocache.errors", "egocache.files", "egocache.terminal", "egocache.own_code")
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -43,7 +31,9 @@ def test_heads_knows_only_the_public_api_and_egocache_knows_no_heads():
     for module in MODULES:
         imported = set(imported_by(module))
         if module.startswith("heads"):
-            assert {name for name in imported if name.startswith("egocache.")} <= {"egocache.constants"}, module
+            assert {
+                name for name in imported if name.startswith("egocache.") and not name.startswith(SHARED)
+            } == set(), module
         else:
             assert not any(name.startswith("heads") for name in imported), module
 

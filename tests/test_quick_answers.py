@@ -11,23 +11,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import run
-from media_files import noise_wav, write_text
-from planted import talking, write_cache
 from safetensors.torch import load_file, save_file
 
 import heads
-from egocache import hardware, user_cache
+from egocache import hardware
+from egocache.files import remembered
 from heads import Settings
 from heads.fusions import FUSIONS
 from heads.studies.disk import head_size
+from tests.support.commands import run
+from tests.support.media_files import noise_wav, write_text
+from tests.support.paths import RELEASED
+from tests.support.planted import talking, write_cache
 
-ADAPTER = Path(__file__).parent / "released/format-3/adapter"
+ADAPTER = RELEASED / "format-3/adapter"
 LORA = "[arms.G]", 'fusion = "global"', "[arms.L]", 'of = "G"', "lora = true"
 HEAVY = ("torch", "transformers", "matplotlib", "scipy.signal")
 # One new process runs the commands in turn, and after each prints its error and the heavy modules so far.
 PROGRAM = f"""
 import contextlib, importlib, io, json, sys
+from tests.support.paths import CHECKOUT, RELEASED
 for program, *arguments in json.loads(sys.argv[1]):
     sys.argv = [program, *arguments]
     try:
@@ -145,7 +148,7 @@ def test_every_arm_is_checked_before_a_fitted_one_is_loaded(talks, narrow, stand
 
 def test_a_finished_cache_of_a_hub_model_needs_no_transformers(small_encoders, monkeypatch, tmp_path):
     monkeypatch.setenv("EGOCACHE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(user_cache, "IMPORTED_AT", time.time_ns())
+    monkeypatch.setattr(remembered, "IMPORTED_AT", time.time_ns())
     write_text("m.csv", "audio", noise_wav("a.wav", 0.2))
     command = f"egocache extract --manifest m.csv --audio-encoder hf:{small_encoders['wav2vec2']} --no-audit"
     assert run(*command.split()).status == 0

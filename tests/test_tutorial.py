@@ -11,22 +11,12 @@ import pytest
 
 import egocache.cli
 import heads.cli
+from tests.support.pages import assert_as_shown
+from tests.support.paths import CHECKOUT
 
-PAGE = Path(__file__).parents[1] / "docs" / "tutorial.md"
+PAGE = CHECKOUT / "docs" / "tutorial.md"
 PROGRAMS = {"egocache": egocache.cli.main, "heads": heads.cli.main}
 # Scores differ a little between machines, and so do the actions and the best controls that follow from them.
-VARYING = re.compile(r"[+-]?\d[\d,]*(\.\d+)?|\b(listen|enter|yield)\b|\((random|recency|silence timeout)\)")
-
-
-def wording(text):
-    return " ".join(VARYING.sub("#", text).split())
-
-
-def assert_as_shown(shown, out, err):
-    for note in re.findall(r"^note: .*", shown, re.MULTILINE):
-        assert wording(note) in wording(err)
-    excerpts = re.split(r"^\.\.\.$", re.sub(r"^note: .*", "", shown, flags=re.MULTILINE), flags=re.MULTILINE)
-    assert re.fullmatch(".*".join(re.escape(wording(each)) for each in excerpts), wording(out)), out
 
 
 @pytest.mark.slow

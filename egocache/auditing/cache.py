@@ -22,11 +22,11 @@ from egocache.errors import EgocacheError, log
 from egocache.features.identity import require_same, settings_for
 from egocache.features.loading import load_model
 from egocache.features.origin import find_origin, require_same_media
-from egocache.progress import progress_bar
 from egocache.recordings import Dataset, Recording
 from egocache.settings import EncoderChoice, Execution
 from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, open_cache
+from egocache.terminal.progress import progress_bar
 
 # float32's allows for float16 storage. bfloat16's is wide, so `contrast` judges the rows too.
 ROW_LIMITS = {"float32": 2e-3, "bfloat16": 0.15}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from egocache import plan
-from egocache.wording import first_line
+from egocache.terminal.wording import first_line
 
 FUNCTION_CALLER = "egocache.backbones.function"  # whatever fails below it is the user's to see in full
 LAYER_CUTOFF = 13  # it sees a completed block, and a tail with a pair of frames

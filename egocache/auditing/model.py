@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache import plan, user_cache
+from egocache import plan
 from egocache.auditing.checks import (
     LAYER_CUTOFF,
     Check,
@@ -31,6 +31,7 @@ from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.transformer.residual import Residual
 from egocache.errors import EgocacheError, log
+from egocache.files import remembered
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, earshot_of, frame_size_of, release_of
 from egocache.store.format import Audit
@@ -47,7 +48,7 @@ def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures
         return "passed"
     untried, checks, failure = ops.device.type == "mps", list[Check](), None
     conditions = None if untried else audit_conditions(checkpoint, ops, settings, pictures)
-    if conditions and user_cache.recall("audits", conditions):
+    if conditions and remembered.recall("audits", conditions):
         return "passed"
     skipping = "Try --plain. With --no-audit, the command goes on without this check."
     advice = "Give --device cpu." if untried else skipping
@@ -71,7 +72,7 @@ def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures
         return "incomplete"
     # A file that was edited while the audit ran may not be the one that it read.
     if conditions and conditions == audit_conditions(checkpoint, ops, settings, pictures):
-        user_cache.remember("audits", conditions, "passed")
+        remembered.remember("audits", conditions, "passed")
     return "passed"
 
 

@@ -28,8 +28,8 @@ from egocache.backbones.weights.layout import Layout
 from egocache.backbones.weights.lora import PROJECTION, Adapter
 from egocache.backbones.weights.tokenizer import TOKENIZER_FILES, tokenize
 from egocache.errors import EgocacheError
+from egocache.files.hashes import digest
 from egocache.settings import Settings, release_of
-from egocache.store import format
 
 # What the audit's reference reads, where the checkpoint has them.
 PROCESSOR_FILES = (*TOKENIZER_FILES, "chat_template.json", "preprocessor_config.json")
@@ -74,7 +74,7 @@ class Checkpoint(Weights):
         parts = self._digests
         parts |= {part: self._digest(part) for part in self.sizes.needed_parts(streams) - parts.keys()}
         found: dict[str, dict[str, Any]] = {
-            stream: {"weights": format.digest([parts[part] for part in self.sizes.stream_parts[stream]])[:32]}
+            stream: {"weights": digest([parts[part] for part in self.sizes.stream_parts[stream]])[:32]}
             for stream in streams
         }
         if self.adapter and "global" in found:

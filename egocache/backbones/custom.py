@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache import plan, user_cache
+from egocache import plan
 from egocache.backbones.interface import Model, Picture, Weights
 from egocache.backbones.transformer.ops import Ops
 from egocache.errors import EgocacheError, log
+from egocache.files import remembered
 from egocache.plan import FramePair, Sound
 from egocache.settings import Settings, model_of
 from egocache.store.format import SHARD_ROWS
@@ -49,12 +50,12 @@ class CustomEncoder(Weights):
         seen = sorted(set(filter(None, pictures))) or [USUAL_PICTURE]
         tried: Sequence[Picture | None] = [None] if self.hears else seen
         conditions = self._conditions()
-        if conditions and (known := user_cache.recall("shapes", [conditions, tried])):
+        if conditions and (known := remembered.recall("shapes", [conditions, tried])):
             self._shapes, self.width = dict(zip(tried, map(tuple, known), strict=True)), known[0][-1]
             return
         self._try_on(tried)
         if conditions:
-            user_cache.remember("shapes", [conditions, tried], [self._shapes[each] for each in tried])
+            remembered.remember("shapes", [conditions, tried], [self._shapes[each] for each in tried])
 
     def _conditions(self) -> object:
         """All that the trial's outcome depends on, where that is known. A passed trial is remembered under it."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
-from egocache.validation import Malformed, entry
+from egocache.files.validation import Malformed, entry
 
 WIDTHS = Annotated[list[int], Meta(min_length=1)]
 STEP_FRAMES = 10  # both audio encoders give a frame every 20 ms

@@ -21,10 +21,10 @@ from egocache.backbones.weights import hub
 from egocache.backbones.weights.headers import ENCODER_FILES, TENSORS, read_encoder_headers
 from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
+from egocache.files.hashes import digest
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, FramePair, Sound
 from egocache.settings import Settings, release_of
-from egocache.store.format import digest
-from egocache.wording import first_line
+from egocache.terminal.wording import first_line
 
 
 class Encoder(Weights):

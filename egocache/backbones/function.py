@@ -17,9 +17,9 @@ from egocache.backbones.interface import NO_PAST, Model, Past, Picture, Referenc
 from egocache.backbones.transformer.ops import Ops
 from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
+from egocache.own_code.loading import Code, load_code, running
 from egocache.settings import Settings
 from egocache.store.behaviour import condense, disagreement, results_disagreement
-from egocache.user_code import Code, load_code, running
 
 RECENT_CALLS = 3  # on real media that are made again before rows are stored, besides the very first
 GLANCE = 97  # every so-manyth value is enough to tell a lively input from a blank one

@@ -20,8 +20,8 @@ from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights.pretrained import Pretrained
 from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
+from egocache.files.remembered import running_code
 from egocache.settings import Settings, release_of
-from egocache.user_cache import running_code
 
 AT_ONCE = 8  # windows or frames in a pass, which bounds the memory of a model whose size we don't know
 BATCH_LIMIT = 1e-3  # how far a result may lie from the one taken alone, as a share of its length

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache import user_cache
 from egocache.backbones.hf import HubEncoder
 from egocache.backbones.interface import Picture, Reference
 from egocache.backbones.stock_encoders import StockHubAudio, seeded
 from egocache.errors import EgocacheError
+from egocache.files import remembered
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES
 from egocache.settings import Settings
 
@@ -34,11 +34,11 @@ class HubAudio(HubEncoder):
     def measure(self, pictures: Collection[Picture | None]) -> None:
         super().measure(pictures)
         conditions = self._conditions()
-        self.recipe = user_cache.recall("recipes", conditions) if conditions else None
+        self.recipe = remembered.recall("recipes", conditions) if conditions else None
         if self.recipe is None:
             self.recipe = CORRECTED_RECIPE if self._needs_correction() else 1
             if conditions:
-                user_cache.remember("recipes", conditions, self.recipe)
+                remembered.remember("recipes", conditions, self.recipe)
 
     def _try_on(self, pictures: Sequence[Picture | None]) -> None:
         super()._try_on(pictures)

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from egocache.command_line import CommandLine
 from egocache.settings import DATASET_NAMES, DEVICE_NAMES
+from egocache.terminal.command_line import CommandLine
 
 INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
 

@@ -13,7 +13,7 @@ import egocache
 from egocache.commands.options import Json, option, show
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 if TYPE_CHECKING:
     from egocache.preparing.job import Prepared

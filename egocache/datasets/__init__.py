@@ -16,7 +16,7 @@ from egocache.datasets.manifest.reader import read_manifest, read_rows
 from egocache.errors import EgocacheError, log
 from egocache.recordings import Dataset
 from egocache.settings import BOX_NAMES, DETECT
-from egocache.wording import some_of
+from egocache.terminal.wording import some_of
 
 DATASETS = {"easycom": read_easycom, "ego4d": read_ego4d, "ami": read_ami}
 WITHOUT_MEDIA = {"ami": partial(read_ami, sound=False)}  # where the labels give the lengths themselves

@@ -22,7 +22,7 @@ from egocache.recordings import (
     check_cutoffs,
     check_stated_length,
 )
-from egocache.wording import explain_path
+from egocache.terminal.wording import explain_path
 
 LICENCE = (
     "CC BY 4.0, from the AMI Meeting Corpus (Carletta et al. 2005). The word labels and the split come through "

@@ -9,7 +9,7 @@ from egocache import plan
 from egocache.datasets.text import as_printable
 from egocache.recordings import UNKNOWN_PERSON, Recording, covered
 from egocache.store.pooling import sightings
-from egocache.wording import counted, some_of
+from egocache.terminal.wording import counted, some_of
 
 MAX_ROWS = 500
 MACHINE_MADE = {

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import charset_normalizer
 
 from egocache.errors import EgocacheError
+from egocache.files.validation import parse_json, refusing
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 from egocache.plan import MICROSECONDS
-from egocache.validation import parse_json, refusing
 
 MAX_TEXT_MEGABYTES = 256
 MAX_TITLE_LINES = 20

@@ -15,7 +15,7 @@ from egocache.features.placement import BATCH_SIZES
 from egocache.media.blocks import Block
 from egocache.settings import Settings, release_of
 from egocache.store.format import SHARD_BLOCKS
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 
 class PendingRows:

@@ -25,12 +25,12 @@ from egocache.features.detected import check_detector, detect_tracks, with_known
 from egocache.features.identity import layouts, stream_settings
 from egocache.features.placement import place
 from egocache.hardware import default_dtype, device_names
+from egocache.own_code.loading import load_code, names_code
 from egocache.recordings import Dataset, Speech
 from egocache.settings import ENCODER_FIELDS, NAMED, Execution, Settings, by_model, cache_suffix, model_of, release_of
 from egocache.store.destination import begun_streams, check_destination, outdated_recordings, streams_at
 from egocache.store.format import CACHE_FILE, ArrayLayout
-from egocache.user_code import load_code, names_code
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 if TYPE_CHECKING:
     from egocache.backbones.function import Function

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from egocache.extraction.opening import open_writer
-from egocache.progress import for_each_recording
+from egocache.files.locks import lock
 from egocache.recordings import Dataset, MediaError
 from egocache.store.destination import update_index
-from egocache.store.files import lock
 from egocache.store.format import folder_name
+from egocache.terminal.progress import for_each_recording
 
 
 def write_labels(dataset: Dataset, root: Path, progress: bool) -> dict[str, str]:

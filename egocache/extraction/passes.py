@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, TypeVar
 from egocache.backbones import FUNCTION, HUB
 from egocache.errors import EgocacheError
 from egocache.features.placement import BATCH_SIZES
+from egocache.own_code.loading import Code
 from egocache.settings import Settings, by_model, release_of
 from egocache.store.format import STREAMS
-from egocache.user_code import Code
 
 if TYPE_CHECKING:
     from egocache.backbones.interface import Weights

@@ -10,13 +10,13 @@ from egocache import plan
 from egocache.extraction.opening import open_writer
 from egocache.extraction.passes import ModelWork, Output
 from egocache.features.identity import can_pool
+from egocache.files.locks import Lock
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.media.prefetch import Background
 from egocache.media.video import is_large
 from egocache.recordings import Recording
 from egocache.settings import earshot_of, frame_size_of
-from egocache.store.files import Lock
 from egocache.store.format import SHARD_BLOCKS
 from egocache.store.writer import RecordingWriter
 

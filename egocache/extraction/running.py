@@ -15,11 +15,11 @@ from egocache.extraction.worker import Assignment
 from egocache.features.identity import identify_streams
 from egocache.features.placement import place
 from egocache.media.decoders import usable_cores
-from egocache.progress import progress_bar
 from egocache.recordings import Dataset
 from egocache.settings import Execution, Settings, model_of
 from egocache.store.destination import update_index
 from egocache.store.format import Stream
+from egocache.terminal.progress import progress_bar
 
 SECONDS_A_LINE = 60  # a redirected log has no progress bar, and gets a line this often
 

@@ -23,15 +23,15 @@ from egocache.extraction.passes import ModelWork
 from egocache.extraction.resume import Claim, Gap, Missing, shard_blocks
 from egocache.features.featurizer import Featurizer
 from egocache.features.loading import load_model
+from egocache.files.locks import lock
 from egocache.media.decoders import Decoders
 from egocache.media.prefetch import started_ahead
 from egocache.recordings import MediaError, Recording
 from egocache.settings import Execution
 from egocache.store import format
-from egocache.store.files import lock
 from egocache.store.format import Audit
 from egocache.store.pooling import pool_people
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 CLAIMS_AT_ONCE = 3  # the later ones keep the cores busy as a recording ends
 

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from egocache import user_cache
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError, log
-from egocache.progress import progress_bar
+from egocache.files import remembered
 from egocache.recordings import BOX_FIELDS, Annotations, Box, Dataset, MediaError, Recording, number_tracks, with_tracks
 from egocache.settings import DETECT, Execution
 from egocache.store import metadata
@@ -21,7 +20,8 @@ from egocache.store.folders import DamageError, open_folder
 from egocache.store.format import CACHE_FILE
 from egocache.store.reader import CachedRecording, open_cache
 from egocache.store.sources import describe_recording, glance_at, hash_media
-from egocache.wording import counted, some_of
+from egocache.terminal.progress import progress_bar
+from egocache.terminal.wording import counted, some_of
 
 MARK = f" (--boxes {DETECT})"  # tells these tracks from a box file of the same tracker, which a user may have edited
 MEMORY = "tracks"
@@ -115,7 +115,7 @@ def _key(recording: Recording, tracker: str) -> list[object]:
 
 def _recalled(recording: Recording, tracker: str) -> Annotations | None:
     """The videos are hashed only once a glance has found something, so that a first dry run stays quick."""
-    found = user_cache.recall(MEMORY, _key(recording, tracker))
+    found = remembered.recall(MEMORY, _key(recording, tracker))
     if found is None or found["videos"] != _hashes(recording):
         return None
     return _as_tracks(found["boxes"], recording)
@@ -139,5 +139,5 @@ def _detected(recording: Recording, tracker: str, model: str | Path | None, bar:
     rows = find_boxes(recording, model, bar)
     if _hashes(recording) != hashes:
         raise MediaError(f"{recording.video[0].path}: changed while its faces were found; run the same command again")
-    user_cache.remember(MEMORY, key, {"videos": hashes, "boxes": rows})
+    remembered.remember(MEMORY, key, {"videos": hashes, "boxes": rows})
     return _as_tracks(rows, recording)

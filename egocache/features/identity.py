@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from egocache.backbones import FUNCTION, HUB, RELEASES, Release
 from egocache.backbones.names import PINNED, HubName, names_hub_model
 from egocache.errors import EgocacheError, log
+from egocache.files.hashes import digest
+from egocache.own_code.loading import Code, load_code, names_code
 from egocache.recordings import Dataset, Recording
 from egocache.settings import MODEL_FIELDS, EncoderChoice, Settings, model_of, name_of, release_of
 from egocache.store import format
 from egocache.store.behaviour import disagreement
 from egocache.store.destination import unrecorded_notice
 from egocache.store.format import LOCAL_WEIGHTS, STREAM_SETTINGS, ArrayLayout, Stream
-from egocache.user_code import Code, load_code, names_code
 
 if TYPE_CHECKING:
     from egocache.backbones.interface import Weights
@@ -49,7 +50,7 @@ def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Weights"
         own |= identities[name]
         streams[name] = Stream(
             name,
-            format.digest({"stream": name, **own})[:32],
+            digest({"stream": name, **own})[:32],
             own,
             checkpoint.width,
             model_of(settings),

@@ -9,7 +9,7 @@ import numpy as np
 
 from egocache.errors import EgocacheError, log
 from egocache.media.audio import MAX_AMPLITUDE, mix
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 # The bytes in a sample, and the type that holds it. As in FFmpeg, 24 bits fill the top of 32.
 PCM = {"int16": (2, "<i2"), "int24": (3, "<i4"), "int32": (4, "<i4"), "float32": (4, "<f4"), "uint8": (1, "u1")}

@@ -22,7 +22,7 @@ from egocache.media.display import Display, look_of, shown_size
 from egocache.media.prefetch import Background
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, packets_of, probe_audio, probe_video, seconds
 from egocache.recordings import MediaError, Source, VideoSource, align
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 FRAME_LEAD = Fraction(1, 10)  # a cutoff's latest slot is at least this much before it
 TIMEOUT = 15  # seconds without sound or picture

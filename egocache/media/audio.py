@@ -16,7 +16,7 @@ from egocache.media.prefetch import Background
 from egocache.media.probe import MAX_DAMAGE, clock_restarts, demux, open_media, seconds
 from egocache.media.resample import CausalResampler
 from egocache.recordings import AudioSource, MediaError
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 MIN_HOLE = Fraction(1, 10)  # a shorter one, in a sound file, is only the jitter of its timestamps
 GAPLESS = ("wav", "aiff", "flac", "mp3", "aac", "ogg")  # these can't record a pause, so a hole in them is damage

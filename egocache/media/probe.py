@@ -16,7 +16,7 @@ from av.stream import Discard, Disposition, Stream
 from egocache.errors import EgocacheError, log
 from egocache.media.display import look_of, shown_size
 from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
-from egocache.wording import counted
+from egocache.terminal.wording import counted
 
 MAX_SIDE = 8192
 MIN_RATE, MAX_RATE = 1000, 384_000

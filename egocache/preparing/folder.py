@@ -12,9 +12,9 @@ import msgspec
 from egocache.datasets.manifest.reader import FILE_OR_LENGTH, MEDIA, REQUIRED
 from egocache.datasets.text import Row, csv_records, find_header, read_table, read_text
 from egocache.errors import EgocacheError
-from egocache.store.files import PARTIAL, write_atomically
+from egocache.files.validation import read_json, refusing, typed
+from egocache.files.writing import PARTIAL, write_atomically
 from egocache.store.sources import hash_media
-from egocache.validation import read_json, refusing, typed
 
 MANIFEST, NOTE = "manifest.csv", ".prepared.json"
 MADE = {"labels": "labels/{}.csv", "boxes": "boxes/{}.csv", "audio": "sound/{}.wav"}  # by the column that names it

@@ -11,15 +11,15 @@ from egocache.datasets.manifest.reader import MEDIA, listed_paths, recording_id
 from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, each_notice_once, log
 from egocache.faces.tracker import FaceTracker
+from egocache.files.locks import Lock
 from egocache.preparing.folder import FORMULA, MADE, StudyFolder, located
 from egocache.preparing.microphones import Labeller
 from egocache.preparing.pairing import Paired, Pairing
 from egocache.preparing.rows import Choices, RowMaker, as_text, read_row
 from egocache.preparing.sessions import GROUPINGS, find_groups
 from egocache.preparing.splits import draw_splits
-from egocache.progress import progress_bar
-from egocache.store.files import Lock
-from egocache.wording import explain_path, some_of
+from egocache.terminal.progress import progress_bar
+from egocache.terminal.wording import explain_path, some_of
 
 LABELS = ("channels", "files")
 MAX_ID_BYTES = 180  # it must also fit in a file's name

@@ -13,7 +13,7 @@ from egocache.datasets.text import NoHeaderError, as_name, read_table
 from egocache.errors import EgocacheError
 from egocache.media.probe import first_video, open_media
 from egocache.recordings import MediaError
-from egocache.wording import is_media
+from egocache.terminal.wording import is_media
 
 SEPARATORS = re.compile(r"[-_. ]+")
 HEADERS = {"labels": ("speaker", "start", "end"), "boxes": ("time", "person", *CORNERS)}

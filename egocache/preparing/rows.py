@@ -15,8 +15,8 @@ from egocache.faces.offline import MADE_BY, find_boxes, write_boxes
 from egocache.preparing.folder import FORMULA, MADE, StudyFolder, as_csv
 from egocache.preparing.microphones import Labeller, Microphone, write_mix
 from egocache.preparing.pairing import Paired
-from egocache.progress import progress_bar
 from egocache.recordings import Recording, Source
+from egocache.terminal.progress import progress_bar
 
 LENGTHS_APART = 1  # in seconds; files that differ by more may not have started together
 MADE_WITH = {"labels": "--labels", "boxes": "--faces"}

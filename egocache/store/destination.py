@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from egocache.errors import EgocacheError, log
+from egocache.files.locks import INDEX_LOCK, lock
 from egocache.recordings import Dataset, MediaError, Recording
 from egocache.store import format
-from egocache.store.files import INDEX_LOCK, lock
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import Stream
 from egocache.store.metadata import Index, Record, read_index, read_record, stale_streams
 from egocache.store.ownership import existing_index, found_at
 from egocache.store.sources import HASHING_THREADS, SourceFacts, describe_recording, inputs_id
-from egocache.wording import some_of
+from egocache.terminal.wording import some_of
 
 
 def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mapping[str, object]]) -> Index | None:

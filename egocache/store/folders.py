@@ -11,7 +11,8 @@ from typing import BinaryIO
 from urllib.parse import unquote
 
 from egocache.errors import EgocacheError
-from egocache.store.files import LOCKS, lock, write_atomically
+from egocache.files.locks import LOCKS, lock
+from egocache.files.writing import write_atomically
 
 PIECE_BYTES = 2**22
 SILENCE = 60  # seconds without a byte, after which an HTTP server is given up on

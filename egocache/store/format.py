@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from egocache import plan
+from egocache.files.hashes import digest
+from egocache.files.validation import refusing, typed
 from egocache.store.behaviour import Behaviour, disagreement
-from egocache.validation import refusing, typed
 
 FORMAT_VERSION = 3  # the latest. A file is written in the earliest that can hold it.
 STREAMS = ("global", "audio", "visual", "people")
@@ -182,10 +183,6 @@ def folder_name(recording_id: str) -> str:
         return recording_id
     slug = "-".join(re.findall("[a-z0-9]+", recording_id.lower()))[:60] or "recording"
     return f"{slug}-{hashlib.sha256(recording_id.encode()).hexdigest()[:12]}"
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def encode_json(content: Mapping[str, Any], least_version: int = 1) -> bytes:

@@ -11,7 +11,7 @@ from egocache.plan import MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, cou
 from egocache.recordings import MAX_TRACKS, SPLITS, covered
 from egocache.store.format import MAKERS, Stream
 from egocache.store.reader import Cache, CachedRecording
-from egocache.wording import counted, format_size, some_of
+from egocache.terminal.wording import counted, format_size, some_of
 
 SHARES = {"wearer": 9, "others": 9, "background": 12}  # the width of each column
 HASHES = ("weights", "code", "adapter_saw")  # too long for the table of streams

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
 from egocache.errors import EgocacheError
+from egocache.files.hashes import digest
+from egocache.files.validation import Malformed, entry, parse_json, typed
 from egocache.recordings import MAX_CUTOFFS, SPLITS
 from egocache.store import format
 from egocache.store.behaviour import Behaviour
 from egocache.store.folders import DamageError, Folder
 from egocache.store.format import Stream
-from egocache.validation import Malformed, entry, parse_json, typed
-from egocache.wording import explain_path
+from egocache.terminal.wording import explain_path
 
 MAX_JSON_BYTES, MAX_FILE_BYTES = 64 * 10**6, 2 * 10**9
 MAX_RECORDINGS, MAX_WIDTH, MAX_LAYERS, MAX_NAME = 100_000, 16_384, 256, 1000
@@ -154,7 +155,7 @@ def _read_json(folder: Folder, name: str) -> Record | None:
                 f"{folder / name}: is in format {version}, and this egocache reads up to {format.FORMAT_VERSION}; "
                 "upgrade it"
             )
-        if content.pop("checksum", None) != format.digest(content):
+        if content.pop("checksum", None) != digest(content):
             raise DamageError(folder / name, "was altered: its checksum doesn't match")
     del content["format_version"]
     return content

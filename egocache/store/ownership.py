@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from egocache.errors import EgocacheError
+from egocache.files.locks import NOT_CONTENT
+from egocache.files.validation import Malformed, parse_json
 from egocache.recordings import MediaError
 from egocache.store import format, metadata
-from egocache.store.files import NOT_CONTENT
 from egocache.store.folders import DamageError, Folder
 from egocache.store.metadata import Index, Record
-from egocache.validation import Malformed, parse_json
 
 # Any of these marks a file as ours even when it is cut short or edited: the opening of our two JSON files, a key
 # that both have, the dimensions of `slots` in the Zarr metadata, and the attribute of a group with no arrays.

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from egocache import plan
 from egocache.errors import EgocacheError, log
+from egocache.files.validation import Malformed
 from egocache.recordings import MAX_TRACKS, Speech, ami_series
 from egocache.store import format, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
@@ -22,7 +23,6 @@ from egocache.store.format import Stream
 from egocache.store.metadata import Record, well_formed, within
 from egocache.store.pooling import sightings
 from egocache.store.shards import ShardedArray
-from egocache.validation import Malformed
 
 MAX_SPEECH_VALUES, MAX_BOX_VALUES = 10**7, 2 * 10**8
 

@@ -13,8 +13,8 @@ from typing import BinaryIO
 import google_crc32c
 import numpy as np
 
+from egocache.files.validation import Malformed, entry, parse_json
 from egocache.store.format import shard_file
-from egocache.validation import Malformed, entry, parse_json
 
 INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 DTYPES = ("bool", *INTEGERS, "float16", "float32", "float64")

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from egocache import plan
+from egocache.files.hashes import digest
+from egocache.files.remembered import once_for_file
 from egocache.recordings import MediaError, Recording
 from egocache.store import format
-from egocache.user_cache import once_for_file
 
 GLIMPSE_BYTES = 2**16
 HASHING_THREADS = 8
@@ -65,7 +66,7 @@ def glance_at(recording: Recording) -> dict[str, Any]:
         "channel": recording.channel,
         "picture": recording.picture and list(recording.picture),
         "wearer": recording.annotations.wearer,
-        "speech_id": None if speech is None else format.digest([list(vars(said).values()) for said in speech]),
+        "speech_id": None if speech is None else digest([list(vars(said).values()) for said in speech]),
         "boxes_id": boxes_id(recording),
         "pooling": None if not recording.video else "whole-frame" if boxes is None else "boxes",
     }
@@ -73,7 +74,7 @@ def glance_at(recording: Recording) -> dict[str, Any]:
         facts["treatments"] = recording.treatments
     # These are absent where they are empty, so that an earlier release's cache keeps its `inputs_id`.
     facts |= {name: maker for name in format.MAKERS if (maker := getattr(recording.annotations, name))}
-    return facts | {"inputs_id": format.digest(facts)[:32]}
+    return facts | {"inputs_id": digest(facts)[:32]}
 
 
 def describe_recording(recording: Recording, known_sources: list[SourceFacts]) -> dict[str, Any]:
@@ -92,12 +93,12 @@ def describe_recording(recording: Recording, known_sources: list[SourceFacts]) -
         sources.append(source)
     if any("edited" in source for source in sources):
         # An edit that no glance shows must change this too, or an interrupted update would pass for a finished one.
-        facts["inputs_id"] = format.digest([facts["inputs_id"], list(hashes.values())])[:32]
+        facts["inputs_id"] = digest([facts["inputs_id"], list(hashes.values())])[:32]
     media = [recording.cutoffs, recording.picture, [(source["kind"], source["sha256"]) for source in sources]]
     named = [] if sources else [recording.id]  # or any two of one length that lack media would pass for the same
     return facts | {
         "sources": sources,
-        "media_id": format.digest([*media, *recording.treatments, *named]),
+        "media_id": digest([*media, *recording.treatments, *named]),
         "banner_cut": any(source.banner for source in recording.video),
     }
 

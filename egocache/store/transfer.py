@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from egocache.errors import EgocacheError, log
-from egocache.progress import for_each_recording
+from egocache.files.locks import INDEX_LOCK
 from egocache.recordings import SPLITS
 from egocache.store import format, metadata, ownership
-from egocache.store.files import INDEX_LOCK
 from egocache.store.folders import Folder, open_destination, open_folder
 from egocache.store.metadata import Index, Record
 from egocache.store.reader import Cache, CachedRecording, array_metadata, open_cache, read_records
-from egocache.wording import counted
+from egocache.terminal.progress import for_each_recording
+from egocache.terminal.wording import counted
 
 
 @dataclass(frozen=True)

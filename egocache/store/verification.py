@@ -3,12 +3,12 @@
 from contextlib import suppress
 from pathlib import Path
 
-from egocache.progress import for_each_recording
+from egocache.files.validation import Malformed, parse_json
 from egocache.store import format, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.metadata import Index
 from egocache.store.reader import CachedRecording, array_metadata
-from egocache.validation import Malformed, parse_json
+from egocache.terminal.progress import for_each_recording
 
 
 def verify(cache: str | Path, *, progress: bool = True) -> list[str]:

@@ -17,9 +17,9 @@ from zarr.storage import MemoryStore
 
 from egocache import plan
 from egocache.errors import EgocacheError, log
+from egocache.files.writing import write_atomically
 from egocache.recordings import MediaError, Recording
 from egocache.store import format, metadata, ownership
-from egocache.store.files import write_atomically
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import ArrayLayout, Stream
 from egocache.store.reader import CachedRecording, array_metadata

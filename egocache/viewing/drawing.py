@@ -6,6 +6,7 @@ from PIL import Image
 
 from egocache import plan
 from egocache.plan import CLASSES, HORIZONS
+from egocache.terminal.wording import counted
 from egocache.viewing import canvas as look
 from egocache.viewing.canvas import FAINT, INK, MARGIN, PANEL, PAPER, WIDTH, Canvas, Rectangle, width_of
 from egocache.viewing.output import Sheet
@@ -13,7 +14,6 @@ from egocache.viewing.people import People
 from egocache.viewing.playback import Playback
 from egocache.viewing.scene import Forecasts, Scene
 from egocache.viewing.timeline import ACTIONS, AXIS, CURVES, Timeline, page_of
-from egocache.wording import counted
 
 HEADING, LINE, FACT = 48, 18, 42  # heights in pixels
 SCREEN = 640, 360

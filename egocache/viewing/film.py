@@ -13,8 +13,8 @@ from egocache import plan
 from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError
 from egocache.plan import CLASSES, HORIZONS
-from egocache.progress import progress_bar
 from egocache.store.reader import Cache, open_cache
+from egocache.terminal.progress import progress_bar
 from egocache.viewing import output
 from egocache.viewing.drawing import Painter
 from egocache.viewing.limits import DEFAULT_SECONDS, MAX_SECONDS, STILL_SECONDS

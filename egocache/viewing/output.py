@@ -18,7 +18,7 @@ from PIL import Image
 
 from egocache import plan
 from egocache.errors import EgocacheError
-from egocache.store.files import write_atomically
+from egocache.files.writing import write_atomically
 
 FRAMES_A_STEP = 4  # only the playhead moves between them
 FRAME_RATE = FRAMES_A_STEP * plan.STEPS_PER_SECOND

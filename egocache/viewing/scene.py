@@ -19,7 +19,7 @@ from egocache.store.format import CACHE_FILE, Stream
 from egocache.store.metadata import Record, differences, read_record, well_formed, within
 from egocache.store.reader import Cache, CachedRecording
 from egocache.store.sources import describe_recording
-from egocache.wording import some_of
+from egocache.terminal.wording import some_of
 
 SEEING = ("people", "visual", "global")  # where several models see, the frames are those of the first of these
 

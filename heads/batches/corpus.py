@@ -15,6 +15,7 @@ import numpy as np
 
 from egocache import Cache, CachedRecording, EgocacheError, Speech, Stream, counted, open_cache
 from egocache.constants import SPLITS, STREAM_OF, UNKNOWN_PERSON
+from egocache.errors import blaming
 from heads.batches.inputs import RunInputs, describe_inputs
 from heads.batches.leaks import OF_SPEECH, Identity, Side, in_splits, require_apart
 from heads.batches.vectors import Shapes
@@ -22,8 +23,8 @@ from heads.fusions import BOX_ARRAYS, VISION_ARRAYS, split_added, stream_of
 from heads.labels import targets
 from heads.labels.castings import castings
 from heads.labels.timelines import Conversation, Timeline
+from heads.notices import log
 from heads.settings import Settings, Splits
-from heads.wording import blaming, log
 
 READ_WITH = {  # the masks and indices that are read with each array
     "global": ("global_valid",),

@@ -13,12 +13,13 @@ import egocache
 import heads
 from egocache import EgocacheError, counted
 from egocache.constants import BACKBONE_NAMES
+from egocache.terminal.command_line import pass_on
 from heads.commands import options as shared
-from heads.commands.options import choice, pass_on
+from heads.commands.options import choice
 from heads.commands.output import show
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
-from heads.wording import log
+from heads.notices import log
 
 MAX_SPEED = 1000
 MARKS = ("random_weights", "synthetic", "machine_made_labels")  # a line of `live` has each only if it is true

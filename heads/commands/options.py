@@ -1,17 +1,14 @@
 """The arguments and options that several commands take."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import egocache
 from egocache import EgocacheError, constants
 from heads.settings import CHOICES
-
-Result = TypeVar("Result")
 
 
 def choice(text: str, names: Iterable[object], *flags: str) -> Any:
@@ -48,12 +45,6 @@ Root = Annotated[Path | None, Option(help="The dataset's folder. The default is 
 Manifest = Annotated[Path | None, Option(help="A CSV file that lists your own recordings, in place of --dataset.")]
 Weights = Annotated[Path | None, Option(help="The folder of the local checkpoint, if the features came from one.")]
 Seed = Annotated[int | None, Option(help="Use the head that was trained with this seed. The default is the first.")]
-
-
-def pass_on(options: Mapping[str, Any], target: Callable[..., Result], **changed: Any) -> Result:
-    """Call a function or class with each of a command's options that it has a parameter of the same name for."""
-    taken = inspect.signature(target).parameters
-    return target(**{name: value for name, value in options.items() if name in taken} | changed)
 
 
 def inputs_of(dataset: str | None, root: Path | None, manifest: Path | None) -> "egocache.Inputs":

@@ -9,15 +9,16 @@ import torch
 
 from egocache import Code, EgocacheError, Stream, load_code, made_by, names_code
 from egocache.constants import LOCAL_WEIGHTS
+from egocache.terminal.wording import flag
 from heads.fusions import split_added
 from heads.live.controller import Controller
 from heads.live.hearing import Hearing
+from heads.notices import log
 from heads.runs.caveats import caveats
 from heads.runs.folder import record_of
 from heads.runs.run import Run, as_run
 from heads.runs.streams import stream_in
 from heads.runs.weights import choose_seed, load_head, shapes_of, with_code
-from heads.wording import flag, log
 
 
 class StreamSet(NamedTuple):

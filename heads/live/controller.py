@@ -4,8 +4,8 @@ import math
 
 from egocache import EgocacheError
 from heads.labels.events import PROTOCOL, STEP_MS
+from heads.notices import log
 from heads.runs.run import Run
-from heads.wording import log
 
 
 class Controller:

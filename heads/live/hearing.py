@@ -6,9 +6,9 @@ from typing import Literal
 
 from egocache import EgocacheError, counted
 from heads.batches.inputs import UNKNOWN
+from heads.notices import log
 from heads.runs.inputs import heard_apart, inputs_of, name_channels, name_tracks
 from heads.runs.run import Run
-from heads.wording import log
 
 MEAN = "mean"
 ASK_FOR_CHANNEL = f"choose with --channel N or --channel {MEAN}"

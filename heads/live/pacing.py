@@ -9,7 +9,7 @@ from queue import Empty, Queue
 
 from egocache import LiveSource, MediaPiece
 from heads.live.session import Decision, Live
-from heads.wording import log
+from heads.notices import log
 
 SKIP_LAG, DROP_LAG = 0.3, 5.0  # with more seconds of lag than these, decisions are skipped, or media is dropped
 NOTICE_EVERY = 10.0  # seconds

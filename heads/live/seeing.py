@@ -5,10 +5,10 @@ from typing import Literal
 from egocache import EgocacheError, LiveFeatures
 from heads.batches.inputs import UNKNOWN
 from heads.fusions import split_added
+from heads.notices import log
 from heads.runs.folder import record_of
 from heads.runs.inputs import inputs_of, name_boxes
 from heads.runs.run import Run
-from heads.wording import log
 
 EASYCOM_SHAPES = (1.85, 2.1)  # width over height of a 16:9 picture with a banner
 Boxes = Literal["none", "given", "detected"]

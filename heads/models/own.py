@@ -12,8 +12,8 @@ from heads.batches.readers import row_shapes
 from heads.batches.vectors import Shapes
 from heads.labels.targets import CLASSES, HORIZONS
 from heads.models.parts import FusionHead
+from heads.notices import log
 from heads.settings import Settings
-from heads.wording import log
 
 TRIAL_ROWS = 64
 ROUNDING = 1e-4

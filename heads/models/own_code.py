@@ -5,9 +5,9 @@ import shlex
 from dataclasses import replace
 
 from egocache import Code, EgocacheError, load_code
+from egocache.errors import blaming
 from heads.fusions import CustomFusion, own_row
 from heads.settings import Settings
-from heads.wording import blaming
 
 
 def load_head_class(given: object) -> Code:

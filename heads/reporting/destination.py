@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from egocache import EgocacheError
-from heads.runs import outputs
+from egocache.files import outputs
 
 GENERATOR_TAG = '<meta name="generator" content="heads report">'  # as in the template
 LISTING = ".written.json"  # the hash of each file as we wrote it

@@ -18,6 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
 from egocache.constants import SLOTS_PER_SECOND
+from egocache.terminal.text import printable
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL, STEP_MS, Span, bridge
 from heads.labels.targets import CLASSES
 from heads.labels.truth import Truth
@@ -25,7 +26,6 @@ from heads.reporting.attention import AttentionSummary
 from heads.reporting.moments import Moment
 from heads.reporting.overview import by_epoch
 from heads.reporting.score_tables import Runs, ap_curve, statistics_of
-from heads.reporting.table import printable
 from heads.reporting.thresholded import ThresholdedScores
 from heads.runs.run import Run
 from heads.scores.entries import entries

@@ -6,8 +6,9 @@ from importlib.resources import files
 
 import jinja2
 
+from egocache.terminal.text import printable
 from heads.reporting.figures import RenderedFigure
-from heads.reporting.table import Table, as_csv, as_latex, as_markdown, printable
+from heads.reporting.table import Table, as_csv, as_latex, as_markdown
 
 # Excel reads a CSV as UTF-8 only after a byte-order mark.
 TABLE_FORMATS = {"csv": (as_csv, "utf-8-sig"), "md": (as_markdown, "utf-8"), "tex": (as_latex, "utf-8")}

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from egocache import EgocacheError
+from egocache.files import outputs
+from egocache.files.outputs import Reservation
 from heads.reporting.contents import Contents, Outline
 from heads.reporting.destination import LISTING, check_page, files_as_written, files_folder, files_of_report
 from heads.reporting.event_files import write_events
-from heads.runs import outputs
 from heads.runs.caveats import about_labels, marked, names_of
 from heads.runs.folder import record_of
-from heads.runs.outputs import Reservation
 from heads.runs.reader import common_recordings, load_runs
 from heads.runs.run import Run, as_run
 from heads.scores.intervals import Bootstrap

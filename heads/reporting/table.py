@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from egocache.terminal.text import not_a_formula, printable
+
 TEXT_WIDTH = 110
 MIN_MINUTES = 0.1  # a rate a minute over less time than this is shown as a dash
 LATEX_ESCAPES = {char: "\\" + char for char in "#$%&_{}"} | {
@@ -48,11 +50,6 @@ def number(value: float | None, digits: int = 1, sd: float | None = None, minute
     if value is None or value != value:
         return None
     return Number(value, digits, sd, shown=minutes is None or minutes >= MIN_MINUTES)
-
-
-def printable(text: str) -> str:
-    """Replace control characters, which could drive a terminal or break a line, with spaces."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 
 @dataclass(frozen=True)
@@ -108,11 +105,6 @@ def as_csv(table: Table, caveats: str) -> str:
     )
     csv.writer(file).writerows(rows)
     return file.getvalue()
-
-
-def not_a_formula(text: str) -> str:
-    """Quote text that a spreadsheet would run as a formula. Some spreadsheets also start a cell at a semicolon."""
-    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", printable(text))
 
 
 def as_markdown(table: Table, caveats: str) -> str:

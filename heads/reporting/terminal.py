@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from egocache import counted
+from egocache.terminal.text import printable
 from heads.comparison import Comparison
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.pauses import PAUSE_MEASURES
 from heads.labels.targets import CLASSES
 from heads.reporting import differences, score_tables, verdicts
 from heads.reporting.overview import by_epoch, run_info
-from heads.reporting.table import TEXT_WIDTH, Cell, Number, Table, as_text, number, printable
+from heads.reporting.table import TEXT_WIDTH, Cell, Number, Table, as_text, number
 from heads.runs.caveats import caveats, counterfactual_of, marked, names_of, scored_part
 from heads.runs.run import Run
 from heads.scores.measures import MEASURES

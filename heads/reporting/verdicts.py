@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from egocache import counted
+from egocache.terminal.wording import listed
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.pauses import PAUSE_MEASURES, SIDES
 from heads.reporting.table import MIN_MINUTES
 from heads.scores.intervals import Difference
 from heads.scores.metrics import FEW_ONSETS
-from heads.wording import listed
 
 Differences = Mapping[str, Difference]  # B minus A, by measure
 FEW_MINUTES = 1  # of exchange, below which no verdict on false entries is given

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from egocache import counted
+from egocache.terminal.wording import listed
 from heads.batches.corpus import NO_FACES
 from heads.batches.counterfactuals import KINDS, Counterfactual
 from heads.labels.castings import SAME_FEATURES
@@ -12,7 +13,6 @@ from heads.runs.held_out import has_unlisted_adapter, is_held_out, leaks_of, sha
 from heads.runs.inputs import inputs_of, other_inputs
 from heads.runs.run import Run
 from heads.runs.streams import is_causality_checked
-from heads.wording import listed
 
 MAKERS_SHOWN, MAKER_LENGTH = 3, 160
 OF_DATASET = {"ami": "AMI is not first-person."}

@@ -9,13 +9,13 @@ import msgspec
 from msgspec import Meta
 
 from egocache import EgocacheError
+from egocache.errors import blaming
 from heads.batches.inputs import RunInputs, hears, reads_boxes
 from heads.fusions import ADDED, FUSIONS, CustomFusion, outside_row, own_row
 from heads.labels.controls import CONTROLS
 from heads.labels.events import PROTOCOL
 from heads.models.responses import Behaviour
 from heads.settings import Settings
-from heads.wording import blaming
 
 Scores = dict[str, float | None]
 Size = Annotated[int, Meta(ge=1, le=2**20)]

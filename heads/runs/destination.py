@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from egocache import EgocacheError
+from egocache.errors import TakenError
+from egocache.files import outputs
+from egocache.files.outputs import Reservation
+from egocache.terminal.wording import changes
 from heads.models.responses import train_alike
-from heads.runs import outputs
+from heads.notices import log
 from heads.runs.checks import settings_in
 from heads.runs.folder import RUN_FILE, files_as_written, read_record, record_hashes
-from heads.runs.outputs import Reservation
 from heads.runs.run import Run, open_run
 from heads.runs.streams import stream_differences, stream_in
 from heads.settings import as_shown
-from heads.wording import TakenError, changes, log
 
 COMMAND_OF = {"tuning": "tune", "evaluation": "eval"}
 HASHED = {  # what to say of the entries whose values would mean nothing to a reader

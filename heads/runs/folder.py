@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from egocache import EgocacheError, ami_series, explain_path
+from egocache.files.outputs import files_in, hash_file
 from heads.labels.targets import CLASSES
 from heads.runs.checks import check_record, damaged, typed
 from heads.runs.metrics_file import check_metrics
-from heads.runs.outputs import files_in, hash_file
 from heads.settings import Settings
 
 FORMAT_VERSION = 4

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from egocache import EgocacheError
+from egocache.terminal.wording import listed
 from heads.batches.corpus import media_digest
 from heads.batches.inputs import UNKNOWN, RunInputs, hears, reads_boxes
 from heads.batches.leaks import is_published
 from heads.runs.folder import record_of
 from heads.runs.run import Run
-from heads.wording import listed
 
 CHANNELS_TRIED = (None, *range(1, 65))
 BOXES = {"none": "no boxes", "given": "given boxes", "detected": "detected tracks"}

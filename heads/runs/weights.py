@@ -15,11 +15,11 @@ from heads.models.parts import FusionHead
 from heads.models.responses import agree
 from heads.models.state import rebuild
 from heads.models.trial import Trial
+from heads.notices import log
 from heads.runs import folder
 from heads.runs.folder import record_of
 from heads.runs.run import Run
 from heads.runs.streams import stream_differences, stream_in
-from heads.wording import log
 
 # These describe the recordings and not the encoder, so datasets may differ in them.
 RECORDING_SETTINGS = {"channel", "boxes", "tracker"}

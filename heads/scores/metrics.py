@@ -13,6 +13,7 @@ from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.pauses import PAUSE_MEASURES, PAUSE_RULES
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.labels.truth import Truth
+from heads.notices import log
 from heads.scores import held_out
 from heads.scores.average_precision import ap_table, boundary_measures, dense_measures, given_scores
 from heads.scores.bootstrap import Resamples, nan_to_none
@@ -22,7 +23,6 @@ from heads.scores.next_speaker import pause_measures, pause_scores
 from heads.scores.threads import in_threads
 from heads.scores.thresholds import Measures, Thresholds, at_thresholds, choose_thresholds
 from heads.settings import RESAMPLES
-from heads.wording import log
 
 FEW_ONSETS = 20
 CONSTANT = "constant"  # a forecast that never changes, which has the prior's AP

@@ -14,8 +14,8 @@ from egocache.constants import STREAM_OF, STREAM_SETTINGS
 from heads.batches.corpus import CachePaths
 from heads.batches.counterfactuals import arrays_for
 from heads.labels.castings import castings
+from heads.notices import log
 from heads.studies.recipe import DEFAULT_BACKBONE, Arm
-from heads.wording import log
 
 DETECT = "detect"
 

@@ -12,12 +12,13 @@ import numpy as np
 import egocache
 from egocache import Summary, counted
 from egocache.constants import BLOCK_STEPS, STREAM_OF
+from egocache.terminal.text import printable
+from egocache.terminal.wording import listed
 from heads.batches.corpus import CachePaths
-from heads.reporting.table import TEXT_WIDTH, printable
+from heads.reporting.table import TEXT_WIDTH
 from heads.studies import rates
 from heads.studies.caches import StudyCache
 from heads.studies.recipe import Arm
-from heads.wording import listed
 
 PARTS = FEATURES, FITS, COUNTERFACTUALS, TUNING, REPORT = "features", "fits", "counterfactuals", "tuning", "report"
 UNTIMED_SETTINGS = ("frame_tokens", "query")  # a rate holds only for the values that it was measured with

@@ -7,6 +7,7 @@ import numpy as np
 
 from egocache import Cache, EgocacheError
 from egocache.constants import LOCAL_WEIGHTS
+from egocache.errors import blaming
 from heads.reporting.score_tables import DENSE, cell, statistics_of
 from heads.reporting.table import Cell, Number, Table
 from heads.runs.caveats import marked
@@ -16,7 +17,6 @@ from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples
 from heads.scores.metrics import over_seeds
 from heads.studies.recipe import Recipe
-from heads.wording import blaming
 
 # A dataset counts as complete if it has at least this many recordings and cutoffs.
 COMPLETE = {"easycom": (24, 95_000), "ego4d": (433, 640_000)}

@@ -14,12 +14,12 @@ import msgspec
 
 import egocache
 from egocache import Code, EgocacheError, load_code, names_code
+from egocache.errors import blaming
 from heads.batches.corpus import require_castable
 from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
 from heads.labels.castings import refuse_tuning
 from heads.models.own_code import with_head_loaded
 from heads.settings import Settings, Tuning, as_fields, require_tunable
-from heads.wording import blaming
 
 DEFAULT_BACKBONE = "qwen3b"
 MAX_ARMS, MAX_BYTES = 64, 1_000_000

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from egocache import Cache
+from egocache.files.outputs import Reservation
 from heads.reporting.contents import Outline
 from heads.reporting.report import write_named
 from heads.reporting.score_tables import main_table
 from heads.reporting.table import Table
 from heads.runs.caveats import marked
-from heads.runs.outputs import Reservation
 from heads.runs.run import Run
 from heads.settings import RESAMPLES
 from heads.studies import published

@@ -14,6 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import egocache
 from egocache import EgocacheError, Inputs, RecordingLabels, Summary, counted
+from egocache.errors import blaming
+from egocache.files import outputs
+from egocache.terminal.text import printable
 from heads.batches.corpus import CachePaths, open_corpus, require_tied
 from heads.batches.counterfactuals import arrays_for
 from heads.batches.leaks import Side, in_splits, require_apart
@@ -22,9 +25,9 @@ from heads.fusions import BOX_ARRAYS
 from heads.labels.castings import castings
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
+from heads.notices import log
 from heads.reporting.destination import check_page
-from heads.reporting.table import Cell, Number, Table, as_text, printable
-from heads.runs import outputs
+from heads.reporting.table import Cell, Number, Table, as_text
 from heads.runs.destination import find_folder, is_finished, reserve_run
 from heads.runs.run import Run, open_run
 from heads.runs.writer import truth_of
@@ -36,7 +39,6 @@ from heads.studies.disk import run_size
 from heads.studies.duration import TimeEstimate, describe_estimate
 from heads.studies.leaks import identities_before_extraction
 from heads.studies.recipe import Arm, Recipe, read_recipe
-from heads.wording import blaming, log
 
 if TYPE_CHECKING:
     from heads.evaluation import PlannedEvaluation

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from egocache import EgocacheError
-from heads.wording import TakenError
+from egocache.errors import TakenError
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from heads.batches.loading import LoadedRows
 from heads.devices import seeded, training_on
 from heads.labels.targets import ROWS_PER_MINUTE
 from heads.models.parts import FusionHead
+from heads.notices import log
 from heads.settings import Tuning
 from heads.training.checkpoint import TuningCheckpoint
 from heads.training.loop import AdamW, learning_rate
 from heads.training.losses import class_shares, objective
-from heads.wording import log
 
 GROUP_MINUTES = 12  # their tokens take 1.3 GB with qwen3b
 MAX_GRADIENT_NORM = 1.0

@@ -15,7 +15,7 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
 from egocache.backbones.weights.lazy_stock import load_lazily
-from egocache.validation import read_json, refusing, typed
+from egocache.files.validation import read_json, refusing, typed
 
 SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE = {49, 58}
 # Each piece of the duplex prompt, with its ids for a checkpoint that comes without its tokenizer.

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from egocache.backbones.weights import layout
 from egocache.backbones.weights.layout import AUDIO_NAMES, TEXT_NAMES, Layout, Shapes, Stack, require, weight_and_bias
-from egocache.validation import Malformed, entry
+from egocache.files.validation import Malformed, entry
 
 PATCH = 14
 MERGE = 2

@@ -21,7 +21,7 @@ from egocache.backbones.transformer.tree import separate
 from egocache.backbones.weights.layout import Layout, Stack
 from egocache.devices import is_ampere_or_later
 from egocache.errors import log
-from egocache.wording import first_line
+from egocache.terminal.wording import first_line
 
 TRIAL_LENGTHS = (70, 30, 356, 56) * 4  # enough tokens for every kernel to be used, on tiles with a mask and without
 TUNING_QUERIES = 4096  # a whole block's tree, since each run of queries would add a copy of its keys to keep

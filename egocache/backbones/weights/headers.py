@@ -9,9 +9,9 @@ from egocache.backbones.weights.layout import Layout
 from egocache.backbones.weights.lora import Adapter
 from egocache.backbones.weights.tokenizer import tokenize
 from egocache.errors import EgocacheError
+from egocache.files.validation import entry, read_json, refusing
 from egocache.settings import Settings, release_of
-from egocache.validation import entry, read_json, refusing
-from egocache.wording import explain_path
+from egocache.terminal.wording import explain_path
 
 INDEX = "model.safetensors.index.json"
 ENCODER_FILES = CONFIG, PROCESSOR, TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"

@@ -16,9 +16,9 @@ from safetensors import SafetensorError, deserialize, safe_open
 from egocache.backbones import Release
 from egocache.backbones.names import PINNED
 from egocache.errors import EgocacheError
+from egocache.files.remembered import once_for_file, recall, remember
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
-from egocache.user_cache import once_for_file, recall, remember
-from egocache.wording import first_line
+from egocache.terminal.wording import first_line
 
 if TYPE_CHECKING:
     from torch import Tensor

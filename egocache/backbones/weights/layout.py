@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
-from egocache.validation import Malformed, entry
+from egocache.files.validation import Malformed, entry
 
 Shapes = dict[str, tuple[int, ...]]
 # What transformers' configs call a stack's width, MLP, layers, heads and key-value heads.

@@ -16,8 +16,8 @@ import numpy as np
 from egocache.backbones.weights import hub
 from egocache.backbones.weights.layout import Stack, attention_shapes
 from egocache.errors import EgocacheError
-from egocache.store.format import digest
-from egocache.validation import Malformed, entry, read_json, refusing
+from egocache.files.hashes import digest
+from egocache.files.validation import Malformed, entry, read_json, refusing
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from egocache import user_cache
 from egocache.auditing.checks import raised_by_transformers
 from egocache.backbones import Release
 from egocache.backbones.interface import quiet_transformers
 from egocache.backbones.weights import hub
 from egocache.errors import EgocacheError
-from egocache.store.format import digest
-from egocache.validation import Malformed, entry, read_json, refusing
-from egocache.wording import explain_path, first_line
+from egocache.files import remembered
+from egocache.files.hashes import digest
+from egocache.files.validation import Malformed, entry, read_json, refusing
+from egocache.terminal.wording import explain_path, first_line
 
 CONFIG, TENSORS, INDEX, CARD = "config.json", "model.safetensors", "model.safetensors.index.json", "README.md"
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
@@ -55,11 +55,11 @@ class Pretrained:
 
     def _check_config(self, config: dict[str, Any]) -> None:
         # Importing transformers only to look up the type would be the slowest step on a finished cache.
-        key = (code := user_cache.running_code()) and [code, self.kind]
-        if not (key and user_cache.recall("types", key)):
+        key = (code := remembered.running_code()) and [code, self.kind]
+        if not (key and remembered.recall("types", key)):
             self._require_known_type(config)
             if key:
-                user_cache.remember("types", key, True)
+                remembered.remember("types", key, True)
         if config.get("quantization_config"):
             raise EgocacheError(f"{self._name}: its weights are quantised, and egocache runs only unquantised ones")
 

@@ -12,10 +12,10 @@ from msgspec.structs import astuple
 
 from egocache.datasets.easycom.inventory import BOXES, FRAME_RATE, file_path
 from egocache.datasets.text import open_json
+from egocache.files.validation import Malformed, typed
 from egocache.media.probe import is_lfs_pointer
 from egocache.plan import MICROSECONDS
 from egocache.recordings import AudioSource, Box, Utterance, VideoSource
-from egocache.validation import Malformed, typed
 
 FRAME_MICROSECONDS = MICROSECONDS // FRAME_RATE
 FIRST_FRAME = {"face": 1, "head": 0}

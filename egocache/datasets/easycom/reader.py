@@ -13,7 +13,7 @@ from egocache.errors import EgocacheError, log
 from egocache.media.display import easycom_banner
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer, require_audio, require_video
 from egocache.recordings import Dataset, Recording, VideoSource, anonymise
-from egocache.wording import counted, explain_path
+from egocache.terminal.wording import counted, explain_path
 
 FRONT_MICROPHONE = 2
 Minutes = set[tuple[int, str]]  # session and file stem

@@ -10,9 +10,9 @@ import numpy as np
 from msgspec import Struct
 
 from egocache.datasets.text import open_json
+from egocache.files.validation import Malformed, entry, typed
 from egocache.plan import MICROSECONDS
 from egocache.recordings import Utterance
-from egocache.validation import Malformed, entry, typed
 
 WEARER, UNKNOWN = "0", "-1"
 MAX_JSON_MEGABYTES = 4000

@@ -17,7 +17,7 @@ from egocache.media.probe import probe_audio, require_video
 from egocache.plan import MICROSECONDS
 from egocache.recordings import Box, Dataset, Recording, VideoSource, align, anonymise, covered
 from egocache.settings import DETECT
-from egocache.wording import counted, explain_path, some_of
+from egocache.terminal.wording import counted, explain_path, some_of
 
 LICENCE = "Ego4D licence agreement: this cache may go to Ego4D licence holders only"
 # Boxes are in the pixels of their own clips, so these pairs never mix.

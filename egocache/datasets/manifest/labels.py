@@ -12,7 +12,7 @@ from egocache.datasets.manifest.tiers import TierFile, choose_speakers, read_ela
 from egocache.datasets.text import Row, Table, as_person, as_printable, parse_microseconds, read_fields, read_table
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Utterance
-from egocache.wording import counted, some_of
+from egocache.terminal.wording import counted, some_of
 
 TABLES, TIERED = (".csv", ".tsv", ".txt"), (".textgrid", ".eaf")
 RECORDING_COLUMNS = ("recording", "file", "filename", "uri")

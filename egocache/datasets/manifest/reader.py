@@ -47,7 +47,7 @@ from egocache.recordings import (
 )
 from egocache.settings import DETECT
 from egocache.store.metadata import MAX_NAME
-from egocache.wording import FOLDERS, explain_path, is_media
+from egocache.terminal.wording import FOLDERS, explain_path, is_media
 
 MEDIA = ("video", "audio")
 REQUIRED = [(*MEDIA, "length")]  # a header names at least one of these

@@ -1,0 +1,1 @@
+"""How both packages write, lock, hash and check files."""

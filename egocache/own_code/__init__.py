@@ -1,0 +1,1 @@
+"""Loads a user's own code, and recognises it again."""

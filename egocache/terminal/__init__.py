@@ -1,0 +1,1 @@
+"""How both packages take commands, word their messages, and print."""
