@@ -1,9 +1,8 @@
 """`Settings` and `Tuning` decide what a run's numbers are. `Execution` only decides where they are computed."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import wraps
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import egocache
@@ -21,7 +20,6 @@ CHOICES = {
     "schedule": ("cosine", "constant"),
     "wearer": ("labelled", "each"),
 }
-FIELD_OF = {"gated": "adapter"}  # the field keeps the name that released programs and stored runs use
 STEP_SECONDS = 1 / STEPS_PER_SECOND
 RESAMPLES = 1000
 MAX_SEEDS, MAX_FOLDS, MAX_COUNT, MAX_LR, MAX_ASD_WEIGHT = 32, 100, 100_000, 1000, 1000
@@ -37,7 +35,7 @@ class Splits(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What to train and how to score it. `gated=` and `.gated` are the clearer name of the field `adapter`."""
+    """What to train and how to score it."""
 
     fusion: Any  # a built-in name, or your own `Head`: as FILE:NAME, as module:NAME, or the class
     seeds: Sequence[int] = (0, 1, 2)  # one head is trained for each
@@ -54,7 +52,7 @@ class Settings:
     audio_delay: float = 0  # read the local audio from this many seconds earlier
     history: float | None = None  # seconds of the past to read, where the fusion takes it; default: the fusion's
     modality: str = "both"  # or "audio" or "visual", for EgoSpeak's models
-    adapter: bool = False  # add local features to the global state through a gate that starts at zero
+    gated: bool = False  # add local features to the global state through a gate that starts at zero
     loss: str = "ce"  # EgoSpeak's cross-entropy, or "bce" for class-balanced binary cross-entropy
     asd_weight: float = 0  # the weight of the active-speaker loss
     wearer: str = "labelled"  # or "each", to cast every speaker as the wearer in turn
@@ -96,7 +94,7 @@ class Settings:
         applies |= {name: name in self.row.options for name in ("modality", "gated", "loss", "asd_weight")}
         advice = {"history": " with --recurrent; give --span"} if self.row.history else {}
         for name in applies:
-            if not applies[name] and getattr(self, name) != getattr(Settings, FIELD_OF.get(name, name)):
+            if not applies[name] and getattr(self, name) != getattr(Settings, name):
                 raise EgocacheError(f"{flag(name)} has nothing to act on in {self.fusion}{advice.get(name, '')}")
         if self.recurrent:
             object.__setattr__(self, "span", self.row.span if self.span is None else self.span)
@@ -110,10 +108,6 @@ class Settings:
             object.__setattr__(self, "history", self.row.history if applies["history"] else None)
         elif not STEP_SECONDS <= self.history <= self.row.max_history:
             raise EgocacheError(f"--history {self.history}: give {STEP_SECONDS} to {self.row.max_history} seconds")
-
-    @property
-    def gated(self) -> bool:
-        return self.adapter
 
     # The properties below are for use inside the package, and are not part of the public API.
     @property
@@ -139,29 +133,6 @@ class Settings:
             return Splits(("train", "dev"), (), ("train", "dev"))
         training = ("train",) if self.calibrate or self.eval == "dev" else ("train", "dev")
         return Splits(training, ("dev",) * self.calibrate, (self.eval,))
-
-
-def _accepting_gated(initialise: Callable[..., None]) -> Callable[..., None]:
-    """`gated` is not a field, so that `dataclasses.replace` passes it on only when its caller gave it."""
-
-    @wraps(initialise)
-    def accepting(self: Settings, **given: Any) -> None:
-        initialise(self, **as_fields(given))
-
-    return accepting
-
-
-Settings.__init__ = _accepting_gated(Settings.__init__)  # type: ignore[method-assign]
-
-
-def as_fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The same values under the names of the fields. If both names of a setting are given, the newer one wins."""
-    return {FIELD_OF.get(name, name): given[name] for name in sorted(given, key=FIELD_OF.__contains__)}
-
-
-def as_shown(settings: Settings) -> dict[str, Any]:
-    """The settings under the names that we show to users."""
-    return {"gated" if name == "adapter" else name: value for name, value in asdict(settings).items()}
 
 
 def require_multiple(name: str, seconds: float, step: float, lowest: float = 0) -> None:

@@ -17,7 +17,6 @@ from tests.support.commands import extract
 from tests.support.media_files import noise_frames, write_media, write_text
 from tests.support.modules import MODULES, imported_by
 
-
 SHARED = ("egocache.constants", "egocache.errors", "egocache.files", "egocache.terminal", "egocache.own_code")
 
 

@@ -98,7 +98,9 @@ def test_the_same_adapter_still_gives_the_same_stream(cache):
 def test_every_head_keeps_the_keys_and_shapes_that_runs_store(options, layout):
     shapes = {"global": (4, 8), **dict.fromkeys(("audio", "pooled", "visual", "person"), (8,))}
     with torch.device("meta"):
-        state = build_head(heads.Settings(**options), shapes).state_dict()
+        state = build_head(
+            heads.Settings(**{"gated" if key == "adapter" else key: options[key] for key in options}), shapes
+        ).state_dict()
     assert (
         hashlib.sha256(json.dumps(sorted((k, x.shape) for k, x in state.items())).encode()).hexdigest()[:16] == layout
     )

@@ -20,8 +20,8 @@ from heads.settings import CHOICES
 from heads.studies.recipe import shipped
 
 Epochs = Annotated[int, Option(help="The number of passes over the training data. The last epoch is always kept.")]
-GATE = "Add audio and vision to the global state through a gate that starts at zero. --adapter is this flag's old name."
-Gated = Annotated[bool, Option("--gated", "--adapter", help=GATE)]
+GATE = "Add audio and vision to the global state through a gate that starts at zero."
+Gated = Annotated[bool, Option("--gated", help=GATE)]
 LearningRate = Annotated[float, Option(help="The peak learning rate, which is reached after a warm-up.")]
 
 
@@ -84,7 +84,7 @@ def fit(
     as_json: shared.Json = False,
 ) -> None:
     """Train a head on a cache, score it, and print its main scores beside the prior and the best control."""
-    settings = pass_on(locals(), Settings, seeds=parse_seeds(seeds), eval=split, adapter=gated)
+    settings = pass_on(locals(), Settings, seeds=parse_seeds(seeds), eval=split)
     run = pass_on(locals(), heads.fit, settings=settings, with_=with_ or (), execution=pass_on(locals(), Execution))
     show_trained(as_json, run, f"Wrote {run.path}")
 

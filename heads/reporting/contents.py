@@ -1,7 +1,7 @@
 """The sections of a report, and the tables, figures and paragraphs in each."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 
 from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ from heads.runs.folder import record_of
 from heads.runs.reader import LoadedRun
 from heads.runs.run import Run
 from heads.scores.intervals import Bootstrap
-from heads.settings import Settings, as_shown
+from heads.settings import Settings
 
 BASICS = (
     "Every 0.2 s, a run forecasts whether the wearer, other people or nobody (background) will be speaking "
@@ -207,8 +207,8 @@ class Contents:
 def run_table(runs: Mapping[str, Run]) -> Table:
     rows: list[list[Cell]] = []
     for name, run in runs.items():
-        defaults = as_shown(Settings(fusion=run.settings.fusion))
-        changed = [f"{key} {value}" for key, value in as_shown(run.settings).items() if value != defaults[key]]
+        defaults = asdict(Settings(fusion=run.settings.fusion))
+        changed = [f"{key} {value}" for key, value in asdict(run.settings).items() if value != defaults[key]]
         changed += [f"counterfactual {change}"] if (change := counterfactual_of(run)) else []
         tuning = (record_of(run).get("tuning") or {}).items()
         changed += [

@@ -1,6 +1,7 @@
 """What a run is and how it did, as plain data. `heads info`, `fit` and `tune` print this."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +20,6 @@ from heads.runs.run import Run, as_run
 from heads.runs.streams import is_causality_checked
 from heads.scores.intervals import Difference
 from heads.scores.metrics import CONSTANT, FEW_ONSETS
-from heads.settings import as_shown
 
 Scores = dict[str, dict[str, Any]]  # by measure: the run's "mean" and "std" over seeds, and what it is set beside
 
@@ -45,7 +45,7 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
         "dataset": record["dataset"],
         "recordings": {use: len(record.get(use, ())) for use in ("trained_on", "calibrated_on", "scored_on")},
         "split": scored_part(run),
-        "settings": as_shown(run.settings),
+        "settings": asdict(run.settings),
         "tuning": {key: value for key, value in (record.get("tuning") or {}).items() if key != "from"} or None,
         "counterfactual": change and change._asdict(),
         **{key: made.get(key) for key in ("command", "created", "device", "egocache")},

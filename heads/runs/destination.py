@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from heads.runs.checks import settings_in
 from heads.runs.folder import RUN_FILE, files_as_written, read_record, record_hashes
 from heads.runs.run import Run, open_run
 from heads.runs.streams import stream_differences, stream_in
-from heads.settings import as_shown
 
 COMMAND_OF = {"tuning": "tune", "evaluation": "eval"}
 HASHED = {  # what to say of the entries whose values would mean nothing to a reader
@@ -89,7 +89,7 @@ def _holds(folder: Path, record: Mapping[str, Any]) -> bool:
 def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
     """How this run differs from the one in the folder. A setting that an older release lacked counts as its default."""
     (then, settings), now = read_record(folder / RUN_FILE), json.loads(json.dumps(record))
-    found = list(changes(as_shown(settings), as_shown(settings_in(folder, now))).values())
+    found = list(changes(asdict(settings)(settings_in(folder, now))).values())
     found += [HASHED[key] for key in ("code", "predictions") if then.get(key) != now[key]]
     if "behaviour" in now and "behaviour" not in then:
         found.append("the old run doesn't record what its head returns")

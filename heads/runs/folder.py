@@ -99,6 +99,8 @@ def read_record(path: Path) -> tuple[dict[str, Any], Settings]:
         )
     if (version >= 3 or "checksum" in record) and record.get("checksum") != _checksum(record):
         raise EgocacheError(f"{path}: doesn't match its checksum, so it was changed or damaged")
+    if isinstance(record.get("settings"), dict) and "adapter" in record["settings"]:
+        record["settings"]["gated"] = record["settings"].pop("adapter")
     settings = check_record(path, record)
     # Format 2 has no checksum, but there a stream's id is the hash of the settings that make its features again.
     for name, own in record.get("stream_settings", {}).items() if version == 2 else ():

@@ -19,7 +19,7 @@ from heads.batches.corpus import require_castable
 from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
 from heads.labels.castings import refuse_tuning
 from heads.models.own_code import with_head_loaded
-from heads.settings import Settings, Tuning, as_fields, require_tunable
+from heads.settings import Settings, Tuning, require_tunable
 
 DEFAULT_BACKBONE = "qwen3b"
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
@@ -30,7 +30,7 @@ KEY_TYPES: dict[str, Any] = {
     **get_type_hints(Settings),
     **get_type_hints(Tuning),
     **dict.fromkeys(CODE_KEYS, str),
-    **{"audio_backbone": str, "visual_backbone": str, "boxes": str, "gated": bool},
+    **{"audio_backbone": str, "visual_backbone": str, "boxes": str},
     **{"of": str, "counterfactual": str, "amount": float, "lora": bool},
 }
 TYPE_NAMES: dict[Any, str] = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
@@ -113,7 +113,7 @@ def read_recipe(
             with blaming(f"arm {pattern}"):
                 if not isinstance(own, dict):
                     raise EgocacheError(f'start each arm with a line such as [arms."{pattern}"]')
-                keys = own if "of" in own else _with_defaults(own, content.get("defaults", {}))
+                keys = own if "of" in own else content.get("defaults", {}) | own
                 arms += [_arm(pattern, keys | chosen, overrides, arms, load) for chosen in _grid(pattern, keys)]
             _check_count(arms)
         _check_together(arms)
@@ -179,12 +179,6 @@ def _check_keys(given: Mapping[str, Any], types: Mapping[str, Any]) -> None:
             raise EgocacheError(f"{key} = {value!r}: give {TYPE_NAMES[kind]}") from None
 
 
-def _with_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """An arm's own keys win, whichever of its two names `gated` has in each place."""
-    replaced = {"gated", "adapter"} if own.keys() & {"gated", "adapter"} else set()
-    return {key: value for key, value in defaults.items() if key not in replaced} | dict(own)
-
-
 def _grid(pattern: str, keys: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Every way of choosing one value from each key that holds a list."""
     lists = {key: value for key, value in keys.items() if isinstance(value, list) and key not in ("seeds", "against")}
@@ -212,7 +206,7 @@ def _arm(
     if stray := keys.keys() & {"lora", "rank", "alpha", "upper", "fixed_head", "seed"}:
         raise EgocacheError(f"{min(stray)} is for an arm with `of` and `lora = true`")
     keys |= {key: load(keys[key]) for key in CODE_KEYS if key not in overrides and names_code(keys.get(key))}
-    keys = as_fields(keys) | as_fields(overrides)
+    keys = keys | dict(overrides)
     if "backbone" in overrides:
         keys = {key: value for key, value in keys.items() if not key.endswith("_backbone")}
     if "fusion" not in keys:

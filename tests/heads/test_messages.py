@@ -29,7 +29,7 @@ def test_either_name_sets_and_clears_the_gate(name):
 
 
 def test_a_gated_run_is_stored_under_the_older_name_and_is_the_same_run(narrow):
-    first = fit(cache := write_talks("cache"), epochs=1, adapter=True)
+    first = fit(cache := write_talks("cache"), epochs=1, gated=True)
     stored = json.loads((first.path / "run.json").read_text())["settings"]
     assert (stored["adapter"], "gated" in stored, Settings(**stored)) == (True, False, first.settings)
     assert fit(cache, epochs=1, gated=True).path == first.path != fit(cache, epochs=1).path

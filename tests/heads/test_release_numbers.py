@@ -25,7 +25,7 @@ FITS = {
     name: {"fusion": name, "history": row.history and (10 if row.history > 30 else 1)} for name, row in FUSIONS.items()
 }
 FITS |= {
-    "gated": {"fusion": "sva", "adapter": True, "calibrate": True},
+    "gated": {"fusion": "sva", "gated": True, "calibrate": True},
     "held": {"fusion": "global+audio", "hold": True, "layers": 2, "audio_delay": 0.4},
     "folds": {"fusion": "audio", "folds": 2},
     "balanced": {"fusion": "tracks", "history": 1, "loss": "bce", "asd_weight": 1, "label_rule": "any"},

@@ -126,9 +126,8 @@ def test_info_on_a_released_run_needs_no_cache(version):
     assert info["scores"]["mean_map"]["mean"] == heads.open_run(folder).metrics["mean_map"]
 
 
-@pytest.mark.parametrize("flag", ["--gated", "--adapter"])
-def test_the_gate_has_two_flags(sample_cache, narrow, flag):
-    printed = printed_json(*fitting(sample_cache.path, "global+audio"), flag)
+def test_the_gate_s_flag_is_stored(sample_cache, narrow):
+    printed = printed_json(*fitting(sample_cache.path, "global+audio"), "--gated")
     assert heads.open_run(printed["path"]).settings == heads.Settings(
         fusion="global+audio", epochs=1, layers=4, gated=True
     )

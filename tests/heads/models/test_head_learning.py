@@ -67,7 +67,7 @@ def test_streaming_onto_a_gpu_that_is_too_small(tmp_path, monkeypatch, caplog):
 @pytest.mark.parametrize(
     "options",
     [
-        {"fusion": "person-audio", "adapter": True, "loss": "bce", "asd_weight": 0.5},
+        {"fusion": "person-audio", "gated": True, "loss": "bce", "asd_weight": 0.5},
         {"fusion": "privileged-shuffled"},
         *({"fusion": f"egospeak-{kind}", "history": 9, "lr": 1e-4} for kind in ("gru", "mamba", "transformer")),
     ],

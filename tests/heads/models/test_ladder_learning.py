@@ -176,5 +176,5 @@ def test_the_track_encoder_needs_continuity_and_not_names():
 
 def test_the_adapter_opens_its_gate():
     cache = cache_with(heard(0), 500)
-    assert skill(fit(cache, fusion="global+audio", adapter=True)) > 0.9
-    assert skill(fit(cache, fusion="global-matched", adapter=True)) < 0.2
+    assert skill(fit(cache, fusion="global+audio", gated=True)) > 0.9
+    assert skill(fit(cache, fusion="global-matched", gated=True)) < 0.2

@@ -185,7 +185,7 @@ def test_mamba_s_sum_equals_the_stock_block_s_scan(narrow):
 
 @torch.no_grad()
 def test_a_fresh_adapter_passes_the_global_state_alone(twins):
-    corpus, (batch,) = read(twins["same"], settings := Settings(fusion="pooled", adapter=True))
+    corpus, (batch,) = read(twins["same"], settings := Settings(fusion="pooled", gated=True))
     head = build_head(settings, corpus.shapes).eval()
     alone = head.mlp(head.branches["global"](head.normalised(batch)["global"], batch["global_valid"]))
     assert torch.equal(head(batch).flatten(1), alone)
