@@ -17,7 +17,7 @@ from heads.commands.options import choice, inputs_of, parse_seeds
 from heads.commands.output import show, show_report, show_trained
 from heads.fusions import FUSION_CHOICES
 from heads.settings import CHOICES
-from heads.studies.recipe import shipped
+from heads.studies.recipes import shipped
 
 Epochs = Annotated[int, Option(help="The number of passes over the training data. The last epoch is always kept.")]
 GATE = "Add audio and vision to the global state through a gate that starts at zero."
@@ -150,9 +150,7 @@ def study(
         Path | None, Option(help="The folder for the runs and the report. The default is studies/DATASET-RECIPE.")
     ] = None,
     caches: Annotated[Path, Option(help="The folder that holds the caches, which all studies share.")] = Path("caches"),
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Print the plan, its disk space and its time, and stop.")
-    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and its disk space, and stop.")] = False,
     extract: Annotated[
         bool, Option(help="Extract missing features. With --no-extract, only finished caches are read, and no media.")
     ] = True,
@@ -191,7 +189,7 @@ def study(
     inputs = inputs and replace(inputs, face_model=face_model)
     execution = pass_on(locals(), Execution)
     done = pass_on(locals(), heads.run_study, inputs=inputs, overrides=overrides, weights=folders, execution=execution)
-    plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size, "estimate": done.estimate}
+    plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size}
     if done.report:
         show_report(as_json, done.report, plan | runs_info(done.runs), describe_runs(done.runs))
     else:

@@ -78,11 +78,6 @@ class StudyCache:
             return True
         return summary is not None and _planned_labels(summary) != self._stored_labels()
 
-    def finished_cutoffs(self, stream: str) -> int:
-        """The cutoffs of the recordings that have all of this stream."""
-        recordings = egocache.open_cache(self.path).recordings.values() if (self.path / "cache.json").exists() else ()
-        return sum(each.cutoffs for each in recordings if each.is_finished(stream))
-
     def cutoffs_by_split(self, summaries: Mapping[Path, egocache.Summary], wearer: str) -> Counter[str]:
         """The rows of a fit. The cache is either finished, or has a summary of its planned extraction."""
         counts, summary = Counter[str](), summaries.get(self.path)
@@ -119,9 +114,7 @@ def extract_together(
     for kind in sorted(dict.fromkeys(kinds), key=lambda kind: kind != DETECT):
         own = replace(inputs, boxes=kind, face_model=inputs.face_model if kind == DETECT else None)
         alike = [pair for pair, its in zip(wanted, kinds, strict=True) if its == kind]
-        before = 1 + max((number for each in summaries.values() for number in each.passes.values()), default=-1)
-        for path, summary in _extract_alike(own, alike, execution, dry_run).items():
-            summaries[path] = replace(summary, passes={name: before + n for name, n in summary.passes.items()})
+        summaries |= _extract_alike(own, alike, execution, dry_run)
     return summaries
 
 

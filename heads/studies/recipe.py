@@ -9,7 +9,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
-import charset_normalizer
 import msgspec
 
 import egocache
@@ -20,6 +19,7 @@ from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
 from heads.labels.castings import refuse_tuning
 from heads.models.own_code import with_head_loaded
 from heads.settings import Settings, Tuning, require_tunable
+from heads.studies.recipes import shipped
 
 DEFAULT_BACKBONE = "qwen3b"
 MAX_ARMS, MAX_BYTES = 64, 1_000_000
@@ -76,13 +76,6 @@ class Recipe:
 class StudyTable(NamedTuple):
     recipe: Recipe
     rows: Mapping[str, str]  # for each of its arms, that arm's name in the whole study
-
-
-def shipped() -> dict[str, Path]:
-    package = Path(egocache.__file__).parent
-    # A wheel holds manifests/ inside the package; a checkout holds it beside.
-    folders = (base / "manifests" / "studies" for base in (package.parent, package))
-    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.toml"))}
 
 
 def read_recipe(
@@ -159,11 +152,10 @@ def _check_count(arms: Sized) -> None:
 def _parse(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise EgocacheError("is over the 1-MB limit for a recipe")
-    text = charset_normalizer.from_path(path, 1, 1, threshold=10, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None:
-        raise EgocacheError("is not text; save it as UTF-8")
     try:
-        return tomllib.loads(str(text))
+        return tomllib.loads(path.read_bytes().decode("utf-8-sig"))  # some editors begin with a byte-order mark
+    except UnicodeDecodeError:
+        raise EgocacheError("is not UTF-8 text, as TOML must be; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise EgocacheError(f"is not TOML: {error}") from None
 

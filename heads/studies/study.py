@@ -5,9 +5,8 @@ What needs torch or matplotlib is imported once it is needed, so that a dry run 
 
 import glob
 import re
-import shutil
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,8 +34,7 @@ from heads.scores.metrics import require_onsets
 from heads.settings import Execution, Splits, for_the_backbone, with_device
 from heads.studies import published
 from heads.studies.caches import DETECT, CachePlanner, GivenCache, extract_together, short_hash
-from heads.studies.disk import run_size
-from heads.studies.duration import TimeEstimate, describe_estimate
+from heads.studies.disk import free_space, predictions_size
 from heads.studies.leaks import identities_before_extraction
 from heads.studies.recipe import Arm, Recipe, read_recipe
 
@@ -64,7 +62,6 @@ class Study:
     runs: Mapping[str, Run]  # by arm
     report: Path | None
     tasks: tuple[StudyTask, ...] = ()  # the plan as data
-    estimate: Mapping[str, Any] = field(default_factory=dict)  # of the time that takes: see docs/studies.md
 
 
 @egocache.each_notice_once()
@@ -190,18 +187,14 @@ class StudyRunner:
             else:
                 lacked = f"{missing[0]} stream" if missing else "labels"
                 raise EgocacheError(f"{each.path}: has no finished {lacked}, and --no-extract adds none")
-        time = TimeEstimate(self._execution.plain)
-        time.add_extraction(lacking, summaries)
         wearer = self._recipe.arms[0].settings.wearer  # they all have the same
-        mains = {each.path: (each, each.cutoffs_by_split(summaries, wearer)) for each in self.caches}
+        cutoffs = {each.path: each.cutoffs_by_split(summaries, wearer) for each in self.caches}
         for arm in self._recipe.arms:  # all of them first, since preparing one may import torch
             with blaming(f"arm {arm.name}"):
                 self._check_arm(arm, summaries)
         fitted: dict[str, Run] = {}
         for arm in self._recipe.arms:
             paths = self._paths[arm.name]
-            main, cutoffs = mains[Path(paths.main)]
-            time.add_to_report(arm, cutoffs)
             with blaming(f"arm {arm.name}"):
                 if not unfinished & set(paths) and (arm.of is None or arm.of in fitted):
                     record = self._prepare(arm, fitted).record
@@ -211,17 +204,19 @@ class StudyRunner:
                         continue
                 if arm.tuning and not self._extract:
                     raise EgocacheError("tuning needs the media, so it can't go with --no-extract or --features")
-            tasks.append(StudyTask(arm.name, _task_of(arm), run_size(arm, paths, summaries, cutoffs)))
-            time.add_arm(arm, paths, main, cutoffs)
-        size, free = sum(task.size for task in tasks), min(map(_free_space, (self._folder, self.caches[0].path)))
-        note = f"It needs about {size / 1e9:.2f} GB more, and {free / 1e9:.1f} GB are free."
+            size = predictions_size(arm, cutoffs[Path(paths.main)])
+            if arm.tuning:  # it extracts the cache again, with the adapter
+                size += summaries[Path(paths.main)].size
+            tasks.append(StudyTask(arm.name, _task_of(arm), size))
+        size, free = sum(task.size for task in tasks), min(map(free_space, (self._folder, self.caches[0].path)))
+        note = (
+            f"It needs about {size / 1e9:.2f} GB more for features and predictions, and {free / 1e9:.1f} GB are free."
+        )
         rows: list[list[Cell]] = [[task.name, task.task, Number(task.size / 1e9, 2)] for task in tasks]
         table = as_text(Table("plan", self._recipe.title, ["Cache or arm", "Task", "GB"], rows, note))
         setups = dict.fromkeys(each for path in summaries if path in unfinished for each in summaries[path].setups)
-        estimate = time.as_data()
-        estimate["left_out"] += ["finding faces"] * any(c.boxes == DETECT and c.path in unfinished for c in self.caches)
-        text = "\n".join([table, describe_estimate(estimate), *setups])
-        return Study(text, size, {}, None, tuple(tasks), estimate)
+        text = "\n".join([table, *setups])
+        return Study(text, size, {}, None, tuple(tasks))
 
     def run(self) -> dict[str, Run]:
         execution = with_device(self._execution)
@@ -349,7 +344,3 @@ def _task_of(arm: Arm) -> str:
 
 def _slug(name: str) -> str:
     return "-".join(re.findall(r"[a-z0-9+]+(?:\.[0-9]+)?", name.lower()[:60])) or short_hash(name)
-
-
-def _free_space(path: Path) -> int:
-    return shutil.disk_usage(next(each for each in (path, *path.absolute().parents) if each.exists())).free

@@ -15,7 +15,8 @@ from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.sample import write_sample
 from heads.reporting.grouping import in_groups
 from heads.studies import published
-from heads.studies.recipe import read_recipe, shipped
+from heads.studies.recipe import read_recipe
+from heads.studies.recipes import shipped
 from tests.support.minicpm import SMALL as SMALL_MINICPM
 
 GROUPS = {"matched": [6, 6, 6, 6], "main": [5, 5], "egospeak": [3, 3, 3], "track-quality": [6, 4, 4, 4]}

@@ -62,8 +62,14 @@ def test_only_what_differs_and_is_missing_is_extracted(sample):
         "easycom-tiny-tokens-8": ["global"],
         "easycom-tiny-context-2-tokens-8": ["global"],
     }
-    written = (*files("caches"), *files("studies/easycom-mine/runs"))
-    assert sum(path.stat().st_size for path in written) == pytest.approx(size, rel=0.05)
+    arrays = (
+        recording.read(array)
+        for path in Path("caches").iterdir()
+        for recording in egocache.open_cache(path).recordings.values()
+        for array in recording.arrays
+    )
+    predictions = 4 * 30 * 160  # four arms score 30 cutoffs each
+    assert sum(array.nbytes for array in arrays) + predictions == pytest.approx(size, rel=0.05)
     assert "It needs about 0.00 GB" in (planned := study(sample, "--dry-run").out)
     assert (planned.count("is fitted"), planned.count("extract ")) == (4, 0)
 
@@ -148,11 +154,18 @@ def test_published_figures_need_the_real_dataset_and_weights(deaf_and_keen):
         assert cause in part
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\n")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\n")])
 def test_a_recipe_as_editors_save_it(encoding, newline):
     Path("r.toml").write_text(RECIPE, encoding, newline=newline)
     recipe = read_recipe("r.toml", {})
     assert (recipe.title, recipe.pairs) == ("Café", [("G 2", "G+A 2"), ("G 8", "G+A 8")])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_recipe_in_another_encoding_is_refused(encoding):
+    Path("r.toml").write_text(RECIPE, encoding)
+    with pytest.raises(EgocacheError, match=r"r\.toml: .*not UTF-8"):
+        read_recipe("r.toml", {})
 
 
 @pytest.mark.parametrize(
