@@ -1,10 +1,9 @@
-"""Text files: tables as people and spreadsheets save them, a public dataset's JSON, and our own listing of it."""
+"""Text files: tables as people and spreadsheets save them, and a public dataset's JSON."""
 
 import csv
 import io
 import itertools
 import re
-import tomllib
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -236,13 +235,6 @@ def _rows(path: Path, header: list[str], records: Iterator[_CsvRecord]) -> Itera
             raise EgocacheError(f"{where}: has more cells than the header; quote any value that holds the delimiter")
         if any(cells) and [cell.casefold() for cell in cells] != header:
             yield Row(where, dict(zip(header, cells, strict=False)), marks)
-
-
-def read_listing(dataset: str) -> dict[str, Any]:
-    package = Path(__file__).parents[1]
-    # A wheel holds manifests/ inside the package; a checkout holds it beside.
-    folder = package / "manifests" if (package / "manifests").is_dir() else package.parent / "manifests"
-    return tomllib.loads((folder / f"{dataset}.toml").read_text("utf-8"))
 
 
 @contextmanager

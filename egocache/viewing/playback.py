@@ -5,7 +5,8 @@ from PIL import Image
 
 from egocache import plan
 from egocache.media.blocks import read_blocks
-from egocache.media.decoders import Decoders, usable_cores
+from egocache.media.decoders import Decoders
+from egocache.terminal.cores import usable_cores
 from egocache.viewing.scene import Scene
 
 LARGEST = 1024  # pixels on a side

@@ -1,12 +1,12 @@
 """Which files EasyCom has, and which of them run on from one another."""
 
+import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from importlib import resources
 from pathlib import Path
-
-from egocache.datasets.text import read_listing
 
 AUDIO = "Glasses_Microphone_Array_Audio"
 VIDEO = "Video_Compressed"
@@ -25,14 +25,13 @@ class Session:
 
 @cache
 def sessions() -> dict[int, Session]:
-    listed = read_listing("easycom")["sessions"]
-    return {
-        int(number): Session(
-            entry["split"],
-            dict.fromkeys(entry["files"], Fraction(60)) | {entry["files"][-1]: Fraction(entry["last_file_ms"], 1000)},
-        )
-        for number, entry in listed.items()
-    }
+    listing = resources.files("egocache.datasets.easycom") / "sessions.toml"
+    found = {}
+    for number, entry in tomllib.loads(listing.read_text("utf-8"))["sessions"].items():
+        seconds = dict.fromkeys(entry["files"], Fraction(60))
+        seconds[entry["files"][-1]] = Fraction(entry["last_file_ms"], 1000)
+        found[int(number)] = Session(entry["split"], seconds)
+    return found
 
 
 def all_files() -> list[tuple[int, str]]:

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import tomllib
 from collections.abc import Iterator
 from functools import cache, partial
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,6 @@ import numpy as np
 from egocache.datasets.ego4d.labels import WEARER, Clip, read_clips
 from egocache.datasets.manifest.agreement import are_astray
 from egocache.datasets.manifest.labels import CORNERS
-from egocache.datasets.text import read_listing
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import probe_audio, require_video
 from egocache.plan import MICROSECONDS
@@ -31,7 +32,9 @@ DEV_ONE_IN = 8
 @cache
 def egospeak_split() -> dict[str, str]:
     """Train or test, by clip."""
-    return {uid: split for split, uids in read_listing("ego4d").items() for uid in uids}
+    listing = resources.files("egocache.datasets.ego4d") / "splits.toml"
+    clips_by_split = tomllib.loads(listing.read_text("utf-8"))
+    return {uid: split for split, uids in clips_by_split.items() for uid in uids}
 
 
 def is_dev_video(video_uid: str) -> bool:
