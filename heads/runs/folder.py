@@ -15,6 +15,8 @@ from egocache.files.outputs import files_in, hash_file
 from heads.labels.targets import CLASSES
 from heads.runs.checks import check_record, damaged, typed
 from heads.runs.metrics_file import check_metrics
+from heads.runs.record import Record
+from heads.runs.upgrade import parse_record
 from heads.settings import Settings
 
 FORMAT_VERSION = 4
@@ -30,6 +32,7 @@ class RunFolder:
 
     path: Path
     settings: Settings
+    record: Record = field(repr=False)
     _metrics: Mapping[str, Any] = field(repr=False)  # the content of metrics.json
     _record: Mapping[str, Any] = field(repr=False)  # the content of run.json
 
@@ -88,7 +91,8 @@ def open_folder(path: Path) -> RunFolder:
     for file, recorded in _recorded_hashes(path, record).items():
         _require_hash(file, hash_file(file), recorded)
     check_metrics(path / METRICS_FILE, metrics := _read_json(path / METRICS_FILE), record)
-    return RunFolder(path, settings, metrics, record)
+    upgraded, _ = parse_record(path / RUN_FILE, _read_json(path / RUN_FILE))
+    return RunFolder(path, settings, upgraded, metrics, record)
 
 
 def read_record(path: Path) -> tuple[dict[str, Any], Settings]:
