@@ -1,7 +1,7 @@
 """`Settings` and `Tuning` decide what a run's numbers are. `Execution` only decides where they are computed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,13 +10,14 @@ from egocache import EgocacheError, names_code
 from egocache.constants import STEPS_PER_SECOND
 from egocache.terminal.wording import flag
 from heads.fusions import FUSION_CHOICES, MAX_SECONDS, CustomFusion, Fusion, has_row, row_of, split_added
+from heads.losses import LOSSES
 
 Callback = Callable[[dict[str, Any]], object]  # is given each entry of a learning curve
-CHOICES = {
+CHOICES: dict[str, Collection[str]] = {
     "label_rule": ("half", "any"),
     "eval": ("test", "dev"),
     "modality": ("both", "audio", "visual"),
-    "loss": ("ce", "bce"),
+    "loss": LOSSES,
     "schedule": ("cosine", "constant"),
     "wearer": ("labelled", "each"),
 }

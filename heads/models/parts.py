@@ -10,6 +10,7 @@ from torch.nn import functional
 from heads.batches.feed import Feed
 from heads.batches.loading import Batch
 from heads.batches.vectors import Shapes
+from heads.losses import LOSSES
 from heads.models.recurrent import Carried
 from heads.settings import Settings
 
@@ -70,7 +71,7 @@ class FusionHead(Head):
         return HeadOutput(self(batch))
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid() if self.settings.loss == "bce" else logits.softmax(-1)
+        return LOSSES[self.settings.loss].scores(logits)
 
 
 class Standardiser(nn.Module):

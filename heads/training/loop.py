@@ -17,7 +17,7 @@ from heads.batches.spans import shuffled_spans
 from heads.devices import seeded, training_on
 from heads.models.parts import FusionHead
 from heads.models.recurrent import Carried
-from heads.training.losses import class_shares, objective
+from heads.training.objective import class_shares, objective
 
 ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.05}
 MIN_GRAPH_STEPS = 20

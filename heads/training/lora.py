@@ -21,7 +21,7 @@ from heads.notices import log
 from heads.settings import Tuning
 from heads.training.checkpoint import TuningCheckpoint
 from heads.training.loop import AdamW, learning_rate
-from heads.training.losses import class_shares, objective
+from heads.training.objective import class_shares, objective
 
 GROUP_MINUTES = 12  # their tokens take 1.3 GB with qwen3b
 MAX_GRADIENT_NORM = 1.0

@@ -17,7 +17,7 @@ from tests.support.media_files import write_wav
 from tests.support.modules import MODULES, imported_by
 
 LAYERS = [
-    *("notices", "fusions", "settings", "devices"),
+    *("notices", "fusions", "losses", "settings", "devices"),
     *("labels", "batches", "models", "training", "scores", "runs", "live"),
     *(
         "learning",

@@ -6,11 +6,11 @@ import torch
 
 from egocache import Speech
 from heads.labels import targets
+from heads.losses import multi_positive
 from heads.models.parts import GridGRU, TokenAttention
 from heads.scores.metrics import ap_by_horizon
 from heads.settings import Settings
 from heads.training.loop import AdamW
-from heads.training.losses import multi_positive
 from tests.support.planted import build_head
 
 SHAPES = {"global": (4, 8), "audio": (8,), "pooled": (8,), "visual": (8,)}
@@ -51,7 +51,7 @@ def test_loss_worked_by_hand():
     logits = torch.tensor([[[1.0, 2, 5], [1, 1, 2], [9, 1, 1]]]).log()
     truth = torch.tensor([[[0, 1, 1], [1, 0, 0], [0, 0, 0]]], dtype=torch.bool)
     expected = (-(math.log(2 / 8) + math.log(5 / 8)) / math.sqrt(2) - math.log(1 / 4)) / 2
-    assert multi_positive(logits, truth).item() == pytest.approx(expected)
+    assert multi_positive(logits, truth, shares=None).item() == pytest.approx(expected)
 
 
 def test_a_class_with_no_positive_is_left_out_of_the_mean():

@@ -18,7 +18,7 @@ from heads.models.recurrent import Carried
 from heads.settings import Splits
 from heads.training import inference
 from heads.training.loop import SeedTrainer
-from heads.training.losses import class_shares
+from heads.training.objective import class_shares
 from tests.support.commands import fit, run
 from tests.support.planted import build_head, noise, speech_in_bins, talking, write_cache
 

@@ -18,9 +18,9 @@ from heads.batches.counterfactuals import KINDS, Counterfactual, arrays_for, cha
 from heads.batches.feed import Feed
 from heads.batches.people import MAX_LANES, in_lanes, people_in
 from heads.fusions import FUSIONS
+from heads.losses import balanced
 from heads.models import egospeak
 from heads.settings import Splits
-from heads.training.losses import balanced
 from tests.support.commands import fit, run
 from tests.support.planted import build_head, noise, talking, write_cache
 
