@@ -1,5 +1,6 @@
 """Which devices to run on, and in what arithmetic."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 
@@ -18,12 +21,22 @@ INSTALL_CUDA_12 = "pip install --force-reinstall torch torchvision --index-url h
 NO_CARD = ("Found no NVIDIA driver", "No CUDA GPUs are available")  # PyTorch's words
 
 
+class Card(NamedTuple):
+    """What planning needs to know about a GPU."""
+
+    name: str
+    memory: float  # in bytes
+    has_bfloat16: bool
+    why_not_fused: str | None
+
+
 def choose_device(name: str | None = None) -> torch.device:
     """The device of that name, once an operation has worked on it. The default is the first GPU, else the CPU.
 
     The names are "cpu", "cuda", "cuda:N", a GPU's number, and "mps".
     """
-    _try_an_operation(device := _named(name) if name else _default_device())
+    device = _named(name) if name else _default_device()
+    _try_an_operation(device)
     return device
 
 
@@ -32,11 +45,32 @@ def choose_devices(names: Sequence[str]) -> list[torch.device]:
         return [choose_device(*names)]
     devices = list(map(_named, names))
     # Each is tried in another process, since this one would hold memory on the card while its worker runs.
-    for device in dict.fromkeys(each for each in devices if each.type != "cpu"):
+    for device in dict.fromkeys(devices):
+        if device.type == "cpu":
+            continue
         tried = subprocess.run([sys.executable, "-m", __name__, str(device)], capture_output=True, text=True)
         if tried.returncode:
             raise EgocacheError(tried.stderr.strip().rpartition("\n")[2])
     return devices
+
+
+def device_names(given: Sequence[str]) -> list[str]:
+    """The names of the devices that `choose_devices` gives. An Apple GPU is used only when it is asked for."""
+    return [str(device) for device in choose_devices(given)]
+
+
+def card_of(name: str) -> Card | None:
+    """None for a device that is not a CUDA card."""
+    if not name.startswith("cuda"):
+        return None
+    device = torch.device(name)
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return Card(device_name(device), memory, is_ampere_or_later(device), why_not_fused(device))
+
+
+def default_dtype(devices: Sequence[str]) -> str:
+    cards = map(card_of, devices)
+    return "bfloat16" if all(card and card.has_bfloat16 for card in cards) else "float32"
 
 
 def _default_device() -> torch.device:
@@ -53,13 +87,16 @@ def _named(name: str) -> torch.device:
         if not torch.backends.mps.is_available():
             raise EgocacheError("--device mps: PyTorch finds no Apple GPU here")
         return torch.device("mps")
-    kind, _, number = (f"cuda:{name}" if name.isdecimal() else name).partition(":")
-    if kind != "cuda" or not (number or "0").isdecimal():
+    full_name = f"cuda:{name}" if name.isdecimal() else name
+    kind, _, number = full_name.partition(":")
+    number = number or "0"
+    if kind != "cuda" or not number.isdecimal():
         raise EgocacheError(f"--device {name}: give cpu, cuda, cuda:N, a GPU's number or mps")
     found, problem = _look_for_cuda()
-    if int(number or 0) >= (count := torch.cuda.device_count() if found else 0):
+    count = torch.cuda.device_count() if found else 0
+    if int(number) >= count:
         raise EgocacheError(f"--device {name}: PyTorch finds {counted(count, 'GPU')} here. {problem or ''}".rstrip())
-    return torch.device("cuda", int(number or 0))
+    return torch.device("cuda", int(number))
 
 
 def _look_for_cuda() -> tuple[bool, str | None]:
@@ -69,8 +106,10 @@ def _look_for_cuda() -> tuple[bool, str | None]:
         if torch.cuda.is_available():
             return True, None
     if not torch.backends.cuda.is_built():
+        if not shutil.which("nvidia-smi"):
+            return False, None
         cure = "Install one with CUDA: pip install --force-reinstall torch torchvision"
-        return False, f"This PyTorch was built for CPUs only. {cure}" if shutil.which("nvidia-smi") else None
+        return False, f"This PyTorch was built for CPUs only. {cure}"
     try:
         torch.cuda.init()
     except RuntimeError as error:
@@ -82,7 +121,9 @@ def _look_for_cuda() -> tuple[bool, str | None]:
             f"The NVIDIA driver is too old for this PyTorch, which needs CUDA {torch.version.cuda}. "
             f"Update the driver, or install a PyTorch for CUDA 12: {INSTALL_CUDA_12}"
         )
-    return False, None if any(words in cause for words in NO_CARD) else f"CUDA doesn't start: {first_line(cause)}"
+    if any(words in cause for words in NO_CARD):
+        return False, None
+    return False, f"CUDA doesn't start: {first_line(cause)}"
 
 
 def _try_an_operation(device: torch.device) -> None:
@@ -125,6 +166,17 @@ def is_ampere_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= AMPERE
 
 
+def why_not_fused(device: torch.device) -> str | None:
+    """What rules the fused kernels out on a GPU, as far as can be told without building them."""
+    if not is_ampere_or_later(device):
+        return "the fused ones need an NVIDIA card from Ampere on"
+    if not find_spec("triton"):
+        return "the fused ones need Triton"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "the fused ones need a C compiler"
+    return None
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
@@ -140,7 +192,8 @@ def running_on(device: torch.device, gpu_memory: float | None) -> Iterator[None]
     if device.type != "cuda":
         yield
         return
-    threads, fraction = torch.get_num_threads(), torch.cuda.get_per_process_memory_fraction(device)
+    threads = torch.get_num_threads()
+    fraction = torch.cuda.get_per_process_memory_fraction(device)
     # The cores are for decoding. PyTorch's idle threads would spin on them.
     torch.set_num_threads(1)
     if gpu_memory is not None:
@@ -160,7 +213,8 @@ def without_cudnn() -> Iterator[None]:
 
     PyTorch's own `cudnn.flags` raises an error once a program has set one operation's `fp32_precision`.
     """
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
     try:
         yield
     finally:

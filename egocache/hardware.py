@@ -43,8 +43,7 @@ def card_of(device: str) -> Card | None:
         return None
     import torch
 
-    from egocache.backbones.transformer.kernel_choice import why_not_fused
-    from egocache.devices import device_name, is_ampere_or_later
+    from egocache.devices import device_name, is_ampere_or_later, why_not_fused
 
     memory = torch.cuda.get_device_properties(card := torch.device(device)).total_memory
     return Card(device_name(card), memory, is_ampere_or_later(card), why_not_fused(card))

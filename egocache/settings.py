@@ -1,37 +1,38 @@
 """Settings that decide the features, apart from those that only decide how the work is done."""
 
-import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from egocache.backbones import (
-    AUDIO_ENCODERS,
-    BACKBONES,
-    CUSTOM_ENCODERS,
-    FUNCTION,
-    HUB,
-    RELEASES,
-    VISUAL_ENCODERS,
-    Release,
-)
-from egocache.backbones.names import HubName, names_hub_model
+from egocache.backbones import BACKBONES
+from egocache.backbones.choice import ENCODER_OF, chosen_models, flag_of, model_of, name_of, release_named, release_of
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
+from egocache.backbones.rows import Architecture, Picture
 from egocache.errors import EgocacheError
-from egocache.own_code.loading import Code, names_code
-from egocache.store.format import SHARD_BLOCKS, STREAMS
+from egocache.files.hashes import hash_bytes
+from egocache.own_code.loading import Code
+from egocache.store.format import SHARD_BLOCKS, STREAMS, Stream
 
-REFRESH_POLICIES, DTYPES = ("ptr", "commit"), ("bfloat16", "float32")
+REFRESH_POLICIES = ("ptr", "commit")
+DTYPES = ("bfloat16", "float32")
 DETECT = "detect"  # the kind of box that we find ourselves, in any video
-# These are for help texts, since their tables import FFmpeg.
-DATASET_NAMES, BOX_NAMES = ("easycom", "ego4d", "ami"), ("face", "head", DETECT)
+# These two are for help texts, since their tables import FFmpeg.
+DATASET_NAMES = ("easycom", "ego4d", "ami")
+BOX_NAMES = ("face", "head", DETECT)
 BACKBONE_NAMES = tuple(BACKBONES)
-MAX_QUERY_LENGTH = 2000
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
+MAX_QUERY_LENGTH = 2000
+ENCODER_FIELDS = ("audio_encoder", "visual_encoder")
 GLOBAL_ONLY = ("refresh", "context", "layers", "query", "adapter")
 # The settings that tell one model's caches apart, and what a folder's name calls them.
-NAMED = {"refresh": "refresh", "context": "context", "layers": "layers", "frame_tokens": "tokens", "query": "query"}
+NAMED = {
+    "refresh": "refresh",
+    "context": "context",
+    "layers": "layers",
+    "frame_tokens": "tokens",
+    "query": "query",
+}
 EncoderChoice = str | Callable[..., Any] | Code | None
 
 
@@ -68,7 +69,10 @@ class Settings:
         if self.labels_only:
             self._check_no_features()
             return
-        self._check_models()
+        self._check_streams()
+        self._check_idle_settings()
+        if self.backbone is None:
+            self._check_without_backbone()
         _choose("refresh", self.refresh, REFRESH_POLICIES)
         _within("context", self.context, 2, 12)
         _within("frame-tokens", self.frame_tokens, 1, MAX_FRAME_TOKENS)
@@ -79,100 +83,96 @@ class Settings:
         if len(self.query) > MAX_QUERY_LENGTH:
             raise EgocacheError(f"--query is {len(self.query)} characters long; the limit is {MAX_QUERY_LENGTH}")
 
+    @property
+    def has_custom_encoder(self) -> bool:
+        """Whether a function or an `hf:` model is among its models."""
+        return any(architecture.is_measured for architecture in _architectures(self).values())
+
     def _check_no_features(self) -> None:
-        for each in fields(self):
-            if (
-                each.name != "labels_only"
-                and (value := getattr(self, each.name)) != each.default
-                and value not in ((), [])
-            ):
-                flag = each.name.replace("_", "-")
-                raise EgocacheError(f"--labels-only extracts no features, so leave out either it or --{flag}")
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name != "labels_only" and value != field.default and value not in ((), []):
+                flag = flag_of(field.name)
+                raise EgocacheError(f"--labels-only extracts no features, so leave out either it or {flag}")
         object.__setattr__(self, "streams", ())
 
-    def _check_models(self) -> None:
-        if not (models := _field_by_stream(self)):
+    def _check_streams(self) -> None:
+        """Each stream needs a model, and each encoder a stream. If no streams were named, this fills them in."""
+        makers = _field_by_stream(self)
+        if not makers:
             raise EgocacheError("give a --backbone, or an --audio-encoder or --visual-encoder, or --labels-only")
-        if self.streams is STREAMS and len(models) < len(STREAMS):
-            object.__setattr__(self, "streams", tuple(stream for stream in STREAMS if stream in models))
+        if self.streams is STREAMS and len(makers) < len(STREAMS):
+            object.__setattr__(self, "streams", tuple(stream for stream in STREAMS if stream in makers))
         for stream in self.streams or [""]:
             _choose("streams", stream, STREAMS)
-            if stream not in models:
-                other = {"global": "backbone", "audio": "audio-encoder"}.get(stream, "visual-encoder")
-                raise EgocacheError(f"--streams: {model_of(self)} gives no {stream} stream; name a --{other} for it")
-        for field in ENCODER_FIELDS:
-            if getattr(self, field) is not None and field not in map(models.get, self.streams):
-                idle = name_of(getattr(self, field))
-                raise EgocacheError(f"--streams {','.join(self.streams)}: leaves {idle} nothing to do")
+            if stream not in makers:
+                flag = flag_of(ENCODER_OF.get(stream, "backbone"))
+                raise EgocacheError(f"--streams: {model_of(self)} gives no {stream} stream; name a {flag} for it")
+        working = {makers[stream] for stream in self.streams}
+        for field, choice in chosen_models(self).items():
+            if field in ENCODER_FIELDS and field not in working:
+                raise EgocacheError(f"--streams {','.join(self.streams)}: leaves {name_of(choice)} nothing to do")
+
+    def _check_idle_settings(self) -> None:
+        """Refuse a setting that was changed although no model has a use for it."""
         if self.adapter is not None and "global" not in self.streams:
             raise EgocacheError("--adapter changes only the global stream, so ask for that")
-        fixed = [_release(field, getattr(self, field)).architecture.fixed for field in _named_fields(self)]
-        sized = self.visual_encoder is not None and "frame_tokens" not in fixed[-1]
-        for field in fixed[0 if self.backbone else -1]:
-            if not (field == "frame_tokens" and sized) and getattr(self, field) != getattr(Settings, field):
-                idle = name_of(self.backbone or self.visual_encoder)
-                raise EgocacheError(f"--{field.replace('_', '-')} has nothing to act on in {idle}")
-        if self.backbone is None:
-            if self.weights is not None and self.audio_encoder and self.visual_encoder:
+        architectures = _architectures(self)
+        main = architectures.get("backbone") or architectures.get("visual_encoder")
+        idle = list(main.fixed) if main else []
+        visual = architectures.get("visual_encoder")
+        if "frame_tokens" in idle and visual and "frame_tokens" not in visual.fixed:
+            idle.remove("frame_tokens")
+        for field in idle:
+            if _is_changed(self, field):
+                model = name_of(self.backbone or self.visual_encoder)
+                raise EgocacheError(f"{flag_of(field)} has nothing to act on in {model}")
+
+    def _check_without_backbone(self) -> None:
+        if self.weights is not None:
+            if self.audio_encoder and self.visual_encoder:
                 raise EgocacheError("--weights is one model's folder, so extract one encoder at a time")
-            if self.weights is not None and names_code(self.audio_encoder or self.visual_encoder):
+            if not release_of(self).architecture.has_weights:
                 raise EgocacheError(f"--weights has nothing to act on in {model_of(self)}, which is a function")
-            if changed := [field for field in GLOBAL_ONLY if getattr(self, field) != getattr(Settings, field)]:
-                raise EgocacheError(f"--{changed[0]} acts on the global stream, which needs a --backbone")
-            if self.dtype == "bfloat16":
-                raise EgocacheError("--dtype bfloat16 is for a --backbone; the local encoders always run in float32")
+        for field in GLOBAL_ONLY:
+            if _is_changed(self, field):
+                raise EgocacheError(f"--{field} acts on the global stream, which needs a --backbone")
+        if self.dtype == "bfloat16":
+            raise EgocacheError("--dtype bfloat16 is for a --backbone; the local encoders always run in float32")
 
 
-MODEL_FIELDS = {"backbone": BACKBONES, "audio_encoder": AUDIO_ENCODERS, "visual_encoder": VISUAL_ENCODERS}
-ENCODER_FIELDS = ("audio_encoder", "visual_encoder")
+def _is_changed(settings: Settings, field: str) -> bool:
+    return getattr(settings, field) != getattr(Settings, field)
 
 
-def _named_fields(settings: Settings) -> list[str]:
-    return [field for field in MODEL_FIELDS if getattr(settings, field) is not None]
-
-
-def _release(field: str, choice: Any) -> Release:
-    """The table's row for what one field of `Settings` names."""
-    if field in ENCODER_FIELDS and names_hub_model(choice):
-        place, revision, _ = HubName.parse(choice)
-        return replace(CUSTOM_ENCODERS[field, HUB], repository=str(place), revision=revision)
-    if field in ENCODER_FIELDS and names_code(choice):
-        return CUSTOM_ENCODERS[field, FUNCTION]
-    others = ["hf:NAME", "FILE.py:FUNCTION"] * (field in ENCODER_FIELDS)
-    _choose(field.replace("_", "-"), choice, [*MODEL_FIELDS[field], *others])
-    return RELEASES[choice]
+def _architectures(settings: Settings) -> dict[str, Architecture]:
+    """The row of each model, by the field that names it."""
+    choices = chosen_models(settings)
+    return {field: release_named(field, choice).architecture for field, choice in choices.items()}
 
 
 def _field_by_stream(settings: Settings) -> dict[str, str]:
     """The field that names the model of each stream. Where an encoder is named, it takes the backbone's place."""
-    releases = {field: _release(field, getattr(settings, field)) for field in _named_fields(settings)}
-    return {stream: field for field, release in releases.items() for stream in release.architecture.streams}
-
-
-def name_of(choice: Any) -> str:
-    """What messages and caches call a model."""
-    if names_hub_model(choice):
-        return HubName.parse(choice).label
-    return choice.name if isinstance(choice, Code) else getattr(choice, "__name__", str(choice))
-
-
-def model_of(settings: Settings) -> str:
-    return name_of(getattr(settings, _named_fields(settings)[0]))
+    makers = {}
+    for field, architecture in _architectures(settings).items():
+        for stream in architecture.streams:
+            makers[stream] = field
+    return makers
 
 
 def cache_suffix(settings: Settings, fields: Collection[str] = tuple(NAMED)) -> str:
     """The end of a cache's name, such as "-context-4", from those of these fields that are not at their defaults."""
-    changed = {name: getattr(settings, name) for name in NAMED if getattr(settings, name) != getattr(Settings, name)}
-    if "query" in changed:
-        changed["query"] = hashlib.sha256(settings.query.encode()).hexdigest()[:8]
-    return "".join(f"-{NAMED[name]}-{value}" for name, value in changed.items() if name in fields)
+    suffix = ""
+    for field, word in NAMED.items():
+        if field in fields and _is_changed(settings, field):
+            value = getattr(settings, field)
+            if field == "query":
+                value = hash_bytes(value.encode())[:8]
+            suffix += f"-{word}-{value}"
+    return suffix
 
 
-def release_of(settings: Settings) -> Release:
-    return _release(field := _named_fields(settings)[0], getattr(settings, field))
-
-
-def frame_size_of(settings: Settings, picture: tuple[int, int] | None) -> tuple[int, int] | None:
+def frame_size_of(settings: Settings, picture: Picture | None) -> Picture | None:
     """The size that the model's frames are resized to. It is None without a picture, and for a model of sound alone."""
     resize = release_of(settings).architecture.frame_size
     return resize(picture, settings.frame_tokens) if picture and resize else None
@@ -184,19 +184,39 @@ def earshot_of(settings: Settings) -> int:
 
 def by_model(settings: Settings) -> list[Settings]:
     """Settings that each name one model, with its share of the streams."""
-    makers, parts = _field_by_stream(settings), []
-    for field in MODEL_FIELDS:
-        if not (streams := [stream for stream in settings.streams if makers[stream] == field]):
+    makers = _field_by_stream(settings)
+    parts = []
+    for field, architecture in _architectures(settings).items():
+        streams = [stream for stream in settings.streams if makers[stream] == field]
+        if not streams:
             continue
-        choice = getattr(settings, field)
-        fixed = {each: getattr(Settings, each) for each in _release(field, choice).architecture.fixed}
+        defaults = {name: getattr(Settings, name) for name in architecture.fixed}
         if field == "backbone":
-            parts.append(replace(settings, audio_encoder=None, visual_encoder=None, streams=streams, **fixed))
+            part = replace(settings, audio_encoder=None, visual_encoder=None, streams=streams, **defaults)
         else:
-            own = {field: choice, "frame_tokens": settings.frame_tokens, **fixed}
-            own["weights"] = None if settings.backbone else settings.weights
-            parts.append(Settings(**own, streams=streams, dtype="float32"))
+            options = {field: getattr(settings, field), "frame_tokens": settings.frame_tokens, **defaults}
+            weights = None if settings.backbone else settings.weights
+            part = Settings(**options, weights=weights, streams=streams, dtype="float32")
+        parts.append(part)
     return parts
+
+
+def with_code_loaded(settings: Settings) -> Settings:
+    """The settings with each function imported."""
+    loaded = {
+        field: architecture.load(getattr(settings, field)) for field, architecture in _architectures(settings).items()
+    }
+    return replace(settings, **loaded)
+
+
+def with_models_pinned(settings: Settings, stored: Mapping[str, Stream]) -> Settings:
+    """The settings with each `hf:` model pinned to a commit. `stored` are the streams that the cache already has."""
+    pinned = {}
+    for part in by_model(settings):
+        begun = [stream for name, stream in stored.items() if name in part.streams]
+        for field, architecture in _architectures(part).items():
+            pinned[field] = architecture.pin(getattr(part, field), part.weights, begun)
+    return replace(settings, **pinned)
 
 
 @dataclass(frozen=True, kw_only=True)

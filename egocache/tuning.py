@@ -72,10 +72,10 @@ class Tunable:
         execution: Execution | None = None,
     ) -> None:
         """With `upper`, only that many of the last layers are adapted. PyTorch's random state seeds the adapter."""
+        from egocache.auditing.loading import load_model
         from egocache.backbones.checkpoint import open_checkpoint
         from egocache.backbones.transformer.kernel_choice import choose_tuning_ops
         from egocache.devices import choose_device
-        from egocache.features.loading import load_model
 
         try:
             import peft

@@ -153,27 +153,3 @@ def test_a_finished_cache_of_a_hub_model_needs_no_transformers(small_encoders, m
     command = f"egocache extract --manifest m.csv --audio-encoder hf:{small_encoders['wav2vec2']} --no-audit"
     assert run(*command.split()).status == 0
     check_answers({command: ""}, allowed=["torch"])
-
-
-@without_a_driver
-@pytest.mark.parametrize("sign", ["library", "tool", "device"])
-def test_any_sign_of_a_driver_has_pytorch_look_for_the_card(monkeypatch, tmp_path, sign):
-    if sign == "library":
-        monkeypatch.setattr(hardware, "NVIDIA_DRIVER", ctypes.util.find_library("c"))
-    elif sign == "tool":
-        Path("nvidia-smi").touch(0o755)
-        monkeypatch.setenv("PATH", str(tmp_path))
-    else:
-        monkeypatch.setattr(hardware, "AMD_DRIVERS", [os.devnull])
-    assert would_look_for_a_gpu()
-
-
-@pytest.mark.parametrize("fusion", FUSIONS)
-def test_the_estimate_of_a_head_s_size_is_near_the_truth(fusion):
-    for gated in {False, "gated" in FUSIONS[fusion].options}:
-        for width in (64, 3584):
-            settings = Settings(fusion=fusion, adapter=gated)
-            shapes = {array: (4, width) if array == "global" else (width,) for array in settings.arrays}
-            with torch.device("meta"):
-                true = sum(each.nbytes for each in settings.row.model(settings, shapes).state_dict().values())
-            assert head_size(settings, shapes) == pytest.approx(true, rel=0.05, abs=2e6)

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 
 from egocache import plan
-from egocache.auditing.checks import Check, describe_failure, raised_by_transformers, relative_error, worst_of_each
+from egocache.auditing.checks import Check, describe_failure, relative_error, worst_of_each
 from egocache.auditing.contrast import RowPairs, check_contrast
+from egocache.auditing.loading import load_model
 from egocache.auditing.model import LAYER_LIMIT, check_model
 from egocache.auditing.moments import AuditedCutoff, check_future, choose_moments
+from egocache.backbones.blame import raised_by_transformers
 from egocache.backbones.interface import Model, Past, Reference, Weights, open_weights
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, running_on
 from egocache.errors import EgocacheError, log
 from egocache.features.identity import require_same, settings_for
-from egocache.features.loading import load_model
 from egocache.features.origin import find_origin, require_same_media
 from egocache.recordings import Dataset, Recording
 from egocache.settings import EncoderChoice, Execution

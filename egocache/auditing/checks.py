@@ -1,9 +1,7 @@
-"""What both audits are made of: an error beside its limit, media to measure it on, and whom to blame for a crash."""
+"""What both audits are made of: an error beside its limit, and media to measure it on."""
 
-import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FrameType
 
 import numpy as np
 import torch
@@ -12,7 +10,6 @@ from torch import Tensor
 from egocache import plan
 from egocache.terminal.wording import first_line
 
-FUNCTION_CALLER = "egocache.backbones.function"  # whatever fails below it is the user's to see in full
 LAYER_CUTOFF = 13  # it sees a completed block, and a tail with a pair of frames
 
 
@@ -57,22 +54,6 @@ def noise(blocks: int, size: tuple[int, int] | None) -> tuple[np.ndarray, np.nda
     samples = random.uniform(-1, 1, (steps, plan.STEP_SAMPLES)) * 10 ** random.uniform(-4.5, -0.5, (steps, 1))
     frames = size and random.integers(0, 256, (blocks * plan.BLOCK_SLOTS, *size, 3), np.uint8)
     return samples.astype(np.float32).ravel(), frames
-
-
-def raised_by_transformers(error: BaseException) -> bool:
-    """Judge by whose code comes last in the traceback. PyTorch and other libraries count as their caller's."""
-    if isinstance(error, ImportError) and (error.name or "").startswith("transformers"):
-        return True
-    owners = [_owner(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(frame.f_globals.get("__name__") == FUNCTION_CALLER for frame, _ in traceback.walk_tb(error.__traceback__)):
-        return False
-    return [owner for owner in owners if owner in ("egocache", "transformers")][-1:] == ["transformers"]
-
-
-def _owner(frame: FrameType) -> str:
-    """A method that one of transformers' classes inherits counts as theirs."""
-    of_the_object = type(frame.f_locals.get("self")).__module__.partition(".")[0]
-    return of_the_object if of_the_object == "transformers" else frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def describe_failure(error: BaseException) -> str:

@@ -18,13 +18,12 @@ from egocache.auditing.checks import (
     Check,
     describe_failure,
     noise,
-    raised_by_transformers,
     relative_error,
     worst_of_each,
 )
 from egocache.auditing.conditions import audit_conditions
+from egocache.backbones.blame import raised_by_transformers
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.function import Function
 from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
 from egocache.backbones.transformer.layers import Layer
 from egocache.backbones.transformer.loader import Loader
@@ -44,7 +43,8 @@ Size = Picture | None  # of the frames
 
 def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Size]) -> Audit:
     """Stops on any disagreement, and on any exception but one from inside transformers."""
-    if isinstance(checkpoint, Function):  # it has no stock version, and is always checked for state when it is opened
+    # A function has no stock version, and is always checked for state when it is opened.
+    if not release_of(settings).architecture.has_weights:
         return "passed"
     untried, checks, failure = ops.device.type == "mps", list[Check](), None
     conditions = None if untried else audit_conditions(checkpoint, ops, settings, pictures)

@@ -10,7 +10,6 @@ import torch
 
 from egocache import plan
 from egocache.auditing.checks import Check
-from egocache.backbones import FUNCTION
 from egocache.backbones.interface import Model
 from egocache.features.featurizer import Featurizer
 from egocache.media.blocks import Block, read_blocks
@@ -108,7 +107,8 @@ def check_future(moment: AuditedCutoff, model: Model) -> Iterator[Check]:
     yield Check("streams that the future changes", len(moved), 0, f"{', '.join(moved)} in {moment}" if moved else "")
     # Without this, a change that never reached the model would pass the check above.
     # A function may rightly give the same row for noise, so for one it is enough that the decoded sound changes.
-    watched = ("sound",) if release_of(moment.settings).architecture.name == FUNCTION else ("global", "audio", "visual")
+    has_weights = release_of(moment.settings).architecture.has_weights
+    watched = ("global", "audio", "visual") if has_weights else ("sound",)
     changed = [name for name in watched if name in before]
     later = [name for name in changed if len(before[name].until(moment.row(name))) < len(before[name].values)]
     deaf = [name for name in later if same_until(name, moment.row(name) + 1)]

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from egocache.backbones.choice import ModelSettings, release_named, release_of
 from egocache.backbones.interface import Model, Reference, Weights
 from egocache.backbones.transformer.kernel_choice import choose_ops
 from egocache.backbones.transformer.loader import Loader
@@ -29,7 +30,6 @@ from egocache.backbones.weights.lora import PROJECTION, Adapter
 from egocache.backbones.weights.tokenizer import TOKENIZER_FILES, tokenize
 from egocache.errors import EgocacheError
 from egocache.files.hashes import digest
-from egocache.settings import Settings, release_of
 
 # What the audit's reference reads, where the checkpoint has them.
 PROCESSOR_FILES = (*TOKENIZER_FILES, "chat_template.json", "preprocessor_config.json")
@@ -156,7 +156,7 @@ class FolderCheckpoint(Checkpoint):
         return tokenize(self.folder, text)
 
 
-def open_checkpoint(settings: Settings) -> Checkpoint:
+def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     release, folder = release_of(settings), settings.weights
     assert isinstance(release.sizes, Layout)
     if folder is None and release.repository:
@@ -177,7 +177,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
 
 def write_random_weights(backbone: str, folder: str | Path) -> None:
     """A checkpoint of a backbone's real sizes and layout, for benchmarks. It is marked as random."""
-    sizes = release_of(Settings(backbone=backbone)).sizes
+    sizes = release_named("backbone", backbone).sizes
     assert isinstance(sizes, Layout)
     if Path(folder).exists() and any(Path(folder).iterdir()):
         raise EgocacheError(f"{folder}: is not empty")

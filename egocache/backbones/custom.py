@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from egocache import plan
+from egocache.backbones.choice import ModelSettings, model_of
 from egocache.backbones.interface import Model, Picture, Weights
 from egocache.backbones.transformer.ops import Ops
 from egocache.errors import EgocacheError, log
 from egocache.files import remembered
 from egocache.plan import FramePair, Sound
-from egocache.settings import Settings, model_of
 from egocache.store.format import SHARD_ROWS
 from egocache.store.metadata import MAX_FILE_BYTES, MAX_GRID_TOKENS, MAX_WIDTH
 
@@ -37,7 +37,7 @@ def noise_for(picture: Picture | None, seed: int = 0) -> np.ndarray:
 class CustomEncoder(Weights):
     """No table knows its width or its grid, so they are found by trying it on noise."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         self.name, self.hears = model_of(settings), "audio" in settings.streams
         self._shapes: dict[Picture | None, Shape] = {}  # of one result, by the size of the picture
         self._warned = False

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from egocache.backbones.choice import ModelSettings
 from egocache.backbones.custom import USUAL_PICTURE, CustomEncoder, OutputError
 from egocache.backbones.fixed_inputs import STRONG_NOISE, fixed_inputs
 from egocache.backbones.interface import NO_PAST, Model, Past, Picture, Reference
@@ -18,7 +19,6 @@ from egocache.backbones.transformer.ops import Ops
 from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
 from egocache.own_code.loading import Code, load_code, running
-from egocache.settings import Settings
 from egocache.store.behaviour import condense, disagreement, results_disagreement
 
 RECENT_CALLS = 3  # on real media that are made again before rows are stored, besides the very first
@@ -34,7 +34,7 @@ class Function(CustomEncoder):
     reference_name = "the code"
     behaviour: Mapping[str, Any]
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
         self._code = load_code(settings.audio_encoder or settings.visual_encoder)
         if isinstance(self._code.value, type):
@@ -82,7 +82,7 @@ class Function(CustomEncoder):
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
         return {stream: {"code": self._code.sha256} for stream in streams}
 
-    def origin(self, settings: Settings) -> tuple[str | None, str | None]:
+    def origin(self, settings: ModelSettings) -> tuple[str | None, str | None]:
         return "a function", None
 
     def call(self, given: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from egocache.backbones import stock_encoders
+from egocache.backbones.choice import ModelSettings, release_of
 from egocache.backbones.custom import CustomEncoder, noise_for
 from egocache.backbones.interface import Model, Picture, Reference
 from egocache.backbones.names import HubName
@@ -21,7 +22,6 @@ from egocache.backbones.weights.pretrained import Pretrained
 from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError
 from egocache.files.remembered import running_code
-from egocache.settings import Settings, release_of
 
 AT_ONCE = 8  # windows or frames in a pass, which bounds the memory of a model whose size we don't know
 BATCH_LIMIT = 1e-3  # how far a result may lie from the one taken alone, as a share of its length
@@ -31,7 +31,7 @@ MAX_EXTRA_TOKENS = 16  # class, distillation and register tokens, which come bef
 class HubEncoder(CustomEncoder):
     towers: ClassVar[tuple[str, ...]]  # what a model of several senses may call the part that we want
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
         named = HubName.parse(str(settings.audio_encoder or settings.visual_encoder))
         folder = settings.weights or (named.place if isinstance(named.place, Path) else None)
@@ -42,7 +42,7 @@ class HubEncoder(CustomEncoder):
         """Each worker loads its own."""
         return {name: value for name, value in vars(self).items() if name not in ("_encoder", "_processor")}
 
-    def origin(self, settings: Settings) -> tuple[str | None, str | None]:
+    def origin(self, settings: ModelSettings) -> tuple[str | None, str | None]:
         return self._files.source, self._files.licence
 
     def identities(self, streams: Collection[str]) -> dict[str, dict[str, Any]]:
@@ -131,7 +131,7 @@ class HubVisual(HubEncoder):
 
     towers = ("vision_model", "vision_tower", "vision_encoder")
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
         self._sizes: dict[Picture, Picture] = {}  # that the model takes, by the size of the picture
 

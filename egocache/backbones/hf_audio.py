@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from egocache.backbones.choice import ModelSettings
 from egocache.backbones.hf import HubEncoder
 from egocache.backbones.interface import Picture, Reference
 from egocache.backbones.stock_encoders import StockHubAudio, seeded
 from egocache.errors import EgocacheError
 from egocache.files import remembered
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES
-from egocache.settings import Settings
 
 CPU = torch.device("cpu")
 LONG_SAMPLES = 40 * SAMPLE_RATE  # more than any processor pads to
@@ -27,7 +27,7 @@ CORRECTED_RECIPE = 2
 class HubAudio(HubEncoder):
     towers = ("audio_model", "audio_tower", "audio_encoder")
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
         self._sounding: dict[int, Tensor | None] = {}  # the states to average, by the window's length
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from egocache.backbones.choice import ModelSettings, release_of
 from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.ops import Ops
 from egocache.devices import without_cudnn
 from egocache.plan import FramePair, Segment, Sound
-from egocache.settings import Settings, release_of
 
 Picture = tuple[int, int]  # height and width
 
@@ -84,7 +84,7 @@ class Weights(ABC):
     def require_unchanged(self) -> None:  # noqa: B027
         """Refuse an encoder that no longer gives what it gave before. It is called before any rows are stored."""
 
-    def origin(self, settings: Settings) -> tuple[str | None, str | None]:
+    def origin(self, settings: ModelSettings) -> tuple[str | None, str | None]:
         """The repository and revision that the weights came from, or None for a folder, and their licence."""
         release = release_of(settings)
         return None if settings.weights else f"{release.repository}@{release.revision}", release.licence
@@ -111,7 +111,7 @@ class Weights(ABC):
             yield self._reference(device)
 
 
-def open_weights(settings: Settings, pictures: Collection[Picture | None] = ()) -> Weights:
+def open_weights(settings: ModelSettings, pictures: Collection[Picture | None] = ()) -> Weights:
     """The weights of the one model that `settings` name. They are downloaded unless the settings give a folder.
 
     `pictures` are the sizes of the frames that it will see.

@@ -5,16 +5,18 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from egocache.backbones import FUNCTION, HUB
+from egocache.backbones.rows import Architecture
 from egocache.backbones.weights.headers import read_headers
 from egocache.backbones.weights.layout import Layout
-from egocache.hardware import Card, card_of
+from egocache.devices import Card, card_of
 from egocache.settings import Execution, Settings, model_of, release_of
 
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 BATCH_SIZES = (30, 15, 10, 6, 5, 3, 2, 1)  # each divides a shard
 # Language-model tokens a pass, past which a larger batch gains little.
-FUSED_TOKEN_BUDGET, GPU_TOKEN_BUDGET, CPU_TOKEN_BUDGET = 60_000, 24_000, 6_000
+FUSED_TOKEN_BUDGET = 60_000
+GPU_TOKEN_BUDGET = 24_000
+CPU_TOKEN_BUDGET = 6_000
 TUNING_TOKEN_BUDGET = 6_000  # with the fused kernels. The plain ones gain nothing from a second block.
 # A pass's peak, in vectors of the MLP's width for each token. Fitted to peaks measured on a GPU.
 ACTIVATIONS = 8
@@ -35,16 +37,16 @@ class Placement:
     batch: int  # blocks a pass
     memory: float  # about how many bytes it needs
     available: float  # infinite where that is unknown
-    architecture: str
+    architecture: Architecture
 
     def __str__(self) -> str:
-        if self.architecture == FUNCTION:
+        if not self.architecture.has_weights:
             return f"{self.model} is called with one NumPy array at a time, and its results are stored in float16."
         device = f"{self.device} ({self.card.name})" if self.card else self.device
         where = {"cpu": "the CPU", "mps": "mps (untried)"}.get(self.device, device)
         has = f" of the {self.available / 1e9:.1f} GB there" if self.available < math.inf else ""
         text = f"{self.model} runs on {where} in {self.dtype}, with {self.kernels}. "
-        if self.architecture == HUB:  # whose size is not known here
+        if self.architecture.is_measured:  # so its size is not known here
             return text.rstrip()
         text += f"It needs about {self.memory / 1e9:.0f} GB of memory{has}."
         if self.memory > self.available:
@@ -56,34 +58,58 @@ class Placement:
 
 def place(settings: Settings, device: str, execution: Execution, training: bool = False) -> Placement:
     """`settings` name one model and its dtype. Of a local checkpoint, only the headers are read."""
-    sizes, stored_bytes, card, dtype = release_of(settings).sizes, 2, card_of(device), str(settings.dtype)
+    release = release_of(settings)
+    card = card_of(device)
+    dtype = str(settings.dtype)
+    sizes = release.sizes
+    stored_bytes = 2
     if isinstance(sizes, Layout) and settings.weights is not None:
         headers = read_headers(Path(settings.weights), type(sizes))
-        sizes, stored_bytes = headers.sizes, headers.stored_bytes
-    item = DTYPE_BYTES[dtype]
-    tokens = (settings.context + 2) * settings.frame_tokens + 25 * settings.context + 350  # a block
-    weights, a_block, kernels = ENCODER_BYTES, 0, "PyTorch's own kernels"
-    budget = GPU_TOKEN_BUDGET if card else CPU_TOKEN_BUDGET
+        sizes = headers.sizes
+        stored_bytes = headers.stored_bytes
+
+    block_tokens = (settings.context + 2) * settings.frame_tokens + 25 * settings.context + 350
+    token_budget = GPU_TOKEN_BUDGET if card else CPU_TOKEN_BUDGET
+    kernels = "PyTorch's own kernels"
+    weight_bytes = ENCODER_BYTES
+    block_bytes = 0
     if isinstance(sizes, Layout):
-        weights = _count_weights(sizes, settings.streams) * min(item, stored_bytes)
-        a_block = ACTIVATIONS * tokens * (sizes.text if "global" in settings.streams else sizes.vision).mlp * item
-        fused = card is not None and not execution.plain and not card.why_not_fused
+        item_bytes = DTYPE_BYTES[dtype]
+        weight_bytes = _count_weights(sizes, settings.streams) * min(item_bytes, stored_bytes)
+        block_bytes = block_tokens * _values_a_token(sizes, settings.streams, training) * item_bytes
+        fused = False
         if card and not execution.plain:
+            fused = not card.why_not_fused
             kernels = "fused Triton kernels" if fused else f"{kernels} ({card.why_not_fused})"
         if training:
-            a_block = KEPT_FOR_GRADIENTS * tokens * sizes.depth * sizes.text.mlp * item
-            budget = TUNING_TOKEN_BUDGET if fused else 0
+            token_budget = TUNING_TOKEN_BUDGET if fused else 0
         elif fused:
-            budget = FUSED_TOKEN_BUDGET
+            token_budget = FUSED_TOKEN_BUDGET
+
     available = math.inf
     if card:
         # Not what is free at the moment: a resumed run must choose the same batches.
-        available = min(card.memory, 1e9 * (execution.gpu_memory or math.inf) + OVERHEAD)
-    fixed = weights + OVERHEAD
-    fitting = (size for size in BATCH_SIZES if size * tokens <= budget and fixed + size * a_block <= available)
-    batch = execution.batch or next(fitting, 1)
-    memory, architecture = fixed + batch * a_block, release_of(settings).architecture.name
-    return Placement(model_of(settings), device, card, dtype, kernels, batch, memory, available, architecture)
+        cap = 1e9 * (execution.gpu_memory or math.inf)
+        available = min(card.memory, cap + OVERHEAD)
+
+    def memory_for(batch: int) -> float:
+        return weight_bytes + OVERHEAD + batch * block_bytes
+
+    def fits(batch: int) -> bool:
+        return batch * block_tokens <= token_budget and memory_for(batch) <= available
+
+    batch = execution.batch or next(filter(fits, BATCH_SIZES), 1)
+    return Placement(
+        model_of(settings), device, card, dtype, kernels, batch, memory_for(batch), available, release.architecture
+    )
+
+
+def _values_a_token(sizes: Layout, streams: Collection[str], training: bool) -> int:
+    """How many numbers a pass holds for each token at its peak."""
+    if training:
+        return KEPT_FOR_GRADIENTS * sizes.depth * sizes.text.mlp
+    widest = sizes.text if "global" in streams else sizes.vision
+    return ACTIVATIONS * widest.mlp
 
 
 def _count_weights(sizes: Layout, streams: Collection[str]) -> int:

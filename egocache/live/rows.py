@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from egocache import plan
+from egocache.auditing.loading import load_model
 from egocache.backbones.interface import Model, Picture, open_weights
 from egocache.devices import choose_devices
 from egocache.errors import EgocacheError, log
 from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same
-from egocache.features.loading import load_model
 from egocache.features.placement import place
 from egocache.live.cuda_graphs import GraphedModel
 from egocache.media.blocks import Block

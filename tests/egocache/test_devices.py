@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 import egocache
 from egocache import EgocacheError, Execution, Inputs, Settings
 from egocache.auditing import model as short_audit
+from egocache.auditing.loading import load_model
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
 from egocache.backbones.transformer.linear import Linear
@@ -23,7 +24,6 @@ from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
 from egocache.extraction import slurm
 from egocache.features.featurizer import Featurizer
-from egocache.features.loading import load_model
 from egocache.features.placement import place
 from egocache.media.blocks import Block
 from tests.support.commands import SMALL, assert_same_arrays, extract, run

@@ -1,11 +1,8 @@
 """Whether the fused kernels can be used here."""
 
-import os
-import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib.util import find_spec
 from pkgutil import resolve_name
 
 import numpy as np
@@ -19,24 +16,13 @@ from egocache.backbones.transformer.ops import Norm, Ops
 from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import separate
 from egocache.backbones.weights.layout import Layout, Stack
-from egocache.devices import is_ampere_or_later
+from egocache.devices import why_not_fused
 from egocache.errors import log
 from egocache.terminal.wording import first_line
 
 TRIAL_LENGTHS = (70, 30, 356, 56) * 4  # enough tokens for every kernel to be used, on tiles with a mask and without
 TUNING_QUERIES = 4096  # a whole block's tree, since each run of queries would add a copy of its keys to keep
 Trial = Callable[[Ops], Tensor]
-
-
-def why_not_fused(device: torch.device) -> str | None:
-    """What rules the fused kernels out on a GPU, as far as can be told without building them."""
-    if not is_ampere_or_later(device):
-        return "the fused ones need an NVIDIA card from Ampere on"
-    if not find_spec("triton"):
-        return "the fused ones need Triton"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "the fused ones need a C compiler"
-    return None
 
 
 def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Layout, plain: bool = False) -> Ops:

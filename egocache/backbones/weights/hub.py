@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors import SafetensorError, deserialize, safe_open
 
-from egocache.backbones import Release
 from egocache.backbones.names import PINNED
+from egocache.backbones.rows import Release
 from egocache.errors import EgocacheError
 from egocache.files.remembered import once_for_file, recall, remember
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer

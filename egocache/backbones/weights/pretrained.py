@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from egocache.auditing.checks import raised_by_transformers
-from egocache.backbones import Release
+from egocache.backbones.blame import raised_by_transformers
 from egocache.backbones.interface import quiet_transformers
+from egocache.backbones.rows import Release
 from egocache.backbones.weights import hub
 from egocache.errors import EgocacheError
 from egocache.files import remembered
