@@ -26,12 +26,13 @@ from egocache.features.identity import require_same, settings_for
 from egocache.features.origin import find_origin, require_same_media
 from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
-from egocache.media.decoders import Decoders, usable_cores
+from egocache.media.decoders import Decoders
 from egocache.media.prefetch import Background, started_ahead
 from egocache.media.spool import Spool, free_room, has_long_file, spooled_bytes
 from egocache.plan import Segment
 from egocache.settings import Execution, Settings, earshot_of, frame_size_of, release_of
 from egocache.store.reader import Cache
+from egocache.terminal.cores import usable_cores
 
 if TYPE_CHECKING:
     import torch

@@ -1,8 +1,6 @@
 """A dry run, or a mistake in the inputs, is answered without importing what only the real work needs."""
 
-import ctypes.util
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -16,9 +14,6 @@ from safetensors.torch import load_file, save_file
 import heads
 from egocache import hardware
 from egocache.files import remembered
-from heads import Settings
-from heads.fusions import FUSIONS
-from heads.studies.disk import head_size
 from tests.support.commands import run
 from tests.support.media_files import noise_wav, write_text
 from tests.support.paths import RELEASED

@@ -15,10 +15,10 @@ from scipy.io import wavfile
 import egocache
 from egocache import EgocacheError, Inputs, Settings
 from egocache.backbones import RELEASES
+from egocache.backbones.encoders import FILES
 from egocache.backbones.last_frames import LastFrames
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights import hub
-from egocache.backbones.encoders import FILES
 from tests.support.commands import arrays, extract, fit, run
 from tests.support.futures import first_change, record
 from tests.support.media_files import noise_frames, noise_wav, write_media, write_text
