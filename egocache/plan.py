@@ -13,7 +13,8 @@ STEPS_PER_SECOND = 5
 SLOTS_PER_SECOND = 2
 BLOCK_SECONDS = 2
 MICROSECONDS = 1_000_000
-HORIZONS, CLASSES = 10, ("background", "wearer", "others")  # a forecast scores each class in so many steps ahead
+HORIZONS = 10  # a forecast scores each class in so many steps ahead
+CLASSES = ("background", "wearer", "others")
 
 STEP_SAMPLES = SAMPLE_RATE // STEPS_PER_SECOND
 BLOCK_SAMPLES = SAMPLE_RATE * BLOCK_SECONDS
@@ -82,7 +83,8 @@ def is_fresh(time: Fraction, slot: int) -> bool:
 def slot_of_box(time_us: Any) -> tuple[Any, Any]:
     """The only slot that may use a box, and whether the box is still fresh then. It also takes an array of times."""
     slot = -(-time_us // SLOT_MICROSECONDS)
-    return slot, slot * SLOT_MICROSECONDS - time_us <= MAX_BOX_AGE_MICROSECONDS
+    age_us = slot * SLOT_MICROSECONDS - time_us
+    return slot, age_us <= MAX_BOX_AGE_MICROSECONDS
 
 
 def recent_slots(cutoff: int) -> tuple[int, int]:
@@ -97,7 +99,9 @@ def recent_sound(cutoff: int) -> Sound:
 
 def first_step(cutoff: int, context: int, unit: int = BLOCK_STEPS) -> int:
     """Where a cutoff's window starts: at the earliest unit that keeps it within `context` seconds."""
-    return max(0, -((context * STEPS_PER_SECOND - cutoff) // unit) * unit)
+    earliest = cutoff - context * STEPS_PER_SECOND
+    units = -(-earliest // unit)  # rounded up
+    return max(0, units * unit)
 
 
 def window(cutoff: int, context: int, refresh: str, video: bool, unit: int = BLOCK_STEPS) -> list[Segment]:
@@ -107,8 +111,9 @@ def window(cutoff: int, context: int, refresh: str, video: bool, unit: int = BLO
     """
     segments: list[Segment] = []
     for start in range(first_step(cutoff, context, unit), cutoff, unit):
-        stop, first = min(start + unit, cutoff), count_slots(start)
+        stop = min(start + unit, cutoff)
         if video:
+            first = count_slots(start)
             last = count_slots(stop) - 1 if unit == BLOCK_STEPS else first
             segments += [FramePair(slot, min(slot + 1, last)) for slot in range(first, last + 1, 2)]
         if refresh == "commit":

@@ -74,7 +74,9 @@ class VideoSource(Source):
     @property
     def stretch(self) -> tuple[float, float]:
         """By how much a player widens the upright frame's stored pixels, and by how much it heightens them."""
-        return (1, float(self.look.stretch)) if self.look.turns % 2 else (float(self.look.stretch), 1)
+        factor = float(self.look.stretch)
+        is_sideways = self.look.turns % 2
+        return (1, factor) if is_sideways else (factor, 1)
 
 
 class Utterance(NamedTuple):
@@ -135,7 +137,8 @@ class Recording:
     annotations: Annotations
 
     def __post_init__(self) -> None:
-        check_cutoffs((*self.audio, *self.video)[0].path if self.has_media else self.id, self.duration)
+        sources = (*self.audio, *self.video)
+        check_cutoffs(sources[0].path if sources else self.id, self.duration)
         for source in self.audio:
             if self.channel is not None and self.channel > source.channels:
                 raise EgocacheError(
@@ -157,26 +160,36 @@ class Recording:
         """Height and width of what the model is shown, before resizing."""
         if not self.video:
             return None
-        return self.video[0].height, self.video[0].width - self.video[0].banner
+        first = self.video[0]
+        return first.height, first.width - first.banner
 
     @property
     def treatments(self) -> list[str]:
         """What is done to these files and not to most. It is part of the media's id, so a cache without it is stale."""
-        done = {f"track {each.track}" for each in self.audio if each.track != 1}
-        done |= {"sound starts with the video" for each in self.audio if each.moved}
-        done |= {"standard range" for each in self.video if each.look.hdr}
-        return sorted(done | {"mirrored" for each in self.video if each.look.mirrored})
+        done = {f"track {source.track}" for source in self.audio if source.track != 1}
+        if any(source.moved for source in self.audio):
+            done.add("sound starts with the video")
+        if any(source.look.hdr for source in self.video):
+            done.add("standard range")
+        if any(source.look.mirrored for source in self.video):
+            done.add("mirrored")
+        return sorted(done)
 
     def until(self, time: Fraction) -> "Recording":
         """The recording as it would be if its media and boxes had stopped just before this time."""
 
+        def shortened(source: S) -> S:
+            end = min(source.end, time - source.offset)
+            return replace(source, end=max(source.start, end), cut=True)
+
         def cut(sources: tuple[S, ...]) -> tuple[S, ...]:
-            begun = [each for each in sources if each.offset + each.start < time] or sources[:1]
-            return tuple(replace(s, end=max(s.start, min(s.end, time - s.offset)), cut=True) for s in begun)
+            begun = [source for source in sources if source.offset + source.start < time]
+            return tuple(map(shortened, begun or sources[:1]))
 
         annotations = self.annotations
-        if (boxes := annotations.boxes) is not None:
-            annotations = replace(annotations, boxes=boxes[boxes["time_us"] < int(time * plan.MICROSECONDS)])
+        if annotations.boxes is not None:
+            is_earlier = annotations.boxes["time_us"] < int(time * plan.MICROSECONDS)
+            annotations = replace(annotations, boxes=annotations.boxes[is_earlier])
         return replace(self, audio=cut(self.audio), video=cut(self.video), annotations=annotations)
 
 
@@ -244,15 +257,14 @@ def align(
 ) -> tuple[Fraction, tuple[AudioSource, ...], tuple[VideoSource, ...]]:
     """The duration and sources of a recording that starts with the earlier of two streams and ends with the later."""
     sources = [source for source in (audio, video) if source]
-    starts, ends = [s.offset + s.start for s in sources], [s.offset + s.end for s in sources]
+    starts = [source.offset + source.start for source in sources]
+    ends = [source.offset + source.end for source in sources]
     if audio and video and max(starts) >= min(ends):
         raise MediaError(f"{video.path}: by their timestamps, its picture and the sound of {audio.path} never meet")
     zero = min(starts)
-    return (
-        max(ends) - zero,
-        (replace(audio, offset=audio.offset - zero),) if audio else (),
-        (replace(video, offset=video.offset - zero),) if video else (),
-    )
+    placed_audio = (replace(audio, offset=audio.offset - zero),) if audio else ()
+    placed_video = (replace(video, offset=video.offset - zero),) if video else ()
+    return max(ends) - zero, placed_audio, placed_video
 
 
 def anonymise(
@@ -265,33 +277,33 @@ def anonymise(
         return numbers.setdefault(name, len(numbers))
 
     def track(name: str) -> int:
-        if (person := number(name)) >= MAX_TRACKS:
+        person = number(name)
+        if person >= MAX_TRACKS:
             raise EgocacheError(f"{where}: too many people have boxes; the limit is {MAX_TRACKS} a recording")
         return person
+
+    def numbered(said: Utterance) -> Speech:
+        person = UNKNOWN_PERSON if said.speaker is None else number(said.speaker)
+        addressees = None if said.addressees is None else tuple(map(number, said.addressees))
+        return Speech(person, max(0, said.start_us), said.end_us, addressees, said.to_group)
 
     table = None
     if boxes is not None:
         table = np.fromiter(((box.time_us, track(box.person), *box[2:]) for box in boxes), BOX_FIELDS)
         table = table[np.argsort(table["time_us"], kind="stable")]
-        rank = np.unique(table["person"], return_index=True)[1].argsort().argsort()
+        # The boxes may have come in any order, so the numbers are given again by time.
+        _, first_rows = np.unique(table["person"], return_index=True)
+        rank = first_rows.argsort().argsort()
         table["person"] = rank[table["person"]]
         numbers.update({name: int(rank[old]) for name, old in numbers.items()})
     tracks = len(numbers)
-    if utterances is None:
-        return Annotations(boxes=table, tracks=tracks, names=tuple(sorted(numbers, key=number)))
-    speech = tuple(
-        Speech(
-            UNKNOWN_PERSON if said.speaker is None else number(said.speaker),
-            max(0, said.start_us),
-            said.end_us,
-            None if said.addressees is None else tuple(number(name) for name in said.addressees),
-            said.to_group,
-        )
-        for said in sorted(utterances, key=lambda said: (said.start_us, said.end_us, said.speaker or ""))
-        if said.end_us > max(0, said.start_us)
-    )
-    worn_by = None if wearer is None else number(wearer)
-    return Annotations(speech, worn_by, table, tracks, tuple(sorted(numbers, key=number)))
+    speech = worn_by = None
+    if utterances is not None:
+        in_order = sorted(utterances, key=lambda said: (said.start_us, said.end_us, said.speaker or ""))
+        speech = tuple(numbered(said) for said in in_order if said.end_us > max(0, said.start_us))
+        worn_by = None if wearer is None else number(wearer)
+    names = tuple(sorted(numbers, key=number))
+    return Annotations(speech, worn_by, table, tracks, names)
 
 
 def number_tracks(boxes: Iterable[Box], where: object) -> Annotations:
@@ -327,9 +339,11 @@ def with_tracks(speakers: Annotations, tracks: Annotations, made_by: str) -> Ann
     def moved(person: int) -> int:
         return person if person == UNKNOWN_PERSON else person + tracks.tracks
 
-    speech = speakers.speech and tuple(
-        replace(said, person=moved(said.person), addressees=said.addressees and tuple(map(moved, said.addressees)))
-        for said in speakers.speech
-    )
-    wearer, names = None if speakers.wearer is None else moved(speakers.wearer), tracks.names + speakers.names
+    def renumbered(said: Speech) -> Speech:
+        addressees = None if said.addressees is None else tuple(map(moved, said.addressees))
+        return replace(said, person=moved(said.person), addressees=addressees)
+
+    speech = None if speakers.speech is None else tuple(map(renumbered, speakers.speech))
+    wearer = None if speakers.wearer is None else moved(speakers.wearer)
+    names = tracks.names + speakers.names
     return Annotations(speech, wearer, tracks.boxes, tracks.tracks, names, speakers.labels_by, made_by)

@@ -34,12 +34,14 @@ class SoundLosses:
     """
 
     def __init__(self, source: AudioSource, channel: int | None) -> None:
-        self._source, self._channel = source, channel
+        self._source = source
+        self._channel = channel
         self._holes: list[tuple[int, int]] = []
         self._power = self._power_apart = 0.0
 
     def hole(self, start: int, stop: int, damaged: bool) -> None:
-        source, length = self._source, Fraction(stop - start, self._source.rate)
+        source = self._source
+        length = Fraction(stop - start, source.rate)
         if (damaged or source.container in GAPLESS) and length > MAX_DAMAGE:
             span = f"{self._time(start)} to {self._time(stop)} s"
             raise MediaError(f"{source.path}: is truncated or corrupt: its sound from {span} can't be decoded")
@@ -52,7 +54,8 @@ class SoundLosses:
         self._power_apart += _power(planes) / len(planes) ** 2
 
     def announce(self) -> None:
-        path, holes = self._source.path, self._holes
+        path = self._source.path
+        holes = self._holes
         if holes:
             lost = sum(stop - start for start, stop in holes) / self._source.rate
             log.warning(
@@ -88,11 +91,27 @@ class Jitter(NamedTuple):
     @classmethod
     def of(cls, rate: int, tick: Fraction | int) -> "Jitter":
         """`tick` is the timestamps' precision in samples. A coarser stamp than one sample may be rounded up."""
-        return cls(math.floor(tick) if tick > 1 else 0, math.floor(MAX_LATENESS * rate))
+        early = math.floor(tick) if tick > 1 else 0
+        return cls(early, late=math.floor(MAX_LATENESS * rate))
 
     def correction(self, gap: int) -> int:
         """For sound stamped `gap` samples after the last: the silence to add, or if negative the samples to cut."""
         return 0 if -self.late <= gap <= self.early else gap
+
+
+class _Piece(NamedTuple):
+    """Mono sound at its file's own rate."""
+
+    start: int  # in samples from the start of the recording
+    samples: np.ndarray
+
+
+class _Run(NamedTuple):
+    """Decoded frames that follow on from one another, joined into one."""
+
+    start: int  # in samples from the start of the recording
+    dropped: int  # samples at its start that came too late to be used
+    frame: av.AudioFrame
 
 
 def read_sound(
@@ -118,28 +137,40 @@ def _gather(
     pieces = itertools.chain.from_iterable(_place(source, channel) for source in sources)
     piece = next(pieces, None)
     for block in itertools.count(first_block):
-        samples, real = np.zeros(size, np.float32), np.zeros(plan.BLOCK_STEPS, bool)
-        while piece is not None and (at := piece[0] - block * size) < size:
-            start, stop = max(at, 0), min(at + len(piece[1]), size)
-            if start < stop:
-                samples[start:stop] = piece[1][start - at : stop - at]
-                real[start * plan.STEPS_PER_SECOND // rate : (stop - 1) * plan.STEPS_PER_SECOND // rate + 1] = True
-            if at + len(piece[1]) > size:
+        samples = np.zeros(size, np.float32)
+        real = np.zeros(plan.BLOCK_STEPS, bool)
+        while piece is not None:
+            # These count from the block's first sample, and may lie outside the block.
+            piece_start = piece.start - block * size
+            piece_stop = piece_start + len(piece.samples)
+            if piece_start >= size:
                 break
+            start = max(piece_start, 0)
+            stop = min(piece_stop, size)
+            if start < stop:
+                samples[start:stop] = piece.samples[start - piece_start : stop - piece_start]
+                first_step = start * plan.STEPS_PER_SECOND // rate
+                last_step = (stop - 1) * plan.STEPS_PER_SECOND // rate
+                real[first_step : last_step + 1] = True
+            if piece_stop > size:
+                break  # the rest of it belongs to the next block
             piece = next(pieces, None)
         yield samples, real
 
 
-def _place(source: AudioSource, channel: int | None) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield (index of the first sample in the recording, mono samples), in order and without overlap."""
+def _place(source: AudioSource, channel: int | None) -> Iterator[_Piece]:
+    """One file's sound, in order and without overlap."""
     position = math.ceil((source.offset + source.start) * source.rate)
     end = math.ceil((source.offset + source.end) * source.rate)
-    losses, last = SoundLosses(source, channel), []
-    for begin, late, frame in _runs(source, position, losses):
-        planes = _channels(frame, source.path, source.rate, channel)
+    losses = SoundLosses(source, channel)
+    held_back = []
+    for run in _runs(source, position, losses):
+        planes = _channels(run.frame, source.path, source.rate, channel)
         mixed = mix(planes, source.path)
         losses.hear(as_float(planes, planes.dtype), mixed)
-        position, piece = begin + len(mixed) - late, (begin, mixed[late:][: max(0, end - begin)])
+        position = run.start + len(mixed) - run.dropped
+        room = max(0, end - run.start)
+        piece = _Piece(run.start, mixed[run.dropped :][:room])
         if source.cut:
             yield piece
             if position >= end:
@@ -147,7 +178,7 @@ def _place(source: AudioSource, channel: int | None) -> Iterator[tuple[int, np.n
         elif position < end - source.rate // plan.STEPS_PER_SECOND:
             yield piece
         elif position - end <= MAX_DAMAGE * source.rate:
-            last.append(piece)  # Nobody need ask for more after these, so the file is judged first.
+            held_back.append(piece)  # Nobody need ask for more after these, so the file is judged first.
         else:
             raise MediaError(
                 f"{source.path}: its sound goes on past the {float(source.end - source.start):.1f} s that its header "
@@ -156,7 +187,7 @@ def _place(source: AudioSource, channel: int | None) -> Iterator[tuple[int, np.n
     if not source.cut:
         losses.hole(position, end, damaged=end - position > MAX_DAMAGE * source.rate)
         losses.announce()
-    yield from last
+    yield from held_back
 
 
 def decode_packet(packet: av.Packet) -> list[av.AudioFrame | av.VideoFrame]:
@@ -173,40 +204,60 @@ def _frames(media: av.container.InputContainer, index: int) -> Iterator[av.Audio
             yield None
 
 
-def _runs(source: AudioSource, position: int, losses: SoundLosses) -> Iterator[tuple[int, int, av.AudioFrame]]:
-    """Frames that follow on, joined up to a second: where each run goes, and how many samples to drop from its start.
+def _runs(source: AudioSource, position: int, losses: SoundLosses) -> Iterator[_Run]:
+    """The file's frames, joined up to a second at a time. `position` is where its first sample belongs.
 
     Work done for each of a codec's short frames would keep the interpreter from the model.
     """
-    run, begin, dropped, kind = av.AudioFifo(), position, 0, None
+    queue = av.AudioFifo()
+    run_start = position
+    run_dropped = 0
+    run_format = None
+    damaged = False
+    max_step_back = math.floor(MAX_DAMAGE * source.rate)
     with open_media(source.path) as media:
-        stream = media.streams[source.index]
-        origin, tick = source.offset * source.rate, seconds(source.rate, stream)  # in samples
+        # Both are in samples. Scaled to whole numbers, they place a frame exactly and without slow fractions.
+        origin = source.offset * source.rate
+        tick = seconds(source.rate, media.streams[source.index])
         scale = origin.denominator * tick.denominator
-        base, step = int(origin * scale), int(tick * scale)
-        jitter, damaged, restart = Jitter.of(source.rate, tick), False, math.floor(MAX_DAMAGE * source.rate)
+        scaled_origin = int(origin * scale)
+        scaled_tick = int(tick * scale)
+        jitter = Jitter.of(source.rate, tick)
         for frame in _frames(media, source.index):
             if frame is None:
                 damaged = True
                 continue
-            stamp = position if frame.pts is None else -(-(base + frame.pts * step) // scale)
-            if position - stamp > restart:
+            stamp = position
+            if frame.pts is not None:
+                stamp = -(-(scaled_origin + frame.pts * scaled_tick) // scale)  # rounded up
+            if position - stamp > max_step_back:
                 raise clock_restarts(source.path, Fraction(position, source.rate) - source.offset - source.start)
+
             correction = jitter.correction(stamp - position)
-            early, late = correction > 0, min(max(0, -correction), frame.samples)
-            if early:
+            follows_hole = correction > 0
+            dropped = min(max(0, -correction), frame.samples)
+            if follows_hole:
                 losses.hole(position, stamp, damaged)
-            position, damaged = stamp if early else position, False
-            before, kind = kind, (frame.format.name, frame.layout.name, frame.sample_rate)
-            if early or late or kind != before or run.samples >= source.rate:
-                if (joined := run.read()) is not None:
-                    yield begin, dropped, joined
-                run, begin, dropped = av.AudioFifo(), position, late
+                position = stamp
+            damaged = False
+
+            frame_format = (frame.format.name, frame.layout.name, frame.sample_rate)
+            if follows_hole or dropped or frame_format != run_format or queue.samples >= source.rate:
+                yield from _drain(queue, run_start, run_dropped)
+                queue = av.AudioFifo()
+                run_start = position
+                run_dropped = dropped
+                run_format = frame_format
             frame.pts = None  # or the queue would insist on its own count
-            run.write(frame)
-            position += frame.samples - late
-    if (joined := run.read()) is not None:
-        yield begin, dropped, joined
+            queue.write(frame)
+            position += frame.samples - dropped
+    yield from _drain(queue, run_start, run_dropped)
+
+
+def _drain(queue: av.AudioFifo, start: int, dropped: int) -> Iterator[_Run]:
+    joined = queue.read()
+    if joined is not None:
+        yield _Run(start, dropped, joined)
 
 
 def mono(frame: av.AudioFrame, where: object, rate: int, channel: int | None) -> np.ndarray:
@@ -225,7 +276,8 @@ def _channels(frame: av.AudioFrame, where: object, rate: int, channel: int | Non
 
 def mix(planes: np.ndarray, where: object) -> np.ndarray:
     """The mean of [channels, samples] as floats. Files, streams and live callers all mix by this rule."""
-    samples = as_float(planes[0] if len(planes) == 1 else planes.mean(axis=0, dtype=np.float32), planes.dtype)
+    mean = planes[0] if len(planes) == 1 else planes.mean(axis=0, dtype=np.float32)
+    samples = as_float(mean, planes.dtype)
     if planes.dtype.kind == "f" and not (np.abs(samples) < MAX_AMPLITUDE).all():
         raise MediaError(f"{where}: has samples that are NaN, infinite or absurdly large")
     return samples
@@ -233,7 +285,10 @@ def mix(planes: np.ndarray, where: object) -> np.ndarray:
 
 def as_float(samples: np.ndarray, stored_as: np.dtype) -> np.ndarray:
     """Convert samples to float32, with full scale at 1."""
-    samples, full_scale = samples.astype(np.float32), 2 ** (8 * stored_as.itemsize - 1)
+    samples = samples.astype(np.float32)
     if stored_as.kind == "f":
         return samples
-    return (samples - full_scale if stored_as.kind == "u" else samples) / np.float32(full_scale)
+    full_scale = 2 ** (8 * stored_as.itemsize - 1)
+    if stored_as.kind == "u":
+        samples = samples - full_scale
+    return samples / np.float32(full_scale)

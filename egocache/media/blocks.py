@@ -49,15 +49,32 @@ def read_blocks(
     sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start - earshot)
     sizes = list(dict.fromkeys(filter(None, [frame_size, *other_sizes])))
     video = recording.video if sizes else ()
-    first_slot, split = blocks.start * plan.BLOCK_SLOTS, len(blocks) >= SPLIT_BLOCKS
-    with closing(sounds), closing(read_slots(video, sizes, first_slot, decoders, place, split)) as slots:
-        earlier = np.concatenate([each for each, _ in itertools.islice(sounds, earshot)]) if earshot else None
+    first_slot = blocks.start * plan.BLOCK_SLOTS
+    slots = read_slots(video, sizes, first_slot, decoders, place, split=len(blocks) >= SPLIT_BLOCKS)
+    with closing(sounds), closing(slots):
+        earlier = None
+        if earshot:
+            earlier = np.concatenate([samples for samples, _ in itertools.islice(sounds, earshot)])
         for index, (samples, real_audio) in zip(blocks, sounds, strict=False):
             shown = list(itertools.islice(slots, plan.BLOCK_SLOTS))
-            by_size = {
-                size: np.stack([np.zeros((*size, 3), np.uint8) if each is None else each[number] for each in shown])
-                for number, size in enumerate(sizes)
-            }
-            stop, valid = min((index + 1) * plan.BLOCK_STEPS, recording.cutoffs), np.array(list(map(bool, shown)))
-            yield Block(index, stop, samples, real_audio, None, valid, earlier, by_size).at_size(frame_size)
+            by_size = _stack_by_size(shown, sizes)
+            yield Block(
+                index=index,
+                stop=min((index + 1) * plan.BLOCK_STEPS, recording.cutoffs),
+                samples=samples,
+                real_audio=real_audio,
+                frames=by_size[frame_size] if frame_size else None,
+                frame_valid=np.array([bool(pictures) for pictures in shown]),
+                earlier=earlier,
+                by_size=by_size,
+            )
             earlier = None
+
+
+def _stack_by_size(slots: list[list[np.ndarray] | None], sizes: Sizes) -> dict[tuple[int, int], np.ndarray]:
+    """Each slot has a picture at every size, or is None and becomes black."""
+    by_size = {}
+    for number, size in enumerate(sizes):
+        frames = [np.zeros((*size, 3), np.uint8) if pictures is None else pictures[number] for pictures in slots]
+        by_size[size] = np.stack(frames)
+    return by_size

@@ -21,7 +21,8 @@ def usable_cores() -> int:
 
 class Decoders:
     def __init__(self, cores: int = 1, gpu: int | None = None) -> None:
-        self.cores, self.gpu = cores, gpu
+        self.cores = cores
+        self.gpu = gpu
         self.frames_from_gpu = False
         self._warned = False
         self._free = cores

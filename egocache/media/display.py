@@ -13,7 +13,8 @@ from egocache.errors import log
 from egocache.recordings import Look, MediaError
 
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
-MAX_STRETCH, MIN_STRETCH_CHANGE = 4, 0.01
+MAX_STRETCH = 4
+MIN_STRETCH_CHANGE = 0.01
 CONVERTS_HDR = av.library_versions["libswscale"] >= (9,)  # true in FFmpeg 8 and later
 
 
@@ -27,15 +28,22 @@ def look_of(stream: av.VideoStream, frame: av.VideoFrame, where: object) -> Look
         raise MediaError(
             f"{where}: its sample aspect ratio is {stretch}; the limits are 1/{MAX_STRETCH} and {MAX_STRETCH}"
         )
-    turns, mirrored = 0, False
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
-        # It sends (x, y) to (ax + cy, bx + dy), with y pointing down.
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-        mirrored = a * d < b * c
-        turns = round(np.arctan2(-b, -a if mirrored else a) / (np.pi / 2)) % 4
-    return Look(
-        hdr and CONVERTS_HDR, stretch if abs(stretch - 1) > MIN_STRETCH_CHANGE else Fraction(1), turns, mirrored
-    )
+    if abs(stretch - 1) <= MIN_STRETCH_CHANGE:
+        stretch = Fraction(1)
+    turns, mirrored = _orientation(frame)
+    return Look(hdr and CONVERTS_HDR, stretch, turns, mirrored)
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[int, bool]:
+    """The quarter turns that a player gives the frame, and whether it mirrors it."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 0, False
+    # It sends (x, y) to (ax + cy, bx + dy), with y pointing down.
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    mirrored = a * d < b * c
+    angle = np.arctan2(-b, -a if mirrored else a)
+    return round(angle / (np.pi / 2)) % 4, mirrored
 
 
 def shown_size(frame: av.VideoFrame, look: Look) -> tuple[int, int]:
@@ -57,10 +65,13 @@ class Display:
     """Frames to [height, width, 3] in RGB. One thread uses it at a time."""
 
     def __init__(self, look: Look, where: object) -> None:
-        self._look, self._where, self._to_rgb = look, where, VideoReformatter()
+        self._look = look
+        self._where = where
+        self._to_rgb = VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame) -> np.ndarray:
-        look, width = self._look, _stretched_width(frame, self._look)
+        look = self._look
+        width = _stretched_width(frame, self._look)
         try:
             if look.hdr:
                 frame = _standard_range(frame.width, frame.height, frame.format.name, frame.color_trc)(frame)
@@ -77,7 +88,8 @@ class Display:
 @lru_cache(maxsize=4)  # all decoders share one, since its colour table takes seconds to build
 def _standard_range(width: int, height: int, format: str, _transfer: int) -> Callable[[av.VideoFrame], av.VideoFrame]:
     """HDR's reference white becomes white, and what is brighter is clipped."""
-    graph, turn = av.filter.Graph(), threading.Lock()
+    graph = av.filter.Graph()
+    turn = threading.Lock()
     graph.link_nodes(
         graph.add_buffer(width=width, height=height, format=av.VideoFormat(format), time_base=Fraction(1)),
         graph.add("scale", "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"),

@@ -44,7 +44,8 @@ def first_needed(source: VideoSource, since: Fraction) -> int:
     if since > source.offset + source.start:
         with open_media(source.path) as media:
             for number, packet in enumerate(demux(media, source.index)):
-                if (time := _stamp(packet, source)) is None or time > since:
+                time = _stamp(packet, source)
+                if time is None or time > since:
                     break
                 if packet.is_keyframe:
                     keyframes.append(number)
@@ -64,8 +65,11 @@ class Decoder:
         with open_media(source.path, engine) as media:
             stream = media.streams[source.index]
             assert isinstance(stream, av.VideoStream)
-            self._source, self._tick, self._codec = source, seconds(1, stream), stream.codec_context
-            self._codec.thread_type, self._codec.thread_count = "AUTO", threads
+            self._source = source
+            self._tick = seconds(1, stream)
+            self._codec = stream.codec_context
+            self._codec.thread_type = "AUTO"
+            self._codec.thread_count = threads
             if midway and self._codec.name == "h264":
                 # Only the first packet names the encoder, whose known bugs FFmpeg then allows for.
                 self._codec.decode(next(media.demux(stream)))
@@ -88,7 +92,8 @@ class Decoder:
         source = self._source
         owed: list[Fraction] = []  # a heap: the times of packets that have given no frame yet
         # A capture can begin between keyframes, and the packets before the first give nothing.
-        begun, end = since > source.offset + source.start, source.offset + source.end
+        begun = since > source.offset + source.start
+        end = source.offset + source.end
         with naming_errors(source.path):
             for packet, due, superseded in itertools.chain(packets, [(None, None, False)]):
                 if packet is not None and packet.size > MAX_EMPTY_BYTES and due is not None and due >= since:
@@ -116,7 +121,8 @@ class Decoder:
 def _refuse_lost(times: list[Fraction], source: VideoSource) -> None:
     """A decoder can swallow bad packets without an error. Those that we skip on purpose never span a slot."""
     if times and max(times) - min(times) >= MAX_DAMAGE:
-        first, last = (float(time - source.offset) for time in (min(times), max(times)))
+        first = float(min(times) - source.offset)
+        last = float(max(times) - source.offset)
         raise MediaError(f"{source.path}: is corrupt: its picture from {first:.1f} to {last:.1f} s can't be decoded")
 
 
@@ -134,7 +140,8 @@ def _checked(packets: Iterable[av.Packet], source: VideoSource) -> Iterator[av.P
     for packet in packets:
         if packet.is_corrupt:
             raise MediaError(f"{source.path}: is truncated or corrupt near {float(reached):.1f} s")
-        if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
+        ticks = packet.dts if packet.pts is None else packet.pts
+        if ticks is not None:
             reached = max(reached, seconds(ticks + (packet.duration or 0), packet.stream))
         if packet.size or packet.dts is not None:  # not PyAV's mark of the end
             yield packet
@@ -150,10 +157,12 @@ def _mark_superseded(packets: Iterable[av.Packet], source: VideoSource) -> Itera
     def release() -> TimedPacket:
         packet, time, slot = waiting.popleft()
         latest.pop(slot - REORDER_PACKETS, None)
-        return TimedPacket(packet, time, time is not None and time < latest.get(slot, time))
+        superseded = time is not None and time < latest.get(slot, time)
+        return TimedPacket(packet, time, superseded)
 
     for packet in packets:
-        time, slot = _stamp(packet, source), 0
+        time = _stamp(packet, source)
+        slot = 0
         if time is not None:
             slot = plan.first_slot_showing(time)
             latest[slot] = max(time, latest.get(slot, time))

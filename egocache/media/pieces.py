@@ -11,8 +11,11 @@ from egocache.media.packets import REORDER_PACKETS, Decoder, TimedFrame, TimedPa
 from egocache.recordings import MediaError, VideoSource
 
 SPLIT_CODECS = ("h264", "hevc", "vp9")  # after a whole keyframe, these need nothing from before it
-PIECE_SECONDS, PIECE_BYTES = 8, 16 * 10**6  # a piece ends at the first keyframe after either
-MAX_HELD_PACKETS, MAX_HELD_BYTES = 4000, 64 * 10**6
+# A piece ends at the first keyframe after either of these.
+PIECE_SECONDS = 8
+PIECE_BYTES = 16 * 10**6
+MAX_HELD_PACKETS = 4000
+MAX_HELD_BYTES = 64 * 10**6
 
 
 @dataclass(frozen=True)
@@ -25,21 +28,29 @@ class PacketRun:
 
 def cut(source: VideoSource, since: Fraction) -> Generator[PacketRun, None, None]:
     """Cut the stream into runs of packets at keyframes, reading the file only once."""
-    first, opening, size, seam = first_needed(source, since), None, 0, 0
+    first = first_needed(source, since)
+    opening = None
     held: list[TimedPacket] = []
+    size = 0  # of the held packets, in bytes
+    seam = 0  # the closing keyframe's place among them, once it is chosen
     begin = latest = max(since, source.offset + source.start)
     for marked in read_packets(source, first):
         if marked.time is not None and marked.time > latest:
             latest = marked.time
-            if not seam and marked.packet.is_keyframe and (latest - begin >= PIECE_SECONDS or size >= PIECE_BYTES):
-                seam, begin = len(held), latest
+            is_long_enough = latest - begin >= PIECE_SECONDS or size >= PIECE_BYTES
+            if not seam and marked.packet.is_keyframe and is_long_enough:
+                seam = len(held)
+                begin = latest
         held.append(marked)
         size += marked.packet.size
         # In an open group, frames shown before the keyframe are stored after it.
         if seam and len(held) > seam + REORDER_PACKETS:
             yield PacketRun(first, held, opening, begin)
-            first, held, opening, seam = first + seam, held[seam:], begin, 0
-            size = sum(each.packet.size for each in held)
+            first += seam
+            opening = begin
+            held = held[seam:]
+            size = sum(kept.packet.size for kept in held)
+            seam = 0
         elif len(held) > MAX_HELD_PACKETS or size > MAX_HELD_BYTES:
             yield PacketRun(first, None, opening, None)
             return
@@ -49,9 +60,10 @@ def cut(source: VideoSource, since: Fraction) -> Generator[PacketRun, None, None
 def decode_piece(piece: PacketRun, decoder: Decoder, source: VideoSource, since: Fraction) -> Iterator[TimedFrame]:
     """Decode one run's frames, including the keyframes that it shares with its neighbours."""
     packets = read_packets(source, piece.first) if piece.packets is None else piece.packets
-    frames = decoder.decode(packets, since if piece.opening is None else piece.opening)
-    if (opening := piece.opening) is not None:
-        key = next((each for each in frames if each[0] >= opening), None)
+    opening = piece.opening
+    frames = decoder.decode(packets, since if opening is None else opening)
+    if opening is not None:
+        key = next(((time, frame) for time, frame in frames if time >= opening), None)
         # Containers also call the start of a gradual refresh a keyframe.
         if key is None or key[0] != opening or not key[1].key_frame or key[1].pict_type != PictureType.I:
             raise MediaError(f"{source.path}: can't be decoded from {float(opening):.1f} s on its own")

@@ -69,7 +69,8 @@ class Background(Generic[T]):
 
 def started_ahead(start: Callable[[T], C], items: Iterable[T], count: int) -> Generator[C, None, None]:
     """Yield `start(item)` in order with `count` of them running, and close each when the reader moves on."""
-    running, waiting = deque[C](), map(start, items)
+    running = deque[C]()
+    waiting = map(start, items)
     try:
         running.extend(islice(waiting, count))
         while running:

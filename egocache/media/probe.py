@@ -19,7 +19,8 @@ from egocache.recordings import AudioSource, MediaError, VideoSource, check_leng
 from egocache.terminal.wording import counted
 
 MAX_SIDE = 8192
-MIN_RATE, MAX_RATE = 1000, 384_000
+MIN_RATE = 1000
+MAX_RATE = 384_000
 # FFmpeg would draw text as a picture, and read a playlist's files, which no hash of ours covers.
 NOT_MEDIA = ("tty", "bin", "xbin", "adf", "idf", "hls", "dash", "concat")
 MAX_DAMAGE = Fraction(1, 2)  # seconds of a stream that may be lost in one place before the file counts as bad
@@ -96,16 +97,20 @@ def probe_audio(path: Path, track: int | None = None) -> AudioSource | None:
     """The file's audio stream of that number, from 1. The default is the first."""
     _refuse_stand_ins(path)
     with open_media(path) as media:
-        if not (count := len(media.streams.audio)):
+        count = len(media.streams.audio)
+        if not count:
             return None
         if track is None and count > 1:
             log.warning(f"{path}: only the first of its {count} audio tracks is used; a manifest's `track` chooses one")
-        if (track := track or 1) > count:
+        track = track or 1
+        if track > count:
             raise EgocacheError(f"{path}: has {counted(count, 'audio track')}, so no track {track}")
-        stream, container = media.streams.audio[track - 1], container_of(media)
+        stream = media.streams.audio[track - 1]
+        container = container_of(media)
         if stream.codec_context is None or not MIN_RATE <= stream.codec_context.rate <= MAX_RATE:
             raise MediaError(f"{path}: the audio has an unknown codec, or a rate outside {MIN_RATE} to {MAX_RATE} Hz")
-        rate, channels = stream.codec_context.rate, stream.codec_context.channels
+        rate = stream.codec_context.rate
+        channels = stream.codec_context.channels
         start, end = _extent(path, stream.index)
         # An MP3 file has no clock. What FFmpeg gives as its start is the encoder's delay.
         offset = -start if container == "mp3" else Fraction(0)
@@ -115,11 +120,14 @@ def probe_audio(path: Path, track: int | None = None) -> AudioSource | None:
 
 
 def _refuse_undeclared_sound(path: Path, media: InputContainer, declared: Fraction) -> None:
-    a_second, first = (media.streams.audio[0].codec_context.bit_rate or 0) // 8, next(media.demux(audio=0)).pos or 0
-    more = _bytes_unaccounted_for(path, container_of(media), first + int(declared * a_second))
-    if more > MAX_DAMAGE * a_second > 0:
+    bytes_per_second = (media.streams.audio[0].codec_context.bit_rate or 0) // 8
+    sound_start = next(media.demux(audio=0)).pos or 0
+    sound_end = sound_start + int(declared * bytes_per_second)
+    more = _bytes_unaccounted_for(path, container_of(media), sound_end)
+    if bytes_per_second and more > MAX_DAMAGE * bytes_per_second:
         raise MediaError(
-            f"{path}: its header declares {float(declared):.1f} s, but about {more / a_second:.1f} s more follow. "
+            f"{path}: its header declares {float(declared):.1f} s, but about "
+            f"{more / bytes_per_second:.1f} s more follow. "
             "To mend a WAV, run `ffmpeg -ignore_length 1 -i OLD.wav -c copy NEW.wav`"
         )
 
@@ -132,7 +140,8 @@ def first_video(media: InputContainer) -> av.VideoStream | None:
 def probe_video(path: Path) -> VideoSource | None:
     _refuse_stand_ins(path)
     with open_media(path) as media:
-        if (stream := first_video(media)) is None:
+        stream = first_video(media)
+        if stream is None:
             return None
         if stream.codec_context is None or max(stream.codec_context.width, stream.codec_context.height) > MAX_SIDE:
             raise MediaError(f"{path}: the video has an unknown codec, or a side over {MAX_SIDE} pixels")
@@ -145,19 +154,33 @@ def probe_video(path: Path) -> VideoSource | None:
             stamps = [later.pts or 0 for later in itertools.islice(frames, AVI_FRAMES_CHECKED)]
             if stamps != sorted(stamps):
                 raise MediaError(f"{path}: AVI doesn't record when its reordered frames show; re-encode it as MP4")
-        look, codec = look_of(stream, frame, path), f"{stream.codec_context.name} {frame.format.name}"
-        placed, size = (*_extent(path, stream.index), Fraction(0)), shown_size(frame, look)
-        return VideoSource(path, stream.index, *placed, *size, look, codec, container=container_of(media))
+        look = look_of(stream, frame, path)
+        start, end = _extent(path, stream.index)
+        height, width = shown_size(frame, look)
+        return VideoSource(
+            path=path,
+            index=stream.index,
+            start=start,
+            end=end,
+            offset=Fraction(0),
+            height=height,
+            width=width,
+            look=look,
+            codec=f"{stream.codec_context.name} {frame.format.name}",
+            container=container_of(media),
+        )
 
 
 def require_audio(path: Path, track: int | None = None) -> AudioSource:
-    if (source := probe_audio(path, track)) is None:
+    source = probe_audio(path, track)
+    if source is None:
         raise MediaError(f"{path}: has no audio stream")
     return source
 
 
 def require_video(path: Path, advice: str = "") -> VideoSource:
-    if (source := probe_video(path)) is None:
+    source = probe_video(path)
+    if source is None:
         raise MediaError(f"{path}: has no video stream{advice}")
     return source
 
@@ -171,33 +194,45 @@ def frame_times(source: VideoSource) -> list[Fraction]:
 
 
 def _extent(path: Path, index: int) -> tuple[Fraction, Fraction]:
+    """When a stream starts and ends: by its header where that is exact, and otherwise by its packets."""
     with open_media(path) as media:
         stream = media.streams[index]
-        start, kind = seconds(stream.start_time or 0, stream), container_of(media)
-        if stream.duration and kind in EXACT_HEADERS:
+        start = seconds(stream.start_time or 0, stream)
+        container = container_of(media)
+        if stream.duration and container in EXACT_HEADERS:
             return start, start + seconds(stream.duration, stream)
         declared = Fraction(0)
         # Where FFmpeg only guessed the file's length, it gave every stream that guess.
-        if kind in WHOLE_FILE_HEADERS and any(each.duration is None for each in media.streams):
+        if container in WHOLE_FILE_HEADERS and any(other.duration is None for other in media.streams):
             declared = Fraction(media.duration or 0, av.time_base)
             check_length(path, declared - start)
-        elif kind == "mp3" and _mp3_declares_length(path):
+        elif container == "mp3" and _mp3_declares_length(path):
             declared = seconds(stream.duration or 0, stream)
-        ticks: dict[int, int] = {}
-        slack = int(MAX_DAMAGE / seconds(1, stream))
-        for packet in packets_of(media, list(media.streams)):
-            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                stamp += packet.duration or 0
-                # Other frames may be stored long after a later one. A keyframe never is.
-                if packet.stream_index == index and packet.is_keyframe and ticks.get(index, stamp) - stamp > slack:
-                    raise clock_restarts(path, seconds(ticks[index], stream) - start)
-                ticks[packet.stream_index] = max(stamp, ticks.get(packet.stream_index, stamp))
-        if index not in ticks:
+        ends = _ends_by_packets(path, media, stream, start)
+        if index not in ends:
             raise MediaError(f"{path}: the {stream.type} stream is empty or has no timestamps")
-        ends = {each: seconds(stamp, media.streams[each]) for each, stamp in ticks.items()}
-        if declared and (reached := max(ends.values())) < declared - MAX_DAMAGE:
+        reached = max(ends.values())
+        if declared and reached < declared - MAX_DAMAGE:
             raise MediaError(f"{path}: is truncated: it ends at {float(reached):.1f} of {float(declared):.1f} s")
         return start, ends[index]
+
+
+def _ends_by_packets(path: Path, media: InputContainer, stream: Stream, start: Fraction) -> dict[int, Fraction]:
+    """When each of the file's streams ends, by index. The file is refused if the clock of `stream` restarts."""
+    wanted = stream.index
+    slack = int(MAX_DAMAGE / seconds(1, stream))
+    last_ticks: dict[int, int] = {}
+    for packet in packets_of(media, list(media.streams)):
+        stamp = packet.dts if packet.pts is None else packet.pts
+        if stamp is None:
+            continue
+        end = stamp + (packet.duration or 0)
+        reached = last_ticks.get(packet.stream_index, end)
+        # Other frames may be stored long after a later one. A keyframe never is.
+        if packet.stream_index == wanted and packet.is_keyframe and reached - end > slack:
+            raise clock_restarts(path, seconds(reached, stream) - start)
+        last_ticks[packet.stream_index] = max(end, reached)
+    return {index: seconds(ticks, media.streams[index]) for index, ticks in last_ticks.items()}
 
 
 def clock_restarts(path: Path, after: Fraction) -> MediaError:
@@ -211,26 +246,32 @@ def _mp3_declares_length(path: Path) -> bool:
     """The length is in a frame before the first one of sound. Without it FFmpeg guesses from the bit rate."""
     with open_media(path) as media, path.open("rb") as file:
         first = next(media.demux(audio=0)).pos or 0
-        before = file.read(first - file.seek(max(0, first - MP3_MAX_FRAME_BYTES)))
+        position = file.seek(max(0, first - MP3_MAX_FRAME_BYTES))
+        before = file.read(first - position)
     return any(tag + b"\0" in before for tag in MP3_LENGTH_TAGS)
 
 
 def _refuse_stand_ins(path: Path) -> None:
     try:
-        cause = "empty" if path.stat().st_size == 0 else LFS_CAUSE if is_lfs_pointer(path) else None
+        if path.stat().st_size == 0:
+            raise MediaError(f"{path}: is empty")
+        if is_lfs_pointer(path):
+            raise MediaError(f"{path}: is {LFS_CAUSE}")
     except OSError as error:
         raise MediaError(f"{path}: {error.strerror}") from None
-    if cause:
-        raise MediaError(f"{path}: is {cause}")
     _refuse_cut_riff(path)
 
 
 def _refuse_cut_riff(path: Path) -> None:
     """FFmpeg shortens a cut WAV or AVI in silence, which would shift every file placed after it."""
-    size, position = path.stat().st_size, 0
+    size = path.stat().st_size
+    position = 0
     with path.open("rb") as file:
         # A large AVI is a row of RIFF chunks. A large WAV is an RF64, whose length comes later in the header.
-        while len(header := file.read(28)) == 28 and header.startswith((b"RIFF", b"RF64")):
+        while True:
+            header = file.read(28)
+            if len(header) < 28 or not header.startswith((b"RIFF", b"RF64")):
+                return
             kind, short, long = struct.unpack("<4sI12xQ", header)
             declared = long if kind == b"RF64" else short
             if not declared or (kind == b"RIFF" and declared >= 0x7FFF0000):  # written to a pipe
@@ -245,15 +286,19 @@ def _bytes_unaccounted_for(path: Path, kind: str, sound_end: int) -> int:
 
     A recorder that loses power leaves a header that it last updated long before.
     """
-    size, position = path.stat().st_size, sound_end + sound_end % 2
+    size = path.stat().st_size
+    position = sound_end + sound_end % 2
     with path.open("rb") as file:
         while file.seek(position) + 8 <= size:
-            name, length = file.read(4), int.from_bytes(file.read(4), BYTE_ORDERS[kind])
+            name = file.read(4)
+            length = int.from_bytes(file.read(4), BYTE_ORDERS[kind])
             if name.startswith(b"ID3"):
                 return 0
             is_chunk = name.replace(b" ", b"").replace(b"_", b"").isalnum() and name not in (b"RIFF", b"FORM")
             if not is_chunk or position + 8 + length > size:
                 file.seek(position)
-                return size - position if any(part.strip(b"\0") for part in iter(lambda: file.read(2**20), b"")) else 0
+                rest = iter(lambda: file.read(2**20), b"")
+                is_padding = not any(part.strip(b"\0") for part in rest)
+                return 0 if is_padding else size - position
             position += 8 + length + length % 2
     return 0

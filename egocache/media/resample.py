@@ -18,7 +18,8 @@ class CausalResampler:
 
     def __init__(self, rate: int) -> None:
         common = math.gcd(rate, SAMPLE_RATE)
-        self._up, self._down = SAMPLE_RATE // common, rate // common
+        self._up = SAMPLE_RATE // common
+        self._down = rate // common
         taps = 2 * round(DELAY_SECONDS * rate * self._up) + 1
         edge = 0.95 * min(rate, SAMPLE_RATE) / (rate * self._up)  # as a share of the upsampled sound's band
         weights = np.sinc(edge * (np.arange(taps) - taps // 2)) * np.kaiser(taps, 8.6)

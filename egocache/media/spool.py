@@ -24,7 +24,9 @@ def has_long_file(recording: Recording) -> bool:
 
 def spooled_bytes(recording: Recording, frame_size: tuple[int, int] | None) -> int:
     height, width = frame_size or (0, 0)
-    return plan.count_blocks(recording.cutoffs) * (4 * plan.BLOCK_SAMPLES + plan.BLOCK_SLOTS * height * width * 3)
+    sound_bytes = 4 * plan.BLOCK_SAMPLES
+    frame_bytes = plan.BLOCK_SLOTS * height * width * 3
+    return plan.count_blocks(recording.cutoffs) * (sound_bytes + frame_bytes)
 
 
 def free_room() -> float:
@@ -35,7 +37,8 @@ class Spool:
     """The file has no name, so it goes when the process does, and nothing else can write to it."""
 
     def __init__(self) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
         self._places: dict[str, list[int]] = {}
 
     def __contains__(self, name: str) -> bool:

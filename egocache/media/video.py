@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from av.codec.hwaccel import HWAccel
@@ -21,14 +22,23 @@ from egocache.recordings import MediaError, VideoSource
 
 FRAMES_AHEAD = 128  # a little over a one-minute file, so that several can decode at once
 # A custom encoder gets frames at full size, and few of those fit in memory. No other model's are so large.
-LARGE_PIXELS, LARGE_AHEAD = 800_000, 8
-MAX_LANES, GPU_LANES = 16, 7  # files or pieces decoded at once
+LARGE_PIXELS = 800_000
+LARGE_AHEAD = 8
+MAX_LANES = 16  # files or pieces decoded at once
+GPU_LANES = 7
 SPARE_DECODERS = 3  # each holds about 100 MB, also in a recording that waits its turn
 MAX_THREADS = 16
 GPU_ERRORS = (MediaError, RuntimeError)  # FFmpeg's; PyAV's and PyTorch's
 
 Sizes = Sequence[tuple[int, int]]  # heights and widths
-SmallFrame = tuple[Fraction, list[np.ndarray]]  # a frame's time in the recording, and its upright picture at each size
+
+
+class SmallFrame(NamedTuple):
+    time: Fraction  # in the recording
+    pictures: list[np.ndarray]  # upright, one for each size
+
+
+SmallFrames = Generator[SmallFrame, None, None]
 
 
 def is_large(sizes: Sizes) -> bool:
@@ -49,14 +59,20 @@ def read_slots(
     """
     since = Fraction(first_slot, plan.SLOTS_PER_SECOND) - plan.MAX_FRAME_AGE
     sources = [source for source in sources if source.offset + source.end >= since]
-    reading = _FrameReader(sizes, since, decoders, place, _suits_gpu(sources, sizes, decoders))
-    split = split and len(sources) == 1 and reading.lanes > 1 and sources[0].codec.startswith(SPLIT_CODECS)
-    with closing(reading.split(sources[0]) if split else reading.files(sources)) as frames:
-        latest, upcoming = None, next(frames, None)
+    reader = _FrameReader(sizes, since, decoders, place, on_gpu=_suits_gpu(sources, sizes, decoders))
+    can_split = len(sources) == 1 and reader.lanes > 1 and sources[0].codec.startswith(SPLIT_CODECS)
+    frames = reader.split(sources[0]) if split and can_split else reader.files(sources)
+    with closing(frames):
+        latest = None
+        upcoming = next(frames, None)
         for slot in itertools.count(first_slot):
-            while upcoming is not None and plan.first_slot_showing(upcoming[0]) <= slot:
-                latest, upcoming = upcoming, next(frames, None)
-            yield latest[1] if latest is not None and plan.is_fresh(latest[0], slot) else None
+            while upcoming is not None and plan.first_slot_showing(upcoming.time) <= slot:
+                latest = upcoming
+                upcoming = next(frames, None)
+            if latest is not None and plan.is_fresh(latest.time, slot):
+                yield latest.pictures
+            else:
+                yield None
 
 
 @dataclass(frozen=True)
@@ -73,10 +89,10 @@ class _FrameReader:
     def lanes(self) -> int:
         return min(self.decoders.cores, GPU_LANES if self.on_gpu else MAX_LANES)
 
-    def files(self, sources: Sequence[VideoSource]) -> Generator[SmallFrame, None, None]:
+    def files(self, sources: Sequence[VideoSource]) -> SmallFrames:
         threads = self._threads(max(1, min(len(sources), self.lanes)))
 
-        def decode(source: VideoSource) -> Generator[SmallFrame, None, None]:
+        def decode(source: VideoSource) -> SmallFrames:
             if self.on_gpu:
                 return _from_gpu(source, self.sizes, self.since, threads, self.decoders)
             return _shown(source, self.sizes, self.since, threads)
@@ -84,7 +100,7 @@ class _FrameReader:
         with closing(self._at_once(map(decode, sources))) as files:
             yield from itertools.chain.from_iterable(files)
 
-    def split(self, source: VideoSource) -> Generator[SmallFrame, None, None]:
+    def split(self, source: VideoSource) -> SmallFrames:
         """Decode one file in pieces. After any error a single decoder starts over, and decides if the file is bad."""
         given = 0
         with suppress(*GPU_ERRORS), closing(self._pieces(source)) as frames:
@@ -95,10 +111,11 @@ class _FrameReader:
         with closing(self.files([source])) as frames:
             yield from itertools.islice(frames, given, None)
 
-    def _pieces(self, source: VideoSource) -> Generator[SmallFrame, None, None]:
+    def _pieces(self, source: VideoSource) -> SmallFrames:
         with closing(cut(source, self.since)) as pieces:
             ready = deque(itertools.islice(pieces, self.lanes))
-            if (count := len(ready)) == 1:
+            count = len(ready)
+            if count == 1:
                 raise MediaError(f"{source.path}: has no seam")
             in_order = itertools.chain((ready.popleft() for _ in range(count)), pieces)
             idle: list[Decoder] = []
@@ -106,9 +123,7 @@ class _FrameReader:
             with closing(self._at_once(decoding)) as parts:
                 yield from _joined_at_seams(parts)
 
-    def _piece(
-        self, source: VideoSource, piece: PacketRun, idle: list[Decoder], threads: int
-    ) -> Generator[SmallFrame, None, None]:
+    def _piece(self, source: VideoSource, piece: PacketRun, idle: list[Decoder], threads: int) -> SmallFrames:
         """Decoders are used again, since opening one reads the file's whole index.
 
         A used decoder keeps the headers that it last met. Only an opening seam shows whether those suit this piece.
@@ -119,11 +134,15 @@ class _FrameReader:
             decoder = usable.pop()
         except IndexError:
             engine = self.decoders.engine() if self.on_gpu else None
-            threads = 1 if engine else self._threads(1) if endless else threads
+            if engine:
+                threads = 1
+            elif endless:
+                threads = self._threads(1)
             decoder = Decoder(source, threads, engine, midway=piece.first > 0)
         if piece.opening is None:
             decoder.read_headers_before(piece.first)
-        frames, shrink = decode_piece(piece, decoder, source, self.since), _shrinker(source, self.sizes, self.on_gpu)
+        frames = decode_piece(piece, decoder, source, self.since)
+        shrink = _shrinker(source, self.sizes, self.on_gpu)
         if piece.opening is not None:
             key = next(frames)
             yield shrink(key)
@@ -138,10 +157,8 @@ class _FrameReader:
         cores = self.decoders.cores
         return 1 if 2 * at_once > cores else min(MAX_THREADS, 4 * cores // at_once)
 
-    def _at_once(
-        self, parts: Iterable[Generator[SmallFrame, None, None]]
-    ) -> Generator[Background[SmallFrame], None, None]:
-        def in_turn(number: int, frames: Generator[SmallFrame, None, None]) -> Generator[SmallFrame, None, None]:
+    def _at_once(self, parts: Iterable[SmallFrames]) -> Generator[Background[SmallFrame], None, None]:
+        def in_turn(number: int, frames: SmallFrames) -> SmallFrames:
             with closing(frames):
                 while True:
                     with self.decoders.core(self.place, number):
@@ -172,7 +189,9 @@ def _joined_at_seams(parts: Iterable[Iterator[SmallFrame]]) -> Iterator[SmallFra
 
 
 def _same(one: SmallFrame | None, other: SmallFrame | None) -> bool:
-    return one is not None and other is not None and one[0] == other[0] and all(map(np.array_equal, one[1], other[1]))
+    if one is None or other is None:
+        return False
+    return one.time == other.time and all(map(np.array_equal, one.pictures, other.pictures))
 
 
 def _suits_gpu(sources: Sequence[VideoSource], sizes: Sizes, decoders: Decoders) -> bool:
@@ -181,9 +200,10 @@ def _suits_gpu(sources: Sequence[VideoSource], sizes: Sizes, decoders: Decoders)
     if decoders.gpu is None or not sources or not all(fitting):
         return False
     first = sources[0]
-    expected = next(_shown(first, sizes, first.offset + first.start, 1), None)
+    start = first.offset + first.start
+    expected = next(_shown(first, sizes, start, threads=1), None)
     try:
-        got = next(_shown(first, sizes, first.offset + first.start, 1, decoders.engine()), None)
+        got = next(_shown(first, sizes, start, threads=1, engine=decoders.engine()), None)
         if not _same(got, expected):
             raise MediaError(f"{first.path}: its first frame comes out otherwise")
     except GPU_ERRORS as error:
@@ -193,23 +213,21 @@ def _suits_gpu(sources: Sequence[VideoSource], sizes: Sizes, decoders: Decoders)
     return True
 
 
-def _from_gpu(
-    source: VideoSource, sizes: Sizes, since: Fraction, threads: int, decoders: Decoders
-) -> Generator[SmallFrame, None, None]:
+def _from_gpu(source: VideoSource, sizes: Sizes, since: Fraction, threads: int, decoders: Decoders) -> SmallFrames:
     """Decode on the GPU. If it fails, perhaps for lack of memory, the CPU goes on and decides if the file is bad."""
     last = None
     try:
         for last in _shown(source, sizes, since, 1, decoders.engine()):
             yield last
     except GPU_ERRORS as error:
-        rest = _shown(source, sizes, last[0] if last else since, threads)
-        yield from (frame for frame in rest if last is None or frame[0] > last[0])
+        rest = _shown(source, sizes, last.time if last else since, threads)
+        yield from (frame for frame in rest if last is None or frame.time > last.time)
         decoders.note_failure(error)
 
 
 def _shown(
     source: VideoSource, sizes: Sizes, since: Fraction, threads: int, engine: HWAccel | None = None
-) -> Generator[SmallFrame, None, None]:
+) -> SmallFrames:
     shrink = _shrinker(source, sizes, engine is not None)
     yield from map(shrink, _frames_in_use(decode_wanted(source, since, threads, engine), since))
 
@@ -217,19 +235,22 @@ def _shown(
 def _frames_in_use(frames: Iterable[TimedFrame], since: Fraction) -> Iterator[TimedFrame]:
     """The frames that some slot shows."""
     for _, rivals in itertools.groupby(frames, lambda rival: plan.first_slot_showing(rival[0])):
-        if (winner := max(rivals, key=lambda rival: rival[0]))[0] >= since:
-            yield winner
+        time, frame = max(rivals, key=lambda rival: rival[0])
+        if time >= since:
+            yield time, frame
 
 
 def _shrinker(source: VideoSource, sizes: Sizes, from_gpu: bool) -> Callable[[TimedFrame], SmallFrame]:
-    to_planes, display = VideoReformatter(), Display(source.look, source.path)
+    to_planes = VideoReformatter()
+    display = Display(source.look, source.path)
 
     def shrink(decoded: TimedFrame) -> SmallFrame:
         time, frame = decoded
-        # The GPU interleaves the colour planes, and FFmpeg converts that layout with other rounding.
-        frame = to_planes.reformat(frame, format="yuv420p", threads=1) if from_gpu else frame
+        if from_gpu:
+            # The GPU interleaves the colour planes, and FFmpeg converts that layout with other rounding.
+            frame = to_planes.reformat(frame, format="yuv420p", threads=1)
         picture = display(frame)[:, source.banner :]
-        return time, [resize(picture, size) for size in sizes]
+        return SmallFrame(time, [resize(picture, size) for size in sizes])
 
     return shrink
 
@@ -241,4 +262,5 @@ def resize(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     import torch  # only here, so that `view` doesn't wait for it
 
     planes = torch.from_numpy(picture.copy()).unsqueeze(0).permute(0, 3, 1, 2)
-    return torch.nn.functional.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
+    resized = torch.nn.functional.interpolate(planes, size, mode="bicubic", antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()

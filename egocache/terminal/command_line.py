@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import logging
+import math
 import sys
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -28,7 +29,7 @@ class CommandLine:
 
     def __init__(self, name: str, description: str) -> None:
         self._name = name
-        self._loggers = [logging.getLogger(each) for each in {"egocache", name}]
+        self._loggers = [logging.getLogger(package) for package in {"egocache", name}]
         self.app = typer.Typer(
             help=description,
             no_args_is_help=True,
@@ -50,9 +51,10 @@ class CommandLine:
                 self._hush(quiet)
                 function(**options)
 
-            own = inspect.signature(function)
+            signature = inspect.signature(function)
             quiet = inspect.Parameter("quiet", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Quiet)
-            vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), quiet])
+            parameters = [*signature.parameters.values(), quiet]
+            vars(run)["__signature__"] = signature.replace(parameters=parameters)
             run.__annotations__ = {**function.__annotations__, "quiet": Quiet}
             self.app.command(name)(run)
             return function
@@ -62,8 +64,9 @@ class CommandLine:
     @staticmethod
     def print_json(value: Any) -> None:
         """Print dicts, lists, dataclasses, paths and NumPy values as strict JSON, in which NaN becomes null."""
-        plain = msgspec.to_builtins(value, enc_hook=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
-        print(json.dumps(json.loads(json.dumps(plain), parse_constant=lambda _: None), indent=1))
+        plain = msgspec.to_builtins(value, enc_hook=_as_builtin)
+        # msgspec's own encoder can't escape to ASCII, and refuses the name of a file that isn't UTF-8.
+        print(json.dumps(_finite_or_none(plain), indent=1))
 
     def main(self) -> None:
         """Run the subcommand in `sys.argv`. A fault in the user's input ends it with a message and status 1."""
@@ -85,8 +88,9 @@ class CommandLine:
                 logger.setLevel(logging.NOTSET)
 
     def _hush(self, quiet: bool) -> None:
-        for logger in self._loggers if quiet else ():
-            logger.setLevel(logging.ERROR)
+        if quiet:
+            for logger in self._loggers:
+                logger.setLevel(logging.ERROR)
 
     def _show_version(self, asked: bool) -> None:
         if asked:
@@ -94,7 +98,23 @@ class CommandLine:
             raise typer.Exit
 
 
+def _as_builtin(value: Any) -> Any:
+    """A NumPy value as a list or a number, and anything else, such as a path, as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _finite_or_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite_or_none(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite_or_none(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
 def pass_on(options: Mapping[str, Any], target: Callable[..., Result], **changed: Any) -> Result:
     """Call a function or class with each of a command's options that it has a parameter of the same name for."""
     taken = inspect.signature(target).parameters
-    return target(**{name: value for name, value in options.items() if name in taken} | changed)
+    arguments = {name: value for name, value in options.items() if name in taken}
+    return target(**arguments | changed)

@@ -24,7 +24,16 @@ def progress_bar(
 ) -> tqdm:
     """A tqdm bar over `items`, or one to update by hand. It is drawn only on a terminal, and not with `--quiet`."""
     wanted = shown and log.isEnabledFor(logging.WARNING)
-    return tqdm(items, title, total, False, initial=done, unit=f" {unit}", smoothing=0.1, disable=not wanted or None)
+    return tqdm(
+        items,
+        desc=title,
+        total=total,
+        leave=False,
+        initial=done,
+        unit=f" {unit}",
+        smoothing=0.1,
+        disable=None if wanted else True,  # None leaves it to whether there is a terminal
+    )
 
 
 def for_each_recording(title: str, work: Callable[[str], T], ids: Sequence[str], threads: int, shown: bool) -> list[T]:

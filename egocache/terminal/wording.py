@@ -19,22 +19,31 @@ def explain_path(path: str | Path) -> str:
     """Say what a path holds and which command takes it, for a message about a path given in the wrong place."""
     path = Path(path)
     if path.is_dir():
-        for mark, what in FOLDERS.items():
-            if (path / mark).exists():
-                return f"It is {what}"
-            if inner := next(path.glob(f"*/{mark}"), None):
-                return f"It is a folder, and {inner.parent} in it is {what}"
-        if table := next(path.glob("*.csv"), None):
-            return f"It is a folder. If {table} lists your recordings, give that to `egocache extract --manifest`"
-        return f"It is a folder of recordings. {LIST_THEM}" if any(map(is_media, path.iterdir())) else "It is a folder"
+        return _explain_folder(path)
     if not path.exists():
         return "There is no such file or folder"
     if path.name in FOLDERS:
         return f"It is a file, and its folder is {FOLDERS[path.name]}"
     if is_media(path):
         return f"It is a recording, which `heads predict` takes with a run. {LIST_THEM}"
-    hint = ". If it lists recordings, give it to `egocache extract --manifest`"
-    return "It is a file" + hint * (path.suffix == ".csv")
+    if path.suffix == ".csv":
+        return "It is a file. If it lists recordings, give it to `egocache extract --manifest`"
+    return "It is a file"
+
+
+def _explain_folder(folder: Path) -> str:
+    for mark, what in FOLDERS.items():
+        if (folder / mark).exists():
+            return f"It is {what}"
+        inner = next(folder.glob(f"*/{mark}"), None)
+        if inner:
+            return f"It is a folder, and {inner.parent} in it is {what}"
+    table = next(folder.glob("*.csv"), None)
+    if table:
+        return f"It is a folder. If {table} lists your recordings, give that to `egocache extract --manifest`"
+    if any(map(is_media, folder.iterdir())):
+        return f"It is a folder of recordings. {LIST_THEM}"
+    return "It is a folder"
 
 
 def is_media(path: Path) -> bool:
@@ -45,13 +54,16 @@ def is_media(path: Path) -> bool:
 
 def counted(number: int, noun: str) -> str:
     """Such as "1 recording" and "1,200 recordings"."""
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def some_of(names: Iterable[str], shown: int = 8) -> str:
     """The first few names, and how many more there are."""
-    listed = list(names)
-    return ", ".join(listed[:shown]) + f" and {len(listed) - shown} more" * (len(listed) > shown)
+    all_names = list(names)
+    first = ", ".join(all_names[:shown])
+    more = len(all_names) - shown
+    return f"{first} and {more} more" if more > 0 else first
 
 
 def first_line(error: object) -> str:
