@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from egocache.datasets.manifest.labels import rttm_rows
+from egocache.datasets.people import anonymise
 from egocache.datasets.text import as_printable, parse_microseconds, read_fields
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import require_audio
@@ -18,7 +19,6 @@ from egocache.recordings import (
     Recording,
     align,
     ami_series,
-    anonymise,
     check_cutoffs,
     check_stated_length,
 )

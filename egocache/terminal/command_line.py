@@ -98,6 +98,14 @@ class CommandLine:
             raise typer.Exit
 
 
+def show(as_json: bool, data: Any, *lines: object) -> None:
+    """Print a command's result, either as data for a program or as lines for a person."""
+    if as_json:
+        CommandLine.print_json(data)
+    elif lines:
+        print(*lines, sep="\n")
+
+
 def _as_builtin(value: Any) -> Any:
     """A NumPy value as a list or a number, and anything else, such as a path, as text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from egocache.datasets.easycom import inventory, labels
 from egocache.datasets.easycom.inventory import AUDIO, BOXES, SPEECH, VIDEO, file_path, sessions, unbroken_runs
+from egocache.datasets.people import anonymise
 from egocache.errors import EgocacheError, log
 from egocache.media.display import easycom_banner
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer, require_audio, require_video
-from egocache.recordings import Dataset, Recording, VideoSource, anonymise
+from egocache.recordings import Dataset, Recording, VideoSource
 from egocache.terminal.wording import counted, explain_path
 
 FRONT_MICROPHONE = 2

@@ -13,10 +13,11 @@ import numpy as np
 from egocache.datasets.ego4d.labels import WEARER, Clip, read_clips
 from egocache.datasets.manifest.agreement import are_astray
 from egocache.datasets.manifest.labels import CORNERS
+from egocache.datasets.people import anonymise
 from egocache.errors import EgocacheError, log
 from egocache.media.probe import probe_audio, require_video
 from egocache.plan import MICROSECONDS
-from egocache.recordings import Box, Dataset, Recording, VideoSource, align, anonymise, covered
+from egocache.recordings import Box, Dataset, Recording, VideoSource, align, covered
 from egocache.settings import DETECT
 from egocache.terminal.wording import counted, explain_path, some_of
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from egocache.datasets.manifest.agreement import place_boxes, place_speech
 from egocache.datasets.manifest.labels import LabelFiles, SpeechInFile
+from egocache.datasets.people import anonymise, number_tracks, with_tracks
 from egocache.datasets.text import (
     FILE_NAME,
     NUMBER,
@@ -40,10 +41,7 @@ from egocache.recordings import (
     S,
     VideoSource,
     align,
-    anonymise,
     check_cutoffs,
-    number_tracks,
-    with_tracks,
 )
 from egocache.settings import DETECT
 from egocache.store.metadata import MAX_NAME
