@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from heads.notices import log
-from heads.runs.folder import record_of
 from heads.runs.held_out import is_held_out
-from heads.runs.judging import frozen_thresholds, is_trained
 from heads.runs.reader import common_recordings, load_runs
 from heads.runs.run import Run, as_run
 from heads.scores.intervals import Bootstrap, Difference, Estimates
@@ -30,7 +28,8 @@ class Comparison:
 
 def compare(a: Run | str | Path, b: Run | str | Path, *, resamples: int = RESAMPLES, seed: int = 0) -> Comparison:
     """Run B's scores minus run A's, on the recordings that both scored. It needs no cache."""
-    a, b = as_run(a), as_run(b)
+    a = as_run(a)
+    b = as_run(b)
     common = common_recordings(a, b)
     first, second = (loaded.only(common) for loaded in load_runs([a, b]))
     bootstrap = Bootstrap(first.truth, resamples, seed)
@@ -44,9 +43,10 @@ def compare_estimates(bootstrap: Bootstrap, a: Run, of_a: Estimates, b: Run, of_
     """Compare two runs whose measures were estimated with this bootstrap."""
     truth = bootstrap.truth
     # Under a counterfactual or on other media, a seed is the same head in both runs, and much of its luck cancels.
-    same_heads = (a.settings, a.streams) == (b.settings, b.streams) and not a.settings.row.outside
+    same_heads = a.settings == b.settings and a.streams == b.streams and not a.settings.row.outside
     measures = bootstrap.differences(of_a, of_b, paired=same_heads)
-    if no_intervals := why_no_intervals([a, b], len(truth.conversations)):
+    no_intervals = why_no_intervals([a, b], len(truth.conversations))
+    if no_intervals:
         measures = {name: replace(found, low=None, high=None) for name, found in measures.items()}
     return Comparison(
         measures=measures,
@@ -66,20 +66,22 @@ def why_no_intervals(runs: Sequence[Run], conversations: int) -> str | None:
     if conversations == 1:
         return "only one conversation was scored"
     for run in runs:
-        if is_trained(record_of(run)) and len(run.settings.seeds) == 1:
-            outside = "a table of predictions has only one seed, and was scored without --fixed"
-            return outside if run.settings.row.outside else "a trained run has only one seed"
+        if run.record.is_trained and len(run.settings.seeds) == 1:
+            if run.settings.row.outside:
+                return "a table of predictions has only one seed, and was scored without --fixed"
+            return "a trained run has only one seed"
     return None
 
 
 def _mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
     """Warnings about anything besides the model that could explain a difference."""
-    records, found = (record_of(a), record_of(b)), []
-    if any(len(record["scored_on"]) > common for record in records):
+    found = []
+    if max(len(a.record.scored_on), len(b.record.scored_on)) > common:
         found.append(f"the runs scored different recordings; only the {common} that both have are compared")
-    trained = [sorted(record["trained_on"]) for record in records]
-    if all(trained) and (trained[0] != trained[1] or a.settings.folds != b.settings.folds):
+    both_trained = a.record.trained_on and b.record.trained_on
+    trained_alike = sorted(a.record.trained_on) == sorted(b.record.trained_on) and a.settings.folds == b.settings.folds
+    if both_trained and not trained_alike:
         found.append("the runs were trained on different recordings")
-    if bool(frozen_thresholds(records[0])) != bool(frozen_thresholds(records[1])):
+    if bool(a.record.frozen_thresholds) != bool(b.record.frozen_thresholds):
         found.append("one run's thresholds come from dev, and the other's from the other scored conversations")
     return tuple(found)

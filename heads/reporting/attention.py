@@ -14,7 +14,7 @@ from heads.labels.timelines import Timeline, box_coverage
 from heads.reporting.error_tables import is_speaking
 from heads.reporting.table import Cell, Number, Table, number
 from heads.runs import folder
-from heads.runs.checks import damaged
+from heads.runs.consistency import damaged
 from heads.runs.reader import LoadedRun
 
 COLUMNS = {"recording": pa.string(), "columns": pa.int64(), "null": pa.float16(), "tokens": pa.large_list(pa.float16())}
@@ -30,7 +30,7 @@ class AttentionSummary:
 
 def read_attention(saved: LoadedRun) -> AttentionSummary | None:
     """Average the saved weights over the seeds. The result is None if the run saved no attention."""
-    if not folder.record_of(saved.run).get("attention"):
+    if not saved.run.record.attention:
         return None
     truth = saved.truth
     masks = np.zeros((len(WHEN), len(truth.targets)), bool)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -19,9 +20,8 @@ from heads.reporting.grouping import in_groups
 from heads.reporting.moments import choose_moments
 from heads.reporting.page import Page, PagePart
 from heads.reporting.table import Cell, Table
-from heads.reporting.thresholded import trade_off, with_thresholds
+from heads.reporting.thresholded import ThresholdedScores, trade_off, with_thresholds
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
-from heads.runs.folder import record_of
 from heads.runs.reader import LoadedRun
 from heads.runs.run import Run
 from heads.scores.intervals import Bootstrap
@@ -57,34 +57,42 @@ class Outline:
     caveats: Sequence[str] = ()
 
 
+class Curve(NamedTuple):
+    """What the runs on one curve share."""
+
+    heads: str  # a hash of their weights
+    kind: str  # of counterfactual
+
+
 class Contents:
     def __init__(self, saved: Mapping[str, LoadedRun], outline: Outline, bootstrap: Bootstrap) -> None:
-        self._saved, self._outline, self._bootstrap = saved, outline, bootstrap
-        self._runs = {name: each.run for name, each in saved.items()}
-        (first, self._first), *others = saved.items()
-        self._pairs = list(outline.pairs) or [(first, name) for name, _ in others]
-        self._truth, self._caveats = self._first.truth, [*caveats(self._runs.values()), *outline.caveats]
+        self._saved = saved
+        self._outline = outline
+        self._bootstrap = bootstrap
+        self._runs = {name: loaded.run for name, loaded in saved.items()}
+        first, *others = saved
+        self._first = self._runs[first]
+        self._truth = saved[first].truth
+        self._pairs = list(outline.pairs) or [(first, name) for name in others]
+        self._caveats = [*caveats(self._runs.values()), *outline.caveats]
         self._groups = in_groups(self._runs)
         self._about_thresholds = score_tables.about_thresholds(self._runs)
-        self._scores, self._controls = {}, {}
-        for name, each in saved.items():
-            by_seed = dict(zip(each.run.settings.seeds, each.scores, strict=True))
-            self._scores[name] = with_thresholds(each.truth, by_seed, each.run)
+
+        self._scores: dict[str, ThresholdedScores] = {}
+        for name, loaded in saved.items():
+            by_seed = dict(zip(loaded.run.settings.seeds, loaded.scores, strict=True))
+            self._scores[name] = with_thresholds(loaded.truth, by_seed, loaded.run)
+        self._controls: dict[str, ThresholdedScores] = {}
         for name in CONTROLS:
             scores = {name: control_scores(name, self._truth)}
-            self._controls[score_tables.control_name(name)] = with_thresholds(self._truth, scores, self._first.run)
+            self._controls[score_tables.control_name(name)] = with_thresholds(self._truth, scores, self._first)
 
     def page(self) -> Page:
-        runs, truth, compared = self._runs, self._truth, self._compare()
+        runs = self._runs
+        truth = self._truth
         with figures.styled():
             sections: dict[str, list[PagePart]] = {
-                "Results": [
-                    *([differences.finding_table(compared)] if compared else []),
-                    score_tables.main_table(runs),
-                    *self._outline.extras,
-                    score_tables.pause_table(runs),
-                    *([differences.difference_table(compared)] if compared else []),
-                ],
+                "Results": self._results(),
                 "Horizons": [*self._horizons(), score_tables.horizon_table(runs)],
                 "Events": [TERMS, *self._trade_off(), score_tables.entry_table(runs), score_tables.yield_table(runs)],
                 "Training": self._learning(),
@@ -95,14 +103,30 @@ class Contents:
                 "Attention": self._attention(),
                 "Data and runs": [score_tables.count_table(truth.counts(), truth.excluded()), run_table(runs)],
             }
-        recordings = {recording_of(each.id) for each in truth.timelines}
-        about = (
-            f"This page shows {counted(len(runs), 'run')} on {record_of(self._first.run)['dataset']} data, scored on "
-            f"{scored_part(self._first.run)}: {counted(len(recordings), 'recording')} from "
-            f"{counted(len({each.group for each in truth.timelines}), 'conversation')}, "
-            f"{truth.counts()['minutes']:,.1f} minutes in all. {BASICS}"
+        return Page(self._outline.title, self._about(), self._caveats, sections)
+
+    def _about(self) -> str:
+        timelines = self._truth.timelines
+        recordings = {recording_of(timeline.id) for timeline in timelines}
+        groups = {timeline.group for timeline in timelines}
+        return (
+            f"This page shows {counted(len(self._runs), 'run')} on {self._first.record.dataset} data, "
+            f"scored on {scored_part(self._first)}: {counted(len(recordings), 'recording')} "
+            f"from {counted(len(groups), 'conversation')}, "
+            f"{self._truth.counts()['minutes']:,.1f} minutes in all. {BASICS}"
         )
-        return Page(self._outline.title, about, self._caveats, sections)
+
+    def _results(self) -> list[PagePart]:
+        scores: list[PagePart] = [
+            score_tables.main_table(self._runs),
+            *self._outline.extras,
+            score_tables.pause_table(self._runs),
+            score_tables.further_table(self._runs),
+        ]
+        compared = self._compare()
+        if not compared:
+            return scores
+        return [differences.finding_table(compared), *scores, differences.difference_table(compared)]
 
     def _compare(self) -> differences.Comparisons:
         paired = dict.fromkeys(name for pair in self._pairs for name in pair)
@@ -129,23 +153,26 @@ class Contents:
         ]
 
     def _horizons(self) -> list[PagePart]:
-        draw, note = partial(figures.ap_by_horizon, self._runs), "A band is one standard deviation over seeds."
+        draw = partial(figures.ap_by_horizon, self._runs)
+        note = "A band is one standard deviation over seeds."
         return self._for_each_group(draw, "ap-by-horizon", "AP against horizon", note, self._groups)
 
     def _learning(self) -> list[PagePart]:
         groups = [group for group in self._groups if any(self._runs[name].learning_curve for name in group)]
+        if not groups:
+            return []
         note = (
             "The loss is the mean over an epoch. Dev is scored only where it is held out. The last epoch is always "
             "kept. A band is one standard deviation over seeds and folds."
         )
         draw = partial(figures.learning_curves, self._runs)
-        return self._for_each_group(draw, "learning", "Training by epoch", note, groups) if groups else []
+        return self._for_each_group(draw, "learning", "Training by epoch", note, groups)
 
     def _trade_off(self) -> list[PagePart]:
         if not (self._truth.exchange_rows.size and self._truth.onsets.rows.size):
             return ["There is no curve of false entries against recall: it needs an exchange and an onset."]
-        scored = (self._scores | self._controls).items()
-        curves = {name: trade_off(self._truth, own.scores) for name, own in scored}
+        scorers = self._scores | self._controls
+        curves = {name: trade_off(self._truth, scorer.scores) for name, scorer in scorers.items()}
         note = (
             "Lower is better. The lines sweep the threshold on the scored recordings, so no agent could have chosen a "
             "point on them. Rings mark the held-out thresholds of the tables, for 70, 80 and 90% recall."
@@ -154,24 +181,27 @@ class Contents:
         return self._for_each_group(draw, "entries-by-recall", "False entries against onset recall", note, self._groups)
 
     def _curves(self) -> list[PagePart]:
-        curves: dict[tuple[str, str], dict[float, Run]] = {}
+        curves: dict[Curve, dict[float, Run]] = {}
         for run in self._runs.values():
-            if (change := counterfactual_of(run)) and change.amount is not None:
-                curves.setdefault((record_of(run)["evaluation"]["heads"], change.kind), {})[change.amount] = run
+            change = counterfactual_of(run)
+            if run.record.evaluation and change and change.amount is not None:
+                curve = Curve(run.record.evaluation.heads, change.kind)
+                curves.setdefault(curve, {})[change.amount] = run
         note = f"The same heads are scored at each amount. A band is one SD over seeds. {self._about_thresholds}"
-        return [
-            self._render(
-                figures.by_amount(points, str(KINDS[kind].unit)),
-                f"curve-{number}-{kind}",
-                f"{next(iter(points.values())).settings.fusion} under {kind}",
-                note,
-            )
-            for number, ((_, kind), points) in enumerate(curves.items(), 1)
-            if len(points) > 1
-        ]
+        parts = []
+        for number, (curve, points) in enumerate(curves.items(), 1):
+            if len(points) > 1:
+                figure = figures.by_amount(points, str(KINDS[curve.kind].unit))
+                fusion = next(iter(points.values())).settings.fusion
+                parts.append(self._render(figure, f"curve-{number}-{curve.kind}", f"{fusion} under {curve.kind}", note))
+        return parts
 
     def _timelines(self) -> list[PagePart]:
-        a, b = self._pairs[0] if self._pairs else (score_tables.control_name("recency"), next(iter(self._runs)))
+        if self._pairs:
+            a, b = self._pairs[0]
+        else:
+            a = score_tables.control_name("recency")
+            b = next(iter(self._runs))
         first, second = (self._scores.get(name) or self._controls[name] for name in (a, b))
         parts: list[PagePart] = [
             f"A is {a} and B is {b}, each with its first seed, at {DEFAULT_RECALL}% recall. A fixed rule chose these "
@@ -183,38 +213,46 @@ class Contents:
                 continue
             figure = figures.timeline(self._truth, moment, {f"A: {a}": first, f"B: {b}": second})
             recording = self._truth.timelines[moment.recording]
-            note = f"{recording.id}. {moment.outcome} {TIMELINE_KEY}" + UNTIED_KEY * recording.untied
-            parts.append(
-                self._render(figure, "timeline-" + title.removeprefix("A ").lower().replace(" ", "-"), title, note)
-            )
+            note = f"{recording.id}. {moment.outcome} {TIMELINE_KEY}"
+            if recording.untied:
+                note += UNTIED_KEY
+            name = "timeline-" + title.removeprefix("A ").lower().replace(" ", "-")
+            parts.append(self._render(figure, name, title, note))
         return parts
 
     def _attention(self) -> list[PagePart]:
-        found = {name: attention for name, saved in self._saved.items() if (attention := read_attention(saved))}
+        summaries = {name: read_attention(loaded) for name, loaded in self._saved.items()}
+        found = {name: summary for name, summary in summaries.items() if summary}
         note = (
             "Each map covers the picture. It is the mean over seeds and attention heads, in the commonest token grid."
         )
-        return [
-            attention_table(found),
-            *(
-                self._render(figures.attention_maps(each), f"attention-{number}", f"Attention of {name}", note)
-                for number, (name, each) in enumerate(found.items(), 1)
-                if each.maps
-            ),
-        ]
+        parts: list[PagePart] = [attention_table(found)]
+        for number, (name, summary) in enumerate(found.items(), 1):
+            if summary.maps:
+                figure = figures.attention_maps(summary)
+                parts.append(self._render(figure, f"attention-{number}", f"Attention of {name}", note))
+        return parts
 
 
 def run_table(runs: Mapping[str, Run]) -> Table:
     rows: list[list[Cell]] = []
     for name, run in runs.items():
-        defaults = asdict(Settings(fusion=run.settings.fusion))
-        changed = [f"{key} {value}" for key, value in asdict(run.settings).items() if value != defaults[key]]
-        changed += [f"counterfactual {change}"] if (change := counterfactual_of(run)) else []
-        tuning = (record_of(run).get("tuning") or {}).items()
-        changed += [
-            f"LoRA {key} {value}" for key, value in tuning if value and key not in ("from", "seed", "calibrate")
-        ]
-        changed += [f"code {source[:8]}"] if (source := run.settings.row.source) else []
         streams = ", ".join(f"{stream} {identity[:8]}" for stream, identity in run.streams.items())
-        rows.append([name, run.settings.fusion, streams or "none", "; ".join(changed) or "none"])
-    return Table("runs", "The runs", ["Run", "Fusion", "Streams, by id", "Settings other than the defaults"], rows)
+        changed = "; ".join(_changed_settings(run))
+        rows.append([name, run.settings.fusion, streams or "none", changed or "none"])
+    header = ["Run", "Fusion", "Streams, by id", "Settings other than the defaults"]
+    return Table("runs", "The runs", header, rows)
+
+
+def _changed_settings(run: Run) -> list[str]:
+    defaults = asdict(Settings(fusion=run.settings.fusion))
+    changed = [f"{key} {value}" for key, value in asdict(run.settings).items() if value != defaults[key]]
+    change = counterfactual_of(run)
+    if change:
+        changed.append(f"counterfactual {change}")
+    for key, value in run.record.tuning_options.items():
+        if value and key not in ("seed", "calibrate"):
+            changed.append(f"LoRA {key} {value}")
+    if run.settings.row.source:
+        changed.append(f"code {run.settings.row.source[:8]}")
+    return changed

@@ -5,7 +5,6 @@ from pathlib import Path
 from egocache import EgocacheError
 from egocache.files import outputs
 
-GENERATOR_TAG = '<meta name="generator" content="heads report">'  # as in the template
 LISTING = ".written.json"  # the hash of each file as we wrote it
 SUFFIXES = (".csv", ".md", ".tex", ".pdf", ".TextGrid", ".eaf")  # of the files beside the page
 
@@ -19,14 +18,19 @@ def check_page(page: Path) -> None:
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise EgocacheError(f"--out {page}: give a file name that ends in .html")
     outputs.require_writable(page.parent)
-    outputs.require_writable(folder := files_folder(page))
+    folder = files_folder(page)
+    outputs.require_writable(folder)
     if outputs.is_being_placed(page):
         return
-    if page not in (ours := files_as_written(page)) and page.exists() and page.stat().st_size:
-        raise EgocacheError(f"{page}: is not a report, so it is left alone; choose another --out")
-    # Without a listing, nothing shows that a table or figure in the folder is ours.
-    unlisted = [] if (folder / LISTING).exists() else outputs.files_in(folder).values()
-    outputs.require_ours([*ours, *(path for path in unlisted if path.suffix in SUFFIXES)], ours)
+    ours = files_as_written(page)
+    if page not in ours and page.exists() and page.stat().st_size:
+        raise EgocacheError(
+            f"{page}: is not a report that {folder / LISTING} lists, so it is left alone; choose another --out"
+        )
+    at_risk = list(ours)
+    if not (folder / LISTING).exists():  # then nothing shows that a table or figure in the folder is ours
+        at_risk += [path for path in outputs.files_in(folder).values() if path.suffix in SUFFIXES]
+    outputs.require_ours(at_risk, ours)
 
 
 def files_of_report(page: Path) -> dict[str, Path]:
@@ -35,7 +39,4 @@ def files_of_report(page: Path) -> dict[str, Path]:
 
 def files_as_written(page: Path) -> dict[Path, str | None]:
     """The hash of each file as we wrote it. People edit the event files, so a name alone never allows replacing one."""
-    ours = outputs.read_listing(files_folder(page) / LISTING, files_of_report(page))
-    if page not in ours and page.is_file() and GENERATOR_TAG.encode() in page.read_bytes():
-        ours[page] = None
-    return ours
+    return outputs.read_listing(files_folder(page) / LISTING, files_of_report(page))

@@ -1,27 +1,16 @@
 """Comparisons of two runs as tables."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 from heads.comparison import Comparison
-from heads.labels.events import DEFAULT_RECALL, PROTOCOL
-from heads.labels.pauses import PAUSE_MEASURES
 from heads.reporting import verdicts
-from heads.reporting.score_tables import DENSE, describe_counts
-from heads.reporting.table import MIN_MINUTES, Cell, Number, Table, number
-from heads.scores.measures import MEASURES
+from heads.reporting.score_tables import describe_counts, minutes_behind
+from heads.reporting.table import Cell, Number, Table, is_long_enough, number
+from heads.scores.measure import Kind, Measure, Place
+from heads.scores.measures import shown_in
 
 Comparisons = Mapping[tuple[str, str], Comparison]  # by the names of A and B
-SHOWN = (
-    *DENSE,
-    *PAUSE_MEASURES,
-    *(f"{name}_{recall}" for recall in PROTOCOL.recalls for name in ("false_entries", "onset_recall")),
-    f"false_entries_in_silence_{DEFAULT_RECALL}",
-    f"onset_latency_{DEFAULT_RECALL}",
-    "yield_recall",
-    "false_yields",
-    "yield_latency",
-)
+FEWEST_DIGITS = 2  # a difference is small beside the values
 
 
 def verdict(comparison: Comparison) -> str:
@@ -30,24 +19,24 @@ def verdict(comparison: Comparison) -> str:
 
 def _rows(comparison: Comparison) -> Iterator[list[Cell]]:
     """For each measure: its name, A's value, B's value and their difference."""
-    for measure in SHOWN:
-        found = comparison.measures[measure]
-        values = [number(value, 2, None, _minutes(comparison, measure)) for value in (found.a, found.b)]
-        yield [MEASURES[measure].title, *values, _change(comparison, measure)]
+    for measure in shown_in(Place.COMPARISON):
+        found = comparison.measures[measure.name]
+        minutes = minutes_behind(measure, comparison.counts)
+        values = [number(value, _digits(measure), minutes=minutes) for value in (found.a, found.b)]
+        yield [measure.heading(Place.COMPARISON), *values, _change(comparison, measure)]
 
 
-def _minutes(comparison: Comparison, measure: str) -> float:
-    """The time that a rate was measured over."""
-    over = MEASURES[measure].rate_over
-    return comparison.counts[over] if over else math.inf
+def _digits(measure: Measure) -> int:
+    return max(measure.digits, FEWEST_DIGITS)
 
 
-def _change(comparison: Comparison, measure: str) -> Cell:
-    found = comparison.measures[measure]
+def _change(comparison: Comparison, measure: Measure) -> Cell:
+    found = comparison.measures[measure.name]
     if found.difference is None:
         return None
     ends = None if found.low is None or found.high is None else (found.low, found.high)
-    return Number(found.difference, 2, interval=ends, signed=True, shown=_minutes(comparison, measure) >= MIN_MINUTES)
+    shown = is_long_enough(minutes_behind(measure, comparison.counts))
+    return Number(found.difference, _digits(measure), interval=ends, signed=True, shown=shown)
 
 
 def _note(comparisons: list[Comparison]) -> str:
@@ -66,26 +55,29 @@ def _note_with_warnings(comparisons: Comparisons) -> str:
 
 
 def one_pair_table(a: str, b: str, comparison: Comparison) -> Table:
-    rows = list(_rows(comparison))
-    return Table("difference", f"A: {a}   B: {b}", ["Measure", "A", "B", "Difference"], rows, _note([comparison]))
+    header = ["Measure", "A", "B", "Difference"]
+    return Table("difference", f"A: {a}   B: {b}", header, list(_rows(comparison)), _note([comparison]))
 
 
 def finding_table(comparisons: Comparisons) -> Table:
     if verdicts.pauses_lead(next(iter(comparisons.values())).counts):
         title = "Does a better mAP mean knowing who speaks next?"
-        columns = PAUSE_MEASURES
+        left_out = Kind.EVENTS
     else:
         title = "Does a better mAP mean fewer interruptions?"
-        columns = {verdicts.FALSE_ENTRIES: "False entries a minute", f"onset_recall_{DEFAULT_RECALL}": "Onset recall"}
-    rows: list[list[Cell]] = [
-        [a, b, *(_change(comparison, measure) for measure in ("mean_map", *columns)), verdict(comparison)]
-        for (a, b), comparison in comparisons.items()
-    ]
-    header = ["A", "B", "Mean mAP", *columns.values(), "B has"]
+        left_out = Kind.PAUSES
+    measures = [measure for measure in shown_in(Place.FINDINGS) if measure.kind is not left_out]
+    rows: list[list[Cell]] = []
+    for (a, b), comparison in comparisons.items():
+        changes = [_change(comparison, measure) for measure in measures]
+        rows.append([a, b, *changes, verdict(comparison)])
+    header = ["A", "B", *(measure.heading(Place.FINDINGS) for measure in measures), "B has"]
     return Table("findings", title, header, rows, _note_with_warnings(comparisons))
 
 
 def difference_table(comparisons: Comparisons) -> Table:
-    rows: list[list[Cell]] = [[a, b, *row] for (a, b), comparison in comparisons.items() for row in _rows(comparison)]
+    rows: list[list[Cell]] = []
+    for (a, b), comparison in comparisons.items():
+        rows += [[a, b, *row] for row in _rows(comparison)]
     header = ["A", "B", "Measure", "In A", "In B", "Difference"]
     return Table("differences", "Differences", header, rows, _note_with_warnings(comparisons))

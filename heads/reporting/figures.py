@@ -19,7 +19,7 @@ from matplotlib.transforms import Bbox
 
 from egocache.constants import SLOTS_PER_SECOND
 from egocache.terminal.text import printable
-from heads.labels.events import DEFAULT_RECALL, PROTOCOL, STEP_MS, Span, bridge
+from heads.labels.events import PROTOCOL, STEP_MS, Span, bridge
 from heads.labels.targets import CLASSES
 from heads.labels.truth import Truth
 from heads.reporting.attention import AttentionSummary
@@ -29,7 +29,8 @@ from heads.reporting.score_tables import Runs, ap_curve, statistics_of
 from heads.reporting.thresholded import ThresholdedScores
 from heads.runs.run import Run
 from heads.scores.entries import entries
-from heads.scores.measures import MEASURES
+from heads.scores.measure import Place
+from heads.scores.measures import shown_in
 
 WIDTH = 10.5  # inches
 MARGIN_MS = 4000  # shown on each side of a moment
@@ -87,8 +88,16 @@ def _styles(group: Sequence[str], first: str) -> dict[str, dict[str, Any]]:
     return own if first in own else own | {first: {"color": "0.75", "linewidth": 3, "zorder": 1}}
 
 
-def _band(axes: Axes, x: Sequence[float], mean: np.ndarray, sd: np.ndarray, colour: str, top: float = 100) -> None:
-    axes.fill_between(x, (mean - sd).clip(0), (mean + sd).clip(max=top), alpha=0.15, linewidth=0, color=colour)
+def _band(
+    axes: Axes,
+    x: Sequence[float],
+    mean: np.ndarray,
+    sd: np.ndarray,
+    colour: str,
+    within: tuple[float, float] = (0, 100),
+) -> None:
+    lowest, highest = within
+    axes.fill_between(x, (mean - sd).clip(lowest), (mean + sd).clip(max=highest), alpha=0.15, linewidth=0, color=colour)
 
 
 def share_scales(alike: Sequence[Figure]) -> None:
@@ -167,19 +176,16 @@ def entries_by_recall(curves: Mapping[str, np.ndarray], runs: Runs, group: Seque
 
 
 def by_amount(points: Mapping[float, Run], unit: str) -> Figure:
-    figure, amounts = Figure((WIDTH, 2.6), layout="constrained"), sorted(points)
-    measures = {
-        "map_0.2": "mAP at 0.2 s (%)",
-        "mean_map": "mean mAP (%)",
-        f"false_entries_{DEFAULT_RECALL}": "false entries a minute",
-        f"onset_recall_{DEFAULT_RECALL}": "onset recall (%)",
-    }
+    figure = Figure((WIDTH, 2.6), layout="constrained")
+    amounts = sorted(points)
     by_point = [statistics_of(points[amount]) for amount in amounts]
-    for axes, (measure, title) in zip(figure.subplots(1, 4), measures.items(), strict=True):
-        mean, sd = (np.array([each[kind][measure] for each in by_point], float) for kind in ("mean", "std"))
+    measures = shown_in(Place.CURVES)
+    for axes, measure in zip(figure.subplots(1, len(measures)), measures, strict=True):
+        mean = np.array([point["mean"][measure.name] for point in by_point], float)
+        sd = np.array([point["std"][measure.name] for point in by_point], float)
         axes.plot(amounts, mean, marker=".", color=COLOURS[0])
-        _band(axes, amounts, mean, sd, COLOURS[0], MEASURES[measure].width)
-        axes.set(title=title, xlabel=unit)
+        _band(axes, amounts, mean, sd, COLOURS[0], measure.range)
+        axes.set(title=measure.heading(Place.CURVES), xlabel=unit)
     return figure
 
 

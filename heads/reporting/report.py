@@ -11,7 +11,6 @@ from heads.reporting.contents import Contents, Outline
 from heads.reporting.destination import LISTING, check_page, files_as_written, files_folder, files_of_report
 from heads.reporting.event_files import write_events
 from heads.runs.caveats import about_labels, marked, names_of
-from heads.runs.folder import record_of
 from heads.runs.reader import common_recordings, load_runs
 from heads.runs.run import Run, as_run
 from heads.scores.intervals import Bootstrap
@@ -24,10 +23,14 @@ def write_report(
     runs: Iterable[Run | str | Path], out: str | Path = "report.html", *, resamples: int = RESAMPLES, seed: int = 0
 ) -> Path:
     """Write one HTML page, and a folder of its tables, figures and events. The first run is the baseline."""
-    opened = [as_run(run) for run in ([runs] if isinstance(runs, str | Path | Run) else runs)]
-    check_page(out := Path(out))
+    if isinstance(runs, str | Path | Run):
+        runs = [runs]
+    opened = [as_run(run) for run in runs]
+    named = dict(zip(names_of(opened), opened, strict=True))
+    out = Path(out)
+    check_page(out)
     with outputs.reserve(out) as reservation:
-        return write_named(dict(zip(names_of(opened), opened, strict=True)), reservation, Outline(), resamples, seed)
+        return write_named(named, reservation, Outline(), resamples, seed)
 
 
 def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outline, resamples: int, seed: int) -> Path:
@@ -35,16 +38,19 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
     if not 1 <= len(runs) <= MAX_RUNS:
         raise EgocacheError(f"a report takes 1 to {MAX_RUNS} runs, not {len(runs)}")
     order = _require_same_recordings(list(runs.values()))
-    loaded = zip(runs, load_runs(list(runs.values())), strict=True)
-    saved = {marked(name, each.run): each.only(order) for name, each in loaded}
-    outline = replace(outline, pairs=[(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs])
+    saved = {}
+    for name, loaded in zip(runs, load_runs(list(runs.values())), strict=True):
+        saved[marked(name, loaded.run)] = loaded.only(order)
+    pairs = [(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs]
     truth = next(iter(saved.values())).truth
-    page = Contents(saved, outline, Bootstrap(truth, resamples, seed)).page()
-    (folder := files_folder(reservation.draft)).mkdir()
+    page = Contents(saved, replace(outline, pairs=pairs), Bootstrap(truth, resamples, seed)).page()
+
+    folder = files_folder(reservation.draft)
+    folder.mkdir()
     for files in page.files.values():
         for name, content in files.items():
             (folder / name).write_bytes(content)
-    write_events(folder, truth, seed, " ".join(about_labels(each.run for each in saved.values())))
+    write_events(folder, truth, seed, " ".join(about_labels(runs.values())))
     reservation.draft.write_text(page.html(), "utf-8")
     outputs.write_listing(folder / LISTING, files_of_report(reservation.draft))
     reservation.commit(files_as_written(reservation.output))
@@ -55,9 +61,9 @@ def _require_same_recordings(runs: list[Run]) -> list[str]:
     for later, run in enumerate(runs):
         for earlier in runs[: later + 1]:
             common = common_recordings(earlier, run)
-            if any(len(record_of(each)["scored_on"]) > len(common) for each in (earlier, run)):
+            if max(len(earlier.record.scored_on), len(run.record.scored_on)) > len(common):
                 raise EgocacheError(
                     f"{earlier.path} and {run.path} scored different recordings, so one table would mislead. "
                     "Use `heads compare`, which keeps only the recordings that both scored"
                 )
-    return list(record_of(runs[0])["scored_on"])
+    return list(runs[0].record.scored_on)

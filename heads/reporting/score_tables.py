@@ -1,26 +1,28 @@
 """Tables of the scores in metrics.json. `runs` maps names to runs that all scored the same recordings."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import reduce
+from operator import getitem
+from typing import Any, NamedTuple
 
 from egocache import counted
-from egocache.constants import STEPS_PER_SECOND
 from heads.labels.controls import READ_LABELS
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
-from heads.labels.pauses import PAUSE_MEASURES, SIDES
+from heads.labels.pauses import SIDES
 from heads.labels.targets import CLASSES
 from heads.reporting.table import Cell, Number, Table, number
 from heads.reporting.verdicts import pauses_lead
 from heads.runs.run import Run
-from heads.scores.measures import MEASURES
+from heads.scores.measure import COUNT, Kind, Measure, Place
+from heads.scores.measures import FALSE_ENTRIES, MEASURES, headings, shown_in
 
 Runs = Mapping[str, Run]
 Statistics = Mapping[str, Any]  # the "mean" and the "std" over seeds, each by measure
+Counts = Mapping[str, Any]  # of minutes and events
 
 SPREAD = "With several seeds, a value is their mean and sample standard deviation."
 ABOUT_PAUSES = "Pause AUC says how well the score tells who speaks first after everyone falls silent; chance is 50."
-DENSE = {name: MEASURES[name].title for name in ("map_0.2", "wearer_ap_0.2", "mean_map", "onset_ap", "offset_ap")}
-IN_SILENCE = "In any silence/min"
+DENSE = headings(Place.AP)
 CHOSEN_ON = {"dev": "on dev", "other conversations": "on the other scored conversations"}
 NO_THRESHOLDS = "A lone conversation can't choose its own thresholds; fit with --calibrate to choose them on dev."
 EXCLUSIONS = {
@@ -37,35 +39,89 @@ EXCLUSIONS = {
 }
 
 
+class Scorer(NamedTuple):
+    """A run or a control, as one row of a table."""
+
+    name: str
+    run: Run  # for a control, the run that stores its scores
+    statistics: Statistics
+
+
 def statistics_of(run: Run) -> Statistics:
-    """A run's dense (AP) measures and event measures in one place. Format 1 has no event measures."""
-    metrics = run.metrics
-    return {
-        kind: {
-            "mean_map": metrics[f"mean_map{suffix}"],
-            **{f"map_{step / STEPS_PER_SECOND}": value for step, value in enumerate(metrics[f"map{suffix}"], 1)},
-            "wearer_ap_0.2": metrics[f"ap{suffix}"]["wearer"][0],
-            **metrics.get("events", {}).get(kind, {}),
-            **metrics.get("pauses", {}).get(kind, {}),
-        }
-        for kind, suffix in (("mean", ""), ("std", "_std"))
-    }
+    """All of a run's measures in one place. Format 1 has no event measures."""
+    statistics: dict[str, dict[str, Any]] = {"mean": {}, "std": {}}
+    for measure in MEASURES:
+        if measure.in_ap_curves:
+            curve, *within = measure.in_ap_curves
+            statistics["mean"][measure.name] = reduce(getitem, within, run.metrics[str(curve)])
+            statistics["std"][measure.name] = reduce(getitem, within, run.metrics[f"{curve}_std"])
+    for kind in Kind:
+        for statistic, by_name in statistics.items():
+            by_name.update(run.metrics.get(kind.value, {}).get(statistic, {}))
+    return statistics
 
 
-def ap_curve(run: Run, kind: str) -> tuple[Any, ...]:
+def ap_curve(run: Run, kind: str) -> tuple[list[float | None], list[float | None]]:
     """The mean and the SD over seeds at each horizon, for "mAP" or for one class."""
-    return tuple(run.metrics[f"map{s}"] if kind == "mAP" else run.metrics[f"ap{s}"][kind] for s in ("", "_std"))
+    if kind == "mAP":
+        return run.metrics["map"], run.metrics["map_std"]
+    return run.metrics["ap"][kind], run.metrics["ap_std"][kind]
 
 
-def cell(statistics: Statistics, measure: str, digits: int = 1, minutes: float | None = None) -> Cell:
-    return number(statistics["mean"].get(measure), digits, statistics["std"].get(measure), minutes)
+def cell(statistics: Statistics, measure: str, digits: int) -> Cell:
+    return number(statistics["mean"].get(measure), digits, statistics["std"].get(measure))
+
+
+def minutes_behind(measure: Measure, counts: Counts) -> float | None:
+    """The time that a rate was measured over. Other measures have none."""
+    return counts[measure.rate_over] if measure.rate_over else None
+
+
+def _cell(measure: Measure, scorer: Scorer, counts: Counts) -> Cell:
+    mean = scorer.statistics["mean"].get(measure.name)
+    if measure.unit == COUNT:
+        is_whole = not (mean and mean % 1)  # it is not, if the seeds disagree
+        return number(mean, measure.digits if is_whole else 1)
+    if _is_unreachable(measure, scorer):
+        return "unreachable"
+    sd = scorer.statistics["std"].get(measure.name)
+    return number(mean, measure.digits, sd, minutes_behind(measure, counts))
+
+
+def _cells(measures: list[Measure], scorer: Scorer, counts: Counts) -> list[Cell]:
+    return [_cell(measure, scorer, counts) for measure in measures]
+
+
+def _is_unreachable(measure: Measure, scorer: Scorer) -> bool:
+    """Whether this is a rate of false entries, and no threshold reaches its aim although there were onsets to try."""
+    if not measure.aim or measure.rate_over != FALSE_ENTRIES.rate_over:
+        return False
+    # A rate can be undefined for lack of exchanges, but a count only for lack of a threshold.
+    count = next(other for other in MEASURES if other.aim == measure.aim and other.unit == COUNT)
+    return scorer.statistics["mean"][count.name] is None and _could_choose_thresholds(scorer.run)
+
+
+def _could_choose_thresholds(run: Run) -> bool:
+    source = run.metrics["events"]["thresholds_from"]
+    if source == "other conversations":
+        with_onsets = [group for group in run.metrics["conversations"].values() if group["counts"]["onsets"]]
+        return len(with_onsets) > 1
+    return source == "dev"
+
+
+def _headline(place: Place, counts: Counts) -> list[Measure]:
+    """The measures of this place, with either false entries or, where they lead, the pause measures."""
+    if pauses_lead(counts):
+        return [measure for measure in shown_in(place) if measure is not FALSE_ENTRIES]
+    return [measure for measure in shown_in(place) if measure.kind is not Kind.PAUSES]
 
 
 def about_thresholds(runs: Runs) -> str:
     """Where the runs' thresholds were chosen, as a sentence."""
     sources = dict.fromkeys(run.metrics["events"]["thresholds_from"] for run in runs.values())
     sentences = []
-    if places := [CHOSEN_ON[source] for source in sources if source]:
+    places = [CHOSEN_ON[source] for source in sources if source]
+    if places:
         sentences.append(f"Each conversation's thresholds were chosen {' or '.join(places)}.")
     if None in sources:
         sentences.append(NO_THRESHOLDS)
@@ -76,116 +132,91 @@ def _about_aim(runs: Runs) -> str:
     return f"Entries aim at {DEFAULT_RECALL}% onset recall. {about_thresholds(runs)}"
 
 
-def _false_entries(statistics: Statistics, run: Run, recall: int, minutes: float) -> Cell:
-    events = run.metrics["events"]
-    could_choose = events["thresholds_from"] == "dev" or (events["thresholds_from"] and _onsets_in_two_groups(run))
-    if could_choose and statistics["mean"][f"false_entry_count_{recall}"] is None:
-        return "unreachable"
-    return cell(statistics, f"false_entries_{recall}", 2, minutes)
-
-
-def _onsets_in_two_groups(run: Run) -> bool:
-    return sum(bool(group["counts"]["onsets"]) for group in run.metrics["conversations"].values()) > 1
-
-
-def _headline(statistics: Statistics, run: Run, counts: Mapping[str, Any], pauses: bool) -> list[Cell]:
-    """False entries, or the pause measures in their place, and then each recall beside what it costs."""
-    entries = _false_entries(statistics, run, DEFAULT_RECALL, counts["exchange_minutes"])
-    return [
-        *([cell(statistics, measure) for measure in PAUSE_MEASURES] if pauses else [entries]),
-        cell(statistics, f"false_entries_in_silence_{DEFAULT_RECALL}", 2, counts["silence_minutes"]),
-        cell(statistics, f"onset_recall_{DEFAULT_RECALL}"),
-        cell(statistics, f"onset_latency_{DEFAULT_RECALL}", 2),
-        cell(statistics, "yield_recall"),
-        cell(statistics, "false_yields"),
-    ]
-
-
-def _headline_names(pauses: bool, false_entries: str) -> list[str]:
-    first = PAUSE_MEASURES.values() if pauses else [false_entries]
-    return [*first, IN_SILENCE, "Onset recall", "Onset latency (s)", "Yield recall", "False yields"]
-
-
-def _mean_count(count: float | None) -> Cell:
-    """A count is a whole number, unless it is the mean over seeds that disagree."""
-    return number(count, 1 if count and count % 1 else 0)
-
-
-def describe_counts(counts: Mapping[str, Any]) -> str:
-    onsets, yields, exchanges = (counted(counts[f"{kind}s"], kind) for kind in ("onset", "yield", "exchange"))
+def describe_counts(counts: Counts) -> str:
+    onsets = counted(counts["onsets"], "onset")
+    yields = counted(counts["yields"], "yield")
+    exchanges = counted(counts["exchanges"], "exchange")
     return f"The data hold {onsets}, {yields} and {exchanges} ({counts['exchange_minutes']:,.1f} minutes of exchange)."
 
 
-def counts_of(run: Run) -> Mapping[str, Any]:
-    return run.metrics["events"]["counts"]
+def counts_of(run: Run) -> Counts:
+    """Format 1 has none."""
+    return run.metrics.get("events", {}).get("counts", {})
 
 
-def _counts(runs: Runs) -> Mapping[str, Any]:
-    return counts_of(next(iter(runs.values())))
+def _first(runs: Runs) -> Run:
+    return next(iter(runs.values()))
 
 
 def control_name(name: str) -> str:
-    return f"control: {name}{' (not deployable)' * (name in READ_LABELS)}"
+    return f"control: {name} (not deployable)" if name in READ_LABELS else f"control: {name}"
 
 
-def _with_controls(runs: Runs) -> Iterator[tuple[str, Run, Statistics]]:
+def _scorers(runs: Runs) -> list[Scorer]:
+    return [Scorer(name, run, statistics_of(run)) for name, run in runs.items()]
+
+
+def _with_controls(runs: Runs) -> Iterator[Scorer]:
     """The runs, and then the controls of the first of them."""
-    yield from ((name, run, statistics_of(run)) for name, run in runs.items())
-    first = next(iter(runs.values()))
-    for name, measures in first.metrics["events"]["controls"].items():
+    yield from _scorers(runs)
+    first = _first(runs)
+    for name, at_events in first.metrics["events"]["controls"].items():
         at_pauses = first.metrics["pauses"]["controls"][name]["mean"]
-        yield control_name(name), first, {"mean": measures | at_pauses, "std": {}}
+        yield Scorer(control_name(name), first, {"mean": at_events | at_pauses, "std": {}})
 
 
 def main_table(runs: Runs) -> Table:
-    counts = _counts(runs)
-    pauses = pauses_lead(counts)
-    rows: list[list[Cell]] = [
-        [
-            name,
-            Number(run.parameters, 0) if name in runs and not run.settings.row.outside else None,
-            *(cell(statistics, measure, 2) for measure in DENSE),
-            *_headline(statistics, run, counts, pauses),
-        ]
-        for name, run, statistics in _with_controls(runs)
-    ]
-    header = ["Run", "Parameters", *DENSE.values(), *_headline_names(pauses, "False entries a minute")]
-    note = f"AP, recall and false yields are in percent. {SPREAD} {_about_aim(runs)} {describe_counts(counts)}"
-    first_event = 2 + len(DENSE)
+    counts = counts_of(_first(runs))
+    aps = shown_in(Place.AP)
+    headline = _headline(Place.HEADLINE, counts)
+    rows: list[list[Cell]] = []
+    for scorer in _with_controls(runs):
+        is_a_head = scorer.name in runs and not scorer.run.settings.row.outside
+        parameters = Number(scorer.run.parameters, 0) if is_a_head else None
+        rows.append([scorer.name, parameters, *_cells(aps + headline, scorer, counts)])
+    header = ["Run", "Parameters", *headings(Place.AP).values()]
+    first_event = len(header)
+    header += [measure.heading(Place.HEADLINE) for measure in headline]
     panels = [range(first_event), [0, *range(first_event, len(header))]]
-    return Table("main", "Main results", header, rows, f"{note} {ABOUT_PAUSES}" if pauses else note, panels)
+    note = f"AP, recall and false yields are in percent. {SPREAD} {_about_aim(runs)} {describe_counts(counts)}"
+    if pauses_lead(counts):
+        note += f" {ABOUT_PAUSES}"
+    return Table("main", "Main results", header, rows, note, panels)
 
 
 def dense_table(runs: Runs) -> Table:
-    rows = [[name, *(cell(statistics_of(run), measure, 2) for measure in DENSE)] for name, run in runs.items()]
-    return Table("dense", "Main AP scores", ["Run", *DENSE.values()], rows)
+    counts = counts_of(_first(runs))
+    rows = [[scorer.name, *_cells(shown_in(Place.AP), scorer, counts)] for scorer in _scorers(runs)]
+    return Table("dense", "Main AP scores", ["Run", *headings(Place.AP).values()], rows)
+
+
+def further_table(runs: Runs) -> Table:
+    """The measures that belong to no other table. Without any, it has no rows."""
+    counts = counts_of(_first(runs))
+    measures = shown_in(Place.FURTHER)
+    scorers = _with_controls(runs) if measures else []
+    rows = [[scorer.name, *_cells(measures, scorer, counts)] for scorer in scorers]
+    return Table("further", "Further measures", ["Run", *headings(Place.FURTHER).values()], rows, SPREAD)
 
 
 def horizon_table(runs: Runs) -> Table:
     rows: list[list[Cell]] = []
     for kind in ("mAP", *CLASSES):
         for name, run in runs.items():
-            rows.append([kind, name, *(number(mean, 1, sd) for mean, sd in zip(*ap_curve(run, kind), strict=True))])
-    horizons = [f"{horizon} s" for horizon in next(iter(runs.values())).metrics["horizons"]]
+            cells = [number(mean, 1, sd) for mean, sd in zip(*ap_curve(run, kind), strict=True)]
+            rows.append([kind, name, *cells])
+    horizons = [f"{horizon} s" for horizon in _first(runs).metrics["horizons"]]
     return Table("horizons", "AP by horizon", ["Class", "Run", *horizons], rows, f"AP is in percent. {SPREAD}")
 
 
 def entry_table(runs: Runs) -> Table:
-    counts = _counts(runs)
-    rows: list[list[Cell]] = [
-        [
-            f"{recall}%",
-            name,
-            _false_entries(statistics, run, recall, counts["exchange_minutes"]),
-            _mean_count(statistics["mean"][f"false_entry_count_{recall}"]),
-            cell(statistics, f"false_entries_in_silence_{recall}", 2, counts["silence_minutes"]),
-            cell(statistics, f"onset_recall_{recall}"),
-            cell(statistics, f"onset_latency_{recall}", 2),
-        ]
-        for recall in PROTOCOL.recalls
-        for name, run, statistics in _with_controls(runs)
-    ]
-    header = ["Aim", "Run", "False entries/min", "Count", IN_SILENCE, "Onset recall", "Latency (s)"]
+    counts = counts_of(_first(runs))
+    by_aim = {aim: [measure for measure in shown_in(Place.ENTRIES) if measure.aim == aim] for aim in PROTOCOL.recalls}
+    rows: list[list[Cell]] = []
+    for aim, measures in by_aim.items():
+        for scorer in _with_controls(runs):
+            rows.append([f"{aim}%", scorer.name, *_cells(measures, scorer, counts)])
+    header = ["Aim", "Run", *(measure.heading(Place.ENTRIES) for measure in by_aim[DEFAULT_RECALL])]
     note = (
         f"The aim is the onset recall that a threshold was set for. {about_thresholds(runs)} {describe_counts(counts)} "
         f"The wearer is silent for {counts['silence_minutes']:,.1f} minutes. A negative latency is early. A count is "
@@ -195,76 +226,76 @@ def entry_table(runs: Runs) -> Table:
 
 
 def yield_table(runs: Runs) -> Table:
-    measures = {"yield_recall": 1, "yield_latency": 2, "false_yields": 1}
-    rows: list[list[Cell]] = [
-        [name, *(cell(statistics, measure, digits) for measure, digits in measures.items())]
-        for name, _, statistics in _with_controls(runs)
-    ]
-    counts = _counts(runs)
+    counts = counts_of(_first(runs))
+    rows = [[scorer.name, *_cells(shown_in(Place.YIELDS), scorer, counts)] for scorer in _with_controls(runs)]
     note = (
         f"The data hold {counted(counts['yields'], 'yield')}. False yields are the percent of cutoffs below the "
         f"threshold in the {counts['hold_minutes']:,.1f} minutes where the wearer keeps speaking. The threshold was "
         f"set for {PROTOCOL.false_yields}%."
     )
-    return Table("yields", "Yields", ["Run", "Yield recall", "Latency (s)", "False yields"], rows, note)
+    return Table("yields", "Yields", ["Run", *headings(Place.YIELDS).values()], rows, note)
 
 
-def pause_cell(summary: Statistics, measure: str) -> Cell:
-    """A run's or a control's AUC with its interval."""
-    if (value := summary["mean"][measure]) is None:
+def pause_cell(summary: Statistics, measure: Measure) -> Cell:
+    """A run's or a control's measure at pauses, with its interval."""
+    mean = summary["mean"][measure.name]
+    if mean is None:
         return None
-    ends = summary["interval"][measure]
-    return Number(value, 1, summary["std"][measure], ends and (ends[0], ends[1]))
+    ends = summary["interval"][measure.name]
+    interval = (ends[0], ends[1]) if ends else None
+    return Number(mean, measure.digits, summary["std"][measure.name], interval)
 
 
 def pause_table(runs: Runs) -> Table:
-    summaries = {name: run.metrics["pauses"] for name, run in runs.items()}
-    first = next(iter(summaries.values()))
-    controls = [(control_name(name), summary) for name, summary in first["controls"].items()]
-    rows = [
-        [name, *(pause_cell(summary, measure) for measure in PAUSE_MEASURES)]
-        for name, summary in (*summaries.items(), *controls)
-    ]
-    counts = first["counts"]
-    held = " and ".join(
-        f"{counted(counts[f'pauses_after_{side}'], 'pause')} after {name} (the wearer speaks next in "
-        f"{counts[f'wearer_next_after_{side}']:,})"
-        for side, name in SIDES.items()
-    )
-    note = f"{ABOUT_PAUSES} The data hold {held}. {SPREAD}"
-    if first["clusters"] > 1:
-        note += f" A 95% interval covers the seeds and the {first['clusters']} conversations."
+    pauses = _first(runs).metrics["pauses"]
+    summaries = [(name, run.metrics["pauses"]) for name, run in runs.items()]
+    summaries += [(control_name(name), summary) for name, summary in pauses["controls"].items()]
+    rows: list[list[Cell]] = []
+    for name, summary in summaries:
+        rows.append([name, *(pause_cell(summary, measure) for measure in shown_in(Place.PAUSES))])
+
+    held = []
+    for side, speaker in SIDES.items():
+        judged = counted(pauses["counts"][f"pauses_after_{side}"], "pause")
+        wearer_next = pauses["counts"][f"wearer_next_after_{side}"]
+        held.append(f"{judged} after {speaker} (the wearer speaks next in {wearer_next:,})")
+    note = f"{ABOUT_PAUSES} The data hold {' and '.join(held)}. {SPREAD}"
+    if pauses["clusters"] > 1:
+        note += f" A 95% interval covers the seeds and the {pauses['clusters']} conversations."
         note += " A trained run with one seed has none."
-    return Table("pauses", "Who speaks next after a pause?", ["Run", *PAUSE_MEASURES.values()], rows, note)
+    header = ["Run", *headings(Place.PAUSES).values()]
+    return Table("pauses", "Who speaks next after a pause?", header, rows, note)
 
 
 def count_table(counts: Mapping[str, float], excluded: Mapping[str, int]) -> Table:
-    whole = {kind.capitalize(): counts[kind] for kind in ("onsets", "yields", "exchanges")}
-    whole |= {words: excluded[rule] for rule, words in EXCLUSIONS.items()}
+    events = {kind.capitalize(): counts[kind] for kind in ("onsets", "yields", "exchanges")}
+    events |= {words: excluded[rule] for rule, words in EXCLUSIONS.items()}
+    silence = counts["silence_minutes"]
     minutes = {
         "Minutes in all": counts["minutes"],
-        "Minutes in or near the wearer's speech, or a recording's ends": counts["minutes"] - counts["silence_minutes"],
-        "Minutes of the wearer's silence outside exchanges": counts["silence_minutes"] - counts["exchange_minutes"],
+        "Minutes in or near the wearer's speech, or a recording's ends": counts["minutes"] - silence,
+        "Minutes of the wearer's silence outside exchanges": silence - counts["exchange_minutes"],
         "Minutes of exchange": counts["exchange_minutes"],
     }
-    rows: list[list[Cell]] = [
-        [words, Number(value, int(words in minutes))] for words, value in (whole | minutes).items()
-    ]
+    rows: list[list[Cell]] = [[words, Number(value, 0)] for words, value in events.items()]
+    rows += [[words, Number(value, 1)] for words, value in minutes.items()]
     return Table("counts", "Events and exclusions", ["What", "Count"], rows)
 
 
 def conversation_table(runs: Runs) -> Table:
-    pauses = pauses_lead(_counts(runs))
-    sizes = {"minutes": 1, "onsets": 0, "exchange_minutes": 1, "yields": 0}
+    measures = _headline(Place.CONVERSATIONS, counts_of(_first(runs)))
+    dense = [measure for measure in measures if measure.kind is Kind.DENSE]
+    at_events = [measure for measure in measures if measure.kind is not Kind.DENSE]
+    digits_of_counts = {"minutes": 1, "onsets": 0, "exchange_minutes": 1, "yields": 0}
     rows: list[list[Cell]] = []
-    for group in sorted(next(iter(runs.values())).metrics["conversations"]):
+    for group in sorted(_first(runs).metrics["conversations"]):
         for name, run in runs.items():
             scores = run.metrics["conversations"][group]
-            counts = [Number(scores["counts"][kind], digits) for kind, digits in sizes.items()]
-            events = _headline(scores, run, scores["counts"], pauses)
-            rows.append([group, name, *counts, cell(scores, "mean_map", 2), *events])
-    header = ["Conversation", "Run", "Minutes", "Onsets", "Exchange min", "Yields", "Mean mAP"]
-    first_event = len(header)
-    header += _headline_names(pauses, "False entries/min")
+            counts = scores["counts"]
+            sizes = [Number(counts[kind], digits) for kind, digits in digits_of_counts.items()]
+            rows.append([group, name, *sizes, *_cells(dense + at_events, Scorer(name, run, scores), counts)])
+    header = ["Conversation", "Run", "Minutes", "Onsets", "Exchange min", "Yields"]
+    header += [measure.heading(Place.CONVERSATIONS) for measure in dense + at_events]
+    first_event = len(header) - len(at_events)
     panels = [range(first_event), [0, 1, *range(first_event, len(header))]]
     return Table("conversations", "By conversation", header, rows, _about_aim(runs), panels)

@@ -2,11 +2,13 @@
 
 import csv
 import io
+import math
 import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from egocache.terminal.tables import padded
 from egocache.terminal.text import not_a_formula, printable
 
 TEXT_WIDTH = 110
@@ -36,10 +38,15 @@ class Number:
     def text(self, plus_minus: str = "±") -> str:
         if not self.shown:
             return "-"
-        form = f"{'+' * self.signed}z,.{self.digits}f"
-        spread = "" if self.sd is None else f" {plus_minus} {self.sd:.{self.digits}f}"
-        ends = "" if self.interval is None else f" [{self.interval[0]:{form}}, {self.interval[1]:{form}}]"
-        return f"{self.value:{form}}{spread}{ends}"
+        sign = "+" if self.signed else ""
+        form = f"{sign}z,.{self.digits}f"
+        text = f"{self.value:{form}}"
+        if self.sd is not None:
+            text += f" {plus_minus} {self.sd:.{self.digits}f}"
+        if self.interval is not None:
+            low, high = self.interval
+            text += f" [{low:{form}}, {high:{form}}]"
+        return text
 
 
 Cell = str | Number | None  # None is shown as a dash
@@ -47,9 +54,14 @@ Cell = str | Number | None  # None is shown as a dash
 
 def number(value: float | None, digits: int = 1, sd: float | None = None, minutes: float | None = None) -> Cell:
     """A cell for a value that may be undefined. For a rate, give the `minutes` that it was measured over."""
-    if value is None or value != value:
+    if value is None or math.isnan(value):
         return None
-    return Number(value, digits, sd, shown=minutes is None or minutes >= MIN_MINUTES)
+    return Number(value, digits, sd, shown=is_long_enough(minutes))
+
+
+def is_long_enough(minutes: float | None) -> bool:
+    """Whether a rate over this time is worth showing. None stands for a value that is not a rate."""
+    return minutes is None or minutes >= MIN_MINUTES
 
 
 @dataclass(frozen=True)
@@ -68,43 +80,52 @@ class Table:
         """Every cell as text, with the header as the first line."""
 
         def written(cell: Cell) -> str:
-            return (
-                cell.text(plus_minus) if isinstance(cell, Number) else escape(printable("-" if cell is None else cell))
-            )
+            if isinstance(cell, Number):
+                return cell.text(plus_minus)
+            return escape(printable("-" if cell is None else cell))
 
         return [list(map(written, row)) for row in (self.header, *self.rows)]
 
 
 def as_text(table: Table) -> str:
     lines = table.lines(str, "+/-")
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.ljust if table.is_text(column) else str.rjust for column in range(len(widths))]
-
-    def panel(columns: Sequence[int]) -> str:
-        return "\n".join("  ".join(pads[at](line[at], widths[at]) for at in columns).rstrip() for line in lines)
-
-    body = "\n\n".join(map(panel, table.panels or [range(len(widths))]))
-    return "\n".join([printable(table.title), body, *textwrap.wrap(printable(table.note), TEXT_WIDTH)])
+    panels = []
+    for columns in table.panels or [range(len(table.header))]:
+        cells = [[line[column] for column in columns] for line in lines]
+        left = [place for place, column in enumerate(columns) if table.is_text(column)]
+        panels.append("\n".join(padded(cells, left)))
+    note = textwrap.wrap(printable(table.note), TEXT_WIDTH)
+    return "\n".join([printable(table.title), "\n\n".join(panels), *note])
 
 
 def as_csv(table: Table, caveats: str) -> str:
     """Numbers are not rounded, and their spreads and intervals get columns of their own."""
     columns: list[list[object]] = []
     for index, name in enumerate(table.header):
-        cells = [row[index] for row in table.rows]
-        columns.append([name, *(cell.value if isinstance(cell, Number) else cell for cell in cells)])
-        extras = [(c.sd, *(c.interval or (None, None))) if isinstance(c, Number) else (None,) * 3 for c in cells]
-        for suffix, values in zip(("SD", "low", "high"), zip(*extras, strict=True), strict=False):
-            if any(value is not None for value in values):
-                columns.append([f"{name} {suffix}", *values])
+        columns += _csv_columns(name, [row[index] for row in table.rows])
     if caveats:
         columns.append(["Caveat", *[caveats] * len(table.rows)])
     file = io.StringIO()
-    rows = (
-        [not_a_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in zip(*columns, strict=True)
-    )
-    csv.writer(file).writerows(rows)
+    writer = csv.writer(file)
+    for row in zip(*columns, strict=True):
+        writer.writerow(not_a_formula(cell) if isinstance(cell, str) else cell for cell in row)
     return file.getvalue()
+
+
+def _csv_columns(name: str, cells: Sequence[Cell]) -> list[list[object]]:
+    """One column with its heading, and then those of its spread and its interval, if it has any."""
+    numbers = [cell if isinstance(cell, Number) else None for cell in cells]
+    intervals = [cell.interval if cell else None for cell in numbers]
+    extras = {
+        "SD": [cell.sd if cell else None for cell in numbers],
+        "low": [ends[0] if ends else None for ends in intervals],
+        "high": [ends[1] if ends else None for ends in intervals],
+    }
+    columns: list[list[object]] = [[name, *(cell.value if isinstance(cell, Number) else cell for cell in cells)]]
+    for suffix, values in extras.items():
+        if any(value is not None for value in values):
+            columns.append([f"{name} {suffix}", *values])
+    return columns
 
 
 def as_markdown(table: Table, caveats: str) -> str:
@@ -114,7 +135,8 @@ def as_markdown(table: Table, caveats: str) -> str:
     header, *rows = table.lines(escape)
     rule = ["---" if table.is_text(column) else "---:" for column in range(len(header))]
     body = "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *rows))
-    return "\n\n".join(filter(None, [f"**{escape(table.title)}**", body, escape(table.note), escape(caveats)])) + "\n"
+    paragraphs = [f"**{escape(table.title)}**", body, escape(table.note), escape(caveats)]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
 def as_latex(table: Table, caveats: str) -> str:
@@ -126,6 +148,17 @@ def as_latex(table: Table, caveats: str) -> str:
     header, *rows = (" & ".join(line) + r" \\" for line in table.lines(escape, r"$\pm$"))
     alignment = "".join("l" if table.is_text(column) else "r" for column in range(len(table.header)))
     caption = escape(" ".join(filter(None, [f"{table.title}.", table.note, caveats])))
-    opening = [r"\begin{table*}", r"\centering\footnotesize", rf"\caption{{{caption}}}"]
-    grid = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
-    return "\n".join([*opening, *grid, r"\end{table*}", ""])
+    lines = [
+        r"\begin{table*}",
+        r"\centering\footnotesize",
+        rf"\caption{{{caption}}}",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\hline",
+        header,
+        r"\hline",
+        *rows,
+        r"\hline",
+        r"\end{tabular}",
+        r"\end{table*}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -7,13 +7,11 @@ import numpy as np
 
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.truth import Truth
-from heads.runs.folder import record_of
-from heads.runs.judging import frozen_thresholds
 from heads.runs.run import Run
 from heads.scores.bootstrap import Resamples
-from heads.scores.held_out import held_out_thresholds
+from heads.scores.held_out_thresholds import held_out_thresholds
 from heads.scores.metrics import thresholds_for
-from heads.scores.thresholds import at_entry_threshold, entry_threshold
+from heads.scores.thresholds import at_entry_threshold, entry_key, entry_threshold
 
 RECALLS = range(5, 101, 5)
 
@@ -31,9 +29,10 @@ class ThresholdedScores:
 
 def with_thresholds(truth: Truth, scores: dict[Any, np.ndarray], run: Run) -> ThresholdedScores:
     """`scores` is by seed or control. The thresholds are those that the run's tables use."""
-    frozen = frozen_thresholds(record_of(run))
-    chosen = [held_out_thresholds(truth, q, thresholds_for(frozen, name)) for name, q in scores.items()]
-    thresholds = [by_key[f"entry_{DEFAULT_RECALL}"][truth.conversation] for by_key in chosen]
+    thresholds = []
+    for name, q in scores.items():
+        chosen = held_out_thresholds(truth, q, thresholds_for(run.record.frozen_thresholds, name))
+        thresholds.append(chosen[entry_key(DEFAULT_RECALL)][truth.conversation])
     return ThresholdedScores(np.array(list(scores.values())), np.array(thresholds))
 
 
@@ -44,7 +43,7 @@ def trade_off(truth: Truth, scores: np.ndarray) -> np.ndarray:
 
     def curve(q: np.ndarray) -> np.ndarray:
         thresholds = np.concatenate([entry_threshold(truth, q, recall, whole) for recall in RECALLS])
-        measures = at_entry_threshold(truth, q, thresholds, copies)
-        return np.column_stack([measures["onset_recall"], measures["false_entries"]])
+        found = at_entry_threshold(truth, q, thresholds, copies)
+        return np.column_stack([found.onset_recall, found.false_entries])
 
     return np.mean([curve(q) for q in scores], 0)

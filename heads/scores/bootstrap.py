@@ -1,8 +1,11 @@
 """Resamples of the scored rows. Whole conversations are drawn, since neighbouring rows are not independent."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+
+Measures = dict[str, np.ndarray]  # by name; each has one value for each resample
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,20 +28,26 @@ class Resamples:
     def __len__(self) -> int:
         return len(self.counts)
 
+    @property
+    def clusters(self) -> int:
+        return self.counts.shape[1]
+
     def in_parts(self, most: int) -> list[np.ndarray]:
         """The counts of at most this many resamples at a time, which bounds the memory that a measure needs."""
-        return np.array_split(self.counts, -(-len(self) // max(1, most)))
+        parts = math.ceil(len(self) / max(1, most))
+        return np.array_split(self.counts, parts)
 
     def total(self, rows: np.ndarray) -> np.ndarray:
         """For each resample, the number of these rows."""
-        return (self.counts * np.bincount(self.cluster[rows], minlength=self.counts.shape[1])).sum(1)
+        in_each_cluster = np.bincount(self.cluster[rows], minlength=self.clusters)
+        return (self.counts * in_each_cluster).sum(1)
 
     def by_cluster(
         self, kind: np.ndarray, cluster: np.ndarray, kinds: int, weights: np.ndarray | None = None
     ) -> np.ndarray:
         """The number of items of each kind in each cluster, or the sum of their weights, as [kinds, clusters]."""
-        clusters = self.counts.shape[1]
-        return np.bincount(kind * clusters + cluster, weights, kinds * clusters).reshape(kinds, clusters)
+        cells = np.bincount(kind * self.clusters + cluster, weights, kinds * self.clusters)
+        return cells.reshape(kinds, self.clusters)
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

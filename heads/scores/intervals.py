@@ -13,13 +13,13 @@ from scipy import special  # scipy.stats would add a second to the start of ever
 
 from egocache import EgocacheError
 from heads.labels.truth import Truth
-from heads.scores.bootstrap import Resamples, nan_to_none
-from heads.scores.measures import MEASURES
-from heads.scores.thresholds import Measures
+from heads.scores.bootstrap import Measures, Resamples, nan_to_none
+from heads.scores.measures import measure_named
 
 CONFIDENCE = 0.95
 MIN_DEFINED = 0.9  # the share of resamples that must have a value
-MIN_RESAMPLES, MAX_RESAMPLES = 100, 100_000
+MIN_RESAMPLES = 100
+MAX_RESAMPLES = 100_000
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,8 @@ class Bootstrap:
         self.truth = truth
         self.size = resamples
         # A few conversations can be drawn in only a few ways, and each way is scored once.
-        distinct, places = np.unique(
-            Resamples.draw(truth.conversation, resamples, seed).counts, axis=0, return_inverse=True
-        )
+        counts = Resamples.draw(truth.conversation, resamples, seed).counts
+        distinct, places = np.unique(counts, axis=0, return_inverse=True)
         self.resamples = Resamples(truth.conversation, distinct)
         self._whole = places.flat[0]
         self._drawn = places.ravel()[1:]
@@ -86,33 +85,39 @@ class Bootstrap:
         return Estimates(by_name, trained and len(by_seed) == 1)
 
     def interval(self, run: Estimates, name: str) -> tuple[float, float] | None:
-        """The interval of one run's measure, which must be one that starts at zero."""
+        """The interval of one run's measure."""
         estimate = run.by_name[name]
         reach = np.nan if run.lacks_seeds else self._reach(name, estimate.drawn, [estimate.by_seed])
-        return _ends(estimate.by_seed.mean(), reach, 0, MEASURES[name].width)
+        return _ends(estimate.by_seed.mean(), reach, *measure_named(name).range)
 
     def differences(
         self, a: Estimates, b: Estimates, names: Iterable[str] | None = None, paired: bool = False
     ) -> dict[str, Difference]:
         """B minus A. The seeds are `paired` where each gives both runs the same head."""
-        differences = {}
-        for name in names or a.by_name:
-            first, second = a.by_name[name], b.by_name[name]
-            by_seed = [second.by_seed - first.by_seed] if paired else [first.by_seed, second.by_seed]
-            reach = self._reach(name, second.drawn - first.drawn, by_seed)
-            if a.lacks_seeds or b.lacks_seeds:
-                reach = np.nan
-            in_a, in_b = first.by_seed.mean(), second.by_seed.mean()
-            width = MEASURES[name].width
-            ends = _ends(in_b - in_a, reach, -width, width) or (None, None)
-            differences[name] = Difference(nan_to_none(in_a), nan_to_none(in_b), nan_to_none(in_b - in_a), *ends)
-        return differences
+        return {name: self._difference(name, a, b, paired) for name in names or a.by_name}
+
+    def _difference(self, name: str, a: Estimates, b: Estimates, paired: bool) -> Difference:
+        in_a = a.by_name[name]
+        in_b = b.by_name[name]
+        if a.lacks_seeds or b.lacks_seeds:
+            reach = np.nan
+        else:
+            by_seed = [in_b.by_seed - in_a.by_seed] if paired else [in_a.by_seed, in_b.by_seed]
+            reach = self._reach(name, in_b.drawn - in_a.drawn, by_seed)
+        mean_a = in_a.by_seed.mean()
+        mean_b = in_b.by_seed.mean()
+        change = mean_b - mean_a
+        width = measure_named(name).width
+        low, high = _ends(change, reach, -width, width) or (None, None)
+        return Difference(nan_to_none(mean_a), nan_to_none(mean_b), nan_to_none(change), low, high)
 
     def _reach(self, name: str, drawn: np.ndarray, by_seed: Sequence[np.ndarray]) -> float:
         """Half the interval's width, or NaN if there is too little data for one."""
-        sizes = np.bincount(self.truth.conversation[MEASURES[name].rests_on(self.truth)])
+        rows = measure_named(name).rests_on(self.truth)
+        sizes = np.bincount(self.truth.conversation[rows])
         sizes = sizes[sizes > 0]
-        if len(sizes) < 2 or (np.isfinite(drawn).mean(1) < MIN_DEFINED).any():
+        share_defined = np.isfinite(drawn).mean(1)
+        if len(sizes) < 2 or (share_defined < MIN_DEFINED).any():
             return np.nan
         of_seeds = [_of_seeds(values) for values in by_seed if len(values) > 1]
         return welch_reach([_of_conversations(drawn, sizes), *of_seeds])

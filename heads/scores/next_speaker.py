@@ -3,10 +3,8 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from heads.labels.pauses import PAUSE_MEASURES
 from heads.labels.truth import Truth
 from heads.scores.bootstrap import Resamples, ratio
-from heads.scores.thresholds import Measures
 
 CELLS_AT_ONCE = 2**19  # levels times resamples
 
@@ -18,17 +16,15 @@ def pause_scores(truth: Truth, probabilities: np.ndarray) -> np.ndarray:
     """
     background, wearer, others = probabilities[truth.pauses["row"]].astype(float).transpose(2, 0, 1)
     still_silent = np.insert(background[:, :-1], 0, 1, axis=1).cumprod(1)
-    own, anyone = (still_silent * wearer).sum(1), (still_silent * (wearer + others)).sum(1)
-    return np.divide(own, anyone, out=np.full(len(own), 0.5), where=anyone != 0)
+    wearer_first = (still_silent * wearer).sum(1)
+    anyone_first = (still_silent * (wearer + others)).sum(1)
+    undecided = np.full(len(wearer_first), 0.5)
+    return np.divide(wearer_first, anyone_first, out=undecided, where=anyone_first != 0)
 
 
-def pause_measures(truth: Truth, scores: np.ndarray, resamples: Resamples) -> Measures:
-    """The AUC after the others' speech and after the wearer's, from one score for each pause."""
-    pauses, after_wearer = truth.pauses, truth.pauses["after_wearer"]
-    return {
-        name: auc(scores[own], pauses["wearer_next"][own], pauses["row"][own], resamples)
-        for name, own in zip(PAUSE_MEASURES, (~after_wearer, after_wearer), strict=True)
-    }
+def pause_auc(scores: np.ndarray, pauses: np.ndarray, resamples: Resamples) -> np.ndarray:
+    """How well one score for each of these pauses tells whether the wearer speaks next."""
+    return auc(scores, pauses["wearer_next"], pauses["row"], resamples)
 
 
 def auc(scores: np.ndarray, positive: np.ndarray, rows: np.ndarray, resamples: Resamples) -> np.ndarray:
@@ -36,10 +32,18 @@ def auc(scores: np.ndarray, positive: np.ndarray, rows: np.ndarray, resamples: R
     if not scores.size or np.isnan(scores).any():
         return np.full(len(resamples), np.nan)
     levels, level = np.unique(scores, return_inverse=True)
-    shape, cluster, results = (len(levels), resamples.counts.shape[1]), resamples.cluster[rows], []
-    tables = [csr_array((np.ones(own.sum()), (level[own], cluster[own])), shape) for own in (positive, ~positive)]
+    cluster = resamples.cluster[rows]
+
+    def by_level_and_cluster(chosen: np.ndarray) -> csr_array:
+        places = level[chosen], cluster[chosen]
+        return csr_array((np.ones(chosen.sum()), places), (len(levels), resamples.clusters))
+
+    positive_table = by_level_and_cluster(positive)
+    negative_table = by_level_and_cluster(~positive)
+    results = []
     for counts in resamples.in_parts(CELLS_AT_ONCE // len(levels)):
-        positives, negatives = (table @ counts.T for table in tables)
+        positives = positive_table @ counts.T
+        negatives = negative_table @ counts.T
         wins = (positives * (negatives.cumsum(0) - negatives / 2)).sum(0)
         results.append(ratio(100 * wins, positives.sum(0) * negatives.sum(0)))
     return np.concatenate(results)

@@ -1,9 +1,10 @@
 """Shares scoring among the cores. Threads are enough, since NumPy and Arrow release the interpreter's lock."""
 
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from egocache.terminal.cores import usable_cores
 
 MOST_THREADS = 16  # each holds arrays of its own, and more would only wait for the lock
 Result = TypeVar("Result")
@@ -11,6 +12,5 @@ Result = TypeVar("Result")
 
 def in_threads(work: Callable[..., Result], *arguments: Iterable[Any], most: int = MOST_THREADS) -> list[Result]:
     """Like `map`, with a thread for each core that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with ThreadPoolExecutor(min(cores, most)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), most)) as pool:
         return list(pool.map(work, *arguments))

@@ -21,14 +21,16 @@ import heads
 from heads.batches.corpus import CachePaths, open_corpus
 from heads.batches.feed import Feed
 from heads.reporting import verdicts
-from heads.reporting.differences import SHOWN
 from heads.runs.writer import joined, truth_of
 from heads.scores.intervals import Bootstrap
+from heads.scores.measure import Place
+from heads.scores.measures import headings
 from heads.scores.metrics import calibrate, estimate_run
 from heads.settings import RESAMPLES
 from heads.training.inference import forecast
 from heads.training.loop import train
 
+SHOWN = list(headings(Place.COMPARISON))
 TIMING = {"fusion": "timing", "wearer": "each", "calibrate": True, "epochs": 2, "lr": 0.008, "batch_size": 2400}
 HISTORY, LONGER_HISTORY = 3, 3.6  # seconds. The longer one is the real gain.
 ONE_TRAINING_MEETING_IN, ONE_DEV_MEETING_IN = 17, 6

@@ -11,9 +11,10 @@ import heads
 from egocache import EgocacheError
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
-from heads.scores.average_precision import average_precision, dense_measures
+from heads.scores.average_precision import average_precision
 from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import event_measures
+from heads.scores.forecast import Forecast
+from heads.scores.measures import MEASURES, compute
 from tests.support.commands import fit, run
 from tests.support.planted import conversation, talking, write_cache
 
@@ -40,8 +41,9 @@ def test_a_resample_equals_judging_its_recordings_written_out():
     probabilities = random.random(truth.targets.shape) + 0.3 * truth.targets
 
     def measures(truth, probabilities, resamples):
-        dense = dense_measures(probabilities, truth.targets, resamples)
-        return dense | event_measures(truth, probabilities[:, 0, 1], {"entry_80": 0.8, "yield": 0.4}, resamples)
+        thresholds = {"entry_70": 0.9, "entry_80": 0.8, "entry_90": 0.7, "yield": 0.4}
+        found = compute(MEASURES, Forecast(truth, probabilities, resamples, thresholds))
+        return {name: values.ravel() for name, values in found.items()}
 
     resamples = Resamples.draw(truth.conversation, 4, 0)
     together = measures(truth, probabilities, resamples)

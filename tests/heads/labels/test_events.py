@@ -14,9 +14,10 @@ from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import event_measures, thresholds_on
+from heads.scores.metrics import thresholds_on
 from heads.scores.thresholds import at_entry_threshold, at_yield_threshold
 from tests.support.planted import conversation
+from tests.support.scoring import at_thresholds
 
 WEARER = [(500, 1200), (3000, 3500), (3700, 5000), (15_000, 15_300), (16_400, 18_000), (28_000, 29_500)]
 OTHERS = {1: [(4800, 7000), (13_500, 14_600), (19_000, 23_000)], 2: [(9000, 10_500), (20_000, 22_000)]}
@@ -35,11 +36,13 @@ def scores(by_millisecond):
 
 
 def plainly(operate, truth, q, threshold):
-    return {name: values[0] for name, values in operate(truth, q, threshold, Resamples.plain(len(q))).items()}
+    found = operate(truth, q, threshold, Resamples.plain(len(q)))
+    return {name: values[0] for name, values in found._asdict().items()}
 
 
 def measures(truth, q):
-    return plainly(event_measures, truth, q, thresholds_on(truth, q))
+    found = at_thresholds(truth, q, thresholds_on(truth, q), Resamples.plain(len(q)))
+    return {name: values[0] for name, values in found.items()}
 
 
 def oracle(truth):

@@ -11,7 +11,6 @@ from sklearn.metrics import roc_auc_score
 
 import heads
 from egocache import EgocacheError, Speech
-from heads.labels.pauses import PAUSE_MEASURES
 from heads.labels.targets import activity
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
@@ -19,13 +18,17 @@ from heads.reporting.terminal import describe_briefly, describe_run, describe_ru
 from heads.runs.folder import record_of
 from heads.runs.metrics_file import check_metrics
 from heads.scores.bootstrap import Resamples
+from heads.scores.forecast import Forecast
+from heads.scores.measure import Kind, Place
+from heads.scores.measures import compute, headings, of_kind
 from heads.scores.metrics import score_run
-from heads.scores.next_speaker import auc, pause_measures, pause_scores
+from heads.scores.next_speaker import auc, pause_scores
 from tests.support.ami_labels import ami_timelines
 from tests.support.commands import run
 from tests.support.paths import RELEASED
 from tests.support.planted import noise, write_cache
 
+PAUSE_MEASURES = headings(Place.PAUSES)
 AFTER_OTHERS, AFTER_WEARER = PAUSE_MEASURES
 
 
@@ -68,7 +71,9 @@ def test_scores_and_auc_worked_by_hand():
     forecasts[truth.pauses["row"][0], :3] = [0.5, 0.1, 0.4], [0, 1, 0], [0, 0, 1]  # 0.1 + 0.5 of 0.5 + 0.5
     assert pause_scores(truth, forecasts) == pytest.approx([0.6, *[0.5] * 5])
     # After others, the wearer's 0.9 beats both rivals, and their 0.4 beats none and ties with one: 2.5 of 4 pairs.
-    found = pause_measures(truth, np.array([0.9, 0.2, 0.3, 0.4, 0.6, 0.4]), Resamples.plain(100))
+    q = np.zeros(100)
+    q[truth.pauses["row"]] = [0.9, 0.2, 0.3, 0.4, 0.6, 0.4]
+    found = compute(of_kind(Kind.PAUSES), Forecast(truth, q, Resamples.plain(100)))
     assert (found[AFTER_OTHERS][0], found[AFTER_WEARER][0]) == (62.5, 0)
     forecasts[:, 9] = np.nan
     assert score_run(truth, [0], forecasts[None], None, False)["pauses"]["mean"] == dict.fromkeys(PAUSE_MEASURES)

@@ -237,7 +237,8 @@ def test_nothing_of_the_user_s_is_overwritten(standard_fonts):
     assert "report.html: has changes" in run(*command).err
     assert Path("report.html").read_text() == edited
 
-    # The first releases listed every file but the page.
+    # Only the listing shows that a page is ours.
     listing = Path("report-files/.written.json")
     listing.write_text(json.dumps([entry for entry in json.loads(listing.read_text()) if "report.html" not in entry]))
-    assert (run(*command).status, Path("report.html.old").read_text()) == (0, edited)
+    assert "is not a report" in run(*command).err
+    assert Path("report.html").read_text() == edited

@@ -69,7 +69,7 @@ def test_hits_at_each_resample_s_own_threshold_equal_those_found_one_by_one(seed
         ("onset", truth.onsets, thresholds.at_entry_threshold, np.greater_equal),
         ("yield", truth.yields, thresholds.at_yield_threshold, np.less),
     ):
-        found = operate(truth, q, given, resamples)
+        found = operate(truth, q, given, resamples)._asdict()
         assert np.isnan([values[-1] for values in found.values()]).all()
         for number, threshold in enumerate(given[:-1]):
             weights, fired = resamples.counts[number, truth.recording[windows.last]], fires(q[windows.rows], threshold)

@@ -14,15 +14,15 @@ from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.reporting.verdicts import verdict
 from heads.runs.reader import load_runs
-from heads.scores.average_precision import boundary_measures, raw_boundary_measures
+from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples
-from heads.scores.held_out import held_out_thresholds
+from heads.scores.held_out_thresholds import held_out_thresholds
 from heads.scores.intervals import Bootstrap, Difference
 from heads.scores.metrics import estimate_run, thresholds_on
-from heads.scores.thresholds import at_thresholds
 from tests.support.ami_labels import ami_timelines
 from tests.support.commands import fit, run
 from tests.support.planted import conversation, talking, write_cache
+from tests.support.scoring import at_thresholds, boundary_measures
 
 FROZEN = {"0": {"entry_70": 0.6, "entry_80": 0.6, "entry_90": 0.6, "yield": 0.4}}
 
@@ -70,7 +70,7 @@ def test_being_slow_to_notice_a_start_earns_no_yield(meetings):
     for first, timeline, events in zip(truth.first_rows, truth.timelines, truth.events, strict=False):
         for segment in events.segments[timeline.wearer]:
             q[first + np.array(segment._replace(stop=min(segment.stop, segment.start + 400)).rows, int)] = 0
-    found = plain(at_thresholds, truth, q, {"yield": 0.5})
+    found = plain(at_thresholds, truth, q, FROZEN["0"] | {"yield": 0.5})
     assert (found["false_yields"], found["yield_recall"]) == (0, 0)
 
 
@@ -122,7 +122,7 @@ def test_a_wide_interval_doesn_t_hide_a_cost_beside_a_gain(truth):
 
 @pytest.mark.parametrize("folds", [100, 3])
 def test_a_conversation_s_thresholds_are_those_that_the_others_choose(truth, monkeypatch, folds):
-    monkeypatch.setattr("heads.scores.held_out.MAX_FOLDS", folds)
+    monkeypatch.setattr("heads.scores.held_out_thresholds.MAX_FOLDS", folds)
     q = honest(truth) + truth.conversation / 50
     chosen = held_out_thresholds(truth, q, None)
     for number in range(5):

@@ -8,8 +8,9 @@ from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.scores.average_precision import average_precision
 from heads.scores.bootstrap import Resamples
-from heads.scores.held_out import resampled
+from heads.scores.forecast import Forecast
 from heads.scores.intervals import Bootstrap
+from heads.scores.measures import compute, measure_named
 from tests.support.planted import conversation
 
 
@@ -107,7 +108,9 @@ def test_identical_scorers_differ_no_more_often_on_real_measures(conversations, 
                 noise = signal.lfilter([0.6], [1, -0.8], random.standard_normal(len(soon)))
                 q = noise + levels + (skills + luck) * 2 * soon
                 ap = average_precision(q, soon, np.flatnonzero(truth.scored), bootstrap.resamples)
-                by_seed.append({"mean_map": ap} | resampled(truth, q, frozen, bootstrap.resamples))
+                at_threshold = map(measure_named, ["false_entries_80", "onset_recall_80"])
+                forecast = Forecast(truth, q, bootstrap.resamples, frozen)
+                by_seed.append({"mean_map": ap} | compute(at_threshold, forecast))
             runs.append(bootstrap.estimates(by_seed, trained=True))
         found = bootstrap.differences(*runs, ["mean_map", "false_entries_80", "onset_recall_80"]).values()
         differed += [bool(difference.direction) for difference in found if difference.low is not None]
