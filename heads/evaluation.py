@@ -1,31 +1,35 @@
 """`evaluate`: score a run's heads and thresholds on a cache. Nothing is trained or chosen."""
 
-import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from egocache import EgocacheError, choose_device
 from egocache.constants import SPLITS
+from egocache.files.hashes import hash_bytes
 from egocache.files.outputs import Reservation
-from heads.batches.corpus import CachePaths, open_corpus, verify
-from heads.batches.counterfactuals import arrays_for, choose_counterfactual
+from heads.batches.corpus import Corpus, open_corpus, verify
+from heads.batches.counterfactuals import Counterfactual, arrays_for, choose_counterfactual
 from heads.batches.feed import Feed
+from heads.batches.paths import CachePaths
 from heads.devices import within_memory
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
-from heads.runs.folder import record_of
-from heads.runs.held_out import adapter_saw, seen_by
-from heads.runs.inputs import inputs_of, require_channels_in_place
+from heads.runs.held_out import adapter_saw, seen_among
+from heads.runs.inputs import require_channels_in_place
+from heads.runs.provenance import provenance
+from heads.runs.record import Evaluation, Record, SeenCounts, StoredCounterfactual
 from heads.runs.run import Run, as_run
-from heads.runs.streams import is_causality_checked
-from heads.runs.weights import head_bytes, load_head, require_same_streams, shapes_of, with_code
-from heads.runs.writer import describe, provenance, truth_of, write_results
+from heads.runs.weights import head_bytes, load_head, require_same_streams, with_code
+from heads.runs.writer import Forecasts, describe, truth_of, write_results
 from heads.settings import Execution, Splits
 from heads.training.inference import forecast
+
+HASH_DIGITS = 32
 
 
 def evaluate(
@@ -43,74 +47,105 @@ def evaluate(
     wearer: str | None = None,
     execution: Execution | None = None,
 ) -> Run:
-    """Score a fitted run on a split of a cache (default: the one it was scored on), and write that as a new run.
+    """Score a fitted run on a split of a cache, and write that as a new run.
 
-    If the run's head is a user's own, name its code as `fusion`. `wearer` replaces the run's own setting.
+    `split` is by default the one that the run was scored on. If the run's head is a user's own,
+    name its code as `fusion`. `wearer` replaces the run's own setting.
     """
-    run, paths = with_code(as_run(run), fusion), CachePaths.given(features, audio_from, visual_from, with_)
-    run = replace(run, settings=replace(run.settings, wearer=wearer or run.settings.wearer))
+    run = with_code(as_run(run), fusion)
+    paths = CachePaths.given(features, audio_from, visual_from, with_)
+    if wearer:
+        run = replace(run, settings=replace(run.settings, wearer=wearer))
     planned = PlannedEvaluation(run, paths, split, counterfactual, amount)
-    suffix = planned.counterfactual or f"on {Path(features).resolve().name}"
-    default = Path("runs", f"{run.path.resolve().name}-{str(suffix).replace(' ', '-', 1)}")
+    default = _default_folder(run, features, planned.counterfactual)
     with reserve_run(out, default, planned.record) as reservation:
         return planned.run(reservation, execution or Execution())
+
+
+def _default_folder(run: Run, features: str | Path, change: Counterfactual | None) -> Path:
+    suffix = str(change).replace(" ", "-", 1) if change else f"on-{Path(features).resolve().name}"
+    return Path("runs", f"{run.path.resolve().name}-{suffix}")
 
 
 class PlannedEvaluation:
     """An evaluation whose run and caches are checked. Its `record` describes the new run."""
 
     def __init__(self, run: Run, paths: CachePaths, split: str | None, kind: str | None, amount: float | None) -> None:
-        if (split := split or run.settings.eval) not in (*SPLITS, "all"):
+        split = split or run.settings.eval
+        if split not in (*SPLITS, "all"):
             raise EgocacheError(f"--eval {split}: choose from {', '.join(reversed(SPLITS))}, all")
         self._run = run
         self._cache = paths.main
-        self.counterfactual = change = choose_counterfactual(kind, amount, run.settings)
-        splits = Splits((), (), SPLITS if split == "all" else (split,))
-        corpus = open_corpus(paths, run.settings, splits, arrays_for(change))
-        trained = {key: shape for key, shape in shapes_of(run).items() if key == "grid"}
-        self._corpus = corpus = replace(corpus, shapes={**corpus.shapes, **trained})
-        if change and not run.thresholds:
+        self.counterfactual = choose_counterfactual(kind, amount, run.settings)
+        self._corpus = _open_split(run, paths, split, self.counterfactual)
+        if self.counterfactual and not run.thresholds:
             log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
-        require_same_streams(run, corpus.streams, paths.main)
-        require_channels_in_place(run, corpus.inputs, paths.main)
-        digest = hashlib.sha256()
-        for seed in run.settings.seeds:
-            digest.update(head_bytes(run, seed))
-        if behaviour := record_of(run).get("behaviour"):  # the same weights may belong to other code
-            digest.update(json.dumps(behaviour["trained"]).encode())
-        trained_on = seen_by(run, "trained_on", corpus.identities, corpus.dataset)
-        calibrated_on = seen_by(run, "calibrated_on", corpus.identities, corpus.dataset)
-        stream = corpus.streams.get("global")
-        tuned_on = [name for name, identity in corpus.identities.items() if adapter_saw(stream, identity)]
-        seen = {"trained_on": len({*trained_on.recordings, *tuned_on}), "calibrated_on": len(calibrated_on.recordings)}
-        self.record = describe(corpus, run.settings)
-        self.record |= {
-            "causality_checked": self.record["causality_checked"] and is_causality_checked(record_of(run)),
-            "synthetic": corpus.synthetic or run.synthetic,
-            "labels_by": sorted({*corpus.labels_by, *run.labels_by}),
-            "shared_groups": sorted(trained_on.shared_groups | calibrated_on.shared_groups),
-            "trained_inputs": inputs_of(run),
-            "parameters": run.parameters,
-            "calibration": record_of(run).get("calibration"),
-            "evaluation": {
-                "heads": digest.hexdigest()[:32],
-                "split": split,
-                "seen": seen,
-                "counterfactual": change and change._asdict(),
-            },
-        }
-        if run.settings.row.source and not behaviour:
-            self.record["evaluation"]["unverified_code"] = True
+        require_same_streams(run, self._corpus.streams, paths.main)
+        require_channels_in_place(run, self._corpus.inputs, paths.main)
+        self.record = _describe_evaluation(run, self._corpus, split, self.counterfactual)
 
     @within_memory()
     def run(self, reservation: Reservation, execution: Execution) -> Run:
-        corpus, settings, device = self._corpus, self._run.settings, choose_device(execution.device)
+        corpus = self._corpus
+        settings = self._run.settings
+        device = choose_device(execution.device)
         heads = [load_head(self._run, seed, corpus.shapes, device) for seed in settings.seeds]
         truth = truth_of(corpus.scored, settings)
         verify(corpus)
         feed = Feed(corpus.scored, corpus.shapes, settings, device, execution.memory, self.counterfactual)
         forecasts = forecast(heads, feed)
-        if broken := [name for name in forecasts if not np.isfinite(forecasts[name].probabilities).all()]:
-            raise EgocacheError(f"{self._cache}: the run's heads give scores that are not finite for {broken[0]}")
-        write_results(reservation.draft, self.record | {"provenance": provenance(feed)}, truth, forecasts)
+        self._require_finite(forecasts)
+        record = structs.replace(self.record, provenance=provenance(feed))
+        write_results(reservation.draft, record, truth, forecasts)
         return commit_run(reservation)
+
+    def _require_finite(self, forecasts: Forecasts) -> None:
+        for name, found in forecasts.items():
+            if not np.isfinite(found.probabilities).all():
+                raise EgocacheError(f"{self._cache}: the run's heads give scores that are not finite for {name}")
+
+
+def _open_split(run: Run, paths: CachePaths, split: str, change: Counterfactual | None) -> Corpus:
+    splits = Splits(training=(), calibration=(), scored=SPLITS if split == "all" else (split,))
+    corpus = open_corpus(paths, run.settings, splits, arrays_for(change))
+    if "grid" in run.record.shapes:  # the heads keep the grid that they were trained on
+        corpus = replace(corpus, shapes={**corpus.shapes, "grid": run.record.shapes["grid"]})
+    return corpus
+
+
+def _describe_evaluation(run: Run, corpus: Corpus, split: str, change: Counterfactual | None) -> Record:
+    """The new run inherits the fitted run's thresholds, and every warning that its heads carry."""
+    fitted = run.record
+    trained_on = seen_among(fitted, fitted.trained_on, corpus.identities, corpus.dataset)
+    calibrated_on = seen_among(fitted, fitted.calibrated_on, corpus.identities, corpus.dataset)
+    stream = corpus.streams.get("global")
+    tuned_on = [name for name, identity in corpus.identities.items() if adapter_saw(stream, identity)]
+    evaluation = Evaluation(
+        heads=_hash_of_heads(run),
+        split=split,
+        seen=SeenCounts(
+            trained_on=len({*trained_on.recordings, *tuned_on}),
+            calibrated_on=len(calibrated_on.recordings),
+        ),
+        counterfactual=StoredCounterfactual(change.kind, change.amount) if change else None,
+        unverified_code=bool(run.settings.row.source) and not fitted.behaviour,
+    )
+    record = describe(corpus, run.settings)
+    return structs.replace(
+        record,
+        evaluation=evaluation,
+        calibration=fitted.calibration,
+        parameters=run.parameters,
+        trained_inputs=fitted.inputs,
+        causality_checked=record.causality_checked and fitted.causality_checked,
+        synthetic=corpus.synthetic or run.synthetic,
+        labels_by=sorted({*corpus.labels_by, *run.labels_by}),
+        shared_groups=sorted(trained_on.shared_groups | calibrated_on.shared_groups),
+    )
+
+
+def _hash_of_heads(run: Run) -> str:
+    parts = [head_bytes(run, seed) for seed in run.settings.seeds]
+    if run.record.behaviour:  # the same weights may belong to other code
+        parts.append(json.dumps(run.record.behaviour["trained"]).encode())
+    return hash_bytes(b"".join(parts))[:HASH_DIGITS]

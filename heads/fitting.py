@@ -2,30 +2,49 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
-from egocache import EgocacheError, Stream, counted, open_cache
+import numpy as np
+from msgspec import structs
+from safetensors.torch import save
+from torch import Tensor
+
+from egocache import EgocacheError, choose_device, counted, each_notice_once, open_cache
 from egocache.files.outputs import Reservation
-from heads.batches.corpus import CachePaths, Corpus, JoinedRecording, added_arrays, open_corpus, origins_in, verify
+from heads.batches.corpus import Corpus, open_corpus, verify
+from heads.batches.feed import Feed
+from heads.batches.identities import origins_in
+from heads.batches.joining import JoinedRecording
 from heads.batches.leaks import Side, independent_sets
+from heads.batches.paths import CachePaths, added_arrays
+from heads.devices import within_memory
 from heads.fusions import stream_of
 from heads.labels.castings import SAME_FEATURES
+from heads.labels.truth import Truth
+from heads.models.own import trial_batch
 from heads.models.own_code import with_head_loaded
-from heads.models.responses import Behaviour
+from heads.models.parts import FusionHead
+from heads.models.responses import Response
+from heads.models.state import state_of
+from heads.models.trial import Trial
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
+from heads.runs.folder import HEAD_FILE, seed_folder
 from heads.runs.held_out import adapter_saw
+from heads.runs.provenance import provenance
+from heads.runs.record import Calibration, Epoch, Provenance, Record
 from heads.runs.run import Run
-from heads.runs.writer import describe, truth_of
-from heads.scores.metrics import require_onsets
+from heads.runs.weights import trial_for
+from heads.runs.writer import describe, joined, truth_of, write_results
+from heads.scores.metrics import calibrate, require_onsets
 from heads.settings import Callback, Execution, Settings
+from heads.training.curve import LearningCurve
+from heads.training.inference import RecordingForecast, forecast
+from heads.training.loop import train, trainable
 
-if TYPE_CHECKING:
-    from heads.models.parts import FusionHead
-    from heads.models.trial import Trial
+NAME_LENGTH = 200  # of a run's default folder
 
 
 def fit(
@@ -41,81 +60,199 @@ def fit(
 ) -> Run:
     """Train a head for each seed and score it.
 
-    `features` is the cache that gives the labels. `audio_from` and `visual_from` take those streams from other caches
-    of the same media, and `with_` adds other caches' local streams. After each epoch of each head, `callback` gets
-    that entry of `Run.learning_curve`. The run is written to `out`, by default `runs/<cache>-<fusion>`.
+    `features` is the cache that gives the labels. `audio_from` and `visual_from` take those streams
+    from other caches of the same media, and `with_` adds other caches' local streams. After each
+    epoch of each head, `callback` gets that entry of `Run.learning_curve`. The run is written to
+    `out`, by default `runs/<cache>-<fusion>`.
     """
     execution = execution or Execution()
     paths = CachePaths.given(features, audio_from, visual_from, with_)
     planned = PlannedFit(paths, settings, callback, execution.device)
-    main, *added = (Path(each).resolve().name for each in (features, *paths.added))
-    name = "-with-".join([f"{main}-{str(planned.settings.fusion).rpartition(':')[2]}", *added])
-    with reserve_run(out, Path("runs", name[:200]), planned.record) as reservation:
+    with reserve_run(out, _default_folder(paths, planned.settings), planned.record) as reservation:
         return planned.run(reservation, execution)
 
 
+def _default_folder(paths: CachePaths, settings: Settings) -> Path:
+    fusion = str(settings.fusion).rpartition(":")[2]  # a user's head goes by its class's name
+    name = f"{Path(paths.main).resolve().name}-{fusion}"
+    for added in paths.added:
+        name += f"-with-{Path(added).resolve().name}"
+    return Path("runs", name[:NAME_LENGTH])
+
+
+class _Round(NamedTuple):
+    """One training of all the seeds. A fit has one round, or one for each fold."""
+
+    fold: int | None
+    training: list[JoinedRecording]
+    held_out: list[list[JoinedRecording]]  # the sets that it then forecasts, with dev first
+
+
+@dataclass
+class _Outcome:
+    """What the rounds of a fit have given so far."""
+
+    forecasts: dict[str, RecordingForecast] = field(default_factory=dict)  # by recording
+    curve: list[Epoch] = field(default_factory=list)
+    responses: dict[str, Response] = field(default_factory=dict)  # of a user's head, by seed
+    parameters: int = 0
+    provenance: Provenance = field(default_factory=Provenance)
+
+
 class PlannedFit:
-    """A fit whose caches are checked. Its `record` describes the run, which decides where that may be written."""
+    """A fit whose caches are checked. Its `record` decides where the run may be written."""
 
     def __init__(
-        self, paths: CachePaths, settings: Settings, callback: Callback | None = None, device: str | None = None
+        self,
+        paths: CachePaths,
+        settings: Settings,
+        callback: Callback | None = None,
+        device: str | None = None,
     ) -> None:
         settings = with_head_loaded(settings).with_row(added=added_arrays(paths))
         if paths.added and not settings.row.arrays:
             raise EgocacheError(f"--with: {settings.fusion} reads no features, so there is nothing to add to")
-        self._corpus = corpus = open_corpus(paths, settings, settings.splits)
-        if not settings.row.source:  # a user's head gets the values as they are stored
-            arrays = (array for array in settings.arrays if array != "person_valid")
-            by_hand = tuple(array for array in arrays if made_by_code(corpus.streams[stream_of(array)]))
-            settings = settings.with_row(standardised=by_hand)
-        if "global" in corpus.shapes:
-            settings = replace(settings, layers=corpus.shapes["global"][0])
-        self.settings, self._cache, self._callback = settings, paths.main, callback
-        _require_unseen(corpus, paths.main)
-        self._folds = make_folds(corpus, settings.folds, paths.main) if settings.folds else []
-        self.record = describe(corpus, settings) | {"folds": [[each.id for each in fold] for fold in self._folds]}
-        self._trial: Trial | None = None
+        self._cache = paths.main
+        self._callback = callback
+        self._corpus = open_corpus(paths, settings, settings.splits)
+        self.settings = _suited_to(self._corpus, settings)
+        _require_unseen(self._corpus, paths.main)
+        self._folds = make_folds(self._corpus, settings.folds, paths.main) if settings.folds else []
+        fold_names = [[recording.id for recording in fold] for fold in self._folds]
+        self.record = structs.replace(describe(self._corpus, self.settings), folds=fold_names)
+        self._trial: Trial | None = None  # it checks a user's head
         if settings.row.source:
-            self._trial, self.record["behaviour"] = _rehearse(settings, self.record, device)
+            self._trial = trial_for(self.settings, self.record, choose_device(device))
+            with within_memory():
+                self.record = structs.replace(self.record, behaviour=self._trial.rehearse())
 
     def run(self, reservation: Reservation, execution: Execution) -> Run:
         self.write(reservation.draft, execution)
         run = commit_run(reservation)
+        # The run keeps a user's code, so that it can be evaluated without naming that again.
         return replace(run, settings=run.settings.with_row(code=self.settings.row.code))
 
-    def write(self, draft: Path, execution: Execution, trained: list["FusionHead"] | None = None) -> None:
-        """Write the run into the folder `draft`. If heads are given as `trained`, they are scored as they are."""
-        dev = truth_of(self._corpus.calibration, self.settings) if self._corpus.calibration else None
-        if dev and not trained:  # a tuning has checked this before it trained
+    @within_memory()
+    @each_notice_once(log)  # and not once for each seed and fold
+    def write(self, draft: Path, execution: Execution, trained: list[FusionHead] | None = None) -> None:
+        """Write the run into the folder `draft`. Heads that are given as `trained` are only scored."""
+        dev = self._truth_of_dev(needs_onsets=not trained)  # a tuning has checked its onsets
+        self._check_features()
+        truth = truth_of(self._corpus.scored, self.settings)
+        outcome = _Outcome()
+        for round_ in self._rounds():
+            feed = self._feed(round_.training, execution)
+            heads = trained or self._train(round_, feed, execution, outcome)
+            feed.free()
+            # The weights are taken first, so that `_save` sees whatever forecasting changes.
+            states = [state_of(head) for head in heads]
+            outcome.forecasts |= self._forecast(round_, heads, execution)
+            self._save(draft, round_, heads, states, feed, outcome)
+        record = self._finished_record(outcome, dev)
+        write_results(draft, record, truth, outcome.forecasts)
+
+    def _truth_of_dev(self, needs_onsets: bool) -> Truth | None:
+        """What the thresholds are chosen on, if the run is calibrated."""
+        if not self._corpus.calibration:
+            return None
+        dev = truth_of(self._corpus.calibration, self.settings)
+        if needs_onsets:
             require_onsets(dev, self._cache)
+        return dev
+
+    def _check_features(self) -> None:
         if self.settings.wearer == "each" and self.settings.arrays:
             log.warning(SAME_FEATURES)
-        with ThreadPoolExecutor(1) as meanwhile:
-            verified = meanwhile.submit(verify, self._corpus)
-            from heads.learning import Learner  # torch is imported only now, so that a mistake is answered quickly
+        verify(self._corpus)
 
-            verified.result()
-        learner = Learner(self._corpus, self.settings, self._folds, dev, self._callback, self._trial)
-        learner.write(draft, dict(self.record), execution, trained)
+    def _rounds(self) -> list[_Round]:
+        corpus = self._corpus
+        if self._folds:
+            return [
+                _Round(number, [recording for recording in corpus.training if recording not in fold], [fold])
+                for number, fold in enumerate(self._folds)
+            ]
+        if corpus.calibration and corpus.calibration != corpus.scored:
+            return [_Round(None, corpus.training, [corpus.calibration, corpus.scored])]
+        return [_Round(None, corpus.training, [corpus.scored])]
+
+    def _feed(self, recordings: list[JoinedRecording], execution: Execution) -> Feed:
+        device = choose_device(execution.device)
+        return Feed(recordings, self._corpus.shapes, self.settings, device, execution.memory)
+
+    def _train(self, round_: _Round, feed: Feed, execution: Execution, outcome: _Outcome) -> list[FusionHead]:
+        if feed.streamed:
+            log.warning(f"the features don't fit in memory, so they stream within {execution.memory:g} GB")
+        has_dev = self.settings.calibrate or self.settings.eval == "dev"
+        dev = round_.held_out[0] if has_dev else []
+        curve = LearningCurve(feed, dev, round_.fold, self._callback)
+
+        def after_epoch(epoch: int, heads: list[FusionHead], losses: list[float]) -> None:
+            if self._trial:  # so that a mistake in a user's head doesn't wait for the last epoch
+                rows = trial_batch(feed)
+                self._trial.require_rows_apart(heads[0], rows)
+                self._trial.require_saved(heads[0], self.settings.seeds[0], real=[rows])
+            curve.add_epoch(epoch, heads, losses)
+
+        heads = train(feed, execution.progress, after_epoch)
+        outcome.curve += [Epoch(**entry) for entry in curve.entries]
+        return heads
+
+    def _forecast(self, round_: _Round, heads: list[FusionHead], execution: Execution) -> dict[str, RecordingForecast]:
+        forecasts: dict[str, RecordingForecast] = {}
+        for recordings in round_.held_out:
+            forecasts |= forecast(heads, self._feed(recordings, execution))
+        if not all(np.isfinite(found.probabilities).all() for found in forecasts.values()):
+            raise EgocacheError(f"the training diverged; give a lower --lr than {self.settings.lr:g}")
+        return forecasts
+
+    def _save(
+        self,
+        draft: Path,
+        round_: _Round,
+        heads: list[FusionHead],
+        states: list[dict[str, Tensor]],
+        feed: Feed,
+        outcome: _Outcome,
+    ) -> None:
+        for seed, head, state in zip(self.settings.seeds, heads, states, strict=True):
+            if self._trial:
+                self._trial.require_saved(head, seed, state, [trial_batch(feed)])
+                if round_.fold is None:
+                    outcome.responses[str(seed)] = self._trial.response(head)
+            folder = seed_folder(draft, seed)
+            if round_.fold is not None:
+                folder /= f"fold-{round_.fold}"
+            folder.mkdir(parents=True)
+            (folder / HEAD_FILE).write_bytes(save(state))
+        outcome.parameters = sum(parameter.numel() for parameter in trainable(heads[0]))
+        outcome.provenance = provenance(feed)
+
+    def _finished_record(self, outcome: _Outcome, dev: Truth | None) -> Record:
+        record = structs.replace(self.record, learning_curve=outcome.curve, provenance=outcome.provenance)
+        if not record.tuning:  # a tuning has counted its adapter's parameters too
+            record = structs.replace(record, parameters=outcome.parameters)
+        if record.behaviour:
+            record = structs.replace(record, behaviour=record.behaviour | {"trained": outcome.responses})
+        if dev:
+            chosen = calibrate(dev, self.settings.seeds, joined(outcome.forecasts, dev))
+            record = structs.replace(record, calibration=Calibration(**chosen))
+        return record
 
 
-def _rehearse(settings: Settings, record: dict[str, Any], device: str | None) -> tuple["Trial", Behaviour]:
-    """Only a user's head gets here, and loading that has imported torch already."""
-    from egocache import choose_device
-    from heads.devices import within_memory
-    from heads.models.trial import Trial
-
-    trial = Trial(settings, record, choose_device(device))
-    with within_memory():
-        return trial, trial.rehearse()
-
-
-def made_by_code(stream: Stream) -> bool:
-    return "code" in stream.settings
+def _suited_to(corpus: Corpus, settings: Settings) -> Settings:
+    """The settings, with what only the caches can tell."""
+    if not settings.row.source:  # a user's head gets the values as they are stored
+        arrays = [array for array in settings.arrays if array != "person_valid"]
+        from_functions = [array for array in arrays if "code" in corpus.streams[stream_of(array)].settings]
+        settings = settings.with_row(standardised=tuple(from_functions))
+    if "global" in corpus.shapes:
+        settings = replace(settings, layers=corpus.shapes["global"][0])
+    return settings
 
 
 def _require_unseen(corpus: Corpus, cache: str | Path) -> None:
-    """Refuse held-out recordings that a LoRA adapter was trained on, since their labels are in its features."""
+    """Refuse held-out recordings that a LoRA adapter was trained on, since it knows their labels."""
     stream = corpus.streams.get("global")
     if stream is None or not stream.settings.get("adapter_saw"):
         return
@@ -123,14 +260,18 @@ def _require_unseen(corpus: Corpus, cache: str | Path) -> None:
     sets = independent_sets(origins)
     seen = {name for name, origin in origins.items() if adapter_saw(stream, origin)}
     seen_sets = {sets[name] for name in seen}
-    for use, recordings in (("calibrate on", corpus.calibration), ("be scored on", corpus.scored)):
-        for recording in (joined.main for joined in recordings):
-            is_tied = sets[recording.id] in seen_sets and recording.group not in corpus.shared_groups
-            if recording.id in seen or is_tied:
-                what = recording.id if recording.id in seen else f"the media or the group of {recording.id}"
-                raise EgocacheError(
-                    f"{cache}: its adapter was trained on {what}, so a head can't {use} that; tune with --calibrate"
-                )
+    for use, castings in (("calibrate on", corpus.calibration), ("be scored on", corpus.scored)):
+        for casting in castings:
+            recording = casting.main
+            if recording.id in seen:
+                what = recording.id
+            elif sets[recording.id] in seen_sets and recording.group not in corpus.shared_groups:
+                what = f"the media or the group of {recording.id}"
+            else:
+                continue
+            raise EgocacheError(
+                f"{cache}: its adapter was trained on {what}, so a head can't {use} that; tune with --calibrate"
+            )
 
 
 def sets_for_folds(recordings: Side, folds: int, cache: object) -> dict[str, str]:
@@ -138,22 +279,31 @@ def sets_for_folds(recordings: Side, folds: int, cache: object) -> dict[str, str
     sets = independent_sets(recordings)
     count = len(set(sets.values()))
     if count < folds:
-        is_joined = count < len({identity["group"] for identity in recordings.values()})
-        reason = ", since groups that share a file count as one" if is_joined else ""
-        raise EgocacheError(f"--folds {folds}: {cache} has only {counted(count, 'group')} in train and dev{reason}")
+        message = f"--folds {folds}: {cache} has only {counted(count, 'group')} in train and dev"
+        groups = {identity["group"] for identity in recordings.values()}
+        if count < len(groups):
+            message += ", since groups that share a file count as one"
+        raise EgocacheError(message)
     return sets
 
 
 def make_folds(corpus: Corpus, count: int, cache: object) -> list[list[JoinedRecording]]:
-    """Give each whole group, longest first, to the shortest fold so far. Every seed and fusion gets the same folds."""
-    recordings = corpus.training
-    sets = sets_for_folds({recording.id: corpus.identities[recording.id] for recording in recordings}, count, cache)
+    """Give each whole group, longest first, to the shortest fold so far.
+
+    Every seed and fusion gets the same folds.
+    """
+    identities = {recording.id: corpus.identities[recording.id] for recording in corpus.training}
+    sets = sets_for_folds(identities, count, cache)
     lengths: Counter[str] = Counter()
-    for recording in recordings:
+    for recording in corpus.training:
         lengths[sets[recording.id]] += recording.cutoffs
     sizes = [0] * count
     fold_of = {}
     for name in sorted(lengths, key=lambda name: (-lengths[name], name)):
-        fold_of[name] = sizes.index(min(sizes))
-        sizes[fold_of[name]] += lengths[name]
-    return [[recording for recording in recordings if fold_of[sets[recording.id]] == fold] for fold in range(count)]
+        shortest = sizes.index(min(sizes))
+        fold_of[name] = shortest
+        sizes[shortest] += lengths[name]
+    folds: list[list[JoinedRecording]] = [[] for _ in range(count)]
+    for recording in corpus.training:
+        folds[fold_of[sets[recording.id]]].append(recording)
+    return folds

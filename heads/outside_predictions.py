@@ -1,7 +1,6 @@
 """`score` turns another program's predictions into a run, and `pairs` lists the rows that they need."""
 
 import csv
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,20 +9,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec import structs
 
 from egocache import Cache, CachedRecording, EgocacheError, open_cache
 from egocache.errors import blaming
 from egocache.files import outputs
+from egocache.files.hashes import hash_bytes, hash_file
 from egocache.terminal.text import not_a_formula
-from heads.batches.corpus import CachePaths, open_corpus, require_held_out
+from heads.batches.corpus import Corpus, open_corpus
+from heads.batches.identities import require_held_out
+from heads.batches.paths import CachePaths
 from heads.fusions import CustomFusion, outside_row
 from heads.labels.castings import castings
 from heads.labels.truth import Truth
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
-from heads.runs.outside import SCORES, OutsideTable
+from heads.runs.outside_table import SCORES, OutsideTable
+from heads.runs.provenance import provenance
+from heads.runs.record import Calibration, OutsidePredictions, Record
 from heads.runs.run import Run
-from heads.runs.writer import describe, pair_columns, provenance, truth_of, write_results
+from heads.runs.writer import Forecasts, describe, pair_columns, truth_of, write_results
 from heads.scores.average_precision import given_scores
 from heads.scores.metrics import calibrate, require_onsets
 from heads.settings import MAX_SEEDS, Settings, Splits
@@ -43,56 +48,107 @@ def score(
 ) -> Run:
     """Score predictions against the labels of the cache `features`, and write them as a run.
 
-    `table` is a CSV or Parquet file, or anything that `pyarrow.table` takes, such as a dict of columns. If it covers
-    dev, thresholds are chosen there. For an interval, give `other_seeds`, which are the tables of the same model
-    trained with other seeds. Or say that the model is `fixed`, as a rule or a released checkpoint is.
+    `table` is a CSV or Parquet file, or anything that `pyarrow.table` takes, such as a dict of
+    columns. If it covers dev, thresholds are chosen there. For an interval, give `other_seeds`,
+    which are the tables of the same model trained with other seeds. Or say that the model is
+    `fixed`, as a rule or a released checkpoint is.
     """
     features = features.path if isinstance(features, Cache) else features
     cache = open_cache(features)
     if len(other_seeds) >= MAX_SEEDS:
         raise EgocacheError(f"give at most {MAX_SEEDS} tables, one for each seed")
     settings = replace(_settings(split, label_rule, wearer), seeds=range(1 + len(other_seeds)))
-    known = _by_id(cache, wearer)
-    lengths = {name: recording.cutoffs for name, recording in known.items()}
-    tables = [OutsideTable(given, lengths) for given in (table, *other_seeds)]
-    settings = settings.with_row(reads_labels=not all(given.marks.get("deployable", True) for given in tables))
-    has_dev = any(given.covers(_labelled(known, "dev")) for given in tables)
-    corpus = open_corpus(CachePaths(features), settings, Splits((), ("dev",) if has_dev else (), (split,)))
-    held_out = [require_held_out(cache, name) for name in (["dev", split] if has_dev else [split])]
-    corpus = replace(corpus, shared_groups=sorted(set().union(*held_out)))
-    for given in tables:
-        if not given.covers(_labelled(known, split)):
-            advice = "to score dev, give --eval dev" if has_dev else "fill in the table that `heads pairs` writes"
-            raise EgocacheError(f"{given.name}: has no score for a {split} recording of {features}; {advice}")
+    recordings = _by_id(cache, wearer)
+    tables = _read_tables([table, *other_seeds], recordings)
+    corpus = _open_covered(features, cache, recordings, tables, settings)
     truth = truth_of(corpus.scored, settings)
-    probabilities = _by_seed(tables, truth)
-    digest = hashlib.sha256(np.nan_to_num(probabilities, nan=-1).tobytes())
-    calibration = None
-    if has_dev:
-        dev = truth_of(corpus.calibration, settings)
-        on_dev = np.stack([given.probabilities(dev, events_only=True) for given in tables])
-        digest.update(np.nan_to_num(on_dev, nan=-1).tobytes())
-        if dev.onsets.rows.size:
-            require_onsets(dev, features)
-            calibration = calibrate(dev, settings.seeds, on_dev)
+    on_scored = _by_seed(tables, truth)
+    on_dev, calibration = _calibrate(tables, corpus, settings, features)
+    if not given_scores(on_scored[0]).all():
+        log.warning("the table leaves out some classes or horizons, so a mean over them is shown as a dash")
+    predictions = OutsidePredictions(_hash_of_scores(on_scored, on_dev), bool(fixed))
+    record = _describe_scoring(corpus, settings, tables, predictions, calibration)
+    with reserve_run(out, _default_folder(features, tables[0]), record) as reservation:
+        write_results(reservation.draft, record, truth, _by_recording(on_scored, truth))
+        return commit_run(reservation)
+
+
+def _read_tables(given: Sequence[Any], recordings: Mapping[str, CachedRecording]) -> list[OutsideTable]:
+    lengths = {name: recording.cutoffs for name, recording in recordings.items()}
+    return [OutsideTable(table, lengths) for table in given]
+
+
+def _open_covered(
+    features: str | Path,
+    cache: Cache,
+    recordings: Mapping[str, CachedRecording],
+    tables: Sequence[OutsideTable],
+    settings: Settings,
+) -> Corpus:
+    """The labels of the scored split, and those of dev if any table covers it."""
+    split = settings.eval
+    has_dev = any(table.covers(_labelled(recordings, "dev")) for table in tables)
+    splits = Splits(training=(), calibration=("dev",) if has_dev else (), scored=(split,))
+    corpus = open_corpus(CachePaths(features), settings, splits)
+    shared_groups: set[str] = set()
+    for name in (*splits.calibration, split):
+        shared_groups.update(require_held_out(cache, name))
+    for table in tables:
+        if not table.covers(_labelled(recordings, split)):
+            advice = "to score dev, give --eval dev" if has_dev else "fill in the table that `heads pairs` writes"
+            raise EgocacheError(f"{table.name}: has no score for a {split} recording of {features}; {advice}")
+    return replace(corpus, shared_groups=sorted(shared_groups))
+
+
+def _calibrate(
+    tables: Sequence[OutsideTable], corpus: Corpus, settings: Settings, features: str | Path
+) -> tuple[np.ndarray, Calibration | None]:
+    """The tables' scores on dev, and the thresholds that they give if dev has an onset."""
+    if not corpus.calibration:
+        return np.empty(0, np.float32), None
+    dev = truth_of(corpus.calibration, settings)
+    on_dev = np.stack([table.probabilities(dev, events_only=True) for table in tables])
+    if not dev.onsets.rows.size:
+        return on_dev, None
+    require_onsets(dev, features)
+    return on_dev, Calibration(**calibrate(dev, settings.seeds, on_dev))
+
+
+def _hash_of_scores(*arrays: np.ndarray) -> str:
+    return hash_bytes(b"".join(np.nan_to_num(scores, nan=-1).tobytes() for scores in arrays))
+
+
+def _describe_scoring(
+    corpus: Corpus,
+    settings: Settings,
+    tables: Sequence[OutsideTable],
+    predictions: OutsidePredictions,
+    calibration: Calibration | None,
+) -> Record:
+    """A table that one of our runs wrote passes its warnings on."""
+    deployable = all(table.marks.get("deployable", True) for table in tables)
+    settings = replace(settings.with_row(reads_labels=not deployable), calibrate=bool(calibration))
     if not calibration:
         corpus = replace(corpus, calibration=[])
-    if not given_scores(probabilities[0]).all():
-        log.warning("the table leaves out some classes or horizons, so a mean over them is shown as a dash")
-    record = describe(corpus, replace(settings, calibrate=bool(calibration))) | {
-        "predictions": {"sha256": digest.hexdigest()} | ({"fixed": True} if fixed else {}),
-        "calibration": calibration,
-        "parameters": 0,
-        "random_weights": any(given.marks.get("random_weights", False) for given in tables),
-    }
-    forecasts = {
+    return structs.replace(
+        describe(corpus, settings),
+        predictions=predictions,
+        calibration=calibration,
+        random_weights=any(table.marks.get("random_weights", False) for table in tables),
+        provenance=provenance(None),
+    )
+
+
+def _default_folder(features: str | Path, table: OutsideTable) -> Path:
+    name = Path(table.name).stem.removeprefix("the ")
+    return Path("runs", f"{Path(features).resolve().name}-{name}")
+
+
+def _by_recording(probabilities: np.ndarray, truth: Truth) -> Forecasts:
+    return {
         timeline.id: RecordingForecast(probabilities[:, truth.rows_of(number)], None, ())
         for number, timeline in enumerate(truth.timelines)
     }
-    default = Path("runs", f"{Path(features).resolve().name}-{Path(tables[0].name).stem.removeprefix('the ')}")
-    with reserve_run(out, default, record) as reservation:
-        write_results(reservation.draft, record | {"provenance": provenance(None)}, truth, forecasts)
-        return commit_run(reservation)
 
 
 def _by_seed(tables: Sequence[OutsideTable], truth: Truth) -> np.ndarray:
@@ -125,13 +181,15 @@ def pairs(
     features = features.path if isinstance(features, Cache) else features
     settings = _settings(split, Settings.label_rule, wearer)
     cache = open_cache(features)
-    splits = ("dev", split) if split != "dev" and _labelled(cache.recordings, "dev") else (split,)
+    adds_dev = split != "dev" and _labelled(cache.recordings, "dev")
+    splits = ("dev", split) if adds_dev else (split,)
     recordings = open_corpus(CachePaths(features), settings, Splits((), (), splits)).scored
     require_held_out(cache, split)
-    if not any(each.main.split == split for each in recordings):
+    if not any(recording.main.split == split for recording in recordings):
         raise EgocacheError(f"{features}: has no {split} recording with speech labels")
     columns = pair_columns(truth_of(recordings, settings))
-    table = pa.table(columns | dict.fromkeys(SCORES, pa.nulls(len(columns["time"]), pa.float32())))
+    empty = pa.nulls(len(columns["time"]), pa.float32())
+    table = pa.table(columns | dict.fromkeys(SCORES, empty))
     if out is not None:
         _write(table, Path(out))
     return table
@@ -143,18 +201,18 @@ def _settings(split: str, label_rule: str, wearer: str) -> Settings:
 
 
 def _by_id(cache: Cache, wearer: str) -> dict[str, CachedRecording]:
-    """The recordings under the ids that a table may use, which with `--wearer each` are those of their castings."""
+    """The recordings under the ids that a table may use. With `--wearer each`, those are castings."""
     known: dict[str, CachedRecording] = {}
-    for name, each in cache.recordings.items():
-        speech = each.speech() if wearer == "each" and each.is_finished() else ()
+    for name, recording in cache.recordings.items():
+        speech = recording.speech() if wearer == "each" and recording.is_finished() else ()
         with blaming(cache.path):
-            cast = each.labelled and castings(name, speech, each.cutoffs, each.wearer, wearer)
-        known |= dict.fromkeys(cast or [name], each)
+            cast = recording.labelled and castings(name, speech, recording.cutoffs, recording.wearer, wearer)
+        known |= dict.fromkeys(cast or [name], recording)
     return known
 
 
 def _labelled(recordings: Mapping[str, CachedRecording], split: str) -> list[str]:
-    return [name for name, each in recordings.items() if each.split == split and each.labelled]
+    return [name for name, recording in recordings.items() if recording.split == split and recording.labelled]
 
 
 def _write(table: pa.Table, out: Path) -> None:
@@ -164,8 +222,15 @@ def _write(table: pa.Table, out: Path) -> None:
         if out.suffix.lower() == ".parquet":
             pq.write_table(table, reservation.draft)
         else:
-            names, *others = table.to_pydict().values()
-            safe = {name: not_a_formula(name) for name in set(names)}
-            with reservation.draft.open("w", encoding="utf-8", newline="") as file:
-                csv.writer(file).writerows([table.column_names, *zip(map(safe.get, names), *others, strict=True)])
-        reservation.commit({out: outputs.hash_file(reservation.draft)})  # one that has been filled in is left alone
+            _write_csv(table, reservation.draft)
+        # Only an equal file is replaced, so one that has been filled in is left alone.
+        reservation.commit({out: hash_file(reservation.draft)})
+
+
+def _write_csv(table: pa.Table, path: Path) -> None:
+    names, *other_columns = table.to_pydict().values()
+    safe = {name: not_a_formula(name) for name in set(names)}
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(table.column_names)
+        writer.writerows(zip(map(safe.get, names), *other_columns, strict=True))

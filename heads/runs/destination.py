@@ -1,52 +1,34 @@
-"""Chooses the folder that a run goes into, and commits it there. It replaces only an earlier copy of the same run."""
+"""Chooses a run's folder and commits the run there. It replaces only an earlier copy of itself."""
 
 import glob
 import itertools
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from egocache import EgocacheError
 from egocache.errors import TakenError
 from egocache.files import outputs
 from egocache.files.outputs import Reservation
-from egocache.terminal.wording import changes
-from heads.models.responses import train_alike
+from egocache.files.writing import PARTIAL
 from heads.notices import log
-from heads.runs.checks import settings_in
+from heads.runs.differences import differences
 from heads.runs.folder import RUN_FILE, files_as_written, read_record, record_hashes
+from heads.runs.record import Record
 from heads.runs.run import Run, open_run
-from heads.runs.streams import stream_differences, stream_in
-
-COMMAND_OF = {"tuning": "tune", "evaluation": "eval"}
-HASHED = {  # what to say of the entries whose values would mean nothing to a reader
-    "labels_digest": "the recordings, their labels or their splits differ",
-    "media_digest": "the media, channels or boxes that are read differ",
-    "folds": "the recordings fall into other folds",
-    "code": "the head's code differs",
-    "predictions": "the predictions differ, or only one was scored with --fixed",
-    "heads": "other heads are scored",
-    "from": "the tuning starts from another head, or from other features or labels",
-}
+from heads.training.checkpoint import TuningCheckpoint
 
 
 @contextmanager
-def reserve_run(out: str | Path | None, default: Path, record: Mapping[str, Any]) -> Iterator[Reservation]:
-    """Reserve `out` for this run. Without `out`, reserve the default, with a number added if it is taken."""
+def reserve_run(out: str | Path | None, default: Path, record: Record) -> Iterator[Reservation]:
+    """Reserve `out` for this run. Without `out`, reserve the default, numbered if it is taken."""
     if out is None:
-        # A killed command may get another number this time, so the leftovers of every number are cleared.
-        for left in default.parent.glob(f".{glob.escape(default.name)}-[0-9]*{outputs.PARTIAL}"):
-            with suppress(TakenError), outputs.reserve(left.with_name(left.stem[1:])):
-                pass
+        _clear_leftovers(default)
+    candidates = _numbered(default) if out is None else [Path(out)]
     with ExitStack() as held:
-        for folder in _numbered(default) if out is None else [Path(out)]:
+        for folder in candidates:
             try:
-                # Through a link, or given as ".", the drafts still belong beside the folder itself.
-                named = folder.name not in ("", "..") and not folder.is_symlink()
-                reservation = held.enter_context(outputs.reserve(folder if named else folder.resolve()))
+                reservation = held.enter_context(outputs.reserve(_by_its_own_name(folder)))
                 _require_free(reservation.output, record)
                 break
             except TakenError as error:
@@ -62,12 +44,13 @@ def reserve_run(out: str | Path | None, default: Path, record: Mapping[str, Any]
 def commit_run(reservation: Reservation) -> Run:
     folder = reservation.output
     record_hashes(reservation.draft)
-    reservation.commit(files_as_written(folder) if (folder / RUN_FILE).exists() else {})
+    replaced = files_as_written(folder) if (folder / RUN_FILE).exists() else {}
+    reservation.commit(replaced)
     return open_run(folder)
 
 
-def find_folder(default: Path, record: Mapping[str, Any]) -> Path:
-    """The folder that `reserve_run` would take if no other command were running. This writes nothing."""
+def find_folder(default: Path, record: Record) -> Path:
+    """The folder that `reserve_run` would take if no other command ran. This writes nothing."""
     for folder in _numbered(default):
         with suppress(TakenError):
             _require_free(folder, record)
@@ -75,62 +58,58 @@ def find_folder(default: Path, record: Mapping[str, Any]) -> Path:
     return folder
 
 
-def is_finished(folder: Path, record: Mapping[str, Any]) -> bool:
+def is_finished(folder: Path, record: Record) -> bool:
     """Whether the folder holds this same run, with none of its files missing."""
-    return _holds(folder, record) and all(path.is_file() and path.stat().st_size for path in files_as_written(folder))
+    if not _holds(folder, record):
+        return False
+    return all(path.is_file() and path.stat().st_size for path in files_as_written(folder))
 
 
-def _holds(folder: Path, record: Mapping[str, Any]) -> bool:
-    with suppress(EgocacheError):
-        return not _differences(folder, record)
-    return False
-
-
-def _differences(folder: Path, record: Mapping[str, Any]) -> list[str]:
-    """How this run differs from the one in the folder. A setting that an older release lacked counts as its default."""
-    (then, settings), now = read_record(folder / RUN_FILE), json.loads(json.dumps(record))
-    found = list(changes(asdict(settings)(settings_in(folder, now))).values())
-    found += [HASHED[key] for key in ("code", "predictions") if then.get(key) != now[key]]
-    if "behaviour" in now and "behaviour" not in then:
-        found.append("the old run doesn't record what its head returns")
-    elif "behaviour" in now and not found and not train_alike(then["behaviour"], now["behaviour"]):
-        found.append("the head's code gives other logits for the same inputs")
-    if settings.folds and not found and then.get("folds") != now.get("folds"):
-        found.append(HASHED["folds"])
-    # A tuned run's streams are unknown until it is trained. They follow from its `tuning`, which says where it started.
-    for part in ("tuning",) if now["tuning"] else ("tuning", "evaluation"):
-        if bool(then.get(part)) != bool(now[part]):
-            return [*found, f"only {'the new' if now[part] else 'the old'} run comes from `heads {COMMAND_OF[part]}`"]
-        changed = changes(then.get(part) or {}, now[part] or {})
-        found += [HASHED.get(key, phrase) for key, phrase in changed.items()]
-    if now["tuning"]:
-        return found
-    for name in {**then["streams"], **now["streams"]}:
-        stream = stream_in(now, name)
-        if stream and name in then["streams"]:
-            found += [f"the {name} stream's {cause}" for cause in stream_differences(then, name, stream).values()]
-        else:
-            found.append(f"the {name} stream differs")
-    return found + [HASHED[key] for key in ("labels_digest", "media_digest") if then.get(key) != now[key]]
+def _holds(folder: Path, record: Record) -> bool:
+    try:
+        stored, _ = read_record(folder)
+    except EgocacheError:
+        return False
+    return not differences(stored, record)
 
 
 def _numbered(default: Path) -> Iterator[Path]:
     yield default
-    yield from (default.with_name(f"{default.name}-{number}") for number in itertools.count(2))
+    for number in itertools.count(2):
+        yield default.with_name(f"{default.name}-{number}")
 
 
-def _require_free(folder: Path, record: Mapping[str, Any]) -> None:
+def _clear_leftovers(default: Path) -> None:
+    """A killed command may get another number this time, so the drafts of every number are cleared."""
+    for draft in default.parent.glob(f".{glob.escape(default.name)}-[0-9]*{PARTIAL}"):
+        folder = draft.with_name(draft.stem.removeprefix("."))
+        with suppress(TakenError), outputs.reserve(folder):
+            pass
+
+
+def _by_its_own_name(folder: Path) -> Path:
+    """Through a link, or given as ".", the drafts still belong beside the folder itself."""
+    if folder.name in ("", "..") or folder.is_symlink():
+        return folder.resolve()
+    return folder
+
+
+def _require_free(folder: Path, record: Record) -> None:
     if (folder / RUN_FILE).exists():
-        try:
-            ours = files_as_written(folder)
-        except EgocacheError as error:
-            raise TakenError(str(error), "move that folder") from None
-        if differences := _differences(folder, record):
-            raise TakenError(f"{folder}: holds a different run ({'; '.join(differences)})")
-        outputs.require_ours(ours, ours)
-    elif folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        _require_same_run(folder, record)
+    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise TakenError(f"{folder}: holds other files", "move them")
-    elif record["tuning"]:
-        from heads.training.checkpoint import TuningCheckpoint  # it needs torch, which choosing a fit's folder doesn't
+    elif record.tuning:
+        TuningCheckpoint.beside(folder, record.tuning).require_ours()
 
-        TuningCheckpoint.beside(folder, record["tuning"]).require_ours()
+
+def _require_same_run(folder: Path, record: Record) -> None:
+    try:
+        stored, _ = read_record(folder)
+    except EgocacheError as error:
+        raise TakenError(str(error), "move that folder") from None
+    found = differences(stored, record)
+    if found:
+        raise TakenError(f"{folder}: holds a different run ({'; '.join(found)})")
+    ours = files_as_written(folder)
+    outputs.require_ours(ours, ours)

@@ -1,29 +1,38 @@
-"""Opens a run's folder and checks its files. Runs are written in format 4; formats 1 to 3 are still read."""
+"""Opens a run's folder, and checks each of its files against the hash that the run records."""
 
-import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from egocache import EgocacheError, ami_series, explain_path
-from egocache.files.outputs import files_in, hash_file
+from egocache import EgocacheError, explain_path
+from egocache.files.hashes import hash_bytes, hash_file, hash_if_present
+from egocache.files.outputs import files_in
+from egocache.files.validation import Malformed, read_json
 from heads.labels.targets import CLASSES
-from heads.runs.checks import check_record, damaged, typed
+from heads.runs.consistency import damaged
 from heads.runs.metrics_file import check_metrics
 from heads.runs.record import Record
-from heads.runs.upgrade import parse_record
+from heads.runs.upgrade import checksum_of, parse_record
 from heads.settings import Settings
 
-FORMAT_VERSION = 4
-RUN_FILE, METRICS_FILE, TIMELINES_FILE = "run.json", "metrics.json", "timelines.parquet"
-HEAD_FILE, PREDICTIONS_FILE, ATTENTION_FILE = "head.safetensors", "predictions.parquet", "attention.parquet"
+RUN_FILE = "run.json"
+METRICS_FILE = "metrics.json"
+TIMELINES_FILE = "timelines.parquet"
+HEAD_FILE = "head.safetensors"
+PREDICTIONS_FILE = "predictions.parquet"
+ATTENTION_FILE = "attention.parquet"
+FILE_NAMES = (RUN_FILE, METRICS_FILE, TIMELINES_FILE, HEAD_FILE, PREDICTIONS_FILE, ATTENTION_FILE)
 ADAPTER_FOLDER = "adapter"
-PREDICTION_COLUMNS = {f"p_{name}": pa.float32() for name in CLASSES} | {f"y_{name}": pa.bool_() for name in CLASSES}
+PREDICTION_COLUMNS = {
+    **{f"p_{name}": pa.float32() for name in CLASSES},
+    **{f"y_{name}": pa.bool_() for name in CLASSES},
+}
 
 
 @dataclass(frozen=True)
@@ -32,38 +41,56 @@ class RunFolder:
 
     path: Path
     settings: Settings
+    # These two are for use inside the package, and are not part of the public API.
     record: Record = field(repr=False)
-    _metrics: Mapping[str, Any] = field(repr=False)  # the content of metrics.json
-    _record: Mapping[str, Any] = field(repr=False)  # the content of run.json
+    stored_metrics: Mapping[str, Any] = field(repr=False)  # by whichever rules they were written
+    _record: Mapping[str, Any] = field(repr=False)
 
 
 def record_of(run: RunFolder) -> Mapping[str, Any]:
-    """The content of its run.json, which `checks.py` describes."""
+    """The content of its run.json."""
     return run._record
 
 
-def stored_metrics(run: RunFolder) -> Mapping[str, Any]:
-    """The content of its metrics.json, by whichever rules that was written."""
-    return run._metrics
+def seed_folder(run: Path, seed: int) -> Path:
+    return run / f"seed-{seed}"
+
+
+def open_folder(path: Path) -> RunFolder:
+    # A run that has only lost its run.json is reported as damaged, below.
+    if not any((path / name).exists() for name in (RUN_FILE, METRICS_FILE)):
+        raise EgocacheError(
+            f"{path}: is not a run. {explain_path(path)}. "
+            "Give a folder that `heads fit` wrote, such as runs/easycom-qwen3b-sva"
+        )
+    record, settings = read_record(path)
+    for name, recorded in record.files.items():
+        _require_hash(path / name, hash_if_present(path / name), recorded)
+    metrics = _read_json(path / METRICS_FILE)
+    check_metrics(path / METRICS_FILE, metrics, record)
+    return RunFolder(path, settings, record, metrics, _read_json(path / RUN_FILE))
+
+
+def read_record(folder: Path) -> tuple[Record, Settings]:
+    return parse_record(folder / RUN_FILE, _read_json(folder / RUN_FILE))
 
 
 def read_file(run: RunFolder, path: Path) -> bytes:
-    """Read one of its files. The hash is checked again, since the folder may have changed since it was opened."""
+    """Its hash is checked again, since the folder may have changed since it was opened."""
     if not path.is_file():
         raise EgocacheError(f"{path}: is missing or damaged")
-    data, recorded = path.read_bytes(), _recorded_hashes(run.path, run._record).get(path)
-    if recorded or has_hashes(run):
-        _require_hash(path, hashlib.sha256(data).hexdigest(), recorded)
+    data = path.read_bytes()
+    recorded = run.record.files.get(path.relative_to(run.path).as_posix())
+    if recorded or run.record.holds.every_hash:
+        _require_hash(path, hash_bytes(data), recorded)
     return data
 
 
-def has_hashes(run: RunFolder) -> bool:
-    """Whether run.json holds a hash of every file, as it does from format 3 on."""
-    return "files" in run._record
-
-
 def read_table(run: RunFolder, path: Path, columns: Mapping[str, pa.DataType], others: bool = True) -> pa.Table:
-    """A Parquet file that must have these columns, with its `others` or not. Only lists may have empty cells."""
+    """Read a Parquet file that must have these columns, with its `others` or without them.
+
+    Only a column of lists may have empty cells.
+    """
     data = read_file(run, path)
     try:
         file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
@@ -78,65 +105,28 @@ def read_table(run: RunFolder, path: Path, columns: Mapping[str, pa.DataType], o
     return table
 
 
-def seed_folder(run: Path, seed: int) -> Path:
-    return run / f"seed-{seed}"
-
-
-def open_folder(path: Path) -> RunFolder:
-    # A run that has only lost its run.json is reported as damaged, below.
-    if not any((path / name).exists() for name in (RUN_FILE, METRICS_FILE)):
-        wanted = "Give a folder that `heads fit` wrote, such as runs/easycom-qwen3b-sva"
-        raise EgocacheError(f"{path}: is not a run. {explain_path(path)}. {wanted}")
-    record, settings = read_record(path / RUN_FILE)
-    for file, recorded in _recorded_hashes(path, record).items():
-        _require_hash(file, hash_file(file), recorded)
-    check_metrics(path / METRICS_FILE, metrics := _read_json(path / METRICS_FILE), record)
-    upgraded, _ = parse_record(path / RUN_FILE, _read_json(path / RUN_FILE))
-    return RunFolder(path, settings, upgraded, metrics, record)
-
-
-def read_record(path: Path) -> tuple[dict[str, Any], Settings]:
-    record = typed(path, _read_json(path), dict)
-    if (version := record.get("format_version", 0)) not in range(1, FORMAT_VERSION + 1):
-        raise EgocacheError(
-            f"{path.parent}: is in format {version!r}, and this egocache reads up to {FORMAT_VERSION}; upgrade it"
-        )
-    if (version >= 3 or "checksum" in record) and record.get("checksum") != _checksum(record):
-        raise EgocacheError(f"{path}: doesn't match its checksum, so it was changed or damaged")
-    if isinstance(record.get("settings"), dict) and "adapter" in record["settings"]:
-        record["settings"]["gated"] = record["settings"].pop("adapter")
-    settings = check_record(path, record)
-    # Format 2 has no checksum, but there a stream's id is the hash of the settings that make its features again.
-    for name, own in record.get("stream_settings", {}).items() if version == 2 else ():
-        if record["streams"].get(name) != _checksum({"stream": name, **own})[:32]:
-            raise damaged(path, f"the settings of its {name} stream don't match the stream's id")
-    if record["dataset"] == "ami":  # its runs may name each meeting as a group
-        for identity in record.get("recordings", {}).values():
-            identity["group"] = ami_series(identity["group"])
-    return record, settings
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", "utf-8")
 
 
 def record_hashes(folder: Path) -> None:
-    """The last step in writing a run: run.json gets the hash of every other file, and a checksum of its own."""
-    record = json.loads((folder / RUN_FILE).read_bytes())
-    record["files"] = {name: hash_file(path) for name, path in files_in(folder).items() if name != RUN_FILE}
-    write_json(folder / RUN_FILE, record | {"checksum": _checksum(record)})
+    """The last step in writing a run: run.json gets every other file's hash, and a checksum."""
+    content = read_json(folder / RUN_FILE)
+    files = files_in(folder)
+    del files[RUN_FILE]
+    content["files"] = {name: hash_file(path) for name, path in files.items()}
+    content["checksum"] = checksum_of(content)
+    write_json(folder / RUN_FILE, content)
 
 
 def files_as_written(folder: Path) -> dict[Path, str | None]:
-    """The hash of each of a run's files, or None where its format recorded none."""
-    record, _ = read_record(folder / RUN_FILE)
-    if "files" in record:
-        return {**_recorded_hashes(folder, record), folder / RUN_FILE: hash_file(folder / RUN_FILE)}
-    names = RUN_FILE, METRICS_FILE, TIMELINES_FILE, HEAD_FILE, PREDICTIONS_FILE, ATTENTION_FILE
-    unhashed = dict.fromkeys(path for path in files_in(folder).values() if path.name in names)
-    return {**unhashed, **_recorded_hashes(folder, record)}
-
-
-def _recorded_hashes(folder: Path, record: Mapping[str, Any]) -> dict[Path, str]:
-    """The hashes in run.json, by file. Format 2 has only those of its heads, and format 1 has none."""
-    of_heads = {f"seed-{name}/{HEAD_FILE}": recorded for name, recorded in record.get("heads", {}).items()}
-    return {folder / name: recorded for name, recorded in record.get("files", of_heads).items()}
+    """The hash of each of a run's files, or None where the run recorded none."""
+    record, _ = read_record(folder)
+    recorded = {folder / name: sha256 for name, sha256 in record.files.items()}
+    if record.holds.every_hash:
+        return {**recorded, folder / RUN_FILE: hash_file(folder / RUN_FILE)}
+    ours = [path for path in files_in(folder).values() if path.name in FILE_NAMES]
+    return {**dict.fromkeys(ours), **recorded}
 
 
 def _require_hash(path: Path, found: str | None, recorded: str | None) -> None:
@@ -146,20 +136,23 @@ def _require_hash(path: Path, found: str | None, recorded: str | None) -> None:
         raise EgocacheError(f"{path}: doesn't match its hash in {RUN_FILE}, so it was changed or damaged")
 
 
-def _checksum(content: Mapping[str, Any]) -> str:
-    rest = {key: value for key, value in content.items() if key != "checksum"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def _read_json(path: Path) -> Any:
-    def refuse(constant: str) -> NoReturn:
-        raise damaged(path, f"it holds {constant} in place of a number")
-
+def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes() if path.is_file() else b"", parse_constant=refuse)
-    except (OSError, ValueError, RecursionError):
+        content = read_json(path)
+    except (OSError, ValueError, Malformed):  # Python refuses a very long number with a ValueError
         raise EgocacheError(f"{path}: is missing or damaged, so this is not a finished run") from None
+    _require_finite(path, content)
+    return content
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", "utf-8")
+def _require_finite(path: Path, content: dict[str, Any]) -> None:
+    """A run stores an undefined score as null, and never as NaN."""
+    unchecked: list[Any] = [content]
+    while unchecked:
+        value = unchecked.pop()
+        if isinstance(value, dict):
+            unchecked += value.values()
+        elif isinstance(value, list):
+            unchecked += value
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise damaged(path, f"it holds {json.dumps(value)} in place of a number")

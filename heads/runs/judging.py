@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from heads.batches.leaks import independent_sets
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
+from heads.runs.record import Record
 from heads.scores.metrics import FrozenThresholds, score_run
 
 
@@ -27,16 +27,12 @@ def is_trained(record: Mapping[str, Any]) -> bool:
     return record["parameters"] > 0
 
 
-def conversations_of(record: Mapping[str, Any]) -> dict[str, str]:
-    """The conversation of each scored recording. It is its group, joined with any group that shares a file."""
-    return independent_sets({name: record["recordings"][name] for name in record["scored_on"]})
-
-
-def in_conversations(record: Mapping[str, Any], timelines: Sequence[Timeline]) -> list[Timeline]:
-    conversations = conversations_of(record)
+def in_conversations(record: Record, timelines: Sequence[Timeline]) -> list[Timeline]:
+    """The timelines, each with its whole conversation as its group."""
+    conversations = record.conversations()
     return [replace(timeline, group=conversations[timeline.id]) for timeline in timelines]
 
 
-def judge(record: Mapping[str, Any], truth: Truth, probabilities: np.ndarray) -> dict[str, Any]:
+def judge(record: Record, truth: Truth, probabilities: np.ndarray) -> dict[str, Any]:
     """The scores of metrics.json, from forecasts of [seeds, rows, horizons, classes]."""
-    return score_run(truth, record["settings"]["seeds"], probabilities, frozen_thresholds(record), is_trained(record))
+    return score_run(truth, record.seeds, probabilities, record.frozen_thresholds, record.is_trained)

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, TypedDict
 import msgspec
 from msgspec import Meta
 
+from egocache.files.validation import Malformed, typed
 from heads.labels.controls import CONTROLS
 from heads.labels.events import EXCLUSIONS
 from heads.labels.pauses import PAUSE_EXCLUSIONS, PAUSE_MEASURES
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.runs.checks import Scores, damaged, require_keys, typed
-from heads.runs.judging import conversations_of
+from heads.runs.consistency import checking, require_keys
+from heads.runs.record import Record, Scores
 from heads.scores.intervals import Difference
 from heads.scores.metrics import AGAINST_CONTROLS, CONSTANT, EVENT_MEASURES
 
@@ -63,7 +64,7 @@ class PauseScores(PauseSummary):
 
 
 class DenseMetrics(TypedDict):
-    """All that is read from the metrics.json of formats 1 to 3."""
+    """All that is read from a metrics.json whose event scores follow other rules."""
 
     horizons: Curve
     pairs: Annotated[list[int], Meta(min_length=HORIZONS)]
@@ -83,22 +84,37 @@ class Metrics(DenseMetrics):
     conversations: dict[str, OverSeeds]
 
 
-def check_metrics(path: Path, metrics: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-    if record["format_version"] < 4:
-        typed(path, metrics, DenseMetrics)
-        return
-    typed(path, metrics, Metrics)
-    events, pauses, conversations = metrics["events"], metrics["pauses"], metrics["conversations"]
-    for controls in (events["controls"], pauses["controls"], metrics["against"]):
-        require_keys(path, "a table of controls", controls, CONTROLS)
-    summaries = (part[kind] for part in (events, *conversations.values()) for kind in ("mean", "std"))
-    for scores in (*summaries, *events["controls"].values()):
-        require_keys(path, "a table of events", scores, EVENT_MEASURES)
+def check_metrics(path: Path, metrics: Mapping[str, Any], record: Record) -> None:
+    with checking(path):
+        if not record.holds.event_scores:
+            typed(metrics, DenseMetrics)
+            return
+        typed(metrics, Metrics)
+        for controls in (metrics["events"]["controls"], metrics["pauses"]["controls"], metrics["against"]):
+            require_keys("a table of controls", controls, CONTROLS)
+        _check_events(metrics["events"], metrics["conversations"])
+        _check_pauses(metrics["pauses"])
+        _check_differences(metrics["against"])
+        if set(metrics["conversations"]) != set(record.conversations().values()):
+            raise Malformed("its conversations are not those that the run scored")
+
+
+def _check_events(events: EventScores, conversations: Mapping[str, OverSeeds]) -> None:
+    tables: list[Scores] = []
+    for part in (events, *conversations.values()):
+        tables += [part["mean"], part["std"]]
+    tables += events["controls"].values()
+    for scores in tables:
+        require_keys("a table of events", scores, EVENT_MEASURES)
+
+
+def _check_pauses(pauses: PauseScores) -> None:
     for summary in (pauses, *pauses["controls"].values()):
-        for kind in ("mean", "std", "interval"):
-            require_keys(path, "a table of pauses", summary[kind], PAUSE_MEASURES)
-    require_keys(path, f"against.{CONSTANT}", metrics["against"].get(CONSTANT, ()), ["mean_map"])
+        for scores in (summary["mean"], summary["std"], summary["interval"]):
+            require_keys("a table of pauses", scores, PAUSE_MEASURES)
+
+
+def _check_differences(against: Mapping[str, Mapping[str, Difference]]) -> None:
+    require_keys(f"against.{CONSTANT}", against.get(CONSTANT, ()), ["mean_map"])
     for name in CONTROLS:
-        require_keys(path, f"against.{name}", metrics["against"][name], AGAINST_CONTROLS)
-    if set(conversations) != set(conversations_of(record).values()):
-        raise damaged(path, "its conversations are not those that the run scored")
+        require_keys(f"against.{name}", against[name], AGAINST_CONTROLS)

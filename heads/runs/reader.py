@@ -1,24 +1,28 @@
-"""Loads several runs to compare them without their caches, and checks that they can be compared."""
+"""Checks that runs can be compared, and loads their forecasts for that. It needs no cache."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from egocache import EgocacheError
+from egocache.files.hashes import hash_bytes
+from heads.batches.leaks import Identity
 from heads.labels.truth import Truth
 from heads.runs import folder
-from heads.runs.folder import record_of
 from heads.runs.forecasts import read_probabilities, read_timelines
-from heads.runs.judging import frozen_thresholds, is_trained
 from heads.runs.run import Run
 from heads.scores.intervals import Bootstrap, Estimates
 from heads.scores.metrics import entry_scores, estimate_run
 from heads.scores.threads import in_threads
 
-DIFFERENT = {"media": "other media", "labels": "other speech labels or another wearer"}
-DIFFERENT |= {"split": "another split", "group": "another group"}
+DIFFERENT = {
+    "media": "other media",
+    "labels": "other speech labels or another wearer",
+    "split": "another split",
+    "group": "another group",
+}
 READ_AT_ONCE = 3  # runs, since reading a seed takes several times the memory that it keeps
 
 
@@ -41,23 +45,30 @@ class LoadedRun:
 
     def estimates(self, bootstrap: Bootstrap) -> Estimates:
         """Every measure, on a bootstrap of the same recordings."""
-        record = record_of(self.run)
-        frozen = frozen_thresholds(record)
-        return estimate_run(bootstrap, self.run.settings.seeds, self.probabilities, frozen, is_trained(record))
+        record = self.run.record
+        seeds = self.run.settings.seeds
+        return estimate_run(bootstrap, seeds, self.probabilities, record.frozen_thresholds, record.is_trained)
+
+
+class _TruthKey(NamedTuple):
+    """Runs that agree on these share one truth."""
+
+    timelines: str  # the hash of the file
+    scored_on: tuple[str, ...]
+    label_rule: str
 
 
 def load_runs(runs: Sequence[Run]) -> list[LoadedRun]:
-    """Runs whose timelines and label rules are the same share one truth."""
-    truths: dict[tuple[bytes, str], Truth] = {}
-    of_each = []
+    shared: dict[_TruthKey, Truth] = {}
+    truths = []
     for run in runs:
         require_timelines(run)
-        path = run.path / folder.TIMELINES_FILE
-        key = hashlib.sha256(folder.read_file(run, path)).digest(), run.settings.label_rule
-        if key not in truths or [each.id for each in truths[key].timelines] != record_of(run)["scored_on"]:
-            truths[key] = Truth(read_timelines(run), run.settings.label_rule)
-        of_each.append(truths[key])
-    return in_threads(_with_forecasts, runs, of_each, most=READ_AT_ONCE)
+        timelines = folder.read_file(run, run.path / folder.TIMELINES_FILE)
+        key = _TruthKey(hash_bytes(timelines), tuple(run.record.scored_on), run.settings.label_rule)
+        if key not in shared:
+            shared[key] = Truth(read_timelines(run), run.settings.label_rule)
+        truths.append(shared[key])
+    return in_threads(_with_forecasts, runs, truths, most=READ_AT_ONCE)
 
 
 def _with_forecasts(run: Run, truth: Truth) -> LoadedRun:
@@ -65,7 +76,7 @@ def _with_forecasts(run: Run, truth: Truth) -> LoadedRun:
 
 
 def require_timelines(run: Run) -> None:
-    if record_of(run)["format_version"] == 1:
+    if not run.record.holds.timelines:
         raise EgocacheError(
             f"{run.path}: is in format 1, which holds no speech times. "
             f"`heads eval {run.path} --features CACHE` writes a run that does"
@@ -73,20 +84,23 @@ def require_timelines(run: Run) -> None:
 
 
 def common_recordings(a: Run, b: Run) -> list[str]:
-    """The recordings that both runs scored. Runs that disagree about a recording that both read are refused."""
+    """The recordings that both runs scored. Runs that disagree about a recording are refused."""
     require_timelines(a)
     require_timelines(b)
     refusal = f"{a.path} and {b.path} can't be compared"
     if a.settings.label_rule != b.settings.label_rule:
-        raise EgocacheError(f"{refusal}: their label rules are {a.settings.label_rule} and {b.settings.label_rule}")
+        rules = f"{a.settings.label_rule} and {b.settings.label_rule}"
+        raise EgocacheError(f"{refusal}: their label rules are {rules}")
     if a.settings.wearer != b.settings.wearer:
         raise EgocacheError(f"{refusal}: only one of them was scored with --wearer each")
-    ours, scored = dict(record_of(a)["recordings"]), list(record_of(a)["scored_on"])
-    theirs, also_scored = record_of(b)["recordings"], set(record_of(b)["scored_on"])
-    for name in sorted(ours.keys() & theirs.keys()):
+    for name in sorted(a.record.recordings.keys() & b.record.recordings.keys()):
+        in_a: Identity = a.record.recordings[name]
+        in_b: Identity = b.record.recordings[name]
         for key, cause in DIFFERENT.items():
-            if ours[name][key] != theirs[name][key]:
+            if in_a[key] != in_b[key]:
                 raise EgocacheError(f"{refusal}: in the second, {name} has {cause}")
-    if not (common := [name for name in scored if name in also_scored]):
+    scored_by_b = set(b.record.scored_on)
+    common = [name for name in a.record.scored_on if name in scored_by_b]
+    if not common:
         raise EgocacheError(f"{refusal}: no recording was scored by both")
     return common

@@ -1,6 +1,6 @@
 """A run's record, which is the content of its run.json. Whatever format it was read from, it looks like this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NotRequired, TypedDict
 
 import numpy as np
@@ -162,6 +162,10 @@ class Record(Struct, frozen=True, kw_only=True):
     holds: FolderHolds = field(default_factory=FolderHolds)
 
     @property
+    def seeds(self) -> list[int]:
+        return self.settings["seeds"]
+
+    @property
     def is_trained(self) -> bool:
         """Whether another seed would give other forecasts."""
         if self.predictions:
@@ -190,7 +194,7 @@ class Record(Struct, frozen=True, kw_only=True):
         model = structs.asdict(self.models[name])
         return Stream(kind, self.streams[name], self.stream_settings[name], **model)
 
-    def identities(self, names: list[str]) -> Side:
+    def identities(self, names: Sequence[str]) -> Side:
         return {name: self.recordings[name] for name in names}
 
     def conversations(self) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """A finished run, as users and the reports see it."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,19 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from heads.labels.truth import Truth
-from heads.runs.folder import (
-    PREDICTION_COLUMNS,
-    PREDICTIONS_FILE,
-    RunFolder,
-    open_folder,
-    read_table,
-    record_of,
-    seed_folder,
-)
+from heads.runs import folder
+from heads.runs.folder import RunFolder
 from heads.runs.forecasts import read_probabilities, read_timelines
 from heads.runs.judging import judge
-
-JUDGED_AGAIN = (2, 3)  # the formats whose stored events and intervals follow other rules. Format 1 has neither.
+from heads.runs.record import as_json
 
 
 @dataclass(frozen=True)
@@ -37,17 +28,21 @@ class Run(RunFolder):
 
     @cached_property
     def metrics(self) -> Mapping[str, Any]:
-        """Its scores, as in metrics.json. A run in format 2 or 3 is judged again, from its stored predictions."""
-        if self._record["format_version"] not in JUDGED_AGAIN:
-            return self._metrics
+        """Its scores, as in metrics.json. Those of an earlier release are computed again."""
+        holds = self.record.holds
+        is_current = holds.event_scores
+        if is_current or not holds.timelines:
+            return self.stored_metrics
         truth = Truth(read_timelines(self), self.settings.label_rule)
-        scores = judge(self._record, truth, read_probabilities(self, truth))
-        return {**self._metrics, **json.loads(json.dumps(scores))}
+        probabilities = read_probabilities(self, truth)
+        scores = judge(self.record, truth, probabilities)
+        return {**self.stored_metrics, **as_json(scores)}
 
     @property
     def thresholds(self) -> Mapping[str, Mapping[str, float | None]] | None:
-        """The thresholds chosen on dev, by seed (as text) or control. None if the run was not calibrated."""
-        return (self._record.get("calibration") or {}).get("thresholds")
+        """The thresholds chosen on dev, by seed (as text) or control. None if it has none."""
+        calibration = self.record.calibration
+        return calibration.thresholds if calibration else None
 
     @property
     def deployable(self) -> bool:
@@ -56,25 +51,32 @@ class Run(RunFolder):
 
     @property
     def labels_by(self) -> tuple[str, ...]:
-        """What made the speech labels that it was trained or scored on. It is empty unless a machine did."""
-        return tuple(self._record.get("labels_by", ()))
+        """What made the speech labels that it read. It is empty unless a machine did."""
+        return tuple(self.record.labels_by)
 
     @property
     def learning_curve(self) -> list[dict[str, Any]]:
-        """For each epoch of each head: its `seed`, `fold`, `epoch`, training `loss` and `dev_mean_map`."""
-        return list(map(dict, self._record.get("learning_curve", ())))
+        """For each epoch of each head: its `seed`, `fold`, `epoch`, `loss` and `dev_mean_map`."""
+        return as_json(self.record.learning_curve)
 
     def predictions(self, seed: int) -> pa.Table:
-        """One seed's forecasts and targets, with a row for each scored pair of cutoff and horizon."""
-        return read_table(self, seed_folder(self.path, seed) / PREDICTIONS_FILE, PREDICTION_COLUMNS)
+        """One seed's forecasts and targets, with a row for each scored cutoff and horizon."""
+        path = folder.seed_folder(self.path, seed) / folder.PREDICTIONS_FILE
+        return folder.read_table(self, path, folder.PREDICTION_COLUMNS)
 
 
 def open_run(path: str | Path) -> Run:
     """Open a run for reading. It needs no cache. Each file is checked against its recorded hash."""
-    folder = open_folder(Path(path))
-    record = record_of(folder)
-    facts = {name: record[name] for name in ("streams", "labels_digest", "parameters", "random_weights", "synthetic")}
-    return Run(**vars(folder), **facts)
+    opened = folder.open_folder(Path(path))
+    record = opened.record
+    return Run(
+        **vars(opened),
+        streams=record.streams,
+        labels_digest=record.labels_digest,
+        parameters=record.parameters,
+        random_weights=record.random_weights,
+        synthetic=record.synthetic,
+    )
 
 
 def as_run(run: Run | str | Path) -> Run:

@@ -5,6 +5,7 @@ from typing import Any
 
 from egocache import Stream
 from heads.fusions import split_added
+from heads.runs.record import Record
 
 MODEL_KEYS = ("width", "backbone", "source", "random_weights", "licence", "behaviour")
 
@@ -17,11 +18,12 @@ def stream_in(record: Mapping[str, Any], name: str) -> Stream | None:
     return Stream(split_added(name)[0], record["streams"][name], record["stream_settings"][name], *model)
 
 
-def stream_differences(record: Mapping[str, Any], name: str, now: Stream) -> dict[str, str]:
-    """How a stream differs from the run's, as `Stream.differences` says it. Equal ids don't make two functions one."""
-    if then := stream_in(record, name):
+def stream_differences(record: Record, name: str, now: Stream) -> dict[str, str]:
+    """How a stream differs from the run's, as `Stream.differences` says it."""
+    then = record.stream(name)
+    if then:
         return then.differences(now)
-    return {} if record["streams"].get(name) == now.id else {"id": "id differs"}
+    return {} if record.streams.get(name) == now.id else {"id": "id differs"}
 
 
 def is_causality_checked(record: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from msgspec import structs
 from egocache import EgocacheError, ami_series
 from egocache.files.hashes import digest
 from egocache.files.validation import Malformed, typed
-from heads.batches.corpus import media_digest
+from heads.batches.identities import media_digest
 from heads.batches.inputs import UNKNOWN, RunInputs, hears, reads_boxes
 from heads.batches.leaks import is_published
 from heads.runs.consistency import check_inputs, check_record, checking, require_keys, settings_in

@@ -17,9 +17,10 @@ from heads.models.state import rebuild
 from heads.models.trial import Trial
 from heads.notices import log
 from heads.runs import folder
-from heads.runs.folder import record_of
+from heads.runs.record import Record
 from heads.runs.run import Run
-from heads.runs.streams import stream_differences, stream_in
+from heads.runs.streams import stream_differences
+from heads.settings import Settings
 
 # These describe the recordings and not the encoder, so datasets may differ in them.
 RECORDING_SETTINGS = {"channel", "boxes", "tracker"}
@@ -29,14 +30,14 @@ TOKEN_SETTINGS = {"weights", "code", "layer", "frame_tokens", "dtype", "behaviou
 def require_heads(run: Run) -> None:
     if run.settings.row.outside:
         raise EgocacheError(f"{run.path}: holds another program's predictions, and has no head to run")
-    if record_of(run).get("evaluation"):
+    if run.record.evaluation:
         raise EgocacheError(f"{run.path}: is itself an evaluation and has no heads; give the run that was fitted")
     if run.settings.folds:
         raise EgocacheError(f"{run.path}: has only a head for each fold; fit without --folds to score other data")
 
 
 def with_code(run: Run, fusion: object) -> Run:
-    """The run, ready to load its heads. If they are a user's, `fusion` names their code, which must be unchanged."""
+    """The run, ready to load its heads. For a user's head, `fusion` names its unchanged code."""
     require_heads(run)
     if fusion is None:
         require_code(run.settings, run.path)
@@ -46,7 +47,7 @@ def with_code(run: Run, fusion: object) -> Run:
             f"--fusion is for a run of your own head, and {run.path} has the built-in {run.settings.fusion}"
         )
     code = load_head_class(fusion)
-    if not record_of(run).get("behaviour"):
+    if not run.record.behaviour:
         log.warning(
             f"{run.path} is from an earlier release, which didn't record what its head returns, so {code.name} is "
             "taken for that head without a check. Fit again to have it checked"
@@ -65,9 +66,12 @@ def _other_code(run: Run, name: str, cause: str) -> EgocacheError:
 
 def choose_seed(run: Run, seed: int | None) -> int:
     require_heads(run)
-    if seed not in (None, *run.settings.seeds):
-        raise EgocacheError(f"--seed {seed}: {run.path} has only {', '.join(map(str, run.settings.seeds))}")
-    return run.settings.seeds[0] if seed is None else seed
+    seeds = run.settings.seeds
+    if seed is None:
+        return seeds[0]
+    if seed not in seeds:
+        raise EgocacheError(f"--seed {seed}: {run.path} has only {', '.join(map(str, seeds))}")
+    return seed
 
 
 def head_bytes(run: Run, seed: int) -> bytes:
@@ -75,7 +79,7 @@ def head_bytes(run: Run, seed: int) -> bytes:
 
 
 def shapes_of(run: Run) -> Shapes:
-    return {array: tuple(shape) for array, shape in record_of(run)["shapes"].items()}
+    return run.record.shapes
 
 
 def load_head(run: Run, seed: int, shapes: Shapes, device: torch.device) -> FusionHead:
@@ -91,31 +95,47 @@ def load_head(run: Run, seed: int, shapes: Shapes, device: torch.device) -> Fusi
     if head is None:
         raise EgocacheError(f"{path}: its weights don't fit the head that {folder.RUN_FILE} describes")
     if code:
-        trial = Trial(run.settings, record_of(run), device)
-        if stored := record_of(run).get("behaviour"):
-            same_device = stored["device"] == device_name(device)
-            if not agree(stored["trained"][str(seed)], trial.response(head), same_device):
-                raise _other_code(run, code.name, "it gives other logits for the batch that the run stores")
-        trial.require_rows_apart(head)  # live use gives one row at a time, which could show nothing
+        _require_same_logits(run, head, seed, code.name, device)
     return head
+
+
+def trial_for(settings: Settings, record: Record, device: torch.device) -> Trial:
+    """The checks of a user's head, on made-up inputs of the run's shapes."""
+    return Trial(settings, {"shapes": record.shapes, "stream_settings": record.stream_settings}, device)
+
+
+def _require_same_logits(run: Run, head: FusionHead, seed: int, name: str, device: torch.device) -> None:
+    trial = trial_for(run.settings, run.record, device)
+    stored = run.record.behaviour
+    if stored:
+        same_device = stored["device"] == device_name(device)
+        if not agree(stored["trained"][str(seed)], trial.response(head), same_device):
+            raise _other_code(run, name, "it gives other logits for the batch that the run stores")
+    trial.require_rows_apart(head)  # live use gives one row at a time, which could show nothing
 
 
 def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object, quietly: bool = False) -> None:
     """Refuse features that don't mean what those of the run's training did.
 
-    With `quietly`, the features were just made from code that the user named, and any notice has been given.
+    With `quietly`, the features were just made from code that the user named, and any notice has
+    been given.
     """
     for name, stream in streams.items():
-        if name not in run.streams:
-            # Only the jitter counterfactual reads more than the run did: it pools people from the visual tokens again.
-            if streams["people"].differences(stream).keys() & TOKEN_SETTINGS:
-                raise EgocacheError(f"{cache}: its people stream was not made from its visual stream, as jitter needs")
-            continue
-        differences = stream_differences(record_of(run), name, stream)
-        then = stream_in(record_of(run), name)
-        is_named_alike = quietly or (then is not None and then.backbone == stream.backbone)
-        if differences.keys() - RECORDING_SETTINGS - ({"unrecorded"} if is_named_alike else set()):
-            cause = "; ".join(differences.values())
-            raise EgocacheError(f"{cache}: its {name} stream is not the one that {run.path} was trained on: {cause}")
-        if differences and not quietly:
-            log.warning(f"the {name} stream has the same encoder, but {'; '.join(differences.values())}")
+        if name in run.streams:
+            _require_same_stream(run, name, stream, cache, quietly)
+        elif streams["people"].differences(stream).keys() & TOKEN_SETTINGS:
+            # Only jitter reads more than the run did: it pools people from the visual tokens again.
+            raise EgocacheError(f"{cache}: its people stream was not made from its visual stream, as jitter needs")
+
+
+def _require_same_stream(run: Run, name: str, stream: Stream, cache: object, quietly: bool) -> None:
+    differences = stream_differences(run.record, name, stream)
+    causes = "; ".join(differences.values())
+    trained_on = run.record.stream(name)
+    allowed = set(RECORDING_SETTINGS)
+    if quietly or (trained_on and trained_on.backbone == stream.backbone):
+        allowed.add("unrecorded")
+    if differences.keys() - allowed:
+        raise EgocacheError(f"{cache}: its {name} stream is not the one that {run.path} was trained on: {causes}")
+    if differences and not quietly:
+        log.warning(f"the {name} stream has the same encoder, but {causes}")
