@@ -37,10 +37,10 @@ from heads.runs.provenance import provenance
 from heads.runs.record import Calibration, Epoch, Provenance, Record
 from heads.runs.run import Run
 from heads.runs.weights import trial_for
-from heads.runs.writer import describe, joined, truth_of, write_results
+from heads.runs.writer import Forecasts, describe, joined, truth_of, write_results
 from heads.scores.metrics import calibrate, require_onsets
 from heads.settings import Callback, Execution, Settings
-from heads.training.curve import LearningCurve
+from heads.training.curve import LearningCurve, feed_like
 from heads.training.inference import RecordingForecast, forecast
 from heads.training.loop import train, trainable
 
@@ -139,14 +139,15 @@ class PlannedFit:
         dev = self._truth_of_dev(needs_onsets=not trained)  # a tuning has checked its onsets
         self._check_features()
         truth = truth_of(self._corpus.scored, self.settings)
+        device = choose_device(execution.device)
         outcome = _Outcome()
         for round_ in self._rounds():
-            feed = self._feed(round_.training, execution)
+            feed = Feed(round_.training, self._corpus.shapes, self.settings, device, execution.memory)
             heads = trained or self._train(round_, feed, execution, outcome)
             feed.free()
             # The weights are taken first, so that `_save` sees whatever forecasting changes.
             states = [state_of(head) for head in heads]
-            outcome.forecasts |= self._forecast(round_, heads, execution)
+            outcome.forecasts |= self._forecast(round_, heads, feed)
             self._save(draft, round_, heads, states, feed, outcome)
         record = self._finished_record(outcome, dev)
         write_results(draft, record, truth, outcome.forecasts)
@@ -176,10 +177,6 @@ class PlannedFit:
             return [_Round(None, corpus.training, [corpus.calibration, corpus.scored])]
         return [_Round(None, corpus.training, [corpus.scored])]
 
-    def _feed(self, recordings: list[JoinedRecording], execution: Execution) -> Feed:
-        device = choose_device(execution.device)
-        return Feed(recordings, self._corpus.shapes, self.settings, device, execution.memory)
-
     def _train(self, round_: _Round, feed: Feed, execution: Execution, outcome: _Outcome) -> list[FusionHead]:
         if feed.streamed:
             log.warning(f"the features don't fit in memory, so they stream within {execution.memory:g} GB")
@@ -198,10 +195,10 @@ class PlannedFit:
         outcome.curve += [Epoch(**entry) for entry in curve.entries]
         return heads
 
-    def _forecast(self, round_: _Round, heads: list[FusionHead], execution: Execution) -> dict[str, RecordingForecast]:
+    def _forecast(self, round_: _Round, heads: list[FusionHead], trained_on: Feed) -> Forecasts:
         forecasts: dict[str, RecordingForecast] = {}
         for recordings in round_.held_out:
-            forecasts |= forecast(heads, self._feed(recordings, execution))
+            forecasts |= forecast(heads, feed_like(trained_on, recordings))
         if not all(np.isfinite(found.probabilities).all() for found in forecasts.values()):
             raise EgocacheError(f"the training diverged; give a lower --lr than {self.settings.lr:g}")
         return forecasts

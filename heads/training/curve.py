@@ -48,5 +48,9 @@ class LearningCurve:
     @cached_property
     def _dev_feed(self) -> Feed:
         """It is made after the training rows are loaded, so that it sees how much memory is left."""
-        feed = self._feed
-        return Feed(self._dev, feed.shapes, feed.settings, feed.device, feed.memory)
+        return feed_like(self._feed, self._dev)
+
+
+def feed_like(feed: Feed, recordings: list[JoinedRecording]) -> Feed:
+    """A feed of other recordings, with the same shapes, device and memory."""
+    return Feed(recordings, feed.shapes, feed.settings, feed.device, feed.memory)

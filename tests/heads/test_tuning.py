@@ -27,7 +27,6 @@ from egocache.media.decoders import Decoders
 from egocache.sample import write_sample
 from heads import Tuning
 from heads.batches.corpus import CachePaths
-from heads.runs.folder import record_of
 from heads.training import lora
 from heads.training.checkpoint import TuningCheckpoint
 from heads.tuning import PlannedTuning
@@ -265,7 +264,7 @@ def test_the_adapter_alone_learns_and_its_run_is_valid_for_the_adapted_cache(cac
     assert tuned.parameters == 5 * 16 * (4 * 64 + 64 + 32 + 32 + 64)
     before, after = (heads.evaluate(*pair, split="train") for pair in ((frozen, cache_copy), (tuned, adapted)))
     assert after.metrics["mean_map"] > before.metrics["mean_map"] + 5
-    assert record_of(tuned)["tuning_losses"][-1] < 0.98 * record_of(tuned)["tuning_losses"][0]
+    assert tuned.record.tuning_losses[-1] < 0.98 * tuned.record.tuning_losses[0]
     assert heads.evaluate(tuned, adapted).predictions(0).equals(tuned.predictions(0))
     assert heads.compare(frozen, tuned, resamples=100).measures["mean_map"].b == pytest.approx(
         tuned.metrics["mean_map"]
@@ -383,7 +382,7 @@ def test_out_of_memory_means_recomputing_and_then_a_clear_error(frozen, root, mo
     with pytest.raises(EgocacheError, match="fewer layers with --upper"):
         tune(frozen, root)
     room = True
-    assert record_of(tune(frozen, root))["tuning_losses"][0] > 0
+    assert tune(frozen, root).record.tuning_losses[0] > 0
     assert "computed twice" in caplog.text
 
 
