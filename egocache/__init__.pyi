@@ -8,10 +8,10 @@ from .devices import choose_device as choose_device
 from .devices import without_cudnn as without_cudnn
 from .errors import EgocacheError as EgocacheError
 from .errors import each_notice_once as each_notice_once
-from .extraction.job import RecordingLabels as RecordingLabels
-from .extraction.job import Summary as Summary
 from .extraction.job import extract as extract
 from .extraction.names import cache_name as cache_name
+from .extraction.summary import RecordingLabels as RecordingLabels
+from .extraction.summary import Summary as Summary
 from .faces.tracker import FaceTracker as FaceTracker
 from .features.identity import made_by as made_by
 from .features.identity import settings_for as settings_for

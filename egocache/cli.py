@@ -173,7 +173,7 @@ def extract(
     from egocache.extraction.slurm import Slurm, submit, survey_for_jobs
 
     if dry_run:
-        _show_summary(survey_for_jobs(inputs, settings, out, execution)[2], dry_run, as_json)
+        _show_summary(survey_for_jobs(inputs, settings, out, execution).summaries, dry_run, as_json)
         return
     submitted, logs = submit(inputs, settings, out, execution, filled(Slurm, options))
     ids = [job.job_id for job in submitted]

@@ -19,16 +19,18 @@ from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, device_name, running_on
 from egocache.errors import EgocacheError
 from egocache.extraction.batching import Batcher, Featurizers
-from egocache.extraction.job import Summary, extract
+from egocache.extraction.job import extract
+from egocache.extraction.summary import Summary
 from egocache.features.featurizer import Featurizer
 from egocache.features.loading import load_model
 from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
-from egocache.media.decoders import Decoders, usable_cores
+from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
 from egocache.settings import Execution, Settings, frame_size_of, release_of
 from egocache.store import format
 from egocache.store.reader import open_cache
+from egocache.terminal.cores import usable_cores
 
 Figures = dict[str, Any]
 TIMED_SECONDS = 3
@@ -82,7 +84,7 @@ def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Fig
     with running_on(device, execution.gpu_memory):
         model, _ = load_model(open_weights(settings), settings, device, [recording.picture], execution.plain, False)
         featurizer, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, batch)
-        featurize = Featurizers({"": (featurizer, frame_size_of(settings, recording.picture))})
+        featurize = Featurizers({0: featurizer}, {0: frame_size_of(settings, recording.picture)})
         done = 0
 
         def run(count: int) -> None:

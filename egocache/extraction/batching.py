@@ -17,49 +17,57 @@ from egocache.settings import Settings, release_of
 from egocache.store.format import SHARD_BLOCKS
 from egocache.terminal.wording import counted
 
+TensorsByModel = Mapping[int, Mapping[str, Tensor]]  # by the model's place in the pass, and then by the array's name
+
 
 class PendingRows:
     """A batch's features on their way to the host."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: TensorsByModel) -> None:
         self._tensors = {
-            name: tensor.to(torch.float16 if name.endswith("visual") else tensor.dtype).to(
-                "cpu", non_blocking=tensor.is_cuda
-            )
-            for name, tensor in tensors.items()
+            model: {name: _start_copy(name, tensor) for name, tensor in arrays.items()}
+            for model, arrays in tensors.items()
         }
         self._copied = None
-        if any(tensor.is_cuda for tensor in tensors.values()):
+        if any(tensor.is_cuda for arrays in tensors.values() for tensor in arrays.values()):
             self._copied = torch.cuda.Event(blocking=True)
             self._copied.record()
 
-    def wait(self) -> dict[str, np.ndarray]:
+    def wait(self, model: int) -> dict[str, np.ndarray]:
+        """One model's rows, by the array's name."""
         if self._copied is not None:
             self._copied.synchronize()
-        return {name: tensor.numpy() for name, tensor in self._tensors.items()}
+        return {name: tensor.numpy() for name, tensor in self._tensors[model].items()}
+
+
+def _start_copy(array: str, rows: Tensor) -> Tensor:
+    if array == "visual":  # by far the largest, and stored as float16
+        rows = rows.to(torch.float16)
+    return rows.to("cpu", non_blocking=rows.is_cuda)
 
 
 class Featurizers:
-    """Several models over the same blocks, each at its own frame size. An array's name starts with its model's key."""
+    """Several models over the same blocks, each at its own frame size. They are keyed by their place in the pass."""
 
-    def __init__(self, parts: Mapping[str, tuple[Featurizer, tuple[int, int] | None]]) -> None:
-        self._parts = parts
+    def __init__(self, featurizers: Mapping[int, Featurizer], sizes: Mapping[int, tuple[int, int] | None]) -> None:
+        self._featurizers = featurizers
+        self._sizes = sizes
 
     @property
     def history(self) -> list[History]:
-        return [featurizer.history for featurizer, _ in self._parts.values()]
+        return [featurizer.history for featurizer in self._featurizers.values()]
 
     @history.setter
     def history(self, histories: Sequence[History]) -> None:
-        for (featurizer, _), history in zip(self._parts.values(), histories, strict=True):
+        for featurizer, history in zip(self._featurizers.values(), histories, strict=True):
             featurizer.history = history
 
-    def __call__(self, blocks: Sequence[Block], context_only: bool = False) -> dict[str, Tensor]:
-        return {
-            key + name: rows
-            for key, (featurize, size) in self._parts.items()
-            for name, rows in featurize([block.at_size(size) for block in blocks], context_only).items()
-        }
+    def __call__(self, blocks: Sequence[Block], context_only: bool = False) -> TensorsByModel:
+        rows = {}
+        for model, featurize in self._featurizers.items():
+            resized = [block.at_size(self._sizes[model]) for block in blocks]
+            rows[model] = featurize(resized, context_only)
+        return rows
 
 
 class Batcher:
@@ -67,7 +75,8 @@ class Batcher:
 
     def __init__(self, settings: Settings, size: int) -> None:
         self.size = size
-        self._context, self._unit = settings.context, release_of(settings).architecture.unit
+        self._context = settings.context
+        self._unit = release_of(settings).architecture.unit
 
     def lead_in(self, block: int) -> int:
         """Where to start decoding so that `block` has its context."""
@@ -84,7 +93,8 @@ class Batcher:
         while start < span.stop:
             count = min(self.size, span.stop - start)
             waiting += itertools.islice(blocks, max(0, count - len(waiting)))
-            rows, history = None, featurize.history
+            rows = None
+            history = featurize.history
             # Shrink outside the handler, whose traceback would keep the failed batch in memory.
             with contextlib.suppress(torch.OutOfMemoryError):
                 rows = PendingRows(featurize(waiting[:count], context_only))
@@ -93,7 +103,8 @@ class Batcher:
                 self._shrink(count)
                 continue
             yield waiting[count - 1].stop - start * plan.BLOCK_STEPS, rows
-            start, waiting = start + count, waiting[count:]
+            start += count
+            waiting = waiting[count:]
 
     def _shrink(self, failed: int) -> None:
         if failed == 1:

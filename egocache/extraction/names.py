@@ -18,7 +18,7 @@ def cache_name(
     boxes: str | None = None,
     hashed: bool = False,
 ) -> str:
-    """A name such as "easycom-qwen2.5-omni-3b-context-4". `fields` are the settings that it may mention.
+    """A name such as "easycom-qwen3b-context-4". `fields` are the settings that it may mention.
 
     With `hashed`, a function or an `hf:` model is followed by a short hash, so that no two of them share a folder.
     """

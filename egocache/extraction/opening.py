@@ -1,19 +1,20 @@
 """Opening a recording's writer with the streams that its cache has now."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from egocache.errors import EgocacheError
-from egocache.extraction.passes import ModelWork
-from egocache.features.identity import Grid, is_custom, layouts
+from egocache.features.identity import Grid, layouts
 from egocache.recordings import Recording
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import CACHE_FILE, Stream
 from egocache.store.metadata import read_index, read_record
 from egocache.store.writer import RecordingWriter
+
+GridOf = Callable[[tuple[int, int]], Grid | None]  # the grid of tokens that a model gives for a picture's size
 
 
 def _current_streams(root: Path) -> Mapping[str, Stream]:
@@ -33,28 +34,31 @@ def open_writer(
     recording: Recording,
     wanted: Sequence[str] = (),
     remade: Sequence[str] = (),
-    maker: ModelWork | None = None,
+    grid_of: GridOf | None = None,
 ) -> RecordingWriter:
-    """Opening it brings the labels up to date. `maker` is the model that makes `visual` in this pass, if any."""
-    grid = _grid(root, recording, streams := _current_streams(root), maker)
+    """Opening it brings the labels up to date. `grid_of` asks the model that makes `visual` in this pass, if any."""
+    streams = _current_streams(root)
+    grid = _grid(root, recording, streams, grid_of)
     arrays = {
-        name: layouts(name, each.backbone, each.settings, each.width, recording, grid) for name, each in streams.items()
+        name: layouts(name, stream.backbone, stream.settings, stream.width, recording, grid)
+        for name, stream in streams.items()
     }
     return RecordingWriter(root, recording, streams, arrays, wanted, remade, grid)
 
 
-def _grid(root: Path, recording: Recording, streams: Mapping[str, Stream], maker: ModelWork | None) -> Grid | None:
+def _grid(root: Path, recording: Recording, streams: Mapping[str, Stream], grid_of: GridOf | None) -> Grid | None:
     """The grid of a custom encoder's `visual` stream: as measured in its own pass, and else as it was stored."""
-    if not ("visual" in streams and is_custom(streams["visual"].settings) and recording.picture):
+    if not ("visual" in streams and streams["visual"].is_custom and recording.picture):
         return None
     record = None
     with suppress(DamageError):
         record = read_record(LocalFolder(root), recording.id, streams)
     stored = record["streams"].get("visual", {}).get("grid") if record else None
-    if maker is None:
-        return stored and (stored[0], stored[1])
-    grid = maker.checkpoint.grid(recording.picture)
-    if record and stored and record["picture"] == list(recording.picture) and tuple(stored) != grid:
+    if grid_of is None:
+        return (stored[0], stored[1]) if stored else None
+    grid = grid_of(recording.picture)
+    same_picture = record and record["picture"] == list(recording.picture)
+    if stored and same_picture and tuple(stored) != grid:
         raise EgocacheError(
             f"{root}: holds a grid of {stored[0]} x {stored[1]} for {recording.id}, and "
             f"{streams['visual'].backbone} now gives another; choose another folder for the cache"

@@ -32,14 +32,16 @@ def run_workers(assignments: Sequence[Assignment], report: Report) -> dict[str, 
     if len(assignments) == 1:
         return Worker(assignments[0], report).run()
     context = multiprocessing.get_context("spawn")
-    processes, running = [], {}
+    processes = []
+    running = {}  # the device of each worker that has not finished, by its end of the pipe
     faults: dict[str, str] = {}
     errors: list[Exception] = []
     try:
         for assignment in assignments:
             receiver, sender = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_work, args=(assignment, sender, log.getEffectiveLevel())))
-            processes[-1].start()
+            process = context.Process(target=_work, args=(assignment, sender, log.getEffectiveLevel()))
+            process.start()
+            processes.append(process)
             sender.close()
             running[receiver] = assignment.device
         while running:
@@ -74,7 +76,8 @@ def _work(assignment: Assignment, parent: Connection, log_level: int) -> None:
     torch.set_num_threads(min(assignment.cores, torch.get_num_threads()))
     with suppress(BrokenPipeError):
         try:
-            parent.send(Worker(assignment, lambda *counts: parent.send(counts)).run())
+            worker = Worker(assignment, report=lambda *counts: parent.send(counts))
+            parent.send(worker.run())
         except (EgocacheError, OSError) as error:
             parent.send(error)
         except Exception:  # a traceback can't be pickled, so it goes as text

@@ -1,7 +1,7 @@
-"""The part of an extraction that needs torch: fix the streams' ids, then run the workers."""
+"""Runs the passes of an extraction: fix the streams' ids, and then share each pass out among the devices."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,69 +10,112 @@ import torch
 from egocache.backbones.interface import open_weights
 from egocache.errors import log
 from egocache.extraction.parallel import run_workers, share_out
-from egocache.extraction.passes import ModelWork, covering, group_by_model, outputs_of, plan_passes
+from egocache.extraction.passes import ModelWork, Pass, require_sendable
 from egocache.extraction.worker import Assignment
 from egocache.features.identity import identify_streams
 from egocache.features.placement import place
-from egocache.media.decoders import usable_cores
-from egocache.recordings import Dataset
+from egocache.hardware import device_names
+from egocache.recordings import Dataset, Recording
 from egocache.settings import Execution, Settings, model_of
 from egocache.store.destination import update_index
 from egocache.store.format import Stream
+from egocache.terminal.cores import usable_cores
 from egocache.terminal.progress import progress_bar
 
 SECONDS_A_LINE = 60  # a redirected log has no progress bar, and gets a line this often
 
 
+def choose_devices_for(caches: Mapping[Path, Settings], execution: Execution) -> list[str]:
+    devices = device_names(execution.devices)
+    if len(devices) > 1:
+        for settings in caches.values():
+            require_sendable(settings)
+    return devices
+
+
+def describe_setups(passes: Sequence[Pass], devices: Sequence[str], execution: Execution) -> dict[Path, list[str]]:
+    """For each cache, a sentence on each of its models on each device. A model that can't fit is refused here."""
+    models = [model for models in passes for model in models]
+    backbones_first = sorted(models, key=lambda model: not model.settings.backbone)
+    setups = defaultdict(list)
+    for model in backbones_first:
+        sentences = [str(place(model.settings, device, execution)) for device in devices]
+        for output in model.outputs:
+            setups[output.root] += sentences
+    return setups
+
+
+def announce(setups: Mapping[Path, Sequence[str]]) -> None:
+    for sentence in dict.fromkeys(sentence for sentences in setups.values() for sentence in sentences):
+        log.info(sentence)
+
+
 def fill_caches(
-    dataset: Dataset, caches: Mapping[Path, Settings], devices: Sequence[str], execution: Execution
+    dataset: Dataset, passes: Sequence[Pass], devices: Sequence[str], execution: Execution
 ) -> tuple[Counter[Path], dict[str, str]]:
     """Returns how many cutoffs went through the model for each cache, and why each failed recording did."""
-    index, count = execution.shard
-    mine, faults = share_out(dataset.recordings, count)[index], dict(dataset.faults)
-    extracted, cores = Counter[Path](), max(1, usable_cores() // len(devices))
-    for models in plan_passes(begin_caches(dataset, caches)):
+    share, shares = execution.shard
+    recordings = share_out(dataset.recordings, shares)[share]
+    extracted = Counter[Path]()
+    faults = dict(dataset.faults)
+    for models in begin_caches(dataset, passes):
         leading = models[0].settings
-        batches = {own: execution.batch or models[0].batch(place(leading, own, execution).batch) for own in devices}
-        assignments = [
-            Assignment(share, models, execution, torch.device(device), batches[device], cores)
-            for device, share in zip(devices, share_out(mine, len(devices)), strict=True)
-            if share
-        ]
         title = "extracting" if leading.backbone else f"extracting {model_of(leading)}"
+        assignments = _assign(recordings, models, devices, execution)
         done, failed = _run_with_progress(assignments, title, execution.progress)
-        extracted, faults = extracted | done, faults | failed
-        mine = [recording for recording in mine if recording.id not in faults]
+        extracted |= done  # the larger count, since two passes over a cutoff extract one cutoff
+        faults |= failed
+        recordings = [recording for recording in recordings if recording.id not in faults]
     return extracted, faults
 
 
-def begin_caches(dataset: Dataset, caches: Mapping[Path, Settings]) -> list[ModelWork]:
+def begin_caches(dataset: Dataset, passes: Sequence[Pass]) -> list[list[ModelWork]]:
     """Fetch and hash each model's weights, and enter the streams and recordings in each cache.json."""
     for name, cause in dataset.faults.items():
         log.warning(f"{name} is left out: {cause}")
-    pictures, models = [recording.picture for recording in dataset.recordings], []
-    streams: dict[Path, dict[str, Stream]] = {root: {} for root in caches}
-    for outputs in group_by_model(outputs_of(caches)):
-        models.append(ModelWork(settings := covering(outputs), open_weights(settings, pictures), outputs))
-        for each in outputs:
-            streams[each.root] |= identify_streams(each.settings, dataset, models[-1].checkpoint)
-    if any(model.checkpoint.random for model in models):
+    pictures = [recording.picture for recording in dataset.recordings]
+    opened = [
+        [ModelWork(model.settings, model.outputs, open_weights(model.settings, pictures)) for model in models]
+        for models in passes
+    ]
+    all_models = [model for models in opened for model in models]
+    streams: dict[Path, dict[str, Stream]] = defaultdict(dict)
+    for model in all_models:
+        for output in model.outputs:
+            streams[output.root] |= identify_streams(output.settings, dataset, model.checkpoint)
+    if any(model.checkpoint.random for model in all_models):
         log.warning("the weights are random: the cache will show that the pipeline works, and nothing about accuracy")
-    for root, own in streams.items():
-        update_index(root, dataset, own)
-    return models
+    for root in streams:
+        update_index(root, dataset, streams[root])
+    return opened
+
+
+def _assign(
+    recordings: Sequence[Recording], models: Sequence[ModelWork], devices: Sequence[str], execution: Execution
+) -> list[Assignment]:
+    leading = models[0]
+    cores = max(1, usable_cores() // len(devices))
+    assignments = []
+    for device, share in zip(devices, share_out(recordings, len(devices)), strict=True):
+        if share:
+            batch = execution.batch or leading.batch(place(leading.settings, device, execution).batch)
+            assignments.append(Assignment(share, models, execution, torch.device(device), batch, cores))
+    return assignments
 
 
 def _run_with_progress(
     assignments: Sequence[Assignment], title: str, shown: bool
 ) -> tuple[Counter[Path], dict[str, str]]:
-    left = sum(recording.cutoffs for each in assignments for recording in each.recordings)
-    extracted, last_line, by_cache = 0, time.monotonic(), Counter[Path]()
+    left = sum(recording.cutoffs for assignment in assignments for recording in assignment.recordings)
+    extracted = 0
+    by_cache = Counter[Path]()
+    last_line = time.monotonic()
     with progress_bar(title, "cutoffs", total=left, shown=shown) as bar:
 
         def report(done: int, skipped: int, roots: Sequence[Path]) -> None:
             nonlocal extracted, left, last_line
-            extracted, left = extracted + done, left - done - skipped
+            extracted += done
+            left -= done + skipped
             by_cache.update(dict.fromkeys(roots, done))
             bar.total = extracted + left
             bar.update(done)

@@ -15,7 +15,7 @@ from egocache.backbones.function import Function
 from egocache.errors import log
 from egocache.features.identity import identify_streams
 from egocache.media.blocks import Block, read_blocks
-from egocache.media.decoders import Decoders, usable_cores
+from egocache.media.decoders import Decoders
 from egocache.recordings import Dataset, MediaError, Recording
 from egocache.settings import Settings, frame_size_of
 from egocache.store import format
@@ -32,6 +32,7 @@ from egocache.store.format import Stream
 from egocache.store.metadata import recording_folder
 from egocache.store.pooling import pool_people
 from egocache.store.reader import CachedRecording
+from egocache.terminal.cores import usable_cores
 
 RECORDINGS = 3  # that each have one block made again
 # Of the rows' length. It allows for float16, and for an earlier release's rows, which cuDNN may have rounded.
@@ -88,7 +89,8 @@ def _compared_rows(
         first_shards = (format.shard_file(array, 0, rank) for array, rank in entry["arrays"].items())
         if not all(file in record["files"] for file in first_shards):
             continue
-        stored = CachedRecording(recording_folder(LocalFolder(root), recording.id), record, {stream.name: stream})
+        folder = recording_folder(LocalFolder(root), recording.id)
+        stored = CachedRecording(folder, record, {stream.name: stream})
         try:
             pair = _make_again(recording, stored, stream.name, settings, function)
         except (DamageError, MediaError):
@@ -107,9 +109,8 @@ def _make_again(
         changes = np.linalg.norm(np.diff(rows, axis=0, prepend=rows[:1]), axis=1)
         number = int(np.bincount(np.arange(len(rows)) // plan.BLOCK_STEPS, changes).argmax())
     size = frame_size_of(settings, recording.picture)
-    decoded = read_blocks(
-        recording, range(number, number + 1), size, Decoders(usable_cores()), sound=not size, earshot=1
-    )
+    decoders = Decoders(usable_cores())
+    decoded = read_blocks(recording, range(number, number + 1), size, decoders, sound=not size, earshot=1)
     with closing(decoded):
         block = next(decoded)
     if stream == "audio":
@@ -125,7 +126,8 @@ def _audio_rows(block: Block, stored: CachedRecording, function: Function) -> Ro
     for cutoff in range(first + 1, block.stop + 1):
         sound = plan.recent_sound(cutoff)
         start = sound.start * plan.STEP_SAMPLES - skipped
-        again.append(function.call(samples[start : sound.stop * plan.STEP_SAMPLES - skipped]))
+        stop = sound.stop * plan.STEP_SAMPLES - skipped
+        again.append(function.call(samples[start:stop]))
     valid = stored.read("audio_valid", first, block.stop)
     return stored.read("audio", first, block.stop)[valid], np.stack(again)[valid]
 
@@ -141,5 +143,6 @@ def _visual_rows(
     tokens = np.stack([function.call(block.frames[max(0, slot)]) for slot in in_block])
     if stream == "visual":
         return stored.read("visual", slots[1], slots[1] + 1)[valid[1:]], tokens[1:][valid[1:]]
-    pooled = pool_people(recording, range(block.stop, block.stop + 1), tokens.astype(np.float16), valid, function.width)
+    last_cutoff = range(block.stop, block.stop + 1)
+    pooled = pool_people(recording, last_cutoff, tokens.astype(np.float16), valid, function.width)
     return stored.read("pooled", block.stop - 1, block.stop), pooled["pooled"]

@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from egocache.datasets import Inputs
+from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError, log
-from egocache.extraction.job import Summary, extract, name_caches, reading_once, survey_all, with_dtype
+from egocache.extraction.caches import Caches, check_folders, name_caches, with_dtype
+from egocache.extraction.job import extract
+from egocache.extraction.summary import Summary, summarise
+from egocache.extraction.tracks import add_known_tracks
 from egocache.features.detected import check_detector
-from egocache.hardware import default_dtype, device_names
 from egocache.recordings import Dataset
 from egocache.settings import Execution, Settings, by_model
+
+# What imports PyTorch is imported only after the inputs are read, so that a mistake in them is reported at once.
 
 MAX_TIMEOUTS = 50
 
@@ -29,22 +33,29 @@ class Slurm:
 @dataclass(frozen=True)
 class SlurmTask:
     inputs: Inputs
-    caches: dict[Path, Settings]
+    caches: Caches
     execution: Execution
 
     def __call__(self) -> list[Summary]:
-        roots, default = list(self.caches), default_dtype(device_names(self.execution.devices))
-        settings = [with_dtype(own, root, default) for root, own in self.caches.items()]
+        from egocache.hardware import default_dtype, device_names
+
+        default = default_dtype(device_names(self.execution.devices))
+        caches = with_dtype(self.caches, default)
         try:
-            summaries = extract(self.inputs, settings, roots, execution=self.execution)
+            summaries = self._extract(caches)
         except EgocacheError:
             # A job on another kind of card may have begun the cache while this one was hashing the weights.
-            if (begun := [with_dtype(own, root, default) for root, own in self.caches.items()]) == settings:
+            begun = with_dtype(self.caches, default)
+            if begun == caches:
                 raise
-            summaries = extract(self.inputs, begun, roots, execution=self.execution)
-        if summaries[0].faults:
-            raise EgocacheError("; ".join(f"{name}: {cause}" for name, cause in summaries[0].faults.items()))
+            summaries = self._extract(begun)
+        faults = summaries[0].faults
+        if faults:
+            raise EgocacheError("; ".join(f"{name}: {cause}" for name, cause in faults.items()))
         return summaries
+
+    def _extract(self, caches: Caches) -> list[Summary]:
+        return extract(self.inputs, list(caches.values()), list(caches), execution=self.execution)
 
     def checkpoint(self) -> Any:
         """submitit calls this on pre-emption or timeout. The cache is the checkpoint, so the same call resumes."""
@@ -53,19 +64,37 @@ class SlurmTask:
         return DelayedSubmission(self)
 
 
-def survey_for_jobs(
-    inputs: Inputs, settings: Sequence[Settings], out: Path | None, execution: Execution
-) -> tuple[dict[Path, Settings], Dataset, list[Summary]]:
+@dataclass(frozen=True)
+class JobsSurvey:
+    caches: Caches
+    dataset: Dataset
+    summaries: list[Summary]
+
+
+def survey_for_jobs(inputs: Inputs, settings: Sequence[Settings], out: Path | None, execution: Execution) -> JobsSurvey:
     """The login node doesn't know the jobs' cards, so the dtype stays open unless something else decides it."""
-    read = reading_once(inputs, settings)
-    on_cpu, named = list(execution.devices) == ["cpu"], name_caches(inputs, settings, out)
-    caches = {root: with_dtype(own, root, "float32" if on_cpu else None) for root, own in named.items()}
-    surveyed = {root: with_dtype(own, root, "float32") for root, own in caches.items()}
-    dataset, summaries = survey_all(inputs, surveyed, read)
-    first = next(iter(caches.values()))
-    dtype = first.dtype or ("bfloat16 from Ampere on, else float32" if first.backbone else "float32")
-    setup = f"Each job runs on {'the CPU' if on_cpu else 'one GPU'} in {dtype}. Its log gives its kernels and memory."
-    return caches, dataset, [replace(each, setups=[setup]) for each in summaries.values()]
+    check_folders(settings, out)
+    dataset = read_dataset(inputs)
+    from egocache.extraction.survey import survey_caches, warn_of_a_full_disk
+
+    on_gpu = _on_gpu(execution)
+    caches = with_dtype(name_caches(inputs, settings, out), None if on_gpu else "float32")
+    dataset = add_known_tracks(dataset, inputs, list(caches))
+    surveys = survey_caches(dataset, with_dtype(caches, "float32"))
+    warn_of_a_full_disk(surveys)
+    setup = _describe_setup(next(iter(caches.values())), on_gpu)
+    summaries = [replace(summary, setups=[setup]) for summary in summarise(dataset, surveys)]
+    return JobsSurvey(caches, dataset, summaries)
+
+
+def _on_gpu(execution: Execution) -> bool:
+    return list(execution.devices) != ["cpu"]
+
+
+def _describe_setup(settings: Settings, on_gpu: bool) -> str:
+    device = "one GPU" if on_gpu else "the CPU"
+    default = "bfloat16 from Ampere on, else float32" if settings.backbone else "float32"
+    return f"Each job runs on {device} in {settings.dtype or default}. Its log gives its kernels and memory."
 
 
 def submit(
@@ -85,42 +114,57 @@ def submit(
         raise EgocacheError("--slurm gives each job one share and one device, so leave out --shard and --devices")
     if min(slurm.jobs, slurm.minutes, slurm.cores, slurm.memory) < 1:
         raise EgocacheError("--jobs, --time, --cores and --memory must be at least 1")
-    on_gpu = list(execution.devices) != ["cpu"]
-    caches, dataset, (summary, *_) = survey_for_jobs(inputs, settings, out, execution)
+    survey = survey_for_jobs(inputs, settings, out, execution)
+    dataset = survey.dataset
     if not dataset.recordings:
         raise EgocacheError("; ".join(dataset.faults.values()))
-    root, caches = summary.cache.resolve(), {path.resolve(): own for path, own in caches.items()}
+    caches = {root.resolve(): survey.caches[root] for root in survey.caches}
+    first = next(iter(caches))
     # Beside the cache, not in it: submitit's files are pickles and hold absolute paths.
-    logs = root.with_name(f"{root.name}-slurm")
+    logs = first.with_name(f"{first.name}-slurm")
     try:
         executor = submitit.AutoExecutor(logs, cluster=cluster, slurm_max_num_timeout=MAX_TIMEOUTS)
     except RuntimeError:
         raise EgocacheError("--slurm: found no srun on the PATH, so this is not a SLURM login node") from None
-    log.info(*summary.setups)
+    log.info(*survey.summaries[0].setups)
     check_detector(dataset, inputs, download=True)
-    # These import torch, which the checks above don't need.
-    from egocache.backbones.interface import open_weights
-    from egocache.extraction.running import begin_caches
+    _fetch_weights(dataset, caches)
 
-    if all(own.dtype or not own.backbone for own in caches.values()):
-        begin_caches(dataset, caches)
-    else:  # the first job begins it, in the dtype that suits its card
-        for part in by_model(caches[root]):
-            open_weights(part, [recording.picture for recording in dataset.recordings])
-    optional = {"slurm_partition": slurm.partition, "slurm_account": slurm.account, "gpus_per_node": int(on_gpu)}
-    executor.update_parameters(
-        name="egocache",
-        timeout_min=slurm.minutes,
-        cpus_per_task=slurm.cores,
-        mem_gb=slurm.memory,
-        slurm_signal_delay_s=min(60, 15 * slurm.minutes),
-        slurm_additional_parameters={"requeue": True},
-        **{name: value for name, value in optional.items() if value},
-    )
+    on_gpu = _on_gpu(execution)
+    executor.update_parameters(**_job_parameters(slurm, on_gpu))
     count = min(slurm.jobs, len(dataset.recordings))
     devices = ["cuda" if on_gpu else "cpu"]
-    shares = [SlurmTask(inputs, caches, replace(execution, shard=(i, count), devices=devices)) for i in range(count)]
+    tasks = [
+        SlurmTask(inputs, caches, replace(execution, shard=(share, count), devices=devices)) for share in range(count)
+    ]
     try:
-        return executor.submit_array(shares), logs
+        return executor.submit_array(tasks), logs
     except submitit.core.utils.FailedJobError as error:
         raise EgocacheError(f"--slurm: the jobs were refused: {str(error).strip()}") from None
+
+
+def _fetch_weights(dataset: Dataset, caches: Caches) -> None:
+    """It begins the caches too, unless the first job has to choose the dtype that suits its card."""
+    from egocache.backbones.interface import open_weights
+    from egocache.extraction.passes import plan_passes
+    from egocache.extraction.running import begin_caches
+
+    if all(settings.dtype or not settings.backbone for settings in caches.values()):
+        begin_caches(dataset, plan_passes(caches))
+        return
+    pictures = [recording.picture for recording in dataset.recordings]
+    for part in by_model(next(iter(caches.values()))):
+        open_weights(part, pictures)
+
+
+def _job_parameters(slurm: Slurm, on_gpu: bool) -> dict[str, Any]:
+    optional = {"slurm_partition": slurm.partition, "slurm_account": slurm.account, "gpus_per_node": int(on_gpu)}
+    return {
+        "name": "egocache",
+        "timeout_min": slurm.minutes,
+        "cpus_per_task": slurm.cores,
+        "mem_gb": slurm.memory,
+        "slurm_signal_delay_s": min(60, 15 * slurm.minutes),
+        "slurm_additional_parameters": {"requeue": True},
+        **{name: value for name, value in optional.items() if value},
+    }

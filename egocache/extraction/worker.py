@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ from egocache.devices import device_name, running_on
 from egocache.errors import EgocacheError, log
 from egocache.extraction.batching import Batcher, Featurizers, PendingRows
 from egocache.extraction.passes import ModelWork
-from egocache.extraction.resume import Claim, Gap, Missing, shard_blocks
+from egocache.extraction.resume import Claim, Gap, Missing, Stretch, shard_blocks
 from egocache.features.featurizer import Featurizer
 from egocache.features.loading import load_model
-from egocache.files.locks import lock
+from egocache.files import locks
 from egocache.media.decoders import Decoders
 from egocache.media.prefetch import started_ahead
 from egocache.recordings import MediaError, Recording
@@ -52,100 +52,131 @@ class Assignment:
 
 class Worker:
     def __init__(self, assignment: Assignment, report: Report) -> None:
-        self._job, self._report = assignment, report
+        self._job = assignment
+        self._report = report
         self._batcher = Batcher(assignment.models[0].settings, assignment.batch)
+        self._decoders = Decoders(assignment.cores, None if assignment.execution.plain else assignment.device.index)
         self._writing = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
-        self._loaded: dict[int, tuple[Model, Audit]] = {}
+        self._loaded: dict[int, tuple[Model, Audit]] = {}  # by the model's place in the pass
         self._faults: dict[str, str] = {}
+        roots = dict.fromkeys(output.root for model in assignment.models for output in model.outputs)
+        self._locks = {
+            recording.id: {root: locks.lock(root, format.folder_name(recording.id)) for root in roots}
+            for recording in assignment.recordings
+        }
 
     def run(self) -> dict[str, str]:
         """Returns the cause for each recording that failed."""
         job = self._job
-        roots = dict.fromkeys(each.root for model in job.models for each in model.outputs)
-        locks = {own.id: {root: lock(root, format.folder_name(own.id)) for root in roots} for own in job.recordings}
-        decoders = Decoders(job.cores, None if job.execution.plain else job.device.index)
-
-        def claim(recording: Recording) -> Claim:
-            return Claim(recording, locks[recording.id], job.models, self._batcher.lead_in, decoders)
-
-        def extract_all(recordings: Sequence[Recording]) -> list[Recording]:
-            with closing(started_ahead(claim, recordings, CLAIMS_AT_ONCE)) as claims:
-                return [claimed.recording for claimed in claims if not self._extract(claimed)]
-
         try:
             with running_on(job.device, job.execution.gpu_memory), self._writing:
-                if held := extract_all(job.recordings):
-                    log.warning(f"waiting for {counted(len(held), 'recording')} that another process is writing")
-                while held:
-                    time.sleep(1)
-                    held = extract_all(held)
+                held = self._extract_all(job.recordings)
+                if held:
+                    self._wait_for(held)
                 self._finish_write()
         finally:
             if job.device.type == "cuda":
                 gc.unfreeze()
-            for taken in (each for own in locks.values() for each in own.values()):
-                taken.release()
+            for by_cache in self._locks.values():
+                for lock in by_cache.values():
+                    lock.release()
         return self._faults
 
-    def _model(self, number: int) -> Model:
-        job, work = self._job, self._job.models[number]
-        if number not in self._loaded:
-            pictures = list(dict.fromkeys(recording.picture for recording in job.recordings))
-            refreshes = {each.settings.refresh for each in work.outputs if "global" in each.settings.streams}
-            plain, audit = job.execution.plain, job.execution.audit
-            self._loaded[number] = load_model(
-                work.checkpoint, work.settings, job.device, pictures, plain, audit, refreshes
-            )
-            if job.device.type == "cuda":
-                # A full collection over every import stops all threads for longer than the GPU has work queued.
-                gc.collect()
-                gc.freeze()
-        return self._loaded[number][0]
+    def _extract_all(self, recordings: Sequence[Recording]) -> list[Recording]:
+        """Returns those that another process holds."""
 
-    def _featurizers(self, todo: Missing) -> Featurizers:
-        """A model's arrays are named "MODEL/audio" and so on, and the `global` of each gap "MODEL/GAP"."""
-        parts = {}
-        for number, size in todo.sizes.items():
-            own = {str(place): gap for place, gap in enumerate(todo.gaps) if gap.model == number}
-            variants = {name: gap.output.settings for name, gap in own.items() if "global" in gap.streams}
-            streams = {name for gap in own.values() for name in gap.streams}
-            work = self._job.models[number]
-            parts[f"{number}/"] = Featurizer(self._model(number), work.settings, streams, variants, work.split), size
-        return Featurizers(parts)
+        def claim(recording: Recording) -> Claim:
+            return Claim(recording, self._locks[recording.id], self._job.models, self._batcher.lead_in, self._decoders)
+
+        with closing(started_ahead(claim, recordings, CLAIMS_AT_ONCE)) as claims:
+            return [claimed.recording for claimed in claims if not self._extract(claimed)]
+
+    def _wait_for(self, held: Sequence[Recording]) -> None:
+        """Take each recording as the other process lets go of it, in case it has left some of the work undone."""
+        log.warning(f"waiting for {counted(len(held), 'recording')} that another process is writing")
+        seconds_in_vain = 0
+        while held:
+            if seconds_in_vain > locks.PATIENCE:
+                self._finish_write()
+                for lock in self._locks[held[0].id].values():
+                    lock.require_free()
+            time.sleep(1)
+            still_held = self._extract_all(held)
+            seconds_in_vain = seconds_in_vain + 1 if len(still_held) == len(held) else 0
+            held = still_held
 
     def _extract(self, claim: Claim) -> bool:
         """Extract what one recording lacks. Returns False if another process holds it."""
-        left = claim.recording.cutoffs
+        recording = claim.recording
+        left = recording.cutoffs
         try:
-            if (todo := claim.todo.result()) is None:
+            todo = claim.todo.result()
+            if todo is None:
                 return False
             for stretch in todo.stretches:
-                featurize = self._featurizers(todo)
-                batches = [rows for _, rows in self._batcher.run(featurize, claim.blocks, stretch.lead_in, True)]
-                for shard in stretch.shards:
-                    before, batches = batches[-1] if batches else None, []
-                    blocks, gaps = shard_blocks(shard, claim.recording), [g for g in todo.gaps if shard in g.shards]
-                    for cutoffs, rows in self._batcher.run(featurize, claim.blocks, blocks):
-                        batches.append(rows)
-                        self._report(cutoffs, 0, list(dict.fromkeys(gap.output.root for gap in gaps)))
-                        left -= cutoffs
-                    for gap in gaps:
-                        gap.writer.check_sources()
-                    for number in todo.sizes:
-                        self._job.models[number].checkpoint.require_unchanged()
-                    self._write(self._store, todo, shard, before, batches)
+                for cutoffs, roots in self._run_stretch(claim, todo, stretch):
+                    self._report(cutoffs, 0, roots)
+                    left -= cutoffs
             for gap in todo.gaps:
                 for shard in gap.pool_again:
                     self._write(self._pool_again, gap, shard)
         except OutputError as error:
-            raise EgocacheError(f"{claim.recording.id}: {error}") from None
+            raise EgocacheError(f"{recording.id}: {error}") from None
         except MediaError as error:
-            log.warning(f"{claim.recording.id} failed: {error}")
-            self._faults[claim.recording.id] = str(error)
+            log.warning(f"{recording.id} failed: {error}")
+            self._faults[recording.id] = str(error)
         self._writing.submit(claim.release)
         self._report(0, left, ())
         return True
+
+    def _run_stretch(self, claim: Claim, todo: Missing, stretch: Stretch) -> Iterator[tuple[int, list[Path]]]:
+        """Run the models and store each shard. Yields each batch's count of cutoffs, and the caches that it is for."""
+        featurize = self._featurizers(todo)
+        lead_in = self._batcher.run(featurize, claim.blocks, stretch.lead_in, context_only=True)
+        batches = [rows for _, rows in lead_in]
+        for shard in stretch.shards:
+            before = batches[-1] if batches else None
+            batches = []
+            gaps = [gap for gap in todo.gaps if shard in gap.shards]
+            roots = list(dict.fromkeys(gap.output.root for gap in gaps))
+            for cutoffs, rows in self._batcher.run(featurize, claim.blocks, shard_blocks(shard, claim.recording)):
+                batches.append(rows)
+                yield cutoffs, roots
+            for gap in gaps:
+                gap.writer.check_sources()
+            for number in todo.sizes:
+                self._job.models[number].checkpoint.require_unchanged()
+            self._write(self._store, gaps, shard, before, batches)
+
+    def _featurizers(self, todo: Missing) -> Featurizers:
+        featurizers = {}
+        for number in todo.sizes:
+            work = self._job.models[number]
+            gaps = [gap for gap in todo.gaps if gap.model == number]
+            streams = {name for gap in gaps for name in gap.streams}
+            variants = {gap.global_name: gap.output.settings for gap in gaps if "global" in gap.streams}
+            featurizers[number] = Featurizer(self._model(number), work.settings, streams, variants, work.split)
+        return Featurizers(featurizers, todo.sizes)
+
+    def _model(self, number: int) -> Model:
+        """A model is loaded only once a recording needs it."""
+        if number not in self._loaded:
+            self._loaded[number] = self._load(self._job.models[number])
+        return self._loaded[number][0]
+
+    def _load(self, work: ModelWork) -> tuple[Model, Audit]:
+        job = self._job
+        pictures = list(dict.fromkeys(recording.picture for recording in job.recordings))
+        refreshes = {output.settings.refresh for output in work.outputs if "global" in output.settings.streams}
+        loaded = load_model(
+            work.checkpoint, work.settings, job.device, pictures, job.execution.plain, job.execution.audit, refreshes
+        )
+        if job.device.type == "cuda":
+            # A full collection over every import stops all threads for longer than the GPU has work queued.
+            gc.collect()
+            gc.freeze()
+        return loaded
 
     def _write(self, task: Callable[..., None], *arguments: object) -> None:
         """One write at a time, which bounds both memory and what a kill can lose."""
@@ -156,44 +187,60 @@ class Worker:
         if self._last_write is not None:
             self._last_write.result()
 
-    def _store(self, todo: Missing, shard: int, before: PendingRows | None, batches: list[PendingRows]) -> None:
-        parts = [batch.wait() for batch in batches]
-        earlier = before.wait() if before else parts[0]
-        # Pooling needs the row before the shard. Joining it on here spares a second copy of all the tokens.
-        recent = {
-            name: np.concatenate([earlier.get(name, first)[-1:], *(part[name] for part in parts)])
-            for name, first in parts[0].items()
-        }
-        for place, gap in enumerate(todo.gaps):
-            if shard not in gap.shards:
-                continue
-            prefix, (model, audit) = f"{gap.model}/", self._loaded[gap.model]
-            own = {name.removeprefix(prefix): each for name, each in recent.items() if name.startswith(prefix)}
-            rows = {"global" if name == str(place) else name: each[1:] for name, each in own.items()}
+    def _store(self, gaps: Sequence[Gap], shard: int, before: PendingRows | None, batches: list[PendingRows]) -> None:
+        joined = {model: _join(model, before, batches) for model in {gap.model for gap in gaps}}
+        for gap in gaps:
+            recent = joined[gap.model]
+            rows = {name: array[1:] for name, array in recent.items()}
+            if "global" in gap.streams:
+                rows["global"] = rows[gap.global_name]
             if "people" in gap.streams:
-                rows |= self._pool(gap, shard, own)
-            provenance = {
-                "device": device_name(self._job.device),
-                "kernels": model.ops.name,
-                "batch": self._batcher.size,
-                "audit": audit,
-                **{"egocache": version("egocache"), "torch": str(torch.__version__), "av": av.__version__},
-            }
-            gap.writer.write_shard(shard, rows, gap.streams, provenance)
+                rows |= self._pool(gap, shard, recent)
+            gap.writer.write_shard(shard, rows, gap.streams, self._provenance(gap.model))
+
+    def _provenance(self, number: int) -> dict[str, object]:
+        model, audit = self._loaded[number]
+        return {
+            "device": device_name(self._job.device),
+            "kernels": model.ops.name,
+            "batch": self._batcher.size,
+            "audit": audit,
+            "egocache": version("egocache"),
+            "torch": str(torch.__version__),
+            "av": av.__version__,
+        }
 
     def _pool_again(self, gap: Gap, shard: int) -> None:
         stored = gap.writer.stored()
         cutoffs = format.shard_cutoffs(shard, stored.cutoffs)
-        slots = np.arange(plan.recent_slots(cutoffs[0])[0], plan.count_slots(cutoffs[-1])).clip(0)
-        names = {"visual", "frame_valid"} & set(stored.arrays)
-        recent = {name: stored.read(name, slots[0], slots[-1] + 1)[slots - slots[0]] for name in names}
+        first_slot = plan.recent_slots(cutoffs[0])[0]
+        slots = np.arange(first_slot, plan.count_slots(cutoffs[-1])).clip(0)
+        recent = {}
+        for name in {"visual", "frame_valid"} & set(stored.arrays):
+            rows = stored.read(name, slots[0], slots[-1] + 1)
+            recent[name] = rows[slots - slots[0]]
         gap.writer.write_shard(shard, self._pool(gap, shard, recent), ["people"], None)
 
     def _pool(self, gap: Gap, shard: int, recent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """`recent` starts one slot before the shard. Before the first shard, any filler will do there."""
-        recording, valid = gap.writer.recording, recent["frame_valid"]
-        valid[0] &= shard > 0
+        recording = gap.writer.recording
+        valid = recent["frame_valid"]
+        if shard == 0:
+            valid[0] = False
         cutoffs = format.shard_cutoffs(shard, recording.cutoffs)
-        return pool_people(
-            recording, cutoffs, recent.get("visual"), valid, self._job.models[gap.model].checkpoint.width
-        )
+        width = self._job.models[gap.model].checkpoint.width
+        return pool_people(recording, cutoffs, recent.get("visual"), valid, width)
+
+
+def _join(model: int, before: PendingRows | None, batches: Sequence[PendingRows]) -> dict[str, np.ndarray]:
+    """One model's arrays over a shard, each led by the row before the shard, or by a filler where there is none.
+
+    Pooling needs that row, and joining it on here spares a second copy of all the tokens.
+    """
+    parts = [batch.wait(model) for batch in batches]
+    earlier = before.wait(model) if before else {}
+    joined = {}
+    for name, first in parts[0].items():
+        row_before = earlier.get(name, first)[-1:]
+        joined[name] = np.concatenate([row_before, *(part[name] for part in parts)])
+    return joined

@@ -1,7 +1,6 @@
 """The locks that keep writers apart."""
 
 import errno
-import time
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -9,38 +8,32 @@ from filelock import FileLock, Timeout
 from egocache.errors import EgocacheError
 from egocache.files.writing import PARTIAL
 
-LOCKS, INDEX_LOCK = ".locks", "_index"
+LOCKS = ".locks"
+INDEX_LOCK = "_index"
 NOT_CONTENT = {LOCKS, PARTIAL, "lost+found"}  # a folder with only these counts as empty
-MARKER_PATIENCE = 60  # seconds to wait for a lock that may be a dead job's
-NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}
+PATIENCE = 1800  # seconds to wait for another job's lock
+UNSUPPORTED = (errno.ENOLCK, errno.EOPNOTSUPP)
 USE_FLOCK = "put the cache on a file system with working locks (on Lustre, that is the `flock` mount option)"
 
 
 class Lock:
     """One writer at a time. The system drops it when its holder dies, so a kill leaves nothing to clean up.
 
-    Where there is no `flock`, filelock falls back on a marker file. That outlives a kill, so it isn't awaited for ever.
+    Where there is no `flock`, filelock uses a marker file. That can outlive a kill, so no lock is awaited for ever.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, FileLock(path, thread_local=False)
-        self._first_try: float | None = None
+        self._path = path
+        self._lock = FileLock(path, thread_local=False)
 
-    def take(self) -> bool:
-        """Try to take the lock. Returns False while another process holds it."""
-        self._first_try = self._first_try or time.monotonic()
+    def take(self, seconds: float = 0) -> bool:
+        """Try to take the lock, for so long. Returns False if another process still holds it."""
         try:
-            self._lock.acquire(blocking=False)
+            self._lock.acquire(timeout=seconds)
         except Timeout:
-            if time.monotonic() - self._first_try > MARKER_PATIENCE and _lacks_flock(self._path):
-                raise EgocacheError(
-                    f"{self._path}: is another job's lock, and on this file system a lock outlives a killed job. Once "
-                    f"no job is writing to this cache, delete {self._path.parent} and run the command again. "
-                    f"To avoid this, {USE_FLOCK}"
-                ) from None
             return False
-        except (OSError, NotImplementedError) as error:  # the latter is how older filelock says it
-            if isinstance(error, OSError) and error.errno not in NO_FLOCK:
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
                 raise
             raise EgocacheError(f"{self._path}: can't be locked; {USE_FLOCK}") from None
         return True
@@ -48,23 +41,25 @@ class Lock:
     def release(self) -> None:
         self._lock.release()
 
+    def require_free(self) -> None:
+        """For a caller that has done its own waiting."""
+        if not self.take():
+            raise self._still_held()
+        self.release()
+
     def __enter__(self) -> None:
-        while not self.take():
-            time.sleep(0.05)
+        if not self.take(PATIENCE):
+            raise self._still_held()
 
     def __exit__(self, *_: object) -> None:
         self.release()
 
-
-def _lacks_flock(path: Path) -> bool:
-    try:
-        import fcntl
-
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (ImportError, OSError) as error:  # Windows has no fcntl, and has locks of its own
-        return getattr(error, "errno", None) in NO_FLOCK
-    return False
+    def _still_held(self) -> EgocacheError:
+        return EgocacheError(
+            f"{self._path}: is another job's lock, and was not released within {PATIENCE / 60:.0f} minutes. If that "
+            "job is still running, run this command again when it has ended. If no job is writing to this cache, "
+            f"delete {self._path.parent} first. So that a killed job leaves no lock behind, {USE_FLOCK}"
+        )
 
 
 def lock(root: Path, name: str) -> Lock:

@@ -1,0 +1,99 @@
+"""Which caches an extraction writes: each one's folder, and its settings with nothing left open."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from egocache.backbones.names import PINNED, HubName, names_hub_model
+from egocache.backbones.weights.hub import resolve_revision
+from egocache.datasets import Inputs
+from egocache.errors import EgocacheError
+from egocache.extraction.names import cache_name
+from egocache.own_code.loading import load_code, names_code
+from egocache.settings import ENCODER_FIELDS, NAMED, Settings, by_model, cache_suffix, release_of
+from egocache.store.destination import begun_streams
+from egocache.terminal.wording import counted
+
+MAX_CACHES = 256
+Out = str | Path | None
+Caches = dict[Path, Settings]  # by folder
+
+
+def check_folders(settings: Sequence[Settings], out: Out | Sequence[Out]) -> None:
+    """The checks that need neither the inputs nor a model."""
+    if not 1 <= len(settings) <= MAX_CACHES:
+        raise EgocacheError(f"give 1 to {MAX_CACHES} settings to extract, and not {len(settings)}")
+    if out is None or isinstance(out, str | Path):
+        out = [out]
+    elif len(out) != len(settings):
+        given = counted(len(settings), "setting")
+        raise EgocacheError(f"there are {given}, so give as many folders, and not {len(out)}")
+    for folder in out:
+        if re.match(r"\w\w+:/", str(folder)):
+            raise EgocacheError(f"{folder}: is a URL. Extract to a folder, and then `egocache copy` the folder there")
+
+
+def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Out | Sequence[Out]) -> Caches:
+    """Each cache's folder and settings, with every function imported and every `hf:` model pinned to a commit."""
+    if out is None or isinstance(out, str | Path):
+        out = _folders_that_start_with(out, inputs, settings)
+    named = []
+    for given, folder in zip(settings, out, strict=True):
+        loaded = _with_code_loaded(given)
+        root = _folder(inputs, loaded, folder)
+        named.append((root, _with_hub_models_pinned(loaded, root)))
+    for root, count in Counter(root.resolve() for root, _ in named).items():
+        if count > 1:
+            raise EgocacheError(f"{root}: two of the settings would go into this one cache; give each its own folder")
+    return dict(named)
+
+
+def with_dtype(caches: Caches, default: str | None) -> Caches:
+    """Unless a dtype was asked for, a cache goes on in the one that it was begun in."""
+    settled = dict(caches)
+    for root, settings in caches.items():
+        if settings.backbone and not settings.dtype:
+            begun = begun_streams(root, settings.backbone, settings.streams)
+            stored = begun[0].settings.get("dtype") if begun else None
+            settled[root] = replace(settings, dtype=stored or default)
+    return settled
+
+
+def _folder(inputs: Inputs, settings: Settings, out: Out) -> Path:
+    return Path(out or Path("caches", cache_name(inputs.name, settings, fields=())))
+
+
+def _folders_that_start_with(start: Out, inputs: Inputs, settings: Sequence[Settings]) -> list[str]:
+    """Each name ends in the settings that tell its cache from the others."""
+    varying = [name for name in NAMED if len({getattr(given, name) for given in settings}) > 1]
+    return [f"{_folder(inputs, given, start)}{cache_suffix(given, varying)}" for given in settings]
+
+
+def _with_code_loaded(settings: Settings) -> Settings:
+    choices = {name: getattr(settings, name) for name in ENCODER_FIELDS}
+    loaded: dict[str, Any] = {name: load_code(choice) for name, choice in choices.items() if names_code(choice)}
+    return replace(settings, **loaded)
+
+
+def _with_hub_models_pinned(settings: Settings, root: Path) -> Settings:
+    pinned: dict[str, Any] = {}
+    for part in by_model(settings):
+        for name in ENCODER_FIELDS:
+            choice = getattr(part, name)
+            if names_hub_model(choice):
+                pinned[name] = _pinned(part, HubName.parse(choice), root)
+    return replace(settings, **pinned)
+
+
+def _pinned(settings: Settings, model: HubName, root: Path) -> str:
+    """A cache goes on at the commit that it was begun at, even if the model's branch has moved since."""
+    if isinstance(model.place, Path) or settings.weights is not None:
+        return str(model)
+    if not model.revision:
+        for stream in begun_streams(root, model.label, settings.streams):
+            if PINNED.fullmatch(stream.source):
+                return str(model._replace(revision=stream.source.partition("@")[2]))
+    return str(model._replace(revision=resolve_revision(release_of(settings))))
