@@ -31,6 +31,7 @@ from .settings import Execution as Execution
 from .settings import Settings as Settings
 from .settings import cache_suffix as cache_suffix
 from .store.format import Stream as Stream
+from .store.matching import mismatches as mismatches
 from .store.pooling import mean_over_people as mean_over_people
 from .store.pooling import mean_under_box as mean_under_box
 from .store.pooling import token_coverage as token_coverage

@@ -10,7 +10,7 @@ from egocache.datasets import DATASETS
 from egocache.settings import DTYPES
 from heads.batches.counterfactuals import KINDS
 from heads.fusions import FUSIONS
-from heads.studies.recipe import shipped
+from heads.studies.recipes import shipped
 from tests.support.commands import run
 
 COMMANDS = typer.main.get_command(heads.cli.app).commands

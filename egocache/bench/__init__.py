@@ -16,15 +16,16 @@ from typing import Any, TypeVar
 import torch
 
 from egocache.backbones.checkpoint import write_random_weights
+from egocache.backbones.choice import release_of
 from egocache.bench import stages
 from egocache.bench.files import H264_444, write_easycom_like
 from egocache.bench.stages import Figures
 from egocache.datasets import Inputs
+from egocache.devices import default_dtype, device_names
 from egocache.errors import EgocacheError, log
-from egocache.hardware import default_dtype, device_names
 from egocache.media.probe import require_video
 from egocache.sample.picture import FULL_HEIGHT
-from egocache.settings import Execution, Settings, release_of
+from egocache.settings import Execution, Settings
 
 MAX_MINUTES = 323  # all of EasyCom's files
 # These stages are the slowest, so they get at most this much. Up to 16 one-minute files are decoded ahead while the

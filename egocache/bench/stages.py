@@ -14,6 +14,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from egocache import plan
+from egocache.auditing.loading import load_model
+from egocache.backbones.choice import release_of
 from egocache.backbones.interface import open_weights, quiet_transformers
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, device_name, running_on
@@ -22,12 +24,11 @@ from egocache.extraction.batching import Batcher, Featurizers
 from egocache.extraction.job import extract
 from egocache.extraction.summary import Summary
 from egocache.features.featurizer import Featurizer
-from egocache.features.loading import load_model
 from egocache.features.placement import place
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
-from egocache.settings import Execution, Settings, frame_size_of, release_of
+from egocache.settings import Execution, Settings, frame_size_of
 from egocache.store import format
 from egocache.store.reader import open_cache
 from egocache.terminal.cores import usable_cores

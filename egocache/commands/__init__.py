@@ -1,1 +1,1 @@
-"""The longer commands of `egocache`, and the options that all share. They only parse and print."""
+"""The commands of `egocache`, and the options that they share. They only parse and print."""

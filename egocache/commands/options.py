@@ -1,7 +1,6 @@
 """The arguments and options that several commands take, and how their results are printed."""
 
 from collections.abc import Iterable
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,14 +9,19 @@ from typer import Argument, Option
 from egocache.settings import DATASET_NAMES, DEVICE_NAMES
 from egocache.terminal.command_line import CommandLine
 
-INPUT, FEATURES, RUNNING, SLURM = "Input", "Features", "Running", "SLURM"
+# The panels of a help text.
+INPUT = "Input"
+FEATURES = "Features"
+RUNNING = "Running"
+SLURM = "SLURM"
 
 
 def option(panel: str | None, text: str, *flags: str, choices: Iterable[str] = ()) -> Any:
     """`choices` are listed and completed. The library checks them, so that Python callers get the same message."""
     names = list(choices)
     listed = f" Choose from {', '.join(names)}." if names else ""
-    return Option(*flags, help=text + listed, rich_help_panel=panel, autocompletion=(lambda: names) if names else None)
+    complete = (lambda: names) if names else None
+    return Option(*flags, help=text + listed, rich_help_panel=panel, autocompletion=complete)
 
 
 Location = Annotated[str, Argument(help="The cache, as a folder or as an http, s3 or other fsspec URL.")]
@@ -41,9 +45,8 @@ GpuMemory = Annotated[float | None, option(RUNNING, "The most GPU memory that a 
 Plain = Annotated[bool, option(RUNNING, "Use no fused GPU kernels, and decode video on the CPU.", "--plain")]
 
 
-def filled(kind: Any, options: dict[str, Any], **parsed: Any) -> Any:
-    """A dataclass made from the options that are named after its fields."""
-    return kind(**{field.name: options[field.name] for field in fields(kind) if field.name in options} | parsed)
+def split_at_commas(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
 
 
 def show(as_json: bool, data: Any, *lines: object) -> None:

@@ -13,12 +13,16 @@ import egocache
 from egocache.commands.options import Json, option, show
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS
+from egocache.terminal.command_line import pass_on
+from egocache.terminal.text import printable
 from egocache.terminal.wording import counted
 
 if TYPE_CHECKING:
     from egocache.preparing.job import Prepared
 
-LABELS, FACES, SPLIT = "Labels", "Faces", "Split"
+LABELS = "Labels"
+FACES = "Faces"
+SPLIT = "Split"
 
 
 def prepare(
@@ -60,22 +64,10 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Write a manifest for a folder of recordings. Run it again to resume or add recordings; your edits are kept."""
-    done = egocache.prepare(
-        source,
-        out,
-        labels=labels,
-        labels_by=labels_by,
-        wearer=wearer,
-        faces=faces,
-        face_model=face_model,
-        group_by=group_by,
-        dev=dev,
-        test=test,
-        seed=seed,
-    )
-    show(as_json, done, *map(_printable, _describe(done)))
+    done = pass_on(locals(), egocache.prepare)
+    show(as_json, done, *(printable(line, "?") for line in _describe(done)))
     if done.faults:
-        listed = (_printable(f"  {name}: {cause}") for name, cause in done.faults.items())
+        listed = (printable(f"  {name}: {cause}", "?") for name, cause in done.faults.items())
         advice = "Mend these and run the same command again. To give one its own tiers, unit or wearer, add its row."
         raise EgocacheError("\n".join([f"{counted(len(done.faults), 'recording')} can't be used:", *listed, advice]))
 
@@ -83,7 +75,8 @@ def prepare(
 def _describe(done: "Prepared") -> Iterator[str]:
     for name, cells in done.recordings.items():
         group = f", group {cells['group']}" if cells.get("group", name) != name else ""
-        yield f"{name} ({cells.get('split', 'train')}{group}{'' if name in done.added else ', listed before'})"
+        earlier = "" if name in done.added else ", listed before"
+        yield f"{name} ({cells.get('split', 'train')}{group}{earlier})"
         for column in ("video", "audio", "labels", "boxes"):
             if column in cells:
                 paths = (_from_here(done.manifest.parent / part) for part in cells[column].split("|"))
@@ -91,7 +84,8 @@ def _describe(done: "Prepared") -> Iterator[str]:
                 yield f"  {column:<7}{', '.join(paths)}{maker}"
             elif column == "labels":
                 yield "  labels none"
-        yield from (f"  microphone of {person}: {path}" for person, path in done.microphones.get(name, {}).items())
+        for person, path in done.microphones.get(name, {}).items():
+            yield f"  microphone of {person}: {path}"
     if done.left_out:
         yield f"Left out {counted(len(done.left_out), 'file')}:"
         yield from (f"  {path}: {why}" for path, why in sorted(done.left_out.items()))
@@ -106,8 +100,3 @@ def _describe(done: "Prepared") -> Iterator[str]:
 def _from_here(path: Path) -> str:
     path = Path(os.path.realpath(path.parent), path.name)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def _printable(line: str) -> str:
-    """A file's name may hold characters that a terminal would obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

@@ -31,9 +31,12 @@ def view(
     as_json: Json = False,
 ) -> None:
     """Write a short film or a still of what the model got, with its boxes and speech. Give what it was made from."""
-    opened, inputs = egocache.open_cache(cache), None
-    if root and not (dataset or manifest) and (dataset := opened.dataset) not in DATASET_NAMES:
-        raise EgocacheError(f"{cache}: was made from a manifest, so give --manifest in place of --root")
+    opened = egocache.open_cache(cache)
+    if root and not (dataset or manifest):
+        dataset = opened.dataset
+        if dataset not in DATASET_NAMES:
+            raise EgocacheError(f"{cache}: was made from a manifest, so give --manifest in place of --root")
+    inputs = None
     if dataset or manifest:
         inputs = egocache.Inputs(dataset=dataset, root=root, manifest=manifest)
     name = re.sub(r"[^\w. -]", "_", recording[:50])

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from egocache import plan
+from egocache.backbones.choice import release_of
 from egocache.errors import EgocacheError, log
 from egocache.features.featurizer import Featurizer, History
 from egocache.features.placement import BATCH_SIZES
 from egocache.media.blocks import Block
-from egocache.settings import Settings, release_of
+from egocache.settings import Settings
 from egocache.store.format import SHARD_BLOCKS
 from egocache.terminal.wording import counted
 

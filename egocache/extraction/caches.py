@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from egocache.backbones.names import PINNED, HubName, names_hub_model
-from egocache.backbones.weights.hub import resolve_revision
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError
 from egocache.extraction.names import cache_name
-from egocache.own_code.loading import load_code, names_code
-from egocache.settings import ENCODER_FIELDS, NAMED, Settings, by_model, cache_suffix, release_of
-from egocache.store.destination import begun_streams
+from egocache.settings import (
+    NAMED,
+    Settings,
+    by_model,
+    cache_suffix,
+    with_code_loaded,
+    with_models_pinned,
+)
+from egocache.store.destination import begun_streams, streams_at
 from egocache.terminal.wording import counted
 
 MAX_CACHES = 256
@@ -36,15 +39,25 @@ def check_folders(settings: Sequence[Settings], out: Out | Sequence[Out]) -> Non
             raise EgocacheError(f"{folder}: is a URL. Extract to a folder, and then `egocache copy` the folder there")
 
 
+def check_local_weights(settings: Sequence[Settings]) -> None:
+    """A wrong --weights is reported before the inputs are read, unless checking it would load transformers."""
+    for given in settings:
+        if given.weights is not None and not given.has_custom_encoder and not given.query:
+            from egocache.backbones.weights.headers import width_and_depth  # it imports PyTorch
+
+            for part in by_model(given):
+                width_and_depth(part)
+
+
 def name_caches(inputs: Inputs, settings: Sequence[Settings], out: Out | Sequence[Out]) -> Caches:
     """Each cache's folder and settings, with every function imported and every `hf:` model pinned to a commit."""
     if out is None or isinstance(out, str | Path):
         out = _folders_that_start_with(out, inputs, settings)
     named = []
     for given, folder in zip(settings, out, strict=True):
-        loaded = _with_code_loaded(given)
+        loaded = with_code_loaded(given)
         root = _folder(inputs, loaded, folder)
-        named.append((root, _with_hub_models_pinned(loaded, root)))
+        named.append((root, with_models_pinned(loaded, streams_at(root))))
     for root, count in Counter(root.resolve() for root, _ in named).items():
         if count > 1:
             raise EgocacheError(f"{root}: two of the settings would go into this one cache; give each its own folder")
@@ -70,30 +83,3 @@ def _folders_that_start_with(start: Out, inputs: Inputs, settings: Sequence[Sett
     """Each name ends in the settings that tell its cache from the others."""
     varying = [name for name in NAMED if len({getattr(given, name) for given in settings}) > 1]
     return [f"{_folder(inputs, given, start)}{cache_suffix(given, varying)}" for given in settings]
-
-
-def _with_code_loaded(settings: Settings) -> Settings:
-    choices = {name: getattr(settings, name) for name in ENCODER_FIELDS}
-    loaded: dict[str, Any] = {name: load_code(choice) for name, choice in choices.items() if names_code(choice)}
-    return replace(settings, **loaded)
-
-
-def _with_hub_models_pinned(settings: Settings, root: Path) -> Settings:
-    pinned: dict[str, Any] = {}
-    for part in by_model(settings):
-        for name in ENCODER_FIELDS:
-            choice = getattr(part, name)
-            if names_hub_model(choice):
-                pinned[name] = _pinned(part, HubName.parse(choice), root)
-    return replace(settings, **pinned)
-
-
-def _pinned(settings: Settings, model: HubName, root: Path) -> str:
-    """A cache goes on at the commit that it was begun at, even if the model's branch has moved since."""
-    if isinstance(model.place, Path) or settings.weights is not None:
-        return str(model)
-    if not model.revision:
-        for stream in begun_streams(root, model.label, settings.streams):
-            if PINNED.fullmatch(stream.source):
-                return str(model._replace(revision=stream.source.partition("@")[2]))
-    return str(model._replace(revision=resolve_revision(release_of(settings))))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, overload
 
 from egocache.datasets import Inputs, read_dataset
-from egocache.extraction.caches import Out, check_folders, name_caches, with_dtype
+from egocache.extraction.caches import Out, check_folders, check_local_weights, name_caches, with_dtype
 from egocache.extraction.labels_only import extract_labels
 from egocache.extraction.summary import Summary, summarise
 from egocache.extraction.tracks import add_known_tracks
@@ -53,13 +53,14 @@ def extract(
 def _extract_features(
     inputs: Inputs, settings: Sequence[Settings], out: Out | Sequence[Out], execution: Execution, dry_run: bool
 ) -> list[Summary]:
+    check_local_weights(settings)
     dataset = read_dataset(inputs)
 
     # These import PyTorch, which neither the labels nor a mistake in the inputs should wait for.
+    from egocache.devices import default_dtype
     from egocache.extraction.passes import pass_numbers, plan_passes
     from egocache.extraction.running import announce, choose_devices_for, describe_setups, fill_caches
     from egocache.extraction.survey import survey_caches, warn_of_a_full_disk
-    from egocache.hardware import default_dtype
 
     caches = name_caches(inputs, settings, out)
     devices = choose_devices_for(caches, execution)

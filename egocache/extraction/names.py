@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from egocache.backbones.weights.lora import Adapter
+from egocache.backbones.choice import model_of
 from egocache.files.hashes import hash_bytes
 from egocache.own_code.loading import load_code, names_code
-from egocache.settings import NAMED, Settings, by_model, cache_suffix, model_of
+from egocache.settings import NAMED, Settings, by_model, cache_suffix
 
 
 def cache_name(
@@ -27,6 +27,8 @@ def cache_name(
     if settings.labels_only:
         words.append("labels")
     if settings.adapter is not None:
+        from egocache.backbones.weights.lora import Adapter  # it imports PyTorch, which the labels must not need
+
         words.append(Adapter(Path(settings.adapter)).name)
     name = "-".join(words) + cache_suffix(settings, fields)
     return f"{name}-boxes-{boxes}" if boxes else name

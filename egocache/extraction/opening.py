@@ -6,15 +6,17 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from egocache.backbones.choice import architecture_of
+from egocache.backbones.rows import Grid, Picture
 from egocache.errors import EgocacheError
-from egocache.features.identity import Grid, layouts
+from egocache.features.identity import layouts
 from egocache.recordings import Recording
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import CACHE_FILE, Stream
 from egocache.store.metadata import read_index, read_record
 from egocache.store.writer import RecordingWriter
 
-GridOf = Callable[[tuple[int, int]], Grid | None]  # the grid of tokens that a model gives for a picture's size
+GridOf = Callable[[Picture], Grid | None]  # the grid of tokens that a model gives for a picture's size
 
 
 def _current_streams(root: Path) -> Mapping[str, Stream]:
@@ -48,7 +50,7 @@ def open_writer(
 
 def _grid(root: Path, recording: Recording, streams: Mapping[str, Stream], grid_of: GridOf | None) -> Grid | None:
     """The grid of a custom encoder's `visual` stream: as measured in its own pass, and else as it was stored."""
-    if not ("visual" in streams and streams["visual"].is_custom and recording.picture):
+    if not ("visual" in streams and recording.picture and architecture_of(streams["visual"]).is_measured):
         return None
     record = None
     with suppress(DamageError):

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from egocache.backbones import FUNCTION, HUB
+from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Weights
 from egocache.errors import EgocacheError
 from egocache.features.placement import BATCH_SIZES
 from egocache.own_code.loading import Code
-from egocache.settings import Settings, by_model, release_of
+from egocache.settings import Settings, by_model
 from egocache.store.format import STREAMS
 
 SHARED = ("context", "refresh", "layers", "streams")  # settings that differ only in these can share a loaded model
@@ -74,7 +74,7 @@ def plan_passes(caches: Mapping[Path, Settings]) -> list[Pass]:
 
 def _leads_a_pass(settings: Settings) -> bool:
     # A custom visual encoder gets frames at full size, so it can't take a backbone's batches.
-    is_large = settings.visual_encoder and release_of(settings).architecture.name in (FUNCTION, HUB)
+    is_large = settings.visual_encoder and release_of(settings).architecture.is_measured
     return bool(settings.backbone or is_large)
 
 

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import torch
 
+from egocache.backbones.choice import model_of
 from egocache.backbones.interface import open_weights
+from egocache.devices import device_names
 from egocache.errors import log
 from egocache.extraction.parallel import run_workers, share_out
 from egocache.extraction.passes import ModelWork, Pass, require_sendable
 from egocache.extraction.worker import Assignment
 from egocache.features.identity import identify_streams
 from egocache.features.placement import place
-from egocache.hardware import device_names
 from egocache.recordings import Dataset, Recording
-from egocache.settings import Execution, Settings, model_of
+from egocache.settings import Execution, Settings
 from egocache.store.destination import update_index
 from egocache.store.format import Stream
 from egocache.terminal.cores import usable_cores

@@ -7,7 +7,7 @@ from typing import Any
 
 from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError, log
-from egocache.extraction.caches import Caches, check_folders, name_caches, with_dtype
+from egocache.extraction.caches import Caches, check_folders, check_local_weights, name_caches, with_dtype
 from egocache.extraction.job import extract
 from egocache.extraction.summary import Summary, summarise
 from egocache.extraction.tracks import add_known_tracks
@@ -37,7 +37,7 @@ class SlurmTask:
     execution: Execution
 
     def __call__(self) -> list[Summary]:
-        from egocache.hardware import default_dtype, device_names
+        from egocache.devices import default_dtype, device_names
 
         default = default_dtype(device_names(self.execution.devices))
         caches = with_dtype(self.caches, default)
@@ -74,6 +74,7 @@ class JobsSurvey:
 def survey_for_jobs(inputs: Inputs, settings: Sequence[Settings], out: Path | None, execution: Execution) -> JobsSurvey:
     """The login node doesn't know the jobs' cards, so the dtype stays open unless something else decides it."""
     check_folders(settings, out)
+    check_local_weights(settings)
     dataset = read_dataset(inputs)
     from egocache.extraction.survey import survey_caches, warn_of_a_full_disk
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+from egocache.backbones.choice import model_of
 from egocache.backbones.function import Function
 from egocache.backbones.interface import Weights, open_weights
 from egocache.backbones.weights.headers import width_and_depth
@@ -13,7 +14,7 @@ from egocache.extraction.same_function import require_same_function
 from egocache.extraction.summary import CacheSurvey, free_space
 from egocache.features.identity import layouts, stream_settings
 from egocache.recordings import Dataset, Recording
-from egocache.settings import Settings, by_model, model_of
+from egocache.settings import Settings, by_model
 from egocache.store.destination import check_destination, outdated_recordings
 from egocache.store.format import CACHE_FILE, ArrayLayout
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from egocache import plan
+from egocache.auditing.loading import load_model
 from egocache.backbones.custom import OutputError
 from egocache.backbones.interface import Model
 from egocache.devices import device_name, running_on
@@ -22,7 +23,6 @@ from egocache.extraction.batching import Batcher, Featurizers, PendingRows
 from egocache.extraction.passes import ModelWork
 from egocache.extraction.resume import Claim, Gap, Missing, Stretch, shard_blocks
 from egocache.features.featurizer import Featurizer
-from egocache.features.loading import load_model
 from egocache.files import locks
 from egocache.media.decoders import Decoders
 from egocache.media.prefetch import started_ahead

@@ -3,7 +3,6 @@
 They are only a short cut: when one can't be read or written, the work is done again.
 """
 
-import hashlib
 import json
 import os
 import time
@@ -14,29 +13,31 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, TypeVar
 
+import platformdirs
+
 import egocache
-from egocache.files.hashes import digest
+from egocache.files.hashes import digest, hash_file
+from egocache.files.writing import replacing
 
 SECOND = 10**9  # in nanoseconds
 # How long a file system's clock can stand still: where it counts whole seconds, and elsewhere.
-COARSE_TICK, FINE_TICK = 2 * SECOND, SECOND // 50
-SOURCE, IMPORTED_AT = Path(egocache.__file__).parent, egocache._imported_at
+COARSE_TICK = 2 * SECOND
+FINE_TICK = SECOND // 50
+SOURCE = Path(egocache.__file__).parent
+IMPORTED_AT = egocache._imported_at
 LIBRARIES = ("torch", "transformers", "triton", "numpy", "scipy", "tokenizers", "torchvision", "pillow")
+NO_FOLDER = (OSError, RuntimeError)  # platformdirs raises the latter for a user without a home, as in some containers
 Result = TypeVar("Result")
 
 
 def _entry(kind: str, key: object) -> Path:
-    if not (folder := os.environ.get("EGOCACHE_HOME")):
-        # Unlike `Path.home`, this raises nothing for a user without a home, as in some containers.
-        folder = os.path.expanduser(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "egocache"))  # noqa: PTH111
-        if not Path(folder).is_absolute():
-            raise FileNotFoundError(folder)
+    folder = os.environ.get("EGOCACHE_HOME") or platformdirs.user_cache_dir("egocache", appauthor=False)
     return Path(folder, kind, digest(key))
 
 
 def recall(kind: str, key: object) -> Any:
     """What was remembered under this key, or None. Keys and values are anything that JSON can hold."""
-    with suppress(OSError, ValueError, TypeError, RecursionError):
+    with suppress(*NO_FOLDER, ValueError, TypeError, RecursionError):
         value, checksum = json.loads(_entry(kind, key).read_bytes())
         if checksum == digest([key, value]):
             return value
@@ -45,25 +46,23 @@ def recall(kind: str, key: object) -> Any:
 
 def remember(kind: str, key: object, value: object) -> None:
     """Each entry is a file that appears whole, so processes need no lock."""
-    with suppress(OSError):
+    with suppress(*NO_FOLDER):
         path = _entry(kind, key)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)  # whoever can write here can vouch for any weights
-        partial = path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
+        with replacing(path, path.with_suffix(f".{uuid.uuid4().hex}")) as partial:
             partial.write_text(json.dumps([value, digest([key, value])]))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def once_for_file(kind: str, path: Path, question: object, work: Callable[[], Result]) -> Result:
     """The result of `work`, which must follow from the file's content and `question` alone."""
     stamp = _stamp(path)
-    if (known := recall(kind, [stamp, question])) is not None:
+    known = recall(kind, [stamp, question])
+    if known is not None:
         return known
     # A write in the same tick as the last one would leave the stamp as it is, so that tick must end before we read.
     tick = FINE_TICK if stamp["ctime"] % SECOND else COARSE_TICK
-    time.sleep(min(tick, max(0, stamp["ctime"] + tick - time.time_ns())) / SECOND)
+    rest_of_tick = max(0, stamp["ctime"] + tick - time.time_ns())
+    time.sleep(min(tick, rest_of_tick) / SECOND)
     result = work()
     if _stamp(path) == stamp:
         remember(kind, [stamp, question], result)
@@ -89,7 +88,7 @@ def running_code() -> dict[str, Any] | None:
 
 
 def hash_files(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
-    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    return {path.relative_to(folder).as_posix(): hash_file(path) for path in paths}
 
 
 def _version(library: str) -> str | None:

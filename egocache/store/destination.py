@@ -11,6 +11,7 @@ from egocache.recordings import Dataset, MediaError, Recording
 from egocache.store import format
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import Stream
+from egocache.store.matching import mismatches
 from egocache.store.metadata import Index, Record, read_index, read_record, stale_streams
 from egocache.store.ownership import existing_index, found_at
 from egocache.store.sources import HASHING_THREADS, SourceFacts, describe_recording, inputs_id
@@ -20,44 +21,52 @@ from egocache.terminal.wording import some_of
 def check_destination(root: Path, dataset: Dataset, settings: Mapping[str, Mapping[str, object]]) -> Index | None:
     """The cache already there, if any. Refuses one that differs in its origin, or in any of the given settings."""
     index = existing_index(LocalFolder(root))
-    for parent, folders, files in os.walk(root):
-        if link := next((path for name in (*folders, *files) if (path := Path(parent, name)).is_symlink()), None):
-            raise EgocacheError(f"{link}: is a link, and nothing is written through one; copy the cache with `cp -rL`")
+    _refuse_links(root)
     if index is None:
         return None
     if (index.dataset, index.synthetic) != (dataset.name, dataset.synthetic):
-        kind = f"{'synthetic ' * index.synthetic}{index.dataset}"
+        kind = f"synthetic {index.dataset}" if index.synthetic else index.dataset
         raise EgocacheError(f"{root}: holds {kind} recordings, and these are not; choose another folder for the cache")
-    # Streams that aren't asked for now still depend on the recordings' one channel and one kind of box.
-    shared = {"channel": dataset.channel, "boxes": dataset.boxes, "tracker": dataset.tracker}
-    settings = {
-        name: {key: shared[key] for key in shared if key in stream.settings} | dict(settings.get(name, {}))
-        for name, stream in index.streams.items()
-    }
-    if "weights" in settings.get("global", {}):
-        settings["global"].setdefault("adapter", None)
-    differences = [
-        f"  {name}.{key}: {index.streams[name].settings.get(key)!r:.80} in the cache, {value!r:.80} now"
-        for name in settings
-        for key, value in settings[name].items()
-        if index.streams[name].settings.get(key) != value and key != "code"  # `require_same_code` judges that
-    ]
-    recipes = ((own["recipe"], index.streams[name].settings) for name, own in settings.items() if "recipe" in own)
-    if any(stored.get("recipe") != now for now, stored in recipes):
-        raise EgocacheError(
-            f"{root}: was made by a release that computed these features differently, so nothing can be added to it. "
-            "It still opens and trains heads; to extract again, choose another folder for the cache"
-        )
+    differences = []
+    for name, stream in index.streams.items():
+        for key, stored, wanted in mismatches(stream, _wanted_of(stream, dataset, settings.get(name, {}))):
+            if key == "recipe":
+                raise EgocacheError(
+                    f"{root}: was made by a release that computed these features differently, so nothing can be added "
+                    "to it. It still opens and trains heads; to extract again, choose another folder for the cache"
+                )
+            differences.append(f"  {name}.{key}: {stored!r:.80} in the cache, {wanted!r:.80} now")
     if differences:
         heading = f"{root}: was made with other settings; match them or choose another folder for the cache"
         raise EgocacheError("\n".join([heading, *differences]))
     return index
 
 
+def _refuse_links(root: Path) -> None:
+    for parent, folders, files in os.walk(root):
+        for name in (*folders, *files):
+            path = Path(parent, name)
+            if path.is_symlink():
+                raise EgocacheError(
+                    f"{path}: is a link, and nothing is written through one; copy the cache with `cp -rL`"
+                )
+
+
+def _wanted_of(stream: Stream, dataset: Dataset, asked: Mapping[str, object]) -> dict[str, object]:
+    """A stream that isn't asked for now still depends on the recordings' one channel and one kind of box."""
+    shared: dict[str, object] = {"channel": dataset.channel, "boxes": dataset.boxes, "tracker": dataset.tracker}
+    wanted = {key: shared[key] for key in shared if key in stream.settings} | dict(asked)
+    if stream.name == "global" and "weights" in wanted:
+        wanted.setdefault("adapter", None)
+    return wanted
+
+
 def require_same_code(root: Path, stored: Mapping[str, Stream], streams: Mapping[str, Stream]) -> None:
     """Refuse a function that is not the one behind the cache's streams, even if only a file that it reads differs."""
     for name, now in streams.items():
-        for then in stored.values() if now.behaviour else ():
+        if not now.behaviour:
+            continue
+        for then in stored.values():
             differing = then.differences(now)
             if then.name == name and "code" in differing:
                 problem = "this is other code"
@@ -107,19 +116,35 @@ def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) ->
     }
     with lock(root, INDEX_LOCK):
         old = check_destination(root, dataset, {name: stream.settings for name, stream in streams.items()})
-        require_same_code(root, old.streams if old else {}, streams)
-        for name in streams.keys() & (old.streams if old else ()):
-            if old and (then := old.streams[name].width) != (now := streams[name].width):
-                raise EgocacheError(f"{root}: its {name} stream has a width of {then}, and would now have {now}")
+        stored = old.streams if old else {}
+        require_same_code(root, stored, streams)
+        _require_same_widths(root, stored, streams)
         inputs = dict.fromkeys(dataset.faults) | inputs_ids
-        streams, unknown = ({**streams, **old.streams}, old.unknown) if old else (streams, {})
-        new = Index(dataset.name, dataset.synthetic, dataset.licence, streams, dict(sorted(inputs.items())), unknown)
+        new = Index(
+            dataset=dataset.name,
+            synthetic=dataset.synthetic,
+            licence=dataset.licence,
+            streams={**streams, **stored},
+            inputs=dict(sorted(inputs.items())),
+            unknown=old.unknown if old else {},
+        )
         if old is None:
             _check_orphans(LocalFolder(root), new)
-        elif left := sorted(set(old.expected) - set(inputs)):
-            log.warning(f"no longer in the input, so taken off the cache's list (the files stay): {some_of(left)}")
+        else:
+            _note_dropped(sorted(set(old.expected) - set(inputs)))
         if new != old:
             LocalFolder(root).write(format.CACHE_FILE, new.encode())
+
+
+def _require_same_widths(root: Path, stored: Mapping[str, Stream], streams: Mapping[str, Stream]) -> None:
+    for name in streams.keys() & stored.keys():
+        for _, then, now in mismatches(stored[name], {"width": streams[name].width}):
+            raise EgocacheError(f"{root}: its {name} stream has a width of {then}, and would now have {now}")
+
+
+def _note_dropped(names: Collection[str]) -> None:
+    if names:
+        log.warning(f"no longer in the input, so taken off the cache's list (the files stay): {some_of(names)}")
 
 
 def stored_record(root: Path, recording: Recording) -> Record | None:
@@ -139,7 +164,8 @@ def outdated_recordings(root: Path, dataset: Dataset) -> dict[str, str]:
     """The cause, for each recording whose stored features no longer follow from the inputs."""
 
     def cause_for(recording: Recording) -> str | None:
-        if not (record := stored_record(root, recording)):
+        record = stored_record(root, recording)
+        if not record:
             return None
         try:
             now = describe_recording(recording, record["sources"])
@@ -159,7 +185,8 @@ def _check_orphans(root: LocalFolder, index: Index) -> None:
     """A lost cache.json is written anew only by a command that accounts for all that the recordings hold."""
     for name in index.expected:
         _, held = found_at(root, name, index)
-        if unknown := sorted(held - set(format.STREAMS)):
+        unknown = sorted(held - set(format.STREAMS))
+        if unknown:
             raise EgocacheError(
                 f"{root}: lost its cache.json, and holds {unknown[0]} from a later egocache; upgrade to restore it"
             )

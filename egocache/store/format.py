@@ -42,7 +42,6 @@ SHARD_ROWS = {"time": SHARD_BLOCKS * plan.BLOCK_STEPS, "frame_time": SHARD_BLOCK
 CHUNK_ROWS = {"global": 10, "audio": 10, "pooled": 10, "visual": 1, "person": 4}
 PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9]([a-z0-9_.-]{0,98}[a-z0-9_-])?")
 LOCAL_WEIGHTS = "a local folder"  # a stream's `source` where the weights came from `--weights`
-CUSTOM_ENCODER_NAMES = ("function", "hf")  # as a stream's settings store them under "encoder"
 # The fields of `Settings` that decide each stream, besides its model and its dtype.
 STREAM_SETTINGS = {
     "global": ("refresh", "context", "layers", "query", "frame_tokens"),
@@ -72,11 +71,6 @@ class Stream:
     def __post_init__(self) -> None:
         with refusing(f"the {self.name} stream's record of what its function returned is damaged"):
             typed(self.behaviour, Behaviour | None)
-
-    @property
-    def is_custom(self) -> bool:
-        """Whether a user's function or an `hf:` model made it."""
-        return self.settings.get("encoder") in CUSTOM_ENCODER_NAMES
 
     @property
     def causality_checked(self) -> bool:

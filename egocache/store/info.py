@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from egocache.features.identity import is_custom
 from egocache.plan import MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
 from egocache.recordings import MAX_TRACKS, SPLITS, covered
-from egocache.store.format import MAKERS, Stream
+from egocache.store.format import Stream
 from egocache.store.reader import Cache, CachedRecording
+from egocache.terminal.tables import padded
+from egocache.terminal.text import printable
 from egocache.terminal.wording import counted, format_size, some_of
 
-SHARES = {"wearer": 9, "others": 9, "background": 12}  # the width of each column
+SHARES = ("wearer", "others", "background")
 HASHES = ("weights", "code", "adapter_saw")  # too long for the table of streams
 NOT_AUDITED = {
     "skipped": "NOT AUDITED in {}, which were extracted without it",
@@ -28,65 +29,56 @@ MACHINE_MADE = {
 
 def facts(cache: Cache) -> dict[str, Any]:
     """All that `egocache info` shows, as plain data."""
-    recordings, unfinished = list(cache.recordings.values()), cache.unfinished()
-    splits = {split: [each for each in recordings if each.split == split] for split in SPLITS}
+    recordings = list(cache.recordings.values())
+    unfinished = cache.unfinished()
+    splits = {}
+    for split in SPLITS:
+        members = [recording for recording in recordings if recording.split == split]
+        if members:
+            splits[split] = _amounts(members) | {"boxes": _tracks(members)}
     return {
-        **{name: getattr(cache, name) for name in ("path", "dataset", "synthetic", "licence", "streams")},
+        "path": cache.path,
+        "dataset": cache.dataset,
+        "synthetic": cache.synthetic,
+        "licence": cache.licence,
+        "streams": cache.streams,
         "random_weights": any(stream.random_weights for stream in cache.streams.values()),
-        **{name: Counter(filter(None, (getattr(each, name) for each in recordings))) for name in MAKERS},
-        "bytes": sum(each.size for each in recordings),
+        "labels_by": Counter(recording.labels_by for recording in recordings if recording.labels_by),
+        "boxes_by": Counter(recording.boxes_by for recording in recordings if recording.boxes_by),
+        "bytes": sum(recording.size for recording in recordings),
         "unfinished": unfinished,
-        "audits": Counter(outcome for each in recordings for outcome in each.audits),
-        "splits": {split: _amounts(own) | {"boxes": _tracks(own)} for split, own in splits.items() if own},
-        "recordings": [
-            {"id": each.id, "split": each.split, "group": each.group, "cutoffs": each.cutoffs}
-            | {"labelled": each.labelled, "pooling": each.pooling, "finished": each.id not in unfinished}
-            | {name: getattr(each, name) for name in MAKERS}
-            for each in recordings
-        ],
+        "audits": Counter(outcome for recording in recordings for outcome in recording.audits),
+        "splits": splits,
+        "recordings": [_recording_facts(recording, recording.id not in unfinished) for recording in recordings],
     }
 
 
 def describe(cache: Cache, recordings: bool = False) -> str:
     """The cache as text. With `recordings`, a table of them follows."""
-    known, streams = facts(cache), cache.streams.values()
-    unfinished = known["unfinished"]
-    state = f"UNFINISHED in {len(unfinished)} of {len(cache.expected)} recordings: {', '.join(unfinished)}"
-    lines = [
-        f"cache     {cache.path}, {format_size(known['bytes'])}",
-        f"origin    {cache.dataset}" + ", SYNTHETIC sample data" * cache.synthetic,
-        f"licence   media: {cache.licence or ('none' if cache.synthetic else 'unknown; ask whoever recorded it')}",
-        *dict.fromkeys(f"licence   weights: {stream.licence}" for stream in streams if stream.licence),
-        *dict.fromkeys(map(_made_by, streams)),
-        f"state     {state if unfinished else 'finished'}",
-        *(f"audit     {line}" for line in _audits(known["audits"], cache)),
-    ]
-    for name, line in MACHINE_MADE.items():
-        if makers := known[name]:
-            lines.append(line.format(f"{makers.total()} of {len(cache.recordings)} recordings", some_of(makers, 3)))
-    if "people" in cache.streams and (whole := sum(each["pooling"] == "whole-frame" for each in known["recordings"])):
-        lines.append(f"pooling   whole frames in {counted(whole, 'recording')}, which had no box file")
-
-    if unworn := sum(each.labelled and each.wearer is None for each in cache.recordings.values()):
-        lines.append(f"wearer    none in {counted(unworn, 'recording')}, so fit heads with --wearer each")
-
-    lines += ["", f"{'stream':8}{'id':34}{'width':7}settings" if streams else "It holds labels only, and no features."]
-    for stream in streams:
-        hidden = (*HASHES, *["frame_tokens"] * is_custom(stream.settings))  # it has no effect on a custom encoder
-        given = {key: value for key, value in stream.settings.items() if key not in hidden}
-        shown = (f"{key}={value!r}" for key, value in given.items() if value is not None)
-        lines.append(f"{stream.name:8}{stream.id:34}{stream.width:<7}{' '.join(shown)}")
-
-    lines += ["", f"{'split':8}recordings    cutoffs    hours   wearer   others  background"]
-    for split, own in known["splits"].items():
-        shares = _shares_row(own["speech"]) if own["speech"] else "   unlabelled"
-        lines.append(f"{split:8}{own['recordings']:10}{own['cutoffs']:11,}{own['hours']:9.2f}{shares}")
-    lines += ["", f"{'split':8}with boxes   coverage   people a frame   fragments a track   offscreen speech"]
-    lines += (f"{split:8}{_boxes_row(own['boxes'])}" for split, own in known["splits"].items())
-    lines += ["Offscreen speech leaves out the recordings whose boxes were detected."] * bool(known["boxes_by"])
-    lines += ["", *_recordings_table(known["recordings"])] if recordings else []
+    known = facts(cache)
+    lines = [*_origin_lines(cache, known), *_state_lines(cache, known)]
+    lines += ["", *_streams_table(cache)]
+    lines += ["", *_speech_table(known["splits"])]
+    lines += ["", *_boxes_table(known["splits"])]
+    if known["boxes_by"]:
+        lines.append("Offscreen speech leaves out the recordings whose boxes were detected.")
+    if recordings:
+        lines += ["", *_recordings_table(known["recordings"])]
     # A cache may come from a stranger, and a terminal obeys control characters.
-    return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
+    return "\n".join(printable(line, "?") for line in lines)
+
+
+def _origin_lines(cache: Cache, known: dict[str, Any]) -> Iterator[str]:
+    yield f"cache     {cache.path}, {format_size(known['bytes'])}"
+    if cache.synthetic:
+        yield f"origin    {cache.dataset}, SYNTHETIC sample data"
+        yield f"licence   media: {cache.licence or 'none'}"
+    else:
+        yield f"origin    {cache.dataset}"
+        yield f"licence   media: {cache.licence or 'unknown; ask whoever recorded it'}"
+    streams = cache.streams.values()
+    yield from dict.fromkeys(f"licence   weights: {stream.licence}" for stream in streams if stream.licence)
+    yield from dict.fromkeys(map(_made_by, streams))
 
 
 def _made_by(stream: Stream) -> str:
@@ -94,68 +86,144 @@ def _made_by(stream: Stream) -> str:
         return f"made by   {stream.backbone}, which an earlier release ran: its causality is NOT CHECKED"
     if "code" in stream.settings:
         return f"function  {stream.backbone}, whose source has the SHA-256 {stream.settings['code']!s:.16}"
-    warning = ": RANDOM WEIGHTS, so scores mean nothing" * stream.random_weights
+    warning = ": RANDOM WEIGHTS, so scores mean nothing" if stream.random_weights else ""
     return f"weights   {stream.backbone}, from {stream.source}{warning}"
 
 
-def _shares_row(shares: dict[str, float | None]) -> str:
-    return "".join(("-" if shares[name] is None else f"{shares[name]:.1%}").rjust(SHARES[name]) for name in SHARES)
+def _state_lines(cache: Cache, known: dict[str, Any]) -> Iterator[str]:
+    unfinished = known["unfinished"]
+    if unfinished:
+        yield f"state     UNFINISHED in {len(unfinished)} of {len(cache.expected)} recordings: {', '.join(unfinished)}"
+    else:
+        yield "state     finished"
+    for line in _audits(known["audits"], cache):
+        yield f"audit     {line}"
+    for name, line in MACHINE_MADE.items():
+        makers = known[name]
+        if makers:
+            yield line.format(f"{makers.total()} of {len(cache.recordings)} recordings", some_of(makers, 3))
+    recordings = cache.recordings.values()
+    unboxed = sum(recording.pooling == "whole-frame" for recording in recordings)
+    if unboxed and "people" in cache.streams:
+        yield f"pooling   whole frames in {counted(unboxed, 'recording')}, which had no box file"
+    unworn = sum(recording.labelled and recording.wearer is None for recording in recordings)
+    if unworn:
+        yield f"wearer    none in {counted(unworn, 'recording')}, so fit heads with --wearer each"
 
 
-def _boxes_row(boxes: dict[str, Any] | None) -> str:
-    if boxes is None:
-        return f"{0:10}"
-    crowd = f"{boxes['people_a_frame']:.2f} (max {boxes['most_people']})"
-    unseen = "-" if boxes["offscreen_speech"] is None else f"{boxes['offscreen_speech']:.1%}"
-    return f"{boxes['recordings']:10}{boxes['coverage']:11.1%}{crowd:>17}{boxes['fragments_a_track']:20.1f}{unseen:>19}"
-
-
-def _recordings_table(recordings: list[dict[str, Any]]) -> Iterator[str]:
-    width = max(map(len, ["recording", *(each["id"] for each in recordings)]))
-    yield f"{'recording':{width}}  split  minutes  labels  boxes  finished  group"
-    for each in recordings:
-        labels, boxes, finished = (
-            "yes" if flag else "no" for flag in (each["labelled"], each["pooling"] == "boxes", each["finished"])
-        )
-        labels, boxes = "auto" if each["labels_by"] else labels, "auto" if each["boxes_by"] else boxes
-        minutes = each["cutoffs"] / STEPS_PER_SECOND / 60
-        yield f"{each['id']:{width}}  {each['split']:5}{minutes:9.2f}  {labels:8}{boxes:7}{finished:10}{each['group']}"
-
-
-def _audits(counts: Counter[str], cache: Cache) -> list[str]:
+def _audits(counts: Counter[str], cache: Cache) -> Iterator[str]:
     if counts.keys() == {"passed"}:
-        found = {False: "the model agreed with stock transformers", True: "the function repeated its results"}
-        kinds = sorted({"code" in stream.settings for stream in cache.streams.values()})
-        return [f"passed: {' and '.join(found[kind] for kind in kinds)} before every extraction"]
-    return [
-        f"{words.format(f'{counts[outcome]} of {len(cache.recordings)} recordings')}; `egocache audit` can check them"
-        for outcome, words in NOT_AUDITED.items()
-        if counts[outcome]
-    ]
+        are_functions = ["code" in stream.settings for stream in cache.streams.values()]
+        findings = []
+        if not all(are_functions):
+            findings.append("the model agreed with stock transformers")
+        if any(are_functions):
+            findings.append("the function repeated its results")
+        yield f"passed: {' and '.join(findings)} before every extraction"
+    for outcome, words in NOT_AUDITED.items():
+        if counts[outcome]:
+            share = f"{counts[outcome]} of {len(cache.recordings)} recordings"
+            yield f"{words.format(share)}; `egocache audit` can check them"
+
+
+def _streams_table(cache: Cache) -> list[str]:
+    if not cache.streams:
+        return ["It holds labels only, and no features."]
+    rows = [["stream", "id", "width", "settings"]]
+    for stream in cache.streams.values():
+        hidden = set(HASHES)
+        if stream.settings.keys() & {"code", "layer"}:  # a function or an `hf:` model, which sizes its own frames
+            hidden.add("frame_tokens")
+        shown = [
+            f"{key}={value!r}" for key, value in stream.settings.items() if key not in hidden and value is not None
+        ]
+        rows.append([stream.name, stream.id, str(stream.width), " ".join(shown)])
+    return padded(rows, left=range(4))
+
+
+def _speech_table(splits: dict[str, Any]) -> list[str]:
+    rows = [["split", "recordings", "cutoffs", "hours", *SHARES]]
+    for split, amounts in splits.items():
+        speech = amounts["speech"]
+        shares = [_percent(speech[name]) for name in SHARES] if speech else ["unlabelled", "", ""]
+        rows.append([split, str(amounts["recordings"]), f"{amounts['cutoffs']:,}", f"{amounts['hours']:.2f}", *shares])
+    return padded(rows)
+
+
+def _boxes_table(splits: dict[str, Any]) -> list[str]:
+    rows = [["split", "with boxes", "coverage", "people a frame", "fragments a track", "offscreen speech"]]
+    for split, amounts in splits.items():
+        boxes = amounts["boxes"]
+        if boxes is None:
+            rows.append([split, "0", "", "", "", ""])
+            continue
+        coverage = _percent(boxes["coverage"])
+        crowd = f"{boxes['people_a_frame']:.2f} (max {boxes['most_people']})"
+        fragments = f"{boxes['fragments_a_track']:.1f}"
+        rows.append([split, str(boxes["recordings"]), coverage, crowd, fragments, _percent(boxes["offscreen_speech"])])
+    return padded(rows)
+
+
+def _recordings_table(recordings: list[dict[str, Any]]) -> list[str]:
+    rows = [["recording", "split", "minutes", "labels", "boxes", "finished", "group"]]
+    for recording in recordings:
+        minutes = f"{recording['cutoffs'] / STEPS_PER_SECOND / 60:.2f}"
+        labels = "auto" if recording["labels_by"] else _yes_or_no(recording["labelled"])
+        boxes = "auto" if recording["boxes_by"] else _yes_or_no(recording["pooling"] == "boxes")
+        finished = _yes_or_no(recording["finished"])
+        rows.append([recording["id"], recording["split"], minutes, labels, boxes, finished, recording["group"]])
+    return padded(rows, left=(0, 1, 3, 4, 5, 6))
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def _yes_or_no(answer: bool) -> str:
+    return "yes" if answer else "no"
+
+
+def _recording_facts(recording: CachedRecording, finished: bool) -> dict[str, Any]:
+    return {
+        "id": recording.id,
+        "split": recording.split,
+        "group": recording.group,
+        "cutoffs": recording.cutoffs,
+        "labelled": recording.labelled,
+        "pooling": recording.pooling,
+        "finished": finished,
+        "labels_by": recording.labels_by,
+        "boxes_by": recording.boxes_by,
+    }
 
 
 def _tracks(recordings: list[CachedRecording]) -> dict[str, Any] | None:
     """Who is in view, counted at the frame slots of the recordings that have a box file."""
-    people, boxed = [], 0
+    people = []  # for each recording, how many are in view at each slot
     tracks = fragments = spoken = unseen = 0
     for recording in recordings:
-        if (seen := recording.sightings()) is None:
+        seen = recording.sightings()
+        if seen is None:
             continue
         visible = np.zeros((count_slots(recording.cutoffs), MAX_TRACKS), bool)
         visible[seen["slot"], seen["person"]] = True
         people.append(visible.sum(1))
-        boxed, tracks = boxed + 1, tracks + visible.any(0).sum()
+        tracks += visible.any(0).sum()
         fragments += visible[0].sum() + (visible[1:] & ~visible[:-1]).sum()
-        tied = () if recording.boxes_by else recording.speech()
-        for said in (said for said in tied if said.person != recording.wearer):
-            during = visible[slice(*(max(0, -(-time // SLOT_MICROSECONDS)) for time in (said.start_us, said.end_us)))]
+        if recording.boxes_by:  # detected tracks are not tied to speakers
+            continue
+        for said in recording.speech():
+            if said.person == recording.wearer:
+                continue
+            during = visible[_first_slot_from(said.start_us) : _first_slot_from(said.end_us)]
+            in_view = during[:, said.person].sum() if 0 <= said.person < MAX_TRACKS else 0
             spoken += len(during)
-            unseen += len(during) - (during[:, said.person].sum() if 0 <= said.person < MAX_TRACKS else 0)
-    if not boxed:
+            unseen += len(during) - in_view
+    if not people:
         return None
     counts = np.concatenate(people)
     return {
-        "recordings": boxed,
+        "recordings": len(people),
         "coverage": (counts > 0).mean(),
         "people_a_frame": counts.mean(),
         "most_people": counts.max(),
@@ -164,23 +232,36 @@ def _tracks(recordings: list[CachedRecording]) -> dict[str, Any] | None:
     }
 
 
+def _first_slot_from(time_us: int) -> int:
+    return max(0, -(-time_us // SLOT_MICROSECONDS))
+
+
 def _amounts(recordings: list[CachedRecording]) -> dict[str, Any]:
-    """How long the recordings are, and the share of the labelled time that each class of speech takes."""
     cutoffs = sum(recording.cutoffs for recording in recordings)
+    return {
+        "recordings": len(recordings),
+        "cutoffs": cutoffs,
+        "hours": cutoffs / STEPS_PER_SECOND / 3600,
+        "speech": _speech_shares([recording for recording in recordings if recording.labelled]),
+    }
+
+
+def _speech_shares(labelled: list[CachedRecording]) -> dict[str, float | None] | None:
+    """The share of the time that each class of speech takes. The wearer's is of the recordings that have one."""
     total = worn = wearer = others = anyone = 0
-    for recording in (recording for recording in recordings if recording.labelled):
+    for recording in labelled:
         length = recording.cutoffs * MICROSECONDS // STEPS_PER_SECOND
-        spans = [
-            (said.person == recording.wearer, (said.start_us, min(said.end_us, length))) for said in recording.speech()
-        ]
-        total, worn = total + length, worn + length * (recording.wearer is not None)
-        wearer += covered(span for own, span in spans if own)
-        others += covered(span for own, span in spans if not own)
-        anyone += covered(span for _, span in spans)
-    shares = (
-        {"wearer": wearer / worn if worn else None, "others": others / total, "background": 1 - anyone / total}
-        if total
-        else None
-    )
-    hours = cutoffs / STEPS_PER_SECOND / 3600
-    return {"recordings": len(recordings), "cutoffs": cutoffs, "hours": hours, "speech": shares}
+        total += length
+        if recording.wearer is not None:
+            worn += length
+        by_wearer: list[tuple[int, int]] = []
+        by_others: list[tuple[int, int]] = []
+        for said in recording.speech():
+            spans = by_wearer if said.person == recording.wearer else by_others
+            spans.append((said.start_us, min(said.end_us, length)))
+        wearer += covered(by_wearer)
+        others += covered(by_others)
+        anyone += covered(by_wearer + by_others)
+    if not total:
+        return None
+    return {"wearer": wearer / worn if worn else None, "others": others / total, "background": 1 - anyone / total}

@@ -16,7 +16,7 @@ from egocache import write_random_weights
 from egocache.bench import measure
 from egocache.bench.files import H264, H264_444, write_grainy
 from egocache.datasets import Inputs
-from egocache.hardware import default_dtype, device_names
+from egocache.devices import default_dtype, device_names
 from egocache.sample.picture import Encoding, Scene
 from egocache.settings import Execution, Settings
 

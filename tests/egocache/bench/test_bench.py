@@ -5,9 +5,10 @@ from pathlib import Path
 import av
 import pytest
 
-from egocache import Settings, bench, cli
+from egocache import Settings, bench
 from egocache.bench import stages, tabulate
 from egocache.bench.files import write_easycom_like
+from egocache.commands import bench as bench_command
 from egocache.datasets import Inputs, read_dataset
 from egocache.media.decoders import GPU_CODECS
 from tests.support.commands import run
@@ -47,7 +48,7 @@ def test_the_benchmark_also_times_video_that_the_cpu_must_decode(monkeypatch):
 
     monkeypatch.setattr(bench, "_in_own_process", in_this_process)
     monkeypatch.setattr(stages, "TIMED_SECONDS", 0.1)
-    monkeypatch.setattr(cli, "Settings", partial(Settings, frame_tokens=8))
+    monkeypatch.setattr(bench_command, "Settings", partial(Settings, frame_tokens=8))
     flags = "--backbone", "tiny", "--device", "cpu", "--minutes", 2, "--no-stock", "--scratch", ".", "--json"
     figures = json.loads(run("egocache", "bench", *flags).out)
     assert [each in GPU_CODECS for each in formats] == [True, True, False, False, False]
@@ -67,7 +68,7 @@ def test_the_benchmark_measures_every_stage_and_cleans_up(monkeypatch):
         bench, "_in_own_process", lambda stage, *x: apart(stage, *x) if stage is stages.decoding else stage(*x)
     )
     monkeypatch.setattr(stages, "TIMED_SECONDS", 0.3)
-    monkeypatch.setattr(cli, "Settings", partial(Settings, frame_tokens=8))
+    monkeypatch.setattr(bench_command, "Settings", partial(Settings, frame_tokens=8))
     video = write_media("v.mkv", [(ms, grey(ms % 251, (16, 4000))) for ms in range(0, 64_000, 500)])
     result = run(
         "egocache", "bench", "--backbone", "tiny", "--device", "cpu", "--video", video, "--scratch", ".", "--json"

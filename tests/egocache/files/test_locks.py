@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 import pytest
 
+from egocache import EgocacheError
 from egocache.files import locks
 from tests.support.commands import SMALL_FLAGS, run
 from tests.support.media_files import noise_wav, write_text
@@ -45,7 +46,7 @@ def test_a_marker_keeps_a_second_writer_out(monkeypatch):
 @from_the_floor_on
 @pytest.mark.parametrize("name", ["_index", "a"])
 def test_a_killed_job_s_marker_is_an_error_whose_cure_works(monkeypatch, name):
-    monkeypatch.setattr(locks, "MARKER_PATIENCE", 0.2)
+    monkeypatch.setattr(locks, "PATIENCE", 0.2)
     break_flock(monkeypatch, errno.ENOSYS)
     marker = Path("cache/.locks", name)
     with locks.lock(Path("cache"), name):
@@ -58,13 +59,18 @@ def test_a_killed_job_s_marker_is_an_error_whose_cure_works(monkeypatch, name):
     assert run_extract().status == 0
 
 
-def test_a_lock_that_the_system_keeps_is_awaited_however_long(monkeypatch):
-    monkeypatch.setattr(locks, "MARKER_PATIENCE", 0)
+def test_a_lock_that_the_system_keeps_is_awaited():
     held = locks.lock(Path(), "a")
     assert held.take()
     threading.Timer(0.3, held.release).start()
     with locks.lock(Path(), "a"):
         assert not held.take()
+
+
+def test_a_lock_that_is_held_for_too_long_is_an_error(monkeypatch):
+    monkeypatch.setattr(locks, "PATIENCE", 0.1)
+    with locks.lock(Path(), "a"), pytest.raises(EgocacheError, match="is another job's lock"), locks.lock(Path(), "a"):
+        pass
 
 
 @from_the_floor_on
