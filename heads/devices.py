@@ -24,7 +24,8 @@ def within_memory() -> Iterator[None]:
 @contextmanager
 def seeded(device: torch.device, *numbers: int) -> Iterator[None]:
     """Seed PyTorch from these numbers alone, and put the caller's random state back afterwards."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
         seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
@@ -40,9 +41,16 @@ def training_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    with matmul_precision("tf32"), torch.cuda.device(device):
+        yield
+
+
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    """Set how a GPU multiplies float32 matrices: "tf32" is fast, and "ieee" is exact."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = precision
     try:
-        with torch.cuda.device(device):
-            yield
+        yield
     finally:
         torch.backends.cuda.matmul.fp32_precision = before

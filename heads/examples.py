@@ -10,7 +10,10 @@ import torch
 
 from egocache import Cache, EgocacheError, open_cache
 from egocache.constants import SPLITS, STEPS_PER_SECOND
-from heads.batches.corpus import CachePaths, open_corpus, require_held_out, verify, widest_grid
+from heads.batches.corpus import open_corpus, verify
+from heads.batches.identities import require_held_out
+from heads.batches.joining import widest_grid
+from heads.batches.paths import CachePaths
 from heads.batches.feed import Feed
 from heads.batches.loading import plain_copy
 from heads.batches.readers import row_shapes
@@ -51,12 +54,13 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         if "grid" in shapes:  # so that every split has the same
             filmed = (recording for recording in opened.recordings.values() if "visual" in recording.arrays)
             shapes["grid"] = widest_grid(filmed)
-        self._feed = Feed(corpus.scored, shapes, settings, torch.device("cpu"), Execution(memory=memory).memory)
+        execution = Execution(memory=memory)  # which checks the number
+        self._feed = Feed(corpus.scored, shapes, settings, torch.device("cpu"), execution.memory)
         self._whole = None if self._feed.streamed else next(self._feed.loads(1, shuffle=False))
         self._again = partial(
             Examples, Path(path).absolute(), reads, split, history, label_rule=label_rule, wearer=wearer, memory=memory
         )
-        self._starts = np.cumsum([0, *(each.cutoffs for each in corpus.scored)])
+        self._starts = np.cumsum([0, *(recording.cutoffs for recording in corpus.scored)])
         self.shapes = row_shapes(settings, shapes)  # what a `Head` is built from
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,7 +72,8 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
         number = int(self._starts.searchsorted(index, "right")) - 1
-        recording, row = self._feed.recordings[number], int(index - self._starts[number])
+        recording = self._feed.recordings[number]
+        row = int(index - self._starts[number])
         if self._whole:
             batch = self._whole.batch(slice(index, index + 1))
         else:
@@ -91,6 +96,9 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         if not (1 <= steps <= HORIZONS and np.isclose(steps * STEP_SECONDS, horizon)):
             raise EgocacheError(f"horizon is {horizon}; give a multiple of 0.2 seconds, up to 2")
         arrays = self._feed.settings.arrays
-        rows = [torch.cat([batch[array].flatten(1).float() for array in arrays], 1) for batch in self._feed.batches()]
-        targets = np.concatenate([each.targets[:, steps - 1] for each in self._feed.recordings])
-        return torch.cat(rows).numpy()[targets.any(1)], targets[targets.any(1)]
+        parts = []
+        for batch in self._feed.batches():
+            parts.append(torch.cat([batch[array].flatten(1).float() for array in arrays], 1))
+        targets = np.concatenate([recording.targets[:, steps - 1] for recording in self._feed.recordings])
+        inside = targets.any(1)
+        return torch.cat(parts).numpy()[inside], targets[inside]

@@ -23,7 +23,11 @@ CHOICES: dict[str, Collection[str]] = {
 }
 STEP_SECONDS = 1 / STEPS_PER_SECOND
 RESAMPLES = 1000
-MAX_SEEDS, MAX_FOLDS, MAX_COUNT, MAX_LR, MAX_ASD_WEIGHT = 32, 100, 100_000, 1000, 1000
+MAX_SEEDS = 32
+MAX_FOLDS = 100
+MAX_COUNT = 100_000
+MAX_LR = 1000
+MAX_ASD_WEIGHT = 1000
 
 
 class Splits(NamedTuple):
@@ -54,61 +58,98 @@ class Settings:
     history: float | None = None  # seconds of the past to read, where the fusion takes it; default: the fusion's
     modality: str = "both"  # or "audio" or "visual", for EgoSpeak's models
     gated: bool = False  # add local features to the global state through a gate that starts at zero
-    loss: str = "ce"  # EgoSpeak's cross-entropy, or "bce" for class-balanced binary cross-entropy
+    loss: str = "ce"  # a row of `LOSSES` in heads/losses.py
     asd_weight: float = 0  # the weight of the active-speaker loss
     wearer: str = "labelled"  # or "each", to cast every speaker as the wearer in turn
     recurrent: bool = False  # carry a state through each recording, so that the head can remember its whole past
     span: float | None = None  # the seconds of each stretch that a recurrent head trains on; default: the fusion's
 
     def __post_init__(self) -> None:
+        self._check_choices()
+        self._check_numbers()
+        self._settle_seeds()
+        if self.is_loaded:
+            self._check_fusion_options()
+            self._settle_span()
+            self._settle_history()
+        self._settle_folds()
+
+    def _check_choices(self) -> None:
         if not (self.is_loaded or names_code(self.fusion)):
             raise EgocacheError(f"--fusion {self.fusion}: choose from {', '.join(FUSION_CHOICES)}")
         for name, allowed in CHOICES.items():
-            if getattr(self, name) not in allowed:
-                raise EgocacheError(f"{flag(name)} {getattr(self, name)}: choose from {', '.join(allowed)}")
+            value = getattr(self, name)
+            if not (isinstance(value, str) and value in allowed):
+                raise EgocacheError(f"{flag(name)} {value}: choose from {', '.join(allowed)}")
+
+    def _check_numbers(self) -> None:
         for name in ("epochs", "batch_size", "layers"):
-            if (value := getattr(self, name)) is not None and not 1 <= value <= MAX_COUNT:
+            value = getattr(self, name)
+            if value is not None and not 1 <= value <= MAX_COUNT:
                 raise EgocacheError(f"{flag(name)} {value}: give at least 1 and at most {MAX_COUNT:,}")
         if not 0 < self.lr <= MAX_LR:
             raise EgocacheError(f"--lr {self.lr}: give a positive number up to {MAX_LR}")
-        object.__setattr__(self, "seeds", tuple(self.seeds))
-        distinct = {seed for seed in self.seeds if 0 <= seed < 2**32}
-        if not 1 <= len(self.seeds) == len(distinct) <= MAX_SEEDS:
+
+    def _settle_seeds(self) -> None:
+        self._set("seeds", tuple(self.seeds))
+        in_range = all(0 <= seed < 2**32 for seed in self.seeds)
+        distinct = len(set(self.seeds)) == len(self.seeds)
+        if not (in_range and distinct and 1 <= len(self.seeds) <= MAX_SEEDS):
             raise EgocacheError(f"--seeds: give 1 to {MAX_SEEDS} different whole numbers below 2^32, such as 0,1,2")
-        if self.is_loaded:
-            self._check_fusion_options()
-        if self.folds is not None:
-            if not 2 <= self.folds <= MAX_FOLDS:
-                raise EgocacheError(f"--folds {self.folds}: give 2 to {MAX_FOLDS}")
-            if self.calibrate:
-                raise EgocacheError("--folds trains on dev too, so it can't go with --calibrate; try --eval dev")
-            object.__setattr__(self, "eval", "dev")
 
     def _check_fusion_options(self) -> None:
-        if "global" not in self.row.arrays and (self.hold or self.layers):
+        """Refuse an option that this fusion would ignore."""
+        row = self.row
+        if "global" not in row.arrays and (self.hold or self.layers):
             raise EgocacheError(f"--hold and --layers act on the global stream, which {self.fusion} doesn't read")
         applies = {
             "audio_delay": any(split_added(array)[0] == "audio" for array in self.arrays),
-            "history": self.row.history is not None and not (self.recurrent and self.row.recurs_over_history),
-            "recurrent": self.row.span is not None,
+            "history": self._takes_history,
+            "recurrent": row.span is not None,
         }
-        applies |= {name: name in self.row.options for name in ("modality", "gated", "loss", "asd_weight")}
-        advice = {"history": " with --recurrent; give --span"} if self.row.history else {}
+        for name in ("modality", "gated", "loss", "asd_weight"):
+            applies[name] = name in row.options
         for name in applies:
-            if not applies[name] and getattr(self, name) != getattr(Settings, name):
-                raise EgocacheError(f"{flag(name)} has nothing to act on in {self.fusion}{advice.get(name, '')}")
-        if self.recurrent:
-            object.__setattr__(self, "span", self.row.span if self.span is None else self.span)
-            require_multiple("span", self.span or 0, STEP_SECONDS, 1)
-        elif self.span is not None:
-            raise EgocacheError(f"--span {self.span}: goes with --recurrent")
+            is_given = getattr(self, name) != getattr(Settings, name)
+            if is_given and not applies[name]:
+                advice = " with --recurrent; give --span" if name == "history" and row.history else ""
+                raise EgocacheError(f"{flag(name)} has nothing to act on in {self.fusion}{advice}")
         require_multiple("audio_delay", self.audio_delay, STEP_SECONDS)
         if not 0 <= self.asd_weight <= MAX_ASD_WEIGHT:
             raise EgocacheError(f"--asd-weight {self.asd_weight}: give a number from 0 to {MAX_ASD_WEIGHT}")
+
+    def _settle_span(self) -> None:
+        if self.recurrent:
+            if self.span is None:
+                self._set("span", self.row.span)
+            require_multiple("span", self.span or 0, STEP_SECONDS, lowest=1)
+        elif self.span is not None:
+            raise EgocacheError(f"--span {self.span}: goes with --recurrent")
+
+    def _settle_history(self) -> None:
         if self.history is None:
-            object.__setattr__(self, "history", self.row.history if applies["history"] else None)
+            if self._takes_history:
+                self._set("history", self.row.history)
         elif not STEP_SECONDS <= self.history <= self.row.max_history:
             raise EgocacheError(f"--history {self.history}: give {STEP_SECONDS} to {self.row.max_history} seconds")
+
+    def _settle_folds(self) -> None:
+        if self.folds is None:
+            return
+        if not 2 <= self.folds <= MAX_FOLDS:
+            raise EgocacheError(f"--folds {self.folds}: give 2 to {MAX_FOLDS}")
+        if self.calibrate:
+            raise EgocacheError("--folds trains on dev too, so it can't go with --calibrate; try --eval dev")
+        self._set("eval", "dev")
+
+    def _set(self, name: str, value: object) -> None:
+        """Settle a field of this frozen class while it is being made."""
+        object.__setattr__(self, name, value)
+
+    @property
+    def _takes_history(self) -> bool:
+        replaced_by_span = self.recurrent and self.row.recurs_over_history
+        return self.row.history is not None and not replaced_by_span
 
     # The properties below are for use inside the package, and are not part of the public API.
     @property
@@ -123,7 +164,8 @@ class Settings:
     @property
     def arrays(self) -> tuple[str, ...]:
         """The arrays that the head reads."""
-        return (*(array for array in self.row.arrays if self.modality in ("both", array)), *self.row.added)
+        chosen = [array for array in self.row.arrays if self.modality in ("both", array)]
+        return (*chosen, *self.row.added)
 
     def with_row(self, **changes: Any) -> "Settings":
         return replace(self, fusion=CustomFusion.of(self.fusion, replace(self.row, **changes)))
@@ -131,14 +173,19 @@ class Settings:
     @property
     def splits(self) -> Splits:
         if self.folds:
-            return Splits(("train", "dev"), (), ("train", "dev"))
-        training = ("train",) if self.calibrate or self.eval == "dev" else ("train", "dev")
-        return Splits(training, ("dev",) * self.calibrate, (self.eval,))
+            return Splits(training=("train", "dev"), calibration=(), scored=("train", "dev"))
+        holds_dev_out = self.calibrate or self.eval == "dev"
+        return Splits(
+            training=("train",) if holds_dev_out else ("train", "dev"),
+            calibration=("dev",) if self.calibrate else (),
+            scored=(self.eval,),
+        )
 
 
-def require_multiple(name: str, seconds: float, step: float, lowest: float = 0) -> None:
-    if not lowest <= seconds <= MAX_SECONDS or abs(seconds / step - round(seconds / step)) > 1e-7:
-        raise EgocacheError(f"{flag(name)} {seconds}: give a multiple of {step} s, from {lowest} to {MAX_SECONDS}")
+def require_multiple(name: str, seconds: float, step: float, lowest: float = 0, highest: float = MAX_SECONDS) -> None:
+    steps = seconds / step
+    if not lowest <= seconds <= highest or abs(steps - round(steps)) > 1e-7:
+        raise EgocacheError(f"{flag(name)} {seconds}: give a multiple of {step} s, from {lowest} to {highest}")
 
 
 def require_tunable(settings: Settings) -> None:

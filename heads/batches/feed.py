@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise, repeat
 
 import numpy as np
 import torch
 
 from egocache import EgocacheError
-from heads.batches.corpus import JoinedRecording
 from heads.batches.counterfactuals import Counterfactual
+from heads.batches.joining import JoinedRecording
 from heads.batches.loading import Batch, Chunk, LoadedRows
 from heads.batches.readers import HeadInputs, RecordingView
 from heads.batches.vectors import Shapes, steps_in
@@ -38,54 +39,75 @@ class Feed:
         memory: float,
         counterfactual: Counterfactual | None = None,
     ) -> None:
-        self.recordings, self.shapes, self.settings, self.device = recordings, shapes, settings, device
-        self.memory, self.rows = memory, sum(each.cutoffs for each in recordings)
-        self._inputs = {each.id: _read(RecordingView(each, shapes, settings, counterfactual)) for each in recordings}
-        self._chunks = [Chunk(self._inputs[each.id], range(each.cutoffs)) for each in recordings]
-        self._whole: LoadedRows | None = None
+        self.recordings = recordings
+        self.shapes = shapes
+        self.settings = settings
+        self.device = device
         self.device_name = device_name(device)
-        room = budget = memory * 1e9
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-            room = torch.cuda.mem_get_info(device)[0]
+        self.memory = memory
+        self.rows = sum(recording.cutoffs for recording in recordings)
+        self._inputs: dict[str, HeadInputs] = {}
+        self._chunks: list[Chunk] = []
+        self._whole: LoadedRows | None = None
+        for recording in recordings:
+            inputs = _read(RecordingView(recording, shapes, settings, counterfactual))
+            self._inputs[recording.id] = inputs
+            self._chunks.append(Chunk(inputs, range(recording.cutoffs)))
+
+        budget = memory * 1e9
+        room = _free_on_gpu(device) if device.type == "cuda" else budget
         self.streamed = sum(chunk.bytes for chunk in self._chunks) > FEATURE_SHARE * room
         if self.streamed:
-            size = steps_in(settings.span) or max(CHUNK_ROWS, steps_in(settings.history))
-            self._chunks = [part for chunk in self._chunks for part in chunk.split(size)]
-            largest = max(chunk.bytes for chunk in self._chunks)
-            # Two loads are in memory at once: one is read while the other is in use.
-            self._chunks_per_load = FEATURE_SHARE * min(room, budget) / 2 // largest
-            if not self._chunks_per_load:
-                raise EgocacheError(
-                    f"too little memory: these features need {2 * largest / FEATURE_SHARE / 1e9:.2g} GB"
-                )
+            self._cut_to_fit(min(room, budget))
+
+    def _cut_to_fit(self, room: float) -> None:
+        """Cut the recordings into short chunks, and work out how many of those fit in so many bytes."""
+        rows = steps_in(self.settings.span) or max(CHUNK_ROWS, steps_in(self.settings.history))
+        self._chunks = [part for chunk in self._chunks for part in chunk.split(rows)]
+        largest = max(chunk.bytes for chunk in self._chunks)
+        # Two loads are in memory at once: one is read while the other is in use.
+        self._chunks_per_load = FEATURE_SHARE * room / 2 // largest
+        if not self._chunks_per_load:
+            needed = 2 * largest / FEATURE_SHARE / 1e9
+            raise EgocacheError(f"too little memory: these features need {needed:.2g} GB")
 
     def loads(self, epochs: int, shuffle: bool) -> Iterator[LoadedRows]:
         """Every row once in each epoch. A load may be used only until the next is asked for."""
         if not self.streamed:
             self._whole = self._whole or self._load(self._chunks)
-            yield from [self._whole] * epochs
+            yield from repeat(self._whole, epochs)
             return
-        # The order of the chunks is the same for every seed, so that all of them train from one reading.
-        random, size, groups = np.random.default_rng(0), len(self._chunks), []
-        count = math.ceil(size / self._chunks_per_load)
-        for _ in range(epochs):
-            chunks = [self._chunks[index] for index in random.permutation(size)] if shuffle else self._chunks
-            # The loads are of nearly equal size. A small last one would end each epoch on the rows of a few chunks.
-            groups += [chunks[index * size // count : (index + 1) * size // count] for index in range(count)]
+        first, *later = self._group_chunks(epochs, shuffle)
         with ThreadPoolExecutor(1) as ahead:
-            coming = ahead.submit(self._load, groups[0])
-            for following in [*groups[1:], None]:
+            coming = ahead.submit(self._load, first)
+            for following in [*later, None]:
                 loaded = coming.result()
                 if following:
                     coming = ahead.submit(self._load, following)
                 yield loaded
                 loaded.free()
 
+    def _group_chunks(self, epochs: int, shuffle: bool) -> list[list[Chunk]]:
+        """The chunks of each load, through all the epochs."""
+        # The order of the chunks is the same for every seed, so that all of them train from one reading.
+        random = np.random.default_rng(0)
+        total = len(self._chunks)
+        loads = math.ceil(total / self._chunks_per_load)
+        # The loads are of nearly equal size. A small last one would end each epoch on the rows of a few chunks.
+        edges = [number * total // loads for number in range(loads + 1)]
+        groups = []
+        for _ in range(epochs):
+            order = random.permutation(total) if shuffle else range(total)
+            chunks = [self._chunks[index] for index in order]
+            groups += [chunks[start:stop] for start, stop in pairwise(edges)]
+        return groups
+
     def batches(self) -> Iterator[Batch]:
         """Every row once, in order."""
         for loaded in self.loads(1, shuffle=False):
-            yield from map(loaded.batch, torch.arange(len(loaded), device=self.device).split(self.settings.batch_size))
+            rows = torch.arange(len(loaded), device=self.device)
+            for chosen in rows.split(self.settings.batch_size):
+                yield loaded.batch(chosen)
 
     def free(self) -> None:
         self._whole = None
@@ -93,26 +115,43 @@ class Feed:
     @cached_property
     def moments(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """The mean and the standard deviation of each entry of the arrays that are standardised."""
-        sums = {array: torch.zeros(3, self.shapes[array][-1]).double() for array in self.settings.row.standardised}
-        for batch in self.batches() if sums else ():
-            for array, total in sums.items():
+        arrays = self.settings.row.standardised
+        if not arrays:
+            return {}
+        # For each entry: the count of its values, their sum, and the sum of their squares.
+        sums = {array: torch.zeros(3, self.shapes[array][-1]).double() for array in arrays}
+        for batch in self.batches():
+            for array in arrays:
                 seen = batch[array][batch[f"{array}_valid"]].cpu().double()
-                total += torch.stack([(seen**power).sum(0) for power in range(3)])
-        means = {array: total / total[0].clamp(min=1) for array, total in sums.items()}
-        return {array: (mean, (square - mean**2).clamp(min=0).sqrt()) for array, (_, mean, square) in means.items()}
+                sums[array] += torch.stack([(seen**power).sum(0) for power in range(3)])
+        moments = {}
+        for array, (count, total, squares) in sums.items():
+            count = count.clamp(min=1)
+            mean = total / count
+            variance = squares / count - mean**2
+            moments[array] = mean, variance.clamp(min=0).sqrt()
+        return moments
 
     def load(self, parts: Sequence[tuple[str, range]]) -> LoadedRows:
         """These rows of these recordings, in this order."""
         chunks: list[Chunk] = []
         for name, rows in parts:
-            if chunks and (chunks[-1].inputs, chunks[-1].rows.stop) == (self._inputs[name], rows.start):
+            inputs = self._inputs[name]
+            goes_on = chunks and chunks[-1].inputs is inputs and chunks[-1].rows.stop == rows.start
+            if goes_on:
                 rows = range(chunks.pop().rows.start, rows.stop)
-            chunks.append(Chunk(self._inputs[name], rows))
+            chunks.append(Chunk(inputs, rows))
         return self._load(chunks)
 
     def _load(self, chunks: Sequence[Chunk]) -> LoadedRows:
         # A thread that calls PyTorch on the CPU starts its own team of threads, so two are enough there.
         return LoadedRows(chunks, self.device, threads=8 if self.device.type == "cuda" else 2)
+
+
+def _free_on_gpu(device: torch.device) -> int:
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(device)
+    return free
 
 
 def _read(view: RecordingView) -> HeadInputs:

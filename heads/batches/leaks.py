@@ -27,10 +27,13 @@ def files_of(identity: Identity) -> set[str]:
 
 
 def _ties(identity: Identity) -> list[tuple[str, str]]:
-    return [("group", identity["group"]), *(("file", file) for file in sorted(files_of(identity)))]
+    """What a recording may have in common with another."""
+    files = [("file", file) for file in sorted(files_of(identity))]
+    return [("group", identity["group"]), *files]
 
 
 def overlaps(sides: Sequence[Side]) -> Iterator[Overlap]:
+    # For each tie, the recordings that have it, by the number of their side.
     holders: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     groups = {}
     for number, side in enumerate(sides):
@@ -41,7 +44,8 @@ def overlaps(sides: Sequence[Side]) -> Iterator[Overlap]:
     for by_side in holders.values():
         for one_side, other_side in itertools.combinations(by_side.values(), 2):
             for first, second in itertools.product(one_side, other_side):
-                yield Overlap(first, second, groups[first] if groups[first] == groups[second] else None)
+                shared_group = groups[first] if groups[first] == groups[second] else None
+                yield Overlap(first, second, shared_group)
 
 
 def is_published(dataset: str | None) -> bool:
@@ -57,9 +61,10 @@ def require_apart(sides: Sequence[Side], dataset: str | None, where: object) -> 
             shared.add(group)
             continue
         identities = {name: identity for side in sides for name, identity in side.items()}
+        shared_files = files_of(identities[first]) & files_of(identities[second])
         if group is not None:
             cause = f"are both in the group {group}"
-        elif all(file.startswith(OF_SPEECH) for file in files_of(identities[first]) & files_of(identities[second])):
+        elif all(file.startswith(OF_SPEECH) for file in shared_files):
             cause = "have the very same speech times"
         else:
             cause = "are made from the same file"

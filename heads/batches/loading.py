@@ -1,19 +1,22 @@
 """Loads rows onto a device and makes batches of them. Training, scoring and live use all go through here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from heads.batches.readers import HeadInputs
+from heads.batches.vectors import ByRow
 
 BYTES_PER_READ = 64 * 10**6
+PLACE = np.dtype(np.int32)  # of the index by which a row names a vector
 
 Batch = dict[str, Tensor]
 
@@ -29,14 +32,30 @@ class Chunk:
     def bytes(self) -> int:
         """How much memory it takes once it is loaded."""
         rows = np.array(self.rows)
-        size = sum(read(rows).nbytes for read in {**self.inputs.extras, **self.inputs.labels}.values())
+        small = {**self.inputs.extras, **self.inputs.labels}
+        size = sum(read(rows).nbytes for read in small.values())
         for name, vectors in self.inputs.vectors.items():
             numbers = vectors.at(rows)
-            size += 4 * numbers.size + len(_range_of(numbers)) * math.prod(vectors.shape) * _dtype(name).itemsize
+            vector_bytes = math.prod(vectors.shape) * _dtype(name).itemsize
+            size += numbers.size * PLACE.itemsize
+            size += len(_range_of(numbers)) * vector_bytes
         return size
 
     def split(self, size: int) -> list["Chunk"]:
-        return [Chunk(self.inputs, self.rows[start : start + size]) for start in range(0, len(self.rows), size)]
+        starts = range(0, len(self.rows), size)
+        return [Chunk(self.inputs, self.rows[start : start + size]) for start in starts]
+
+
+class _Read(NamedTuple):
+    """Consecutive stored vectors, and where they go."""
+
+    read: Callable[[int, int], np.ndarray]
+    start: int
+    stop: int
+    into: Tensor
+
+    def run(self) -> None:
+        self.into.copy_(torch.from_numpy(self.read(self.start, self.stop)))
 
 
 class LoadedRows:
@@ -44,27 +63,53 @@ class LoadedRows:
 
     def __init__(self, chunks: Sequence[Chunk], device: torch.device, threads: int = 0) -> None:
         """With `threads`, the vectors are read in parallel."""
-        first, rows = chunks[0].inputs, [(chunk.inputs, np.array(chunk.rows)) for chunk in chunks]
-        self.chunks, self._count = chunks, sum(len(chunk.rows) for chunk in chunks)
-        self._extras = {name: _join([each.extras[name](own) for each, own in rows], device) for name in first.extras}
-        self._labels = {name: _join([each.labels[name](own) for each, own in rows], device) for name in first.labels}
-        self._vectors, self._places, reads = {}, {}, []
-        for name, like in first.vectors.items():
-            numbers = [each.vectors[name].at(own).astype(np.int32) for each, own in rows]
-            ranges = list(map(_range_of, numbers))
-            *offsets, size = np.cumsum([1, *map(len, ranges)]).tolist()  # masked places point at vector 0
-            self._vectors[name] = held = torch.empty((size, *like.shape), dtype=_dtype(name), device=device)
-            held[0] = 0
-            count = max(1, BYTES_PER_READ // held[0].nbytes)
-            for chunk, own, needed, offset in zip(chunks, numbers, ranges, offsets, strict=True):
-                shift = offset - needed.start
-                own[...] = np.where(own >= 0, own + shift, 0)
-                for start in needed[::count]:
-                    stop = min(start + count, needed.stop)
-                    reads.append((held[start + shift : stop + shift], chunk.inputs.vectors[name].read, start, stop))
-            self._places[name] = _join(numbers, device)
-        with ThreadPoolExecutor(threads or 1) as pool:
-            list((pool.map if threads else map)(lambda job: job[0].copy_(torch.from_numpy(job[1](*job[2:]))), reads))
+        self.chunks = chunks
+        self._device = device
+        self._count = sum(len(chunk.rows) for chunk in chunks)
+        self._rows = [np.array(chunk.rows) for chunk in chunks]
+        self._extras: Batch = {}
+        self._labels: Batch = {}
+        self._vectors: Batch = {}  # vector 0 is all zeros, and masked places point at it
+        self._places: Batch = {}  # which of those vectors each row sees
+
+        inputs = [chunk.inputs for chunk in chunks]
+        for name in inputs[0].extras:
+            self._extras[name] = self._gather([given.extras[name] for given in inputs])
+        for name in inputs[0].labels:
+            self._labels[name] = self._gather([given.labels[name] for given in inputs])
+        reads = [read for name in inputs[0].vectors for read in self._make_room(name)]
+        if threads:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(_Read.run, reads))
+        else:
+            for read in reads:
+                read.run()
+
+    def _gather(self, lookups: Sequence[ByRow]) -> Tensor:
+        """One small array for all the rows, from its lookup in each chunk."""
+        parts = [lookup(rows) for lookup, rows in zip(lookups, self._rows, strict=True)]
+        return _join(parts, self._device)
+
+    def _make_room(self, name: str) -> list[_Read]:
+        """Allocate the vectors of one input, and note which each row sees. Gives the reads that will fill them."""
+        sources = [chunk.inputs.vectors[name] for chunk in self.chunks]
+        numbers = [source.at(rows).astype(PLACE) for source, rows in zip(sources, self._rows, strict=True)]
+        ranges = [_range_of(seen) for seen in numbers]
+        *offsets, size = accumulate(map(len, ranges), initial=1)
+        held = torch.empty((size, *sources[0].shape), dtype=_dtype(name), device=self._device)
+        held[0] = 0
+        vectors_per_read = max(1, BYTES_PER_READ // held[0].nbytes)
+
+        reads = []
+        for source, seen, needed, offset in zip(sources, numbers, ranges, offsets, strict=True):
+            shift = offset - needed.start  # from a vector's stored number to its place in `held`
+            seen[...] = np.where(seen >= 0, seen + shift, 0)
+            for start in needed[::vectors_per_read]:
+                stop = min(start + vectors_per_read, needed.stop)
+                reads.append(_Read(source.read, start, stop, held[start + shift : stop + shift]))
+        self._vectors[name] = held
+        self._places[name] = _join(numbers, self._device)
+        return reads
 
     def __len__(self) -> int:
         return self._count
@@ -79,22 +124,25 @@ class LoadedRows:
         batch = {name: rows[chosen] for name, rows in self._extras.items()}
         for name, vectors in self._vectors.items():
             places = self._places[name][chosen]
-            batch |= {name: vectors[places], f"{name}_valid": places > 0}
+            batch[name] = vectors[places]
+            batch[f"{name}_valid"] = places > 0
         return batch
 
     def labels(self, chosen: Tensor) -> Batch:
         return {name: rows[chosen] for name, rows in self._labels.items()}
 
     def free(self) -> None:
-        self._vectors, self._places, self._extras, self._labels = {}, {}, {}, {}
+        for tensors in (self._vectors, self._places, self._extras, self._labels):
+            tensors.clear()
 
 
 def plain_copy(batch: Batch) -> Batch:
     """A batch for code that isn't ours: in float32, and safe to change in place."""
-    return {
-        name: each.to(torch.float32 if each.is_floating_point() else each.dtype, copy=True)
-        for name, each in batch.items()
-    }
+    copied = {}
+    for name, values in batch.items():
+        dtype = torch.float32 if values.is_floating_point() else values.dtype
+        copied[name] = values.to(dtype, copy=True)
+    return copied
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -108,8 +156,11 @@ def _range_of(numbers: np.ndarray) -> range:
 
 def _join(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """Concatenate, padding with zeros, since recordings differ in their grids and numbers of lanes."""
-    joined = np.zeros((sum(map(len, parts)), *np.max([part.shape for part in parts], 0)[1:]), parts[0].dtype)
+    largest = np.max([part.shape for part in parts], 0)
+    joined = np.zeros((sum(map(len, parts)), *largest[1:]), parts[0].dtype)
     start = 0
     for part in parts:
-        joined[start:][tuple(map(slice, part.shape))], start = part, start + len(part)
+        corner = tuple(slice(size) for size in part.shape)
+        joined[start:][corner] = part
+        start += len(part)
     return torch.from_numpy(joined).to(device)

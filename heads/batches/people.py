@@ -11,11 +11,12 @@ import numpy as np
 
 from egocache import CachedRecording, mean_over_people, mean_under_box
 from egocache.constants import SLOTS_PER_SECOND
-from heads.batches.corpus import JoinedRecording
+from heads.batches.joining import JoinedRecording
 from heads.batches.vectors import SLOTS_AT_ONCE, Vectors, lookup, numbered
 from heads.labels import targets
 from heads.labels.timelines import SIGHTING, box_coverage, read_sightings
 
+EDGES = ("x1", "y1", "x2", "y2")
 MAX_LANES = 8
 REST_SLOTS = 10 * SLOTS_PER_SECOND  # a cache may give a detected track's number to another after 10 s without a box
 
@@ -31,7 +32,7 @@ class People:
 
     @classmethod
     def sorted(cls, boxes: np.ndarray, slots: np.ndarray, moved: bool = False) -> "People":
-        boxes = np.sort(boxes, order=["slot", "x1", "y1", "x2", "y2"])
+        boxes = np.sort(boxes, order=["slot", *EDGES])
         return cls(boxes, boxes["person"].astype(int), slots, moved)
 
     @cached_property
@@ -54,9 +55,12 @@ class People:
     def ages(self) -> np.ndarray:
         """For each sighting, the number of slots for which its track had been in view without a break."""
         order = np.lexsort((self.boxes["slot"], self.track))
-        breaks = (np.diff(self.track[order], prepend=-1) != 0) | (np.diff(self.boxes["slot"][order], prepend=0) != 1)
-        ages, places = np.empty(len(order)), np.arange(len(order))
-        ages[order] = places - np.maximum.accumulate(places * breaks)
+        new_track = np.diff(self.track[order], prepend=-1) != 0
+        after_gap = np.diff(self.boxes["slot"][order], prepend=0) != 1
+        places = np.arange(len(order))
+        latest_break = np.maximum.accumulate(np.where(new_track | after_gap, places, 0))
+        ages = np.empty(len(order))
+        ages[order] = places - latest_break
         return ages
 
     def crowds(self) -> np.ndarray:
@@ -68,10 +72,12 @@ class Speakers:
     """Looks up whether the person of a sighting spoke in the bin that ends at a row's cutoff."""
 
     def __init__(self, recording: JoinedRecording, people: People, label_rule: str) -> None:
-        speech, self._person = recording.timeline.speech, people.boxes["person"]
+        speech = recording.timeline.speech
+        self._person = people.boxes["person"]
         self._spoke = np.zeros((recording.cutoffs, self._person.max(initial=0) + 1), bool)
         for person in np.unique(self._person).tolist():
-            self._spoke[:, person] = targets.activity(speech, person, recording.cutoffs, label_rule)[:, targets.WEARER]
+            as_wearer = targets.activity(speech, person, recording.cutoffs, label_rule)
+            self._spoke[:, person] = as_wearer[:, targets.WEARER]
 
     def __call__(self, rows: np.ndarray, sightings: np.ndarray) -> np.ndarray:
         return self._spoke[rows.clip(0), lookup(self._person, sightings, 0)] & (sightings >= 0)
@@ -79,11 +85,13 @@ class Speakers:
 
 def people_in(source: CachedRecording | None, cutoffs: int) -> People:
     """`source` is the recording in the cache that has its `person` arrays, or None if it has no boxes."""
-    if source is None or (boxes := read_sightings(source)) is None:
+    boxes = None if source is None else read_sightings(source)
+    if source is None or boxes is None:
         return People.sorted(np.empty(0, SIGHTING), np.zeros((cutoffs, 2), np.int32))
     valid = source.read("person_valid")
     boxes = boxes[boxes["person"] < valid.shape[1]]
-    return People.sorted(boxes[valid[boxes["slot"], boxes["person"]]], source.read("slots"))
+    has_vector = valid[boxes["slot"], boxes["person"]]
+    return People.sorted(boxes[has_vector], source.read("slots"))
 
 
 def with_reuse_undone(people: People) -> People:
@@ -100,8 +108,9 @@ def in_lanes(seen: np.ndarray, track: np.ndarray) -> np.ndarray:
     """Rearrange sightings [rows, steps, places] so that each track has one lane, in order of first appearance."""
     row, step, place = np.nonzero(seen >= 0)
     found = seen[row, step, place]
-    keys = row * (track.max(initial=0) + 1) + track[found]
+    keys = row * (track.max(initial=0) + 1) + track[found]  # one key for each track in each row
     _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    # Count the lanes that are open by each sighting. A track's lane is that count at its first one, within its row.
     opened = np.bincount(first, minlength=len(keys)).cumsum()
     lane = opened[first][which] - opened[row.searchsorted(row)]
     kept = lane < MAX_LANES
@@ -113,18 +122,23 @@ def in_lanes(seen: np.ndarray, track: np.ndarray) -> np.ndarray:
 def person_vectors(people: People, sources: Mapping[str, CachedRecording], shape: tuple[int, ...]) -> Vectors:
     """One vector for each sighting. A row sees those of its latest slot."""
 
+    def read_part(boxes: np.ndarray) -> np.ndarray:
+        first = boxes["slot"][0]
+        stop = boxes["slot"][-1] + 1
+        slots = boxes["slot"] - first
+        if not people.moved:
+            return sources["person"].read("person", first, stop)[slots, boxes["person"]]
+        grids = sources["visual"].read("visual", first, stop)
+        coverages = box_coverage(boxes, grids.shape[1:3]).astype(np.float32)
+        pairs = zip(slots, coverages, strict=True)
+        return np.array([mean_under_box(grids[slot], coverage) for slot, coverage in pairs])
+
     def read(start: int, stop: int) -> np.ndarray:
-        boxes, found = people.boxes[start:stop], np.empty((stop - start, *shape), "f2")
-        for part in np.unique(boxes["slot"] // SLOTS_AT_ONCE):
-            chosen = boxes["slot"] // SLOTS_AT_ONCE == part
-            own, first = boxes[chosen], boxes["slot"][chosen][0]
-            array = "visual" if people.moved else "person"
-            stored = sources[array].read(array, first, own["slot"][-1] + 1)
-            if people.moved:
-                pairs = zip(own["slot"], box_coverage(own, stored.shape[1:3]).astype(np.float32), strict=True)
-                found[chosen] = [mean_under_box(stored[slot - first], coverage) for slot, coverage in pairs]
-            else:
-                found[chosen] = stored[own["slot"] - first, own["person"]]
+        boxes = people.boxes[start:stop]
+        parts = boxes["slot"] // SLOTS_AT_ONCE
+        found = np.empty((stop - start, *shape), "f2")
+        for part in np.unique(parts):
+            found[parts == part] = read_part(boxes[parts == part])
         return found
 
     return Vectors(lambda rows: lookup(people.by_slot, people.latest_slot(rows)), read, shape)
@@ -132,14 +146,16 @@ def person_vectors(people: People, sources: Mapping[str, CachedRecording], shape
 
 def pooled_again(people: People, sources: Mapping[str, CachedRecording], shape: tuple[int, ...]) -> Vectors:
     """The array `pooled`, computed from these sightings in place of the stored ones."""
-    slot, each_person = people.boxes["slot"], person_vectors(people, sources, shape)
-    starts, stops = slot.searchsorted(people.slots[:, 0]), slot.searchsorted(people.slots[:, 1], "right")
+    each_person = person_vectors(people, sources, shape)
+    # Each cutoff pools the sightings of its two slots, which are those from its start up to its stop.
+    starts = people.boxes["slot"].searchsorted(people.slots[:, 0])
+    stops = people.boxes["slot"].searchsorted(people.slots[:, 1], "right")
     numbers = numbered(starts < stops)
 
     def read(start: int, stop: int) -> np.ndarray:
         first = starts[start]
         found = each_person.read(first, max(first, stops[stop - 1]))
         in_view = (found[starts[row] - first : stops[row] - first] for row in range(start, stop))
-        return np.array([mean_over_people([own], *shape) for own in in_view], "f2")
+        return np.array([mean_over_people([seen], *shape) for seen in in_view], "f2")
 
     return Vectors(lambda rows: lookup(numbers, rows), read, shape)

@@ -25,11 +25,14 @@ def rows_a_step(settings: Settings) -> int:
 
 def shuffled_spans(stretches: Sequence[range], settings: Settings) -> Sequence[Tensor]:
     """Every row once, as an arrangement for each training step. Each call cuts the stretches at other places."""
-    steps, spans = min(steps_in(settings.span), max(map(len, stretches))), []
+    steps = min(steps_in(settings.span), max(map(len, stretches)))
+    spans = []
     for rows in stretches:
-        first = int(torch.randint(1, steps + 1, ())) if len(rows) > steps else steps
-        spans += [rows[:first], *(rows[start : start + steps] for start in range(first, len(rows), steps))]
-    return _arranged(spans, steps)[torch.randperm(len(spans))].split(spans_a_step(settings))
+        first_cut = int(torch.randint(1, steps + 1, ())) if len(rows) > steps else steps
+        spans.append(rows[:first_cut])
+        spans += [rows[start : start + steps] for start in range(first_cut, len(rows), steps)]
+    shuffled = _arranged(spans, steps)[torch.randperm(len(spans))]
+    return shuffled.split(spans_a_step(settings))
 
 
 def side_by_side(stretches: Sequence[range], settings: Settings) -> Iterator[Tensor]:

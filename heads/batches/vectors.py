@@ -52,33 +52,41 @@ def latest_boundary(rows: np.ndarray) -> np.ndarray:
 def by_cutoff(source: CachedRecording, array: str, shape: tuple[int, ...]) -> Vectors:
     """An array that has one vector for each cutoff. Of `global`, only the last `shape[0]` layers are kept."""
     numbers = numbered(source.read(f"{array}_valid"))
-    return Vectors(lambda rows: lookup(numbers, rows), lambda a, b: source.read(array, a, b)[:, -shape[0] :], shape)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return source.read(array, start, stop)[:, -shape[0] :]
+
+    return Vectors(lambda rows: lookup(numbers, rows), read, shape)
 
 
 def tokens(source: CachedRecording | None, slots: int, shape: tuple[int, ...]) -> Vectors:
     """The visual tokens of the latest slots. Each row sees [slots, tokens] of them, oldest slot first."""
     if source is None:
         return _masked(shape, slots, 1)
-    grid, shown = math.prod(source.shape("visual")[1:3]), _valid_slots(source)[:, -slots:]
+    per_slot = math.prod(source.shape("visual")[1:3])
+    shown = _valid_slots(source)[:, -slots:]
 
     def at(rows: np.ndarray) -> np.ndarray:
         slot = lookup(shown, rows)[..., None]
-        return np.where(slot >= 0, slot * grid + np.arange(grid, dtype=np.int32), -1)
+        return np.where(slot >= 0, slot * per_slot + np.arange(per_slot, dtype=np.int32), -1)
 
     def read(start: int, stop: int) -> np.ndarray:
-        whole = source.read("visual", start // grid, -(-stop // grid)).reshape(-1, *shape)
-        return whole[start % grid :][: stop - start]
+        first_slot, skipped = divmod(start, per_slot)
+        grids = source.read("visual", first_slot, math.ceil(stop / per_slot))
+        return grids.reshape(-1, *shape)[skipped : skipped + stop - start]
 
     return Vectors(at, read, shape)
 
 
 def token_grid(source: CachedRecording | None, least: tuple[int, ...], shape: tuple[int, ...]) -> Vectors:
     """Each row sees the latest slot's tokens as [rows, columns]. A grid smaller than `least` is padded."""
-    flat, grid = tokens(source, 1, shape), source.shape("visual")[1:3] if source else (1, 1)
-    padding = [(0, max(0, wanted - own)) for wanted, own in zip(least, grid, strict=True)]
+    flat = tokens(source, 1, shape)
+    grid = source.shape("visual")[1:3] if source else (1, 1)
+    padding = [(0, max(0, wanted - size)) for wanted, size in zip(least, grid, strict=True)]
 
     def at(rows: np.ndarray) -> np.ndarray:
-        return np.pad(flat.at(rows).reshape(*rows.shape, *grid), [(0, 0)] * rows.ndim + padding, constant_values=-1)
+        numbers = flat.at(rows).reshape(*rows.shape, *grid)
+        return np.pad(numbers, [(0, 0)] * rows.ndim + padding, constant_values=-1)
 
     return flat._replace(at=at)
 
@@ -105,7 +113,12 @@ def mean_token(grids: np.ndarray) -> np.ndarray:
 
 
 def _masked(shape: tuple[int, ...], *places: int) -> Vectors:
-    return Vectors(lambda rows: np.full((*rows.shape, *places), -1), lambda *_: np.empty((0, *shape), "f2"), shape)
+    """For a recording without video: no row sees anything."""
+    return Vectors(
+        at=lambda rows: np.full((*rows.shape, *places), -1),
+        read=lambda start, stop: np.empty((0, *shape), "f2"),
+        shape=shape,
+    )
 
 
 def _valid_slots(source: CachedRecording) -> np.ndarray:

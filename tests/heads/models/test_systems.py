@@ -14,7 +14,7 @@ import heads
 from egocache import Speech, plan
 from heads import Settings
 from heads.batches.corpus import CachePaths, open_corpus
-from heads.batches.counterfactuals import KINDS, Counterfactual, arrays_for, changed
+from heads.batches.counterfactuals import KINDS, Counterfactual, arrays_for
 from heads.batches.feed import Feed
 from heads.batches.people import MAX_LANES, in_lanes, people_in
 from heads.fusions import FUSIONS
@@ -110,7 +110,7 @@ def test_streaming_gives_the_same_rows(twins, narrow, fusion, memory):
 def test_broken_continuity_changes_only_ids_and_only_at_whole_seconds(twins):
     example = read(twins["same"], Settings(fusion="tracks"))[0].scored[0]
     people = people_in(example.sources["person"], CUTOFFS)
-    broken = changed(people, Counterfactual("break", 1), "clip")
+    broken = Counterfactual("break", 1).changed_people(people, "clip")
     assert np.array_equal(broken.boxes, people.boxes)
     old, new = ([each.track[places[places >= 0]].tolist() for places in each.by_slot] for each in (people, broken))
     assert [sorted(ids) for ids in new] == old != new
