@@ -11,11 +11,11 @@ import torch
 from egocache import Cache, EgocacheError, open_cache
 from egocache.constants import SPLITS, STEPS_PER_SECOND
 from heads.batches.corpus import open_corpus, verify
+from heads.batches.feed import Feed
 from heads.batches.identities import require_held_out
 from heads.batches.joining import widest_grid
-from heads.batches.paths import CachePaths
-from heads.batches.feed import Feed
 from heads.batches.loading import plain_copy
+from heads.batches.paths import CachePaths
 from heads.batches.readers import row_shapes
 from heads.fusions import CustomFusion, own_row
 from heads.labels.targets import HORIZONS

@@ -18,7 +18,9 @@ from heads.models.parts import FusionHead, HeadOutput, time_code
 from heads.models.recurrent import Carried
 from heads.settings import Settings
 
-WIDE, NARROW, ATTENTION_HEADS = 2048, 1024, 16
+WIDE = 2048
+NARROW = 1024
+ATTENTION_HEADS = 16
 COMPRESSION = ((16, 1), (32, 2))  # queries and layers of each stage of the long memory
 DROPOUT = 0.2
 
@@ -35,7 +37,8 @@ class EgoSpeakHead(FusionHead):
         return self.outputs(batch).logits
 
     def outputs(self, batch: Batch, carried: Carried | None = None) -> HeadOutput:
-        batch, network = self.normalised(batch), self.temporal
+        batch = self.normalised(batch)
+        network = self.temporal
         steps = torch.cat([batch[array] for array in self.reads], dim=2)
         if not self.settings.recurrent:
             return HeadOutput(self.classes(network(steps, batch["begun"])))
@@ -48,19 +51,30 @@ def _front(inputs: int, width: int) -> nn.Sequential:
 
 
 def _horizons(width: int) -> nn.Sequential:
-    return nn.Sequential(nn.ReLU(), nn.Linear(width, HORIZONS * width), nn.ReLU(), nn.Unflatten(1, (HORIZONS, width)))
+    return nn.Sequential(
+        nn.ReLU(),
+        nn.Linear(width, HORIZONS * width),
+        nn.ReLU(),
+        nn.Unflatten(1, (HORIZONS, width)),
+    )
 
 
 class Gru(nn.Module):
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        self.width, self.front = NARROW, _front(inputs, WIDE)
-        self.gru, self.horizons = nn.GRU(WIDE, NARROW, batch_first=True), _horizons(NARROW)
+        self.width = NARROW
+        self.front = _front(inputs, WIDE)
+        self.gru = nn.GRU(WIDE, NARROW, batch_first=True)
+        self.horizons = _horizons(NARROW)
 
     def forward(self, steps: Tensor, begun: Tensor) -> Tensor:
-        rows, last = torch.arange(len(steps), device=steps.device), begun.sum(1) - 1
-        oldest_first = (last[:, None] - torch.arange(steps.shape[1], device=steps.device)).clamp(min=0)
-        return self.horizons(self.gru(self.front(steps)[rows[:, None], oldest_first])[0][rows, last])
+        """The GRU starts at each row's oldest step inside the recording, and is read where it reaches the newest."""
+        rows = torch.arange(len(steps), device=steps.device)
+        places = torch.arange(steps.shape[1], device=steps.device)
+        last = begun.sum(1) - 1
+        oldest_first = (last[:, None] - places).clamp(min=0)
+        states, _ = self.gru(self.front(steps)[rows[:, None], oldest_first])
+        return self.horizons(states[rows, last])
 
     def along(self, rows: Tensor, carried: Carried) -> Tensor:
         return carried.run(self.gru, rows)
@@ -68,10 +82,13 @@ class Gru(nn.Module):
 
 class Mamba(nn.Module):
     def __init__(self, inputs: int) -> None:
+        # This import takes seconds, and no other head needs it.
         from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
 
         super().__init__()
-        self.width, self.front, self.horizons = WIDE, _front(inputs, WIDE), _horizons(WIDE)
+        self.width = WIDE
+        self.front = _front(inputs, WIDE)
+        self.horizons = _horizons(WIDE)
         self.block = MambaMixer(MambaConfig(hidden_size=WIDE, state_size=16, conv_kernel=4, expand=2), 0)
 
     def forward(self, steps: Tensor, begun: Tensor) -> Tensor:
@@ -79,36 +96,56 @@ class Mamba(nn.Module):
 
     def latest(self, steps: Tensor, begun: Tensor) -> Tensor:
         """The block's output at the newest step, as one sum. The stock scan's backward pass takes quadratic time."""
-        block, inside = self.block, begun[..., None]
+        block = self.block
+        inside = begun[..., None]
         to_signal, to_gate = block.in_proj.weight.chunk(2)
         oldest_first = (functional.linear(steps, to_signal) * inside).flip(1).mT
-        signal = functional.silu(block.conv1d(oldest_first)[..., : steps.shape[1]]).mT.flip(1) * inside
-        size = block.A_log.shape[1]
-        low_rank, written, read = block.x_proj(signal).split([block.dt_proj.in_features, size, size], dim=-1)
-        delta = functional.softplus(block.dt_proj(low_rank))
-        elapsed, drive = delta.cumsum(1) - delta, delta * signal
+        convolved = block.conv1d(oldest_first)[..., : steps.shape[1]]
+        signal = functional.silu(convolved).mT.flip(1) * inside
+        delta, written, read = self._selection(signal)
+        elapsed = delta.cumsum(1) - delta
+        drive = delta * signal
         output = block.D * signal[:, 0]
-        for rate, weight in zip(block.A_log.exp().T, (written * read[:, :1]).unbind(-1), strict=True):
-            output = output + (weight[:, None] @ ((-rate * elapsed).exp() * drive))[:, 0]
-        return block.out_proj(output * functional.silu(functional.linear(steps[:, 0], to_gate)))
+        rates = block.A_log.exp().T
+        weights = (written * read[:, :1]).unbind(-1)
+        for rate, weight in zip(rates, weights, strict=True):
+            decayed = (-rate * elapsed).exp() * drive
+            output = output + (weight[:, None] @ decayed)[:, 0]
+        gate = functional.linear(steps[:, 0], to_gate)
+        return block.out_proj(output * functional.silu(gate))
 
     def along(self, rows: Tensor, carried: Carried) -> Tensor:
         """The block's output at every step. The state is the convolution's last inputs, and the scan's sums."""
-        block, size = self.block, self.block.A_log.shape[1]
+        block = self.block
         raw, gate = block.in_proj(rows).unflatten(0, (carried.spans, -1)).chunk(2, dim=-1)
+        overlap = block.conv1d.padding[0]
         zeros = raw.new_zeros(len(raw), 1, raw.shape[2])
-        fresh = zeros.expand(-1, block.conv1d.padding[0], -1), zeros.mT
-        tail, state = (each[: carried.spans] for each in carried.states.get(self, fresh))
+        fresh = zeros.expand(-1, overlap, -1), zeros.mT
+        tail, state = (part[: carried.spans] for part in carried.states.get(self, fresh))
+
         raw = torch.cat([tail, raw], dim=1)
-        signal = functional.silu(block.conv1d(raw.mT)[..., tail.shape[1] : raw.shape[1]]).mT
-        low_rank, written, read = block.x_proj(signal).split([block.dt_proj.in_features, size, size], dim=-1)
-        delta = functional.softplus(block.dt_proj(low_rank))[..., None]
-        decays, drives, states = (-delta * block.A_log.exp()).exp(), delta * signal[..., None] * written[:, :, None], []
+        convolved = block.conv1d(raw.mT)[..., overlap : raw.shape[1]]
+        signal = functional.silu(convolved).mT
+        delta, written, read = self._selection(signal)
+        delta = delta[..., None]
+        decays = (-delta * block.A_log.exp()).exp()
+        drives = delta * signal[..., None] * written[:, :, None]
+        states = []
         for decay, drive in zip(decays.unbind(1), drives.unbind(1), strict=True):
-            states.append(state := drive.addcmul(decay, state))
-        carried.states[self] = raw[:, -tail.shape[1] :], state
+            state = drive.addcmul(decay, state)
+            states.append(state)
+        carried.states[self] = raw[:, -overlap:], state
+
         output = (torch.stack(states, dim=1) @ read[..., None])[..., 0] + block.D * signal
         return block.out_proj(output * functional.silu(gate)).flatten(0, 1)
+
+    def _selection(self, signal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Mamba's delta, B and C at each step: how long it lasts, what it writes to the state, and what it reads."""
+        block = self.block
+        state_size = block.A_log.shape[1]
+        sizes = [block.dt_proj.in_features, state_size, state_size]
+        low_rank, written, read = block.x_proj(signal).split(sizes, dim=-1)
+        return functional.softplus(block.dt_proj(low_rank)), written, read
 
 
 def _decoder(layers: int) -> nn.ModuleList:
@@ -122,21 +159,27 @@ class Lstr(nn.Module):
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        self.width, self.long, self.working = NARROW, _front(inputs, NARROW), _front(inputs, NARROW)
+        self.width = NARROW
+        self.long = _front(inputs, NARROW)
+        self.working = _front(inputs, NARROW)
         self.queries = nn.ParameterList(torch.randn(count, NARROW) for count, _ in COMPRESSION)
         self.stages = nn.ModuleList(_decoder(layers) for _, layers in COMPRESSION)
-        self.future, self.decoder = nn.Parameter(torch.randn(HORIZONS, NARROW)), _decoder(2)
+        self.future = nn.Parameter(torch.randn(HORIZONS, NARROW))
+        self.decoder = _decoder(2)
 
     def forward(self, steps: Tensor, begun: Tensor) -> Tensor:
-        rows, places = len(steps), time_code(torch.arange(steps.shape[1], device=steps.device), NARROW)
+        rows = len(steps)
+        places = time_code(torch.arange(steps.shape[1], device=steps.device), NARROW)
+        distant = self.long(steps[:, WORKING_STEPS:]) + places[WORKING_STEPS:]
         # One empty place stays in view, since at first the long memory has nothing else.
-        memory = functional.pad(self.long(steps[:, WORKING_STEPS:]) + places[WORKING_STEPS:], (0, 0, 1, 0))
+        memory = functional.pad(distant, (0, 0, 1, 0))
         hidden: Tensor | None = functional.pad(~begun[:, WORKING_STEPS:], (1, 0))
         for queries, stage in zip(self.queries, self.stages, strict=True):
             compressed = queries.expand(rows, -1, -1)
             for layer in stage.children():
                 compressed = layer(compressed, memory, memory_key_padding_mask=hidden)
-            memory, hidden = compressed, None
+            memory = compressed
+            hidden = None
         recent = self.working(steps[:, :WORKING_STEPS]) + places[:WORKING_STEPS]
         tokens = torch.cat([self.future.expand(rows, -1, -1), recent], dim=1)
         hidden = functional.pad(~begun[:, :WORKING_STEPS], (HORIZONS, 0))

@@ -14,7 +14,8 @@ from heads.models.parts import LOCAL_WIDTH, BranchOutput, FusionHead, HeadOutput
 from heads.models.recurrent import Carried, Memory
 from heads.settings import Settings
 
-GLOBAL_WIDTH, HIDDEN_WIDTH = 2048, 512
+GLOBAL_WIDTH = 2048
+HIDDEN_WIDTH = 512
 DROPOUT = 0.1
 
 
@@ -23,15 +24,21 @@ class Gate(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.gate = nn.LayerNorm(width), nn.Linear(width, 1)
-        self.change = nn.Sequential(nn.Linear(width, LOCAL_WIDTH), nn.GELU(), nn.Linear(LOCAL_WIDTH, GLOBAL_WIDTH + 1))
+        self.norm = nn.LayerNorm(width)
+        self.gate = nn.Linear(width, 1)
+        self.change = nn.Sequential(
+            nn.Linear(width, LOCAL_WIDTH),
+            nn.GELU(),
+            nn.Linear(LOCAL_WIDTH, GLOBAL_WIDTH + 1),
+        )
         nn.init.zeros_(self.gate.weight)
         nn.init.zeros_(self.gate.bias)
 
     def forward(self, joined: Tensor) -> Tensor:
         """The global vector, with its validity bit, comes first in `joined`."""
         normal = self.norm(joined)
-        return joined[:, : GLOBAL_WIDTH + 1] + self.gate(normal).tanh() * self.change(normal)
+        global_vector = joined[:, : GLOBAL_WIDTH + 1]
+        return global_vector + self.gate(normal).tanh() * self.change(normal)
 
 
 class MatchedBranch(Projection):
@@ -53,20 +60,31 @@ class FusedHead(FusionHead):
 
     def __init__(self, settings: Settings, shapes: Shapes, branch: Callable[..., Any] | None = None) -> None:
         super().__init__(settings, shapes)
-        widths = {name: GLOBAL_WIDTH if name == "global" else LOCAL_WIDTH for name in vector_arrays(settings.arrays)}
-        self.branches = nn.ModuleDict({name: Projection(shapes[name], width) for name, width in widths.items()})
-        joined, self._branch_key = sum(width + 1 for width in widths.values()), None
+        width = 0  # of the vector that the parts so far give. Each input adds its validity bit too.
+        self.branches = nn.ModuleDict()
+        for array in vector_arrays(settings.arrays):
+            projected = GLOBAL_WIDTH if array == "global" else LOCAL_WIDTH
+            self.branches[array] = Projection(shapes[array], projected)
+            width += projected + 1
+
+        self._branch_key = None
         if branch:
-            module = branch(settings, shapes, joined)
+            module = branch(settings, shapes, width)
             self.add_module(module.key, module)
-            joined, self._branch_key = joined + LOCAL_WIDTH + 1, module.key
-        self.adapter = Gate(joined) if settings.gated else None  # stored runs have the gate under this name
-        joined = GLOBAL_WIDTH + 1 if self.adapter else joined
-        self.memory = Memory(joined, settings) if settings.recurrent else None
-        joined = self.memory.width if self.memory else joined
+            self._branch_key = module.key
+            width += LOCAL_WIDTH + 1
+
+        self.adapter = Gate(width) if settings.gated else None  # stored runs have the gate under this name
+        if self.adapter:
+            width = GLOBAL_WIDTH + 1
+
+        self.memory = Memory(width, settings) if settings.recurrent else None
+        if self.memory:
+            width = self.memory.width
+
         self.mlp = nn.Sequential(
-            nn.LayerNorm(joined),
-            nn.Linear(joined, HIDDEN_WIDTH),
+            nn.LayerNorm(width),
+            nn.Linear(width, HIDDEN_WIDTH),
             nn.GELU(),
             nn.Dropout(DROPOUT),
             nn.Linear(HIDDEN_WIDTH, HORIZONS * len(CLASSES)),
@@ -77,11 +95,17 @@ class FusedHead(FusionHead):
 
     def outputs(self, batch: Batch, carried: Carried | None = None) -> HeadOutput:
         batch = self.normalised(batch)
-        joined = torch.cat([branch(batch[name], batch[f"{name}_valid"]) for name, branch in self.branches.items()], 1)
-        attention = speaking = None
+        projected = [project(batch[array], batch[f"{array}_valid"]) for array, project in self.branches.items()]
+        joined = torch.cat(projected, dim=1)
+        attention = None
+        speaking = None
         if self._branch_key:
-            added, attention, speaking = self.get_submodule(self._branch_key)(joined, batch)
+            branch = self.get_submodule(self._branch_key)
+            added, attention, speaking = branch(joined, batch)
             joined = torch.cat([joined, added], dim=1)
-        joined = self.adapter(joined) if self.adapter else joined
-        logits = self.mlp(self.memory(joined, carried) if self.memory else joined)
-        return HeadOutput(logits.unflatten(1, (HORIZONS, len(CLASSES))), attention, speaking)
+        if self.adapter:
+            joined = self.adapter(joined)
+        if self.memory:
+            joined = self.memory(joined, carried)
+        logits = self.mlp(joined).unflatten(1, (HORIZONS, len(CLASSES)))
+        return HeadOutput(logits, attention, speaking)

@@ -1,6 +1,7 @@
 """Runs a user's own `Head`, and checks what it does."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -21,7 +22,8 @@ ROUNDING = 1e-4
 
 def trial_batch(feed: Feed) -> Batch:
     longest = max(feed.recordings, key=lambda recording: recording.cutoffs)
-    return feed.load([(longest.id, range(longest.cutoffs)[-TRIAL_ROWS:])]).batch(slice(None))
+    last_rows = range(longest.cutoffs)[-TRIAL_ROWS:]
+    return feed.load([(longest.id, last_rows)]).batch(slice(None))
 
 
 class OwnHead(FusionHead):
@@ -30,7 +32,8 @@ class OwnHead(FusionHead):
     def __init__(self, settings: Settings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
         assert settings.row.code is not None
-        self._name, kind = settings.row.code.name, settings.row.code.value
+        self._name = settings.row.code.name
+        kind = settings.row.code.value
         self._sizes_checked: set[int] = set()  # of the batches in which every pair of rows was tried
         self._random = torch.Generator().manual_seed(0)
         with running(self._name):
@@ -50,16 +53,20 @@ class OwnHead(FusionHead):
     def prepare(self, feed: Feed, shares: Tensor) -> None:
         """Try it on a few rows, so that a mistake shows before the training. This also sizes any lazy layers."""
         batch = trial_batch(feed)
-        if not self.eval()(batch).isfinite().all():
+        self.eval()
+        if not self(batch).isfinite().all():
             raise EgocacheError(f"{self._name}: gives logits that are not finite, before any training")
         for array in self.settings.row.added:
-            if self.logits(batch | {array: batch[array] * torch.nan}).isfinite().all():
+            spoilt = batch | {array: batch[array] * torch.nan}
+            if self.logits(spoilt).isfinite().all():
                 log.warning(f"{self._name} doesn't seem to use batch[{array!r}], which --with adds")
         self.train()
 
     def require_sized(self) -> None:
-        if lazy := [name for name, weight in self.head.named_parameters() if torch.nn.parameter.is_lazy(weight)]:
-            raise EgocacheError(f"{self._name}: never calls its lazy layer {lazy[0].rpartition('.')[0]}; remove that")
+        for name, weight in self.head.named_parameters():
+            if torch.nn.parameter.is_lazy(weight):
+                layer, _, _ = name.rpartition(".")
+                raise EgocacheError(f"{self._name}: never calls its lazy layer {layer}; remove that")
 
     def train(self, mode: bool = True) -> "OwnHead":
         self._sizes_checked.clear()  # training may open a path between rows
@@ -68,7 +75,8 @@ class OwnHead(FusionHead):
     def forward(self, batch: Batch) -> Tensor:
         rows = len(batch[self.reads[0]])
         if self.training and rows == 1:  # batch normalisation can't train on an epoch's last row alone
-            return self.logits({name: torch.cat([each, each]) for name, each in batch.items()})[:1]
+            doubled = {name: torch.cat([row, row]) for name, row in batch.items()}
+            return self.logits(doubled)[:1]
         logits = self.logits(batch)
         if not self.training and rows > 1:
             self._require_rows_apart(batch, logits)
@@ -106,12 +114,12 @@ class OwnHead(FusionHead):
         """
         places = torch.arange(len(logits), device=logits.device)
         halves = (half.to(logits.device) for half in self._halves(len(logits)))
-        for kept in (mask for half in halves for mask in (half, ~half)):
+        for kept in chain.from_iterable((half, ~half) for half in halves):
             # Real rows stand in, since a head may refuse others. They come from far away, since neighbours are alike.
             donors = places[kept].roll(len(places) // 4 + 1)
             chosen = torch.where(kept, places, donors[places * len(donors) // len(places)])
             again = self.logits({name: rows[chosen] for name, rows in batch.items()})
-            if not torch.allclose(again[kept], logits[kept], ROUNDING, ROUNDING, equal_nan=True):
+            if not torch.allclose(again[kept], logits[kept], rtol=ROUNDING, atol=ROUNDING, equal_nan=True):
                 raise EgocacheError(
                     f"{self._name}: its forecast for one row changes with the batch's other rows, or from call to "
                     "call, so it could see the future. Look for a layer without batch_first=True, a mean over axis 0, "

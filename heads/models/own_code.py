@@ -11,7 +11,7 @@ from heads.settings import Settings
 
 
 def load_head_class(given: object) -> Code:
-    from heads.models.parts import Head
+    from heads.models.parts import Head  # which imports PyTorch
 
     code = load_code(given)
     with blaming(code.name):
@@ -28,12 +28,14 @@ def load_fusion(given: object) -> str:
     """Import the class that the user names, and give its name with its row."""
     code = load_head_class(given)
     with blaming(code.name):
-        return CustomFusion.of(code.name, own_row(code.value.reads, code.value.history, code.sha256, code))
+        row = own_row(code.value.reads, code.value.history, code.sha256, code)
+    return CustomFusion.of(code.name, row)
 
 
 def with_head_loaded(settings: Settings) -> Settings:
     """Import the head if the user's own settings name one. Settings that were read from a run never import."""
-    settings = settings if settings.is_loaded else replace(settings, fusion=load_fusion(settings.fusion))
+    if not settings.is_loaded:
+        settings = replace(settings, fusion=load_fusion(settings.fusion))
     if settings.row.outside:
         raise EgocacheError("these settings are of another program's predictions, so they have no head to train")
     require_code(settings, "these settings")

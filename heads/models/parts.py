@@ -14,7 +14,8 @@ from heads.losses import LOSSES
 from heads.models.recurrent import Carried
 from heads.settings import Settings
 
-LOCAL_WIDTH, ATTENTION_HEADS = 256, 4
+LOCAL_WIDTH = 256
+ATTENTION_HEADS = 4
 
 
 class HeadOutput(NamedTuple):
@@ -45,8 +46,12 @@ class FusionHead(Head):
 
     def __init__(self, settings: Settings, shapes: Shapes) -> None:
         super().__init__()
-        self.settings, self.reads, self.history = settings, settings.arrays, settings.history
-        self.scales = nn.ModuleDict({array: Standardiser(shapes[array][-1]) for array in settings.row.standardised})
+        self.settings = settings
+        self.reads = settings.arrays
+        self.history = settings.history
+        self.scales = nn.ModuleDict()
+        for array in settings.row.standardised:
+            self.scales[array] = Standardiser(shapes[array][-1])
 
     @property
     def stored(self) -> nn.Module:
@@ -60,11 +65,16 @@ class FusionHead(Head):
 
     def normalised(self, batch: Batch) -> Batch:
         """The batch with its vectors on a common scale. A masked vector becomes zeros, even if it held NaN."""
-
-        scales: dict[str, Any] = dict(self.scales.items())
-        scales["sound"] = scales.get("audio", normalised)
-        masks = {name: batch[f"{name}_valid"] for name in batch if f"{name}_valid" in batch}
-        return batch | {name: scales.get(name, normalised)(batch[name], valid) for name, valid in masks.items()}
+        standardisers: dict[str, Any] = dict(self.scales.items())
+        scaled = dict(batch)
+        for name, values in batch.items():
+            valid = batch.get(f"{name}_valid")
+            if valid is None:
+                continue
+            array = "audio" if name == "sound" else name  # `sound` is the history of `audio`
+            scale = standardisers.get(array, normalised)
+            scaled[name] = scale(values, valid)
+        return scaled
 
     def outputs(self, batch: Batch, carried: Carried | None = None) -> HeadOutput:
         """A recurrent head goes on from `carried`, and updates it. Without that, the batch is one fresh span."""
@@ -79,10 +89,12 @@ class Standardiser(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.mean, self.deviation = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+        self.mean = nn.Buffer(torch.zeros(width))
+        self.deviation = nn.Buffer(torch.ones(width))
 
     def forward(self, values: Tensor, valid: Tensor) -> Tensor:
-        return torch.where(valid[..., None] & (self.deviation > 0), (values - self.mean) / self.deviation, 0)
+        usable = valid[..., None] & (self.deviation > 0)
+        return torch.where(usable, (values - self.mean) / self.deviation, 0)
 
 
 class BranchOutput(NamedTuple):
@@ -100,7 +112,9 @@ def with_validity(vector: Tensor, shown: Tensor) -> Tensor:
 
 def normalised(values: Tensor, valid: Tensor) -> Tensor:
     """Give each vector zero mean and unit variance. Layers of `global` differ in scale, so each counts alone."""
-    kept = torch.where(valid.view(*valid.shape, *[1] * (values.ndim - valid.ndim)), values, 0)
+    vector_axes = values.ndim - valid.ndim
+    mask = valid.view(valid.shape + (1,) * vector_axes)
+    kept = torch.where(mask, values, 0)
     return functional.layer_norm(kept.float(), values.shape[-1:])
 
 
@@ -114,7 +128,8 @@ def last_state(cell: nn.GRUCell, steps: Tensor, valid: Tensor) -> Tensor:
     """Run a GRU over [rows, steps, places, width], oldest step first. A masked step leaves the state alone."""
     state = torch.zeros_like(steps[:, 0])
     for step, shown in zip(steps.unbind(1), valid.unbind(1), strict=True):
-        state = torch.where(shown[..., None], cell(step.flatten(0, 1), state.flatten(0, 1)).view_as(state), state)
+        updated = cell(step.flatten(0, 1), state.flatten(0, 1)).view_as(state)
+        state = torch.where(shown[..., None], updated, state)
     return functional.layer_norm(state, state.shape[-1:])
 
 
@@ -147,13 +162,18 @@ class TokenAttention(nn.Module):
 
     def forward(self, context: Tensor, tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         """Takes [rows, width], finite [rows, tokens, width] and their mask. Gives [rows, 256] and the weights."""
-        query = self.query(context).unflatten(1, (ATTENTION_HEADS, -1))
-        key, value = (linear.weight.unflatten(0, (ATTENTION_HEADS, -1)) for linear in (self.key, self.value))
+        by_head = (ATTENTION_HEADS, -1)
+        query = self.query(context).unflatten(1, by_head)
+        key = self.key.weight.unflatten(0, by_head)
+        value = self.value.weight.unflatten(0, by_head)
+        # The axes are r for rows, h for attention heads, c for one head's channels, and d for a token's.
         probe = torch.einsum("rhc,hcd->rhd", query, key) / math.sqrt(query.shape[-1])
         scores = (probe @ tokens.mT).masked_fill(~valid[:, None], -torch.inf)
-        weights = torch.cat([probe @ self.null[:, None], scores], dim=-1).softmax(-1)
+        null_score = probe @ self.null[:, None]
+        weights = torch.cat([null_score, scores], dim=-1).softmax(-1)
         mixed = weights[..., :1] * self.null + weights[..., 1:] @ tokens
-        return torch.einsum("rhd,hcd->rhc", mixed, value).flatten(1), weights.detach().mean(1)
+        attended = torch.einsum("rhd,hcd->rhc", mixed, value).flatten(1)
+        return attended, weights.detach().mean(1)
 
 
 class GridGRU(nn.Module):
@@ -182,7 +202,8 @@ class VisualBranch(nn.Module):
 
     def forward(self, context: Tensor, batch: Batch) -> BranchOutput:
         valid = batch["visual_valid"]
-        tokens, shown = batch["visual"], valid.any(1)
+        tokens = batch["visual"]
+        shown = valid.any(1)
         grid = self.temporal(tokens, valid) if self.temporal else tokens[:, 0]
         attended, weights = self.attention(context, grid, shown)
         return BranchOutput(with_validity(attended, shown), weights)

@@ -33,7 +33,8 @@ class PeopleBranch(nn.Module):
         self, settings: Settings, shapes: Shapes, context_width: int, merge: str | None, each_hears: bool
     ) -> None:
         super().__init__()
-        self._merge, self._each_hears = merge, each_hears
+        self._merge = merge
+        self._each_hears = each_hears
         self.person = nn.Linear(shapes["person"][0], LOCAL_WIDTH)
         self.detail = nn.Linear(1, LOCAL_WIDTH, bias=False)
         self.refine = nn.Sequential(
@@ -60,14 +61,20 @@ class PeopleBranch(nn.Module):
         if self._each_hears:
             people = people + self._hear(people.flatten(1, 2), batch).view_as(people)
         people = people + self.refine(people)
-        each = people[:, 0]
+        newest = people[:, 0]
         if self._merge == "after the MLP":
             people, valid = _merged(people, valid)
-        states, shown = last_state(self.cell, people.flip(1), valid.flip(1)), valid.any(1)
+        states = last_state(self.cell, people.flip(1), valid.flip(1))
+        shown = valid.any(1)
         attended, _ = self.attention(context, states, shown)
         if not self._each_hears:
-            attended = attended + self._hear(self.attention.query(context)[:, None], batch)[:, 0]
-        speaking = self.speaking(each if self._merge else states)[..., 0] if self.speaking else None
+            query = self.attention.query(context)[:, None]
+            attended = attended + self._hear(query, batch)[:, 0]
+        speaking = None
+        if self.speaking:
+            # Merged lanes have no state for each person, so the newest sightings stand in.
+            by_person = newest if self._merge else states
+            speaking = self.speaking(by_person)[..., 0]
         return BranchOutput(with_validity(attended, shown), speaking=speaking)
 
     def _hear(self, queries: Tensor, batch: Batch) -> Tensor:
@@ -80,7 +87,8 @@ class PeopleBranch(nn.Module):
 def _merged(people: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     """Each slot's mean, as one lane."""
     counts = valid.sum(2, keepdim=True)
-    return (people * valid[..., None]).sum(2, keepdim=True) / counts.clamp(min=1)[..., None], counts > 0
+    total = (people * valid[..., None]).sum(2, keepdim=True)
+    return total / counts.clamp(min=1)[..., None], counts > 0
 
 
 class ActivityBranch(nn.Module):
@@ -91,11 +99,14 @@ class ActivityBranch(nn.Module):
     def __init__(self, settings: Settings, shapes: Shapes, context_width: int) -> None:
         super().__init__()
         self.shared = nn.Sequential(
-            nn.Linear(2 * ACTIVITY_BINS, LOCAL_WIDTH), nn.GELU(), nn.Linear(LOCAL_WIDTH, LOCAL_WIDTH)
+            nn.Linear(2 * ACTIVITY_BINS, LOCAL_WIDTH),
+            nn.GELU(),
+            nn.Linear(LOCAL_WIDTH, LOCAL_WIDTH),
         )
 
     def forward(self, context: Tensor, batch: Batch) -> BranchOutput:
         activity = batch["activity"]
         shown = activity[..., 0].any(1)
-        lanes = functional.layer_norm(self.shared(activity.transpose(1, 2).flatten(2).float()), [LOCAL_WIDTH])
+        by_lane = activity.transpose(1, 2).flatten(2).float()
+        lanes = functional.layer_norm(self.shared(by_lane), [LOCAL_WIDTH])
         return BranchOutput(with_validity((lanes * shown[..., None]).sum(1), shown))

@@ -13,7 +13,8 @@ from egocache import without_cudnn
 from heads.batches.vectors import steps_in
 from heads.settings import Settings
 
-MEMORY_WIDTH, MEMORY_LAYERS = 128, 2
+MEMORY_WIDTH = 128
+MEMORY_LAYERS = 2
 
 
 @dataclass
@@ -29,14 +30,17 @@ class Carried:
     def run(self, network: nn.RNNBase, inputs: Tensor) -> Tensor:
         """Go on with a batch-first GRU or LSTM. Takes and gives [rows, width], or [rows, tracks, width]."""
         steps = inputs.unflatten(0, (self.spans, -1)).movedim(1, -2)
-        flat, before = steps.flatten(0, -3), self.states.get(network)
+        flat = steps.flatten(0, -3)
+        before = self.states.get(network)
 
         def fitted(state: Tensor) -> Tensor:
             # A streamed load has as many tracks as its largest recording, so their number can change either way.
             return functional.pad(state, (0, 0, 0, len(flat) - state.shape[1])).contiguous()
 
-        if before is not None:
-            before = tuple(map(fitted, before)) if isinstance(before, tuple) else fitted(before)
+        if isinstance(before, tuple):  # an LSTM's state has two parts
+            before = tuple(map(fitted, before))
+        elif before is not None:
+            before = fitted(before)
         # With cuDNN's rounding, live scores would drift from offline ones.
         with nullcontext() if network.training else without_cudnn():
             outputs, self.states[network] = network(flat, before)
@@ -50,13 +54,17 @@ class Memory(nn.Module):
         super().__init__()
         width = width or MEMORY_WIDTH
         self.width = inputs + width
-        self.front = nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, width)) if inputs > width else nn.Identity()
+        self.front: nn.Module = nn.Identity()
+        if inputs > width:
+            self.front = nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, width))
         self.lstm = nn.LSTM(min(inputs, width), width, layers, batch_first=True)
         # The units start with memories from one step up to a whole span. By default all would forget in a few steps.
         lasting = torch.linspace(0, 1, width) * math.log(steps_in(settings.span))
+        input_and_forget_gates = torch.cat([-lasting / 2, lasting])
         with torch.no_grad():
             for layer in range(layers):
-                getattr(self.lstm, f"bias_ih_l{layer}")[: 2 * width] = torch.cat([-lasting / 2, lasting])  # in, forget
+                bias = getattr(self.lstm, f"bias_ih_l{layer}")
+                bias[: 2 * width] = input_and_forget_gates
 
     def forward(self, inputs: Tensor, carried: Carried | None) -> Tensor:
         remembered = (carried or Carried()).run(self.lstm, self.front(inputs))

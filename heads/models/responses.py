@@ -6,7 +6,8 @@ import numpy as np
 
 Response = list[list[float | None]]  # each row's logits. None stands for one that is not finite.
 # As a share of a row's largest logit, or of 1. A head may compute in half precision, which devices round differently.
-ROUNDING, ACROSS_DEVICES = 1e-3, 2e-2
+ROUNDING = 1e-3
+ACROSS_DEVICES = 2e-2
 
 
 class Behaviour(TypedDict):
@@ -25,9 +26,10 @@ def agree(then: Response, now: Response, same_device: bool = True) -> bool:
     if list(map(len, then)) != list(map(len, now)):
         return False
     old = np.array(then, float)
+    new = np.array(now, float)
     scale = np.abs(np.nan_to_num(old)).max(1, keepdims=True, initial=1)
     tolerance = ROUNDING if same_device else ACROSS_DEVICES
-    return bool(np.allclose(np.array(now, float) / scale, old / scale, 0, tolerance, equal_nan=True))
+    return bool(np.allclose(new / scale, old / scale, rtol=0, atol=tolerance, equal_nan=True))
 
 
 def train_alike(then: Behaviour, now: Behaviour) -> bool:

@@ -17,8 +17,9 @@ from heads.settings import Settings
 def state_of(head: FusionHead) -> dict[str, Tensor]:
     """Each tensor is copied, because safetensors refuses tied weights."""
     state = head.stored.state_dict()
-    if odd := [key for key in state if not isinstance(state[key], Tensor)]:
-        raise EgocacheError(f"{head.settings.fusion}: a run stores only tensors, and {odd[0]} is not one")
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            raise EgocacheError(f"{head.settings.fusion}: a run stores only tensors, and {key} is not one")
     return {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in state.items()}
 
 
@@ -30,11 +31,16 @@ def rebuild(
     is_own = bool(settings.row.source)
     with seeded(device, seed), nullcontext() if is_own else torch.device("meta"):
         head = settings.row.model(settings, shapes)
-    needed = head.stored.state_dict(keep_vars=True)
-    if state.keys() != needed.keys() or any(
-        not is_lazy(tensor) and (tensor.shape, tensor.dtype) != (state[key].shape, state[key].dtype)
-        for key, tensor in needed.items()
-    ):
+    if not _fits(state, head.stored.state_dict(keep_vars=True)):
         return None
     head.stored.load_state_dict(state, assign=not is_own)
     return head.to(device).eval()
+
+
+def _fits(state: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> bool:
+    if state.keys() != needed.keys():
+        return False
+    return all(
+        is_lazy(tensor) or (tensor.shape == state[key].shape and tensor.dtype == state[key].dtype)
+        for key, tensor in needed.items()
+    )

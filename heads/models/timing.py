@@ -10,7 +10,9 @@ from heads.models.parts import FusionHead, HeadOutput
 from heads.models.recurrent import Carried, Memory
 from heads.settings import Settings
 
-TALK_WIDTH, TRACK_WIDTH, HIDDEN_WIDTH = 64, 32, 128
+TALK_WIDTH = 64
+TRACK_WIDTH = 32
+HIDDEN_WIDTH = 128
 
 
 class TimingHead(FusionHead):
@@ -21,10 +23,12 @@ class TimingHead(FusionHead):
         bins = steps_in(settings.history)
         self.talk = nn.Sequential(nn.Linear(2 * bins, TALK_WIDTH), nn.GELU())
         self.tracks = Tracks(settings, bins) if per_person else None
-        joined = TALK_WIDTH + TRACK_WIDTH * per_person
-        self.memory = Memory(joined, settings) if settings.recurrent else None
+        width = TALK_WIDTH + TRACK_WIDTH if per_person else TALK_WIDTH
+        self.memory = Memory(width, settings) if settings.recurrent else None
+        if self.memory:
+            width = self.memory.width
         self.mlp = nn.Sequential(
-            nn.Linear(self.memory.width if self.memory else joined, HIDDEN_WIDTH),
+            nn.Linear(width, HIDDEN_WIDTH),
             nn.GELU(),
             nn.Linear(HIDDEN_WIDTH, HORIZONS * len(CLASSES)),
         )
@@ -37,7 +41,8 @@ class TimingHead(FusionHead):
         joined = self.talk(talk)
         if self.tracks:
             joined = torch.cat([joined, self.tracks(talk, batch, carried)], dim=1)
-        joined = self.memory(joined, carried) if self.memory else joined
+        if self.memory:
+            joined = self.memory(joined, carried)
         return HeadOutput(self.mlp(joined).unflatten(1, (HORIZONS, len(CLASSES))))
 
 
@@ -46,13 +51,17 @@ class Tracks(nn.Module):
 
     def __init__(self, settings: Settings, bins: int) -> None:
         super().__init__()
-        self.own, self.everyone = nn.Linear(bins, TRACK_WIDTH), nn.Linear(2 * bins, TRACK_WIDTH, bias=False)
+        self.own = nn.Linear(bins, TRACK_WIDTH)  # reads the person's own speech; stored runs have this name
+        self.everyone = nn.Linear(2 * bins, TRACK_WIDTH, bias=False)
         self.memory = Memory(TRACK_WIDTH, settings, TRACK_WIDTH, layers=1) if settings.recurrent else None
-        self.out = nn.Sequential(nn.Linear(self.memory.width if self.memory else TRACK_WIDTH, TRACK_WIDTH), nn.ReLU())
+        width = self.memory.width if self.memory else TRACK_WIDTH
+        self.out = nn.Sequential(nn.Linear(width, TRACK_WIDTH), nn.ReLU())
 
     def forward(self, talk: Tensor, batch: Batch, carried: Carried | None) -> Tensor:
-        tracks = (self.own(_centred(batch["each"]).mT) + self.everyone(talk)[:, None]).relu()
-        tracks = self.memory(tracks, carried) if self.memory else tracks
+        by_person = _centred(batch["each"]).mT
+        tracks = (self.own(by_person) + self.everyone(talk)[:, None]).relu()
+        if self.memory:
+            tracks = self.memory(tracks, carried)
         return (self.out(tracks) * batch["heard"][..., None]).sum(1)
 
 

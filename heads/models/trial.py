@@ -15,7 +15,7 @@ from egocache import EgocacheError, without_cudnn
 from heads.batches.loading import Batch
 from heads.batches.readers import row_shapes
 from heads.batches.vectors import steps_in
-from heads.devices import device_name, seeded
+from heads.devices import device_name, matmul_precision, seeded
 from heads.fusions import stream_of, vector_arrays
 from heads.models.own import TRIAL_ROWS, OwnHead
 from heads.models.parts import FusionHead
@@ -58,21 +58,20 @@ class Trial:
         untrained = self._nudged_head()
         scoring = self.response(untrained)
         self._untrained = untrained, scoring
+
         head = self._nudged_head()
         others = self._batch(TRIAL_ROWS, start=1000)
-        before = state_of(head)
-        self.require_rows_apart(head, others)
-        for key, tensor in state_of(head).items():
-            if key not in before or not _is_unchanged(before[key], tensor):
-                raise EgocacheError(
-                    f"{self._settings.fusion}: changes its {key} while it is scored, so it could see the future. "
-                    "Change state only if self.training"
-                )
+        self._require_still_while_scored(head, others)
         head.head.train()
         training = self.response(head)
-        self.response(head, others)
+        self.response(head, others)  # more use, so that any state that it keeps has moved
         self.require_saved(head.eval(), self._seed)
-        return {"device": device_name(self._device), "scoring": scoring, "training": training, "trained": {}}
+        return {
+            "device": device_name(self._device),
+            "scoring": scoring,
+            "training": training,
+            "trained": {},
+        }
 
     def require_saved(
         self, head: FusionHead, seed: int, state: Mapping[str, Tensor] | None = None, real: Sequence[Batch] = ()
@@ -85,13 +84,27 @@ class Trial:
             if not agree(self.response(head, batch), self.response(again, batch)):
                 self._refuse("it gives other logits once it is built again from its state_dict")
         # State in a class or a module is shared with the copy above, but it also changes a head that was never used.
-        if self._untrained and not agree(self._untrained[1], self.response(self._untrained[0])):
-            self._refuse("using one head changes the logits of another, so it keeps state in its class or module")
+        if self._untrained:
+            unused, first_response = self._untrained
+            if not agree(first_response, self.response(unused)):
+                self._refuse("using one head changes the logits of another, so it keeps state in its class or module")
+
+    def _require_still_while_scored(self, head: OwnHead, batch: Batch) -> None:
+        before = state_of(head)
+        self.require_rows_apart(head, batch)
+        for key, tensor in state_of(head).items():
+            if key not in before or not _is_unchanged(before[key], tensor):
+                raise EgocacheError(
+                    f"{self._settings.fusion}: changes its {key} while it is scored, so it could see the future. "
+                    "Change state only if self.training"
+                )
 
     def _require_our_seeds(self) -> None:
         """A head that seeds itself starts alike every time, so its interval would leave out the luck of its start."""
         seeds = self._settings.seeds
-        for seed in seeds[:2] if len(seeds) > 1 else ():
+        if len(seeds) < 2:
+            return
+        for seed in seeds[:2]:
             with seeded(self._device, seed):
                 ours = torch.initial_seed()
                 self._settings.row.model(self._settings, self._shapes)
@@ -122,7 +135,8 @@ class Trial:
                 noise = NUDGE * self._noise(weight.shape, number)
                 # A weight that isn't zero only shrinks, since it may be a scale or a probability.
                 shrunk = weight * (1 - noise.abs())
-                weight.copy_(torch.where(weight == 0, noise / math.sqrt(math.prod(weight.shape[1:])), shrunk))
+                drawn = noise / math.sqrt(math.prod(weight.shape[1:]))
+                weight.copy_(torch.where(weight == 0, drawn, shrunk))
         return head
 
     @cached_property
@@ -135,36 +149,35 @@ class Trial:
         shapes = row_shapes(settings, self._shapes)
         steps = (steps_in(settings.history),) if settings.history else ()
         batch: Batch = {}
-        in_order = [*vector_arrays(settings.arrays), *(name for name in ("visual", "person") if name in shapes)]
+        in_order = vector_arrays(settings.arrays)
+        in_order += [array for array in ("visual", "person") if array in shapes]
         for number, array in enumerate(in_order):
             values = self._noise((rows, *steps, *shapes[array]), start + number)
             values[::3].abs_()
             if "code" not in self._streams.get(stream_of(array), {}):  # a function's values may index a table
                 values[2::3] *= loud
-            valid = torch.ones(values.shape[: -len(self._shapes[array])], dtype=torch.bool, device=self._device)
+            places = values.shape[: -len(self._shapes[array])]
+            valid = torch.ones(places, dtype=torch.bool, device=self._device)
             if steps:
                 valid[1::2, : steps[0] // 2] = False
             if array == "person":
                 valid[..., PEOPLE_IN_VIEW:] = False
                 corner = self._noise((*valid.shape, 2), start).abs() / 2
-                batch = {"person_box": torch.cat([corner, 1.5 * corner + 0.2], -1) * valid[..., None], **batch}
+                boxes = torch.cat([corner, 1.5 * corner + 0.2], -1) * valid[..., None]
+                batch = {"person_box": boxes, **batch}  # first, as in a real batch
             values[~valid] = 0
             batch |= {array: values, f"{array}_valid": valid}
         return batch
 
     def _noise(self, shape: Sequence[int], start: int) -> Tensor:
-        return torch.from_numpy(np.resize(np.roll(NOISE, -997 * start), tuple(shape))).to(self._device)
+        noise = np.resize(np.roll(NOISE, -997 * start), tuple(shape))
+        return torch.from_numpy(noise).to(self._device)
 
     @contextmanager
     def _exactly(self) -> Iterator[None]:
         """Without gradients or TF32, and with the same random numbers each time."""
-        before = torch.backends.cuda.matmul.fp32_precision
-        torch.backends.cuda.matmul.fp32_precision = "ieee"
-        try:
-            with torch.no_grad(), without_cudnn(), seeded(self._device, self._seed):
-                yield
-        finally:
-            torch.backends.cuda.matmul.fp32_precision = before
+        with matmul_precision("ieee"), torch.no_grad(), without_cudnn(), seeded(self._device, self._seed):
+            yield
 
 
 def _is_unchanged(before: Tensor, after: Tensor) -> bool:

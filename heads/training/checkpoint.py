@@ -13,6 +13,7 @@ from torch import Tensor
 
 from egocache import EgocacheError
 from egocache.errors import TakenError
+from egocache.files.writing import write_atomically
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,15 @@ class TuningCheckpoint:
 
     @classmethod
     def beside(cls, run: Path, tuning: Mapping[str, Any]) -> "TuningCheckpoint":
-        return cls(run.resolve().with_name(f"{run.resolve().name}.checkpoint"), tuning)
+        run = run.resolve()
+        return cls(run.with_name(f"{run.name}.checkpoint"), tuning)
 
     def is_ours(self) -> bool | None:
         """Whether the file was saved by this same tuning. None if it is absent or damaged."""
         try:
             with safe_open(self.path, "np") as file:
-                return (file.metadata() or {}).get("identity") == json.dumps(self.tuning)
+                notes = file.metadata() or {}
+                return notes.get("identity") == json.dumps(self.tuning)
         except (OSError, SafetensorError):
             return None
 
@@ -37,13 +40,9 @@ class TuningCheckpoint:
             raise TakenError(f"{self.path}: belongs to a tuning with other settings", "delete it")
 
     def save(self, state: Sequence[Tensor], losses: Sequence[float]) -> None:
-        partial = self.path.with_name(f".{self.path.name}.partial")
+        tensors = {str(number): tensor.detach() for number, tensor in enumerate(state)}
         notes = {"identity": json.dumps(self.tuning), "losses": json.dumps(losses)}
-        try:
-            partial.write_bytes(save({str(number): each.detach() for number, each in enumerate(state)}, notes))
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically(self.path, save(tensors, notes))
 
     def restore(self, state: Sequence[Tensor]) -> list[float]:
         """Fill the tensors in place and give the losses so far."""
@@ -52,6 +51,7 @@ class TuningCheckpoint:
             with safe_open(self.path, "pt") as file:
                 for number, tensor in enumerate(state):
                     tensor.detach().copy_(file.get_tensor(str(number)))
-                return msgspec.json.decode((file.metadata() or {}).get("losses", ""), type=list[float])
+                notes = file.metadata() or {}
+                return msgspec.json.decode(notes.get("losses", ""), type=list[float])
         except (SafetensorError, msgspec.DecodeError):
             raise EgocacheError(f"{self.path}: is damaged; delete it to start again") from None

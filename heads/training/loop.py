@@ -26,7 +26,9 @@ WARM_UP = 0.05  # as a share of the training
 
 def learning_rate(peak: float, progress: float) -> float:
     """A linear warm-up, then half a cosine down to zero."""
-    return peak * min(progress / WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
+    rising = progress / WARM_UP
+    falling = (1 + math.cos(math.pi * progress)) / 2
+    return peak * min(rising, falling)
 
 
 class AdamW:
@@ -34,8 +36,9 @@ class AdamW:
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
-        self._means, self._squares = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
-        self._steps = [each.new_zeros(()) for each in parameters]
+        self._means = [torch.zeros_like(parameter) for parameter in parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in parameters]
+        self._steps = [parameter.new_zeros(()) for parameter in parameters]
         self.lr = parameters[0].new_zeros(())
 
     @property
@@ -43,57 +46,91 @@ class AdamW:
         return [*self._means, *self._squares, *self._steps]
 
     def step(self, loss: Tensor) -> None:
-        self.apply([each.contiguous() for each in torch.autograd.grad(loss, self._parameters, materialize_grads=True)])
+        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        self.apply([gradient.contiguous() for gradient in gradients])
 
     def apply(self, gradients: list[Tensor]) -> None:
         with torch.no_grad():
-            state: tuple[Any, Any, Any, Any] = self._means, self._squares, [], self._steps
-            adamw(self._parameters, gradients, *state, fused=True, amsgrad=False, maximize=False, lr=self.lr, **ADAMW)
+            adamw(
+                self._parameters,
+                gradients,
+                exp_avgs=self._means,
+                exp_avg_sqs=self._squares,
+                max_exp_avg_sqs=[],
+                state_steps=self._steps,
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+                lr=self.lr,
+                **ADAMW,
+            )
 
 
 class SeedTrainer:
     """Trains the head of one seed."""
 
     def __init__(self, head: FusionHead, seed: int, feed: Feed, shares: Tensor) -> None:
-        self._head, self._seed, self._shares = head, seed, shares
-        self._settings, self._device = feed.settings, feed.device
-        self._seen, self._total = 0, feed.rows * feed.settings.epochs
+        self._head = head
+        self._seed = seed
+        self._shares = shares
+        self._settings = feed.settings
+        self._device = feed.device
+        self._rows_seen = 0
+        self._total_rows = feed.rows * feed.settings.epochs
         self._optimizer = AdamW(trainable(head))
         self._summed_loss = torch.zeros((), device=feed.device)
 
     def learn(self, loaded: LoadedRows, bar: tqdm) -> None:
         """Take one pass over the loaded rows, in a random order."""
-        settings, step = self._settings, partial(self._step, loaded)
-        with seeded(self._device, self._seed, self._seen + 1):
+        self._head.train()
+        with seeded(self._device, self._seed, self._rows_seen + 1):
             steps, counts = self._order(loaded)
-            as_graph = self._device.type == "cuda" and self._head.use_cuda_graph and len(steps) > MIN_GRAPH_STEPS
             # Whole spans can make a step larger than was asked for. Adam's rate grows with the root of a step's size.
-            peak = settings.lr * math.sqrt(max(1, steps[0].numel() / settings.batch_size))
-            full_step: Callable[[Tensor], None] = step
+            growth = max(1, steps[0].numel() / self._settings.batch_size)
+            peak = self._settings.lr * math.sqrt(growth)
+            can_replay = self._device.type == "cuda" and self._head.use_cuda_graph
+            as_graph = can_replay and len(steps) > MIN_GRAPH_STEPS
+
+            plain_step = partial(self._step, loaded)
+            full_step: Callable[[Tensor], None] = plain_step
             for number, (chosen, count) in enumerate(zip(steps, counts, strict=True)):
                 if number == 1 and as_graph:
-                    full_step = _as_graph(step, chosen)
-                progress = (self._seen + count / 2) / self._total
-                self._optimizer.lr.fill_(peak if settings.schedule == "constant" else learning_rate(peak, progress))
-                (full_step if len(chosen) == len(steps[0]) else step)(chosen)
-                self._seen += count
+                    full_step = _as_graph(plain_step, chosen)
+                self._optimizer.lr.fill_(self._rate(peak, count))
+                if len(chosen) == len(steps[0]):
+                    full_step(chosen)
+                else:  # a graph takes only steps of the size that it recorded
+                    plain_step(chosen)
+                self._rows_seen += count
                 bar.update(count)
+
+    def _rate(self, peak: float, rows: int) -> float:
+        """The learning rate in the middle of the next step, which has so many rows."""
+        if self._settings.schedule == "constant":
+            return peak
+        return learning_rate(peak, (self._rows_seen + rows / 2) / self._total_rows)
 
     def _order(self, loaded: LoadedRows) -> tuple[Sequence[Tensor], list[int]]:
         """The rows of each step, as [rows] or as an arrangement of spans, and how many there are."""
         if not self._settings.recurrent:
-            steps = torch.randperm(len(loaded)).to(self._device).split(self._settings.batch_size)
-            return steps, list(map(len, steps))
-        spans = shuffled_spans(loaded.stretches(), self._settings)
-        counts = [int((each >= 0).sum()) for each in spans]
-        return torch.cat(list(spans)).to(self._device).split(len(spans[0])), counts
+            shuffled = torch.randperm(len(loaded)).to(self._device)
+            steps = shuffled.split(self._settings.batch_size)
+            return steps, [len(step) for step in steps]
+        arrangements = shuffled_spans(loaded.stretches(), self._settings)
+        counts = [int((spans >= 0).sum()) for spans in arrangements]
+        on_device = torch.cat(list(arrangements)).to(self._device)  # in one copy
+        return on_device.split(len(arrangements[0])), counts
 
     def _step(self, loaded: LoadedRows, chosen: Tensor) -> None:
-        batch, labels = loaded.batch(rows := chosen.flatten()), loaded.labels(rows)
+        rows = chosen.flatten()
+        batch = loaded.batch(rows)
+        labels = loaded.labels(rows)
         if self._settings.recurrent:
-            inside = rows[:, None] >= 0
-            labels |= {"targets": labels["targets"] & inside[..., None], "inside": inside}
-        loss = objective(self._head.outputs(batch, Carried(len(chosen))), batch, labels, self._settings, self._shares)
+            inside = rows[:, None] >= 0  # false for the padding of spans
+            labels["targets"] = labels["targets"] & inside[..., None]
+            labels["inside"] = inside
+        output = self._head.outputs(batch, Carried(len(chosen)))
+        loss = objective(output, batch, labels, self._settings, self._shares)
         self._summed_loss.add_(loss.detach() * (rows >= 0).sum())
         self._optimizer.step(loss)
 
@@ -105,12 +142,13 @@ class SeedTrainer:
 
 
 def trainable(head: FusionHead) -> list[Tensor]:
-    return [each for each in head.parameters() if each.requires_grad]
+    return [parameter for parameter in head.parameters() if parameter.requires_grad]
 
 
 def _as_graph(step: Callable[[Tensor], None], like: Tensor) -> Callable[[Tensor], None]:
     """Record a step that has run once, to replay it: launching its small kernels takes longer than running them."""
-    graph, argument = torch.cuda.CUDAGraph(), like.clone()
+    graph = torch.cuda.CUDAGraph()
+    argument = like.clone()
     # Other threads are reading the next load meanwhile.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step(argument)
@@ -126,22 +164,34 @@ def train(
     feed: Feed, progress: bool, after_epoch: Callable[[int, list[FusionHead], list[float]], None]
 ) -> list[FusionHead]:
     """A head for each seed, as it is after the last epoch. `after_epoch` gets each epoch's heads and mean losses."""
-    settings, device, heads, seen = feed.settings, feed.device, [], 0
-    shares = class_shares(feed.recordings).to(device)
-    for seed in settings.seeds:
-        with seeded(device, seed):
-            heads.append(settings.row.model(settings, feed.shapes).to(device))
-            heads[-1].prepare(feed, shares)
-    if trainable(heads[0]):
-        trainers = [SeedTrainer(head, seed, feed, shares) for head, seed in zip(heads, settings.seeds, strict=True)]
-        total = feed.rows * settings.epochs * len(trainers)
-        with training_on(device), progress_bar("training", "rows", total=total, shown=progress) as bar:
-            for loaded in feed.loads(settings.epochs, shuffle=True):
-                for head, trainer in zip(heads, trainers, strict=True):
-                    head.train()
-                    trainer.learn(loaded, bar)
-                if not (seen := seen + len(loaded)) % feed.rows:
-                    losses = [trainer.take_loss() / feed.rows for trainer in trainers]
-                    bar.set_postfix(loss=f"{sum(losses) / len(losses):.4f}", refresh=False)
-                    after_epoch(seen // feed.rows, [head.eval() for head in heads], losses)
+    shares = class_shares(feed.recordings).to(feed.device)
+    seeds = feed.settings.seeds
+    heads = [_new_head(feed, seed, shares) for seed in seeds]
+    if not trainable(heads[0]):
+        return _for_scoring(heads)
+
+    trainers = [SeedTrainer(head, seed, feed, shares) for head, seed in zip(heads, seeds, strict=True)]
+    total = feed.rows * feed.settings.epochs * len(trainers)
+    rows_seen = 0
+    with training_on(feed.device), progress_bar("training", "rows", total=total, shown=progress) as bar:
+        for loaded in feed.loads(feed.settings.epochs, shuffle=True):
+            for trainer in trainers:
+                trainer.learn(loaded, bar)
+            rows_seen += len(loaded)
+            epoch, rows_into_next = divmod(rows_seen, feed.rows)
+            if rows_into_next == 0:
+                losses = [trainer.take_loss() / feed.rows for trainer in trainers]
+                bar.set_postfix(loss=f"{sum(losses) / len(losses):.4f}", refresh=False)
+                after_epoch(epoch, _for_scoring(heads), losses)
+    return _for_scoring(heads)
+
+
+def _new_head(feed: Feed, seed: int, shares: Tensor) -> FusionHead:
+    with seeded(feed.device, seed):
+        head = feed.settings.row.model(feed.settings, feed.shapes).to(feed.device)
+        head.prepare(feed, shares)
+    return head
+
+
+def _for_scoring(heads: Sequence[FusionHead]) -> list[FusionHead]:
     return [head.eval() for head in heads]

@@ -1,20 +1,27 @@
-"""The order of the folders, and that a fusion is one row of a table."""
+"""The order of the folders, and that a fusion, a loss and a counterfactual are each one row of a table."""
 
 import ast
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import typer
 
 import heads
+from egocache import EgocacheError
+from heads.batches.counterfactuals import KINDS, CounterfactualKind
+from heads.batches.people import People
 from heads.batches.readers import HeadInputs, read_history
 from heads.fusions import CUTOFF_ARRAYS, FUSIONS, Fusion
+from heads.losses import LOSSES, Loss, masked_mean
 from heads.models.parts import FusionHead, normalised
 from heads.models.rules import Rule
 from tests.support.commands import fit, run
 from tests.support.media_files import write_wav
 from tests.support.modules import MODULES, imported_by
+from tests.support.paths import CHECKOUT
 
 LAYERS = [
     *("notices", "fusions", "losses", "settings", "devices"),
@@ -39,10 +46,10 @@ OURS = [module for module in MODULES if module.startswith("heads.")]
 
 def test_each_layer_imports_only_from_those_before_it():
     for module in OURS:
-        own = LAYERS.index(module.split(".")[1])
+        layer = LAYERS.index(module.split(".")[1])
         for name in imported_by(module):
-            assert not name.startswith("heads.") or LAYERS.index(name.split(".")[1]) <= own, (module, name)
-            assert name != "heads" or own >= LAYERS.index("commands"), module
+            assert not name.startswith("heads.") or LAYERS.index(name.split(".")[1]) <= layer, (module, name)
+            assert name != "heads" or layer >= LAYERS.index("commands"), module
 
 
 def branches_on_a_name(node):
@@ -107,3 +114,51 @@ def test_a_new_rule_gives_its_own_scores(talks, monkeypatch):
     fitted = fit(talks, fusion="constant")
     np.testing.assert_allclose(fitted.predictions(0)["p_wearer"], 0.25)
     assert (fitted.parameters, fitted.deployable) == (0, True)
+
+
+def help_of(module, command, option):
+    """An option's help text, from a fresh copy of the module that builds it from the tables."""
+    app = typer.Typer()
+    app.command()(runpy.run_path(CHECKOUT / "heads/commands" / f"{module}.py")[command])
+    (text,) = (parameter.help for parameter in typer.main.get_command(app).params if option in parameter.opts)
+    return text
+
+
+def test_a_new_loss_needs_only_its_row(talks, narrow, monkeypatch):
+    def squared_error(logits, targets, shares):
+        """Pulls every logit to 0.5, whatever its target."""
+        return masked_mean(((logits - 0.5) ** 2).mean(-1), targets.any(-1))
+
+    monkeypatch.setitem(LOSSES, "mine", Loss(summary="A pull.", compute=squared_error, scores=torch.square))
+    fitted = fit(talks, fusion="audio", loss="mine", lr=0.01)
+    # A softmax would give a third, and a sigmoid 0.62.
+    assert np.median(fitted.predictions(0)["p_wearer"]) == pytest.approx(0.25, abs=0.02)
+    assert heads.evaluate(heads.open_run(fitted.path), talks).predictions(0).equals(fitted.predictions(0))
+    offered = help_of("training", "fit", "--loss")
+    assert "A pull." in offered
+    assert offered.endswith(", mine.")
+
+
+def test_a_new_counterfactual_needs_only_its_row(talks, narrow, monkeypatch):
+    def keep_the_first(people, count, random):
+        return People.sorted(people.boxes[people.track < count], people.slots)
+
+    row = CounterfactualKind(
+        "Hides people.", keep_the_first, arrays=("person",), unit="people kept", default=0, highest=9
+    )
+    monkeypatch.setitem(KINDS, "mine", row)
+    fitted = fit(talks, fusion="pooled", epochs=1)
+
+    def scores(**options):
+        return heads.evaluate(fitted, talks, **options).predictions(0)["p_wearer"].to_numpy()
+
+    nobody = scores(counterfactual="mine")
+    everybody = scores(counterfactual="mine", amount=9)
+    np.testing.assert_array_equal(nobody, scores(counterfactual="remove"))
+    np.testing.assert_array_equal(everybody, scores(counterfactual="dropout", amount=0))
+    assert not np.allclose(nobody, everybody)
+    with pytest.raises(EgocacheError, match="people kept, from 0 to 9"):
+        scores(counterfactual="mine", amount=10)
+    with pytest.raises(EgocacheError, match="reads no boxes"):
+        heads.evaluate(fit(talks, fusion="sva", epochs=1), talks, counterfactual="mine")
+    assert help_of("results", "evaluate", "--counterfactual").endswith(", mine.")

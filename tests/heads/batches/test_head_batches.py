@@ -5,8 +5,9 @@ import torch
 from egocache import open_cache
 from egocache.store.reader import CachedRecording
 from heads import Settings
-from heads.batches.corpus import CachePaths, open_corpus, verify
+from heads.batches.corpus import open_corpus, verify
 from heads.batches.feed import FEATURE_SHARE, Feed
+from heads.batches.paths import CachePaths
 from tests.support.planted import noise, speech_in_bins, write_cache
 
 CPU = torch.device("cpu")

@@ -8,8 +8,9 @@ import torch
 
 from egocache import Speech, plan
 from heads import Settings
-from heads.batches.corpus import CachePaths, open_corpus
+from heads.batches.corpus import open_corpus
 from heads.batches.feed import Feed
+from heads.batches.paths import CachePaths
 from heads.batches.spans import shuffled_spans, side_by_side
 from heads.batches.timing import MAX_OTHERS
 from heads.fusions import FUSIONS

@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 import heads
 from egocache import Speech, plan
 from heads import Settings
-from heads.batches.corpus import CachePaths, open_corpus
+from heads.batches.corpus import open_corpus
 from heads.batches.counterfactuals import KINDS, Counterfactual, arrays_for
 from heads.batches.feed import Feed
+from heads.batches.paths import CachePaths
 from heads.batches.people import MAX_LANES, in_lanes, people_in
 from heads.fusions import FUSIONS
 from heads.losses import balanced
