@@ -11,9 +11,8 @@ from heads.runs import folder
 from heads.runs.consistency import damaged
 from heads.runs.folder import RunFolder
 from heads.runs.judging import in_conversations
-from heads.scores.average_precision import dense_measures
-from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import entry_scores
+from heads.scores.average_precision import mean_map
+from heads.scores.forecast import entry_scores
 
 ROUNDING = 1e-3  # how far a mean mAP in percent may be from the stored one
 
@@ -47,8 +46,7 @@ def read_probabilities(run: RunFolder, truth: Truth) -> np.ndarray:
 
 def _require_stored_score(run: RunFolder, truth: Truth, probabilities: np.ndarray) -> None:
     """Without a hash, the stored mean mAP shows whether the predictions were changed."""
-    whole = Resamples.plain(len(truth.targets))
-    found = np.mean([dense_measures(of_seed, truth.targets, whole)["mean_map"] for of_seed in probabilities])
+    found = np.mean([mean_map(of_seed, truth.targets) for of_seed in probabilities])
     stored = run.stored_metrics["mean_map"] or 0
     if abs(found - stored) > ROUNDING:
         raise damaged(run.path, f"its predictions don't give the scores in its {folder.METRICS_FILE}")

@@ -10,12 +10,13 @@ from msgspec import Meta
 from egocache.files.validation import Malformed, typed
 from heads.labels.controls import CONTROLS
 from heads.labels.events import EXCLUSIONS
-from heads.labels.pauses import PAUSE_EXCLUSIONS, PAUSE_MEASURES
+from heads.labels.pauses import PAUSE_EXCLUSIONS
 from heads.labels.targets import CLASSES, HORIZONS
 from heads.runs.consistency import checking, require_keys
 from heads.runs.record import Record, Scores
 from heads.scores.intervals import Difference
-from heads.scores.metrics import AGAINST_CONTROLS, CONSTANT, EVENT_MEASURES
+from heads.scores.measures import Kind, required_against_controls, required_names
+from heads.scores.metrics import CONSTANT
 
 Curve = Annotated[list[float | None], Meta(min_length=HORIZONS, max_length=HORIZONS)]
 ByClass: Any = msgspec.defstruct("ByClass", [(name, Curve) for name in CLASSES])
@@ -105,16 +106,16 @@ def _check_events(events: EventScores, conversations: Mapping[str, OverSeeds]) -
         tables += [part["mean"], part["std"]]
     tables += events["controls"].values()
     for scores in tables:
-        require_keys("a table of events", scores, EVENT_MEASURES)
+        require_keys("a table of events", scores, required_names(Kind.EVENTS))
 
 
 def _check_pauses(pauses: PauseScores) -> None:
     for summary in (pauses, *pauses["controls"].values()):
         for scores in (summary["mean"], summary["std"], summary["interval"]):
-            require_keys("a table of pauses", scores, PAUSE_MEASURES)
+            require_keys("a table of pauses", scores, required_names(Kind.PAUSES))
 
 
 def _check_differences(against: Mapping[str, Mapping[str, Difference]]) -> None:
     require_keys(f"against.{CONSTANT}", against.get(CONSTANT, ()), ["mean_map"])
     for name in CONTROLS:
-        require_keys(f"against.{name}", against[name], AGAINST_CONTROLS)
+        require_keys(f"against.{name}", against[name], required_against_controls())

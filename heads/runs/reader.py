@@ -13,8 +13,9 @@ from heads.labels.truth import Truth
 from heads.runs import folder
 from heads.runs.forecasts import read_probabilities, read_timelines
 from heads.runs.run import Run
+from heads.scores.forecast import entry_scores
 from heads.scores.intervals import Bootstrap, Estimates
-from heads.scores.metrics import entry_scores, estimate_run
+from heads.scores.metrics import estimate_run
 from heads.scores.threads import in_threads
 
 DIFFERENT = {

@@ -14,6 +14,7 @@ from heads.runs.folder import RunFolder
 from heads.runs.forecasts import read_probabilities, read_timelines
 from heads.runs.judging import judge
 from heads.runs.record import as_json
+from heads.scores.metrics import lacks_a_measure
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,12 @@ class Run(RunFolder):
 
     @cached_property
     def metrics(self) -> Mapping[str, Any]:
-        """Its scores, as in metrics.json. Those of an earlier release are computed again."""
+        """Its scores, as in metrics.json.
+
+        They are computed again if they follow earlier rules, or lack a measure that is newer.
+        """
         holds = self.record.holds
-        is_current = holds.event_scores
+        is_current = holds.event_scores and not lacks_a_measure(self.stored_metrics)
         if is_current or not holds.timelines:
             return self.stored_metrics
         truth = Truth(read_timelines(self), self.settings.label_rule)

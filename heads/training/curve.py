@@ -8,9 +8,8 @@ import numpy as np
 from heads.batches.feed import Feed
 from heads.batches.joining import JoinedRecording
 from heads.models.parts import FusionHead
-from heads.scores.average_precision import dense_measures
-from heads.scores.bootstrap import Resamples
-from heads.scores.metrics import nan_to_none
+from heads.scores.average_precision import mean_map
+from heads.scores.bootstrap import nan_to_none
 from heads.settings import Callback
 from heads.training.inference import forecast
 
@@ -43,7 +42,7 @@ class LearningCurve:
         forecasts = forecast(heads, self._dev_feed).values()
         by_head = np.concatenate([found.probabilities for found in forecasts], axis=1)
         targets = np.concatenate([recording.targets for recording in self._dev])
-        return [dense_measures(of_head, targets, Resamples.plain(len(of_head)))["mean_map"][0] for of_head in by_head]
+        return [mean_map(of_head, targets) for of_head in by_head]
 
     @cached_property
     def _dev_feed(self) -> Feed:
