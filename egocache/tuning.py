@@ -1,9 +1,4 @@
-"""The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a few blocks at a time.
-
-What needs torch is imported once it is needed, so that `Tunable.check` answers a study's dry run quickly.
-"""
-
-from __future__ import annotations
+"""The backbone with a trainable LoRA adapter: `global` rows that carry gradients, a few blocks at a time."""
 
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -14,14 +9,25 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
 
 from egocache import plan
+from egocache.auditing.loading import load_model
+from egocache.backbones.checkpoint import Checkpoint, open_checkpoint
+from egocache.backbones.choice import release_of
+from egocache.backbones.transformer.kernel_choice import choose_tuning_ops
 from egocache.backbones.weights import lora
 from egocache.backbones.weights.headers import width_and_depth
 from egocache.datasets import Inputs
+from egocache.devices import choose_device
 from egocache.errors import EgocacheError, log
+from egocache.extraction.batching import Batcher
 from egocache.extraction.resume import shard_blocks
+from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same, settings_for
 from egocache.features.origin import find_origin, require_same_media
 from egocache.features.placement import place
@@ -30,21 +36,21 @@ from egocache.media.decoders import Decoders
 from egocache.media.prefetch import Background, started_ahead
 from egocache.media.spool import Spool, free_room, has_long_file, spooled_bytes
 from egocache.plan import Segment
-from egocache.settings import Execution, Settings, earshot_of, frame_size_of, release_of
+from egocache.settings import Execution, Settings, earshot_of, frame_size_of
 from egocache.store.reader import Cache
 from egocache.terminal.cores import usable_cores
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from egocache.backbones.checkpoint import Checkpoint
 
 MAX_RANK = 512
 TOWER_BLOCKS = 5  # a batch
 APART = 2**32  # more steps or slots than any recording has
 Minute = tuple[str, int]  # a recording's id, and which 300 of its cutoffs
-Shown = tuple[Sequence[Sequence[Segment]], Mapping[Segment, "Tensor"]]  # a block's windows, and their media's tokens
+
+
+class Shown(NamedTuple):
+    """What the language model is given for one block."""
+
+    windows: Sequence[Sequence[Segment]]
+    tokens: Mapping[Segment, Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class TuningPass:
     recording: str
     rows: range
     states: Callable[[], Tensor]  # [rows, layers, width], with the adapter as it is at the call
-    _shown: Shown = field(default=((), {}), repr=False, compare=False)
+    _shown: Shown = field(default=Shown((), {}), repr=False, compare=False)
 
 
 class Tunable:
@@ -73,10 +79,6 @@ class Tunable:
         execution: Execution | None = None,
     ) -> None:
         """With `upper`, only that many of the last layers are adapted. PyTorch's random state seeds the adapter."""
-        from egocache.auditing.loading import load_model
-        from egocache.backbones.checkpoint import open_checkpoint
-        from egocache.backbones.transformer.kernel_choice import choose_tuning_ops
-        from egocache.devices import choose_device
 
         try:
             import peft
@@ -89,12 +91,14 @@ class Tunable:
         (self._settings,) = settings_for({"global": cache.streams["global"]}, weights=weights)
         self.check(self._settings, rank=rank, alpha=alpha, upper=upper)
         self.device = choose_device(*execution.devices[:1])
-        log.info(placement := place(self._settings, str(self.device), execution, training=True))
+        placement = place(self._settings, str(self.device), execution, training=True)
+        log.info(placement)
         self.passes_at_once = placement.batch  # how many to give `states`, for this device
         checkpoint = open_checkpoint(self._settings)
         require_same(cache.streams, self._settings, checkpoint, cache.path)
 
-        layers = "|".join(map(str, range(checkpoint.depth)[-(upper or checkpoint.depth) :]))
+        first_adapted = checkpoint.depth - upper if upper else 0
+        layers = "|".join(map(str, range(first_adapted, checkpoint.depth)))
         self._config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=lora.PROJECTION.format(layers=layers))
         self.parameters = _fresh_parameters(checkpoint, self._config, self.device)
         self._config.base_model_name_or_path = release_of(self._settings).repository
@@ -132,25 +136,29 @@ class Tunable:
 
     def save_memory(self) -> bool:
         """From now on, recompute each layer in the backward pass. False if that was so already."""
-        before, self._model.language.recompute = self._model.language.recompute, True
+        before = self._model.language.recompute
+        self._model.language.recompute = True
         if not before:
             log.warning("out of GPU memory; from now on each layer is computed twice, which takes less of it")
         return not before
 
     def passes(self, groups: Sequence[Sequence[Minute]]) -> Generator[list[TuningPass], None, None]:
         """Run each group's blocks through the frozen towers, while the next group is being decoded."""
-        minutes, ahead = [minute for group in groups for minute in group], max(map(len, groups), default=0) + 1
+        minutes = [minute for group in groups for minute in group]
+        ahead = max(map(len, groups), default=0) + 1
         with closing(Spool()) as spool:
             self._spool_long_files(dict.fromkeys(name for name, _ in minutes), spool)
             with closing(started_ahead(partial(self._decode, spool), minutes, ahead)) as decoding:
                 for group in groups:
-                    yield [each for minute in group for each in self._encode(minute, next(decoding))]
+                    yield [tuning_pass for minute in group for tuning_pass in self._encode(minute, next(decoding))]
 
     def _spool_long_files(self, names: Iterable[str], spool: Spool) -> None:
         room = free_room()
         for recording in filter(has_long_file, map(self._recordings.__getitem__, names)):
-            size, count = frame_size_of(self._settings, recording.picture), plan.count_blocks(recording.cutoffs)
-            if (needed := spooled_bytes(recording, size)) > room:
+            size = frame_size_of(self._settings, recording.picture)
+            count = plan.count_blocks(recording.cutoffs)
+            needed = spooled_bytes(recording, size)
+            if needed > room:
                 log.warning(
                     f"{recording.id} will be slow to tune on: the temporary folder has no room for its "
                     f"{needed / 1e9:.1f} GB of decoded media. Set TMPDIR to a folder on a larger disk"
@@ -164,55 +172,61 @@ class Tunable:
 
     def _blocks(self, minute: Minute) -> tuple[int, range]:
         """The block at which the minute's context starts, and the minute's own blocks."""
-        from egocache.extraction.batching import Batcher
 
-        own = shard_blocks(minute[1], self._recordings[minute[0]])
-        return Batcher(self._settings, 1).lead_in(own.start), own
+        name, shard = minute
+        wanted = shard_blocks(shard, self._recordings[name])
+        return Batcher(self._settings, 1).lead_in(wanted.start), wanted
 
     def _decode(self, spool: Spool, minute: Minute) -> Background[Block]:
-        (first, own), earshot = self._blocks(minute), earshot_of(self._settings)
-        if minute[0] in spool:
-            blocks = spool.read(minute[0], range(first, own.stop), earshot)
+        name, _ = minute
+        first, wanted = self._blocks(minute)
+        earshot = earshot_of(self._settings)
+        if name in spool:
+            blocks = spool.read(name, range(first, wanted.stop), earshot)
         else:
-            recording = self._recordings[minute[0]].until(Fraction(own.stop * plan.BLOCK_SECONDS))
-            size, turn = frame_size_of(self._settings, recording.picture), self._decoders.next_in_line()
-            blocks = read_blocks(recording, range(first, own.stop), size, self._decoders, turn, earshot=earshot)
-        return Background(blocks, own.stop - first + 1)
+            recording = self._recordings[name].until(Fraction(wanted.stop * plan.BLOCK_SECONDS))
+            size = frame_size_of(self._settings, recording.picture)
+            turn = self._decoders.next_in_line()
+            blocks = read_blocks(recording, range(first, wanted.stop), size, self._decoders, turn, earshot=earshot)
+        return Background(blocks, wanted.stop - first + 1)
 
     def _encode(self, minute: Minute, decoded: Background[Block]) -> Generator[TuningPass, None, None]:
-        from egocache.features.featurizer import Featurizer
 
-        (first, own), featurizer = self._blocks(minute), Featurizer(self._model, self._settings, ["global"])
-        if first < own.start:
-            featurizer.encode(list(islice(decoded, own.start - first)))
+        name, _ = minute
+        first, wanted = self._blocks(minute)
+        featurizer = Featurizer(self._model, self._settings, ["global"])
+        if first < wanted.start:
+            featurizer.encode(list(islice(decoded, wanted.start - first)))
         while blocks := list(islice(decoded, TOWER_BLOCKS)):
             _, windows, tokens = featurizer.encode(blocks)
             for number, block in enumerate(blocks):
-                own_windows = windows[number * plan.BLOCK_STEPS :][: plan.BLOCK_STEPS]
-                shown = own_windows, {segment: tokens[segment] for window in own_windows for segment in window}
+                block_windows = windows[number * plan.BLOCK_STEPS :][: plan.BLOCK_STEPS]
+                block_tokens = {segment: tokens[segment] for window in block_windows for segment in window}
+                shown = Shown(block_windows, block_tokens)
                 rows = range(block.index * plan.BLOCK_STEPS, block.stop)
-                yield TuningPass(minute[0], rows, partial(self._states, [shown]), shown)
+                yield TuningPass(name, rows, partial(self._states, [shown]), shown)
 
     def states(self, passes: Sequence[TuningPass]) -> Sequence[Tensor]:
         """Give each pass's `states()`, to rounding, from one call of the model. On a GPU that is quicker."""
-        return self._states([each._shown for each in passes]).split([len(each.rows) for each in passes])
+        states = self._states([tuning_pass._shown for tuning_pass in passes])
+        return states.split([len(tuning_pass.rows) for tuning_pass in passes])
 
     def _states(self, blocks: Sequence[Shown]) -> Tensor:
-        windows, media = list[Sequence[Segment]](), dict[Segment, "Tensor"]()
-        for number, (own_windows, own_media) in enumerate(blocks):
+        windows: list[Sequence[Segment]] = []
+        media: dict[Segment, Tensor] = {}
+        for number, (block_windows, block_tokens) in enumerate(blocks):
             # A segment is named by its time alone, so two recordings would otherwise share each other's tokens.
-            moved = {segment: segment.later(number * APART) for segment in own_media}
-            windows += ([moved[segment] for segment in window] for window in own_windows)
-            media |= {moved[segment]: tokens for segment, tokens in own_media.items()}
+            moved = {segment: segment.later(number * APART) for segment in block_tokens}
+            windows += ([moved[segment] for segment in window] for window in block_windows)
+            media |= {moved[segment]: tokens for segment, tokens in block_tokens.items()}
         self._model.language.adapt(self._low_rank)
         return self._model.think(windows, media, self._settings.layers)
 
     def save(self, folder: str | Path) -> str:
         """Save a peft adapter that records its base weights and its recordings. Returns its short name."""
-        from safetensors.torch import save
 
         self._config.save_pretrained(str(folder))
-        tensors = {key: each.detach().cpu() for key, each in self.parameters.items()}
+        tensors = {key: tensor.detach().cpu() for key, tensor in self.parameters.items()}
         Path(folder, lora.TENSORS).write_bytes(save(tensors, {"format": "pt"}))
         lora.write_history(Path(folder), self._history)
         return lora.Adapter(Path(folder)).name
@@ -221,7 +235,6 @@ class Tunable:
 def _fresh_parameters(checkpoint: Checkpoint, config: Any, device: torch.device) -> dict[str, Tensor]:
     """peft makes and names them, round a stock model that has no weights."""
     import peft
-    import torch
 
     with torch.device("meta"):
         model = peft.get_peft_model(resolve_name(checkpoint.sizes.stock_model)(checkpoint.config), config)

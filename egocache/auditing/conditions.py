@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
-from egocache.backbones.interface import Picture, Weights
+from egocache.backbones.choice import model_of
+from egocache.backbones.interface import Weights
+from egocache.backbones.rows import Picture
 from egocache.backbones.transformer.ops import Ops
 from egocache.devices import device_name
 from egocache.files.remembered import hash_files, running_code
-from egocache.settings import Settings, frame_size_of, model_of
+from egocache.settings import Settings, frame_size_of
 
 # The audit runs in float32 whatever the dtype, and weights and adapters count by their content.
 EXERCISED_SETTINGS = ("refresh", "context", "layers", "frame_tokens", "query")

@@ -7,7 +7,8 @@ import torch
 
 from egocache.auditing.model import audit_before_use
 from egocache.backbones.choice import release_of
-from egocache.backbones.interface import Model, Picture, Weights
+from egocache.backbones.interface import Model, Weights
+from egocache.backbones.rows import Picture
 from egocache.errors import EgocacheError
 from egocache.settings import Settings
 from egocache.store.format import Audit

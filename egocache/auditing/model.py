@@ -24,7 +24,9 @@ from egocache.auditing.checks import (
 from egocache.auditing.conditions import audit_conditions
 from egocache.backbones.blame import raised_by_transformers
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.interface import Model, Past, Picture, Reference, Weights
+from egocache.backbones.choice import release_of
+from egocache.backbones.interface import Model, Past, Reference, Weights
+from egocache.backbones.rows import Picture
 from egocache.backbones.transformer.layers import Layer
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
@@ -32,7 +34,7 @@ from egocache.backbones.transformer.residual import Residual
 from egocache.errors import EgocacheError, log
 from egocache.files import remembered
 from egocache.plan import FramePair, Segment, Sound
-from egocache.settings import Settings, earshot_of, frame_size_of, release_of
+from egocache.settings import Settings, earshot_of, frame_size_of
 from egocache.store.format import Audit
 
 LAYER_LIMIT = 1e-3

@@ -10,12 +10,13 @@ import torch
 
 from egocache import plan
 from egocache.auditing.checks import Check
+from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Model
 from egocache.features.featurizer import Featurizer
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
-from egocache.settings import Settings, earshot_of, frame_size_of, release_of
+from egocache.settings import Settings, earshot_of, frame_size_of
 from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, CachedRecording
 from egocache.terminal.cores import usable_cores

@@ -7,11 +7,11 @@ import numpy as np
 
 from egocache import plan
 from egocache.auditing.checks import LAYER_CUTOFF, Check, noise
-from egocache.backbones.interface import Picture
 from egocache.backbones.qwen import thinker
 from egocache.backbones.qwen.audio import STEP_TOKENS
 from egocache.backbones.qwen.sizes import TOKEN_PIXELS
 from egocache.backbones.qwen.stock import StockThinker
+from egocache.backbones.rows import Picture
 from egocache.plan import Segment, Sound
 from egocache.settings import Settings
 

@@ -1,6 +1,5 @@
 """A backbone's weights by key name: from the hub, from a folder, or from a seed."""
 
-import hashlib
 import json
 import math
 import re
@@ -20,6 +19,7 @@ from safetensors.torch import save_file
 
 from egocache.backbones.choice import ModelSettings, release_named, release_of
 from egocache.backbones.interface import Model, Reference, Weights
+from egocache.backbones.rows import Release
 from egocache.backbones.transformer.kernel_choice import choose_ops
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
@@ -29,7 +29,7 @@ from egocache.backbones.weights.layout import Layout
 from egocache.backbones.weights.lora import PROJECTION, Adapter
 from egocache.backbones.weights.tokenizer import TOKENIZER_FILES, tokenize
 from egocache.errors import EgocacheError
-from egocache.files.hashes import digest
+from egocache.files.hashes import digest, hash_bytes
 
 # What the audit's reference reads, where the checkpoint has them.
 PROCESSOR_FILES = (*TOKENIZER_FILES, "chat_template.json", "preprocessor_config.json")
@@ -40,8 +40,12 @@ class Checkpoint(Weights):
     """The weights of a backbone, which runs on our own layers."""
 
     def __init__(self, sizes: Layout, config: dict[str, Any]) -> None:
-        self.sizes, self.config, self.shapes = sizes, config, sizes.shapes()
-        self.width, self.depth, self.random = sizes.width, sizes.depth, bool(config.get(RANDOM_MARK))
+        self.sizes = sizes
+        self.config = config
+        self.shapes = sizes.shapes()
+        self.width = sizes.width
+        self.depth = sizes.depth
+        self.random = bool(config.get(RANDOM_MARK))
         self.adapter: Adapter | None = None
         self._digests: dict[str, str] = {}  # of the parts that were hashed so far
 
@@ -50,10 +54,15 @@ class Checkpoint(Weights):
 
     def merged(self, key: str) -> torch.Tensor:
         """One weight in float32, with the adapter's change added."""
-        weight, found = self.tensor(key).float(), re.fullmatch(PROJECTION.format(layers=r"\d+") + ".weight", key)
-        if self.adapter and found and (pair := self.adapter.low_rank.pairs.get((int(found[1]), found[2]))):
-            return weight + self.adapter.low_rank.scale * pair[1] @ pair[0]
-        return weight
+        weight = self.tensor(key).float()
+        found = re.fullmatch(PROJECTION.format(layers=r"\d+") + ".weight", key)
+        if not (self.adapter and found):
+            return weight
+        pair = self.adapter.low_rank.pairs.get((int(found[1]), found[2]))
+        if pair is None:
+            return weight
+        down, up = pair
+        return weight + self.adapter.low_rank.scale * up @ down
 
     def has_files(self, *patterns: str) -> bool:
         return self.folder is not None and all(any(self.folder.glob(pattern)) for pattern in patterns)
@@ -64,7 +73,8 @@ class Checkpoint(Weights):
     def load(
         self, ops: Ops, streams: Collection[str], video: bool, query: str = "", loader: Callable[..., Loader] = Loader
     ) -> Model:
-        parts, load = self.sizes.needed_parts(streams, video), partial(loader, self, ops)
+        parts = self.sizes.needed_parts(streams, video)
+        load = partial(loader, self, ops)
         return resolve_name(self.sizes.model)(self.sizes, ops, parts, self.tokenize(query), load)
 
     def _reference(self, device: torch.device) -> Reference:
@@ -86,7 +96,8 @@ class Checkpoint(Weights):
     def _digest(self, part: str) -> str:
         """A hash of one part's weights and arithmetic, however its files are named or sharded."""
         keys = sorted(key for key in self.sizes.needed_shapes() if key.startswith(f"{self.sizes.prefix}{part}."))
-        return hashlib.sha256(json.dumps([self.sizes.arithmetic(part), self._hashes(keys)]).encode()).hexdigest()
+        # Not `digest`, whose JSON has no spaces: stored ids depend on this spelling.
+        return hash_bytes(json.dumps([self.sizes.arithmetic(part), self._hashes(keys)]).encode())
 
     def _hashes(self, keys: Sequence[str]) -> list[str]:
         with ThreadPoolExecutor(hub.THREADS) as pool:
@@ -105,9 +116,11 @@ class RandomCheckpoint(Checkpoint):
         # NumPy promises a stable raw bit stream, but not stable distributions.
         bits = np.random.PCG64(zlib.crc32(key.encode())).random_raw(-(-count // 4)).view("<i2")[:count]
         if len(shape) == 1:
-            centre, spread = float(key.endswith("weight")), 0.2
+            centre = float(key.endswith("weight"))
+            spread = 0.2
         else:
-            centre, spread = 0.0, math.sqrt(3 if "embed_tokens" in key else 3 * shape[0] / count)
+            centre = 0.0
+            spread = math.sqrt(3 if "embed_tokens" in key else 3 * shape[0] / count)
         values = bits * np.float32(spread / 2**15)
         values += centre
         return torch.from_numpy(values).to(torch.bfloat16).reshape(shape)
@@ -139,7 +152,8 @@ class FolderCheckpoint(Checkpoint):
     def __init__(self, folder: Path, kind: type[Layout]) -> None:
         headers = read_headers(folder, kind)
         super().__init__(headers.sizes, headers.config)
-        self.folder, self._places = folder, headers.places
+        self.folder = folder
+        self._places = headers.places
 
     def tensor(self, key: str) -> torch.Tensor:
         return hub.read_tensor(*self._places[key])
@@ -156,17 +170,27 @@ class FolderCheckpoint(Checkpoint):
         return tokenize(self.folder, text)
 
 
-def open_checkpoint(settings: ModelSettings) -> Checkpoint:
-    release, folder = release_of(settings), settings.weights
+def _download(release: Release, needs_tokenizer: bool) -> Path:
     assert isinstance(release.sizes, Layout)
+    folder = hub.fetch(release, "config.json").parent
+    hub.fetch(release, INDEX)
+    names = needed_shards(folder, release.sizes)
+    if needs_tokenizer:
+        names = [*TOKENIZER_FILES, *names]
+    for name in names:
+        hub.fetch(release, name)
+    for name in PROCESSOR_FILES:
+        with suppress(hub.AbsentError):
+            hub.fetch(release, name, optional=True)
+    return folder
+
+
+def open_checkpoint(settings: ModelSettings) -> Checkpoint:
+    release = release_of(settings)
+    assert isinstance(release.sizes, Layout)
+    folder = settings.weights
     if folder is None and release.repository:
-        folder = hub.fetch(release, "config.json").parent
-        hub.fetch(release, INDEX)
-        for name in (*TOKENIZER_FILES * bool(settings.query), *needed_shards(folder, release.sizes)):
-            hub.fetch(release, name)
-        for name in PROCESSOR_FILES:
-            with suppress(hub.AbsentError):
-                hub.fetch(release, name, optional=True)
+        folder = _download(release, needs_tokenizer=bool(settings.query))
     checkpoint = FolderCheckpoint(Path(folder), type(release.sizes)) if folder else RandomCheckpoint(release.sizes)
     if settings.adapter is not None:
         checkpoint.adapter = Adapter(Path(settings.adapter))

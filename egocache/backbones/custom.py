@@ -9,7 +9,8 @@ from torch import Tensor
 
 from egocache import plan
 from egocache.backbones.choice import ModelSettings, model_of
-from egocache.backbones.interface import Model, Picture, Weights
+from egocache.backbones.interface import Model, Weights
+from egocache.backbones.rows import Picture
 from egocache.backbones.transformer.ops import Ops
 from egocache.errors import EgocacheError, log
 from egocache.files import remembered

@@ -69,7 +69,7 @@ class HubRow(CustomRow):
 
     def pin(self, choice: Any, weights: str | Path | None, begun: Iterable[Stream]) -> str:
         """A cache goes on at the commit that it was begun at, even if the model's branch has moved since."""
-        from egocache.backbones.weights.hub import resolve_revision  # `--help` must not import PyTorch
+        from egocache.backbones.weights.hub import resolve_revision  # `--help` must not import FFmpeg
 
         named = HubName.parse(choice)
         if isinstance(named.place, Path) or weights is not None:

@@ -14,7 +14,8 @@ from torch import Tensor
 from egocache.backbones.choice import ModelSettings
 from egocache.backbones.custom import USUAL_PICTURE, CustomEncoder, OutputError
 from egocache.backbones.fixed_inputs import STRONG_NOISE, fixed_inputs
-from egocache.backbones.interface import NO_PAST, Model, Past, Picture, Reference
+from egocache.backbones.interface import NO_PAST, Model, Past, Reference
+from egocache.backbones.rows import Picture
 from egocache.backbones.transformer.ops import Ops
 from egocache.devices import without_cudnn
 from egocache.errors import EgocacheError

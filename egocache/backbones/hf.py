@@ -15,8 +15,9 @@ from torch import Tensor
 from egocache.backbones import stock_encoders
 from egocache.backbones.choice import ModelSettings, release_of
 from egocache.backbones.custom import CustomEncoder, noise_for
-from egocache.backbones.interface import Model, Picture, Reference
+from egocache.backbones.interface import Model, Reference
 from egocache.backbones.names import HubName
+from egocache.backbones.rows import Picture
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.weights.pretrained import Pretrained
 from egocache.devices import without_cudnn

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from egocache.backbones.choice import ModelSettings
 from egocache.backbones.hf import HubEncoder
-from egocache.backbones.interface import Picture, Reference
+from egocache.backbones.interface import Reference
+from egocache.backbones.rows import Picture
 from egocache.backbones.stock_encoders import StockHubAudio, seeded
 from egocache.errors import EgocacheError
 from egocache.files import remembered

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from egocache.backbones.choice import ModelSettings, release_of
+from egocache.backbones.rows import Grid, Picture
 from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.ops import Ops
 from egocache.devices import without_cudnn
 from egocache.plan import FramePair, Segment, Sound
-
-Picture = tuple[int, int]  # height and width
 
 
 class Model:
@@ -77,7 +76,7 @@ class Weights(ABC):
     def measure(self, pictures: Collection[Picture | None]) -> None:  # noqa: B027
         """Find the width, and the grid for each size of picture, where the model's row doesn't give them."""
 
-    def grid(self, picture: Picture) -> tuple[int, int] | None:
+    def grid(self, picture: Picture) -> Grid | None:
         """The rows and columns of tokens that were measured. None where the model's row has a rule for them."""
         return None
 
@@ -87,7 +86,8 @@ class Weights(ABC):
     def origin(self, settings: ModelSettings) -> tuple[str | None, str | None]:
         """The repository and revision that the weights came from, or None for a folder, and their licence."""
         release = release_of(settings)
-        return None if settings.weights else f"{release.repository}@{release.revision}", release.licence
+        source = None if settings.weights else f"{release.repository}@{release.revision}"
+        return source, release.licence
 
     def tokenize(self, text: str) -> list[int]:
         return []
@@ -116,7 +116,8 @@ def open_weights(settings: ModelSettings, pictures: Collection[Picture | None] =
 
     `pictures` are the sizes of the frames that it will see.
     """
-    weights: Weights = resolve_name(release_of(settings).architecture.opener)(settings)
+    opener = resolve_name(release_of(settings).architecture.opener)
+    weights: Weights = opener(settings)
     weights.measure(pictures)
     return weights
 
@@ -124,7 +125,7 @@ def open_weights(settings: ModelSettings, pictures: Collection[Picture | None] =
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Keep transformers' progress bars and advice out of our output."""
-    from transformers.utils import logging
+    from transformers.utils import logging  # it takes seconds, and a finished cache needs none of it
 
     logging.disable_progress_bar()
     before = logging.get_verbosity()

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
+from egocache.backbones.interface import NO_PAST, Past, Reference
+from egocache.backbones.rows import Picture
 
 
 class StockEncoder(Reference):

@@ -1,7 +1,7 @@
 """Decoded blocks to features, a batch at a time."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from egocache import plan
+from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Model
 from egocache.media.blocks import Block
 from egocache.plan import FramePair, Segment, Sound
-from egocache.settings import Settings, earshot_of, release_of
+from egocache.settings import Settings, earshot_of
+
+Window = Sequence[Segment]
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,12 @@ class Featurizer:
         variants: Mapping[str, Settings] | None = None,
         split: float = 1,
     ) -> None:
-        self._model, self._streams, self._split = model, streams, split
-        self._variants = (variants or {"global": settings}) if "global" in streams else {}
+        self._model = model
+        self._streams = streams
+        self._split = split
+        self._variants: Mapping[str, Settings] = {}
+        if "global" in streams:
+            self._variants = variants or {"global": settings}
         self._unit = release_of(settings).architecture.unit
         silence = np.zeros(max(1, earshot_of(settings)) * plan.BLOCK_SAMPLES, np.float32)
         self.history = History(silence, np.zeros(plan.BLOCK_STEPS, bool), {})
@@ -65,92 +72,130 @@ class Featurizer:
         if windows and not context_only:
             count = len(windows) // len(self._variants)
             states = self._think(windows, tokens, count).split(count)
-            rows |= {
-                name: own[:, -each.layers :] for (name, each), own in zip(self._variants.items(), states, strict=True)
-            }
+            for (name, variant), variant_states in zip(self._variants.items(), states, strict=True):
+                rows[name] = variant_states[:, -variant.layers :]
             rows["global_valid"] = torch.ones(count, dtype=torch.bool)
         return rows
 
-    def _think(self, windows: list[list[Segment]], tokens: Mapping[Segment, Tensor], count: int) -> Tensor:
-        """Windows that start at the same time share their tokens, whatever their variant, so they share a call."""
-        layers = max(each.layers for each in self._variants.values())
-        if len(self._variants) == self._split == 1:
-            return self._model.think(windows, tokens, layers)
-        lengths = {segment: own.shape[:-1].numel() for segment, own in tokens.items()}
-
-        def by_start(chosen: Iterable[Sequence[Segment]]) -> Iterator[tuple[list[Sequence[Segment]], int]]:
-            for together in (list(each) for _, each in itertools.groupby(chosen, _start)):
-                yield together, sum(map(lengths.__getitem__, set().union(*together)))
-
-        alone = (windows[first : first + count] for first in range(0, len(windows), count))
-        limit = max(sum(size for _, size in by_start(own)) for own in alone) / self._split
-        distinct, calls, room = sorted(dict.fromkeys(map(tuple, windows)), key=_start), [], 0.0
-        for together, size in by_start(distinct):
-            if size > room:
-                calls.append(list[Sequence[Segment]]())
-                room = limit
-            calls[-1] += together
-            room -= size
-        states = torch.cat([self._model.think(call, tokens, layers) for call in calls])
-        places = {window: place for place, window in enumerate(distinct)}
-        return states[self._model.ops.upload(np.array([places[tuple(window)] for window in windows]))]
-
     @torch.no_grad()
     def encode(self, blocks: Sequence[Block], done: int = 0) -> Encoded:
-        streams, video = self._streams, blocks[0].frames is not None
-        first_step, first_slot = blocks[0].index * plan.BLOCK_STEPS, blocks[0].index * plan.BLOCK_SLOTS
+        """Run the towers on all that these blocks newly show, and move the history on."""
+        has_video = blocks[0].frames is not None
+        first_step = blocks[0].index * plan.BLOCK_STEPS
+        first_slot = blocks[0].index * plan.BLOCK_SLOTS
         cutoffs = range(max(first_step, done) + 1, blocks[-1].stop + 1)
         slots = range(plan.count_slots(cutoffs[0] - 1), plan.count_slots(cutoffs[-1]))
         windows = [
-            plan.window(cutoff, each.context, each.refresh, video, self._unit)
-            for each in self._variants.values()
+            plan.window(cutoff, variant.context, variant.refresh, has_video, self._unit)
+            for variant in self._variants.values()
             for cutoff in cutoffs
         ]
-        recent, doubled = [], []
-        if "audio" in streams:
-            recent = [plan.recent_sound(cutoff) for cutoff in cutoffs]
-        if video and ("visual" in streams or "people" in streams):
-            doubled = [FramePair(slot, slot) for slot in slots]
         tokens = dict(self.history.tokens)
-        shown = dict.fromkeys(segment for window in windows for segment in window if segment not in tokens)
-        new_sounds = (each for each in shown if isinstance(each, Sound) and each.start >= first_step)
-        new_pairs = (each for each in shown if isinstance(each, FramePair) and each.first >= first_slot)
-        sounds, pairs = list(dict.fromkeys([*new_sounds, *recent])), list(dict.fromkeys([*doubled, *new_pairs]))
-
-        frame_valid = np.concatenate([block.frame_valid for block in blocks])[slots.start - first_slot :][: len(slots)]
+        unseen = dict.fromkeys(segment for window in windows for segment in window if segment not in tokens)
+        frame_valid = np.concatenate([block.frame_valid for block in blocks])
+        frame_valid = frame_valid[slots.start - first_slot : slots.stop - first_slot]
         rows = {"frame_valid": torch.from_numpy(frame_valid)}
-        before = self.history.samples
-        if blocks[0].earlier is not None:
-            before = np.concatenate([before, blocks[0].earlier])[-len(before) :]
-        samples = np.concatenate([before, *(block.samples for block in blocks)])
+
+        earlier = self._earlier_samples(blocks[0])
+        samples = np.concatenate([earlier, *(block.samples for block in blocks)])
+        # A row of `audio` is made from its cutoff's last second.
+        recent = [plan.recent_sound(cutoff) for cutoff in cutoffs] if "audio" in self._streams else []
+        new_sounds = [sound for sound in unseen if isinstance(sound, Sound) and sound.start >= first_step]
+        sounds = list(dict.fromkeys(new_sounds + recent))
         if sounds:
-            real = np.concatenate([self.history.real_audio, *(block.real_audio for block in blocks)])
-            origin = first_step - plan.BLOCK_STEPS
-            heard = self._model.hear(samples, first_step - len(before) // plan.STEP_SAMPLES, sounds)
+            heard = self._model.hear(samples, first_step - len(earlier) // plan.STEP_SAMPLES, sounds)
             tokens.update(zip(sounds, heard, strict=True))
             if recent:
-                valid = np.array([real[sound.start - origin : sound.stop - origin].any() for sound in recent])
-                means = self._model.summarise([tokens[sound] for sound in recent])
-                rows |= {"audio": self._zero_invalid(means, valid), "audio_valid": torch.from_numpy(valid)}
+                rows |= self._audio_rows(blocks, recent, tokens)
+
+        # A row of `visual` is made from one frame, paired with itself.
+        stills = []
+        if has_video and ("visual" in self._streams or "people" in self._streams):
+            stills = [FramePair(slot, slot) for slot in slots]
+        new_pairs = [pair for pair in unseen if isinstance(pair, FramePair) and pair.first >= first_slot]
+        pairs = list(dict.fromkeys(stills + new_pairs))
         if pairs:
             frames = np.concatenate([block.frames for block in blocks if block.frames is not None])
             seen = self._model.see(frames, first_slot, pairs)
             tokens.update(zip(pairs, seen, strict=True))
-            if doubled:
-                rows["visual"] = self._zero_invalid(seen[: len(doubled)], frame_valid)
+            if stills:
+                rows["visual"] = self._zero_invalid(seen[: len(stills)], frame_valid)
 
         # A variant's last window holds every completed unit that a later one can. Its tail is never shown again.
-        last = windows[len(cutoffs) - 1 :: len(cutoffs)]
-        committed = {segment: tokens[segment] for window in last for segment in window if segment in tokens}
-        if blocks[-1].stop % plan.BLOCK_STEPS:
-            self.history = History(before, self.history.real_audio, committed)
+        last_windows = windows[len(cutoffs) - 1 :: len(cutoffs)]
+        kept = {segment: tokens[segment] for window in last_windows for segment in window if segment in tokens}
+        if blocks[-1].stop % plan.BLOCK_STEPS:  # the block is unfinished, and may be given again
+            self.history = History(earlier, self.history.real_audio, kept)
         else:
-            self.history = History(samples[-len(before) :], blocks[-1].real_audio, committed)
+            self.history = History(samples[-len(earlier) :], blocks[-1].real_audio, kept)
         return Encoded(rows, windows, tokens)
 
+    def _earlier_samples(self, block: Block) -> np.ndarray:
+        """The sound before a block, as far back as the model hears."""
+        remembered = self.history.samples
+        if block.earlier is None:
+            return remembered
+        return np.concatenate([remembered, block.earlier])[-len(remembered) :]
+
+    def _audio_rows(
+        self, blocks: Sequence[Block], recent: Sequence[Sound], tokens: Mapping[Segment, Tensor]
+    ) -> dict[str, Tensor]:
+        """A row is valid if any step of its second holds real sound."""
+        real = np.concatenate([self.history.real_audio, *(block.real_audio for block in blocks)])
+        origin = (blocks[0].index - 1) * plan.BLOCK_STEPS
+        valid = np.array([real[sound.start - origin : sound.stop - origin].any() for sound in recent])
+        means = self._model.summarise([tokens[sound] for sound in recent])
+        return {"audio": self._zero_invalid(means, valid), "audio_valid": torch.from_numpy(valid)}
+
     def _zero_invalid(self, rows: Tensor, valid: np.ndarray) -> Tensor:
-        return torch.where(self._model.ops.upload(valid).view(-1, *[1] * (rows.ndim - 1)), rows, 0)
+        trailing_axes = (1,) * (rows.ndim - 1)
+        return torch.where(self._model.ops.upload(valid).view(-1, *trailing_axes), rows, 0)
+
+    def _think(self, windows: list[list[Segment]], tokens: Mapping[Segment, Tensor], count: int) -> Tensor:
+        """The states of every window, [windows, layers, width]. Each variant has `count` windows."""
+        layers = max(variant.layers for variant in self._variants.values())
+        if len(self._variants) == 1 and self._split == 1:
+            return self._model.think(windows, tokens, layers)
+        lengths = {segment: vectors.shape[:-1].numel() for segment, vectors in tokens.items()}
+        by_variant = [windows[first : first + count] for first in range(0, len(windows), count)]
+        largest = max(sum(group.tokens for group in _by_start(alone, lengths)) for alone in by_variant)
+
+        distinct = sorted(dict.fromkeys(map(tuple, windows)), key=_start)
+        calls = _fill_calls(_by_start(distinct, lengths), largest / self._split)
+        states = torch.cat([self._model.think(call, tokens, layers) for call in calls])
+        place_of = {window: place for place, window in enumerate(distinct)}
+        places = np.array([place_of[tuple(window)] for window in windows])
+        return states[self._model.ops.upload(places)]
 
 
-def _start(window: Sequence[Segment]) -> int:
+class _Group(NamedTuple):
+    """Windows that start at the same time. They share their tokens, whatever their variant, so they share a call."""
+
+    windows: list[Window]
+    tokens: int
+
+
+def _start(window: Window) -> int:
     return next(segment.start for segment in window if isinstance(segment, Sound))
+
+
+def _by_start(windows: Iterable[Window], lengths: Mapping[Segment, int]) -> list[_Group]:
+    groups = []
+    for _, alike in itertools.groupby(windows, _start):
+        together = list(alike)
+        segments = set().union(*together)
+        groups.append(_Group(together, sum(lengths[segment] for segment in segments)))
+    return groups
+
+
+def _fill_calls(groups: Iterable[_Group], limit: float) -> list[list[Window]]:
+    """The windows of each call of the language model. A call passes `limit` tokens only if one group does."""
+    calls: list[list[Window]] = []
+    room = 0.0
+    for group in groups:
+        if group.tokens > room:
+            calls.append([])
+            room = limit
+        calls[-1] += group.windows
+        room -= group.tokens
+    return calls

@@ -5,11 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from egocache.backbones.choice import model_of, release_of
 from egocache.backbones.rows import Architecture
 from egocache.backbones.weights.headers import read_headers
 from egocache.backbones.weights.layout import Layout
 from egocache.devices import Card, card_of
-from egocache.settings import Execution, Settings, model_of, release_of
+from egocache.settings import Execution, Settings
 
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 BATCH_SIZES = (30, 15, 10, 6, 5, 3, 2, 1)  # each divides a shard

@@ -9,7 +9,8 @@ import torch
 
 from egocache import plan
 from egocache.auditing.loading import load_model
-from egocache.backbones.interface import Model, Picture, open_weights
+from egocache.backbones.interface import Model, open_weights
+from egocache.backbones.rows import Picture
 from egocache.devices import choose_devices
 from egocache.errors import EgocacheError, log
 from egocache.features.featurizer import Featurizer

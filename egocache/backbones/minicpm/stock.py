@@ -13,7 +13,8 @@ from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransfo
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
+from egocache.backbones.interface import NO_PAST, Past, Reference
+from egocache.backbones.rows import Picture
 from egocache.backbones.weights.lazy_stock import load_lazily
 from egocache.files.validation import read_json, refusing, typed
 

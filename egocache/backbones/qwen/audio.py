@@ -20,23 +20,30 @@ STEP_TOKENS = STEP_FRAMES // 4  # halved by the second convolution, and again by
 
 class AudioTower:
     def __init__(self, load: Loader, sizes: Sizes) -> None:
-        self._ops, self._stack = load.ops, sizes.audio
-        self._mels, self._convolve = whisper.Mels(load.ops, sizes.mels), whisper.Convolutions(load)
+        self._ops = load.ops
+        self._stack = sizes.audio
+        self._mels = whisper.Mels(load.ops, sizes.mels)
+        self._convolve = whisper.Convolutions(load)
         half = sizes.audio.width // 2
         rates = torch.exp(-math.log(10_000) / (half - 1) * torch.arange(half).float())
         angles = torch.arange(BLOCK_STEPS * STEP_FRAMES // 2)[:, None] * rates
         self._positions = torch.cat([angles.sin(), angles.cos()], dim=1).to(load.ops.device)
         self._layers = whisper.load_layers(load)
-        self._norm, self._projection = load.norm("ln_post", whisper.EPSILON), load.linear("proj")
+        self._norm = load.norm("ln_post", whisper.EPSILON)
+        self._projection = load.linear("proj")
 
     def __call__(self, samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Sequence[Tensor]:
         """Each sound's tokens, [5 a step, width]. `samples` start at `first_step`."""
-        ops, mels = self._ops, self._mels(samples, first_step, sounds)
+        ops = self._ops
+        mels = self._mels(samples, first_step, sounds)
         steps = np.array([sound.stop - sound.start for sound in sounds])
-        clip, frame = map(ops.upload, np.nonzero(np.arange(mels.shape[1] // 2) < steps[:, None] * STEP_FRAMES // 2))
+        lengths = steps * STEP_FRAMES // 2  # after the convolutions
+        is_real = np.arange(mels.shape[1] // 2) < lengths[:, None]
+        clip, frame = map(ops.upload, np.nonzero(is_real))
         stream = Residual(self._positions[frame], self._convolve(mels, steps * STEP_FRAMES, clip, frame))
-        attend = ops.attention(separate(steps * STEP_FRAMES // 2), self._stack)
+        attend = ops.attention(separate(lengths), self._stack)
         for layer in self._layers:
             stream = layer(ops, stream, attend)
         pooled = stream.total().unflatten(0, (-1, 2)).mean(1)
-        return self._projection(self._norm(pooled).to(ops.dtype)).split((steps * STEP_TOKENS).tolist())
+        tokens = self._projection(self._norm(pooled).to(ops.dtype))
+        return tokens.split((steps * STEP_TOKENS).tolist())

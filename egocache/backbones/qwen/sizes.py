@@ -12,7 +12,9 @@ from egocache.files.validation import Malformed, entry
 PATCH = 14
 MERGE = 2
 TOKEN_PIXELS = PATCH * MERGE
-MIN_FRAME_TOKENS, MAX_FRAME_TOKENS = 128, 768  # the range of Qwen's video processor
+# The range of Qwen's video processor.
+MIN_FRAME_TOKENS = 128
+MAX_FRAME_TOKENS = 768
 POSITIONS_PER_SECOND = 25
 VISION_NAMES = ("hidden_size", "intermediate_size", "depth", "num_heads", "num_heads")
 
@@ -42,7 +44,8 @@ class Sizes(Layout):
     mels: int = 128
     window_pixels: int = 112
 
-    title, prefix = "Qwen2.5-Omni", "thinker."
+    title = "Qwen2.5-Omni"
+    prefix = "thinker."
     model = "egocache.backbones.qwen.thinker:Backbone"
     stock_model = "egocache.backbones.qwen.stock:stock_model"
     reference = "egocache.backbones.qwen.stock:streamed_stock"
@@ -58,7 +61,9 @@ class Sizes(Layout):
 
     @staticmethod
     def hub_config(config: dict[str, Any]) -> dict[str, Any]:
-        return config | {"thinker_config": config} if config.get("model_type") == "qwen2_5_omni_thinker" else config
+        if config.get("model_type") == "qwen2_5_omni_thinker":
+            return config | {"thinker_config": config}
+        return config
 
     @staticmethod
     def hub_key(key: str) -> str:
@@ -70,22 +75,24 @@ class Sizes(Layout):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         thinker = entry(config, "thinker_config")
-        text, audio, vision = (entry(thinker, f"{part}_config") for part in ("text", "audio", "vision"))
+        text = entry(thinker, "text_config")
+        audio = entry(thinker, "audio_config")
+        vision = entry(thinker, "vision_config")
         for section, expected in FIXED.items():
             require(thinker.get(section, thinker), expected, section)
         rope = entry(text, "rope_parameters" if text.get("rope_parameters") else "rope_scaling")
         require(rope, {"rope_type": "default"}, "text_config")
         sizes = cls(
-            Stack.from_config(text, TEXT_NAMES),
-            Stack.from_config(audio, AUDIO_NAMES),
-            Stack.from_config(vision, VISION_NAMES),
-            entry(rope, "mrope_section", tuple[int, ...]),
-            entry(vision, "fullatt_block_indexes", tuple[int, ...]),
-            entry(text, "vocab_size", int),
-            entry(rope if rope.get("rope_theta") else text, "rope_theta", float),
-            entry(text, "rms_norm_eps", float),
-            entry(audio, "num_mel_bins", int),
-            entry(vision, "window_size", int),
+            text=Stack.from_config(text, TEXT_NAMES),
+            audio=Stack.from_config(audio, AUDIO_NAMES),
+            vision=Stack.from_config(vision, VISION_NAMES),
+            rotary_sections=entry(rope, "mrope_section", tuple[int, ...]),
+            full_attention=entry(vision, "fullatt_block_indexes", tuple[int, ...]),
+            vocabulary=entry(text, "vocab_size", int),
+            rope_theta=entry(rope if rope.get("rope_theta") else text, "rope_theta", float),
+            epsilon=entry(text, "rms_norm_eps", float),
+            mels=entry(audio, "num_mel_bins", int),
+            window_pixels=entry(vision, "window_size", int),
         )
         if 2 * sum(sizes.rotary_sections) != sizes.text.head_width:
             raise Malformed(f"mrope_section doesn't add up to half of a head's {sizes.text.head_width} dimensions")
@@ -113,7 +120,9 @@ class Sizes(Layout):
         }[part]
 
     def shapes(self) -> Shapes:
-        text, audio, vision = self.text, self.audio, self.vision
+        text = self.text
+        audio = self.audio
+        vision = self.vision
         shapes = layout.language_shapes("thinker", text, self.vocabulary, bias=True)
         shapes |= layout.whisper_shapes("thinker.audio_tower", audio, self.mels)
 
@@ -124,7 +133,8 @@ class Sizes(Layout):
         add("audio_tower.ln_post", audio.width, bias=True)
         add("audio_tower.proj", text.width, audio.width, bias=True)
         add("visual.patch_embed.proj", vision.width, 3, 2, PATCH, PATCH)
-        for prefix in (f"visual.blocks.{n}" for n in range(vision.layers)):
+        for number in range(vision.layers):
+            prefix = f"visual.blocks.{number}"
             add(f"{prefix}.norm1", vision.width)
             add(f"{prefix}.norm2", vision.width)
             for name in ("q", "k", "v", "proj"):
@@ -137,7 +147,8 @@ class Sizes(Layout):
         return shapes
 
 
-_AUDIO, _VISION = Stack(1280, 5120, 32, 20, 20), Stack(1280, 3420, 32, 16, 16)
+_AUDIO = Stack(1280, 5120, 32, 20, 20)
+_VISION = Stack(1280, 3420, 32, 16, 16)
 QWEN_3B = Sizes(Stack(2048, 11008, 36, 16, 2), _AUDIO, _VISION, (16, 24, 24), (7, 15, 23, 31))
 QWEN_7B = Sizes(Stack(3584, 18944, 28, 28, 4), _AUDIO, _VISION, (16, 24, 24), (7, 15, 23, 31), vocabulary=152064)
 TINY = Sizes(Stack(64, 128, 5, 2, 1), Stack(64, 128, 2, 2, 2), Stack(48, 100, 2, 2, 2), (4, 6, 6), (1,))
@@ -146,11 +157,14 @@ TINY = Sizes(Stack(64, 128, 5, 2, 1), Stack(64, 128, 2, 2, 2), Stack(48, 100, 2,
 def frame_grid(picture: tuple[int, int], frame_tokens: int) -> tuple[int, int]:
     """Rows and columns of tokens by Qwen's resizing rule, in integers: floats put 16:9 on the edge of 9 x 16."""
     height, width = picture
-    rows, columns = round(height / TOKEN_PIXELS), round(width / TOKEN_PIXELS)
-    if rows * columns < MIN_FRAME_TOKENS:
-        rows, columns = (math.isqrt((MIN_FRAME_TOKENS * a - 1) // b) + 1 for a, b in (picture, (width, height)))
-    if rows * columns > frame_tokens:
-        rows, columns = (math.isqrt(frame_tokens * a // b) for a, b in (picture, (width, height)))
+    rows = round(height / TOKEN_PIXELS)
+    columns = round(width / TOKEN_PIXELS)
+    if rows * columns < MIN_FRAME_TOKENS:  # scale up, and round up
+        rows = math.isqrt((MIN_FRAME_TOKENS * height - 1) // width) + 1
+        columns = math.isqrt((MIN_FRAME_TOKENS * width - 1) // height) + 1
+    if rows * columns > frame_tokens:  # scale down, and round down
+        rows = math.isqrt(frame_tokens * height // width)
+        columns = math.isqrt(frame_tokens * width // height)
     return min(max(rows, 1), frame_tokens), min(max(columns, 1), frame_tokens)
 
 

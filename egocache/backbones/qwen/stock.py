@@ -15,7 +15,8 @@ from transformers import Qwen2_5OmniThinkerForConditionalGeneration as StockMode
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from egocache.backbones.checkpoint import Checkpoint
-from egocache.backbones.interface import NO_PAST, Past, Picture, Reference
+from egocache.backbones.interface import NO_PAST, Past, Reference
+from egocache.backbones.rows import Picture
 from egocache.backbones.weights.lazy_stock import load_lazily
 
 # The default chat template, for a checkpoint that comes without its processor.
@@ -51,7 +52,8 @@ class StockThinker(Reference):
     """Media are 16-kHz samples and resized frames [slots, height, width, 3], both from the start of a block."""
 
     def __init__(self, model: Any, processor_folder: Path | None = None) -> None:
-        self.model, self._processor_folder = model.eval(), processor_folder
+        self.model = model.eval()
+        self._processor_folder = processor_folder
         self._mels = WhisperFeatureExtractor(feature_size=self.model.config.audio_config.num_mel_bins)
 
     @classmethod
@@ -96,7 +98,8 @@ class StockThinker(Reference):
         """A cutoff's prompt by the checkpoint's own processor and chat template. None if it comes without them."""
         if self._processor_folder is None:
             return None
-        processor, (samples, frames) = self._processor, _window(samples, frames, cutoff, context)
+        processor = self._processor
+        samples, frames = _window(samples, frames, cutoff, context)
         kind = "audio" if frames is None else "video"
         turn = {"role": "user", "content": [{"type": kind, kind: "-"}, {"type": "text", "text": query}]}
         text = processor.tokenizer.apply_chat_template(
@@ -117,7 +120,8 @@ class StockThinker(Reference):
         if max(picture) > min(frame_tokens, 200) * min(picture):  # it refuses such a strip, or exceeds the cap
             return None
         # The margins keep a size that lies exactly on a limit from being rounded across it.
-        least, most = 128 * 28**2 * (1 - 1e-9), frame_tokens * 28**2 * (1 + 1e-9)
+        least = 128 * 28**2 * (1 - 1e-9)
+        most = frame_tokens * 28**2 * (1 + 1e-9)
         height, width = smart_resize(*picture, 28, least, most)
         if height * width > most:  # it enlarges a small picture without regard to the cap
             height, width = smart_resize(10_000 * picture[0], 10_000 * picture[1], 28, least, most)
@@ -129,7 +133,8 @@ class StockThinker(Reference):
         if "video_grid_thw" not in inputs:
             return torch.arange(ids.shape[1]).expand(3, 1, -1)
         rope_index = getattr(self.model.model, "get_rope_index", None) or self.model.get_rope_index
-        whole, grid = inputs["feature_attention_mask"].sum()[None], inputs["video_grid_thw"]
+        whole = inputs["feature_attention_mask"].sum()[None]
+        grid = inputs["video_grid_thw"]
         return rope_index(ids, None, grid, inputs["attention_mask"], True, whole, torch.ones(1))[0]
 
     @torch.inference_mode()
@@ -147,7 +152,8 @@ class StockThinker(Reference):
         refresh: str = "ptr",
         query: Sequence[int] = (),
     ) -> dict[str, Any]:
-        return self.inputs(*_window(samples, frames, cutoff, context), query, 3200 if refresh == "commit" else 32_000)
+        piece = 3200 if refresh == "commit" else 32_000
+        return self.inputs(*_window(samples, frames, cutoff, context), query, piece)
 
     def at_cutoff(
         self,
@@ -188,7 +194,9 @@ class StockThinker(Reference):
     def _video_inputs(self, frames: np.ndarray) -> dict[str, Any]:
         if len(frames) % 2:
             frames = np.concatenate([frames, frames[-1:]])
-        pairs, height, width = len(frames) // 2, frames.shape[1] // 14, frames.shape[2] // 14
+        pairs = len(frames) // 2
+        height = frames.shape[1] // 14
+        width = frames.shape[2] // 14
         pixels = (torch.from_numpy(frames) / 255 - torch.tensor(OPENAI_CLIP_MEAN)) / torch.tensor(OPENAI_CLIP_STD)
         patches = pixels.view(pairs, 2, height // 2, 2, 14, width // 2, 2, 14, 3).permute(0, 2, 5, 3, 6, 8, 1, 4, 7)
         grid = torch.tensor([[pairs, height, width]])

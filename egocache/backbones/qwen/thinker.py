@@ -21,7 +21,10 @@ from egocache.plan import FramePair, Segment
 # The default chat template: "You are a helpful assistant." and the start of the user's turn; the generation prompt.
 BEFORE_MEDIA = (151644, 8948, 198, 2610, 525, 264, 10950, 17847, 13, 151645, 198, 151644, 872, 198)
 AFTER_QUERY = (151645, 198, 151644, 77091, 198)
-AUDIO_START, AUDIO_END, VISION_START, VISION_END = 151647, 151648, 151652, 151653
+AUDIO_START = 151647
+AUDIO_END = 151648
+VISION_START = 151652
+VISION_END = 151653
 
 PromptPart = tuple[Segment | str, int]  # what it is, and its first position in time
 
@@ -36,22 +39,27 @@ class Backbone(Model):
         if "visual" in parts:
             self.see = VisionTower(load("visual"), sizes)
         if "model" in parts:
-            self.think = thinker = Thinker(load("model"), sizes, query)
+            thinker = Thinker(load("model"), sizes, query)
+            self.think = thinker
             self.language = thinker.language
 
 
 class Thinker:
     def __init__(self, load: Loader, sizes: Sizes, query: Sequence[int]) -> None:
-        self._ops, self.language = load.ops, LanguageModel(load, sizes.rope_theta, sizes.epsilon)
+        self._ops = load.ops
+        self.language = LanguageModel(load, sizes.rope_theta, sizes.epsilon)
         self._text = load.rows("embed_tokens", text_pieces(query))
-        self._axes = load.ops.upload(np.repeat(np.arange(len(sizes.rotary_sections)) % 3, sizes.rotary_sections))
+        # Which of time, row and column turns each rotary frequency.
+        section_axes = np.arange(len(sizes.rotary_sections)) % 3
+        self._axes = load.ops.upload(np.repeat(section_axes, sizes.rotary_sections))
 
     def __call__(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:
         """The last token's state in the last `layers` of `hidden_states`, [windows, layers, width] in float32."""
         embeddings: dict[Segment | str, Tensor] = {}
         embeddings.update(self._text.items())
         embeddings.update(media.items())
-        tree, positions = lay_out(windows, {content: tuple(each.shape[:-1]) for content, each in embeddings.items()})
+        shapes = {content: tuple(vectors.shape[:-1]) for content, vectors in embeddings.items()}
+        tree, positions = lay_out(windows, shapes)
         tokens = torch.cat([embeddings[content].flatten(0, -2) for content, _ in tree.pieces])
         return self.language(tokens, tree, self._ops.upload(positions)[:, self._axes], layers)
 
@@ -80,8 +88,12 @@ def prompt(window: Sequence[Segment], lengths: Mapping[Segment | str, int]) -> l
     """A window in the chat template. The two openers share a position, and so do the two closers."""
     video = isinstance(window[0], FramePair)
     opened = len(BEFORE_MEDIA)
-    pieces: list[PromptPart] = [("opening", 0), *[("vision_start", opened)] * video, ("audio_start", opened)]
-    next_pair = next_sound = opened + 1
+    pieces: list[PromptPart] = [("opening", 0)]
+    if video:
+        pieces.append(("vision_start", opened))
+    pieces.append(("audio_start", opened))
+    next_pair = opened + 1
+    next_sound = opened + 1
     for segment in window:
         if isinstance(segment, FramePair):
             pieces.append((segment, next_pair))
@@ -90,7 +102,11 @@ def prompt(window: Sequence[Segment], lengths: Mapping[Segment | str, int]) -> l
             pieces.append((segment, next_sound))
             next_sound += lengths[segment]
     # The closers follow the last audio token, even where a frame's columns reach further.
-    return [*pieces, ("audio_end", next_sound), *[("vision_end", next_sound)] * video, ("closing", next_sound + 1)]
+    pieces.append(("audio_end", next_sound))
+    if video:
+        pieces.append(("vision_end", next_sound))
+    pieces.append(("closing", next_sound + 1))
+    return pieces
 
 
 @cache

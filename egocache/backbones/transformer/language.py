@@ -22,7 +22,9 @@ KEYS = LayerKeys("input_layernorm", "self_attn.{}_proj", "self_attn.o_proj", "po
 
 class LanguageModel:
     def __init__(self, load: Loader, rope_theta: float, epsilon: float) -> None:
-        self.ops, self._stack = load.ops, (stack := load.sizes.text)
+        stack = load.sizes.text
+        self.ops = load.ops
+        self._stack = stack
         self.recompute = False  # keep only each layer's input for the backward pass
         exponents = torch.arange(0, stack.head_width, 2).float() / stack.head_width
         self._rates = (1 / rope_theta**exponents).to(load.ops.device)
@@ -35,9 +37,13 @@ class LanguageModel:
 
         def build(layer: str) -> Layer:
             frozen = replace(load.layer(layer, stack, KEYS, epsilon), head_norm=head_norm(layer))
-            return self._adapted(frozen, int(layer.rpartition(".")[2]), load.low_rank) if load.low_rank else frozen
+            if load.low_rank is None:
+                return frozen
+            number = int(layer.rpartition(".")[2])
+            return self._adapted(frozen, number, load.low_rank)
 
-        self._layers, self._norm = load.layers("layers", stack.layers, build), load.norm("norm", epsilon)
+        self._layers = load.layers("layers", stack.layers, build)
+        self._norm = load.norm("norm", epsilon)
 
     def adapt(self, low_rank: LowRank) -> None:
         """Gradients of later passes reach these tensors."""
@@ -48,26 +54,34 @@ class LanguageModel:
         """Not merged into the weights: in bfloat16 that would round small changes away."""
         changes: dict[str, Any] = {}
         for field, names in (("query_key_value", "qkv"), ("attention_out", "o")):
-            if not (present := [low_rank.pairs[number, name] for name in names if (number, name) in low_rank.pairs]):
+            pairs = {name: low_rank.pairs[number, name] for name in names if (number, name) in low_rank.pairs}
+            if not pairs:
                 continue
-            (down, up), *others = present
-            if names[1:]:
-                shapes, pairs = attention_shapes(self._stack), [low_rank.pairs.get((number, x)) for x in names]
-                ups = [pair[1] if pair else up.new_empty(shapes[x][0], 0) for x, pair in zip(names, pairs, strict=True)]
-                down, up = torch.cat([down, *(pair[0] for pair in others)]), torch.block_diag(*ups)
-            placed = tuple(each.to(self.ops.device, self.ops.dtype) for each in (down, low_rank.scale * up))
-            changes[field] = replace(getattr(layer, field), low_rank=placed)
+            down, up = pairs[names] if len(names) == 1 else self._stacked(pairs, names)
+            down = down.to(self.ops.device, self.ops.dtype)
+            up = (low_rank.scale * up).to(self.ops.device, self.ops.dtype)
+            changes[field] = replace(getattr(layer, field), low_rank=(down, up))
         return replace(layer, **changes)
+
+    def _stacked(self, pairs: dict[str, tuple[Tensor, Tensor]], names: str) -> tuple[Tensor, Tensor]:
+        """One pair for projections that are stacked into one. Those without an adapter get a rank of 0."""
+        shapes = attention_shapes(self._stack)
+        _, any_up = next(iter(pairs.values()))
+        ups = [pairs[name][1] if name in pairs else any_up.new_empty(shapes[name][0], 0) for name in names]
+        downs = [down for down, _ in pairs.values()]
+        return torch.cat(downs), torch.block_diag(*ups)
 
     def __call__(self, embeddings: Tensor, tree: Tree[Any], positions: Tensor, layers: int) -> Tensor:
         """The last `layers` of `hidden_states`, [prompts, layers, width] in float32.
 
         `positions` are [tokens, 1], or [tokens, frequencies].
         """
-        ops, angles = self.ops, positions * self._rates
+        ops = self.ops
+        angles = positions * self._rates
         attend = ops.attention(tree.visibility, self._stack, (angles.cos(), angles.sin()))
         last = ops.upload(tree.last_tokens)
-        stream, states = Residual.of(embeddings), []
+        stream = Residual.of(embeddings)
+        states = []
         for number, layer in enumerate(self._layers[:-1], 1):
             run: Callable[..., Residual] = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
             stream = run(ops, stream, attend)

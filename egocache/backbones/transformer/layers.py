@@ -32,7 +32,8 @@ class Layer:
             query_key = ops.norm_heads(query_key, self.head_norm)
         attended = attend(query_key, value)
         if keep is not None:
-            stream, attended = stream[keep], attended[keep]
+            stream = stream[keep]
+            attended = attended[keep]
         stream, normed = ops.norm(ops.add_product(stream, attended, self.attention_out), self.mlp_norm)
         if len(self.mlp_in.weight) == self.mlp_out.weight.shape[1]:
             hidden = functional.gelu(self.mlp_in(normed), approximate=self.gelu)

@@ -42,8 +42,10 @@ class Loader:
     """Builds the layers of one part of a model, such as its audio tower."""
 
     def __init__(self, checkpoint: NamedTensors, ops: Ops, part: str) -> None:
-        self.ops, self.sizes = ops, checkpoint.sizes
-        self._checkpoint, self._prefix = checkpoint, f"{checkpoint.sizes.prefix}{part}."
+        self.ops = ops
+        self.sizes = checkpoint.sizes
+        self._checkpoint = checkpoint
+        self._prefix = f"{checkpoint.sizes.prefix}{part}."
         self.low_rank = checkpoint.adapter.low_rank if checkpoint.adapter else None
 
     def has(self, key: str) -> bool:
@@ -82,18 +84,28 @@ class Loader:
         weight = torch.cat([functional.pad(weight, (0, columns, 0, rows)) for weight in weights])
         if all(bias is None for bias in biases):
             return Linear(weight, None)
-        filled = (
-            w.new_zeros(len(w), dtype=self.ops.dtype) if b is None else b for w, b in zip(weights, biases, strict=True)
-        )
-        return Linear(weight, torch.cat([functional.pad(bias, (0, rows)) for bias in filled]))
+        padded = []
+        for matrix, bias in zip(weights, biases, strict=True):
+            filled = matrix.new_zeros(len(matrix), dtype=self.ops.dtype) if bias is None else bias
+            padded.append(functional.pad(filled, (0, rows)))
+        return Linear(weight, torch.cat(padded))
 
     def layer(self, name: str, stack: Stack, keys: LayerKeys, epsilon: float, gelu: str = "none") -> Layer:
-        before, projection, out, between, mlp = (f"{name}.{key}".rstrip(".") for key in keys)
-        attention = self.linear(*map(projection.format, "qkv")), self.linear(out)
-        if self.has(f"{mlp}.fc1.weight"):
-            halves = self.linear(f"{mlp}.fc1"), self.linear(f"{mlp}.fc2")
+        keys = LayerKeys(*(f"{name}.{key}".rstrip(".") for key in keys))
+        if self.has(f"{keys.mlp}.fc1.weight"):
+            mlp_in = self.linear(f"{keys.mlp}.fc1")
+            mlp_out = self.linear(f"{keys.mlp}.fc2")
         else:
-            gate_and_up = self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", align_outputs=True)
-            halves = gate_and_up, self.linear(f"{mlp}.down_proj", align_inputs=True)
-        first, second = self.norm(before, epsilon), self.norm(between, epsilon)
-        return Layer(stack.heads, stack.kv_heads, first, *attention, second, *halves, gelu=gelu)
+            mlp_in = self.linear(f"{keys.mlp}.gate_proj", f"{keys.mlp}.up_proj", align_outputs=True)
+            mlp_out = self.linear(f"{keys.mlp}.down_proj", align_inputs=True)
+        return Layer(
+            heads=stack.heads,
+            kv_heads=stack.kv_heads,
+            attention_norm=self.norm(keys.attention_norm, epsilon),
+            query_key_value=self.linear(*map(keys.query_key_value.format, "qkv")),
+            attention_out=self.linear(keys.attention_out),
+            mlp_norm=self.norm(keys.mlp_norm, epsilon),
+            mlp_in=mlp_in,
+            mlp_out=mlp_out,
+            gelu=gelu,
+        )

@@ -1,12 +1,12 @@
 """Many token sequences as one: a prefix tree, laid out depth first."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 
-Node = TypeVar("Node", bound=Hashable)
+Piece = TypeVar("Piece", bound=Hashable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,35 +24,48 @@ def separate(lengths: np.ndarray) -> Visibility:
 
 
 @dataclass(frozen=True, eq=False)
-class Tree(Generic[Node]):
-    pieces: list[Node]  # in the order of their tokens
+class Tree(Generic[Piece]):
+    pieces: list[Piece]  # in the order of their tokens
     visibility: Visibility
     last_tokens: np.ndarray  # of each sequence
 
 
-def pack(sequences: Sequence[Sequence[Node]], length: Callable[[Node], int]) -> Tree[Node]:
+@dataclass(eq=False)
+class _Node(Generic[Piece]):
+    children: dict[Piece, "_Node[Piece]"] = field(default_factory=dict)
+    last_token: int = 0  # of its own piece
+    end: int = 0  # the token after its last descendant
+
+
+def pack(sequences: Sequence[Sequence[Piece]], length: Callable[[Piece], int]) -> Tree[Piece]:
     """Merge common prefixes. A token sees its ancestors, and so exactly what it would see in its own sequence."""
-    root: dict[Node, Any] = {}
+    root: _Node[Piece] = _Node()
     leaves = []
     for sequence in sequences:
         node = root
         for piece in sequence:
-            node = node.setdefault(piece, {})
+            child = node.children.get(piece)
+            if child is None:
+                child = _Node()
+                node.children[piece] = child
+            node = child
         leaves.append(node)
 
-    pieces: list[Node] = []
-    subtree_ends: list[int] = []
-    last_token: dict[int, int] = {}
+    pieces: list[Piece] = []
+    nodes: list[_Node[Piece]] = []
 
-    def lay_out(children: dict[Node, Any], position: int) -> int:
-        for piece, node in children.items():
-            index = len(pieces)
+    def lay_out(parent: _Node[Piece], position: int) -> int:
+        """Place a node's descendants from this position on, and give the position after them."""
+        for piece, child in parent.children.items():
             pieces.append(piece)
-            subtree_ends.append(0)
-            last_token[id(node)] = position + length(piece) - 1
-            position = subtree_ends[index] = lay_out(node, position + length(piece))
+            nodes.append(child)
+            child.last_token = position + length(piece) - 1
+            child.end = lay_out(child, child.last_token + 1)
+            position = child.end
         return position
 
     total = lay_out(root, 0)
-    end = np.repeat(subtree_ends, [length(piece) for piece in pieces])
-    return Tree(pieces, Visibility(np.arange(total), end), np.array([last_token[id(leaf)] for leaf in leaves]))
+    # A token is visible from itself to the end of its subtree.
+    ends = np.repeat([node.end for node in nodes], [length(piece) for piece in pieces])
+    last_tokens = np.array([leaf.last_token for leaf in leaves])
+    return Tree(pieces, Visibility(np.arange(total), ends), last_tokens)

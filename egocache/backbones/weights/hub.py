@@ -1,6 +1,8 @@
-"""Files in the layout of huggingface.co. Only reading a tensor imports torch."""
+"""Files in the layout of huggingface.co.
 
-import hashlib
+An extraction of labels alone imports this file, so PyTorch is imported only when a tensor is read.
+"""
+
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +12,12 @@ from http.client import responses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-from safetensors import SafetensorError, deserialize, safe_open
+from safetensors import SafetensorError, safe_open
 
 from egocache.backbones.names import PINNED
 from egocache.backbones.rows import Release
 from egocache.errors import EgocacheError
+from egocache.files.hashes import hash_bytes
 from egocache.files.remembered import once_for_file, recall, remember
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 from egocache.terminal.wording import first_line
@@ -39,11 +41,14 @@ def fetch(release: Release, name: str, optional: bool = False) -> Path:
     """A commit never changes, so the hub is not asked for a file that its client has, or an optional one it lacked."""
     from huggingface_hub import try_to_load_from_cache
 
-    repository, revision = str(release.repository), release.revision
-    if not PINNED.fullmatch(source := f"{repository}@{revision}"):
+    repository = str(release.repository)
+    revision = release.revision
+    source = f"{repository}@{revision}"
+    if not PINNED.fullmatch(source):
         return download(repository, revision, name, "--weights DIR")
     with suppress(OSError, ValueError):  # the download then says what is wrong
-        if isinstance(known := try_to_load_from_cache(repository, name, revision=revision), str):
+        known = try_to_load_from_cache(repository, name, revision=revision)
+        if isinstance(known, str):
             return Path(known)
         if optional and (known is not None or recall("absent", [source, name])):
             raise AbsentError(f"{source}: has no {name}")
@@ -78,14 +83,17 @@ def _status(error: BaseException) -> int | None:
     """The hub's client wraps a refusal in advice to check the connection, so its status is looked for underneath."""
     underneath: BaseException | None = error
     while underneath is not None:
-        if (status := getattr(getattr(underneath, "response", None), "status_code", 0)) >= HTTPStatus.BAD_REQUEST:
+        response = getattr(underneath, "response", None)
+        status = getattr(response, "status_code", 0)
+        if status >= HTTPStatus.BAD_REQUEST:
             return status
         underneath = underneath.__cause__
     return None
 
 
 def _cause(error: BaseException) -> str:
-    if (status := _status(error)) is None:
+    status = _status(error)
+    if status is None:
         return first_line(error)
     advice = next((text for statuses, text in ADVICE.items() if status in statuses), "")
     return f"the server answered {status} {responses.get(status, '')}. {advice}".rstrip()
@@ -115,28 +123,15 @@ def read_tensor(path: Path, key: str) -> "Tensor":
         return file.get_tensor(key)
 
 
-def read_as_float32(path: Path) -> dict[str, np.ndarray]:
-    """Every tensor of a small file. Only an unusual dtype needs torch."""
-    shapes, arrays = read_header(path), {}
-    for key, stored in deserialize(path.read_bytes()):
-        if stored["dtype"] == "BF16":  # which is the upper half of a float32
-            values = (np.frombuffer(stored["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-        elif dtype := {"F16": "<f2", "F32": "<f4"}.get(stored["dtype"]):
-            values = np.frombuffer(stored["data"], dtype).astype(np.float32)
-        else:
-            values = read_tensor(path, key).float().numpy()
-        arrays[key] = values
-    return {key: arrays[key].reshape(shape) for key, shape in shapes.items()}
-
-
-def hash_array(array: np.ndarray) -> str:
-    return hashlib.sha256(array.ravel().data).hexdigest()
+def read_as_float32(path: Path) -> dict[str, "Tensor"]:
+    """Every tensor of a small file."""
+    return {key: read_tensor(path, key).float().clone() for key in read_header(path)}
 
 
 def hash_tensor(tensor: "Tensor") -> str:
     import torch
 
-    return hash_array(tensor.flatten().view(torch.uint8).numpy())
+    return hash_bytes(tensor.flatten().view(torch.uint8).numpy().data)
 
 
 def hash_tensors(path: Path, keys: Sequence[str]) -> dict[str, str]:

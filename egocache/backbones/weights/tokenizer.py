@@ -1,4 +1,4 @@
-"""A query's tokens, from the tokenizer in a backbone's folder. This needs no torch."""
+"""A query's tokens, from the tokenizer in a backbone's folder."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ def tokenize(folder: Path, text: str) -> list[int]:
         return []
     if not any((folder / name).is_file() for name in ("vocab.json", "tokenizer.json")):
         raise EgocacheError(f"{folder}: --query needs the tokenizer's files ({', '.join(TOKENIZER_FILES)})")
-    from transformers import Qwen2Tokenizer
+    from transformers import Qwen2Tokenizer  # it takes seconds, and most extractions have no query
 
     ids = Qwen2Tokenizer.from_pretrained(folder)(text, add_special_tokens=False)["input_ids"]
     if max(ids, default=0) >= FIRST_CONTROL_TOKEN:

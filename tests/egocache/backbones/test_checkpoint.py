@@ -1,3 +1,4 @@
+import hashlib
 import json
 import math
 import re
@@ -118,11 +119,12 @@ def test_a_checkpoint_saved_from_the_thinker_class_gives_the_same_streams(weight
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64", "float8_e4m3fn"])
-def test_numpy_reads_and_hashes_an_adapter_s_weights_as_torch_does(dtype):
+def test_an_adapter_s_weights_are_hashed_as_float32_whatever_their_dtype(dtype):
     stored = torch.randn(3, 5, generator=torch.Generator().manual_seed(0)).to(getattr(torch, dtype))
     save_file({"down": stored}, "adapter.safetensors")
-    array = hub.read_as_float32(Path("adapter.safetensors"))["down"]
-    assert (array.shape, hub.hash_array(array)) == ((3, 5), hub.hash_tensor(stored.float()))
+    read = hub.read_as_float32(Path("adapter.safetensors"))["down"]
+    assert read.shape == (3, 5)
+    assert hub.hash_tensor(read) == hashlib.sha256(stored.float().numpy().tobytes()).hexdigest()
 
 
 def test_ids_follow_the_weights_and_not_their_files(folder, manifest):

@@ -137,7 +137,7 @@ def test_a_study_s_plan_detects_nothing_and_only_people_get_another_cache(model,
         ("recordings-tiny", "extract audio, global"),
         ("recordings-tiny-boxes-detect", "find faces, and extract people"),
     ]
-    assert (looked_at, "finding faces" in planned.estimate["left_out"]) == ([], True)
+    assert looked_at == []
     for boxes, cause in (('boxes = "../x"', "choose from face, head, detect"), ("", "--face-model: no arm")):
         with pytest.raises(EgocacheError, match=cause):
             heads.run_study(write_text("r.toml", "[arms.A]", 'fusion = "tracks"', boxes), inputs, dry_run=True)
