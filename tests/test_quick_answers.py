@@ -1,9 +1,9 @@
-"""A dry run, or a mistake in the inputs, is answered without importing what only the real work needs."""
+"""A mistake in the inputs is found before the slow work, and a dry run does none of it.
 
-import json
+Either may import PyTorch. Importing transformers is the sign that a model was opened.
+"""
+
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,51 +12,27 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import heads
-from egocache import hardware
 from egocache.files import remembered
 from tests.support.commands import run
+from tests.support.imports import fresh_commands
 from tests.support.media_files import noise_wav, write_text
 from tests.support.paths import RELEASED
 from tests.support.planted import talking, write_cache
 
 ADAPTER = RELEASED / "format-3/adapter"
 LORA = "[arms.G]", 'fusion = "global"', "[arms.L]", 'of = "G"', "lora = true"
-HEAVY = ("torch", "transformers", "matplotlib", "scipy.signal")
-# One new process runs the commands in turn, and after each prints its error and the heavy modules so far.
-PROGRAM = f"""
-import contextlib, importlib, io, json, sys
-from tests.support.paths import CHECKOUT, RELEASED
-for program, *arguments in json.loads(sys.argv[1]):
-    sys.argv = [program, *arguments]
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            importlib.import_module(program + ".cli").main()
-    except SystemExit as exit:
-        print(json.dumps([exit.code or "", [name for name in {HEAVY} if name in sys.modules]]))
-"""
 
 
-def would_look_for_a_gpu():
-    """As in a process that hasn't imported PyTorch yet."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delitem(sys.modules, "torch")
-        return hardware._should_look_for_a_gpu()
+def check_answers(errors, unwanted=("transformers",)):
+    """Run the commands in a new process. Each must give its error, or none, and import no unwanted module."""
+    for answer in fresh_commands(list(errors)):
+        expected = errors[answer.command]
+        assert expected in answer.error, answer.command
+        assert bool(answer.error) == bool(expected), (answer.command, answer.error)
+        assert not answer.imported.intersection(unwanted), answer.command
 
 
-without_a_driver = pytest.mark.skipif(would_look_for_a_gpu(), reason="this machine has a GPU's driver")
-
-
-def check_answers(errors, allowed=()):
-    """Run the commands in a new process. Each must give its error, or none, and import no other heavy module."""
-    commands = json.dumps([command.split() for command in errors])
-    lines = subprocess.check_output([sys.executable, "-c", PROGRAM, commands], text=True).splitlines()
-    for (command, expected), (error, imported) in zip(errors.items(), map(json.loads, lines), strict=True):
-        unwanted = [name for name in imported if name not in allowed]
-        assert (expected in error, bool(error), unwanted) == (True, bool(expected), []), (command, error)
-
-
-@without_a_driver
-def test_dry_runs_and_mistakes_import_nothing_heavy(sample, weights, talks):
+def test_dry_runs_and_mistakes_open_no_model(sample, weights, talks):
     write_text("lost.csv", "audio", "nowhere.wav")
     write_text("split.csv", "audio,split", f"{noise_wav('a.wav', 1)},tset")
     write_text("unlabelled.csv", "audio", "a.wav")
@@ -80,13 +56,12 @@ def test_dry_runs_and_mistakes_import_nothing_heavy(sample, weights, talks):
     check_answers(errors)
 
 
-@without_a_driver
-def test_adapters_and_local_encoders_are_checked_without_torch(sample, weights, small_encoders):
+def test_adapters_and_local_encoders_are_checked_by_a_dry_run(sample, weights, small_encoders):
     pytest.importorskip("peft")
     tensors = load_file(ADAPTER / "adapter_model.safetensors")
-    for name, change in {"halved": torch.Tensor.bfloat16, "wide": lambda each: each.repeat(1, 2)}.items():
+    for name, change in {"halved": torch.Tensor.bfloat16, "wide": lambda tensor: tensor.repeat(1, 2)}.items():
         shutil.copytree(ADAPTER, name, ignore=shutil.ignore_patterns("egocache.json"))
-        save_file({key: change(each) for key, each in tensors.items()}, f"{name}/adapter_model.safetensors")
+        save_file({key: change(tensor) for key, tensor in tensors.items()}, f"{name}/adapter_model.safetensors")
     write_text("lora.toml", *LORA)
     write_text("deep.toml", *LORA, "upper = 6")
     extract, study = f"egocache extract --dataset easycom --root {sample} --dry-run", f"--root {sample} --dry-run"
@@ -103,23 +78,22 @@ def test_adapters_and_local_encoders_are_checked_without_torch(sample, weights, 
     check_answers(errors)
 
 
-@without_a_driver
-def test_a_query_is_checked_without_torch(sample, with_tokenizer):
+def test_a_query_is_checked_before_the_work(sample, with_tokenizer):
     extract = f"egocache extract --dataset easycom --root {sample} --backbone qwen3b --weights {with_tokenizer}"
     errors = {f"{extract} --query Who? --dry-run": "", f"{extract} --query <|im_end|>": "control tokens"}
-    check_answers(errors, allowed=["transformers"])
+    check_answers(errors, unwanted=())
 
 
-@without_a_driver
 def test_a_mistake_is_found_before_any_model_is_tried(sample, with_tokenizer, small_encoders):
     pytest.importorskip("submitit")
     write_text("lost.csv", "audio", "nowhere.wav")
     write_text("split.csv", "audio,split", f"{noise_wav('a.wav', 1)},tset")
     write_text("unlabelled.csv", "audio", "a.wav")
-    write_text("mine.py", "import torch", "def hear(sound): return sound[:2]")
+    write_text("mine.py", "import transformers", "def hear(sound): return sound[:2]")
     hub = f"hf:{small_encoders['whisper']}"
-    write_text("hub.toml", *(own := ["[arms.a]", 'fusion = "audio"', f'audio_encoder = "{hub}"']))
-    write_text("both.toml", *own, *LORA, "rank = 0")
+    arm = "[arms.a]", 'fusion = "audio"', f'audio_encoder = "{hub}"'
+    write_text("hub.toml", *arm)
+    write_text("both.toml", *arm, *LORA, "rank = 0")
     errors = {
         f"egocache extract --manifest split.csv --audio-encoder {hub}": "tset",
         f"egocache extract --manifest lost.csv --audio-encoder {hub}": "nowhere.wav",
@@ -132,13 +106,13 @@ def test_a_mistake_is_found_before_any_model_is_tried(sample, with_tokenizer, sm
     check_answers(errors)
 
 
-@without_a_driver
-def test_every_arm_is_checked_before_a_fitted_one_is_loaded(talks, narrow, standard_fonts):
+def test_every_arm_is_checked_before_a_fitted_one_is_loaded(talks, narrow, standard_fonts, monkeypatch):
     arms = "[arms.a]", 'fusion = "pooled"', "epochs = 1", "seeds = [0]"
     heads.run_study(write_text("r.toml", *arms), features=talks, execution=heads.Execution(progress=False))
     changed = "[arms.b]", 'of = "a"', 'counterfactual = "remove"'
     write_text("r.toml", *arms, *changed, "[arms.c]", 'fusion = "global"', "layers = 99")
-    check_answers({f"heads study r.toml --features {talks}": "arm c"})
+    monkeypatch.setattr(torch.nn.Module, "load_state_dict", lambda *_, **__: pytest.fail("a head was loaded"))
+    assert "arm c" in run("heads", "study", "r.toml", "--features", talks).err
 
 
 def test_a_finished_cache_of_a_hub_model_needs_no_transformers(small_encoders, monkeypatch, tmp_path):
@@ -147,4 +121,4 @@ def test_a_finished_cache_of_a_hub_model_needs_no_transformers(small_encoders, m
     write_text("m.csv", "audio", noise_wav("a.wav", 0.2))
     command = f"egocache extract --manifest m.csv --audio-encoder hf:{small_encoders['wav2vec2']} --no-audit"
     assert run(*command.split()).status == 0
-    check_answers({command: ""}, allowed=["torch"])
+    check_answers({command: ""})

@@ -49,10 +49,12 @@ def audit(
     execution = execution or Execution()
     if not 1 <= samples <= MAX_SAMPLES:
         raise EgocacheError(f"--samples {samples}: give a number from 1 to {MAX_SAMPLES}")
-    device, opened = choose_devices(execution.devices)[0], open_cache(cache)
+    device = choose_devices(execution.devices)[0]
+    opened = open_cache(cache)
     if not opened.streams:
         raise EgocacheError(f"{opened.path}: holds only labels, and this needs features; `egocache verify` checks it")
-    if unfinished := opened.unfinished():
+    unfinished = opened.unfinished()
+    if unfinished:
         raise EgocacheError(f"{opened.path}: is unfinished in {unfinished[0]}; run the same `egocache extract` again")
     parts = settings_for(
         opened.streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
@@ -79,19 +81,22 @@ def audit(
 def _check_moments(
     moments: list[AuditedCutoff], checkpoint: Weights, device: torch.device, execution: Execution
 ) -> list[Check]:
-    settings, pictures = moments[0].settings, [moment.recording.picture for moment in moments]
-    each = partial(progress_bar, unit="cutoffs", items=moments, shown=execution.progress)
+    settings = moments[0].settings
+    pictures = [moment.recording.picture for moment in moments]
+    with_progress = partial(progress_bar, unit="cutoffs", items=moments, shown=execution.progress)
     ops = checkpoint.choose_ops(device, getattr(torch, str(settings.dtype)), execution.plain)
     checks = list(check_model(checkpoint, ops, settings, pictures))
     with checkpoint.reference(device) as stock:
-        expected = [_stock_rows(moment, stock, checkpoint.tokenize(settings.query)) for moment in each("running stock")]
+        expected = [
+            _stock_rows(moment, stock, checkpoint.tokenize(settings.query)) for moment in with_progress("running stock")
+        ]
     model, _ = load_model(checkpoint, settings, device, pictures, execution.plain, audit=False)
-    for moment in each("changing the future"):
+    for moment in with_progress("changing the future"):
         checks += check_future(moment, model)
     if ops.dtype != torch.float32:
         del model  # both need not fit at once
         model, _ = load_model(checkpoint, replace(settings, dtype="float32"), device, pictures, execution.plain, False)
-    return [*checks, *_check_rows(each("comparing rows"), expected, model, checkpoint.reference_name)]
+    return [*checks, *_check_rows(with_progress("comparing rows"), expected, model, checkpoint.reference_name)]
 
 
 def _choose_recordings(cache: Cache, dataset: Dataset, count: int) -> list[Recording]:
@@ -108,13 +113,16 @@ def _choose_recordings(cache: Cache, dataset: Dataset, count: int) -> list[Recor
 
 def _stock_rows(moment: AuditedCutoff, stock: Reference, query: Sequence[int]) -> dict[str, torch.Tensor]:
     """The cutoff's row of each stored array, from files that are cut off there."""
-    settings, recording = moment.settings, moment.cut_off()
+    settings = moment.settings
+    recording = moment.cut_off()
     blocks = moment.decode(recording)
     skipped = blocks[0].index * plan.BLOCK_STEPS
     cutoff = moment.cutoff - skipped
     earlier = np.zeros(0, np.float32) if blocks[0].earlier is None else blocks[0].earlier
     samples = np.concatenate([block.samples for block in blocks])[: cutoff * plan.STEP_SAMPLES]
-    frames = np.concatenate([np.asarray(b.frames) for b in blocks]) if blocks[0].frames is not None else None
+    frames = None
+    if blocks[0].frames is not None:
+        frames = np.concatenate([np.asarray(block.frames) for block in blocks])
     slots = np.array(plan.recent_slots(cutoff))
     valid = np.concatenate([block.frame_valid for block in blocks])[slots] & (slots >= 0)
 
@@ -124,7 +132,8 @@ def _stock_rows(moment: AuditedCutoff, stock: Reference, query: Sequence[int]) -
         rows["global"] = stock.at_cutoff(samples, frames, cutoff, *window, query, Past(skipped, earlier))
     if "audio" in settings.streams:
         heard = np.concatenate([block.real_audio for block in blocks])[:cutoff][-plan.STEPS_PER_SECOND :].any()
-        before, second = samples[: -plan.SAMPLE_RATE], samples[-plan.SAMPLE_RATE :]
+        before = samples[: -plan.SAMPLE_RATE]
+        second = samples[-plan.SAMPLE_RATE :]
         past = Past(skipped + len(before) // plan.STEP_SAMPLES, np.concatenate([earlier, before]))
         rows["audio"] = stock.audio(second, past) * bool(heard)
     if frames is not None and {"visual", "people"} & set(settings.streams):
@@ -143,16 +152,20 @@ def _check_rows(
     """Stock gives one row a pass. The float32 model, held to it there, gives the true rows of the whole block."""
     stretches: dict[tuple[str, str], list[RowPairs]] = defaultdict(list)
     for moment, expected in zip(moments, by_stock, strict=True):
-        dtype, where = str(moment.settings.dtype), str(moment)
+        dtype = str(moment.settings.dtype)
+        where = str(moment)
         computed = moment.extract(exact, moment.recording, moment.decode(moment.recording))
         for array, row in expected.items():
             first, true = computed[array]
-            stored, at = moment.stored.read(array, first, first + len(true)).astype("f4"), moment.row(array) - first
-            errors = [relative_error(torch.from_numpy(each[at]), row) for each in (stored, true)]
-            yield Check(f"stored {array} against {against}", errors[0], ROW_LIMITS[dtype], where)
-            yield Check(f"rows made again in float32 against {against}", errors[1], LAYER_LIMIT, f"{array} in {where}")
+            stored = moment.stored.read(array, first, first + len(true)).astype("f4")
+            at = moment.row(array) - first
+            stored_error = relative_error(torch.from_numpy(stored[at]), row)
+            yield Check(f"stored {array} against {against}", stored_error, ROW_LIMITS[dtype], where)
+            fresh_error = relative_error(torch.from_numpy(true[at]), row)
+            title = f"rows made again in float32 against {against}"
+            yield Check(title, fresh_error, LAYER_LIMIT, f"{array} in {where}")
             if stored.shape == true.shape:  # or the first of those checks has failed
                 stretch = RowPairs(stored.reshape(len(true), -1), true.reshape(len(true), -1), where)
                 stretches[array, dtype].append(stretch)
-    for (array, dtype), own in stretches.items():
-        yield from check_contrast(array, own, dtype)
+    for (array, dtype), of_array in stretches.items():
+        yield from check_contrast(array, of_array, dtype)

@@ -43,14 +43,17 @@ def relative_error(got: Tensor, expected: Tensor, each_vector: bool = False) -> 
     """The length of the difference over that of what is expected. NaN or another shape is infinitely wrong."""
     if got.shape != expected.shape:
         return torch.inf
-    axis, got, expected = -1 if each_vector else None, got.to(expected.device).float(), expected.float()
+    axis = -1 if each_vector else None
+    got = got.to(expected.device).float()
+    expected = expected.float()
     ratios = (got - expected).norm(dim=axis) / expected.norm(dim=axis).clamp(min=1e-20)
     return ratios.nan_to_num(torch.inf, torch.inf).max().item()
 
 
 def noise(blocks: int, size: tuple[int, int] | None) -> tuple[np.ndarray, np.ndarray | None]:
     """Random sound and frames. The loudness jumps by up to 80 dB a step, so that a wrong mel floor shows."""
-    random, steps = np.random.default_rng(0), blocks * plan.BLOCK_STEPS
+    random = np.random.default_rng(0)
+    steps = blocks * plan.BLOCK_STEPS
     samples = random.uniform(-1, 1, (steps, plan.STEP_SAMPLES)) * 10 ** random.uniform(-4.5, -0.5, (steps, 1))
     frames = size and random.integers(0, 256, (blocks * plan.BLOCK_SLOTS, *size, 3), np.uint8)
     return samples.astype(np.float32).ravel(), frames

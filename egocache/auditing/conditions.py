@@ -23,13 +23,14 @@ def audit_conditions(
     checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Picture | None]
 ) -> dict[str, Any] | None:
     """None where they can't be told, so that no pass is looked for or remembered."""
-    if not (code := running_code()):
+    code = running_code()
+    if not code:
         return None
     try:
-        if folder := checkpoint.folder:
-            code["reference"] = hash_files(
-                folder, (each for each in folder.iterdir() if each.suffix in REFERENCE_FILES)
-            )
+        folder = checkpoint.folder
+        if folder:
+            read = [path for path in folder.iterdir() if path.suffix in REFERENCE_FILES]
+            code["reference"] = hash_files(folder, read)
     except OSError:
         return None
     return code | {
@@ -37,7 +38,7 @@ def audit_conditions(
         "streams": checkpoint.identities(settings.streams),
         "settings": {name: getattr(settings, name) for name in EXERCISED_SETTINGS},
         "pictures": sorted(set(map(str, pictures))),
-        "frames": next(filter(None, (frame_size_of(settings, each) for each in pictures)), None),  # of the noise
+        "frames": next(filter(None, (frame_size_of(settings, picture) for picture in pictures)), None),  # of the noise
         "device": [device_name(ops.device), torch.backends.cpu.get_cpu_capability(), torch.version.cuda],
         "kernels": ops.name,
     }

@@ -11,7 +11,8 @@ import numpy as np
 
 from egocache.auditing.checks import Check
 
-MISSED_LIMIT, SPREAD_LIMIT = 0.35, 0.75  # true bfloat16 rows of trained weights reached 0.25 and 0.5
+MISSED_LIMIT = 0.35  # true bfloat16 rows of trained weights reached 0.25
+SPREAD_LIMIT = 0.75  # and they reached 0.5 here
 # Differences below this share of a row's length can't be told from rounding, in the arithmetic or in storage.
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.03}
 
@@ -25,12 +26,13 @@ class RowPairs(NamedTuple):
 
 
 def check_contrast(array: str, stretches: Sequence[RowPairs], dtype: str) -> Iterator[Check]:
-    for each in stretches:
-        missed = missed_change(each.stored, each.true, ROUNDING[dtype])
-        yield Check("change from row to row that is missed", missed, MISSED_LIMIT, f"{array} in {each.where}")
-    for width in {each.true.shape[1] for each in stretches}:
-        alike = [each for each in stretches if each.true.shape[1] == width]
-        stored, true = np.concatenate([each.stored for each in alike]), np.concatenate([each.true for each in alike])
+    for stretch in stretches:
+        missed = missed_change(stretch.stored, stretch.true, ROUNDING[dtype])
+        yield Check("change from row to row that is missed", missed, MISSED_LIMIT, f"{array} in {stretch.where}")
+    for width in {stretch.true.shape[1] for stretch in stretches}:
+        alike = [stretch for stretch in stretches if stretch.true.shape[1] == width]
+        stored = np.concatenate([stretch.stored for stretch in alike])
+        true = np.concatenate([stretch.true for stretch in alike])
         error = over_spread(stored, true, ROUNDING[dtype])
         yield Check("error beside the distance between rows", error, SPREAD_LIMIT, array)
 
@@ -41,8 +43,10 @@ def missed_change(stored: np.ndarray, true: np.ndarray, rounding: float) -> floa
     It is near 0 for rounding, which neighbours mostly share and which points elsewhere, and near 1 for constant or late
     rows. A swap misses only one change, but twice over, so half of the worst single share counts if that is larger.
     """
-    change, error = np.diff(true, axis=0), np.diff(stored - true, axis=0)
-    missed, whole = np.abs((error * change).sum(1)), _squares(change) + rounding**2 * _squares(true[1:])
+    change = np.diff(true, axis=0)
+    error = np.diff(stored - true, axis=0)
+    missed = np.abs((error * change).sum(1))
+    whole = _squares(change) + rounding**2 * _squares(true[1:])
     return max(_worst(missed.sum(keepdims=True), whole.sum()), _worst(missed, whole) / 2)
 
 

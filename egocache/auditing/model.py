@@ -48,7 +48,9 @@ def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures
     # A function has no stock version, and is always checked for state when it is opened.
     if not release_of(settings).architecture.has_weights:
         return "passed"
-    untried, checks, failure = ops.device.type == "mps", list[Check](), None
+    untried = ops.device.type == "mps"
+    checks: list[Check] = []
+    failure = None
     conditions = None if untried else audit_conditions(checkpoint, ops, settings, pictures)
     if conditions and remembered.recall("audits", conditions):
         return "passed"
@@ -64,7 +66,8 @@ def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures
             error.add_note(f"This is a bug in egocache, met while it audited the model. {advice}")
             raise
         failure = describe_failure(error)
-    if failed := [str(check) for check in worst_of_each(checks) if not check.passed]:
+    failed = [str(check) for check in worst_of_each(checks) if not check.passed]
+    if failed:
         heading = "the model disagrees with stock transformers on these weights, so it was not used:"
         raise EgocacheError("\n".join([heading, *failed, advice]))
     if failure and untried:
@@ -87,7 +90,8 @@ def check_model(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Col
     # The float32 kernels are built while transformers is imported. Each takes seconds.
     built = building.submit(checkpoint.choose_ops, ops.device, torch.float32, ops.name == Ops.name)
     with building, checkpoint.reference(ops.device) as stock:
-        exact, checks = built.result(), list[Check]()
+        exact = built.result()
+        checks: list[Check] = []
         if isinstance(checkpoint, Checkpoint):
             model = _load_comparing(stock, checkpoint, exact, settings, size, checks)
         else:
@@ -96,16 +100,19 @@ def check_model(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Col
         batch = 1 if isinstance(checkpoint, Checkpoint) else ENCODER_BATCH
         outputs = _check_outputs(stock, model, settings, size, checkpoint.tokenize(settings.query), batch)
         yield from (*checks, *outputs)
-        if "global" in settings.streams and (prompt_check := release_of(settings).architecture.prompt_check):
-            for each in {size, None} & set(sizes.values()):
-                yield from resolve_name(prompt_check)(stock, settings, each, checkpoint.tokenize(settings.query))
+        prompt_check = release_of(settings).architecture.prompt_check
+        if "global" in settings.streams and prompt_check:
+            query = checkpoint.tokenize(settings.query)
+            for shown in {size, None} & set(sizes.values()):
+                yield from resolve_name(prompt_check)(stock, settings, shown, query)
         if set(settings.streams) != {"audio"}:
             yield from _check_frame_sizes(stock, settings, sizes)
 
 
 def _check_frame_sizes(stock: Reference, settings: Settings, sizes: dict[Size, Size]) -> Iterator[Check]:
     for picture, ours in sizes.items():
-        if picture and (theirs := stock.frame_size(picture, settings.frame_tokens)):
+        theirs = picture and stock.frame_size(picture, settings.frame_tokens)
+        if theirs:
             where = f"{picture} becomes {ours}, and not {theirs}" if ours != theirs else ""
             yield Check("frame sizes that differ", int(ours != theirs), 0, where)
 
@@ -115,7 +122,8 @@ class _Comparing(Loader):
 
     def __init__(self, outputs: dict[str, Tensor], checks: list[Check], checkpoint: Checkpoint, ops: Ops, part: str):
         super().__init__(checkpoint, ops, part)
-        self._outputs, self._checks = outputs, checks
+        self._outputs = outputs
+        self._checks = checks
         self._title = f"{self.sizes.part_names.get(part)}, a layer in float32"
 
     def layers(self, name: str, count: int, build: Callable[[str], Layer]) -> list[Callable[..., Residual]]:
@@ -164,10 +172,12 @@ def _check_outputs(
         checks.append(Check(f"{stream}, the output in float32", relative_error(got, expected), LAYER_LIMIT, ""))
 
     if "global" in settings.streams:
-        shown, unit = (LAYER_CUTOFF, settings.context, settings.refresh), release_of(settings).architecture.unit
+        shown = (LAYER_CUTOFF, settings.context, settings.refresh)
+        unit = release_of(settings).architecture.unit
         window = plan.window(*shown, size is not None, unit)
         expected = stock.at_cutoff(samples, frames, *shown, settings.layers, query, past)
-        sounds, pairs = [s for s in window if isinstance(s, Sound)], [s for s in window if isinstance(s, FramePair)]
+        sounds = [segment for segment in window if isinstance(segment, Sound)]
+        pairs = [segment for segment in window if isinstance(segment, FramePair)]
         tokens: dict[Segment, Tensor] = dict(zip(sounds, hear(sounds), strict=True))
         if frames is not None:
             tokens.update(zip(pairs, model.see(frames, 0, pairs), strict=True))

@@ -56,36 +56,45 @@ class AuditedCutoff:
         """Decode from one block before the cutoff's window up to the block of the next cutoff."""
         first = max(0, plan.first_step(self.cutoff, self.settings.context) // plan.BLOCK_STEPS - 1)
         blocks = range(first, plan.count_blocks(min(self.cutoff + 1, recording.cutoffs)))
-        size, earshot = frame_size_of(self.settings, recording.picture), earshot_of(self.settings)
+        size = frame_size_of(self.settings, recording.picture)
+        earshot = earshot_of(self.settings)
         return list(read_blocks(recording, blocks, size, Decoders(usable_cores()), earshot=earshot))
 
     def extract(self, model: Model, recording: Recording, blocks: list[Block]) -> dict[str, RowRange]:
         """The rows from the start of the cutoff's block on, in float32. `visual` is there if people need it."""
         featurize = Featurizer(model, self.settings, self.settings.streams)
         parts = [featurize([block], block.stop < self.cutoff) for block in blocks]
-        joined = {name: torch.cat([p[name] for p in parts if name in p]).float().cpu().numpy() for name in parts[-1]}
+        joined = {}
+        for name in parts[-1]:
+            pieces = [part[name] for part in parts if name in part]
+            joined[name] = torch.cat(pieces).float().cpu().numpy()
         start = plan.count_blocks(self.cutoff) - 1
         cutoffs = range(start * plan.BLOCK_STEPS + 1, blocks[-1].stop + 1)
         slots = plan.count_slots(cutoffs[-1]) - start * plan.BLOCK_SLOTS
         rows = {name: joined[name][-len(cutoffs) :] for name in joined.keys() & {"global", "audio"}}
-        if (tokens := joined.get("visual")) is not None:
+        tokens = joined.get("visual")
+        if tokens is not None:
             rows["visual"] = tokens[-slots:]
             # Pooling needs the slot before these too. Before the first there is none.
             recent = np.arange(len(tokens) - slots - 1, len(tokens))
             valid = (joined["frame_valid"][recent] > 0) & (recent >= 0)
             pooled = pool_people(recording, cutoffs, tokens[recent], valid, tokens.shape[-1])
             rows |= {name: pooled[name] for name in ("pooled", "person")}
-        first_slot, first_row = start * plan.BLOCK_SLOTS, cutoffs.start - 1
+        first_slot = start * plan.BLOCK_SLOTS
+        first_row = cutoffs.start - 1
         return {name: RowRange(first_slot if name in BY_SLOT else first_row, rows[name]) for name in sorted(rows)}
 
 
 def choose_moments(cache: Cache, known: list[Recording], settings: Settings, count: int) -> list[AuditedCutoff]:
     """Pick one cutoff in a first block, and spread the others over the recordings and the steps of a block."""
-    random, moments = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    moments = []
     for number in range(count):
         recording = known[number % len(known)]
         block = int(random.integers(plan.count_blocks(recording.cutoffs))) if number else 0
-        cutoff = min(block * plan.BLOCK_STEPS + (7 * number + 2) % plan.BLOCK_STEPS + 1, max(1, recording.cutoffs - 1))
+        step = (7 * number + 2) % plan.BLOCK_STEPS
+        latest = max(1, recording.cutoffs - 1)
+        cutoff = min(block * plan.BLOCK_STEPS + step + 1, latest)
         moments.append(AuditedCutoff(recording, cache.recordings[recording.id], cutoff, settings))
     return moments
 

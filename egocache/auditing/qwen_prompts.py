@@ -24,13 +24,14 @@ def check_prompts(
     cutoffs = [1, LAYER_CUTOFF, *range(moved * plan.BLOCK_STEPS + 1, (moved + 1) * plan.BLOCK_STEPS + 1)]
     windows = [plan.window(cutoff, settings.context, settings.refresh, size is not None) for cutoff in cutoffs]
     config = stock.model.config
-    ids: dict[Segment | str, np.ndarray] = {name: np.array(each) for name, each in thinker.text_pieces(query).items()}
+    ids: dict[Segment | str, np.ndarray] = {name: np.array(text) for name, text in thinker.text_pieces(query).items()}
     for segment in {segment for window in windows for segment in window}:
         if isinstance(segment, Sound):
             ids[segment] = np.full((segment.stop - segment.start) * STEP_TOKENS, config.audio_token_id)
         else:
             ids[segment] = np.full([side // TOKEN_PIXELS for side in size or ()], config.video_token_id)
-    tree, positions = thinker.lay_out(windows, {content: each.shape for content, each in ids.items()})
+    shapes = {content: tokens.shape for content, tokens in ids.items()}
+    tree, positions = thinker.lay_out(windows, shapes)
     tokens = np.concatenate([ids[content].ravel() for content, _ in tree.pieces])
     media = noise(moved + 1, size)
     for cutoff, last in zip(cutoffs, tree.last_tokens, strict=True):

@@ -39,7 +39,8 @@ class CustomEncoder(Weights):
     """No table knows its width or its grid, so they are found by trying it on noise."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        self.name, self.hears = model_of(settings), "audio" in settings.streams
+        self.name = model_of(settings)
+        self.hears = "audio" in settings.streams
         self._shapes: dict[Picture | None, Shape] = {}  # of one result, by the size of the picture
         self._warned = False
 
@@ -51,12 +52,14 @@ class CustomEncoder(Weights):
         seen = sorted(set(filter(None, pictures))) or [USUAL_PICTURE]
         tried: Sequence[Picture | None] = [None] if self.hears else seen
         conditions = self._conditions()
-        if conditions and (known := remembered.recall("shapes", [conditions, tried])):
-            self._shapes, self.width = dict(zip(tried, map(tuple, known), strict=True)), known[0][-1]
+        known = remembered.recall("shapes", [conditions, tried]) if conditions else None
+        if known:
+            self._shapes = dict(zip(tried, map(tuple, known), strict=True))
+            self.width = known[0][-1]
             return
         self._try_on(tried)
         if conditions:
-            remembered.remember("shapes", [conditions, tried], [self._shapes[each] for each in tried])
+            remembered.remember("shapes", [conditions, tried], [self._shapes[picture] for picture in tried])
 
     def _conditions(self) -> object:
         """All that the trial's outcome depends on, where that is known. A passed trial is remembered under it."""
@@ -72,13 +75,17 @@ class CustomEncoder(Weights):
                     f"{self.name} gave vectors of {result.shape[-1]} numbers for {what}, and of {self.width} for a "
                     "picture of another size. The grid may follow the picture's size, but the width must not"
                 )
-            self._shapes[picture], self.width = result.shape, result.shape[-1]
+            self._shapes[picture] = result.shape
+            self.width = result.shape[-1]
         if self.hears:
             (result,) = self._encode([noise_for(None)[: plan.STEP_SAMPLES]], torch.device("cpu"))
             self._require_shape(result, None, "a test window of 0.2 s, which is how a recording starts")
 
     def grid(self, picture: Picture) -> tuple[int, int] | None:
-        return None if self.hears else (self._shapes[picture][0], self._shapes[picture][1])
+        if self.hears:
+            return None
+        rows, columns, _ = self._shapes[picture]
+        return rows, columns
 
     def load(self, ops: Ops, streams: Collection[str], video: bool, query: str = "") -> Model:
         def run(inputs: list[np.ndarray], picture: Picture | None, places: list[str]) -> Tensor:
@@ -99,7 +106,9 @@ class CustomEncoder(Weights):
             return run([frames[pair.first - first_slot] for pair in pairs], frames.shape[1:3], places)
 
         model = Model()
-        model.ops, model.hear, model.see = ops, hear, see
+        model.ops = ops
+        model.hear = hear
+        model.see = see
         return model
 
     def _require_storable(self, shape: Shape, what: str) -> None:
@@ -116,7 +125,8 @@ class CustomEncoder(Weights):
             )
 
     def _require_shape(self, result: np.ndarray, picture: Picture | None, place: str) -> None:
-        if result.shape != (expected := self._shapes[picture]):
+        expected = self._shapes[picture]
+        if result.shape != expected:
             raise OutputError(
                 f"{self.name} gave the shape {list(result.shape)} for {place}, and {list(expected)} for "
                 f"{'a test frame of the same size' if picture else 'a test second of noise'}. Its shape must not change"
@@ -126,7 +136,8 @@ class CustomEncoder(Weights):
         if not np.isfinite(result).all():
             blank = f", which is {'digital silence' if self.hears else 'black'}, as a hole in the media also is"
             raise OutputError(f"{self.name} gave NaN or infinity for {place}{'' if given.any() else blank}")
-        if (largest := np.abs(result).max()) > FLOAT16.max:
+        largest = np.abs(result).max()
+        if largest > FLOAT16.max:
             raise OutputError(
                 f"{self.name} gave {largest:g} for {place}, and a cache's float16 holds at most {FLOAT16.max:,.0f}. "
                 "Scale the values down, or take their logarithm"

@@ -37,7 +37,8 @@ class HubEncoder(CustomEncoder):
         named = HubName.parse(str(settings.audio_encoder or settings.visual_encoder))
         folder = settings.weights or (named.place if isinstance(named.place, Path) else None)
         self._files = Pretrained(self.name, release_of(settings), Path(folder) if folder else None)
-        self.folder, self._layer = self._files.folder, named.layer
+        self.folder = self._files.folder
+        self._layer = named.layer
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker loads its own."""
@@ -52,11 +53,13 @@ class HubEncoder(CustomEncoder):
     def _conditions(self) -> object:
         # A commit stands for its weights, which must not be downloaded before the trial has judged the processor.
         model = self._files.source or self._files.digest
-        return (code := running_code()) and [code, model, self._layer, self.hears]
+        code = running_code()
+        return code and [code, model, self._layer, self.hears]
 
     def _require_independent(self, picture: Picture | None) -> None:
         """A batch holds later windows too, so a result that depended on its batch would see the future."""
-        inputs = [noise_for(picture, 0), noise_for(picture, 1) // 4 if picture else noise_for(None, 1) / 20]
+        faint = noise_for(picture, 1) // 4 if picture else noise_for(None, 1) / 20
+        inputs = [noise_for(picture, 0), faint]
         cpu = torch.device("cpu")
         for given, result in zip(inputs, self._encode(inputs, cpu), strict=True):
             (alone,) = self._encode([given], cpu)
@@ -74,13 +77,15 @@ class HubEncoder(CustomEncoder):
     def _processor(self) -> Any:
         import transformers
 
-        found, failures = [], []
+        found = []
+        failures = []
         for kind in sorted(("AutoFeatureExtractor", "AutoImageProcessor"), reverse=not self.hears):
             try:
-                found.append(processor := self._files.processor(kind))
+                processor = self._files.processor(kind)
             except EgocacheError as error:
                 failures.append(error)
                 continue
+            found.append(processor)
             if isinstance(processor, transformers.SequenceFeatureExtractor) == self.hears:
                 return processor
         if not found:
@@ -91,7 +96,8 @@ class HubEncoder(CustomEncoder):
     @cached_property
     def _encoder(self) -> Any:
         model = self._files.model()
-        if tower := next((name for name in self.towers if hasattr(model, name)), None):
+        tower = next((name for name in self.towers if hasattr(model, name)), None)
+        if tower:
             return getattr(model, tower)
         return model.get_encoder() if model.config.is_encoder_decoder else model
 
@@ -104,7 +110,8 @@ class HubEncoder(CustomEncoder):
             output = encoder(**arguments, output_hidden_states=layer is not None, return_dict=True)
         states = getattr(output, "last_hidden_state", None)
         if layer is not None:
-            count = len(layers := getattr(output, "hidden_states", None) or ())
+            layers = getattr(output, "hidden_states", None) or ()
+            count = len(layers)
             if count and not -count <= layer < count:
                 raise EgocacheError(f"{self.name}: has no layer {layer}; give one from 0 to {count - 1}")
             states = layers[layer] if count else None
@@ -146,8 +153,9 @@ class HubVisual(HubEncoder):
         if picture not in self._sizes:
             processor = self._processor
             with self._files.blamed("prepare a picture for it"):
-                own = processor(noise_for(picture), input_data_format="channels_last", return_tensors="pt")
-            if len(shape := own["pixel_values"].shape) != 4 or shape[0] != 1:
+                prepared = processor(noise_for(picture), input_data_format="channels_last", return_tensors="pt")
+            shape = prepared["pixel_values"].shape
+            if len(shape) != 4 or shape[0] != 1:
                 raise EgocacheError(f"{self.name}: takes a video or pieces of a picture, and not one whole picture")
             self._sizes[picture] = shape[2], shape[3]
         return self._sizes[picture]
@@ -175,25 +183,31 @@ class HubVisual(HubEncoder):
 
     def _as_grid(self, states: Tensor, size: Picture) -> Tensor:
         if states.ndim == 4:  # the two axes that have the picture's proportions are the grid
-            first, last = (abs(a * size[1] - b * size[0]) / (a + b) for a, b in (states.shape[2:], states.shape[1:3]))
-            return states.movedim(1, -1) if first <= last else states
+            if_width_first = _misfit(states.shape[2:], size)
+            if_width_last = _misfit(states.shape[1:3], size)
+            return states.movedim(1, -1) if if_width_first <= if_width_last else states
         patch = getattr(self._encoder.config, "patch_size", None)
         if isinstance(patch, int) or (isinstance(patch, list | tuple) and len(patch) == 2):
             rows, columns = (np.array(size) // patch).tolist()
             while rows * columns > states.shape[1]:  # Swin and its kind merge patches from stage to stage
-                rows, columns = -(-rows // 2), -(-columns // 2)
+                rows = -(-rows // 2)
+                columns = -(-columns // 2)
             if rows * columns and states.shape[1] - rows * columns <= MAX_EXTRA_TOKENS:
                 return states[:, -rows * columns :].unflatten(1, (rows, columns))
         raise self._no_grid()
 
     def _require_in_order(self, picture: Picture) -> None:
         """A change to one patch must change that patch's first token most. Some models shuffle or append tokens."""
-        frames, size = [np.full((*picture, 3), 128, np.uint8)] * 2, self._size(picture)
-        inputs, cpu = self._prepare(frames), torch.device("cpu")
+        frames = [np.full((*picture, 3), 128, np.uint8)] * 2
+        size = self._size(picture)
+        inputs = self._prepare(frames)
+        cpu = torch.device("cpu")
         if self._states(inputs, cpu, self._layer).ndim == 4:
             return
         rows, columns = self._as_grid(self._states(inputs, cpu, 0), size).shape[1:3]
-        (height, width), row, column = (size[0] // rows, size[1] // columns), rows // 2, columns // 3
+        (height, width) = (size[0] // rows, size[1] // columns)
+        row = rows // 2
+        column = columns // 3
         patch = inputs["pixel_values"][1, :, row * height : (row + 1) * height, column * width : (column + 1) * width]
         patch += torch.randn(patch.shape, generator=torch.Generator().manual_seed(0))
         before, after = self._as_grid(self._states(inputs, cpu, 0), size)
@@ -208,3 +222,10 @@ class HubVisual(HubEncoder):
 
     def _reference(self, device: torch.device) -> Reference:
         return stock_encoders.StockHubVisual(self._processor, self._encoder.to(device), self._layer, self.grid)
+
+
+def _misfit(grid: Sequence[int], size: Picture) -> float:
+    """How far a grid's proportions are from a picture's."""
+    rows, columns = grid
+    height, width = size
+    return abs(rows * width - columns * height) / (rows + columns)

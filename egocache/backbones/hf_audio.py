@@ -80,10 +80,12 @@ class HubAudio(HubEncoder):
     def _encode_alike(self, batch: list[np.ndarray], device: torch.device) -> Tensor:
         states = _as_sequence(self._states(self._prepare(batch), device, self._layer))
         # Whisper's processor pads every window to 30 s, and only the first frames hold the sound.
-        if padded := getattr(self._processor, "n_samples", None):
+        padded = getattr(self._processor, "n_samples", None)
+        if padded:
             heard = len(batch[0]) * self._processor.sampling_rate / SAMPLE_RATE
             return states[:, : math.ceil(states.shape[1] * heard / padded)].mean(1)
-        if (kept := self._states_with_sound(len(batch[0]), device)) is None:
+        kept = self._states_with_sound(len(batch[0]), device)
+        if kept is None:
             return states.mean(1)
         if len(kept) != states.shape[1] or not kept.any():
             raise EgocacheError(

@@ -17,7 +17,8 @@ class LastFrames(nn.Module):
 
     def __init__(self, stock: Any, count: int) -> None:
         super().__init__()
-        self._layers, self._count = stock.conv_layers, count
+        self._layers = stock.conv_layers
+        self._count = count
         self._hop = self._span = 1  # the samples from one frame to the next, and under one frame
         for layer in self._layers:
             self._span += (layer.conv.kernel_size[0] - 1) * self._hop
@@ -27,10 +28,13 @@ class LastFrames(nn.Module):
     def forward(self, sound: Tensor, ops: Ops) -> Tensor:
         """[clips, samples] on the CPU, to [clips, frames, width] on the device. A short clip gives fewer frames."""
         frames = (sound.shape[1] - self._span) // self._hop + 1
-        start, stop = max(0, frames - self._count) * self._hop, (frames - 1) * self._hop + self._span
-        states, (first, *later) = ops.upload(sound[:, None, start:stop].numpy()), self._layers
-        if isinstance(norm := first.layer_norm, nn.GroupNorm):
-            mean, variance = (ops.upload(each.float().numpy())[..., None] for each in self._moments(sound))
+        start = max(0, frames - self._count) * self._hop
+        stop = (frames - 1) * self._hop + self._span
+        states = ops.upload(sound[:, None, start:stop].numpy())
+        (first, *later) = self._layers
+        norm = first.layer_norm
+        if isinstance(norm, nn.GroupNorm):
+            mean, variance = (ops.upload(moment.float().numpy())[..., None] for moment in self._moments(sound))
             # A bias would only shift the mean, so it is left out of both.
             filtered = nn.functional.conv1d(states, first.conv.weight, None, first.conv.stride)
             scale = norm.weight[:, None] * (variance + norm.eps).rsqrt()
@@ -47,6 +51,7 @@ class LastFrames(nn.Module):
         They are taken in float64, since the terms nearly cancel for a filter that passes little of the sound.
         """
         patches = sound.double().unfold(1, self._filters.shape[1], self._layers[0].conv.stride[0])
-        centred = patches - (centre := patches.mean(1, keepdim=True))
+        centre = patches.mean(1, keepdim=True)
+        centred = patches - centre
         covariance = centred.mT @ centred / patches.shape[1]
         return centre[:, 0] @ self._filters.T, (self._filters @ covariance * self._filters).sum(-1)

@@ -23,9 +23,11 @@ class HubName(NamedTuple):
         if marked and not re.fullmatch(r"-?[0-9]{1,4}", number):
             raise EgocacheError(f"{text}: the layer must be a whole number, as in {PREFIX}{place}:layer=6")
         layer = int(number) if marked else None
-        if not PINNED.fullmatch(place) and os.path.isdir(folder := os.path.expanduser(place)):  # noqa: PTH111, PTH112
+        folder = os.path.expanduser(place)  # noqa: PTH111
+        if not PINNED.fullmatch(place) and os.path.isdir(folder):  # noqa: PTH112
             return cls(Path(folder).resolve(), None, layer)
-        if not (found := re.fullmatch(rf"({REPOSITORY})(?:@(\w[\w./-]*))?", place, re.ASCII)):
+        found = re.fullmatch(rf"({REPOSITORY})(?:@(\w[\w./-]*))?", place, re.ASCII)
+        if not found:
             raise EgocacheError(
                 f"{text}: is neither a folder nor the name of a model on the Hugging Face hub. "
                 "Write hf:NAME, hf:NAME@REVISION or hf:FOLDER, and add :layer=N to choose a layer"
@@ -34,12 +36,14 @@ class HubName(NamedTuple):
 
     def __str__(self) -> str:
         revision = f"@{self.revision}" if self.revision else ""
-        return f"{PREFIX}{self.place}{revision}" + f":layer={self.layer}" * (self.layer is not None)
+        layer = "" if self.layer is None else f":layer={self.layer}"
+        return f"{PREFIX}{self.place}{revision}{layer}"
 
     @property
     def label(self) -> str:
         """What a cache calls the model. It holds no path, since a cache may be shared."""
-        return str(HubName(self.place.name if isinstance(self.place, Path) else self.place, None, self.layer))
+        place = self.place.name if isinstance(self.place, Path) else self.place
+        return str(HubName(place, None, self.layer))
 
 
 def names_hub_model(value: object) -> bool:

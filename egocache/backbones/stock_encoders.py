@@ -23,7 +23,8 @@ class StockEncoder(Reference):
     def __init__(self, folder: Path, model: Any) -> None:
         import transformers
 
-        self._model, self._prepare = model, getattr(transformers, self.processor).from_pretrained(folder)
+        self._model = model
+        self._prepare = getattr(transformers, self.processor).from_pretrained(folder)
 
 
 class StockWav2vec2Mean(StockEncoder):
@@ -106,7 +107,8 @@ class StockHubAudio(Reference):
         states = _alone(self._model, inputs, self._layer)
         if states.ndim == 3:
             states = states.flatten(1).T
-        if (kept := self._states_with_sound(len(samples))) is not None:
+        kept = self._states_with_sound(len(samples))
+        if kept is not None:
             return states[kept].mean(0)
         share = len(sound) / (getattr(self._prepare, "n_samples", None) or len(sound))
         return states[torch.arange(len(states)) < share * len(states) - 1e-3].mean(0)
@@ -116,13 +118,17 @@ class StockHubVisual(Reference):
     """One frame at a time. It is told the grid, since transformers has no general way to say what that is."""
 
     def __init__(self, processor: Any, model: Any, layer: int | None, grid: Callable[[Picture], Any]) -> None:
-        self._prepare, self._model, self._layer, self._grid = processor, model, layer, grid
+        self._prepare = processor
+        self._model = model
+        self._layer = layer
+        self._grid = grid
 
     @torch.inference_mode()
     def visual(self, frame: np.ndarray) -> Tensor:
         from transformers import ViTImageProcessor
 
-        planes, options = torch.from_numpy(frame).movedim(-1, 0), dict[str, Any](input_data_format="channels_first")
+        planes = torch.from_numpy(frame).movedim(-1, 0)
+        options: dict[str, Any] = {"input_data_format": "channels_first"}
         height, width = self._prepare(planes, **options)["pixel_values"][0].shape[1:]
         resize = ViTImageProcessor(size={"height": height, "width": width}, do_rescale=False, do_normalize=False)
         resize.resample = getattr(self._prepare, "resample", None) or resize.resample

@@ -29,7 +29,10 @@ MEMORY = "tracks"
 
 def detected_by(recordings: Iterable[CachedRecording]) -> str | None:
     """What found these recordings' tracks, if they come from `--boxes detect`."""
-    return next((each.boxes_by for each in recordings if each.boxes_by and each.boxes_by.endswith(MARK)), None)
+    for recording in recordings:
+        if recording.boxes_by and recording.boxes_by.endswith(MARK):
+            return recording.boxes_by
+    return None
 
 
 def with_known_tracks(dataset: Dataset, inputs: Inputs, roots: Iterable[Path] = ()) -> Dataset:
@@ -45,20 +48,22 @@ def with_known_tracks(dataset: Dataset, inputs: Inputs, roots: Iterable[Path] = 
         tracker = detected_by(open_cache(inputs._tracks_in).recordings.values()) or tracker
 
     def known(recording: Recording) -> Recording:
-        stored = (found for cache in caches if (found := _stored(cache, recording, tracker)))
+        if not recording.video:
+            return recording
+        stored = filter(None, (_stored(cache, recording, tracker) for cache in caches))
         tracks = next(stored, None) or _recalled(recording, tracker) or Annotations()
         return _tracked(recording, tracks, tracker)
 
-    return replace(dataset, tracker=tracker, recordings=[known(r) if r.video else r for r in dataset.recordings])
+    return replace(dataset, tracker=tracker, recordings=list(map(known, dataset.recordings)))
 
 
 def check_detector(dataset: Dataset, inputs: Inputs, download: bool = False) -> None:
     """Refuse now what would stop the detection later. No frame is looked at."""
     if inputs.face_model is not None and inputs.boxes != DETECT:
         raise EgocacheError(f"--face-model goes with --boxes {DETECT}")
-    if inputs.boxes == DETECT and dataset.recordings and not any(each.video for each in dataset.recordings):
+    if inputs.boxes == DETECT and dataset.recordings and not any(recording.video for recording in dataset.recordings):
         raise EgocacheError(f"--boxes {DETECT}: no recording of {inputs.manifest or inputs.name} has video")
-    needed = any(each.annotations.awaits_tracks for each in dataset.recordings)
+    needed = any(recording.annotations.awaits_tracks for recording in dataset.recordings)
     if inputs.face_model is not None or (needed and (download or not find_spec("onnxruntime"))):
         from egocache.faces.tracker import FaceTracker
 
@@ -67,24 +72,29 @@ def check_detector(dataset: Dataset, inputs: Inputs, download: bool = False) -> 
 
 def detect_tracks(dataset: Dataset, inputs: Inputs, execution: Execution) -> Dataset:
     """Find the tracks that are awaited. Each recording's are remembered as soon as it is done."""
-    if not (waiting := [each for each in dataset.recordings if each.annotations.awaits_tracks]):
+    waiting = [recording for recording in dataset.recordings if recording.annotations.awaits_tracks]
+    if not waiting:
         return dataset
     # Every share must list every recording's boxes. Each starts elsewhere, and recalls what the others have found.
     first = execution.shard[0] * len(waiting) // execution.shard[1]
-    recordings, faults = {each.id: each for each in dataset.recordings}, dict(dataset.faults)
-    seconds = sum(math.ceil(each.duration) for each in waiting)
+    recordings = {recording.id: recording for recording in dataset.recordings}
+    faults = dict(dataset.faults)
+    seconds = sum(math.ceil(recording.duration) for recording in waiting)
     with progress_bar("finding faces", "s of video", total=seconds, shown=execution.progress) as bar:
-        for number, each in enumerate([*waiting[first:], *waiting[:first]], 1):
+        for number, recording in enumerate([*waiting[first:], *waiting[:first]], 1):
             if execution.progress and bar.disable:
-                log.info(f"finding faces in {each.id}, {number} of {len(waiting)}")
-            tracker, end = str(dataset.tracker), bar.n + math.ceil(each.duration)
+                log.info(f"finding faces in {recording.id}, {number} of {len(waiting)}")
+            tracker = str(dataset.tracker)
+            end = bar.n + math.ceil(recording.duration)
             try:
-                tracks = _recalled(each, tracker) or _detected(each, tracker, inputs.face_model, bar)
-                recordings[each.id] = _tracked(each, tracks, tracker)
+                tracks = _recalled(recording, tracker) or _detected(recording, tracker, inputs.face_model, bar)
+                recordings[recording.id] = _tracked(recording, tracks, tracker)
             except MediaError as error:
-                faults[recordings.pop(each.id).id] = str(error)
+                del recordings[recording.id]
+                faults[recording.id] = str(error)
             bar.update(end - bar.n)
-    if empty := [name for name, each in recordings.items() if each.video and not each.annotations.tracks]:
+    empty = [name for name, recording in recordings.items() if recording.video and not recording.annotations.tracks]
+    if empty:
         log.warning(f"no face was found in {counted(len(empty), 'recording')}, so nobody is in view: {some_of(empty)}")
     return replace(dataset, recordings=list(recordings.values()), faults=faults)
 

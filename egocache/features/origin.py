@@ -17,18 +17,22 @@ from egocache.store.sources import boxes_id, describe_recording
 def find_origin(inputs: Inputs, cache: Cache) -> tuple[Inputs, Dataset]:
     """The inputs with the cache's channel and kind of box, and their recordings. Detected tracks are the cache's."""
     read = partial(read_dataset, labels_only=not cache.streams)
-    own = {key: value for stream in cache.streams.values() for key, value in stream.settings.items()}
+    stored = {key: value for stream in cache.streams.values() for key, value in stream.settings.items()}
     # Only the streams that depend on a choice name it. Otherwise it shows in the recordings.
     channels = {recording.channel for recording in cache.recordings.values()}
-    channel = own.get("channel", channels.pop() if len(channels) == 1 else inputs.channel)
-    if own.get("boxes", detected_by(cache.recordings.values()) and DETECT) == DETECT:
+    shown_channel = channels.pop() if len(channels) == 1 else inputs.channel
+    channel = stored.get("channel", shown_channel)
+    is_detected = stored["boxes"] == DETECT if "boxes" in stored else detected_by(cache.recordings.values())
+    if is_detected:
         inputs = replace(inputs, channel=channel, boxes=DETECT, _tracks_in=cache.path)
         return inputs, with_known_tracks(read(inputs), inputs)
     inputs = replace(inputs, boxes=None if inputs.boxes == DETECT else inputs.boxes, face_model=None)
-    kind = own.get("boxes") or inputs.boxes
+    kind = stored.get("boxes") or inputs.boxes
     tried = []
-    for each in [kind] if kind else BOX_KINDS.get(inputs.dataset, [None]):
-        tried.append((guess := replace(inputs, channel=channel, boxes=each), dataset := read(guess)))
+    for boxes in [kind] if kind else BOX_KINDS.get(inputs.dataset, [None]):
+        guess = replace(inputs, channel=channel, boxes=boxes)
+        dataset = read(guess)
+        tried.append((guess, dataset))
         known = (recording for recording in dataset.recordings if recording.id in cache.recordings)
         if all(boxes_id(recording) == cache.recordings[recording.id].boxes_id for recording in known):
             return guess, dataset
@@ -40,6 +44,11 @@ def require_same_media(cache: Cache, recording: Recording) -> None:
     record = read_record(open_folder(cache.path), recording.id, cache.streams) or {}
     now = describe_recording(recording, record.get("sources", []))
     used = {key for stream in cache.streams.values() for key in stream.settings}
-    fields = ["media_id", *["channel"] * ("channel" in used), *["boxes_id"] * ("boxes" in used)]
-    if differing := differences(record, now, fields):
+    fields = ["media_id"]
+    if "channel" in used:
+        fields.append("channel")
+    if "boxes" in used:
+        fields.append("boxes_id")
+    differing = differences(record, now, fields)
+    if differing:
         raise EgocacheError(f"{cache.path}: {recording.id} was made from other {differing} than these")

@@ -24,11 +24,12 @@ from egocache.media.audio import MAX_LATENESS, Jitter
 from egocache.media.display import easycom_banner
 from egocache.media.probe import MAX_RATE, MAX_SIDE, MIN_RATE
 from egocache.media.resample import CausalResampler
-from egocache.settings import EncoderChoice, Execution
+from egocache.settings import EncoderChoice, Execution, Settings
 from egocache.store.format import Stream
 
 GAP = Fraction(1)  # seconds without sound that start a new recording
-MAX_WAITING_BYTES, MAX_WAITING_BOXES = 2e9, 100_000
+MAX_WAITING_BYTES = 2e9
+MAX_WAITING_BOXES = 100_000
 Time = float | Fraction
 Frame = np.ndarray | Callable[[], np.ndarray]
 TimedFrame = tuple[Fraction, Callable[[], np.ndarray]]  # the function gives it without any banner
@@ -38,7 +39,9 @@ Sound = np.ndarray | bytes | bytearray | memoryview
 def _exact(time: Time) -> Fraction:
     if not math.isfinite(time):
         raise EgocacheError(f"{time} is not a time in seconds")
-    return time if isinstance(time, Fraction) else Fraction(round(float(time) * plan.MICROSECONDS), plan.MICROSECONDS)
+    if isinstance(time, Fraction):
+        return time
+    return Fraction(round(float(time) * plan.MICROSECONDS), plan.MICROSECONDS)
 
 
 class LiveFeatures:
@@ -81,21 +84,17 @@ class LiveFeatures:
         if faces and boxes:
             raise EgocacheError("give either `boxes=True` to add boxes of your own, or `faces=True` to have them found")
         self._microphone = Microphone(channels, channel, pcm)
-        self._rate, self._picture, self._boxed = int(rate), picture and (picture[0], picture[1]), boxes
+        self._rate = int(rate)
+        self._picture = picture and (picture[0], picture[1])
+        self._boxed = boxes
         self._banner = easycom_banner(*picture) if picture and cut_banner else 0
         wanted = {name: stream for name, stream in streams.items() if only is None or name in only}
         self._tracker = FaceTracker(face_model) if faces and "people" in wanted else None
         parts = settings_for(
             streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
         )
-        parts = [
-            replace(part, streams=names, adapter=part.adapter if "global" in names else None)
-            for part in parts
-            if (names := [name for name in part.streams if name in wanted])
-        ]
-        self._rows = RowMaker(
-            wanted, parts, picture and (picture[0], picture[1] - self._banner), execution or Execution()
-        )
+        cut_picture = picture and (picture[0], picture[1] - self._banner)
+        self._rows = RowMaker(wanted, _narrowed(parts, wanted), cut_picture, execution or Execution())
         self._frames: deque[TimedFrame] = deque()
         self._untracked: deque[TimedFrame] = deque()
         self._boxes: deque[tuple[Fraction, Mapping[Any, Corners]]] = deque()
@@ -114,11 +113,14 @@ class LiveFeatures:
         self._restart(_exact(time))
 
     def _restart(self, zero: Fraction) -> None:
-        self._zero = self._last_stamp = zero
-        self._position, self._resample = 0, CausalResampler(self._rate)  # in samples from zero
+        self._zero = zero
+        self._last_stamp = zero
+        self._position = 0  # in samples from zero
+        self._resample = CausalResampler(self._rate)
         # The resampler takes whole samples in and out. At a rate such as 44,056 Hz that is a second, and not a step.
         self._span_steps = plan.STEPS_PER_SECOND // math.gcd(self._rate, plan.STEPS_PER_SECOND)
-        self._span, self._real = np.zeros(self._samples_before(self._span_steps), np.float32), False
+        self._span = np.zeros(self._samples_before(self._span_steps), np.float32)
+        self._real = False
         self._latest: TimedFrame | None = None
         self._rows.restart(zero)
         if self._tracker:
@@ -133,7 +135,13 @@ class LiveFeatures:
             picture = np.array(picture)
             if picture.dtype != np.uint8 or picture.shape != (*self._picture, 3):
                 raise EgocacheError(f"a frame is {picture.dtype} {picture.shape}, and not uint8 {(*self._picture, 3)}")
-        frame = _exact(time), cache(lambda: (picture() if callable(picture) else picture)[:, self._banner :])
+
+        @cache
+        def without_banner() -> np.ndarray:
+            pixels = picture() if callable(picture) else picture
+            return pixels[:, self._banner :]
+
+        frame = _exact(time), without_banner
         for waiting in [self._frames, self._untracked] if self._tracker else [self._frames]:
             _queue(waiting, frame, MAX_WAITING_BYTES / (3 * math.prod(self._picture)))
 
@@ -154,12 +162,14 @@ class LiveFeatures:
         With `skip`, the language model runs only at block boundaries, and the other cutoffs may come out later.
         """
         start = None if time is None else _exact(time)
-        begun, mixed = self._microphone.begun, self._microphone(samples)
+        begun = self._microphone.begun
+        mixed = self._microphone(samples)
         gap = 0 if start is None else math.ceil(self._samples_until(start) - begun)
         # A Fraction is a file's own exact stamp. A float comes from a clock that jitters both ways.
         tick = 1 if isinstance(time, Fraction) else MAX_LATENESS * self._rate
         correction = Jitter.of(self._rate, tick).correction(gap)
-        silence, sound = np.zeros(max(0, correction), np.float32), mixed[max(0, -correction) :]
+        silence = np.zeros(max(0, correction), np.float32)
+        sound = mixed[max(0, -correction) :]
         return self._write(silence, False, skip) + self._write(sound, True, skip)
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Cutoff]:
@@ -185,13 +195,17 @@ class LiveFeatures:
         cutoffs = []
         while len(samples):
             cutoff = self._position * plan.STEPS_PER_SECOND // self._rate + 1
-            at, room = self._position % len(self._span), self._samples_before(cutoff) - self._position
-            part, samples = samples[:room], samples[room:]
+            at = self._position % len(self._span)
+            room = self._samples_before(cutoff) - self._position
+            part = samples[:room]
+            samples = samples[room:]
             self._span[at : at + len(part)] = part
-            self._position, self._real = self._position + len(part), self._real or real
+            self._position = self._position + len(part)
+            self._real = self._real or real
             self._track_faces()
             if len(part) == room:
-                if (slot := plan.new_slot(cutoff)) is not None:
+                slot = plan.new_slot(cutoff)
+                if slot is not None:
                     self._rows.show(slot, self._frame_at(slot), self._boxes_at(slot))
                 cutoffs += self._rows.take(self._resampled_step(cutoff), self._real, skip)
                 self._real = False
@@ -206,18 +220,23 @@ class LiveFeatures:
         """A frame is tracked once the sound has passed it, since only then is it known which recording it is of."""
         while self._tracker and self._untracked and (self._untracked[0][0] - self._zero) * self._rate < self._position:
             time, picture = self._untracked.popleft()
-            if time >= self._zero and (boxes := self._tracker.add_frame(picture, time - self._zero)):
+            if time < self._zero:
+                continue
+            boxes = self._tracker.add_frame(picture, time - self._zero)
+            if boxes:
                 self._boxes.append((time, boxes))
 
     def _frame_at(self, slot: int) -> np.ndarray | None:
         while self._frames and plan.first_slot_showing(self._frames[0][0] - self._zero) <= slot:
             self._latest = self._frames.popleft()
-        if self._latest is None or (time := self._latest[0] - self._zero) < 0 or not plan.is_fresh(time, slot):
+        if self._latest is None:
             return None
-        return self._latest[1]()
+        stamp, picture = self._latest
+        time = stamp - self._zero
+        return picture() if time >= 0 and plan.is_fresh(time, slot) else None
 
     def _boxes_at(self, slot: int) -> dict[Hashable, Corners] | None:
-        shown = dict[Hashable, Corners]()
+        shown: dict[Hashable, Corners] = {}
         while self._boxes:
             time, boxes = self._boxes[0]
             used_by, fresh = plan.slot_of_box((time - self._zero) * plan.MICROSECONDS)
@@ -227,6 +246,17 @@ class LiveFeatures:
             if used_by == slot and fresh and time >= self._zero:
                 shown.update(boxes)
         return shown if self._boxed or self._tracker else None
+
+
+def _narrowed(parts: Sequence[Settings], wanted: Collection[str]) -> list[Settings]:
+    """The settings that make any of the wanted streams, cut down to those."""
+    narrowed = []
+    for part in parts:
+        streams = [name for name in part.streams if name in wanted]
+        if streams:
+            adapter = part.adapter if "global" in streams else None
+            narrowed.append(replace(part, streams=streams, adapter=adapter))
+    return narrowed
 
 
 def _queue(waiting: deque, item: tuple[Fraction, object], limit: float) -> None:

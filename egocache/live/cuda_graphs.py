@@ -16,8 +16,12 @@ class GraphedModel(Model):
     """While `recording`, each new shape of call is recorded. Later, one that was not runs as usual."""
 
     def __init__(self, model: Model) -> None:
-        self.ops, self.recording, self._model = model.ops, True, model
-        self.hear, self.see, self.think = model.hear if model.hears_by_the_clock else self._hear, self._see, self._think
+        self.ops = model.ops
+        self.recording = True
+        self._model = model
+        self.hear = model.hear if model.hears_by_the_clock else self._hear
+        self.see = self._see
+        self.think = self._think
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Sequence[Tensor], list[Tensor]]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -26,11 +30,11 @@ class GraphedModel(Model):
 
     def _hear(self, samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Sequence[Tensor]:
         key = "hear", len(samples), *((sound.start - first_step, sound.stop - first_step) for sound in sounds)
-        return self._run(key, lambda own: self._model.hear(own, first_step, sounds), self.ops.upload(samples))
+        return self._run(key, lambda placed: self._model.hear(placed, first_step, sounds), self.ops.upload(samples))
 
     def _see(self, frames: np.ndarray, first_slot: int, pairs: Sequence[FramePair]) -> Tensor:
         key = "see", frames.shape, *((pair.first - first_slot, pair.second - first_slot) for pair in pairs)
-        return self._run(key, lambda own: [self._model.see(own, first_slot, pairs)], self.ops.upload(frames))[0]
+        return self._run(key, lambda placed: [self._model.see(placed, first_slot, pairs)], self.ops.upload(frames))[0]
 
     def _think(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:
         (window,) = windows
@@ -45,17 +49,19 @@ class GraphedModel(Model):
         if key not in self._graphs:
             if not self.recording:
                 return call(*inputs)
-            self._record(key, call, [each.clone() for each in inputs])
+            self._record(key, call, [tensor.clone() for tensor in inputs])
         graph, arguments, outputs, _ = self._graphs[key]
         torch._foreach_copy_(arguments, list(inputs))
         graph.replay()
         # The graphs share their memory, so the next may overwrite these.
-        return [each.clone() for each in outputs]
+        return [tensor.clone() for tensor in outputs]
 
     def _record(self, key: Hashable, call: Callable[..., Sequence[Tensor]], arguments: list[Tensor]) -> None:
         """A graph can't copy from the host. The tables that a call uploads follow from its key, so they are kept."""
         ops: Any = self.ops
-        upload, tables, graph = ops.upload, list[Tensor](), torch.cuda.CUDAGraph()
+        upload = ops.upload
+        tables: list[Tensor] = []
+        graph = torch.cuda.CUDAGraph()
 
         def keep(array: np.ndarray | Tensor) -> Tensor:
             tables.append(upload(array))

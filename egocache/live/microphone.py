@@ -33,10 +33,13 @@ class Microphone:
                 raise EgocacheError(f"{name}={value!r}: give a whole number from 1 to {most}")
         if pcm not in PCM:
             raise EgocacheError(f"pcm={pcm!r}: choose from {', '.join(PCM)}")
-        self.channels, self._channel, (self._width, self._type) = channels, channel, PCM[pcm]
+        self.channels = channels
+        self._channel = channel
+        (self._width, self._type) = PCM[pcm]
         self._interleaved = channels or 1  # the channels in a piece that has no axis for them
         self._axis: int | None = None  # the channels' axis. It is kept, since a short piece doesn't show it.
-        self._rest, self._warned = b"", False
+        self._rest = b""
+        self._warned = False
 
     @property
     def begun(self) -> Fraction:
@@ -61,7 +64,8 @@ class Microphone:
             self._check_scale(planes, isinstance(sound, DecodedSound))
         self._rest = rest
         if samples.ndim == 2 and samples.size:
-            self._axis, self.channels = axis, count
+            self._axis = axis
+            self.channels = count
         return mix(planes, "the sound")
 
     def _unpack(self, data: bytes) -> tuple[np.ndarray, bytes]:
@@ -86,7 +90,8 @@ class Microphone:
         raise EgocacheError(f"the sound has the shape {list(samples.shape)}; give {shape}")
 
     def _check_scale(self, planes: np.ndarray, decoded: bool) -> None:
-        if not (peak := float(np.abs(planes).max(initial=0))) < MAX_AMPLITUDE:
+        peak = float(np.abs(planes).max(initial=0))
+        if not peak < MAX_AMPLITUDE:
             raise EgocacheError("the sound has samples that are NaN, infinite or absurdly large")
         # A quiet room at int16 scale has a low peak, but all its values are whole numbers.
         if peak > MAX_PEAK or (peak > 1 and not (planes % 1).any() and len(np.unique(planes)) > FEW_LEVELS):

@@ -43,12 +43,15 @@ class RowMaker:
     def __init__(
         self, streams: Mapping[str, Stream], parts: Sequence[Settings], picture: Picture | None, execution: Execution
     ) -> None:
-        self._streams, self._picture, self._device = streams, picture, choose_devices(execution.devices)[0]
+        self._streams = streams
+        self._picture = picture
+        self._device = choose_devices(execution.devices)[0]
         self._models: list[tuple[Settings, Model, np.ndarray | None]] = []
         try:
             with torch.accelerator.device_index(self._device.index):
                 self._models += (self._load(settings, execution.plain) for settings in parts)
-            if replayed := [model for _, model, _ in self._models if isinstance(model, GraphedModel)]:
+            replayed = [model for _, model, _ in self._models if isinstance(model, GraphedModel)]
+            if replayed:
                 self._rehearse(max(settings.context for settings in parts))
                 for model in replayed:
                     model.recording = False
@@ -58,11 +61,13 @@ class RowMaker:
     def _load(self, settings: Settings, plain: bool) -> tuple[Settings, Model, np.ndarray | None]:
         """Load one model, and set aside room for one block's frames at its size."""
         log.info(place(settings, str(self._device), Execution(batch=1, plain=plain)))
-        require_same(self._streams, settings, checkpoint := open_weights(settings, [self._picture]), "the run")
+        checkpoint = open_weights(settings, [self._picture])
+        require_same(self._streams, settings, checkpoint, "the run")
         model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
         if self._device.type == "cuda" and settings.backbone and not plain:
             model = GraphedModel(model)
-        if (size := frame_size_of(settings, self._picture)) is None or list(settings.streams) == ["audio"]:
+        size = frame_size_of(settings, self._picture)
+        if size is None or list(settings.streams) == ["audio"]:
             return settings, model, None
         return settings, model, np.zeros((plan.BLOCK_SLOTS, *size, 3), np.uint8)
 
@@ -73,7 +78,9 @@ class RowMaker:
             self.take(np.zeros(plan.STEP_SAMPLES, np.float32), real=True, skip=False)
 
     def restart(self, zero: Fraction) -> None:
-        self._zero, self._taken, self._done = zero, 0, 0
+        self._zero = zero
+        self._taken = 0
+        self._done = 0
         self._featurizers = [Featurizer(model, settings, settings.streams) for settings, model, _ in self._models]
         self._frame_valid = np.zeros(plan.BLOCK_SLOTS, bool)
         self._boxes: list[Mapping[Hashable, Corners] | None] = [None] * plan.BLOCK_SLOTS
@@ -81,16 +88,20 @@ class RowMaker:
 
     def show(self, slot: int, picture: np.ndarray | None, boxes: Mapping[Hashable, Corners] | None) -> None:
         index = slot % plan.BLOCK_SLOTS
-        self._frame_valid[index], self._boxes[index] = picture is not None, boxes
+        self._frame_valid[index] = picture is not None
+        self._boxes[index] = boxes
         for frames in (frames for _, _, frames in self._models if frames is not None):
             frames[index] = 0 if picture is None else resize(picture, frames.shape[1:3])
 
     def take(self, samples: np.ndarray, real: bool, skip: bool) -> list[Cutoff]:
         """Take one step's sound. Any new slot that its cutoff sees must have been shown first."""
-        if not (step := self._taken % plan.BLOCK_STEPS):
+        step = self._taken % plan.BLOCK_STEPS
+        if not step:
             self._sound = np.zeros((plan.BLOCK_STEPS, plan.STEP_SAMPLES), np.float32)
             self._real = np.zeros(plan.BLOCK_STEPS, bool)
-        self._sound[step], self._real[step], self._taken = samples, real, self._taken + 1
+        self._sound[step] = samples
+        self._real[step] = real
+        self._taken = self._taken + 1
         # A held run reads `global` at the boundary for the next two seconds.
         if skip and self._taken % plan.BLOCK_STEPS:
             return []
@@ -99,16 +110,21 @@ class RowMaker:
 
     def _compute(self, stop: int, skipped: bool) -> list[Cutoff]:
         arrays: dict[str, np.ndarray] = {}
-        index, tokens = plan.count_blocks(stop) - 1, None
+        index = plan.count_blocks(stop) - 1
+        tokens = None
         with torch.accelerator.device_index(self._device.index):
             for (settings, _, frames), featurize in zip(self._models, self._featurizers, strict=True):
                 block = Block(index, stop, self._sound.ravel(), self._real, frames, self._frame_valid)
                 for name, rows in featurize([block], skipped, self._done).items():
-                    rows = (rows.half() if name in ("audio", "visual") else rows).cpu()
-                    tokens = rows.numpy() if name == "visual" and "people" in settings.streams else tokens
+                    if name in ("audio", "visual"):
+                        rows = rows.half()
+                    rows = rows.cpu()
+                    if name == "visual" and "people" in settings.streams:
+                        tokens = rows.numpy()
                     if name != "visual" or name in settings.streams:
                         arrays[name] = rows.numpy()
-        if skipped and (stream := self._streams.get("global")):
+        stream = self._streams.get("global")
+        if skipped and stream:
             arrays["global"] = np.zeros((stop - self._done, stream.settings["layers"], stream.width), np.float32)
             arrays["global_valid"] = np.zeros(stop - self._done, bool)
         cutoffs = [self._cutoff(number, arrays, tokens, skipped) for number in range(self._done + 1, stop + 1)]
@@ -118,16 +134,20 @@ class RowMaker:
     def _cutoff(
         self, number: int, arrays: Mapping[str, np.ndarray], tokens: np.ndarray | None, skipped: bool
     ) -> Cutoff:
-        of_slots, people = arrays.keys() & {"frame_valid", "visual"}, {}
+        of_slots = arrays.keys() & {"frame_valid", "visual"}
+        people = {}
         rows = {name: arrays[name][number - self._done - 1] for name in arrays.keys() - of_slots}
-        if (slot := plan.new_slot(number)) is not None:
+        slot = plan.new_slot(number)
+        if slot is not None:
             index = slot - plan.count_slots(self._done)
             rows |= {name: arrays[name][index] for name in of_slots}
             if tokens is not None and rows["frame_valid"]:
                 people = self._people(tokens[index], self._boxes[slot % plan.BLOCK_SLOTS])
             self._in_view = [self._in_view[1], [vector for _, vector in people.values()]]
-            people = {} if self._boxes[slot % plan.BLOCK_SLOTS] is None else people
-        if stream := self._streams.get("people"):
+            if self._boxes[slot % plan.BLOCK_SLOTS] is None:  # the whole frame was pooled, and it is nobody
+                people = {}
+        stream = self._streams.get("people")
+        if stream:
             rows["pooled"] = mean_over_people(self._in_view, stream.width).astype(np.float16)
             rows["pooled_valid"] = np.array(any(self._in_view))
         return Cutoff(float(self._zero + Fraction(number, plan.STEPS_PER_SECOND)), number, rows, people, skipped)
@@ -137,8 +157,12 @@ class RowMaker:
     ) -> dict[Hashable, tuple[Corners, np.ndarray]]:
         assert self._picture is not None
         height, width = self._picture
-        return {
-            person: (np.divide(box, (width, height) * 2).clip(0, 1).tolist(), vector)
-            for person, box in ({0: (0, 0, width, height)} if boxes is None else boxes).items()
-            if (vector := under_box(tokens, self._picture, box)) is not None
-        }
+        if boxes is None:
+            boxes = {0: (0, 0, width, height)}
+        people = {}
+        for person, box in boxes.items():
+            vector = under_box(tokens, self._picture, box)
+            if vector is not None:
+                fractions = np.divide(box, (width, height, width, height)).clip(0, 1)
+                people[person] = fractions.tolist(), vector
+        return people

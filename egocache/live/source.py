@@ -55,23 +55,28 @@ def in_order(pieces: Iterator[MediaPiece], audio: bool, video: bool, kind: str) 
 
 def _by_clock(pieces: Iterator[MediaPiece], patience: float) -> Iterator[tuple[int, MediaPiece]]:
     """Pair each piece with how often the clock has gone back, and drop late pieces from the old clock."""
-    jumps, last = [0, 0], [-math.inf, -math.inf]
+    # Both lists hold the sound's value and then the picture's.
+    jumps = [0, 0]
+    last = [-math.inf, -math.inf]
     for piece in pieces:
-        own, other = (0, 1) if piece.picture is None else (1, 0)
-        jumps[own] += piece.time < last[own] - GAP
-        last[own] = float(piece.time)
-        if jumps[own] >= jumps[other] or piece.time <= last[other] + patience:
-            jumps[own] = max(jumps)
-            yield jumps[own], piece
+        this, other = (0, 1) if piece.picture is None else (1, 0)
+        if piece.time < last[this] - GAP:
+            jumps[this] += 1
+        last[this] = float(piece.time)
+        if jumps[this] >= jumps[other] or piece.time <= last[other] + patience:
+            jumps[this] = max(jumps)
+            yield jumps[this], piece
 
 
 def _merged(pieces: Iterator[MediaPiece], audio: bool, video: bool, kind: str) -> Iterator[MediaPiece]:
     """Sound waits for the frames before it, unless those have stalled. Frames move the clock where sound is missing."""
-    sounds, frames = deque[MediaPiece](), deque[MediaPiece]()
+    sounds = deque[MediaPiece]()
+    frames = deque[MediaPiece]()
     last_end = heard = Fraction(-(2**63))
     for piece in itertools.chain(pieces, [None]):
         if piece is not None:
-            (sounds if piece.picture is None else frames).append(piece)
+            queue = sounds if piece.picture is None else frames
+            queue.append(piece)
         held = sounds or frames
         waited = held[-1].time - held[0].time if held else 0
         audio = piece is not None and bool(sounds or (audio and waited <= PATIENCE[kind]))
@@ -112,7 +117,12 @@ class LiveSource:
         self._choose: Chooser = choose or (lambda _: (track, channel))
         path = Path(source)
         self.is_file = format is None and path.is_file()
-        address = str(path.absolute()) if self.is_file else "pipe:0" if source == "-" else self._name
+        if self.is_file:
+            address = str(path.absolute())
+        elif source == "-":
+            address = "pipe:0"
+        else:
+            address = self._name
         video = probe_video(path) if self.is_file else None
         if format is not None and format not in av.formats_available:
             raise EgocacheError(f"--format {format}: this PyAV has no such format or device")
@@ -131,7 +141,8 @@ class LiveSource:
 
     def __iter__(self) -> Generator[MediaPiece, None, None]:
         with closing(self._pieces):
-            pieces, self._early = itertools.chain(self._early, filter(None, self._pieces)), []
+            pieces = itertools.chain(self._early, filter(None, self._pieces))
+            self._early = []
             yield from in_order(pieces, bool(self._audio), bool(self._video), "file" if self.is_file else "stream")
 
     def _until_silent(self, pieces: Arrivals) -> Arrivals:
@@ -172,12 +183,13 @@ class LiveSource:
                 raise EgocacheError(f"{self._name}: has no channel {self._channel}; channels count from 1")
             zero = min(seconds(stream.start_time or 0, stream) for stream in streams)
             self._offsets = {s.index: placed[s.index].offset if self.is_file else -zero for s in streams}
-            self._ends = {index: each.offset + each.end for index, each in placed.items()}
+            self._ends = {index: source.offset + source.end for index, source in placed.items()}
             yield None
             yield from self._decode()
 
     def _decode(self) -> Iterator[MediaPiece]:
-        position, warned = None, False  # in samples
+        position = None  # in samples
+        warned = False
         if self._video and self.is_file:
             self._video.codec_context.thread_type = "AUTO"  # on a stream it would add latency
         with naming_errors(self._name):
@@ -189,7 +201,8 @@ class LiveSource:
                         raise
                     if not warned:
                         log.warning(f"{self._name}: damaged packets are being left out")
-                    frames, warned = [], True
+                    frames = []
+                    warned = True
                 for frame in frames:
                     offset = self._offsets[packet.stream.index]
                     time = None if frame.pts is None else offset + seconds(frame.pts, packet.stream)
@@ -217,10 +230,12 @@ class LiveSource:
         if position is None or position - stamp > GAP * self.rate:  # the clock starts, or starts again
             position = stamp
         correction = Jitter.of(self.rate, seconds(self.rate, self._audio)).correction(stamp - position)
-        position, samples = position + max(0, correction), samples[max(0, -correction) :]
+        position = position + max(0, correction)
+        samples = samples[max(0, -correction) :]
         if self.is_file:
             samples = samples[: max(0, math.ceil(end * self.rate) - position)]
-        start, stop = Fraction(position, self.rate), Fraction(position + len(samples), self.rate)
+        start = Fraction(position, self.rate)
+        stop = Fraction(position + len(samples), self.rate)
         return MediaPiece(start, stop, samples.view(DecodedSound))
 
     def _frame(self, frame: av.VideoFrame, time: Fraction, end: float | Fraction) -> MediaPiece:

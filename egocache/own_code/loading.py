@@ -51,13 +51,16 @@ def load_code(given: Any) -> Code:
     if not where or not name.isidentifier():
         raise EgocacheError(f"{given}: give a Python file and a name in it, as in mine.py:NAME")
     if where.endswith(".py") or not all(part.isidentifier() for part in where.split(".")):
-        module = _run_file(path := Path(where).expanduser())
-        where, given = path.name, f"{path.absolute()}:{name}"
+        path = Path(where).expanduser()
+        module = _run_file(path)
+        where = path.name
+        given = f"{path.absolute()}:{name}"
     else:
         module = _import(where)
-    if not callable(value := getattr(module, name, None)):
-        own = [key for key, each in vars(module).items() if getattr(each, "__module__", 0) == module.__name__]
-        raise EgocacheError(f"{where}: has no function or class {name}; it defines {', '.join(own) or 'none'}")
+    value = getattr(module, name, None)
+    if not callable(value):
+        defined = [key for key, member in vars(module).items() if getattr(member, "__module__", 0) == module.__name__]
+        raise EgocacheError(f"{where}: has no function or class {name}; it defines {', '.join(defined) or 'none'}")
     return Code(f"{where}:{name}", hash_source(value, name), value, given)
 
 
@@ -75,7 +78,8 @@ def running(code: Code | str) -> Iterator[None]:
 
 
 def _load_again(origin: Any, sha256: str) -> Code:
-    if (code := load_code(origin)).sha256 != sha256:
+    code = load_code(origin)
+    if code.sha256 != sha256:
         raise EgocacheError(f"{code.name}: was edited while the command ran; run the same command again")
     return code
 
@@ -83,10 +87,12 @@ def _load_again(origin: Any, sha256: str) -> Code:
 def _run_file(path: Path) -> ModuleType:
     if not path.is_file() or path.suffix != ".py":
         raise EgocacheError(f"{path}: there is no such Python file")
-    if re.search(rb"^from +\.", source := path.read_bytes(), re.MULTILINE):
+    source = path.read_bytes()
+    if re.search(rb"^from +\.", source, re.MULTILINE):
         raise EgocacheError(f"{path}: has a relative import, so name it as a module, as in package.{path.stem}:NAME")
     module = ModuleType(f"<{path.resolve()}>".replace(".", "_"))
-    module.__file__, sys.modules[module.__name__] = str(path.absolute()), module
+    module.__file__ = str(path.absolute())
+    sys.modules[module.__name__] = module
     _search(path.absolute().parent)
     with running(path.name):  # an import could run stale byte code, which is not what we hash
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
@@ -108,8 +114,9 @@ def _search(folder: Path) -> None:
     """Let code import its neighbours, as a script can. They come after the libraries, and before earlier code's."""
     if str(folder) in _searched or str(folder) not in sys.path:
         _searched.add(str(folder))
-        earlier = [each for each in sys.path if each in _searched and each != str(folder)]
-        sys.path[:] = [*(each for each in sys.path if each not in _searched), str(folder), *earlier]
+        libraries = [entry for entry in sys.path if entry not in _searched]
+        earlier = [entry for entry in sys.path if entry in _searched and entry != str(folder)]
+        sys.path[:] = [*libraries, str(folder), *earlier]
     importlib.invalidate_caches()
 
 

@@ -5,7 +5,6 @@ the code's results must also try it on fixed inputs, as `egocache.store.behaviou
 """
 
 import ast
-import hashlib
 import importlib.machinery
 import inspect
 import linecache
@@ -19,6 +18,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from egocache.errors import EgocacheError
+from egocache.files.hashes import hash_bytes
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 LIBRARY_FOLDERS = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
@@ -41,7 +41,7 @@ def hash_source(value: Any, name: str) -> str:
         text = "\n".join(map(_class_text, written)) or kind.__qualname__
     if inspect.isroutine(value) and not (isinstance(value, FunctionType) and text):
         raise EgocacheError(f"{name}: has no source to hash; call it from a function in a file")
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hash_bytes(text.encode())
 
 
 def _function_text(function: FunctionType) -> str:
@@ -65,7 +65,8 @@ def _class_text(kind: type) -> str:
     for file, line in places:
         text, tree = _read(file)
         named = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef) and node.name == kind.__name__]
-        if found := [node for node in named if line is None or node.lineno <= line <= (node.end_lineno or line)]:
+        found = [node for node in named if line is None or node.lineno <= line <= (node.end_lineno or line)]
+        if found:
             return _text_of(found[-1], text)
     return kind.__qualname__
 

@@ -18,7 +18,8 @@ from egocache.backbones.transformer.tree import Visibility, pack
 from egocache.backbones.transformer.whisper import FFT_SIZE, STEP_FRAMES, Spectra
 from egocache.plan import STEP_SAMPLES, STEPS_PER_SECOND, Segment, Sound
 
-FULL_STEPS, DROPPED_STEPS = BUFFER_SECONDS * STEPS_PER_SECOND, 10 * STEPS_PER_SECOND
+FULL_STEPS = BUFFER_SECONDS * STEPS_PER_SECOND
+DROPPED_STEPS = 10 * STEPS_PER_SECOND
 FOLLOWS_FROM = 5 * STEPS_PER_SECOND  # until then the only floor is that of the logarithm
 SPAN = 8  # powers of ten from the maximum down to the floor
 REACH = FFT_SIZE // 2  # samples on each side of a frame's centre
@@ -33,14 +34,17 @@ class StreamingMels:
     """Log-mel spectra as OpenBMB's streaming processor gives them. Their floor follows the loudest recent sound."""
 
     def __init__(self, ops: Ops, count: int) -> None:
-        self._ops, self._spectra = ops, Spectra(ops, count)
+        self._ops = ops
+        self._spectra = Spectra(ops, count)
 
     def __call__(self, samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> list[Tensor]:
         """Each sound's [frames, mels], from nothing after its end. `samples` reach back past its buffer's start."""
-        ops, device = self._ops, self._ops.device
-        steps = np.array([(buffer_start(s.start), buffer_start(s.stop), s.start, s.stop) for s in sounds]) - first_step
+        ops = self._ops
+        device = self._ops.device
+        bounds = [(buffer_start(sound.start), buffer_start(sound.stop), sound.start, sound.stop) for sound in sounds]
+        steps = np.array(bounds) - first_step
         oldest_at_start, oldest, start, stop = ops.upload(steps.T.copy())[..., None]
-        longest = max(each.stop - each.start for each in sounds)
+        longest = max(sound.stop - sound.start for sound in sounds)
         size = longest * STEP_SAMPLES + FFT_SIZE
         padded = functional.pad(ops.upload(samples), (REACH, size))
 
@@ -64,7 +68,7 @@ class StreamingMels:
         first = floor(earlier_peak(oldest_at_start), start)
         others = floor(torch.maximum(own_peak, earlier_peak(oldest)), stop).expand(-1, logs.shape[-1] - 1)
         mels = ((torch.maximum(logs, torch.cat([first, others], 1)[:, None]) + 4) / 4).mT
-        return [own[: (each.stop - each.start) * STEP_FRAMES] for own, each in zip(mels, sounds, strict=True)]
+        return [clip[: (sound.stop - sound.start) * STEP_FRAMES] for clip, sound in zip(mels, sounds, strict=True)]
 
 
 class UnitSound(NamedTuple):
@@ -82,16 +86,21 @@ def heard_in(window: Sequence[Segment]) -> list[UnitSound]:
 
 class AudioTower:
     def __init__(self, load: Loader, load_projection: Loader) -> None:
-        self._ops, self._stack = load.ops, load.sizes.audio
-        self._convolve, self._positions = whisper.Convolutions(load), load.exact("embed_positions.weight")
-        self._layers, self._norm = whisper.load_layers(load), load.norm("layer_norm", whisper.EPSILON)
-        self._first, self._second = load_projection.linear("linear1"), load_projection.linear("linear2")
+        self._ops = load.ops
+        self._stack = load.sizes.audio
+        self._convolve = whisper.Convolutions(load)
+        self._positions = load.exact("embed_positions.weight")
+        self._layers = whisper.load_layers(load)
+        self._norm = load.norm("layer_norm", whisper.EPSILON)
+        self._first = load_projection.linear("linear1")
+        self._second = load_projection.linear("linear2")
 
     def __call__(
         self, windows: Sequence[Sequence[UnitSound]], mels: Mapping[Segment, Tensor]
     ) -> dict[UnitSound, Tensor]:
         """Each unit's tokens, [2 a step, width]."""
-        ops, places = self._ops, dict[UnitSound, np.ndarray]()
+        ops = self._ops
+        places: dict[UnitSound, np.ndarray] = {}
         clips = [cat([mels[unit.sound] for unit in window]) for window in windows]
         for number, window in enumerate(windows):
             edges = np.cumsum([0, *(len(mels[unit.sound]) // 2 for unit in window)])

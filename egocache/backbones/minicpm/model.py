@@ -35,7 +35,9 @@ class Backbone(Model):
     def __init__(
         self, sizes: Sizes, ops: Ops, parts: Collection[str], query: Sequence[int], load: Callable[[str], Loader]
     ) -> None:
-        self.ops, self.hear, self.think = ops, StreamingMels(ops, sizes.mels), self._think
+        self.ops = ops
+        self.hear = StreamingMels(ops, sizes.mels)
+        self.think = self._think
         self.tower = AudioTower(load("apm"), load("audio_projection_layer"))
         if "vpm" in parts:
             self.see = VisionTower(load("vpm"), load("resampler"), sizes)
@@ -45,7 +47,7 @@ class Backbone(Model):
 
     def summarise(self, heard: Sequence[Tensor]) -> Tensor:
         # Each is a window of its own, under a name that only keeps it apart.
-        mels: dict[Segment, Tensor] = {Sound(number, number): own for number, own in enumerate(heard)}
+        mels: dict[Segment, Tensor] = {Sound(number, number): clip for number, clip in enumerate(heard)}
         tokens = self.tower([heard_in([sound]) for sound in mels], mels)
         return super().summarise(list(tokens.values()))
 
@@ -68,7 +70,8 @@ def prompt(window: Sequence[Segment]) -> list[Content]:
     units = iter(heard_in(window))
     contents: list[Content] = ["opening", "unit"]
     for segment in window:
-        contents += (
-            ["image", segment, "image_end"] if isinstance(segment, FramePair) else [next(units), "listen", "unit"]
-        )
-    return contents[:-2]
+        if isinstance(segment, FramePair):
+            contents += ["image", segment, "image_end"]
+        else:
+            contents += [next(units), "listen", "unit"]
+    return contents[:-2]  # the last unit is read before its decision

@@ -8,11 +8,14 @@ from egocache.backbones.weights import layout
 from egocache.backbones.weights.layout import AUDIO_NAMES, TEXT_NAMES, Layout, Shapes, Stack, require, weight_and_bias
 from egocache.files.validation import Malformed, entry
 
-PATCH, FRAME_SIDE = 14, 448
-POOLED_FRAMES, RESAMPLER_HEAD_WIDTH = 5, 128
+PATCH = 14
+FRAME_SIDE = 448
+POOLED_FRAMES = 5
+RESAMPLER_HEAD_WIDTH = 128
 BUFFER_SECONDS = 30  # of sound, at most, behind the floor of its mels
 HIGHEST_TOKEN = 151705
-AUDIO_PARTS, VISION_PARTS = ("apm", "audio_projection_layer"), ("vpm", "resampler")
+AUDIO_PARTS = ("apm", "audio_projection_layer")
+VISION_PARTS = ("vpm", "resampler")
 
 FIXED: dict[str, dict[str, Any]] = {
     "config": {
@@ -50,21 +53,25 @@ class Sizes(Layout):
         "global": (*AUDIO_PARTS, *VISION_PARTS, "llm.model"),
         "audio": AUDIO_PARTS,
     }
-    vision_parts, unused_keys = VISION_PARTS, ("llm.lm_head.weight",)
+    vision_parts = VISION_PARTS
+    unused_keys = ("llm.lm_head.weight",)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        audio, vision = entry(config, "audio_config"), entry(config, "vision_config")
+        audio = entry(config, "audio_config")
+        vision = entry(config, "vision_config")
         for section, expected in FIXED.items():
             require(config.get(section, config) | {"version": str(config.get("version", 4.5))}, expected, section)
         sections = (config, TEXT_NAMES), (audio, AUDIO_NAMES), (vision, VISION_NAMES)
         text, sound, sight = (Stack.from_config(section, names) for section, names in sections)
         require(config, {"head_dim": text.head_width}, "config")
-        if (vocabulary := entry(config, "vocab_size", int)) <= HIGHEST_TOKEN:
+        vocabulary = entry(config, "vocab_size", int)
+        if vocabulary <= HIGHEST_TOKEN:
             raise Malformed(f"a vocabulary of {vocabulary} lacks the unit's tokens")
         theta, epsilon = (entry(config, name, float) for name in ("rope_theta", "rms_norm_eps"))
         mels, positions = (entry(audio, name, int) for name in ("num_mel_bins", "max_source_positions"))
-        buckets, queries = entry(vision, "image_size", int) // PATCH, entry(config, "query_num", int)
+        buckets = entry(vision, "image_size", int) // PATCH
+        queries = entry(config, "query_num", int)
         return cls(text, sound, sight, vocabulary, theta, epsilon, mels, positions, buckets, queries)
 
     def config(self) -> dict[str, Any]:
@@ -88,7 +95,9 @@ class Sizes(Layout):
         return {"apm": astuple(self.audio), "vpm": astuple(self.vision), "llm.model": language}.get(part, ())
 
     def shapes(self) -> Shapes:
-        width, audio, vision = self.width, self.audio, self.vision
+        width = self.width
+        audio = self.audio
+        vision = self.vision
         shapes = layout.language_shapes("llm", self.text, self.vocabulary, bias=False)
         shapes |= layout.whisper_shapes("apm", audio, self.mels)
         for layer in range(self.depth):

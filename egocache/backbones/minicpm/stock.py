@@ -48,7 +48,9 @@ def stock_model(config: dict[str, Any]) -> Any:
         return {name: section[name] for name in names.split()} | {"attn_implementation": "sdpa"}
 
     model: Any = nn.Module()
-    width, audio, vision = config["hidden_size"], config["audio_config"], config["vision_config"]
+    width = config["hidden_size"]
+    audio = config["audio_config"]
+    vision = config["vision_config"]
     stack = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
     language = chosen(config, f"{stack} num_key_value_heads vocab_size rms_norm_eps rope_theta")
     model.llm = Qwen3ForCausalLM(Qwen3Config(**language, head_dim=width // config["num_attention_heads"]))
@@ -70,8 +72,11 @@ class StockParts(Reference):
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         # A module that reads a child's weights without calling it can't be streamed.
         self.model = model = load_lazily(checkpoint, stock_model, device, held=("resampler",))
-        self._device, self._processor, self._ids = device, Processor(), PIECES
-        if checkpoint.folder and (path := checkpoint.folder / "preprocessor_config.json").is_file():
+        self._device = device
+        self._processor = Processor()
+        self._ids = PIECES
+        path = checkpoint.folder and checkpoint.folder / "preprocessor_config.json"
+        if path and path.is_file():
             with refusing(f"{path}: is not a MiniCPM-o processor's config"):
                 self._processor = typed(read_json(path), Processor)
         if checkpoint.has_files("tokenizer_config.json", "vocab.json", "merges.txt"):
@@ -96,7 +101,8 @@ class StockParts(Reference):
         def text(piece: str) -> Tensor:
             return self.model.llm.model.embed_tokens(torch.tensor(self._ids[piece], device=self._device))
 
-        end_ms, seen = 200 * cutoff, None
+        end_ms = 200 * cutoff
+        seen = None
         starts = [start for start in range(0, end_ms, 1000) if end_ms - start <= 1000 * context]
         units = [self.mels(samples[: 16 * min(ms + 1000, end_ms)], 16 * ms, past) for ms in starts]
         heard = self.hear(torch.cat(units, 1))
@@ -117,16 +123,20 @@ class StockParts(Reference):
         return self.hear(self.mels(samples, 0, past)).mean(0).cpu()
 
     def frame_size(self, picture: Picture, frame_tokens: int) -> Picture:
-        side, patch, aspect = self._processor.scale_resolution, self._processor.patch_size, picture[1] / picture[0]
+        side = self._processor.scale_resolution
+        patch = self._processor.patch_size
+        aspect = picture[1] / picture[0]
         height = int(side / aspect**0.5)
         return max(patch, patch * round(height / patch)), max(patch, patch * round(int(height * aspect) / patch))
 
     def mels(self, samples: np.ndarray, first: int, past: Past) -> Tensor:
         """[mels, frames] from sample `first` on. Their first frame keeps the floor that held until then."""
         heard = np.concatenate([np.zeros(200), past.sound, samples, np.zeros(200)])
-        window, filters = audio_utils.window_function(400, "hann"), self._filters
+        window = audio_utils.window_function(400, "hann")
+        filters = self._filters
         logs = audio_utils.spectrogram(heard, window, 400, 160, power=2.0, center=False, mel_filters=filters)
-        logs, start = np.log10(logs[:, :-1]), (len(past.sound) + first) // 160
+        logs = np.log10(logs[:, :-1])
+        start = (len(past.sound) + first) // 160
 
         def floor(frames: int) -> float:
             buffered = 20 * past.steps - len(past.sound) // 160 + frames
@@ -138,7 +148,8 @@ class StockParts(Reference):
         return torch.from_numpy((np.maximum(logs[:, start:], floors) + 4) / 4).float()
 
     def hear(self, mels: Tensor) -> Tensor:
-        tower, projection = self.model.apm, self.model.audio_projection_layer
+        tower = self.model.apm
+        projection = self.model.audio_projection_layer
         states = functional.gelu(tower.conv2(functional.gelu(tower.conv1(mels[None].to(self._device))))).mT
         frames = torch.arange(states.shape[1], device=self._device)
         states = states + tower.embed_positions(frames)
@@ -150,8 +161,10 @@ class StockParts(Reference):
 
     def see(self, pixels: Tensor) -> Tensor:
         """Normalised [frames, height, width, 3] to [frames, queries, width]."""
-        tower, resampler = self.model.vpm, self.model.resampler
-        rows, columns = pixels.shape[1] // 14, pixels.shape[2] // 14
+        tower = self.model.vpm
+        resampler = self.model.resampler
+        rows = pixels.shape[1] // 14
+        columns = pixels.shape[2] // 14
 
         def correct(_module: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
             if not {rows, columns} & SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE:
@@ -159,14 +172,14 @@ class StockParts(Reference):
             count = tower.embeddings.num_patches_per_side
             edges = torch.arange(1 / count, 1.0, 1 / count)
             shares = (torch.arange(0, 1 - 1e-6, float(1 / torch.tensor(side))) for side in (rows, columns))
-            down, across = ((each[:, None] >= edges).sum(1) for each in shares)
+            down, across = ((share[:, None] >= edges).sum(1) for share in shares)
             return ((down[:, None] * count + across).flatten().to(self._device).expand_as(arguments[0]),)
 
         with tower.embeddings.position_embedding.register_forward_pre_hook(correct):
             patches = tower(pixels.permute(0, 3, 1, 2).to(self._device)).last_hidden_state
         values = resampler.ln_kv(resampler.kv_proj(patches))
         rates = 10_000.0 ** -np.linspace(0, 1, values.shape[2] // 4, endpoint=False)
-        row, column = (np.outer(each, rates) for each in np.divmod(np.arange(rows * columns), columns))
+        row, column = (np.outer(place, rates) for place in np.divmod(np.arange(rows * columns), columns))
         code = torch.from_numpy(np.hstack([np.sin(column), np.cos(column), np.sin(row), np.cos(row)])).to(values)
         queries = resampler.ln_q(resampler.query).expand(len(values), -1, -1)
         return resampler.ln_post(resampler.attn(queries, values + code, values)[0]) @ resampler.proj

@@ -30,17 +30,21 @@ def table_places(rows: int, columns: int, buckets: int) -> Tensor:
 class VisionTower:
     def __init__(self, load: Loader, resampler: Loader, sizes: Sizes) -> None:
         ops = load.ops
-        self._ops, self._sizes = ops, sizes
+        self._ops = ops
+        self._sizes = sizes
         self._embed = load.linear("embeddings.patch_embedding")
         self._table = load.exact("embeddings.position_embedding.weight")
         build = partial(load.layer, stack=sizes.vision, keys=KEYS, epsilon=EPSILON, gelu="tanh")
         self._layers = load.layers("encoder.layers", sizes.vision.layers, build)
-        self._norm, self._widen = load.norm("post_layernorm", EPSILON), resampler.linear("kv_proj")
-        self._wide_norm, self._last_norm = resampler.norm("ln_kv", EPSILON), resampler.norm("ln_post", EPSILON)
+        self._norm = load.norm("post_layernorm", EPSILON)
+        self._widen = resampler.linear("kv_proj")
+        self._wide_norm = resampler.norm("ln_kv", EPSILON)
+        self._last_norm = resampler.norm("ln_post", EPSILON)
         weights, biases = (resampler.exact(f"attn.in_proj_{x}").to(ops.dtype).chunk(3) for x in ("weight", "bias"))
         to_query, self._to_key, self._to_value = map(Linear, weights, biases)
         self._query = to_query(resampler.norm("ln_q", EPSILON)(resampler.exact("query")).to(ops.dtype))
-        self._out, self._projection = resampler.linear("attn.out_proj"), resampler.exact("proj").to(ops.dtype)
+        self._out = resampler.linear("attn.out_proj")
+        self._projection = resampler.exact("proj").to(ops.dtype)
         self._rates = 10_000 ** -(torch.arange(sizes.width // 4, device=ops.device) / (sizes.width // 4))
 
     def __call__(self, frames: np.ndarray, first_slot: int, pairs: Sequence[FramePair]) -> Tensor:
@@ -50,7 +54,10 @@ class VisionTower:
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Encode normalised pixels, [frames, height, width, 3]."""
-        ops, count, rows, columns = self._ops, len(pixels), pixels.shape[1] // PATCH, pixels.shape[2] // PATCH
+        ops = self._ops
+        count = len(pixels)
+        rows = pixels.shape[1] // PATCH
+        columns = pixels.shape[2] // PATCH
         patches = pixels.to(ops.dtype).reshape(count, rows, PATCH, columns, PATCH, 3).permute(0, 1, 3, 5, 2, 4)
         positions = self._table[ops.upload(table_places(rows, columns, self._sizes.buckets).numpy())]
         stream = Residual(positions.repeat(count, 1), self._embed(patches.flatten(3).flatten(0, 2)))

@@ -20,7 +20,12 @@ from egocache.backbones.rows import Picture
 from egocache.backbones.weights.lazy_stock import load_lazily
 
 # The default chat template, for a checkpoint that comes without its processor.
-IM_START, IM_END, NEWLINE, SYSTEM, USER, ASSISTANT = 151644, 151645, 198, 8948, 872, 77091
+IM_START = 151644
+IM_END = 151645
+NEWLINE = 198
+SYSTEM = 8948
+USER = 872
+ASSISTANT = 77091
 HELPFUL_ASSISTANT = (2610, 525, 264, 10950, 17847, 13)
 OPENING = (IM_START, SYSTEM, NEWLINE, *HELPFUL_ASSISTANT, IM_END, NEWLINE, IM_START, USER, NEWLINE)
 CLOSING = (IM_END, NEWLINE, IM_START, ASSISTANT, NEWLINE)

@@ -88,13 +88,15 @@ class DifferentiableAttention(TiledAttention):
         """The gradients of the queries, keys and values, from that of `out`. The queries were given rotated."""
         by_query, by_key = self._by_query_and_by_key
         overlap = (out.float() * gradient).view(query.shape).sum(2)  # of each output with its gradient
-        of_query, shares = query.new_empty(query.shape), query.new_empty(2, *query.shape)
+        of_query = query.new_empty(query.shape)
+        shares = query.new_empty(2, *query.shape)
         shape = *self._shape(query, key, value), max(16, triton.next_power_of_2(self._stack.head_width))
         for outputs, lists, tiles in (
             ((of_query, None), by_query, (ROWS, self._keys)),
             (shares, by_key, (self._keys, ROWS)),
         ):
-            launch, tables = _attend_backward[((len(lists[0]) - 1) * query.shape[1],)], (*self._bounds, *lists)
+            launch = _attend_backward[((len(lists[0]) - 1) * query.shape[1],)]
+            tables = (*self._bounds, *lists)
             launch(query, key, value, gradient, log_mass, overlap, *outputs, *tables, *shape, *tiles, num_stages=STAGES)
         of_key, of_value = shares.unflatten(2, (key.shape[1], -1)).sum(3)
         return of_query, of_key, of_value

@@ -14,7 +14,9 @@ from egocache.backbones.weights.layout import Stack
 from egocache.devices import is_hopper
 
 # Such tiles fit the 100 KB of shared memory that consumer cards have. Wide heads in 16 bits take twice the rows.
-ROWS, KEY_BYTES, WIDE_HEAD = 64, 128, 128
+ROWS = 64
+KEY_BYTES = 128
+WIDE_HEAD = 128
 STAGES = 2  # with one, Triton 3.6 builds a kernel that crashes on heads 80 wide
 HOPPER_REGISTERS = 128  # of a thread in 16 bits, so that 16 warps run at once. Older cards would spill them.
 
@@ -111,8 +113,11 @@ class TiledAttention:
     """Attention for one visibility. Queries and keys must have the same stride."""
 
     def __init__(self, ops: Ops, visibility: Visibility, stack: Stack) -> None:
-        self._ops, self._stack, self._tokens = ops, stack, len(visibility.end)
-        narrow, self._keys = ops.dtype.itemsize == 2, KEY_BYTES // ops.dtype.itemsize
+        self._ops = ops
+        self._stack = stack
+        self._tokens = len(visibility.end)
+        narrow = ops.dtype.itemsize == 2
+        self._keys = KEY_BYTES // ops.dtype.itemsize
         self._rows = 2 * ROWS if narrow and stack.head_width == WIDE_HEAD else ROWS
         self._packed = math.gcd(stack.heads // stack.kv_heads, self._rows)
         # A warp takes 16 rows, or 8 in float32, whose unrolled products would be slow to build.
@@ -123,17 +128,20 @@ class TiledAttention:
             np.pad(part, (0, -self._tokens % self._keys), "edge") for part in (visibility.start, visibility.end)
         )
         end[self._tokens :] = 0
-        self._start, self._end = start.reshape(-1, self._keys), end.reshape(-1, self._keys)
-        self._bounds = [ops.upload(each.astype(np.int32)) for each in (start, end)]
+        self._start = start.reshape(-1, self._keys)
+        self._end = end.reshape(-1, self._keys)
+        self._bounds = [ops.upload(bound.astype(np.int32)) for bound in (start, end)]
         queries = self._rows // self._packed
-        self._tiles, (query_tile, key_tile) = triton.cdiv(self._tokens, queries), self._meetings(queries)
+        self._tiles = triton.cdiv(self._tokens, queries)
+        (query_tile, key_tile) = self._meetings(queries)
         first = query_tile * queries
         masked = (self._start.max(1)[key_tile] > first) | (self._end.min(1)[key_tile] < first + queries)
         self._forward = self._listed(key_tile, 2 * query_tile + masked, 2 * self._tiles)
 
     def _meetings(self, queries: int) -> tuple[np.ndarray, np.ndarray]:
         """The pairs of a tile of so many queries and a tile of keys, in which some query may see some key."""
-        first, stop = self._start.min(1) // queries, -(-self._end.max(1) // queries)
+        first = self._start.min(1) // queries
+        stop = -(-self._end.max(1) // queries)
         key_tile = np.repeat(np.arange(len(first)), stop - first)
         return np.arange(len(key_tile)) + (stop - (stop - first).cumsum())[key_tile], key_tile
 
@@ -141,10 +149,12 @@ class TiledAttention:
         """Where the tiles of each of `count` owners begin in one list of them all, and that list."""
         order = np.argsort(owners, kind="stable")
         offsets = np.searchsorted(owners[order], np.arange(count + 1))
-        return [self._ops.upload(each.astype(np.int32)) for each in (offsets, tiles[order])]
+        return [self._ops.upload(table.astype(np.int32)) for table in (offsets, tiles[order])]
 
     def _shape(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[float, ...]:
-        heads, width, stride = self._stack.heads, self._stack.head_width, query.stride(0)
+        heads = self._stack.heads
+        width = self._stack.head_width
+        stride = query.stride(0)
         assert stride == key.stride(0) and self._tokens * max(stride, value.stride(0)) < 2**31
         scale = math.log2(math.e) / math.sqrt(width)
         return self._tokens, scale, stride, value.stride(0), heads, heads // self._stack.kv_heads, width

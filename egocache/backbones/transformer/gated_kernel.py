@@ -77,8 +77,11 @@ def gated_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     """`weight` is [2 * outputs, width], with the gate's rows first."""
     from triton.tools.tensor_descriptor import TensorDescriptor  # an older Triton lacks it, and runs the other kernels
 
-    (tokens, width), outputs, tiled = inputs.shape, len(weight) // 2, TensorDescriptor.from_tensor
-    out, programs = inputs.new_empty(tokens, outputs), _count_processors(inputs.device)
+    (tokens, width) = inputs.shape
+    outputs = len(weight) // 2
+    tiled = TensorDescriptor.from_tensor
+    out = inputs.new_empty(tokens, outputs)
+    programs = _count_processors(inputs.device)
     operands = tiled(inputs, [ROWS, DEPTH]), tiled(weight.view(2, outputs, width), [2, COLUMNS, DEPTH]), bias
     shape = tokens, width, outputs, programs, ROWS, COLUMNS, DEPTH, GROUP, inputs.is_cuda
     _gated_product[(programs,)](*operands, tiled(out, [ROWS, COLUMNS]), *shape, num_warps=8, num_stages=STAGES)

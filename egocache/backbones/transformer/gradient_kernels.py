@@ -55,18 +55,19 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, ops: FusedOps, residual: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         assert norm.bias is None  # the language models use RMSNorm
-        normed = ops.norm_into(summed := torch.empty_like(residual), Residual(residual, update), norm)
+        summed = torch.empty_like(residual)
+        normed = ops.norm_into(summed, Residual(residual, update), norm)
         context.norm = norm
         context.save_for_backward(summed)
         return summed, normed
 
     @staticmethod
     def backward(context: Any, of_sum: Tensor, of_normed: Tensor) -> tuple[None, Tensor, Tensor, None]:
-        (summed,), norm, (tokens, width) = context.saved_tensors, context.norm, of_sum.shape
-        given, found = (
-            (of_sum.contiguous(), of_normed.contiguous()),
-            (summed.new_empty(tokens, width), of_normed.new_empty(tokens, width)),
-        )
+        (summed,) = context.saved_tensors
+        norm = context.norm
+        (tokens, width) = of_sum.shape
+        given = (of_sum.contiguous(), of_normed.contiguous())
+        found = (summed.new_empty(tokens, width), of_normed.new_empty(tokens, width))
         constants = norm.epsilon, width, triton.next_power_of_2(width)
         _add_norm_backward[(tokens,)](summed, norm.weight, *given, *found, *constants)
         return None, *found, None
@@ -75,7 +76,8 @@ class _AddNorm(torch.autograd.Function):
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, ops: FusedOps, heads: Tensor, rotation: Rotation) -> Tensor:
-        context.ops, context.rotation = ops, rotation
+        context.ops = ops
+        context.rotation = rotation
         return ops.rotate(heads.clone(memory_format=torch.contiguous_format), rotation)
 
     @staticmethod
@@ -92,7 +94,9 @@ class _Swiglu(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        (both,), (tokens, width), step = context.saved_tensors, gradient.shape, 1024
+        (both,) = context.saved_tensors
+        (tokens, width) = gradient.shape
+        step = 1024
         of_both = torch.empty_like(both)
         _swiglu_backward[(tokens, triton.cdiv(width, step))](both, gradient.contiguous(), of_both, width, step)
         return None, of_both
@@ -102,7 +106,8 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, attention: DifferentiableAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         log_mass = query.new_empty(query.shape[:2], dtype=torch.float32)
-        context.attention, out = attention, attention(query, key, value, None, log_mass)
+        context.attention = attention
+        out = attention(query, key, value, None, log_mass)
         context.save_for_backward(query, key, value, out, log_mass)
         return out
 

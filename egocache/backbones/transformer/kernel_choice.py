@@ -32,7 +32,7 @@ def choose_ops(device: torch.device, dtype: torch.dtype, sizes: Layout, plain: b
         return reference
     trials = [
         partial(_try_layer, sizes.audio, whisper=True),
-        *(partial(_try_layer, x) for x in (sizes.vision, sizes.text)),
+        *(partial(_try_layer, stack) for stack in (sizes.vision, sizes.text)),
     ]
     return _tried("kernels:FusedOps", reference, trials)
 
@@ -86,12 +86,15 @@ def _try_layer(stack: Stack, ops: Ops, offset: Tensor | float = 0, whisper: bool
     def linear(outputs: int, inputs: int) -> Linear:
         return Linear((noise(outputs, inputs) / inputs**0.5).to(ops.dtype), noise(outputs).to(ops.dtype) / 4)
 
-    width, tokens, hidden = stack.width, sum(TRIAL_LENGTHS), stack.mlp + -stack.mlp % ALIGNMENT
+    width = stack.width
+    tokens = sum(TRIAL_LENGTHS)
+    hidden = stack.mlp + -stack.mlp % ALIGNMENT
     norm = Norm(noise(width), noise(width) if whisper else None, 1e-6)
     projected = (stack.heads + 2 * stack.kv_heads) * stack.head_width
     attention = linear(projected, width), linear(width, width)
     mlp = linear(hidden if whisper else 2 * hidden, width), linear(width, hidden)
     layer = Layer(stack.heads, stack.kv_heads, norm, *attention, norm, *mlp)
-    stream, angles = Residual.of(noise(tokens, width).to(ops.dtype) + offset), noise(tokens, stack.head_width // 2)
+    stream = Residual.of(noise(tokens, width).to(ops.dtype) + offset)
+    angles = noise(tokens, stack.head_width // 2)
     attend = ops.attention(separate(np.array(TRIAL_LENGTHS)), stack, None if whisper else (angles.cos(), angles.sin()))
     return layer(ops, stream, attend).total()

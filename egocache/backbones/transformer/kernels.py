@@ -93,7 +93,8 @@ class FusedOps(Ops):
     def norm_into(self, summed: Tensor, stream: Residual, norm: Norm) -> Tensor:
         """Where the stream has an `update`, its sum with the `residual` is written to `summed`."""
         tokens, width = stream.residual.shape
-        normed, parts = torch.empty_like(summed, dtype=self.dtype), (stream.residual, stream.update, stream.bias)
+        normed = torch.empty_like(summed, dtype=self.dtype)
+        parts = (stream.residual, stream.update, stream.bias)
         constants = norm.epsilon, width, triton.next_power_of_2(width), norm.bias is not None
         _add_norm[(tokens,)](*parts, norm.weight, norm.bias, summed, normed, *constants)
         return normed
@@ -109,7 +110,8 @@ class FusedOps(Ops):
         return heads.copy_(super().norm_heads(heads, norm))
 
     def rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
-        tokens, count, half = *heads.shape[:2], heads.shape[2] // 2
+        tokens, count = heads.shape[:2]
+        half = heads.shape[2] // 2
         padded = triton.next_power_of_2(count), triton.next_power_of_2(half)
         _rotate[(tokens,)](heads, *rotation, heads.stride(0), count, half, *padded)
         return heads
@@ -120,7 +122,9 @@ class FusedOps(Ops):
         return super().gated(inputs, gate_and_up)
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
-        tokens, width, step = len(gate_and_up), gate_and_up.shape[1] // 2, 2048
+        tokens = len(gate_and_up)
+        width = gate_and_up.shape[1] // 2
+        step = 2048
         out = gate_and_up.new_empty(tokens, width)
         _swiglu[(tokens * triton.cdiv(width, step),)](gate_and_up, out, width, step)
         return out

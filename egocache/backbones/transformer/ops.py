@@ -36,7 +36,8 @@ class Ops:
     joins_gate = False  # whether `gated` may run its product and its activation as one kernel
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self.queries_at_once = 512 if device.type == "cuda" else 192
 
     def upload(self, array: np.ndarray | Tensor) -> Tensor:
@@ -77,7 +78,8 @@ class Ops:
     def attention(self, visibility: Visibility, stack: Stack, rotation: Rotation | None = None) -> Attend:
         """Each run of queries attends, under a mask, to only the keys that one of them can see."""
         step = self.queries_at_once
-        start, end = self.upload(visibility.start), self.upload(visibility.end)
+        start = self.upload(visibility.start)
+        end = self.upload(visibility.end)
         runs = []
         for first in range(0, len(end), step):
             stop = min(first + step, len(end))
@@ -91,8 +93,10 @@ class Ops:
         def attend(query_key: Tensor, value: Tensor) -> Tensor:
             if rotation is not None:
                 query_key = self.rotate(query_key, rotation)
-            (query, key), groups = query_key.split([stack.heads, stack.kv_heads], 1), stack.heads // stack.kv_heads
-            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+            (query, key) = query_key.split([stack.heads, stack.kv_heads], 1)
+            groups = stack.heads // stack.kv_heads
+            key = key.repeat_interleave(groups, 1)
+            value = value.repeat_interleave(groups, 1)
             outputs = []
             for rows, keys, mask in runs:
                 q, k, v = (part.transpose(0, 1)[None] for part in (query[rows], key[keys], value[keys]))

@@ -13,7 +13,8 @@ from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.transformer.residual import Residual
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES, Sound
 
-FFT_SIZE, HOP = 400, 160
+FFT_SIZE = 400
+HOP = 160
 STEP_FRAMES = STEP_SAMPLES // HOP
 EPSILON = 1e-5
 KEYS = LayerKeys("self_attn_layer_norm", "self_attn.{}_proj", "self_attn.out_proj", "final_layer_norm", "")
@@ -33,7 +34,8 @@ class Spectra:
     """Samples [..., samples] to the log10 of their mel energies [..., mels, frames]."""
 
     def __init__(self, ops: Ops, count: int) -> None:
-        self._filters, self._window = ops.upload(mel_filters(count)), torch.hann_window(FFT_SIZE, device=ops.device)
+        self._filters = ops.upload(mel_filters(count))
+        self._window = torch.hann_window(FFT_SIZE, device=ops.device)
 
     def __call__(self, clips: Tensor, centred: bool) -> Tensor:
         spectrum = torch.stft(clips, FFT_SIZE, HOP, window=self._window, center=centred, return_complex=True)[..., :-1]
@@ -44,14 +46,16 @@ class Mels:
     """Whisper's own, whose floor lies eight powers of ten below each clip's maximum."""
 
     def __init__(self, ops: Ops, count: int) -> None:
-        self._ops, self._spectra = ops, Spectra(ops, count)
+        self._ops = ops
+        self._spectra = Spectra(ops, count)
 
     def __call__(self, samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Tensor:
         """[sounds, frames of the longest, mels], each as if alone. `samples` start at `first_step`."""
         ops = self._ops
         starts = np.array([sound.start - first_step for sound in sounds])
         steps = np.array([sound.stop - sound.start for sound in sounds])
-        longest, lengths = int(steps.max()), ops.upload(steps)[:, None]
+        longest = int(steps.max())
+        lengths = ops.upload(steps)[:, None]
         # Zeros after each clip: a frame looks 200 samples ahead, and the clip's maximum sets its floor.
         size = longest * STEP_SAMPLES + FFT_SIZE
         clips = functional.pad(ops.upload(samples), (0, size)).unfold(0, size, STEP_SAMPLES)[ops.upload(starts)]
@@ -63,7 +67,9 @@ class Mels:
 
 class Convolutions:
     def __init__(self, load: Loader) -> None:
-        self._ops, self._first, self._second = load.ops, load.linear("conv1"), load.linear("conv2")
+        self._ops = load.ops
+        self._first = load.linear("conv1")
+        self._second = load.linear("conv2")
 
     def __call__(self, mels: Tensor, lengths: np.ndarray, clip: Tensor, frame: Tensor) -> Tensor:
         """The chosen frames, at half the rate, of clips [clips, frames, mels] that end at `lengths`."""

@@ -131,7 +131,8 @@ def gated_mlp_shapes(layer: str, stack: Stack, bias: bool) -> Shapes:
 
 def attention_shapes(stack: Stack) -> Shapes:
     """The shapes of a language model's attention projections, by their letter."""
-    narrow, square = (stack.kv_heads * stack.head_width, stack.width), (stack.width, stack.width)
+    narrow = (stack.kv_heads * stack.head_width, stack.width)
+    square = (stack.width, stack.width)
     return {"q": square, "k": narrow, "v": narrow, "o": square}
 
 

@@ -28,7 +28,7 @@ def load_lazily(
 def _load_when_called(module: Any, key: str, checkpoint: Checkpoint, device: torch.device) -> None:
     # One NaN, shaped like the weight: it takes no memory, and can't be used by mistake without showing.
     nan = torch.full((), torch.nan, device=device)
-    absent = {name: nan.expand(each.shape) for name, each in module.named_parameters(recurse=False)}
+    absent = {name: nan.expand(weight.shape) for name, weight in module.named_parameters(recurse=False)}
 
     def hold(weights: dict[str, Tensor]) -> None:
         for name, weight in weights.items():

@@ -20,7 +20,10 @@ from egocache.files.hashes import digest
 from egocache.files.validation import Malformed, entry, read_json, refusing
 from egocache.terminal.wording import explain_path, first_line
 
-CONFIG, TENSORS, INDEX, CARD = "config.json", "model.safetensors", "model.safetensors.index.json", "README.md"
+CONFIG = "config.json"
+TENSORS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+CARD = "README.md"
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 # These say how a model is run or was saved, and some can name kernels for transformers to download and run.
 IGNORED_KEYS = re.compile(r"\w+_implementation|quantization_config|auto_map|transformers_\w+|(torch_)?dtype|_.*")
@@ -30,20 +33,25 @@ class Pretrained:
     """A folder or a repository. Its config is judged before any weight is downloaded."""
 
     def __init__(self, name: str, release: Release, folder: Path | None) -> None:
-        self._name, self.on_the_hub, self.missing = name, folder is None, list[str]()
+        self._name = name
+        self.on_the_hub = folder is None
+        self.missing: list[str] = []
         self.release = release if folder else replace(release, revision=hub.resolve_revision(release))
         self.folder = folder or hub.fetch(self.release, CONFIG).parent
-        if not (path := self.folder / CONFIG).is_file():
+        path = self.folder / CONFIG
+        if not path.is_file():
             raise EgocacheError(f"{folder}: has no {CONFIG}, so it is not a checkpoint. {explain_path(self.folder)}")
         with refusing(f"{path}: is not the config of a model for transformers"):
-            if "pretrained_cfg" in (written := read_json(path)):
+            written = read_json(path)
+            if "pretrained_cfg" in written:
                 raise EgocacheError(
                     f"{name}: is a timm model, whose preprocessing always crops the picture, so boxes would not line "
                     "up. You can call it from a function of your own"
                 )
             self.kind = entry(written, "model_type", str)
         self._check_config(written)
-        self._config, self._preprocessing = _plain(written), {}
+        self._config = _plain(written)
+        self._preprocessing = {}
         for file in filter(None, map(self._optional, PROCESSORS)):
             with refusing(f"{file}: is damaged"):
                 self._preprocessing[file.name] = _plain(read_json(file))
@@ -55,7 +63,8 @@ class Pretrained:
 
     def _check_config(self, config: dict[str, Any]) -> None:
         # Importing transformers only to look up the type would be the slowest step on a finished cache.
-        key = (code := remembered.running_code()) and [code, self.kind]
+        code = remembered.running_code()
+        key = code and [code, self.kind]
         if not (key and remembered.recall("types", key)):
             self._require_known_type(config)
             if key:
@@ -92,7 +101,8 @@ class Pretrained:
         """As the head of its model card states it."""
         text = ""
         with suppress(EgocacheError):  # the card decides no feature, so the licence may stay unknown
-            if card := self._optional(CARD):
+            card = self._optional(CARD)
+            if card:
                 text = card.read_text("utf-8", "replace")
         found = re.search(r"^license: *['\"]?([\w.+-]{1,100})", text.partition("\n---")[0], re.MULTILINE | re.ASCII)
         return found[1] if found else None
@@ -106,11 +116,13 @@ class Pretrained:
                 return [whole]
         except hub.AbsentError as error:
             cause = first_line(error)
-        if not (index := self._optional(INDEX)):
+        index = self._optional(INDEX)
+        if not index:
             raise EgocacheError(f"{cause}\n{advice}. If you trust one, load it and call `save_pretrained`")
         with refusing(f"{index}: is not a safetensors index"):
             names = sorted(set(entry(read_json(index), "weight_map", dict[str, str]).values()))
-            if odd := [name for name in names if not re.fullmatch(r"[\w.-]+\.safetensors", name)]:
+            odd = [name for name in names if not re.fullmatch(r"[\w.-]+\.safetensors", name)]
+            if odd:
                 raise Malformed(f"it lists {odd[0]!r}, and {advice}")
         return [self._file(name) for name in names]
 
@@ -171,11 +183,11 @@ def _builder(config: Any) -> Any:
     if type(config) in transformers.MODEL_MAPPING:
         return transformers.MODEL_MAPPING[type(config)]
     saved = (getattr(transformers, str(name), None) for name in config.architectures or ())
-    return next((each for each in saved if getattr(each, "config_class", None) is type(config)), None)
+    return next((kind for kind in saved if getattr(kind, "config_class", None) is type(config)), None)
 
 
 def _plain(value: Any) -> Any:
     """A copy of a config without `IGNORED_KEYS`, at any depth."""
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items() if not IGNORED_KEYS.fullmatch(key)}
+        return {key: _plain(item) for key, item in value.items() if not IGNORED_KEYS.fullmatch(key)}
     return list(map(_plain, value)) if isinstance(value, list) else value
