@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from egocache import EgocacheError, without_cudnn
 from heads.batches.loading import Batch
 from heads.batches.readers import row_shapes
-from heads.batches.vectors import steps_in
+from heads.batches.vectors import Shapes, steps_in
 from heads.devices import device_name, matmul_precision, seeded
 from heads.fusions import stream_of, vector_arrays
 from heads.models.own import TRIAL_ROWS, OwnHead
@@ -32,12 +32,18 @@ NUDGE = 0.5  # how far the weights are moved, in proportion to a usual initialis
 
 
 class Trial:
-    """`record` describes the run. The made-up inputs follow from its shapes alone, so they reveal no data."""
+    """The made-up inputs follow from the run's shapes and its streams' settings alone, so they reveal no data."""
 
-    def __init__(self, settings: Settings, record: Mapping[str, Any], device: torch.device) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        shapes: Shapes,
+        stream_settings: Mapping[str, Mapping[str, Any]],
+        device: torch.device,
+    ) -> None:
         self._settings = settings
-        self._shapes = {array: tuple(shape) for array, shape in record["shapes"].items()}
-        self._streams = record.get("stream_settings", {})
+        self._shapes = shapes
+        self._stream_settings = stream_settings
         self._device = device
         self._seed = settings.seeds[0]
         self._untrained: tuple[OwnHead, Response] | None = None
@@ -154,7 +160,8 @@ class Trial:
         for number, array in enumerate(in_order):
             values = self._noise((rows, *steps, *shapes[array]), start + number)
             values[::3].abs_()
-            if "code" not in self._streams.get(stream_of(array), {}):  # a function's values may index a table
+            made_by_function = "code" in self._stream_settings.get(stream_of(array), {})
+            if not made_by_function:  # a function's values may index a table
                 values[2::3] *= loud
             places = values.shape[: -len(self._shapes[array])]
             valid = torch.ones(places, dtype=torch.bool, device=self._device)

@@ -101,7 +101,7 @@ def load_head(run: Run, seed: int, shapes: Shapes, device: torch.device) -> Fusi
 
 def trial_for(settings: Settings, record: Record, device: torch.device) -> Trial:
     """The checks of a user's head, on made-up inputs of the run's shapes."""
-    return Trial(settings, {"shapes": record.shapes, "stream_settings": record.stream_settings}, device)
+    return Trial(settings, record.shapes, record.stream_settings, device)
 
 
 def _require_same_logits(run: Run, head: FusionHead, seed: int, name: str, device: torch.device) -> None:

@@ -25,7 +25,7 @@ from tests.support.paths import CHECKOUT
 
 LAYERS = [
     *("notices", "fusions", "losses", "settings", "devices"),
-    *("labels", "batches", "models", "training", "scores", "runs", "live"),
+    *("labels", "batches", "models", "scores", "training", "runs", "live"),
     *(
         "learning",
         "fitting",

@@ -5,8 +5,9 @@ import pytest
 
 import heads
 from egocache import Inputs
+from egocache.datasets.people import number_tracks
 from egocache.faces.tracks import Tracks
-from egocache.recordings import Box, number_tracks
+from egocache.recordings import Box
 from egocache.store.pooling import sightings
 from heads.batches.people import People, with_reuse_undone
 from heads.labels.timelines import SIGHTING
