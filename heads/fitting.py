@@ -169,10 +169,11 @@ class PlannedFit:
     def _rounds(self) -> list[_Round]:
         corpus = self._corpus
         if self._folds:
-            return [
-                _Round(number, [recording for recording in corpus.training if recording not in fold], [fold])
-                for number, fold in enumerate(self._folds)
-            ]
+            rounds = []
+            for number, fold in enumerate(self._folds):
+                others = [recording for recording in corpus.training if recording not in fold]
+                rounds.append(_Round(number, others, [fold]))
+            return rounds
         if corpus.calibration and corpus.calibration != corpus.scored:
             return [_Round(None, corpus.training, [corpus.calibration, corpus.scored])]
         return [_Round(None, corpus.training, [corpus.scored])]
@@ -241,11 +242,15 @@ def _suited_to(corpus: Corpus, settings: Settings) -> Settings:
     """The settings, with what only the caches can tell."""
     if not settings.row.source:  # a user's head gets the values as they are stored
         arrays = [array for array in settings.arrays if array != "person_valid"]
-        from_functions = [array for array in arrays if "code" in corpus.streams[stream_of(array)].settings]
+        from_functions = [array for array in arrays if _is_from_a_function(corpus, array)]
         settings = settings.with_row(standardised=tuple(from_functions))
     if "global" in corpus.shapes:
         settings = replace(settings, layers=corpus.shapes["global"][0])
     return settings
+
+
+def _is_from_a_function(corpus: Corpus, array: str) -> bool:
+    return "code" in corpus.streams[stream_of(array)].settings
 
 
 def _require_unseen(corpus: Corpus, cache: str | Path) -> None:

@@ -1,7 +1,7 @@
 """`score` turns another program's predictions into a run, and `pairs` lists the rows that they need."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -95,7 +95,9 @@ def _open_covered(
         shared_groups.update(require_held_out(cache, name))
     for table in tables:
         if not table.covers(_labelled(recordings, split)):
-            advice = "to score dev, give --eval dev" if has_dev else "fill in the table that `heads pairs` writes"
+            advice = "fill in the table that `heads pairs` writes"
+            if has_dev:
+                advice = "to score dev, give --eval dev"
             raise EgocacheError(f"{table.name}: has no score for a {split} recording of {features}; {advice}")
     return replace(corpus, shared_groups=sorted(shared_groups))
 
@@ -204,9 +206,12 @@ def _by_id(cache: Cache, wearer: str) -> dict[str, CachedRecording]:
     """The recordings under the ids that a table may use. With `--wearer each`, those are castings."""
     known: dict[str, CachedRecording] = {}
     for name, recording in cache.recordings.items():
-        speech = recording.speech() if wearer == "each" and recording.is_finished() else ()
-        with blaming(cache.path):
-            cast = recording.labelled and castings(name, speech, recording.cutoffs, recording.wearer, wearer)
+        cast: Iterable[str] = ()
+        if recording.labelled:
+            has_speakers = wearer == "each" and recording.is_finished()
+            speech = recording.speech() if has_speakers else ()
+            with blaming(cache.path):
+                cast = castings(name, speech, recording.cutoffs, recording.wearer, wearer)
         known |= dict.fromkeys(cast or [name], recording)
     return known
 

@@ -65,7 +65,7 @@ def _about_leaks(run: Run) -> Iterator[str]:
         count = counted(len(groups), "group")
         yield f"SHARED SOURCE: the published split puts {count} on both sides: {_quoted(groups)}."
     if has_unlisted_adapter(run):
-        yield ("MAY NOT BE HELD OUT: the adapter doesn't list its training data, which may hold the scored recordings.")
+        yield "MAY NOT BE HELD OUT: the adapter doesn't list its training data, which may hold the scored recordings."
 
 
 def about_labels(runs: Iterable[Run]) -> list[str]:

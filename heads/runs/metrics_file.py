@@ -91,10 +91,12 @@ def check_metrics(path: Path, metrics: Mapping[str, Any], record: Record) -> Non
             typed(metrics, DenseMetrics)
             return
         typed(metrics, Metrics)
-        for controls in (metrics["events"]["controls"], metrics["pauses"]["controls"], metrics["against"]):
+        events = metrics["events"]
+        pauses = metrics["pauses"]
+        for controls in (events["controls"], pauses["controls"], metrics["against"]):
             require_keys("a table of controls", controls, CONTROLS)
-        _check_events(metrics["events"], metrics["conversations"])
-        _check_pauses(metrics["pauses"])
+        _check_events(events, metrics["conversations"])
+        _check_pauses(pauses)
         _check_differences(metrics["against"])
         if set(metrics["conversations"]) != set(record.conversations().values()):
             raise Malformed("its conversations are not those that the run scored")

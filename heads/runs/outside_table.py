@@ -206,7 +206,9 @@ def _read(path: Path) -> _Content:
 
 def _from_memory(table: Any) -> _Content:
     try:
-        return _from_arrow(pa.Table.from_pylist(table) if isinstance(table, list) else pa.table(table))
+        if isinstance(table, list):
+            return _from_arrow(pa.Table.from_pylist(table))
+        return _from_arrow(pa.table(table))
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise EgocacheError(f"the table needs columns of equal length, as lists or NumPy arrays: {error}") from None
 

@@ -1,4 +1,4 @@
-"""A run's record, which is the content of its run.json. Whatever format it was read from, it looks like this."""
+"""A run's record: the content of its run.json, which looks the same whatever its format was."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NotRequired, TypedDict

@@ -71,7 +71,11 @@ def _typed_record(content: dict[str, Any], version: int) -> Record:
     defaults: dict[str, Any] = {"inputs": RunInputs(heard={}, tracks=[], cropped=[], boxes={})}
     if version == 1:
         defaults |= {"recordings": {}, "calibrated_on": []}
-    holds = FolderHolds(timelines=version >= 2, every_hash="files" in content, event_scores=version >= 4)
+    holds = FolderHolds(
+        timelines=version >= 2,
+        every_hash="files" in content,
+        event_scores=version >= 4,
+    )
     record: Record = typed(defaults | content | {"holds": as_json(holds)}, Record)
     if "adapter" in record.settings:
         settings = dict(record.settings)

@@ -146,12 +146,13 @@ def _attention(recording: str, forecast: RecordingForecast, head: int) -> pa.Tab
     weights = forecast.attention[head]
     on_tokens = weights[:, 1:]
     cutoffs, tokens = on_tokens.shape
+    row_starts = np.arange(cutoffs + 1) * tokens
     return pa.table(
         {
             "recording": pa.repeat(recording, cutoffs),
             "time": np.arange(1, cutoffs + 1) / STEPS_PER_SECOND,
             "columns": pa.repeat(forecast.grid[1], cutoffs),
             "null": weights[:, 0],
-            "tokens": pa.LargeListArray.from_arrays(np.arange(cutoffs + 1) * tokens, on_tokens.ravel()),
+            "tokens": pa.LargeListArray.from_arrays(row_starts, on_tokens.ravel()),
         }
     )
