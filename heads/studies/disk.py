@@ -6,7 +6,7 @@ from pathlib import Path
 
 import egocache
 from heads.labels.targets import HORIZONS
-from heads.studies.recipe import Arm
+from heads.studies.arms import Arm
 
 PREDICTION_BYTES = 16  # for each cutoff and horizon
 ATTENTION_BYTES = 2  # for each cutoff and token

@@ -1,11 +1,11 @@
 """A finished study's report: its runs, a table for each recipe in it, and the published scores beside ours."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from egocache import Cache
+import egocache
 from egocache.files.outputs import Reservation
 from heads.reporting.contents import Outline
 from heads.reporting.report import write_named
@@ -15,26 +15,42 @@ from heads.runs.caveats import marked
 from heads.runs.run import Run
 from heads.settings import RESAMPLES
 from heads.studies import published
+from heads.studies.job import StudyJob
 from heads.studies.recipe import Recipe
 
 
+def check_published(recipe: Recipe) -> None:
+    """A mistake in the published scores must not wait for the report."""
+    for table in recipe.tables:
+        published.read_scores(table.recipe)
+
+
 def write_study_report(
-    written: Recipe,
-    fitted: Mapping[str, Run],
-    used: Sequence[Cache],
-    overrides: Mapping[str, Any],
-    reservation: Reservation,
+    job: StudyJob, runs: Mapping[str, Run], overrides: Mapping[str, Any], reservation: Reservation
 ) -> Path:
-    scores = [published.read_scores(table) for table, _ in written.tables]
-    extras: list[Table | str] = []
-    for number, ((table, rows), own) in enumerate(zip(written.tables, scores, strict=True), 1):
-        runs, mark = {row: fitted[arm] for row, arm in rows.items()}, f"-{number}" * bool(written.included)
-        if written.included:
-            results = main_table({marked(row, run): run for row, run in runs.items()})
-            extras.append(replace(results, name=f"table{mark}", title=table.title))
-        beside = published.beside_ours(own, table.source, used, runs, bool(overrides))
-        extras += [replace(each, name=each.name + mark) if isinstance(each, Table) else each for each in beside]
-    changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
-    caveats = [f"Not the recipe as written: in every arm, {changes}."] * bool(changes)
-    outline = Outline(written.title, written.pairs, extras, caveats)
-    return write_named(fitted, reservation, outline, RESAMPLES, 0)
+    caveats = []
+    if overrides:
+        changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
+        caveats.append(f"Not the recipe as written: in every arm, {changes}.")
+    extras = _tables_of_recipes(job, runs, changed=bool(overrides))
+    outline = Outline(job.recipe.title, job.recipe.pairs, extras, caveats)
+    return write_named(runs, reservation, outline, RESAMPLES, 0)
+
+
+def _tables_of_recipes(job: StudyJob, runs: Mapping[str, Run], changed: bool) -> list[Table | str]:
+    """Each included recipe's own table, and each recipe's published scores or the reason why they are left out."""
+    caches = [egocache.open_cache(path) for path in job.caches]
+    parts: list[Table | str] = []
+    for number, (recipe, rows) in enumerate(job.recipe.tables, 1):
+        runs_by_row = {row: runs[arm] for row, arm in rows.items()}
+        suffix = ""
+        if job.recipe.included:
+            suffix = f"-{number}"
+            results = main_table({marked(row, run): run for row, run in runs_by_row.items()})
+            parts.append(replace(results, name=f"table{suffix}", title=recipe.title))
+        scores = published.read_scores(recipe)
+        for part in published.beside_ours(scores, recipe.source, caches, runs_by_row, changed):
+            if isinstance(part, Table):
+                part = replace(part, name=part.name + suffix)
+            parts.append(part)
+    return parts

@@ -1,0 +1,118 @@
+"""Finds, before any work, what would stop a study hours later."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+import egocache
+from egocache import EgocacheError, Inputs, Summary
+from egocache.errors import blaming
+from egocache.files import outputs
+from heads.batches.corpus import CachePaths, open_corpus, require_tied
+from heads.batches.counterfactuals import arrays_for
+from heads.batches.leaks import Side, in_splits, require_apart
+from heads.fitting import sets_for_folds
+from heads.fusions import BOX_ARRAYS
+from heads.labels.castings import castings
+from heads.labels.timelines import Timeline
+from heads.labels.truth import Truth
+from heads.reporting.destination import check_page
+from heads.runs.writer import truth_of
+from heads.scores.metrics import require_onsets
+from heads.settings import Splits
+from heads.studies.arms import Arm
+from heads.studies.job import StudyJob
+from heads.studies.leaks import identities_before_extraction
+
+
+def check_folders(job: StudyJob) -> None:
+    outputs.require_writable(job.runs_folder)
+    check_page(job.report)
+    for path in job.caches:
+        if job.folder.resolve().is_relative_to(path.resolve()):
+            raise EgocacheError(f"--out {job.folder}: lies in the cache {path}; choose another --out")
+        if job.extracts:
+            outputs.require_writable(path)
+
+
+def check_tunings(job: StudyJob) -> None:
+    for arm in job.recipe.arms:
+        tuning = arm.tuning
+        if tuning is None:
+            continue
+        if not find_spec("peft"):
+            raise EgocacheError(f"{job.recipe.path}: its LoRA arms need peft: pip install 'egocache[lora]'")
+        if job.inputs:
+            settings = job.main_cache(arm).settings
+            with blaming(f"arm {arm.name}"):
+                egocache.Tunable.check(settings, rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
+
+
+def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
+    """Check that the recordings have the splits, labels and boxes that each arm needs."""
+    identities: dict[tuple[str, ...], Side] = {}  # by the recordings' ids, since caches may differ in those
+    for arm in job.recipe.arms:
+        paths = job.paths[arm.name]
+        with blaming(f"arm {arm.name}"):
+            if not (job.extracts and job.inputs):
+                _check_finished_caches(arm, paths)
+                continue
+            # The extraction will bring the caches' labels up to date, so the inputs' are checked.
+            main = summaries[Path(paths.main)]
+            _check_labels(arm, main)
+            _check_boxes(arm, summaries[Path(paths.holding("person"))])
+            ids = tuple(main.labels)
+            if ids not in identities:
+                identities[ids] = identities_before_extraction(main.labels)
+            _check_leaks(arm, identities[ids], job.inputs)
+
+
+def _splits_read(arm: Arm) -> Splits:
+    """A counterfactual trains nothing, so it reads only what it scores."""
+    splits = arm.settings.splits
+    return Splits((), (), splits.scored) if arm.counterfactual else splits
+
+
+def _check_finished_caches(arm: Arm, paths: CachePaths) -> None:
+    corpus = open_corpus(paths, arm.settings, _splits_read(arm), arrays_for(arm.counterfactual))
+    if corpus.calibration:
+        require_onsets(truth_of(corpus.calibration, arm.settings), paths.main)
+
+
+def _check_labels(arm: Arm, summary: Summary) -> None:
+    settings = arm.settings
+    wanted = {split for names in settings.splits for split in names}
+    present = set()
+    calibration = []
+    for name, labels in summary.labels.items():
+        if labels.split not in wanted:
+            continue
+        for wearer in castings(name, labels.speech, labels.cutoffs, labels.wearer, settings.wearer).values():
+            present.add(labels.split)
+            if labels.split in settings.splits.calibration:
+                calibration.append(Timeline("", labels.group, labels.cutoffs, wearer, labels.speech))
+    for names in settings.splits:
+        if names and present.isdisjoint(names):
+            raise EgocacheError(f"it needs {' or '.join(names)} recordings with speech labels, and there are none")
+    if calibration:
+        truth = Truth(calibration, settings.label_rule)
+        if not truth.onsets.rows.size:
+            require_onsets(truth, summary.cache)
+
+
+def _check_boxes(arm: Arm, summary: Summary) -> None:
+    splits = _splits_read(arm)
+    wanted = {split for names in splits for split in names}
+    read = {name: labels for name, labels in summary.labels.items() if labels.split in wanted}
+    require_tied(arm.settings, splits, {name: labels.boxes_by for name, labels in read.items()}, summary.cache)
+    needed = BOX_ARRAYS & {*arm.settings.arrays, *arrays_for(arm.counterfactual)}
+    if needed and not any(labels.has_boxes or labels.boxes_by for labels in read.values()):
+        raise EgocacheError("no recording has boxes, and this needs them; add a boxes column")
+
+
+def _check_leaks(arm: Arm, identities: Side, inputs: Inputs) -> None:
+    sides = [in_splits(identities, names) for names in dict.fromkeys(arm.settings.splits)]
+    where = inputs.manifest or inputs.name
+    require_apart(sides, inputs.dataset, where)
+    if arm.settings.folds:
+        sets_for_folds(sides[0], arm.settings.folds, where)

@@ -1,0 +1,161 @@
+"""Decides which cache holds each arm's streams. A cache is named for its settings, so arms and studies share it."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import egocache
+from egocache import Code, EgocacheError, Inputs, Stream, load_code, names_code
+from egocache.constants import STREAM_OF, STREAM_SETTINGS
+from heads.batches.corpus import CachePaths
+from heads.batches.counterfactuals import arrays_for
+from heads.notices import log
+from heads.studies.arms import DEFAULT_BACKBONE, Arm
+from heads.studies.caches import StudyCache, is_begun
+
+LEAVE_OUT = "With --features, leave such keys out of the recipe"
+
+
+class CachePlanner:
+    def __init__(self, folder: Path, inputs: Inputs, weights: Mapping[str, str | Path], arms: Iterable[Arm]) -> None:
+        self.name = inputs.name
+        self.caches: dict[Path, StudyCache] = {}
+        self._folder = folder
+        self._inputs = inputs
+        self._weights = weights
+        self._labels_only = not any(arm.settings.arrays for arm in arms)
+
+    def provide(self, arm: Arm) -> CachePaths:
+        """Add the arm's streams to `caches`, and give the paths that it will read."""
+        if self._labels_only:
+            path = self._folder / f"{self.name}-labels"
+            self.caches.setdefault(path, StudyCache(path, egocache.Settings(labels_only=True)))
+            return CachePaths(path)
+        # Beside arms that read features, a rule must score the same recordings, so it takes the cheapest stream.
+        arrays = (*arm.settings.arrays, *arrays_for(arm.counterfactual)) or ("audio",)
+        streams = [STREAM_OF[array] for array in arrays]
+        boxes = arm.features.get("boxes", self._inputs.boxes)
+        replace(self._inputs, boxes=boxes)  # refuses a kind that doesn't exist
+        has_other_boxes = "people" in streams and boxes != self._inputs.boxes
+
+        paths = {}
+        for stream in streams:
+            # Only `people` depends on the boxes, but a head reads `visual` from the same cache.
+            is_apart = has_other_boxes and stream in ("visual", "people")
+            paths[stream] = self._add_stream(stream, arm, boxes if is_apart else None)
+        main = paths[streams[0]]
+        others = {stream: path for stream, path in paths.items() if path != main}
+        seen = "visual" if "visual" in paths else "people"
+        return CachePaths(main, others.get("audio"), others.get(seen))
+
+    def _add_stream(self, stream: str, arm: Arm, boxes: str | None) -> Path:
+        """Give the cache that holds this stream, and enter it in `caches`."""
+        layers = max(arm.settings.layers or 0, egocache.Settings.layers)
+        keys: dict[str, Any] = {**arm.features, "layers": layers}
+        sense = _sense_of(stream)
+        encoder = keys.get(f"{sense}_encoder")
+        model = encoder or keys.get(f"{sense}_backbone") or keys.get("backbone", DEFAULT_BACKBONE)
+        # Only the settings that decide this stream go into its cache, and so into the cache's name.
+        deciding = {key: keys[key] for key in STREAM_SETTINGS[stream] if key in keys}
+        deciding[f"{sense}_encoder" if encoder else "backbone"] = model
+        settings = egocache.Settings(weights=self._weights.get(model), **deciding)
+
+        name = f"{self.name}-{_label(model)}{egocache.cache_suffix(settings)}"
+        if boxes:
+            name += f"-boxes-{boxes}"
+        path = self._folder / name
+        if names_code(encoder):
+            path = _folder_for(load_code(encoder), path)
+        if not encoder:
+            settings = replace(settings, dtype=keys.get("dtype") or _dtype_of(path))
+        self.caches.setdefault(path, StudyCache(path, settings, boxes=boxes)).streams.add(stream)
+        return path
+
+
+class GivenCache:
+    """Stands in for the planner where every arm reads one cache that exists."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._cache = egocache.open_cache(path)
+        self.name = path.resolve().name
+        self.caches = {path: StudyCache(path, None, set(self._cache.streams))}
+
+    def provide(self, arm: Arm) -> CachePaths:
+        """An arm that says how its features are made must agree with the cache, or its name would mislead."""
+        read = {STREAM_OF[array] for array in arm.settings.arrays}
+        for name in read & self._cache.streams.keys():
+            self._require_match(self._cache.streams[name], arm.features)
+        return CachePaths(self._path)
+
+    def _require_match(self, stream: Stream, features: Mapping[str, Any]) -> None:
+        deciding = set(STREAM_SETTINGS[stream.name])
+        if stream.name == "people":
+            deciding.add("boxes")
+        asked = {key: value for key, value in features.items() if key in deciding}
+        sense = _sense_of(stream.name)
+        model = features.get(f"{sense}_encoder") or features.get(f"{sense}_backbone") or features.get("backbone")
+        if names_code(model):
+            self._require_made_by(stream, load_code(model))
+        elif model:
+            asked["model"] = model
+        stored = {**stream.settings, "model": stream.backbone}
+        for key, wanted in asked.items():
+            if stored.get(key) != wanted:
+                raise EgocacheError(
+                    f"asks for the {key} {wanted!r}, and the {stream.name} stream of {self._cache.path} has "
+                    f"{stored.get(key)!r}. {LEAVE_OUT}"
+                )
+
+    def _require_made_by(self, stream: Stream, code: Code) -> None:
+        if not egocache.made_by(stream, code):
+            raise EgocacheError(
+                f"asks for the code {code.name}, and the {stream.name} stream of {self._cache.path} was not made by "
+                f"that function as it is now. {LEAVE_OUT}"
+            )
+        if stream.behaviour is None:
+            log.warning(f"{self._cache.path}: keeps no record of its function, which is taken to be {code.name}")
+
+
+def _sense_of(stream: str) -> str:
+    """The first word of the keys that choose this stream's model, as in `visual_encoder`."""
+    return "visual" if stream == "people" else stream
+
+
+def _folder_for(code: Code, first: Path) -> Path:
+    """A function that keeps its source but behaves differently, as after retraining, gets the next free number."""
+    path = first
+    number = 1
+    while is_begun(path):
+        if all(egocache.made_by(stream, code) for stream in egocache.open_cache(path).streams.values()):
+            break
+        number += 1
+        path = first.with_name(f"{first.name}-{number}")
+    return path
+
+
+def _label(model: Any) -> str:
+    """A model's part of a folder's name. Edited source gets another folder, so its old features are never read."""
+    if names_code(model):
+        code = load_code(model)
+        function = code.name.rpartition(":")[2]
+        return f"{function}-{code.sha256[:8]}"
+    if ":" in model:
+        last_words = re.findall(r"\w+", model)[-4:]
+        return "-".join([*last_words, short_hash(model)])
+    return model
+
+
+def _dtype_of(path: Path) -> str | None:
+    """The dtype of an existing cache. One that was begun on a GPU goes on in bfloat16 on a CPU."""
+    if not is_begun(path):
+        return None
+    streams = egocache.open_cache(path).streams.values()
+    return next((stream.settings["dtype"] for stream in streams), None)
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
