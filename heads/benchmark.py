@@ -11,7 +11,7 @@ import torch
 import egocache
 from egocache import EgocacheError, Inputs, choose_device
 from egocache.constants import BLOCK_STEPS, STEPS_PER_SECOND
-from heads.batches.corpus import CachePaths
+from heads.batches.paths import CachePaths
 from heads.devices import device_name, within_memory
 from heads.fitting import fit
 from heads.live.session import Live
@@ -22,18 +22,23 @@ from heads.training.checkpoint import TuningCheckpoint
 from heads.tuning import PlannedTuning
 
 Timings = dict[str, Any]
-RATE, FRAMES_PER_STEP = 48_000, 4
-EASYCOM_TRAINING_ROWS, MAX_MINUTES = 72_405, 60
+RATE = 48_000
+PICTURE = (1080, 1920)
+FRAMES_PER_STEP = 4
+EASYCOM_TRAINING_ROWS = 72_405
+MAX_MINUTES = 60
 
 
 def run_benchmark(backbone: str, minutes: float, device: str | None, scratch: Path | None) -> Timings:
     if not 0.2 <= minutes <= MAX_MINUTES:
         raise EgocacheError(f"--minutes {minutes:g}: give a length from 0.2 to {MAX_MINUTES}")
-    execution = Execution(device=str(chosen := choose_device(device)), progress=False, audit=False)
+    chosen = choose_device(device)
+    execution = Execution(device=str(chosen), progress=False, audit=False)
     with tempfile.TemporaryDirectory(prefix="heads-bench-", dir=scratch) as name, within_memory():
         folder = Path(name)
         log.info("making weights, a cache and a head ...")
-        egocache.write_random_weights(backbone, weights := folder / "weights")
+        weights = folder / "weights"
+        egocache.write_random_weights(backbone, weights)
         egocache.write_sample(folder / "sample", minutes)
         inputs = Inputs(dataset="easycom", root=folder / "sample")
         settings = egocache.Settings(backbone=backbone, weights=weights)
@@ -41,12 +46,13 @@ def run_benchmark(backbone: str, minutes: float, device: str | None, scratch: Pa
         fusion = "sva" if "visual" in settings.streams else "global+audio"
         run = fit(cache, Settings(fusion=fusion, epochs=1), folder / "run", execution=execution)
         log.info("timing live decisions and tuning ...")
+        live_steps = round(minutes * 60 * STEPS_PER_SECOND / 3)
         return {
             "backbone": backbone,
             "fusion": fusion,
             "random_weights": True,
             "device": device_name(chosen),
-            "live": measure_live(run, weights, chosen, round(minutes * 60 * STEPS_PER_SECOND / 3)),
+            "live": measure_live(run, weights, chosen, live_steps),
             "tuning": measure_tuning(run, cache, inputs, weights, execution),
         }
 
@@ -64,9 +70,12 @@ def _peak_memory(device: torch.device) -> float | None:
 def measure_live(run: Run, weights: Path | None, device: torch.device, steps: int) -> Timings:
     """Time each step, from handing over 200 ms of 48-kHz sound and 1080p frames until the decision is back."""
     _peak_memory(device)
-    random, started = np.random.default_rng(0), time.perf_counter()
-    live = Live(run, rate=RATE, picture=(1080, 1920), weights=weights, device=str(device))
-    ready, frame, seconds = time.perf_counter() - started, random.integers(0, 256, (1080, 1920, 3), np.uint8), []
+    started = time.perf_counter()
+    live = Live(run, rate=RATE, picture=PICTURE, weights=weights, device=str(device))
+    start_up = time.perf_counter() - started
+    random = np.random.default_rng(0)
+    frame = random.integers(0, 256, (*PICTURE, 3), np.uint8)
+    seconds = []
     for step in range(steps):
         sound = random.integers(-999, 999, RATE // STEPS_PER_SECOND, np.int16)
         # The frames come one by one, well before the sound that ends their step.
@@ -77,17 +86,19 @@ def measure_live(run: Run, weights: Path | None, device: torch.device, steps: in
         seconds.append(time.perf_counter() - started)
     return {
         "decisions": steps,
-        **{f"p{percent}_ms": 1000 * float(np.percentile(seconds, percent)) for percent in (50, 95)},
+        "p50_ms": 1000 * float(np.percentile(seconds, 50)),
+        "p95_ms": 1000 * float(np.percentile(seconds, 95)),
         "worst_ms": 1000 * max(seconds),
         "decisions_a_second": steps / sum(seconds),
-        "start_up_s": ready,
+        "start_up_s": start_up,
         "gpu_memory_gb": _peak_memory(device),
     }
 
 
 def measure_tuning(run: Run, cache: Path, inputs: Inputs, weights: Path | None, execution: Execution) -> Timings:
     """Time one epoch, including its decoding, towers and checkpoints."""
-    _peak_memory(device := choose_device(execution.device))
+    device = choose_device(execution.device)
+    _peak_memory(device)
     trainer = PlannedTuning(run, CachePaths(cache), inputs, Tuning(), weights).prepare(execution)
     started = time.perf_counter()
     trainer.run(TuningCheckpoint(cache.with_name("checkpoint"), {}), progress=False)
@@ -104,7 +115,8 @@ def tabulate(timings: Timings) -> str:
     def peak(part: Timings) -> str:
         return "" if part["gpu_memory_gb"] is None else f", {part['gpu_memory_gb']:.1f} GB of GPU memory"
 
-    live, tuning = timings["live"], timings["tuning"]
+    live = timings["live"]
+    tuning = timings["tuning"]
     return (
         f"{timings['backbone']} with RANDOM WEIGHTS and {timings['fusion']}, on {timings['device']}\n"
         f"live    P50 {live['p50_ms']:.1f} ms, P95 {live['p95_ms']:.1f} ms, worst {live['worst_ms']:.0f} ms over "

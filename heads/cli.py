@@ -6,7 +6,8 @@ from egocache import CommandLine
 from heads.commands import forecasting, results, training
 
 program = CommandLine("heads", "Train, score and run heads that forecast speech from an egocache cache.")
-app, main = program.app, program.main
+app = program.app
+main = program.main
 COMMANDS: dict[str, Callable[..., None]] = {
     "fit": training.fit,
     "info": results.info,

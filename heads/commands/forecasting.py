@@ -4,6 +4,8 @@ import json
 import signal
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -78,15 +80,19 @@ def predict(
     """Write the forecast and the action for every 0.2 s of an unlabelled file, and a picture of them."""
     from heads.reporting.overview import marks
 
-    fitted, out = heads.open_run(run), out or Path(f"{media.stem}-forecast.csv")
+    fitted = heads.open_run(run)
+    out = out or Path(f"{media.stem}-forecast.csv")
     execution = heads.Execution(device=device)
     decisions = pass_on(locals(), heads.predict, run=fitted, channel=_parse_channel(channel), execution=execution)
-    picture, actions = out.with_suffix(".png"), Counter(each.action for each in decisions if each.action)
+
+    picture = out.with_suffix(".png")
+    actions = Counter(decision.action for decision in decisions if decision.action)
     data = {"table": out, "picture": picture, "cutoffs": len(decisions), "actions": dict(actions), **marks([fitted])}
-    text = f"Wrote {counted(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}"
+    lines = [f"Wrote {counted(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}"]
     if video:
-        data, text = data | {"video": video}, f"{text}\nWrote the film to {video}"
-    show(as_json, data, text)
+        data["video"] = video
+        lines.append(f"Wrote the film to {video}")
+    show(as_json, data, *lines)
 
 
 def live(
@@ -118,11 +124,10 @@ def live(
     ] = False,
 ) -> None:
     """Print a forecast and an action (listen, enter or yield) every 0.2 s, as the media arrives."""
-    if bad := [each for each in option or () if "=" not in each]:
-        raise EgocacheError(f"--option {bad[0]}: give KEY=VALUE")
+    ffmpeg_options = _parse_ffmpeg_options(option or [])
     if speed and not 1 / MAX_SPEED <= speed <= MAX_SPEED:
         raise EgocacheError(f"--speed {speed:g}: give 0, or a number from {1 / MAX_SPEED} to {MAX_SPEED}")
-    fitted, options = heads.open_run(run), dict(each.split("=", 1) for each in option or ())
+    fitted = heads.open_run(run)
     if source == "-" and sys.stdin.isatty():
         raise EgocacheError("- reads standard input, and nothing is piped into it")
     log.info(f"opening the source and loading the models of {run}")
@@ -132,26 +137,49 @@ def live(
 
     require_heads(fitted)
     hearing = Hearing(fitted, source, _parse_channel(channel), track)
-    # FFmpeg waits for the first bytes where Python's own handler of Ctrl-C can't run.
-    before = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        opened = egocache.LiveSource(source, format=format, options=options, choose=hearing.choose)
-    finally:
-        signal.signal(signal.SIGINT, before)
-    arrivals, decided = Arrivals(opened, speed), False
+    with _ending_on_ctrl_c():
+        opened = egocache.LiveSource(source, format=format, options=ffmpeg_options, choose=hearing.choose)
+    arrivals = Arrivals(opened, speed)
     # The source has already chosen the channel, unless the run's streams hear different ones.
     sound = {"channel": MEAN} if opened.mixed else {"channel": None, "channels": opened.channels}
     session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture, **sound)
     log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
-    facts = fitted.random_weights, fitted.synthetic, fitted.labels_by
-    marks = {name: True for name, holds in zip(MARKS, facts, strict=True) if holds}
-    write = json.dumps if as_json or not sys.stdout.isatty() else _labelled
+
+    as_text = json.dumps if as_json or not sys.stdout.isatty() else _labelled
+    has_decided = False
     for decision, lag in follow(session, arrivals):
-        decided, forecast = True, decision.forecast.astype(float).round(6).tolist()
-        line = {"time": decision.time, "action": decision.action, "lag": round(lag, 3), **marks}
-        print(write(line | {"next": dict(zip(CLASSES, forecast[0], strict=True)), "forecast": forecast}), flush=True)
-    if not decided:
+        print(as_text(_line_of(decision, lag, fitted)), flush=True)
+        has_decided = True
+    if not has_decided:
         raise EgocacheError(f"{source}: ended before any cutoff was decided")
+
+
+@contextmanager
+def _ending_on_ctrl_c() -> Iterator[None]:
+    """FFmpeg waits for the first bytes where Python's own handler of Ctrl-C can't run."""
+    before = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _line_of(decision: "heads.Decision", lag: float, run: "heads.Run") -> dict[str, Any]:
+    line: dict[str, Any] = {"time": decision.time, "action": decision.action, "lag": round(lag, 3)}
+    for mark, holds in zip(MARKS, (run.random_weights, run.synthetic, run.labels_by), strict=True):
+        if holds:
+            line[mark] = True
+    forecast = decision.forecast.astype(float).round(6).tolist()
+    line["next"] = dict(zip(CLASSES, forecast[0], strict=True))
+    line["forecast"] = forecast
+    return line
+
+
+def _parse_ffmpeg_options(entries: list[str]) -> dict[str, str]:
+    for entry in entries:
+        if "=" not in entry:
+            raise EgocacheError(f"--option {entry}: give KEY=VALUE")
+    return dict(entry.split("=", 1) for entry in entries)
 
 
 def _parse_channel(text: str | None) -> int | str | None:

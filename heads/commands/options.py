@@ -47,8 +47,10 @@ Weights = Annotated[Path | None, Option(help="The folder of the local checkpoint
 Seed = Annotated[int | None, Option(help="Use the head that was trained with this seed. The default is the first.")]
 
 
-def inputs_of(dataset: str | None, root: Path | None, manifest: Path | None) -> "egocache.Inputs":
-    return egocache.Inputs(dataset=dataset or (None if manifest else "easycom"), root=root, manifest=manifest)
+def parse_inputs(dataset: str | None, root: Path | None, manifest: Path | None) -> "egocache.Inputs":
+    if not dataset and not manifest:
+        dataset = "easycom"
+    return egocache.Inputs(dataset=dataset or None, root=root, manifest=manifest)
 
 
 def parse_seeds(text: str) -> list[int]:

@@ -62,16 +62,23 @@ def evaluate(
 
     if features is None and any((out, split, counterfactual, amount, audio_from, visual_from, with_, wearer)):
         raise EgocacheError("give --features: scoring a run again needs the cache")
-    scored, wrote = [fitted := heads.open_run(run)], []
+    fitted = heads.open_run(run)
+    scored = [fitted]
+    wrote = []
     if features is not None:
-        amounts: Sequence[float | None] = [None] if amount is None else _parse_amounts(amount)
-        for each in amounts:  # so that a bad amount is refused before any run is written
-            choose_counterfactual(counterfactual, each, fitted.settings)
-        scored, execution, with_ = [], pass_on(locals(), Execution), with_ or []
-        for each in amounts:
-            folder = out / f"{counterfactual}-{each:g}" if out and amounts[1:] else out
-            scored.append(pass_on(locals(), heads.evaluate, run=fitted, out=folder, amount=each, execution=execution))
-        wrote = ["Wrote " + " ".join(str(each.path) for each in scored)]
+        strengths: Sequence[float | None] = [None] if amount is None else _parse_amounts(amount)
+        for strength in strengths:  # so that a bad amount is refused before any run is written
+            choose_counterfactual(counterfactual, strength, fitted.settings)
+        execution = pass_on(locals(), Execution)
+        with_ = with_ or []
+        scored = []
+        for strength in strengths:
+            folder = out
+            if out and len(strengths) > 1:
+                folder = out / f"{counterfactual}-{strength:g}"
+            again = pass_on(locals(), heads.evaluate, run=fitted, out=folder, amount=strength, execution=execution)
+            scored.append(again)
+        wrote.append("Wrote " + " ".join(str(again.path) for again in scored))
     if len(scored) == 1:
         show(as_json, heads.run_info(scored[0]) | {"metrics": scored[0].metrics}, describe_run(scored[0]), *wrote)
     else:
@@ -117,9 +124,12 @@ def pairs(
 ) -> None:
     """Write the empty table for `heads score`, with a row for each cutoff and horizon of dev and test."""
     rows = heads.pairs(features, out, split=split, wearer=wearer).num_rows
-    same = ["--eval", split] * (split != Settings.eval) + ["--wearer", wearer] * (wearer != Settings.wearer)
-    then = shlex.join(["heads", "score", str(out), "--features", str(features), *same])
-    wrote = f"Wrote {counted(rows, 'row')} to {out}. Fill in the scores from 0 to 1, and run: {then}"
+    command = ["heads", "score", str(out), "--features", str(features)]
+    if split != Settings.eval:
+        command += ["--eval", split]
+    if wearer != Settings.wearer:
+        command += ["--wearer", wearer]
+    wrote = f"Wrote {counted(rows, 'row')} to {out}. Fill in the scores from 0 to 1, and run: {shlex.join(command)}"
     show(as_json, {"table": out, "rows": rows}, wrote)
 
 

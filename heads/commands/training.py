@@ -13,9 +13,10 @@ from egocache.constants import BACKBONE_NAMES, DATASET_NAMES, DTYPES
 from egocache.terminal.command_line import pass_on
 from heads import Execution, Settings, Tuning
 from heads.commands import options as shared
-from heads.commands.options import choice, inputs_of, parse_seeds
+from heads.commands.options import choice, parse_inputs, parse_seeds
 from heads.commands.output import show, show_report, show_trained
 from heads.fusions import FUSION_CHOICES
+from heads.losses import LOSSES, describe_losses
 from heads.settings import CHOICES
 from heads.studies.recipes import shipped
 
@@ -70,9 +71,7 @@ def fit(
         str, choice("The streams that an egospeak head reads.", CHOICES["modality"])
     ] = Settings.modality,
     gated: Gated = False,
-    loss: Annotated[
-        str, choice("The loss: EgoSpeak's cross-entropy, or class-balanced binary cross-entropy.", CHOICES["loss"])
-    ] = Settings.loss,
+    loss: Annotated[str, choice(describe_losses(), LOSSES)] = Settings.loss,
     asd_weight: Annotated[
         float, Option(help="The weight of an extra loss for detecting which visible person is speaking.")
     ] = Settings.asd_weight,
@@ -85,7 +84,8 @@ def fit(
 ) -> None:
     """Train a head on a cache, score it, and print its main scores beside the prior and the best control."""
     settings = pass_on(locals(), Settings, seeds=parse_seeds(seeds), eval=split)
-    run = pass_on(locals(), heads.fit, settings=settings, with_=with_ or (), execution=pass_on(locals(), Execution))
+    execution = pass_on(locals(), Execution)
+    run = pass_on(locals(), heads.fit, settings=settings, with_=with_ or (), execution=execution)
     show_trained(as_json, run, f"Wrote {run.path}")
 
 
@@ -124,13 +124,19 @@ def tune(
     as_json: shared.Json = False,
 ) -> None:
     """Train a LoRA adapter on the language model, extract features with it, and score them. Run it again to resume."""
-    from heads.runs.folder import ADAPTER_FOLDER, record_of
+    from heads.runs.folder import ADAPTER_FOLDER
 
-    if manifest is None and dataset is None and "manifest" in (dataset := egocache.open_cache(features).dataset):
-        raise EgocacheError(f"{features}: was made from a manifest, so give --manifest")
-    tuning, execution = pass_on(locals(), Tuning), pass_on(locals(), Execution)
-    tuned = pass_on(locals(), heads.tune, inputs=inputs_of(dataset, root, manifest), tuning=tuning, execution=execution)
-    adapter, adapted = tuned.path / ADAPTER_FOLDER, cache or features.parent / record_of(tuned)["adapted_cache"]
+    if manifest is None and dataset is None:
+        dataset = egocache.open_cache(features).dataset
+        if "manifest" in dataset:
+            raise EgocacheError(f"{features}: was made from a manifest, so give --manifest")
+    tuning = pass_on(locals(), Tuning)
+    execution = pass_on(locals(), Execution)
+    inputs = parse_inputs(dataset, root, manifest)
+    tuned = pass_on(locals(), heads.tune, inputs=inputs, tuning=tuning, execution=execution)
+
+    adapter = tuned.path / ADAPTER_FOLDER
+    adapted = cache or features.parent / str(tuned.record.adapted_cache)
     wrote = f"Wrote {tuned.path}. Its adapter is {adapter}, and its features are {adapted}"
     show_trained(as_json, tuned, wrote, adapter=adapter, adapted_cache=adapted)
 
@@ -177,20 +183,36 @@ def study(
     from heads.reporting.overview import runs_info
     from heads.reporting.terminal import describe_runs
 
-    if bad := [each for each in weights or () if "=" not in each]:
-        raise EgocacheError(f"--weights {bad[0]}: name the model too, as in qwen3b={bad[0]}")
-    given: dict[str, object] = {"backbone": backbone, "frame_tokens": frame_tokens, "dtype": dtype, "epochs": epochs}
-    given |= {"seeds": None if seeds is None else parse_seeds(seeds), "wearer": wearer}
+    folders = _parse_weights(weights or [])
+    given = {
+        "backbone": backbone,
+        "frame_tokens": frame_tokens,
+        "dtype": dtype,
+        "epochs": epochs,
+        "seeds": None if seeds is None else parse_seeds(seeds),
+        "wearer": wearer,
+    }
     overrides = {key: value for key, value in given.items() if value is not None}
-    folders = {model: Path(path).expanduser() for model, path in (each.split("=", 1) for each in weights or ())}
-    inputs = inputs_of(dataset, root, manifest) if dataset or root or manifest or not features else None
-    if face_model and not inputs:
+    inputs = None
+    if dataset or root or manifest or not features:
+        inputs = replace(parse_inputs(dataset, root, manifest), face_model=face_model)
+    elif face_model:
         raise EgocacheError("--face-model can't go with --features, from which nothing is extracted")
-    inputs = inputs and replace(inputs, face_model=face_model)
     execution = pass_on(locals(), Execution)
     done = pass_on(locals(), heads.run_study, inputs=inputs, overrides=overrides, weights=folders, execution=execution)
+
     plan = {"tasks": [task._asdict() for task in done.tasks], "size": done.size}
     if done.report:
         show_report(as_json, done.report, plan | runs_info(done.runs), describe_runs(done.runs))
     else:
         show(as_json, plan, done.plan)
+
+
+def _parse_weights(entries: list[str]) -> dict[str, Path]:
+    folders = {}
+    for entry in entries:
+        if "=" not in entry:
+            raise EgocacheError(f"--weights {entry}: name the model too, as in qwen3b={entry}")
+        model, folder = entry.split("=", 1)
+        folders[model] = Path(folder).expanduser()
+    return folders

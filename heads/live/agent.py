@@ -15,10 +15,8 @@ from heads.live.controller import Controller
 from heads.live.hearing import Hearing
 from heads.notices import log
 from heads.runs.caveats import caveats
-from heads.runs.folder import record_of
 from heads.runs.run import Run, as_run
-from heads.runs.streams import stream_in
-from heads.runs.weights import choose_seed, load_head, shapes_of, with_code
+from heads.runs.weights import choose_seed, load_head, with_code
 
 
 class StreamSet(NamedTuple):
@@ -26,6 +24,10 @@ class StreamSet(NamedTuple):
 
     streams: dict[str, Stream]
     options: dict[str, Any]  # the weights, adapter and encoders to give to egocache
+
+    @property
+    def has_local_weights(self) -> bool:
+        return any(stream.source == LOCAL_WEIGHTS for stream in self.streams.values())
 
     def by_channel(self, suffix: str, hearing: Hearing) -> list[list[str]]:
         """Its streams' names, grouped by the channel that they hear. Those that hear nothing go with the first."""
@@ -41,51 +43,69 @@ class Agent:
     def __init__(
         self, run: Run | str | Path, fusion: object, seed: int | None, recall: int, device: torch.device
     ) -> None:
-        self.run = run = with_code(as_run(run), fusion)
-        record = record_of(run)
+        run = with_code(as_run(run), fusion)
         if not run.deployable or not run.streams:
             raise EgocacheError(
                 f"{run.path}: {run.settings.fusion} is a control or probe, and can't run on media alone"
             )
-        if "models" not in record:
+        if run.record.models is None:
             raise EgocacheError(f"{run.path}: is in an old format that doesn't name its models; fit it again")
-        seed, self.shapes = choose_seed(run, seed), shapes_of(run)
+        seed = choose_seed(run, seed)
+        self.run = run
+        self.device = device
+        self.shapes = run.record.shapes
         self.settings = replace(run.settings, asd_weight=0)  # that loss needs labels, which new media lacks
         self.head = load_head(run, seed, self.shapes, device)
-        self.controller, self.caveats = Controller(run, seed, recall), caveats([run])
-        for caveat in self.caveats:
-            log.warning(caveat)
+        self.controller = Controller(run, seed, recall)
+        sentences = caveats([run])
+        for sentence in sentences:
+            log.warning(sentence)
+        self.caveat = " ".join(sentences)  # what its forecasts must be shown with
 
     def stream_sets(self, weights: object, adapter: object, encoders: Mapping[str, Any]) -> dict[str, StreamSet]:
         """The sets by their suffix. `encoders` has the user's `audio_encoder` and `visual_encoder`, one or several."""
-        record, sets = record_of(self.run), dict[str, StreamSet]()
+        by_suffix: dict[str, StreamSet] = {}
         for key in self.run.streams:
             name, suffix = split_added(key)
-            stream = stream_in(record, key)
+            stream = self.run.record.stream(key)
             assert stream is not None
-            sets.setdefault(suffix, StreamSet({}, {})).streams[name] = stream
-        every = list(sets.values())
-        local = [own for own in every if any(stream.source == LOCAL_WEIGHTS for stream in own.streams.values())]
-        (local or every)[0].options["weights"] = weights
-        every[0].options["adapter"] = adapter or (self.run.path if record.get("tuning") else None)
+            by_suffix.setdefault(suffix, StreamSet({}, {})).streams[name] = stream
+        sets = list(by_suffix.values())
+        main = sets[0]
+
+        weights_taker = next((stream_set for stream_set in sets if stream_set.has_local_weights), main)
+        weights_taker.options["weights"] = weights
+        if not adapter and self.run.record.tuning:
+            adapter = self.run.path
+        main.options["adapter"] = adapter or None
         for option, given in encoders.items():
-            _share_out(option, given if isinstance(given, list | tuple) else [given] * (given is not None), every)
-        return sets
+            if given is not None:
+                _share_out(option, given if isinstance(given, list | tuple) else [given], sets)
+        return by_suffix
 
 
 def _share_out(option: str, given: Sequence[Any], sets: Sequence[StreamSet]) -> None:
     """Give each encoder to the sets whose stream it made. One that made none goes where egocache can say why."""
     names = ("audio",) if option == "audio_encoder" else ("visual", "people")
-    made = [(stream_set, stream) for stream_set in sets for name, stream in stream_set.streams.items() if name in names]
+    candidates = [
+        (stream_set, stream) for stream_set in sets for name, stream in stream_set.streams.items() if name in names
+    ]
     strays = []
-    for encoder in (load_code(choice) if names_code(choice) else choice for choice in given):
-        matching = [stream_set for stream_set, stream in made if isinstance(encoder, Code) and made_by(stream, encoder)]
-        if not matching:
+    for choice in given:
+        encoder = load_code(choice) if names_code(choice) else choice
+        takers = []
+        if isinstance(encoder, Code):
+            takers = [stream_set for stream_set, stream in candidates if made_by(stream, encoder)]
+        if not takers:
             strays.append(encoder)
-        for stream_set in matching:
+        for stream_set in takers:
             stream_set.options[option] = encoder
     for encoder in strays:
-        free = (taker for taker, stream in made if option not in taker.options and "encoder" in stream.settings)
-        if not (taker := next(free, None)):
+        free = [
+            stream_set
+            for stream_set, stream in candidates
+            if option not in stream_set.options and "encoder" in stream.settings
+        ]
+        if not free:
             raise EgocacheError(f"{flag(option)} {getattr(encoder, 'name', encoder)}: made none of this run's streams")
-        taker.options[option] = encoder
+        free[0].options[option] = encoder

@@ -14,27 +14,32 @@ class Controller:
     def __init__(self, run: Run, seed: int, recall: int) -> None:
         if recall not in PROTOCOL.recalls:
             raise EgocacheError(f"--recall {recall}: choose from {', '.join(map(str, PROTOCOL.recalls))}")
-        self.enter_at = self.yield_at = None
+        self.enter_at: float | None = None
+        self.yield_at: float | None = None
         if run.thresholds:
-            own = run.thresholds[str(seed)]
-            self.enter_at = own[f"entry_{recall}"]
-            self.yield_at = self.enter_at if own["yield"] is None else own["yield"]
+            thresholds = run.thresholds[str(seed)]
+            self.enter_at = thresholds[f"entry_{recall}"]
+            self.yield_at = self.enter_at if thresholds["yield"] is None else thresholds["yield"]
         if self.enter_at is None:
             cause = f"can't reach a recall of {recall}%" if run.thresholds else "was fitted without --calibrate"
             log.warning(f"{run.path} {cause}, so it gives forecasts and no actions")
         self.reset()
 
     def reset(self) -> None:
-        self._holding, self._changed = False, -math.inf
+        self._has_floor = False
+        self._changed_at = -math.inf  # the cutoff of the last entry or yield
 
-    def act(self, cutoff: int, q: float) -> str | None:
+    def act(self, cutoff: int, score: float) -> str | None:
+        """`score` is the wearer's, for the 0.2 s after the cutoff with this number."""
         if self.enter_at is None or self.yield_at is None:
             return None
-        waited = STEP_MS * (cutoff - self._changed)
-        # An entry may lead the speech by a second, and q stays high for a moment after the speech.
-        if self._holding and waited >= PROTOCOL.lead and q < self.yield_at:
-            self._holding, self._changed = False, cutoff
+        waited_ms = STEP_MS * (cutoff - self._changed_at)
+        # An entry may lead the speech by a second, and the score stays high for a moment after the speech.
+        if self._has_floor and waited_ms >= PROTOCOL.lead and score < self.yield_at:
+            self._has_floor = False
+            self._changed_at = cutoff
             return "yield"
-        if not self._holding and waited >= PROTOCOL.settling and q >= self.enter_at:
-            self._holding, self._changed = True, cutoff
-        return "enter" if self._holding else "listen"
+        if not self._has_floor and waited_ms >= PROTOCOL.settling and score >= self.enter_at:
+            self._has_floor = True
+            self._changed_at = cutoff
+        return "enter" if self._has_floor else "listen"

@@ -7,7 +7,7 @@ from typing import Literal
 from egocache import EgocacheError, counted
 from heads.batches.inputs import UNKNOWN
 from heads.notices import log
-from heads.runs.inputs import heard_apart, inputs_of, name_channels, name_tracks
+from heads.runs.inputs import heard_apart, name_channels, name_tracks
 from heads.runs.run import Run
 
 MEAN = "mean"
@@ -26,18 +26,23 @@ class Hearing:
         self._where = where
         self._channel = channel
         self._track = track
-        self._inputs = inputs_of(run)
+        self._inputs = run.record.inputs
 
     def of_stream(self, stream: str) -> object:
         """What a stream listens for. Streams with equal values get the same channel of any media."""
         heard = self._inputs["heard"].get(stream)
-        return None if heard is None else self._channel or tuple(heard)
+        if heard is None:
+            return None
+        return self._channel or tuple(heard)
 
     def choose(self, tracks: Sequence[int]) -> tuple[int | None, int | Literal["all"] | None]:
         """The track and the channel that a `LiveSource` is to give, which is all of them if the streams differ."""
         track = self._track_among(tracks)
-        channels = set(self.channels_among(tracks[track - 1] if track else 0).values())
-        return track, "all" if len(channels) > 1 else next(iter(channels), None)
+        count = tracks[track - 1] if track else 0
+        channels = set(self.channels_among(count).values())
+        if len(channels) > 1:
+            return track, "all"
+        return track, next(iter(channels), None)
 
     def _track_among(self, tracks: Sequence[int]) -> int | None:
         """The track to hear, given how many channels each of the media's tracks has. None if it has no sound."""
@@ -70,7 +75,8 @@ class Hearing:
         if self._channel is not None:
             return None if isinstance(self._channel, str) else self._channel
         heard = self._inputs["heard"][stream] or [None]
-        if not count or (count == 1 and (not heard_apart(self._inputs) or set(heard) <= {None, 1, UNKNOWN})):
+        mono_will_do = not heard_apart(self._inputs) or set(heard) <= {None, 1, UNKNOWN}
+        if count == 0 or (count == 1 and mono_will_do):
             return None
         if len(heard) == 1 and not isinstance(heard[0], str) and (heard[0] or 1) <= count:
             return heard[0]
@@ -90,9 +96,12 @@ class Hearing:
             "If the sound is in a file of its own, give that to `heads predict` as --audio, or join the two files for "
             "`heads live`"
         )
-        chosen = {channel for heard in self._inputs["heard"].values() for channel in heard} - {None, UNKNOWN}
-        if self._channel is None and (chosen or set(self._inputs["tracks"]) - {1, UNKNOWN}):
-            past = name_channels(sorted(chosen, key=str)) if chosen else name_tracks(self._inputs["tracks"])
+        tracks = self._inputs["tracks"]
+        channels = {channel for heard in self._inputs["heard"].values() for channel in heard}
+        chosen_channels = sorted(channels - {None, UNKNOWN}, key=str)
+        chosen_tracks = set(tracks) - {1, UNKNOWN}
+        if self._channel is None and (chosen_channels or chosen_tracks):
+            past = name_channels(chosen_channels) if chosen_channels else name_tracks(tracks)
             raise EgocacheError(
                 f"{self._where}: has no sound, and {self._run} heard {past}. {advice}. To forecast without sound, "
                 f"give --channel {MEAN}"

@@ -1,13 +1,13 @@
 """Chooses how the picture of new media is cut and where its boxes come from, so that a head sees as in its run."""
 
+from pathlib import Path
 from typing import Literal
 
 from egocache import EgocacheError, LiveFeatures
 from heads.batches.inputs import UNKNOWN
 from heads.fusions import split_added
 from heads.notices import log
-from heads.runs.folder import record_of
-from heads.runs.inputs import inputs_of, name_boxes
+from heads.runs.inputs import name_boxes
 from heads.runs.run import Run
 
 EASYCOM_SHAPES = (1.85, 2.1)  # width over height of a 16:9 picture with a banner
@@ -24,18 +24,23 @@ class Seeing:
         cut_banner: bool | None,
         boxes: bool,
         faces: bool | None,
-        face_model: object,
+        face_model: str | Path | None,
     ) -> None:
         if faces and boxes:
             raise EgocacheError("--faces finds the boxes itself, so give either it or boxes of your own")
         if picture is not None and len(picture) != 2:
             raise EgocacheError(f"a picture of {picture}: give a height and a width")
         if picture is None and (faces or cut_banner):
-            raise EgocacheError(f"{'--faces' if faces else '--cut-banner'} needs a picture, and there is no video")
+            option = "--faces" if faces else "--cut-banner"
+            raise EgocacheError(f"{option} needs a picture, and there is no video")
+        self.picture = picture
+        self.face_model = face_model
         self._run = run
-        self._inputs = inputs_of(run)
+        self._inputs = run.record.inputs
         self._reads = {split_added(name)[0] for name in run.streams}
-        self._asked: Boxes = "detected" if faces else "given" if boxes else "none"
+        self._asked: Boxes = "given" if boxes else "none"
+        if faces:
+            self._asked = "detected"
         is_told = bool(boxes) or faces is not None
         self.cut_banner = picture is not None and self._cuts_banner(picture, cut_banner)
         self._boxes = {} if picture is None else self._choose_boxes(is_told)
@@ -52,30 +57,31 @@ class Seeing:
 
     def tracker_of(self, suffix: str) -> str | None:
         """The run's `boxes_by`, if the user's boxes stand in for its tracks, whose ids may be reused."""
-        if self.boxes_of(suffix) != "given" or "detected" not in self._inputs["boxes"].get(f"people{suffix}", ()):
+        trained_on = self._inputs["boxes"].get(f"people{suffix}", ())
+        if self.boxes_of(suffix) != "given" or "detected" not in trained_on:
             return None
-        return next(iter(record_of(self._run).get("boxes_by", ())), None)
+        return next(iter(self._run.record.boxes_by), None)
 
     def _cuts_banner(self, picture: tuple[int, int], asked: bool | None) -> bool:
         height, width = picture
         narrowest, widest = EASYCOM_SHAPES
-        is_alike = narrowest * height < width < widest * height
-        this = f"this picture of {width} x {height}"
-        if asked and not is_alike:
-            log.warning(f"{this} doesn't look like EasyCom's. --cut-banner cuts whatever is left of a 16:9 picture")
+        looks_like_easycom = narrowest * height < width < widest * height
+        subject = f"this picture of {width} x {height}"
+        if asked and not looks_like_easycom:
+            log.warning(f"{subject} doesn't look like EasyCom's. --cut-banner cuts whatever is left of a 16:9 picture")
         if asked is not None:
             return asked
         cuts = self._inputs["cropped"]
         if self._reads == {"audio"} or not any(cuts):
             return False
         # A manifest's `banner` cuts a picture of any shape. EasyCom's own have one shape, so another has no banner.
-        if cuts == [True] and (is_alike or record_of(self._run)["dataset"] != "easycom"):
+        if cuts == [True] and (looks_like_easycom or self._run.record.dataset != "easycom"):
             return True
-        if not is_alike:
+        if not looks_like_easycom:
             return False
         past = "doesn't record whether it had one cut off" if UNKNOWN in cuts else "had one cut off only some pictures"
         raise EgocacheError(
-            f"{this} looks as if it has EasyCom's banner, and {self._run.path} {past}; choose with --cut-banner or "
+            f"{subject} looks as if it has EasyCom's banner, and {self._run.path} {past}; choose with --cut-banner or "
             "--no-cut-banner"
         )
 
@@ -93,9 +99,10 @@ class Seeing:
             )
         # Boxes of the user's own are for the streams that need them, if there are such.
         overrides = is_told and not (lacking and self._asked == "given")
-        chosen = {stream: self._asked if overrides else repeated[stream] or self._asked for stream in repeated}
-        for stream, boxes in chosen.items():
-            self._note_other_boxes(stream, boxes)
+        chosen = {}
+        for stream, boxes in repeated.items():
+            chosen[stream] = self._asked if overrides or boxes is None else boxes
+            self._note_other_boxes(stream, chosen[stream])
         return chosen
 
     def _repeatable(self, stream: str) -> Boxes | None:
@@ -103,7 +110,7 @@ class Seeing:
         kinds = self._inputs["boxes"][stream]
         if kinds in ([], ["none"]):
             return "none"
-        makers = record_of(self._run).get("boxes_by", ())
+        makers = self._run.record.boxes_by
         is_ours = all(f"{maker} ".startswith(f"{LiveFeatures.faces_by} ") for maker in makers)
         return "detected" if kinds == ["detected"] and is_ours else None
 

@@ -66,7 +66,8 @@ class Live:
         `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
         """
         self._device = choose_device(device)
-        self._agent = agent = Agent(run, fusion, seed, recall, self._device)
+        agent = Agent(run, fusion, seed, recall, self._device)
+        self._agent = agent
         seeing = Seeing(agent.run, picture, cut_banner, boxes, faces, face_model)
         hearing = Hearing(agent.run, "the sound", channel)
         if channels:
@@ -82,6 +83,7 @@ class Live:
         self._suffixes: list[str] = []  # of the set that each of those makes streams of
         self._boxed: list[egocache.LiveFeatures] = []  # those that take the caller's boxes
         for suffix, stream_set in sets.items():
+            box_source = seeing.boxes_of(suffix)
             for names in stream_set.by_channel(suffix, hearing):
                 features = egocache.LiveFeatures(
                     stream_set.streams,
@@ -92,15 +94,15 @@ class Live:
                     pcm=pcm,
                     picture=picture,
                     cut_banner=seeing.cut_banner,
-                    boxes=seeing.boxes_of(suffix) == "given",
-                    faces=seeing.boxes_of(suffix) == "detected",
+                    boxes=box_source == "given",
+                    faces=box_source == "detected",
                     face_model=face_model,
                     execution=execution,
                     **stream_set.options,
                 )
                 self._features.append(features)
                 self._suffixes.append(suffix)
-                if seeing.boxes_of(suffix) == "given":
+                if box_source == "given":
                     self._boxed.append(features)
 
     @property
@@ -111,7 +113,8 @@ class Live:
 
     def add_frame(self, picture: np.ndarray | Callable[[], np.ndarray], time: Time) -> None:
         """Add upright RGB bytes [height, width, 3], or a function that is called for them only if they are needed."""
-        picture = cache(picture) if callable(picture) else picture
+        if callable(picture):
+            picture = cache(picture)  # several sets of streams may ask for it
         for features in self._features:
             features.add_frame(picture, time)
 
@@ -140,26 +143,34 @@ class Live:
 
     @torch.inference_mode()
     def _decide(self, by_set: Iterable[Iterable[Cutoff]]) -> list[Decision]:
-        decisions, controller, settings = [], self._agent.controller, self._agent.settings
+        head = self._agent.head
+        settings = self._agent.settings
+        decisions = []
         for together in zip(*by_set, strict=True):
-            merged: dict[str, Cutoff] = {}
-            for suffix, cutoff in zip(self._suffixes, together, strict=True):
-                first = merged.get(suffix, cutoff)
-                merged[suffix] = replace(first, rows={**first.rows, **cutoff.rows})
-            for suffix, recent in self._recent.items():
-                recent.add(merged[suffix])
+            self._remember(together)
+            cutoff = together[-1]
             if cutoff.number == 1:
-                controller.reset()
+                self._agent.controller.reset()
                 self._carried = Carried()
-            if cutoff.skipped and not (settings.recurrent and self.can_skip):  # such a memory still takes it in
+            feeds_memory = settings.recurrent and self.can_skip  # such a head takes in even a skipped cutoff
+            if cutoff.skipped and not feeds_memory:
                 continue
             batch = latest_batch(self._recent, settings, self._agent.shapes, self._device)
-            logits = self._agent.head.outputs(batch, self._carried).logits
+            logits = head.outputs(batch, self._carried).logits
             if not cutoff.skipped:
-                forecast = self._agent.head.probabilities(logits)[0].cpu().numpy()
-                action = controller.act(cutoff.number, float(forecast[0, WEARER]))
+                forecast = head.probabilities(logits)[0].cpu().numpy()
+                action = self._agent.controller.act(cutoff.number, float(forecast[0, WEARER]))
                 decisions.append(Decision(cutoff.time, forecast, action))
         return decisions
+
+    def _remember(self, together: Sequence[Cutoff]) -> None:
+        """Add one cutoff to each set's history. A set whose streams hear different channels comes in parts."""
+        merged: dict[str, Cutoff] = {}
+        for suffix, part in zip(self._suffixes, together, strict=True):
+            first = merged.get(suffix, part)
+            merged[suffix] = replace(first, rows={**first.rows, **part.rows})
+        for suffix, recent in self._recent.items():
+            recent.add(merged[suffix])
 
 
 def _channel_of(hearing: Hearing, stream: str, count: int) -> int | None:

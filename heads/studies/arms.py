@@ -10,8 +10,8 @@ import msgspec
 
 import egocache
 from egocache import Code, EgocacheError, names_code
-from heads.batches.corpus import require_castable
-from heads.batches.counterfactuals import Counterfactual, choose_counterfactual
+from heads.batches.counterfactuals import Counterfactual, arrays_for, choose_counterfactual
+from heads.batches.requirements import require_castable
 from heads.labels.castings import refuse_tuning
 from heads.models.own_code import with_head_loaded
 from heads.settings import Settings, Tuning, require_tunable
@@ -56,6 +56,11 @@ class Arm:
     of: str | None = None  # the arm whose heads it scores under the counterfactual, or tunes
     counterfactual: Counterfactual | None = None
     tuning: Tuning | None = None
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        """What its head and its counterfactual read."""
+        return (*self.settings.arrays, *arrays_for(self.counterfactual))
 
 
 def check_keys(given: Mapping[str, Any], types: Mapping[str, Any]) -> None:

@@ -8,11 +8,12 @@ import egocache
 from egocache import EgocacheError, Inputs, Summary
 from egocache.errors import blaming
 from egocache.files import outputs
-from heads.batches.corpus import CachePaths, open_corpus, require_tied
+from heads.batches.corpus import open_corpus
 from heads.batches.counterfactuals import arrays_for
 from heads.batches.leaks import Side, in_splits, require_apart
+from heads.batches.paths import CachePaths
+from heads.batches.requirements import require_boxes, require_splits
 from heads.fitting import sets_for_folds
-from heads.fusions import BOX_ARRAYS
 from heads.labels.castings import castings
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
@@ -59,7 +60,8 @@ def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
                 continue
             # The extraction will bring the caches' labels up to date, so the inputs' are checked.
             main = summaries[Path(paths.main)]
-            _check_labels(arm, main)
+            require_splits(main.labels, arm.settings, job.inputs.manifest or job.inputs.name)
+            _check_onsets(arm, main)
             _check_boxes(arm, summaries[Path(paths.holding("person"))])
             ids = tuple(main.labels)
             if ids not in identities:
@@ -79,23 +81,16 @@ def _check_finished_caches(arm: Arm, paths: CachePaths) -> None:
         require_onsets(truth_of(corpus.calibration, arm.settings), paths.main)
 
 
-def _check_labels(arm: Arm, summary: Summary) -> None:
+def _check_onsets(arm: Arm, summary: Summary) -> None:
+    """Thresholds are chosen on the onsets in dev."""
     settings = arm.settings
-    wanted = {split for names in settings.splits for split in names}
-    present = set()
-    calibration = []
+    timelines = []
     for name, labels in summary.labels.items():
-        if labels.split not in wanted:
-            continue
-        for wearer in castings(name, labels.speech, labels.cutoffs, labels.wearer, settings.wearer).values():
-            present.add(labels.split)
-            if labels.split in settings.splits.calibration:
-                calibration.append(Timeline("", labels.group, labels.cutoffs, wearer, labels.speech))
-    for names in settings.splits:
-        if names and present.isdisjoint(names):
-            raise EgocacheError(f"it needs {' or '.join(names)} recordings with speech labels, and there are none")
-    if calibration:
-        truth = Truth(calibration, settings.label_rule)
+        if labels.split in settings.splits.calibration:
+            for wearer in castings(name, labels.speech, labels.cutoffs, labels.wearer, settings.wearer).values():
+                timelines.append(Timeline("", labels.group, labels.cutoffs, wearer, labels.speech))
+    if timelines:
+        truth = Truth(timelines, settings.label_rule)
         if not truth.onsets.rows.size:
             require_onsets(truth, summary.cache)
 
@@ -104,10 +99,7 @@ def _check_boxes(arm: Arm, summary: Summary) -> None:
     splits = _splits_read(arm)
     wanted = {split for names in splits for split in names}
     read = {name: labels for name, labels in summary.labels.items() if labels.split in wanted}
-    require_tied(arm.settings, splits, {name: labels.boxes_by for name, labels in read.items()}, summary.cache)
-    needed = BOX_ARRAYS & {*arm.settings.arrays, *arrays_for(arm.counterfactual)}
-    if needed and not any(labels.has_boxes or labels.boxes_by for labels in read.values()):
-        raise EgocacheError("no recording has boxes, and this needs them; add a boxes column")
+    require_boxes(read, arm.arrays, arm.settings, splits, summary.cache)
 
 
 def _check_leaks(arm: Arm, identities: Side, inputs: Inputs) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import egocache
 from egocache import EgocacheError, Inputs
 from egocache.errors import blaming
+from egocache.files.hashes import hash_bytes
 from egocache.terminal.text import printable
-from heads.batches.corpus import CachePaths
+from heads.batches.paths import CachePaths
 from heads.evaluation import PlannedEvaluation
 from heads.fitting import PlannedFit
 from heads.notices import log
@@ -21,7 +22,7 @@ from heads.runs.weights import with_code
 from heads.settings import Execution
 from heads.studies.arms import Arm
 from heads.studies.caches import DETECT, StudyCache
-from heads.studies.planner import CachePlanner, GivenCache, short_hash
+from heads.studies.planner import CachePlanner, GivenCache
 from heads.studies.recipe import Recipe, StudyTable
 from heads.tuning import PlannedTuning
 
@@ -55,7 +56,8 @@ class StudyJob:
     def default_folder(self, arm: Arm) -> Path:
         """Where the arm's run goes, unless a run with other settings is there."""
         words = re.findall(r"[a-z0-9+]+(?:\.[0-9]+)?", arm.name.lower()[:60])
-        return self.runs_folder / ("-".join(words) or short_hash(arm.name))
+        name = "-".join(words) or hash_bytes(arm.name.encode(errors="replace"))[:8]
+        return self.runs_folder / name
 
     def prepare(self, arm: Arm, runs: Mapping[str, Run]) -> PlannedFit | PlannedEvaluation | PlannedTuning:
         """The work that makes the arm's run. Its caches must be finished, and `runs` must hold the arm it builds on."""

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from egocache import RecordingLabels
+from egocache.files.hashes import fingerprint
 from heads.batches.leaks import Side
-
-OPENING_BYTES = 2**16
 
 
 def identities_before_extraction(recordings: Mapping[str, RecordingLabels]) -> Side:
@@ -26,13 +25,13 @@ def identities_before_extraction(recordings: Mapping[str, RecordingLabels]) -> S
 
 
 def _originals(paths: Iterable[Path]) -> dict[Path, Path]:
-    """The first of the files that have each one's content. Only those of one size and opening are read further."""
-    alike: dict[tuple[int, int], list[Path]] = defaultdict(list)
+    """The first of the files that have each one's content. Only those of one size and fingerprint are read whole."""
+    alike: dict[tuple[int, str], list[Path]] = defaultdict(list)
     originals = {}
     for path in paths:
-        with path.open("rb") as file:
-            candidates = alike[path.stat().st_size, hash(file.read(OPENING_BYTES))]
-        originals[path] = next((other for other in candidates if filecmp.cmp(other, path, shallow=False)), path)
-        if originals[path] == path:
+        candidates = alike[path.stat().st_size, fingerprint(path)]
+        original = next((other for other in candidates if filecmp.cmp(other, path, shallow=False)), path)
+        if original == path:
             candidates.append(path)
+        originals[path] = original
     return originals

@@ -1,7 +1,5 @@
 """Decides which cache holds each arm's streams. A cache is named for its settings, so arms and studies share it."""
 
-import hashlib
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +8,7 @@ from typing import Any
 import egocache
 from egocache import Code, EgocacheError, Inputs, Stream, load_code, names_code
 from egocache.constants import STREAM_OF, STREAM_SETTINGS
-from heads.batches.corpus import CachePaths
-from heads.batches.counterfactuals import arrays_for
+from heads.batches.paths import CachePaths
 from heads.notices import log
 from heads.studies.arms import DEFAULT_BACKBONE, Arm
 from heads.studies.caches import StudyCache, is_begun
@@ -31,11 +28,12 @@ class CachePlanner:
     def provide(self, arm: Arm) -> CachePaths:
         """Add the arm's streams to `caches`, and give the paths that it will read."""
         if self._labels_only:
-            path = self._folder / f"{self.name}-labels"
-            self.caches.setdefault(path, StudyCache(path, egocache.Settings(labels_only=True)))
+            settings = egocache.Settings(labels_only=True)
+            path = self._folder / egocache.cache_name(self.name, settings)
+            self.caches.setdefault(path, StudyCache(path, settings))
             return CachePaths(path)
         # Beside arms that read features, a rule must score the same recordings, so it takes the cheapest stream.
-        arrays = (*arm.settings.arrays, *arrays_for(arm.counterfactual)) or ("audio",)
+        arrays = arm.arrays or ("audio",)
         streams = [STREAM_OF[array] for array in arrays]
         boxes = arm.features.get("boxes", self._inputs.boxes)
         replace(self._inputs, boxes=boxes)  # refuses a kind that doesn't exist
@@ -63,10 +61,7 @@ class CachePlanner:
         deciding[f"{sense}_encoder" if encoder else "backbone"] = model
         settings = egocache.Settings(weights=self._weights.get(model), **deciding)
 
-        name = f"{self.name}-{_label(model)}{egocache.cache_suffix(settings)}"
-        if boxes:
-            name += f"-boxes-{boxes}"
-        path = self._folder / name
+        path = self._folder / egocache.cache_name(self.name, settings, boxes=boxes, hashed=True)
         if names_code(encoder):
             path = _folder_for(load_code(encoder), path)
         if not encoder:
@@ -137,25 +132,9 @@ def _folder_for(code: Code, first: Path) -> Path:
     return path
 
 
-def _label(model: Any) -> str:
-    """A model's part of a folder's name. Edited source gets another folder, so its old features are never read."""
-    if names_code(model):
-        code = load_code(model)
-        function = code.name.rpartition(":")[2]
-        return f"{function}-{code.sha256[:8]}"
-    if ":" in model:
-        last_words = re.findall(r"\w+", model)[-4:]
-        return "-".join([*last_words, short_hash(model)])
-    return model
-
-
 def _dtype_of(path: Path) -> str | None:
     """The dtype of an existing cache. One that was begun on a GPU goes on in bfloat16 on a CPU."""
     if not is_begun(path):
         return None
     streams = egocache.open_cache(path).streams.values()
     return next((stream.settings["dtype"] for stream in streams), None)
-
-
-def short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]

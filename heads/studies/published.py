@@ -1,7 +1,7 @@
 """Shows a paper's scores beside ours, but only if ours come from the same dataset and weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,19 +38,12 @@ class PublishedScore(NamedTuple):
 
 
 def read_scores(recipe: Recipe) -> list[PublishedScore]:
-    def entries(table: object, allowed: Mapping[str, object] | None) -> Iterator[tuple[str, object]]:
-        if not isinstance(table, dict):
-            raise EgocacheError('write figures as [published.easycom] and then "Arm" = { "map_0.2" = 81.7 }')
-        if allowed and (unknown := table.keys() - allowed.keys()):
-            raise EgocacheError(f"{min(unknown)!r} is not one of {', '.join(map(repr, allowed))}")
-        yield from table.items()
-
     scores = []
     with blaming(recipe.path):
-        for status, table in recipe.published.items():
-            for dataset, rows in entries(table, COMPLETE):
-                for row, values in entries(rows, None):
-                    for measure, value in entries(values, MEASURES):
+        for status, datasets in recipe.published.items():
+            for dataset, rows in _checked_table(datasets, COMPLETE).items():
+                for row, values in _checked_table(rows).items():
+                    for measure, value in _checked_table(values, MEASURES).items():
                         if not isinstance(value, int | float) or not 0 <= value <= 100:
                             raise EgocacheError(f"{row}: {measure} = {value!r}: give a number in percent")
                         scores.append(PublishedScore(dataset, row, measure, value, status))
@@ -59,17 +52,29 @@ def read_scores(recipe: Recipe) -> list[PublishedScore]:
     return scores
 
 
+def _checked_table(table: object, allowed: Mapping[str, object] | None = None) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise EgocacheError('write figures as [published.easycom] and then "Arm" = { "map_0.2" = 81.7 }')
+    if allowed:
+        unknown = table.keys() - allowed.keys()
+        if unknown:
+            raise EgocacheError(f"{min(unknown)!r} is not one of {', '.join(map(repr, allowed))}")
+    return table
+
+
 def why_withheld(caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool) -> str | None:
     """Why our scores can't be set beside theirs, if so. `changed` says that the recipe was overridden."""
-    (recordings, cutoffs), present = COMPLETE[caches[0].dataset], caches[0].recordings.values()
+    least_recordings, least_cutoffs = COMPLETE[caches[0].dataset]
+    recordings = caches[0].recordings.values()
+    cutoffs = sum(recording.cutoffs for recording in recordings)
     sources = {stream.source for cache in caches for stream in cache.streams.values()}
     causes = {
         "the weights are random": any(run.random_weights for run in runs.values()),
         "the data are synthetic": any(run.synthetic for run in runs.values()),
         "the labels are machine-made": any(run.labels_by for run in runs.values()),
-        "the boxes were detected": any(each.boxes_by for each in present),
+        "the boxes were detected": any(recording.boxes_by for recording in recordings),
         "weights came from a local folder, and so may not be the released ones": LOCAL_WEIGHTS in sources,
-        "part of the dataset is missing": len(present) < recordings or sum(r.cutoffs for r in present) < cutoffs,
+        "part of the dataset is missing": len(recordings) < least_recordings or cutoffs < least_cutoffs,
         "the recipe was changed": changed,
         "the test split was not scored": any(run.settings.eval != "test" for run in runs.values()),
     }
@@ -79,26 +84,27 @@ def why_withheld(caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
 def beside_ours(
     scores: list[PublishedScore], source: str, caches: Sequence[Cache], runs: Mapping[str, Run], changed: bool
 ) -> list[Table | str]:
-    if not (scores := [each for each in scores if each.dataset == caches[0].dataset]):
+    """A table, or a sentence on why there is none, or nothing if no score is of this dataset."""
+    scores = [score for score in scores if score.dataset == caches[0].dataset]
+    if not scores:
         return []
-    if cause := why_withheld(caches, runs, changed):
+    cause = why_withheld(caches, runs, changed)
+    if cause:
         return [f"No published figure is shown beside these, because {cause}."]
-    order = list(dict.fromkeys([*runs, *(each.row for each in scores)]))
-    rows: list[list[Cell]] = [
-        [
-            marked(row, runs[row]) if row in runs else row,
-            MEASURES[key],
-            _ours(runs[row], key) if row in runs else None,
-            Number(value, 2),
-            status,
-        ]
-        for _, row, key, value, status in sorted(scores, key=lambda each: order.index(each.row))
-    ]
+    order = list(dict.fromkeys([*runs, *(score.row for score in scores)]))
+    scores.sort(key=lambda score: order.index(score.row))
+    rows = [_table_row(score, runs.get(score.row)) for score in scores]
     header = ["Run", "Measure", "Ours", "Theirs", "Their figure is"]
     note = NOTE.format(source=source)
     if any(score.measure in RAW for score in scores):
         note += ABOUT_RAW
     return [Table("published", "Beside the published figures", header, rows, note)]
+
+
+def _table_row(score: PublishedScore, run: Run | None) -> list[Cell]:
+    name = marked(score.row, run) if run else score.row
+    ours = _ours(run, score.measure) if run else None
+    return [name, MEASURES[score.measure], ours, Number(score.value, 2), score.status]
 
 
 def _ours(run: Run, measure: str) -> Cell:
@@ -107,5 +113,5 @@ def _ours(run: Run, measure: str) -> Cell:
         return cell(statistics_of(run), measure, 2)
     (loaded,) = load_runs([run])
     whole = Resamples.plain(len(loaded.truth.targets))
-    by_seed = np.concatenate([raw_boundary_measures(loaded.truth, q, whole)[measure] for q in loaded.scores])
-    return cell(over_seeds({measure: by_seed}), measure, 2)
+    by_seed = [raw_boundary_measures(loaded.truth, scores, whole)[measure] for scores in loaded.scores]
+    return cell(over_seeds({measure: np.concatenate(by_seed)}), measure, 2)

@@ -49,3 +49,10 @@ def test_a_study_s_dry_run_as_json(sample):
     assert printed["size"] == sum(task["size"] for task in printed["tasks"]) > 0
     assert printed["tasks"][0]["task"].startswith("extract ")
     assert not list(Path().iterdir())
+
+
+def test_predict_leaves_alone_a_table_that_no_listing_names():
+    command = "heads", "predict", RUN, noise_wav("a.wav", 1)
+    assert run(*command).status == 0
+    Path(".a-forecast.csv.written.json").unlink()
+    assert "a-forecast.csv: is not a file that this command wrote" in run(*command).err

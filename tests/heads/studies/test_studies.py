@@ -1,4 +1,6 @@
+import itertools
 import json
+import logging
 import shutil
 import sys
 from dataclasses import replace
@@ -17,6 +19,7 @@ from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples
 from heads.studies import published
 from heads.studies.recipe import read_recipe
+from heads.studies.running import time_left
 from tests.support.commands import extract, run
 from tests.support.media_files import noise_wav, rttm_line, write_text
 
@@ -91,6 +94,31 @@ def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches,
     assert study("gone", "--caches", caches, "--no-extract", "--epochs", 2).status == 0
     assert before.items() <= (files(runs) | files(caches)).items()
     assert len(list(Path(runs).iterdir())) == 8
+
+
+@pytest.mark.usefixtures("narrow")
+def test_the_time_left_comes_from_the_arms_that_were_fitted_just_now(talks, monkeypatch, caplog):
+    monkeypatch.setattr("heads.studies.report.RESAMPLES", 100)
+    monkeypatch.setattr("heads.studies.running.time", SimpleNamespace(monotonic=itertools.count(step=600).__next__))
+    caplog.set_level(logging.INFO, "heads")
+
+    def arm_lines(*learning_rates):
+        caplog.clear()
+        arms = '[arms."{lr}"]', 'fusion = "audio"', "epochs = 1", "seeds = [0]", f"lr = {list(learning_rates)}"
+        heads.run_study(write_text("r.toml", *arms), features=talks)
+        return [line for line in caplog.messages if line.startswith("arm ")]
+
+    arm_lines(0.1, 0.4)
+    lines = arm_lines(0.1, 0.2, 0.3, 0.4, 0.5)
+    assert ["left" in line for line in lines] == [False, False, True, False, True]
+    assert "20 minutes" in lines[2] and "10 minutes" in lines[4]
+
+
+@pytest.mark.parametrize(
+    ("durations", "length"), [([10, 20], "45 seconds"), ([100], "5 minutes"), ([3000], "2.5 hours")]
+)
+def test_the_time_left_is_the_mean_pace_for_each_arm(durations, length):
+    assert length in time_left(durations, arms_left=3)
 
 
 def test_the_audit_s_advice_works_in_a_study(sample, monkeypatch):
@@ -254,7 +282,7 @@ def test_what_would_stop_a_study_later_stops_it_first(sample_copy):
     assert "no arm of mine.toml uses qwen7b" in study(sample_copy, "--weights", "qwen7b=.").err
     for folder in sample_copy.glob("Main/*/Session_1"):
         shutil.rmtree(folder)
-    assert "it needs test recordings" in study(sample_copy).err
+    assert "no test recording has speech labels" in study(sample_copy).err
     assert not Path("caches").exists()
     with pytest.raises(EgocacheError, match="neither a file nor one of the recipes backbones"):
         read_recipe("mian", {})

@@ -1,0 +1,130 @@
+"""`predict`: run a head on one unlabelled file, and write a table, a picture and a film of its forecasts."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import egocache
+from egocache import EgocacheError
+from egocache.constants import STEPS_PER_SECOND
+from egocache.files.outputs import Reservation
+from heads.batches.feed import Feed
+from heads.batches.joining import JoinedRecording
+from heads.devices import within_memory
+from heads.labels.events import DEFAULT_RECALL
+from heads.labels.targets import WEARER
+from heads.live.agent import Agent
+from heads.live.hearing import Hearing
+from heads.live.seeing import Seeing
+from heads.live.session import Decision
+from heads.notices import log
+from heads.prediction import files
+from heads.prediction.passes import Media, cache_of_pass, extract_passes, open_media, plan_passes
+from heads.prediction.picture import write_picture
+from heads.runs.run import Run
+from heads.settings import Execution, with_device
+from heads.training.inference import forecast
+
+
+@egocache.each_notice_once()
+def predict(
+    run: Run | str | Path,
+    media: str | Path,
+    out: str | Path | None = None,
+    *,
+    audio: str | Path | None = None,
+    boxes: str | Path | None = None,
+    faces: bool | None = None,
+    face_model: str | Path | None = None,
+    cut_banner: bool | None = None,
+    channel: int | str | None = None,
+    track: int | None = None,
+    video: str | Path | None = None,
+    start: float | None = None,
+    stop: float | None = None,
+    seed: int | None = None,
+    recall: int = DEFAULT_RECALL,
+    weights: str | Path | None = None,
+    adapter: str | Path | None = None,
+    fusion: object = None,
+    audio_encoder: object = None,
+    visual_encoder: object = None,
+    execution: Execution | None = None,
+) -> list[Decision]:
+    """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it.
+
+    With `video`, a film of the forecasts from `start` to `stop` is written there. The head hears and sees as it did in
+    its run. To override that, `track` and `channel` pick the sound, counted from 1, and `channel` may be "mean".
+    `faces` finds and tracks the people, in place of `boxes`, and `cut_banner` cuts EasyCom's banner from the picture.
+    `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
+    """
+    execution = with_device(execution)
+    agent = Agent(run, fusion, seed, recall, egocache.choose_device(execution.device))
+    sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
+    given = Media(Path(media), Path(audio) if audio else None, Path(boxes) if boxes else None)
+    _check_files(given, out, video, start, stop)
+
+    hearing = Hearing(agent.run, audio or media, channel, track)
+    picture, sound = open_media(given, hearing)
+    seeing = Seeing(agent.run, picture, cut_banner, boxes is not None, faces, face_model)
+    passes = plan_passes(sets, given, sound, hearing, seeing)
+    with (
+        files.reserve(out, "--out") as table,
+        files.reserve(video, "--video") as film,
+        tempfile.TemporaryDirectory(prefix="heads-predict-") as scratch,
+    ):
+        if film:
+            cache = cache_of_pass(Path(scratch), 0)
+            draw_film = partial(egocache.view, cache, given.id, passes[0].inputs, film.draft, start=start, stop=stop)
+            draw_film(dry_run=True)  # so that a mistake doesn't wait for the extraction
+        recording = extract_passes(agent, passes, given.id, Path(scratch), execution)
+        decisions = _decide(agent, recording, execution)
+        if table:
+            _write_table_and_picture(table, given, decisions, agent)
+        if film:
+            _write_film(film, draw_film, decisions, agent, execution.progress)
+    return decisions
+
+
+def _check_files(
+    media: Media, out: str | Path | None, video: str | Path | None, start: float | None, stop: float | None
+) -> None:
+    for path in media.files:
+        if not path.is_file():
+            raise EgocacheError(f"{path}: is not a file to forecast from. {egocache.explain_path(path)}")
+    files.check_name(out, "--out", ".csv", media.files)
+    files.check_name(video, "--video", ".mp4", media.files)
+    if video is None and (start is not None or stop is not None):
+        raise EgocacheError("--start and --stop choose the part that the film shows, so give --video FILE.mp4")
+
+
+def _decide(agent: Agent, recording: JoinedRecording, execution: Execution) -> list[Decision]:
+    with within_memory():
+        feed = Feed([recording], agent.shapes, agent.settings, agent.device, execution.memory)
+        (forecasts,) = forecast([agent.head], feed).values()
+    decisions = []
+    for cutoff, scores in enumerate(forecasts.probabilities[0], 1):
+        action = agent.controller.act(cutoff, float(scores[0, WEARER]))
+        decisions.append(Decision(cutoff / STEPS_PER_SECOND, scores, action))
+    return decisions
+
+
+def _write_table_and_picture(table: Reservation, media: Media, decisions: Sequence[Decision], agent: Agent) -> None:
+    files.write_table(table.draft, decisions, agent.caveat)
+    write_picture(files.picture_beside(table.draft), media.main.name, decisions, agent.controller, agent.caveat)
+    files.commit(table)
+
+
+def _write_film(
+    film: Reservation, draw: Callable[..., Any], decisions: Sequence[Decision], agent: Agent, progress: bool
+) -> None:
+    forecasts = np.stack([decision.forecast for decision in decisions])
+    actions = [decision.action for decision in decisions]
+    shown = draw(forecasts=forecasts, actions=actions, note=agent.caveat, progress=progress)
+    files.commit(film)
+    if shown.stop - shown.start < shown.length:
+        log.info(f"the film shows {shown.start:g} to {shown.stop:g} s of {shown.length:g} s")

@@ -1,0 +1,51 @@
+"""Draws a forecast: the scores for the next 0.2 s above, and the wearer's score at every horizon below."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from egocache.constants import STEPS_PER_SECOND
+from egocache.terminal.text import printable
+from heads.labels.targets import CLASSES, HORIZONS, WEARER
+from heads.live.controller import Controller
+from heads.live.session import Decision
+from heads.reporting.figures import COLOURS, WIDTH, styled
+
+
+def write_picture(path: Path, title: str, decisions: Sequence[Decision], controller: Controller, caveat: str) -> None:
+    times = np.array([decision.time for decision in decisions])
+    forecasts = np.stack([decision.forecast for decision in decisions])
+    with styled():
+        figure = Figure((WIDTH, 4), layout="constrained")
+        above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+        for kind, colour in (("others", "0.6"), ("wearer", COLOURS[0])):
+            scores = forecasts[:, 0, CLASSES.index(kind)]
+            above.plot(times, scores, color=colour, drawstyle="steps-post", label=kind)
+        _draw_actions(above, times, decisions, controller)
+        above.set(title=printable(title), ylabel="score for the next 0.2 s", ylim=(0, 1))
+        _draw_horizons(figure, below, times, forecasts[..., WEARER])
+        figure.legend(loc="outside lower center", ncols=5)
+        figure.suptitle(textwrap.fill(caveat, 150), fontsize=8, color="#a40000")
+        figure.savefig(path, dpi=150)
+
+
+def _draw_actions(axes: Axes, times: np.ndarray, decisions: Sequence[Decision], controller: Controller) -> None:
+    if controller.enter_at is None or controller.yield_at is None:
+        return
+    axes.axhline(controller.enter_at, color=COLOURS[2], linestyle="--", lw=0.8, label="entry threshold")
+    axes.axhline(controller.yield_at, color=COLOURS[1], linestyle=":", lw=0.8, label="yield threshold")
+    holding = np.array([decision.action == "enter" for decision in decisions])
+    axes.fill_between(times, holding, step="post", color=COLOURS[2], alpha=0.15, lw=0, label="has the floor")
+
+
+def _draw_horizons(figure: Figure, axes: Axes, times: np.ndarray, scores: np.ndarray) -> None:
+    """`scores` is [cutoffs, horizons]."""
+    step = 1 / STEPS_PER_SECOND
+    extent = (step, times[-1] + step, 0, HORIZONS * step)
+    image = axes.imshow(scores.T, aspect="auto", origin="lower", extent=extent, vmin=0, vmax=1)
+    axes.set(xlabel="time (s)", ylabel="horizon (s)")
+    figure.colorbar(image, ax=axes, label="wearer's score", pad=0.01)
