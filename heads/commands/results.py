@@ -20,6 +20,9 @@ from heads.runs.caveats import names_of
 from heads.settings import CHOICES, RESAMPLES
 
 MAX_AMOUNTS = 32
+COUNTERFACTUAL_HELP = "Change what the head sees, to test what it uses. " + " ".join(
+    f"{name}: {kind.summary}" for name, kind in KINDS.items()
+)
 Labels = Annotated[Path, Option(help="The cache that gives the recordings and their labels. No features are read.")]
 Split = Annotated[str, choice("The split to score.", CHOICES["eval"], "--eval")]
 
@@ -41,7 +44,7 @@ def evaluate(
     split: Annotated[
         str | None, choice("The split to score. The default is the run's.", [*constants.SPLITS, "all"], "--eval")
     ] = None,
-    counterfactual: Annotated[str | None, choice("Change what the head sees, to test what it uses.", KINDS)] = None,
+    counterfactual: Annotated[str | None, choice(COUNTERFACTUAL_HELP, KINDS)] = None,
     amount: Annotated[
         str | None, Option(help="The strength of the counterfactual. A list such as 0,0.1,0.2 gives one run for each.")
     ] = None,

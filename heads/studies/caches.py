@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import egocache
-from egocache import EgocacheError, Inputs, Speech, Stream, Summary, names_code
+from egocache import EgocacheError, Inputs, Speech, Stream, Summary
 from egocache.constants import STREAM_SETTINGS
 from heads.labels.castings import castings
 
@@ -55,20 +55,17 @@ class StudyCache:
 
     def _require_match(self, stream: Stream) -> None:
         asked = {}
-        is_custom = names_code(self.model) or ":" in self.model
-        if not is_custom:  # such a model's hash is in the cache's name
+        if not self.settings.has_custom_encoder:  # such a model's hash is in the cache's name
             asked["backbone"] = self.model
         if self.boxes and stream.name == "people":
             asked["boxes"] = self.boxes
         if self.settings.backbone:
             asked["dtype"] = self.settings.dtype
         asked |= {key: getattr(self.settings, key) for key in STREAM_SETTINGS[stream.name]}
-        stored = {**stream.settings, "backbone": stream.backbone}
-        for key, wanted in asked.items():
-            if stored.get(key) != wanted:
-                raise EgocacheError(
-                    f"{self.path}: has {key} {stored.get(key)!r}, not {wanted!r}; choose other --caches"
-                )
+        mismatches = egocache.mismatches(stream, asked)
+        if mismatches:
+            key, stored, wanted = mismatches[0]
+            raise EgocacheError(f"{self.path}: has {key} {stored!r}, not {wanted!r}; choose other --caches")
 
     def lacks_recordings(self, summary: Summary) -> bool:
         """Whether the inputs have gained recordings since this finished cache was made, or have outdated some."""

@@ -96,14 +96,15 @@ class GivenCache:
         if names_code(model):
             self._require_made_by(stream, load_code(model))
         elif model:
-            asked["model"] = model
-        stored = {**stream.settings, "model": stream.backbone}
-        for key, wanted in asked.items():
-            if stored.get(key) != wanted:
-                raise EgocacheError(
-                    f"asks for the {key} {wanted!r}, and the {stream.name} stream of {self._cache.path} has "
-                    f"{stored.get(key)!r}. {LEAVE_OUT}"
-                )
+            asked["backbone"] = model  # a stream names its encoder there too
+        mismatches = egocache.mismatches(stream, asked)
+        if mismatches:
+            key, stored, wanted = mismatches[0]
+            noun = "model" if key == "backbone" else key
+            raise EgocacheError(
+                f"asks for the {noun} {wanted!r}, and the {stream.name} stream of {self._cache.path} has {stored!r}. "
+                f"{LEAVE_OUT}"
+            )
 
     def _require_made_by(self, stream: Stream, code: Code) -> None:
         if not egocache.made_by(stream, code):
