@@ -44,13 +44,14 @@ def study(tmp_path_factory):
     write_media(folder / "v.mkv", FRAMES, [(0, SOUND)])
     lines = (f"{ms / 1000},{name},{','.join(map(str, box))}" for ms, boxes in BOXES for name, box in boxes.items())
     write_text(folder / "b.csv", "time,person,x1,y1,x2,y2", *lines)
-    write_text(
-        folder / "s.rttm", *(rttm_line(*turn) for turn in [("me", 1, 2), ("a", 3.5, 1), ("me", 5, 2), ("b", 7, 1.5)])
-    )
+    # Splits with the very same speech times would be refused as a leak.
+    for split, last_length in {"test": 1.5, "train": 1.51, "dev": 1.52}.items():
+        turns = [("me", 1, 2), ("a", 3.5, 1), ("me", 5, 2), ("b", 7, last_length)]
+        write_text(folder / f"{split}.rttm", *(rttm_line(*turn) for turn in turns))
     write_media(folder / "train.mkv", FRAMES, [(0, -SOUND)])
     write_media(folder / "dev.mkv", FRAMES, [(0, SOUND[::-1].copy())])
     videos = {"train": "train.mkv", "dev": "dev.mkv", "test": "v.mkv"}
-    rows = (f"{split},{video},b.csv,s.rttm,me,{split}" for split, video in videos.items())
+    rows = (f"{split},{video},b.csv,{split}.rttm,me,{split}" for split, video in videos.items())
     return write_text(folder / "m.csv", "id,video,boxes,labels,wearer,split", *rows)
 
 
