@@ -15,10 +15,9 @@ import egocache
 import heads
 from egocache import EgocacheError, counted
 from egocache.constants import BACKBONE_NAMES
-from egocache.terminal.command_line import pass_on
+from egocache.terminal.command_line import pass_on, show
 from heads.commands import options as shared
 from heads.commands.options import choice
-from heads.commands.output import show
 from heads.labels.events import DEFAULT_RECALL, PROTOCOL
 from heads.labels.targets import CLASSES
 from heads.notices import log

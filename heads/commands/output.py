@@ -5,15 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import heads
-from egocache import CommandLine
-
-
-def show(as_json: bool, data: Mapping[str, Any], *lines: str) -> None:
-    """Print a command's result, either as data for a program or as lines for a person."""
-    if as_json:
-        CommandLine.print_json(data)
-    else:
-        print(*lines, sep="\n")
+from egocache.terminal.command_line import show
 
 
 def show_report(as_json: bool, page: Path, data: Mapping[str, Any], *lines: str) -> None:

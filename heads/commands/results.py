@@ -10,12 +10,12 @@ from typer import Argument, Option
 
 import heads
 from egocache import EgocacheError, constants, counted
-from egocache.terminal.command_line import pass_on
+from egocache.terminal.command_line import pass_on, show
 from heads import Execution, Settings
 from heads.batches.counterfactuals import KINDS, choose_counterfactual
 from heads.commands import options as shared
 from heads.commands.options import choice
-from heads.commands.output import show, show_report, show_trained
+from heads.commands.output import show_report, show_trained
 from heads.runs.caveats import names_of
 from heads.settings import CHOICES, RESAMPLES
 

@@ -10,11 +10,11 @@ import egocache
 import heads
 from egocache import EgocacheError
 from egocache.constants import BACKBONE_NAMES, DATASET_NAMES, DTYPES
-from egocache.terminal.command_line import pass_on
+from egocache.terminal.command_line import pass_on, show
 from heads import Execution, Settings, Tuning
 from heads.commands import options as shared
 from heads.commands.options import choice, parse_inputs, parse_seeds
-from heads.commands.output import show, show_report, show_trained
+from heads.commands.output import show_report, show_trained
 from heads.fusions import FUSION_CHOICES
 from heads.losses import LOSSES, describe_losses
 from heads.settings import CHOICES

@@ -8,20 +8,21 @@ import numpy as np
 from egocache import Cache, EgocacheError
 from egocache.constants import LOCAL_WEIGHTS
 from egocache.errors import blaming
-from heads.reporting.score_tables import DENSE, cell, statistics_of
-from heads.reporting.table import Cell, Number, Table
+from heads.reporting.score_tables import statistics_of
+from heads.reporting.table import Cell, Number, Table, number
 from heads.runs.caveats import marked
 from heads.runs.reader import load_runs
 from heads.runs.run import Run
 from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples
+from heads.scores.measures import Place, headings
 from heads.scores.metrics import over_seeds
 from heads.studies.recipe import Recipe
 
 # A dataset counts as complete if it has at least this many recordings and cutoffs.
 COMPLETE = {"easycom": (24, 95_000), "ego4d": (433, 640_000)}
 RAW = {"raw_onset_ap": "Raw onset AP", "raw_offset_ap": "Raw offset AP"}
-MEASURES = DENSE | {"map_1.0": "mAP, 1 s", "map_2.0": "mAP, 2 s"} | RAW
+MEASURES = headings(Place.PUBLISHED) | RAW
 ABOUT_RAW = " Raw onset AP and raw offset AP mostly reward hearing a start or stop that has already happened."
 NOTE = (
     "Published figures are copied from {source}, and were not measured here. Historical ones appear only in tables "
@@ -109,9 +110,11 @@ def _table_row(score: PublishedScore, run: Run | None) -> list[Cell]:
 
 def _ours(run: Run, measure: str) -> Cell:
     """A run doesn't store the raw measures, since they belong only in this table."""
-    if measure not in RAW:
-        return cell(statistics_of(run), measure, 2)
-    (loaded,) = load_runs([run])
-    whole = Resamples.plain(len(loaded.truth.targets))
-    by_seed = [raw_boundary_measures(loaded.truth, scores, whole)[measure] for scores in loaded.scores]
-    return cell(over_seeds({measure: np.concatenate(by_seed)}), measure, 2)
+    if measure in RAW:
+        (loaded,) = load_runs([run])
+        whole = Resamples.plain(len(loaded.truth.targets))
+        by_seed = [raw_boundary_measures(loaded.truth, scores, whole)[measure] for scores in loaded.scores]
+        statistics = over_seeds({measure: np.concatenate(by_seed)})
+    else:
+        statistics = statistics_of(run)
+    return number(statistics["mean"][measure], 2, statistics["std"][measure])

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 import egocache
 import heads
@@ -82,7 +83,7 @@ def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches,
     fitting = PlannedFit.run
 
     def stop_at_audio(self, reservation, execution):
-        if "audio" in self.record["streams"]:
+        if "audio" in self.record.streams:
             raise KeyboardInterrupt
         return fitting(self, reservation, execution)
 
@@ -177,7 +178,7 @@ def test_published_figures_need_the_real_dataset_and_weights(deaf_and_keen):
         (shown(source="a local folder"), "local folder"),
         (shown(changed=True), "changed"),
         (shown(boxes_by="a tracker"), "detected"),
-        (shown(replace(real, _record={**real._record, "labels_by": ["a diariser"]})), "machine-made"),
+        (shown(replace(real, record=structs.replace(real.record, labels_by=["a diariser"]))), "machine-made"),
     ):
         assert cause in part
 
