@@ -12,7 +12,7 @@ from egocache.datasets.easycom.inventory import BOXES
 from egocache.datasets.easycom.reader import read_easycom
 from egocache.datasets.ego4d.reader import read_ego4d
 from egocache.datasets.manifest.described import as_descriptions, described_rows
-from egocache.datasets.manifest.reader import read_manifest, read_rows
+from egocache.datasets.manifest.reader import dataset_from_rows, read_manifest
 from egocache.errors import EgocacheError, log
 from egocache.recordings import Dataset
 from egocache.settings import BOX_NAMES, DETECT
@@ -42,7 +42,8 @@ class Inputs:
             raise EgocacheError(f"--boxes {self.boxes}: choose from {', '.join(BOX_NAMES)}")
         given_boxes = None if self.boxes == DETECT else self.boxes
         if self.recordings is not None:
-            if (self.dataset, self.manifest, self.root, given_boxes) != (None,) * 4:
+            others = (self.dataset, self.manifest, self.root, given_boxes)
+            if any(other is not None for other in others):
                 raise EgocacheError("`recordings` name their own files, so leave out dataset, manifest, root and boxes")
             object.__setattr__(self, "recordings", as_descriptions(self.recordings))
         elif (self.dataset is None) == (self.manifest is None):
@@ -59,14 +60,17 @@ class Inputs:
     @property
     def name(self) -> str:
         """What a cache of these recordings is called by default. A `manifest.csv` takes the name of its folder."""
+        if self.dataset:
+            return self.dataset
         path = Path(self.manifest or "recordings").resolve()
-        return self.dataset or (path.parent.name if path.stem.casefold() == "manifest" else path.stem)
+        return path.parent.name if path.stem.casefold() == "manifest" else path.stem
 
 
 def read_dataset(inputs: Inputs, labels_only: bool = False) -> Dataset:
     """Unless only the labels are wanted, recordings that have no media are left out. No boxes are detected yet."""
     dataset = _read(inputs, labels_only)
-    if labels_only or not (bare := [each.id for each in dataset.recordings if not each.has_media]):
+    bare = [recording.id for recording in dataset.recordings if not recording.has_media]
+    if labels_only or not bare:
         return dataset
     lacks = f"no sound at {dataset.sound_at}" if dataset.sound_at else "no video or audio file"
     if len(bare) == len(dataset.recordings) and not dataset.faults:
@@ -78,13 +82,14 @@ def read_dataset(inputs: Inputs, labels_only: bool = False) -> Dataset:
         f"leaving out {len(bare)} of {len(dataset.recordings) + len(dataset.faults)} recordings, which have {lacks}: "
         f"{some_of(bare)}. A cache of labels alone can hold them all"
     )
-    return replace(dataset, recordings=[each for each in dataset.recordings if each.has_media])
+    with_media = [recording for recording in dataset.recordings if recording.has_media]
+    return replace(dataset, recordings=with_media)
 
 
 def _read(inputs: Inputs, labels_only: bool) -> Dataset:
     if inputs.recordings is not None:
         rows = described_rows(inputs.recordings)
-        return read_rows("recordings", rows, Path(), inputs.channel, labels_only, inputs.boxes, inputs._only)
+        return dataset_from_rows("recordings", rows, Path(), inputs.channel, labels_only, inputs.boxes, inputs._only)
     if inputs.dataset is None:
         assert inputs.manifest is not None
         return read_manifest(Path(inputs.manifest), inputs.channel, labels_only, inputs.boxes, inputs._only)

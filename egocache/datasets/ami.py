@@ -44,8 +44,8 @@ def read_ami(root: Path, channel: int | None, boxes: str | None, sound: bool = T
         )
     dataset = Dataset("ami", LICENCE, channel=channel, sound_at=f"{root / _sound_file(SOUND_FOLDERS[0], 'ID')}")
     for name, split in sorted(_meetings(root).items()):
-        files = (root / _sound_file(folder, name) for folder in SOUND_FOLDERS if sound)
-        dataset.add(name, partial(_read_meeting, root, name, split, next(filter(Path.is_file, files), None), channel))
+        sound_path = _find_sound(root, name) if sound else None
+        dataset.add(name, partial(_read_meeting, root, name, split, sound_path, channel))
     log.warning("AMI has no wearer, so fit heads with --wearer each")
     return dataset
 
@@ -54,14 +54,22 @@ def _sound_file(folder: str, name: str) -> Path:
     return Path(folder, name, "audio", f"{name}.Mix-Headset.wav")
 
 
+def _find_sound(root: Path, name: str) -> Path | None:
+    paths = (root / _sound_file(folder, name) for folder in SOUND_FOLDERS)
+    return next(filter(Path.is_file, paths), None)
+
+
 def _meetings(root: Path) -> dict[str, str]:
     """The split of each meeting."""
     splits: dict[str, str] = {}
     for split in SPLITS:
-        if not (lines := list(read_fields(path := root / "lists" / f"{split}.meetings.txt"))):
+        path = root / "lists" / f"{split}.meetings.txt"
+        lines = list(read_fields(path))
+        if not lines:
             raise EgocacheError(f"{path}: lists no meeting; restore it with `git checkout`")
         for where, fields in lines:
-            if len(fields) > 1 or not (name := as_printable(fields[0])).isalnum() or len(name) > 100:
+            name = as_printable(fields[0])
+            if len(fields) > 1 or not name.isalnum() or len(name) > 100:
                 raise EgocacheError(f"{where}: is not the name of one meeting, such as ES2002a")
             if splits.setdefault(name, split) != split:
                 raise EgocacheError(f"{where}: {name} is in both {splits[name]} and {split}")
@@ -71,20 +79,24 @@ def _meetings(root: Path) -> dict[str, str]:
 def _length(path: Path, name: str) -> Fraction:
     """A UEM file gives the stretches that were labelled. AMI's each give the whole meeting."""
     lines = list(read_fields(path))
-    if len(lines) != 1 or len(lines[0][1]) != 4 or as_printable(lines[0][1][0]) != name:
+    where, fields = lines[0] if len(lines) == 1 else ("", [])
+    if len(fields) != 4 or as_printable(fields[0]) != name:
         raise EgocacheError(f"{path}: must hold one line for the whole meeting, such as `{name} 1 0.000 1113.845`")
-    ((where, (*_, start, end)),) = lines
+    start, end = fields[2:]
     if parse_microseconds(start, "the start", where):
         raise EgocacheError(f"{where}: starts at {start} s, and a meeting must be labelled from 0")
-    check_cutoffs(path, length := Fraction(parse_microseconds(end, "the end", where), MICROSECONDS))
+    length = Fraction(parse_microseconds(end, "the end", where), MICROSECONDS)
+    check_cutoffs(path, length)
     return length
 
 
 def _read_meeting(root: Path, name: str, split: str, sound: Path | None, channel: int | None) -> Recording:
     uem = root / "uems" / split / f"{name}.uem"
     length = _length(uem, name)
-    rows = list(rttm_rows(path := root / "only_words" / "rttms" / split / f"{name}.rttm"))
-    if (named := {meeting for meeting, _ in rows}) != {name}:
+    path = root / "only_words" / "rttms" / split / f"{name}.rttm"
+    rows = list(rttm_rows(path))
+    named = {meeting for meeting, _ in rows}
+    if named != {name}:
         found = f"holds the speech of {min(named - {name})}" if named else "holds no speech"
         raise EgocacheError(f"{path}: {found}, and should hold that of {name}; restore it with `git checkout`")
     last_us = max(said.end_us for _, said in rows)

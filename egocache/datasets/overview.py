@@ -9,6 +9,7 @@ from egocache import plan
 from egocache.datasets.text import as_printable
 from egocache.recordings import UNKNOWN_PERSON, Recording, covered
 from egocache.store.pooling import sightings
+from egocache.terminal.tables import padded
 from egocache.terminal.wording import counted, some_of
 
 MAX_ROWS = 500
@@ -20,17 +21,21 @@ MACHINE_MADE = {
 
 def overview(recordings: Sequence[Recording]) -> str:
     rows = [("recording", "split", "minutes", "with boxes", "minutes of speech")]
-    rows += [(r.id, r.split, f"{float(r.duration) / 60:.2f}", _coverage(r), _speech(r)) for r in recordings[:MAX_ROWS]]
-    width = max(len(row[0]) for row in rows)
-    lines = [
-        f"{name:{width}}  {split:5}  {minutes:>7}  {boxes:>10}  {speech}"
-        for name, split, minutes, boxes, speech in rows
-    ]
-    lines += [f"and {len(recordings) - MAX_ROWS:,} more"] * (len(recordings) > MAX_ROWS)
+    rows += map(_row, recordings[:MAX_ROWS])
+    lines = padded(rows, left=(0, 1, 4))
+    if len(recordings) > MAX_ROWS:
+        lines.append(f"and {len(recordings) - MAX_ROWS:,} more")
     for name, sentence in MACHINE_MADE.items():
-        if makers := Counter(filter(None, (getattr(each.annotations, name) for each in recordings))):
+        named = (getattr(recording.annotations, name) for recording in recordings)
+        makers = Counter(filter(None, named))
+        if makers:
             lines.append(sentence.format(counted(makers.total(), "recording"), some_of(makers, 3)))
     return "\n".join(lines)
+
+
+def _row(recording: Recording) -> tuple[str, str, str, str, str]:
+    minutes = float(recording.duration) / 60
+    return recording.id, recording.split, f"{minutes:.2f}", _coverage(recording), _speech(recording)
 
 
 def _coverage(recording: Recording) -> str:
@@ -44,13 +49,14 @@ def _coverage(recording: Recording) -> str:
 
 
 def _speech(recording: Recording) -> str:
-    labels, length = recording.annotations, int(recording.duration * plan.MICROSECONDS)
+    labels = recording.annotations
+    length = int(recording.duration * plan.MICROSECONDS)
     if labels.speech is None:
         return "unlabelled"
     spans: dict[int, list[tuple[int, int]]] = {} if labels.wearer is None else {labels.wearer: []}
     for said in labels.speech:
         spans.setdefault(said.person, []).append((said.start_us, min(said.end_us, length)))
-    minutes = {person: covered(own) / plan.MICROSECONDS / 60 for person, own in spans.items()}
+    minutes = {person: covered(spoken) / plan.MICROSECONDS / 60 for person, spoken in spans.items()}
     names = {**dict(enumerate(labels.names)), UNKNOWN_PERSON: "unknown people"}
     if labels.wearer is not None:
         names[labels.wearer] += " (wearer)"

@@ -19,9 +19,11 @@ from egocache.errors import EgocacheError
 from egocache.files.validation import parse_json, refusing
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 from egocache.plan import MICROSECONDS
+from egocache.terminal.text import printable
 
 MAX_TEXT_MEGABYTES = 256
 MAX_TITLE_LINES = 20
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that spreadsheets and Praat save
 NUMBER = re.compile(r"[+-]?(\d{1,20}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 WHOLE_NUMBER = re.compile(r"(\d+)[.,]0+")
 FILE_NAME = re.compile(r".+\.[a-z]\w{1,4}", re.IGNORECASE)
@@ -38,7 +40,8 @@ def check_size(path: Path, megabytes: int = MAX_TEXT_MEGABYTES) -> None:
 def read_text(path: Path) -> str:
     check_size(path)
     # With one character to judge, validity alone decides. Judging more, it takes some valid UTF-8 for cp1252.
-    text = charset_normalizer.from_path(path, 1, 1, threshold=10, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    guesses = charset_normalizer.from_path(path, steps=1, chunk_size=1, threshold=10, cp_isolation=ENCODINGS)
+    text = guesses.best()
     if text is None:
         raise EgocacheError(f"{path}: is not text; save it as UTF-8")
     return str(text)
@@ -51,20 +54,24 @@ def as_name(text: str) -> str:
 
 def as_printable(text: str) -> str:
     """The name without odd spaces and invisible characters, so that they don't make it another name."""
-    return as_name(text if text.isprintable() else "".join(filter(str.isprintable, " ".join(text.split())))).strip()
+    if not text.isprintable():
+        text = printable(" ".join(text.split()), instead="")
+    return as_name(text).strip()
 
 
 def as_person(text: str) -> str:
     """A person's name without the ".0" that a spreadsheet may add to a column of numbers."""
     name = as_printable(text)
-    return whole[1] if (whole := WHOLE_NUMBER.fullmatch(name)) else name
+    whole = WHOLE_NUMBER.fullmatch(name)
+    return whole[1] if whole else name
 
 
 def parse_number(text: str, what: str, where: str) -> Decimal:
     text = text.replace("\N{MINUS SIGN}", "-")
     if not NUMBER.fullmatch(text):
         raise EgocacheError(f"{where}: {what} is {text!r}, which is not a plain number such as 1234.5")
-    if abs(number := Decimal(text.replace(",", "."))) > 10**9:
+    number = Decimal(text.replace(",", "."))
+    if abs(number) > 10**9:
         raise EgocacheError(f"{where}: {what} is {text}, which is too large; times count from the recording's start")
     return number
 
@@ -147,10 +154,10 @@ def read_table(
         return
     delimiter, top, records = find_header(path, read_text(path), required, hint)
     header = _column_names(top)
-    telling = [place for place, name in enumerate(header) if name in required[-1]]
-    whole = partial(_refuse_swallowed_rows, path, delimiter, telling, values)
-    whole(top, rows=0)
-    yield from _rows(path, header, map(whole, records))
+    value_columns = [place for place, name in enumerate(header) if name in required[-1]]
+    checked = partial(_refuse_swallowed_rows, path, delimiter, value_columns, values)
+    checked(top, rows=0)
+    yield from _rows(path, header, map(checked, records))
 
 
 def find_header(
@@ -173,8 +180,10 @@ def _column_names(record: _CsvRecord) -> list[str]:
 
 def read_fields(path: Path) -> Iterator[tuple[str, list[str]]]:
     """Where each line is, and its fields between spaces. Blank lines and comments are left out."""
-    lines = enumerate(map(str.split, read_text(path).splitlines()), 1)
-    return ((f"{path}, line {number}", fields) for number, fields in lines if fields and fields[0][0] not in ";#")
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        fields = line.split()
+        if fields and not fields[0].startswith((";", "#")):
+            yield f"{path}, line {number}", fields
 
 
 def read_rows(path: str | Path, columns: Sequence[str]) -> Iterator[dict[str, str]]:
@@ -203,11 +212,13 @@ def csv_records(path: Path, text: str, delimiter: str) -> Iterator[_CsvRecord]:
 
 
 def _refuse_swallowed_rows(
-    path: Path, delimiter: str, telling: list[int], values: re.Pattern[str], record: _CsvRecord, rows: int = 1
+    path: Path, delimiter: str, value_columns: list[int], values: re.Pattern[str], record: _CsvRecord, rows: int = 1
 ) -> _CsvRecord:
+    """Return the record, unless a stray quote has run more than so many rows together into it."""
+
     def is_a_row(line: str) -> bool:
         cells = line.split(delimiter)
-        return any(values.fullmatch(cells[place].strip(' "\n')) for place in telling if place < len(cells))
+        return any(values.fullmatch(cells[place].strip(' "\n')) for place in value_columns if place < len(cells))
 
     if len(record.lines) > 1:
         try:
@@ -225,7 +236,8 @@ def _stray_quote(path: Path, line: int) -> EgocacheError:
 
 
 def _rows(path: Path, header: list[str], records: Iterator[_CsvRecord]) -> Iterator[Row]:
-    if twice := [name for name in header if name and header.count(name) > 1]:
+    twice = [name for name in header if name and header.count(name) > 1]
+    if twice:
         raise EgocacheError(f"{path}: has two columns named {twice[0]}")
     marks: dict[str, str] = {}
     for record in records:

@@ -7,18 +7,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from egocache.datasets.manifest.reader import MEDIA, listed_paths, recording_id
+from egocache.datasets.manifest.paths import MEDIA, listed_paths
+from egocache.datasets.manifest.reader import recording_id
 from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, each_notice_once, log
 from egocache.faces.tracker import FaceTracker
 from egocache.files.locks import Lock
-from egocache.preparing.folder import FORMULA, MADE, StudyFolder, located
+from egocache.preparing.folder import MADE, StudyFolder, located
 from egocache.preparing.microphones import Labeller
 from egocache.preparing.pairing import Paired, Pairing
 from egocache.preparing.rows import Choices, RowMaker, as_text, read_row
 from egocache.preparing.sessions import GROUPINGS, find_groups
 from egocache.preparing.splits import draw_splits
 from egocache.terminal.progress import progress_bar
+from egocache.terminal.text import FORMULA_STARTS
 from egocache.terminal.wording import explain_path, some_of
 
 LABELS = ("channels", "files")
@@ -281,7 +283,7 @@ def _check(
     if not (dev >= 0 and test >= 0 and dev + test < 1):
         raise EgocacheError(f"--dev {dev:g} and --test {test:g}: give shares from 0 that add up to less than 1")
     for flag, text in texts.items():
-        if text.startswith(tuple(FORMULA)):
+        if text.startswith(tuple(FORMULA_STARTS)):
             raise EgocacheError(f"{flag} {text}: a spreadsheet would take it for a formula; start it with a letter")
 
 

@@ -8,15 +8,18 @@ from pathlib import Path
 from tqdm import tqdm
 
 from egocache.datasets.manifest.labels import LabelFiles
-from egocache.datasets.manifest.reader import MEDIA, place_files, read_recording, recording_id
+from egocache.datasets.manifest.paths import MEDIA
+from egocache.datasets.manifest.reader import read_recording, recording_id
+from egocache.datasets.manifest.timeline import place_files
 from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, log
 from egocache.faces.offline import MADE_BY, find_boxes, write_boxes
-from egocache.preparing.folder import FORMULA, MADE, StudyFolder, as_csv
+from egocache.preparing.folder import MADE, StudyFolder, as_csv
 from egocache.preparing.microphones import Labeller, Microphone, write_mix
 from egocache.preparing.pairing import Paired
 from egocache.recordings import Recording, Source
 from egocache.terminal.progress import progress_bar
+from egocache.terminal.text import FORMULA_STARTS
 
 LENGTHS_APART = 1  # in seconds; files that differ by more may not have started together
 MADE_WITH = {"labels": "--labels", "boxes": "--faces"}
@@ -184,13 +187,23 @@ class RowMaker:
 
 def read_row(row: Row, folder: Path) -> Recording:
     """Read a row as `extract` will, so that what it would refuse is found now."""
-    return read_recording(row, folder, recording_id(row, folder), None, LabelFiles(), False, bool(row.get("wearer")))
+    return read_recording(
+        row,
+        folder=folder,
+        name=recording_id(row, folder),
+        channel=None,
+        label_files=LabelFiles(),
+        labels_only=False,
+        needs_wearer=bool(row.get("wearer")),
+    )
 
 
 def as_text(name: str) -> str:
     """A name that a spreadsheet won't take for a formula."""
     name = as_printable(name)
-    return "_" * (name[:1] in FORMULA) + name
+    if not name or name[0] in FORMULA_STARTS:
+        return f"_{name}"
+    return name
 
 
 def _compare_lengths(one: Source, chapters: Sequence[Source]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from egocache import plan
 from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError
+from egocache.files.outputs import write_single_file
 from egocache.plan import CLASSES, HORIZONS
 from egocache.store.reader import Cache, open_cache
 from egocache.terminal.progress import progress_bar
@@ -76,7 +77,7 @@ def view(
         else:
             with progress_bar("drawing", "cutoffs", steps, shown=progress) as bar:
                 data = output.encode_film(map(painter.paint, bar), painter.size, scene.has_sound)
-    output.write(out, data)
+    write_single_file(out, data)
     return shown
 
 

@@ -1,12 +1,7 @@
-"""Pictures and sound to a file. Each file ends with its own hash, which is how we know that we may replace it."""
+"""Pictures and sound to a file."""
 
-import hashlib
 import io
-import os
-import struct
-import tempfile
-import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -18,14 +13,13 @@ from PIL import Image
 
 from egocache import plan
 from egocache.errors import EgocacheError
-from egocache.files.writing import write_atomically
+from egocache.files.outputs import check_single_file
 
 FRAMES_A_STEP = 4  # only the playhead moves between them
 FRAME_RATE = FRAMES_A_STEP * plan.STEPS_PER_SECOND
 X264 = {"preset": "superfast", "crf": "20", "g": str(5 * FRAME_RATE), "bf": "0"}
-BT709, VIDEO_WHITE = 1, 235
-SIGNATURE = b"egocache view\0"
-PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+BT709 = 1
+VIDEO_WHITE = 235
 
 
 class Sheet(NamedTuple):
@@ -41,71 +35,62 @@ def is_still(path: Path) -> bool:
 
 
 def encode_still(image: Image.Image) -> bytes:
-    image.save(buffer := io.BytesIO(), "png")
+    buffer = io.BytesIO()
+    image.save(buffer, "png")
     return buffer.getvalue()
 
 
 def encode_film(sheets: Iterable[Sheet], size: tuple[int, int], with_sound: bool) -> bytes:
     """H.264 and AAC, which every player takes. It is made in memory, so that even a kill leaves nothing behind."""
-    with av.open(buffer := io.BytesIO(), "w", "mp4") as file:
-        video, to_planes = file.add_stream("libx264", FRAME_RATE, X264), VideoReformatter()
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", "mp4") as file:
+        video = file.add_stream("libx264", FRAME_RATE, X264)
         assert isinstance(video, av.VideoStream)
         codec = video.codec_context
-        (codec.width, codec.height), codec.pix_fmt, codec.color_range = size, "yuv420p", ColorRange.MPEG
+        codec.width, codec.height = size
+        codec.pix_fmt = "yuv420p"
+        codec.color_range = ColorRange.MPEG
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         audio = file.add_stream("aac", plan.SAMPLE_RATE, layout="mono", bit_rate=64_000) if with_sound else None
-        for step, (image, sound, (left, top, right, bottom)) in enumerate(sheets):
-            rgb = av.VideoFrame.from_ndarray(np.asarray(image), "rgb24")
-            colours = {"dst_colorspace": Colorspace.ITU709, "dst_color_range": ColorRange.MPEG}
-            planes = to_planes.reformat(rgb, format="yuv420p", threads=1, **colours).to_ndarray()
-            for part in range(FRAMES_A_STEP):
-                marked = planes.copy()
-                marked[top:bottom, left + (right - left) * part // FRAMES_A_STEP] = VIDEO_WHITE
-                frame = av.VideoFrame.from_numpy_buffer(marked, "yuv420p")
-                frame.pts, frame.time_base = step * FRAMES_A_STEP + part, Fraction(1, FRAME_RATE)
+        to_planes = VideoReformatter()
+        for step, sheet in enumerate(sheets):
+            for frame in _video_frames(step, sheet, to_planes):
                 file.mux(video.encode(frame))
             if audio:
-                samples = np.zeros(plan.STEP_SAMPLES, np.float32) if sound is None else sound.clip(-1, 1)
-                piece = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
-                piece.sample_rate, piece.time_base = plan.SAMPLE_RATE, Fraction(1, plan.SAMPLE_RATE)
-                piece.pts = step * plan.STEP_SAMPLES
-                file.mux(audio.encode(piece))
-        file.mux([*video.encode(), *(audio.encode() if audio else ())])
+                file.mux(audio.encode(_audio_frame(step, sheet.sound)))
+        file.mux(video.encode())
+        if audio:
+            file.mux(audio.encode())
     return buffer.getvalue()
+
+
+def _video_frames(step: int, sheet: Sheet, to_planes: VideoReformatter) -> Iterator[av.VideoFrame]:
+    """The sheet's picture several times over, with the playhead a little further on in each."""
+    left, top, right, bottom = sheet.sweep
+    rgb = av.VideoFrame.from_ndarray(np.asarray(sheet.image), "rgb24")
+    planes = to_planes.reformat(
+        rgb, format="yuv420p", threads=1, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+    ).to_ndarray()
+    for part in range(FRAMES_A_STEP):
+        marked = planes.copy()
+        playhead = left + (right - left) * part // FRAMES_A_STEP
+        marked[top:bottom, playhead] = VIDEO_WHITE
+        frame = av.VideoFrame.from_numpy_buffer(marked, "yuv420p")
+        frame.pts = step * FRAMES_A_STEP + part
+        frame.time_base = Fraction(1, FRAME_RATE)
+        yield frame
+
+
+def _audio_frame(step: int, sound: np.ndarray | None) -> av.AudioFrame:
+    samples = np.zeros(plan.STEP_SAMPLES, np.float32) if sound is None else sound.clip(-1, 1)
+    frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
+    frame.sample_rate = plan.SAMPLE_RATE
+    frame.time_base = Fraction(1, plan.SAMPLE_RATE)
+    frame.pts = step * plan.STEP_SAMPLES
+    return frame
 
 
 def check_destination(path: Path) -> None:
     if path.suffix.lower() not in (".mp4", ".png"):
         raise EgocacheError(f"--out {path}: give a name that ends in .mp4 for a film, or in .png for a still")
-    if os.path.lexists(path) and not _is_ours(path):
-        raise EgocacheError(f"{path}: exists, and is not as `egocache view` wrote it. Move it, or give another --out")
-    folder = next(each for each in path.absolute().parents if os.path.lexists(each))
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise EgocacheError(f"--out {path}: {folder} is not a folder that you can write in")
-
-
-def write(path: Path, data: bytes) -> None:
-    check_destination(path)  # again, since drawing takes a while
-    path.parent.mkdir(parents=True, exist_ok=True)
-    body = data.removesuffix(PNG_END) if is_still(path) else data
-    with tempfile.TemporaryDirectory(prefix=".view-", dir=path.parent) as scratch:
-        write_atomically(path, body + _ending(path, body), Path(scratch))
-
-
-def _ending(path: Path, body: bytes) -> bytes:
-    """A PNG's text chunk or an MP4's free box, which viewers skip. A plain tag would live on in an edited copy."""
-    text = SIGNATURE + hashlib.sha256(body).hexdigest().encode()
-    if is_still(path):
-        return struct.pack(">I", len(text)) + b"tEXt" + text + struct.pack(">I", zlib.crc32(b"tEXt" + text)) + PNG_END
-    return struct.pack(">I", 8 + len(text)) + b"free" + text
-
-
-def _is_ours(path: Path) -> bool:
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        length = file.seek(max(0, path.stat().st_size - len(_ending(path, b""))))
-        if SIGNATURE not in (ending := file.read()):
-            return False  # without reading it all, since it may be a long recording
-        file.seek(0)
-        return ending == _ending(path, file.read(length))
+    check_single_file(path)

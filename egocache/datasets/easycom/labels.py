@@ -3,12 +3,10 @@
 import math
 import statistics
 from collections.abc import Iterator
-from operator import mul
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from egocache.datasets.easycom.inventory import BOXES, FRAME_RATE, file_path
 from egocache.datasets.text import open_json
@@ -45,11 +43,14 @@ class _Corners(Struct):
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
 def read_speech(path: Path, sound: AudioSource) -> list[Utterance]:
-    offset, length = round(sound.offset * MICROSECONDS), round(sound.end * MICROSECONDS)
+    offset = round(sound.offset * MICROSECONDS)
+    length = round(sound.end * MICROSECONDS)
     speech = []
     with open_json(path, "EasyCom") as entries:
         for said in typed(_as_list(entries), list[_Utterance], strict=False):
@@ -66,7 +67,8 @@ def read_boxes(root: Path, kind: str, session: int, video: VideoSource) -> list[
     def read(kind: str) -> list[Box]:
         return _read_box_file(file_path(root, BOXES[kind], session, video.path.stem), FIRST_FRAME[kind], video)
 
-    boxes, banner = read(kind), video.banner
+    boxes = read(kind)
+    banner = video.banner
     faces = file_path(root, BOXES["face"], session, video.path.stem)
     if kind == "head" and faces.exists() and not is_lfs_pointer(faces):
         banner = _banner_in_head_boxes(boxes, read("face"), banner)
@@ -81,18 +83,24 @@ def _banner_in_head_boxes(heads: list[Box], faces: list[Box], banner: int) -> in
 
 
 def _read_box_file(path: Path, first_frame: int, video: VideoSource) -> list[Box]:
-    offset, length = round(video.offset * MICROSECONDS), video.end * MICROSECONDS
+    offset = round(video.offset * MICROSECONDS)
+    length = video.end * MICROSECONDS
+    wider, taller = video.stretch
     boxes = []
     with open_json(path, "EasyCom") as content:
         for number, people in _frames(content):
             time = (number - first_frame) * FRAME_MICROSECONDS
-            for person in _as_list(people) if 0 <= time < length else ():
-                # An id below 1 names nobody, so its boxes can't form a track.
-                if person and (participant := typed(person, _Participant, strict=False).Participant_ID) > 0:
-                    corners = astuple(typed(person, _Corners, strict=False))
-                    if not math.isfinite(sum(corners)):
-                        raise Malformed(f"frame {number} has a box that is not finite")
-                    boxes.append(Box(offset + time, str(participant), *map(mul, corners, video.stretch * 2)))
+            if not 0 <= time < length:
+                continue
+            for person in filter(None, _as_list(people)):
+                participant = typed(person, _Participant, strict=False).Participant_ID
+                if participant < 1:
+                    continue  # it names nobody, so its boxes can't form a track
+                box = typed(person, _Corners, strict=False)
+                if not math.isfinite(box.x1 + box.y1 + box.x2 + box.y2):
+                    raise Malformed(f"frame {number} has a box that is not finite")
+                corners = (box.x1 * wider, box.y1 * taller, box.x2 * wider, box.y2 * taller)
+                boxes.append(Box(offset + time, str(participant), *corners))
     return boxes
 
 

@@ -1,6 +1,7 @@
 """EasyCom's one-minute files, joined into unbroken recordings."""
 
 import itertools
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fractions import Fraction
@@ -13,7 +14,7 @@ from egocache.datasets.people import anonymise
 from egocache.errors import EgocacheError, log
 from egocache.media.display import easycom_banner
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer, require_audio, require_video
-from egocache.recordings import Dataset, Recording, VideoSource
+from egocache.recordings import Box, Dataset, Recording, VideoSource
 from egocache.terminal.wording import counted, explain_path
 
 FRONT_MICROPHONE = 2
@@ -32,7 +33,8 @@ def read_easycom(root: Path, channel: int | None, boxes: str | None) -> Dataset:
     synthetic = (root / inventory.SYNTHETIC_MARK).exists()
     present = {kind: _present(root, kind, synthetic) for kind in (AUDIO, VIDEO, SPEECH, box_kind) if kind}
     usable = _usable(root, present, box_kind)
-    dataset = Dataset("easycom", None if synthetic else "CC BY-NC 4.0", synthetic, channel or FRONT_MICROPHONE, boxes)
+    licence = None if synthetic else "CC BY-NC 4.0"
+    dataset = Dataset("easycom", licence, synthetic, channel=channel or FRONT_MICROPHONE, boxes=boxes)
     for session in sessions():
         for stems in unbroken_runs(stem for number, stem in usable if number == session):
             name = f"session-{session:02d}_{stems[0]}"
@@ -52,7 +54,8 @@ def _present(root: Path, kind: str, synthetic: bool) -> Minutes:
             pointers += len(paths)
             paths = []
         found |= {(number, path.stem) for path in paths}
-        if stems := [stem for stem in session.seconds if (number, stem) not in found]:
+        stems = [stem for stem in session.seconds if (number, stem) not in found]
+        if stems:
             absent[number] = stems
     why = f"; {pointers} of them are each {LFS_CAUSE}" if pointers else ""
     if kind == AUDIO and not found:
@@ -79,7 +82,9 @@ def _usable(root: Path, present: dict[str, Minutes], box_kind: str | None) -> Mi
     for kind, without in ((VIDEO, "audio-only"), (SPEECH, "unlabelled")):
         if not present[kind]:
             log.warning(f"no {kind} at all: the recordings are {without}")
-        elif lacking := sorted(usable - present[kind]):
+            continue
+        lacking = sorted(usable - present[kind])
+        if lacking:
             log.warning(
                 f"leaving out {counted(len(lacking), 'minute')} with no {kind} file; "
                 f"the first missing one is {file_path(root, kind, *lacking[0])}"
@@ -107,15 +112,25 @@ def _read_run(
         replace(picture, offset=sound.offset, end=min(picture.end, sound.end))
         for picture, sound in zip(pictures, audio, strict=False)
     )
-    speech = [
-        said for path, sound in zip(paths(SPEECH), audio, strict=False) for said in labels.read_speech(path, sound)
-    ]
-    box_kind = BOXES.get(dataset.boxes or "")
-    boxed = [source for source in video if box_kind and (session, source.path.stem) in present[box_kind]]
-    boxes = (box for source in boxed for box in labels.read_boxes(root, dataset.boxes or "", session, source))
-    annotations = anonymise(speech if present[SPEECH] else None, str(inventory.WEARER), boxes if boxed else None, root)
+    speech = []
+    for path, sound in zip(paths(SPEECH), audio, strict=False):
+        speech += labels.read_speech(path, sound)
+    boxes = _read_boxes(root, dataset.boxes, present, session, video)
+    annotations = anonymise(speech if present[SPEECH] else None, str(inventory.WEARER), boxes, root)
     split = sessions()[session].split
     return Recording(name, split, f"session-{session:02d}", duration, audio, video, dataset.channel, annotations)
+
+
+def _read_boxes(
+    root: Path, kind: str | None, present: dict[str, Minutes], session: int, video: Sequence[VideoSource]
+) -> Iterator[Box] | None:
+    """The boxes of these minutes, or None if none has a file of that kind or the faces are to be detected."""
+    if kind is None or kind not in BOXES:
+        return None
+    boxed = [source for source in video if (session, source.path.stem) in present[BOXES[kind]]]
+    if not boxed:
+        return None
+    return (box for source in boxed for box in labels.read_boxes(root, kind, session, source))
 
 
 def _probe_picture(path: Path) -> VideoSource:

@@ -14,7 +14,8 @@ from egocache.files.validation import Malformed, entry, typed
 from egocache.plan import MICROSECONDS
 from egocache.recordings import Utterance
 
-WEARER, UNKNOWN = "0", "-1"
+WEARER = "0"
+UNKNOWN = "-1"
 MAX_JSON_MEGABYTES = 4000
 TRACK_KEYS = ("frame", "x", "y", "width", "height")
 
@@ -68,7 +69,9 @@ def read_clips(path: Path, wanted: Container[str]) -> list[Clip]:
             rows = typed(fields["track"] or (), list[tuple[float | None, ...]], strict=False)
             fields["track"] = np.array(rows, np.float32).reshape(-1, len(TRACK_KEYS))
         elif "clip_uid" in fields and "persons" in fields:
-            return _clip(typed(fields, _Clip, strict=False)) if entry(fields, "clip_uid", str) in wanted else None
+            if entry(fields, "clip_uid", str) not in wanted:
+                return None
+            return _clip(typed(fields, _Clip, strict=False))
         return fields
 
     with open_json(path, "Ego4D", shrink, MAX_JSON_MEGABYTES) as content:
@@ -79,11 +82,15 @@ def read_clips(path: Path, wanted: Container[str]) -> list[Clip]:
 
 
 def _clip(listed: _Clip) -> Clip:
-    wearer, persons = listed.camera_wearer, listed.persons or []
+    wearer = listed.camera_wearer
+    persons = listed.persons or []
     wearer_id = _person(wearer.person_id) if wearer else WEARER
 
     def name(person_id: PersonId) -> str | None:
-        return {wearer_id: WEARER, UNKNOWN: None}.get(_person(person_id), f"other {_person(person_id)}")
+        person = _person(person_id)
+        if person == UNKNOWN:
+            return None
+        return WEARER if person == wearer_id else f"other {person}"
 
     def microseconds(seconds: float) -> int:
         if not math.isfinite(seconds):
@@ -100,18 +107,26 @@ def _clip(listed: _Clip) -> Clip:
         for person in ([wearer, *persons] if wearer else ())
         for said in person.voice_segments or ()
     )
-    tracks, suspect = [], 0
+    tracks = []
+    suspect = 0
     for person in persons:
         for path in person.tracking_paths or ():
             # An anchor seems to be a reference picture of a face, not a sighting of it.
-            if (who := name(person.person_id)) and "visual_anchor" not in str(path.track_id):
+            who = name(person.person_id)
+            if who and "visual_anchor" not in str(path.track_id):
                 if not np.isfinite(path.track).all():
                     raise Malformed(f"clip {listed.clip_uid} has a box that is not finite")
                 tracks.append((who, path.track))
                 suspect += bool(path.suspect)
-    missing = len(listed.missing_voice_segments or ())
-    heard = speech if wearer else None
-    return Clip(listed.clip_uid, str(listed.video_uid), bool(listed.valid), heard, tuple(tracks), suspect, missing)
+    return Clip(
+        uid=listed.clip_uid,
+        video=str(listed.video_uid),
+        valid=bool(listed.valid),
+        speech=speech if wearer else None,
+        tracks=tuple(tracks),
+        suspect_tracks=suspect,
+        missing_voices=len(listed.missing_voice_segments or ()),
+    )
 
 
 def _person(person_id: PersonId) -> str:

@@ -1,6 +1,5 @@
 """The clips of Ego4D's audio-visual diarization benchmark, in EgoSpeak's split."""
 
-import hashlib
 import math
 import tomllib
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from egocache.datasets.manifest.agreement import are_astray
 from egocache.datasets.manifest.labels import CORNERS
 from egocache.datasets.people import anonymise
 from egocache.errors import EgocacheError, log
+from egocache.files.hashes import hash_bytes
 from egocache.media.probe import probe_audio, require_video
 from egocache.plan import MICROSECONDS
 from egocache.recordings import Box, Dataset, Recording, VideoSource, align, covered
@@ -39,7 +39,7 @@ def egospeak_split() -> dict[str, str]:
 
 
 def is_dev_video(video_uid: str) -> bool:
-    return int(hashlib.sha256(video_uid.encode()).hexdigest(), 16) % DEV_ONE_IN == 0
+    return int(hash_bytes(video_uid.encode()), 16) % DEV_ONE_IN == 0
 
 
 def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
@@ -54,26 +54,31 @@ def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
         else:
             log.warning(f"{path} is absent, and both train and test draw on it")
     downloaded = _downloaded(media)
-    if absent := sorted(sides.keys() - downloaded):
+    absent = sorted(sides.keys() - downloaded)
+    if absent:
         log.warning(f"{len(absent)} of the split's {len(sides)} clips are absent from {media}: {some_of(absent)}")
-    if unlisted := sorted(downloaded - clips.keys()):
+    unlisted = sorted(downloaded - clips.keys())
+    if unlisted:
         log.warning(f"leaving out {counted(len(unlisted), 'clip')} not listed in {labels}: {some_of(unlisted)}")
     if len(unlisted) == len(downloaded):
         raise EgocacheError(f"{labels}: lists none of the clips in {media}")
 
     # From the annotations, not the downloads, so that a clip's split is the same for everyone.
     tested = {clip.video for clip in clips.values() if sides[clip.uid] == "test"}
-    if shared := tested & {clip.video for clip in clips.values() if sides[clip.uid] == "train"}:
+    shared = tested & {clip.video for clip in clips.values() if sides[clip.uid] == "train"}
+    if shared:
         log.warning(
             f"EgoSpeak's split puts clips of {counted(len(shared), 'source video')} in both train and test: "
             + ", ".join(sorted(shared))
         )
+    boxed = boxes != DETECT
     dataset = Dataset("ego4d", LICENCE, channel=channel, boxes=boxes)
     for uid in sorted(downloaded & clips.keys()):
         clip = clips[uid]
         split = "dev" if clip.video not in tested and is_dev_video(clip.video) else sides[uid]
-        dataset.add(uid, partial(_read_clip, media / f"{uid}.mp4", clip, split, channel, boxes != DETECT))
-    _report_coverage(dataset.recordings, [clips[recording.id] for recording in dataset.recordings], boxes != DETECT)
+        dataset.add(uid, partial(_read_clip, media / f"{uid}.mp4", clip, split, channel, boxed))
+    used = [clips[recording.id] for recording in dataset.recordings]
+    _report_coverage(dataset.recordings, used, boxed)
     return dataset
 
 
@@ -101,7 +106,7 @@ def _choose_folders(root: Path) -> tuple[Path, Path]:
             f"{root}: no Ego4D here (no clip of EgoSpeak's split in {' or '.join(FOLDERS)}). {explain_path(root)}.\n"
             "Give the downloader's folder as --root, or set EGO4D_ROOT"
         )
-    labelled = [pair for pair in pairs if any((pair[1] / name).is_file() for name in LABEL_FILES)]
+    labelled = [(media, labels) for media, labels in pairs if any((labels / name).is_file() for name in LABEL_FILES)]
     if not labelled:
         media, labels = pairs[0]
         raise EgocacheError(
@@ -114,7 +119,8 @@ def _choose_folders(root: Path) -> tuple[Path, Path]:
 def _read_clip(path: Path, clip: Clip, split: str, channel: int | None, boxed: bool) -> Recording:
     picture = require_video(path)
     duration, audio, video = align(probe_audio(path), picture)
-    boxes = _boxes(clip, video[0]) if boxed and (clip.speech is not None or clip.tracks) else None
+    is_annotated = clip.speech is not None or clip.tracks
+    boxes = _boxes(clip, video[0]) if boxed and is_annotated else None
     end = round(duration * MICROSECONDS)
     speech = None if clip.speech is None else [said._replace(end_us=min(said.end_us, end)) for said in clip.speech]
     annotations = anonymise(speech, WEARER, boxes, path)
@@ -128,7 +134,8 @@ def _boxes(clip: Clip, video: VideoSource) -> Iterator[Box]:
     for person, rows in clip.tracks:
         for frame, x, y, width, height in (rows * (1, *video.stretch, *video.stretch)).tolist():
             if 0 <= frame < frames and width > 0 and height > 0:
-                yield Box(first + math.ceil(frame * MICROSECONDS / FRAME_RATE), person, x, y, x + width, y + height)
+                time_us = first + math.ceil(frame * MICROSECONDS / FRAME_RATE)
+                yield Box(time_us, person, x, y, x + width, y + height)
 
 
 def _report_coverage(recordings: list[Recording], clips: list[Clip], boxed: bool) -> None:
@@ -143,12 +150,14 @@ def _report_coverage(recordings: list[Recording], clips: list[Clip], boxed: bool
         if labels.boxes is None:  # they will be detected
             continue
         unseen += not labels.tracks
-        astray += int(are_astray(np.stack([labels.boxes[side] for side in CORNERS], 1), recording.picture).sum())
+        corners = np.stack([labels.boxes[side] for side in CORNERS], 1)
+        astray += int(are_astray(corners, recording.picture).sum())
+    and_unseen = f" and {unseen} no boxes" if boxed else ""
     total = float(sum(recording.duration for recording in annotated) * MICROSECONDS) or 1
     log.warning(
         f"Ego4D labels: {len(annotated)} of {len(recordings)} clips are annotated; the wearer speaks "
         f"{wearer / total:.1%} of their time and others {others / total:.1%}; "
-        f"{silent} have no speech" + f" and {unseen} no boxes" * boxed
+        f"{silent} have no speech{and_unseen}"
     )
     log.warning(
         f"Ego4D flags: we use {counted(sum(not clip.valid for clip in clips), 'clip')} not marked `valid` and "

@@ -22,7 +22,8 @@ EARLY_END = 0.1  # the share of the media within which labels end if they count 
 HIGHEST_FRAME_RATE = 130
 MINUTES_RATIO = 70  # labels outlast a length that counts minutes at most so many times, allowing for its rounding
 FRACTION_REACH = 2  # a box in fractions can stick out of the picture
-FEW_ASTRAY, SMALLER_PICTURE = 0.05, 0.55
+FEW_ASTRAY = 0.05
+SMALLER_PICTURE = 0.55
 DOMINANT = 0.9
 SHORT_LENGTH_CURE = "Correct the `length`. To use only the start of these labels, put `seconds` in `label_unit`"
 
@@ -36,7 +37,8 @@ def place_speech(row: Row, files: Sequence[SpeechInFile], names: Sequence[str], 
         spans = _place_times(row, "label_unit", file.path, written, media, file.has_unit).tolist()
         if spans and not media.has_media:
             cure = None if row.get("label_unit").casefold() in ("seconds", "s") else SHORT_LENGTH_CURE
-            check_stated_length(row.where, media.duration, file.path, max(end for _, end in spans), cure)
+            last_us = max(end for _, end in spans)
+            check_stated_length(row.where, media.duration, file.path, last_us, cure)
         speech += [Utterance(said.speaker, *span) for said, span in zip(file.speech, spans, strict=True)]
     if not speech:
         log.warning(f"{files[0].path}: marks no speech, so the recording counts as silent throughout")
@@ -53,11 +55,12 @@ def place_boxes(row: Row, file: BoxesInFile, names: Sequence[str], media: Record
         log.warning(f"{file.path}: holds no box, so nobody is ever visible")
         return
     _note_other_recording(row, file.path, file.named, names)
-    times = _place_times(row, "box_time_unit", file.path, file.rows[:, [0, 0]], media)[:, 0]
+    instants = file.rows[:, [0, 0]]  # each as a span that ends where it starts
+    times = _place_times(row, "box_time_unit", file.path, instants, media)[:, 0]
     _note_early_end(file.path, times.max(), media)
     corners = _place_corners(row, file.path, file.rows[:, 2:], media)
-    for time, person, own in zip(times, file.rows[:, 1], corners, strict=True):
-        yield Box(int(time), file.people[int(person)], *own.tolist())
+    for time, person, box in zip(times, file.rows[:, 1], corners, strict=True):
+        yield Box(int(time), file.people[int(person)], *box.tolist())
 
 
 def _note_other_recording(row: Row, path: Table, named: Sequence[str], names: Sequence[str]) -> None:
@@ -70,23 +73,22 @@ def _place_times(
 ) -> np.ndarray:
     """[n, 2] starts and ends, from millionths of the column's unit to microseconds."""
     stated = row.get(column).casefold()
-    if not (unit := next((name for name, short in TIME_UNITS.items() if stated in ("", name, short)), None)):
-        raise EgocacheError(f"{row.where}: {column} is {row.get(column)!r}; choose from {', '.join(TIME_UNITS)}")
+    unit = _time_unit(row, column)
     spans = written
     if unit == "frames" and not has_unit:
         spans = _from_frames(row, written / MICROSECONDS, media)
     elif unit == "milliseconds" and not has_unit:
         spans = written / 1000
-    (starts, ends), length = spans.T / MICROSECONDS, float(media.duration)
+    starts, ends = spans.T / MICROSECONDS
+    length = float(media.duration)
     astray = (ends > length + OVERRUN_SECONDS) | (starts < -OVERRUN_SECONDS)
     none_fits = bool(len(spans)) and ((starts >= length) | (ends < 0)).all()
     if astray.any() or none_fits:
         found = f"the times in {path} run from {starts.min():,.1f} to {ends.max():,.1f} s"
         found += f", but the {_what_lasts(media)} lasts {length:,.1f} s"
         if none_fits or (astray.mean() > 0.5 and not stated):
-            cause = _likely_cause(
-                column, spans / MICROSECONDS, media, guess=not (has_unit or stated), excerpt=not none_fits
-            )
+            may_guess = not (has_unit or stated)
+            cause = _likely_cause(column, spans / MICROSECONDS, media, guess=may_guess, excerpt=not none_fits)
             raise EgocacheError(f"{row.where}: {found}. {cause}")
         is_judged_later = not media.has_media and starts.min() >= -OVERRUN_SECONDS  # by `check_stated_length`
         if (not stated or unit != "seconds") and not is_judged_later:
@@ -94,12 +96,21 @@ def _place_times(
     return spans.round().astype(np.int64)
 
 
+def _time_unit(row: Row, column: str) -> str:
+    stated = row.get(column).casefold() or "seconds"
+    for name, short in TIME_UNITS.items():
+        if stated in (name, short):
+            return name
+    raise EgocacheError(f"{row.where}: {column} is {row.get(column)!r}; choose from {', '.join(TIME_UNITS)}")
+
+
 def _what_lasts(media: Recording) -> str:
     return "media" if media.has_media else "recording, by its `length`,"
 
 
 def _likely_cause(column: str, times: np.ndarray, media: Recording, guess: bool, excerpt: bool) -> str:
-    ratio, cures = times.max() / float(media.duration), []
+    ratio = times.max() / float(media.duration)
+    cures = []
     if not media.has_media and ratio <= MINUTES_RATIO:
         cures.append("The `length` must be in seconds, and not in minutes.")
     elif guess and media.video and ratio <= HIGHEST_FRAME_RATE and not (times % 1).any():
@@ -121,7 +132,8 @@ def _from_frames(row: Row, numbers: np.ndarray, media: Recording) -> np.ndarray:
 
 
 def _note_early_end(path: Table, last_us: int, media: Recording) -> None:
-    last, length = last_us / MICROSECONDS, float(media.duration)
+    last = last_us / MICROSECONDS
+    length = float(media.duration)
     if last < min(EARLY_END * length, length - OVERRUN_SECONDS):
         log.warning(
             f"{path}: ends at {last:,.1f} s, and the {_what_lasts(media)} goes on to {length:,.1f} s. "
@@ -131,13 +143,17 @@ def _note_early_end(path: Table, last_us: int, media: Recording) -> None:
 
 def _place_corners(row: Row, path: Table, written: np.ndarray, media: Recording) -> np.ndarray:
     assert media.picture is not None
-    shown, stated = np.array(media.picture[::-1]), row.get("box_unit").casefold()
-    stored = size = (shown / media.video[0].stretch).round()
-    if given := PICTURE_SIZE.fullmatch("1x1" if stated == "fractions" else stated):
+    shown = np.array(media.picture[::-1])
+    stated = row.get("box_unit").casefold()
+    stored = (shown / media.video[0].stretch).round()
+    size = stored  # of the picture that the boxes were drawn on
+    given = PICTURE_SIZE.fullmatch("1x1" if stated == "fractions" else stated)
+    if given:
         size = np.array([int(given[1]), int(given[2])])
     elif stated not in ("", "pixels"):
         raise EgocacheError(f"{row.where}: box_unit is {stated!r}; give pixels, fractions, or a size such as 1920x1080")
-    reach, corners = written[:, 2:].max(0), written * np.tile(shown / size, 2)
+    reach = written[:, 2:].max(0)
+    corners = written * np.tile(shown / size, 2)
     astray = are_astray(corners, media.picture).mean()
     found = f"{row.where}: the boxes in {path} reach {_size(reach)}, and their picture is taken to be {_size(size)}"
     cure = "If they were drawn on another size, put that in the manifest's `box_unit`, as in 1920x1080"
@@ -166,15 +182,19 @@ def _size(size: np.ndarray) -> str:
 
 def _note_dominant_speaker(path: Table, speech: Sequence[Utterance], media: Recording) -> None:
     """A tier of coded segments, or a classifier's class for all speech, would otherwise pass for a person."""
-    length, spans = int(media.duration * MICROSECONDS), dict[str, list[tuple[int, int]]]()
+    length = int(media.duration * MICROSECONDS)
+    spans: dict[str, list[tuple[int, int]]] = {}
     for said in speech:
         spans.setdefault(said.speaker or "", []).append((said.start_us, min(said.end_us, length)))
-    if not (name := max(spans, key=lambda name: covered(spans[name]), default="")):
+    name = max(spans, key=lambda name: covered(spans[name]), default="")
+    if not name:
         return
-    own, others = spans.pop(name), [span for each in spans.values() for span in each]
-    if covered(own) > DOMINANT * length:
-        found = f"spans {covered(own) / length:.0%} of the recording"
-    elif covered(own + others) - covered(own) < (1 - DOMINANT) * covered(others):
+    main = spans.pop(name)
+    others = [span for speakers_spans in spans.values() for span in speakers_spans]
+    others_alone = covered(main + others) - covered(main)
+    if covered(main) > DOMINANT * length:
+        found = f"spans {covered(main) / length:.0%} of the recording"
+    elif others_alone < (1 - DOMINANT) * covered(others):
         found = "covers nearly all that the others say"
     else:
         return

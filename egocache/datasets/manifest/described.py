@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from egocache.datasets.manifest.labels import CORNERS
-from egocache.datasets.manifest.reader import MEDIA
+from egocache.datasets.manifest.paths import MEDIA
 from egocache.datasets.text import GivenTable, Row
 from egocache.errors import EgocacheError
 
@@ -22,18 +22,24 @@ def as_descriptions(recordings: Any) -> tuple[dict[str, Any], ...]:
     """A copy in which every generator has become a list, since the inputs may be read more than once."""
     if not _is_several(recordings):
         raise EgocacheError(f"recordings is {recordings!r:.60}; give a list with a dict for each recording")
-    listed = list(recordings)
-    for number, each in enumerate(listed):
-        if not isinstance(each, Mapping):
-            raise EgocacheError(f"recordings[{number}] is {each!r:.60}; give a dict such as {{'audio': 'a.wav'}}")
-    return tuple({key: list(value) if _is_several(value) else value for key, value in each.items()} for each in listed)
+    descriptions = []
+    for number, described in enumerate(recordings):
+        if not isinstance(described, Mapping):
+            raise EgocacheError(f"recordings[{number}] is {described!r:.60}; give a dict such as {{'audio': 'a.wav'}}")
+        descriptions.append(described)
+    return tuple(map(_with_lists, descriptions))
+
+
+def _with_lists(described: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: list(value) if _is_several(value) else value for key, value in described.items()}
 
 
 def described_rows(recordings: Sequence[Mapping[str, Any]]) -> Iterator[Row]:
     for number, described in enumerate(recordings):
         row = Row(f"recordings[{number}]", {})
         for key, value in described.items():
-            column, where = str(key).casefold(), f"{row.where}[{key!r}]"
+            column = str(key).casefold()
+            where = f"{row.where}[{key!r}]"
             if column not in LIST_COLUMNS or not isinstance(value, list):
                 row.cells[column] = _cell(value, where)
             elif column in TABLE_COLUMNS and not (value and _are_paths(value)):
@@ -41,14 +47,16 @@ def described_rows(recordings: Sequence[Mapping[str, Any]]) -> Iterator[Row]:
             elif column in MEDIA and not _are_paths(value):
                 raise EgocacheError(f"{where} must name files; to use samples or frames, save them in a file first")
             else:
-                row.lists[column] = list(dict.fromkeys(filter(None, (_cell(part, where) for part in value))))
+                parts = (_cell(part, where) for part in value)
+                row.lists[column] = list(dict.fromkeys(filter(None, parts)))
                 row.cells[column] = "|".join(row.lists[column])
         yield row
 
 
 def _table_rows(rows: list[Any], columns: tuple[str, ...], table: str) -> Iterator[Row]:
     for number, given in enumerate(rows):
-        where, values = f"{table}[{number}]", list(given) if _is_several(given) else []
+        where = f"{table}[{number}]"
+        values = list(given) if _is_several(given) else []
         if isinstance(given, Mapping):
             values = [given[column] for column in columns if column in given]
         if len(values) != len(columns):
@@ -61,14 +69,15 @@ def _are_paths(values: list[Any]) -> bool:
 
 
 def _is_several(value: Any) -> bool:
-    return (
-        isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) and getattr(value, "ndim", 1) > 0
-    )
+    if isinstance(value, str | bytes | Mapping):
+        return False
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
 
 
 def _cell(value: Any, where: str) -> str:
     """The value as a CSV file would hold it. None and NaN are empty cells, as they are in pandas."""
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if getattr(value, "ndim", None) == 0:  # one number from NumPy or PyTorch
+        value = value.item()
     if value is None or isinstance(value, str | os.PathLike):
         return os.fsdecode(value or "").strip()
     if isinstance(value, bool) or not isinstance(value, Real | Decimal):

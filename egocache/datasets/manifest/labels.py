@@ -8,17 +8,19 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from egocache.datasets.manifest.tiers import TierFile, choose_speakers, read_elan, read_textgrid
+from egocache.datasets.manifest.tiers import Tier, TierFile, choose_speakers, read_elan, read_textgrid
 from egocache.datasets.text import Row, Table, as_person, as_printable, parse_microseconds, read_fields, read_table
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Utterance
 from egocache.terminal.wording import counted, some_of
 
-TABLES, TIERED = (".csv", ".tsv", ".txt"), (".textgrid", ".eaf")
+TABLES = (".csv", ".tsv", ".txt")
+TIERED = (".textgrid", ".eaf")
 RECORDING_COLUMNS = ("recording", "file", "filename", "uri")
 UNNAMED = ("", "<NA>")
 TOTALS = ("total", "totals", "grand total", "sum")
-MAX_SPEAKERS, MAX_UTTERANCES = 1000, 10**6
+MAX_SPEAKERS = 1000
+MAX_UTTERANCES = 10**6
 CORNERS = ("x1", "y1", "x2", "y2")
 OTHER_RTTM_ROWS = {
     *("SPKR-INFO", "SEGMENT", "NOSCORE", "NO_RT_METADATA", "LEXEME", "NON-LEX", "NON-SPEECH"),
@@ -47,19 +49,27 @@ class BoxesInFile(NamedTuple):
     named: tuple[str, ...]
 
 
+class _PackedBoxes(NamedTuple):
+    """One recording's boxes while its file is read. Millions of tuples would not fit in memory."""
+
+    people: dict[str, int]  # each person's number
+    values: array  # those of `BoxesInFile.rows`, one row after another
+
+
 def is_one_of(name: str, ours: Sequence[str]) -> bool:
     """Whether a file's name for a recording is one of the row's, but for case, folders and suffixes."""
     file = PureWindowsPath(as_printable(name).casefold())
-    return any(
-        own == file.stem or f"{own}.".startswith(f"{file.name}.") for own in (as_printable(x).casefold() for x in ours)
-    )
+    plain_names = (as_printable(our_name).casefold() for our_name in ours)
+    return any(plain == file.stem or f"{plain}.".startswith(f"{file.name}.") for plain in plain_names)
 
 
 class LabelFiles:
     """The label and box files of one manifest. Each is parsed once, however many rows name it."""
 
     def __init__(self) -> None:
-        self._tiered, self._speech, self._boxes = cache(_read_tiered), cache(_read_speech), cache(_read_boxes)
+        self._tiered = cache(_read_tiered)
+        self._speech = cache(_read_speech)
+        self._boxes = cache(_read_boxes)
 
     def speech(
         self, paths: Sequence[Table], names: Sequence[str], media: Sequence[Path], tiers: Sequence[str] = ()
@@ -68,36 +78,51 @@ class LabelFiles:
         tiered = [self._tiered(path) for path in paths if isinstance(path, Path) and path.suffix.lower() in TIERED]
         flat = [self._flat(path, names) for path in paths if path.suffix.lower() not in TIERED]
         tier_names = {tier.name for file in tiered for tier in file.tiers}
-        flat_names = sorted({each.speaker for said in flat for each in said.speech if each.speaker})
+        flat_speakers = sorted({said.speaker for file in flat for said in file.speech if said.speaker})
+
+        # A name in `tiers` that is no tier's chooses among the speakers of the files without tiers.
         wanted = {as_person(name) for name in tiers if name not in tier_names} if flat else set()
         if wanted:
-            if absent := sorted(wanted - set(flat_names)):
-                log.warning(f"{flat[0].path}: `tiers` names {absent[0]!r}, but its speakers are: {some_of(flat_names)}")
-            flat = [said._replace(speech=[u for u in said.speech if u.speaker in {*wanted, None}]) for said in flat]
-        chosen = choose_speakers([file.on(media) for file in tiered], [n for n in tiers if as_person(n) not in wanted])
-        found = flat + [
-            SpeechInFile(
-                file.path,
-                [Utterance(as_person(t.name), *span) for t in chosen if t.path == file.path for span in t.spans],
-                True,
-                tuple(dict.fromkeys(url.name for url, _ in file.origins if url.name)),
-            )
-            for file in tiered
-        ]
-        speakers = sorted({*(wanted or flat_names), *(as_person(tier.name) for tier in chosen)})
+            absent = sorted(wanted - set(flat_speakers))
+            if absent:
+                log.warning(
+                    f"{flat[0].path}: `tiers` names {absent[0]!r}, but its speakers are: {some_of(flat_speakers)}"
+                )
+            flat = [_only_speakers(file, wanted) for file in flat]
+        named_tiers = [name for name in tiers if as_person(name) not in wanted]
+        chosen = choose_speakers([file.on(media) for file in tiered], named_tiers)
+
+        found = flat + [_speech_in_tiers(file, chosen) for file in tiered]
+        tier_speakers = {as_person(tier.name) for tier in chosen}
+        speakers = sorted(tier_speakers.union(wanted or flat_speakers))
         if len(speakers) > MAX_SPEAKERS:
             raise EgocacheError(f"{paths[0]}: has {len(speakers)} speakers; the limit is {MAX_SPEAKERS} a recording")
-        if sum(len(said.speech) for said in found) > MAX_UTTERANCES:
+        if sum(len(file.speech) for file in found) > MAX_UTTERANCES:
             raise EgocacheError(f"{paths[0]}: has too many utterances; the limit is {MAX_UTTERANCES:,} a recording")
         return found, speakers
 
     def _flat(self, path: Table, names: Sequence[str]) -> SpeechInFile:
-        name, speech = _choose_recording(path, self._speech(path), names) or ("", [])
-        return SpeechInFile(path, speech, False, _named(name))
+        chosen = _choose_recording(path, self._speech(path), names)
+        name, speech = chosen or ("", [])
+        return SpeechInFile(path, speech, has_unit=False, named=_named(name))
 
     def boxes(self, path: Table, names: Sequence[str]) -> BoxesInFile:
-        name, (people, values) = _choose_recording(path, self._boxes(path), names) or ("", ({}, array("d")))
-        return BoxesInFile(path, list(people), np.array(values).reshape(-1, 6), _named(name))
+        chosen = _choose_recording(path, self._boxes(path), names)
+        name, boxes = chosen or ("", _PackedBoxes({}, array("d")))
+        return BoxesInFile(path, list(boxes.people), np.array(boxes.values).reshape(-1, 6), _named(name))
+
+
+def _only_speakers(file: SpeechInFile, speakers: set[str]) -> SpeechInFile:
+    """The speech of unknown people stays too."""
+    kept = [said for said in file.speech if said.speaker is None or said.speaker in speakers]
+    return file._replace(speech=kept)
+
+
+def _speech_in_tiers(file: TierFile, chosen: Sequence[Tier]) -> SpeechInFile:
+    tiers = [tier for tier in chosen if tier.path == file.path]
+    speech = [Utterance(as_person(tier.name), start, end) for tier in tiers for start, end in tier.spans]
+    linked_media = dict.fromkeys(url.name for url, _ in file.origins if url.name)
+    return SpeechInFile(file.path, speech, has_unit=True, named=tuple(linked_media))
 
 
 def _named(name: str) -> tuple[str, ...]:
@@ -113,7 +138,8 @@ def _choose_recording(path: Table, by_name: Mapping[str, T], names: Sequence[str
     for name in map(as_printable, names):
         if name in by_name:
             return name, by_name[name]
-    if len(alike := [name for name in by_name if is_one_of(name, names)]) == 1:
+    alike = [name for name in by_name if is_one_of(name, names)]
+    if len(alike) == 1:
         return alike[0], by_name[alike[0]]
     raise EgocacheError(f"{path}: holds several recordings ({some_of(by_name)}), and none is {names[0]}")
 
@@ -130,10 +156,12 @@ def _read_speech(path: Table) -> dict[str, list[Utterance]]:
     if path.suffix.lower() not in (".rttm", *TABLES):
         raise EgocacheError(f"{path}: speech labels must be an .rttm, .TextGrid, .eaf or .csv file")
     by_recording: dict[str, list[Utterance]] = {}
-    rows = rttm_rows(path) if isinstance(path, Path) and path.suffix.lower() == ".rttm" else _table_rows(path)
+    is_rttm = path.suffix.lower() == ".rttm"
+    rows = rttm_rows(path) if is_rttm and isinstance(path, Path) else _table_rows(path)
     for recording, said in rows:
         by_recording.setdefault(recording, []).append(said)
-    if unknown := sum(said.speaker is None for speech in by_recording.values() for said in speech):
+    unknown = sum(said.speaker is None for speech in by_recording.values() for said in speech)
+    if unknown:
         log.warning(f"{path}: names no speaker in {counted(unknown, 'row')}; that speech counts as not the wearer's")
     return by_recording
 
@@ -147,8 +175,10 @@ def _with_recordings(rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
 
 
 def _table_rows(path: Table) -> Iterator[tuple[str, Utterance]]:
-    for recording, row in _with_recordings(read_table(path, [("speaker",), ("start",), ("end",)], hint=ELAN_HINT)):
-        start, end = row.microseconds("start"), row.microseconds("end")
+    rows = read_table(path, [("speaker",), ("start",), ("end",)], hint=ELAN_HINT)
+    for recording, row in _with_recordings(rows):
+        start = row.microseconds("start")
+        end = row.microseconds("end")
         speaker = as_person(row.get("speaker"))
         if speaker.casefold().rstrip(":") in TOTALS:
             raise EgocacheError(f"{row.where}: {speaker!r} is taken for a row of totals; delete or rename it")
@@ -171,15 +201,19 @@ def rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
         yield as_printable(fields[1]), Utterance(speaker, start, start + length)
 
 
-def _read_boxes(path: Table) -> dict[str, tuple[dict[str, int], array]]:
-    """By recording: each person's number, and the values of `BoxesInFile.rows`. Millions of tuples would not fit."""
-    by_recording: dict[str, tuple[dict[str, int], array]] = {}
-    for recording, row in _with_recordings(read_table(path, [(name,) for name in ("time", "person", *CORNERS)])):
+def _read_boxes(path: Table) -> dict[str, _PackedBoxes]:
+    """Read the boxes in a table, grouped by the recording that it names."""
+    by_recording: dict[str, _PackedBoxes] = {}
+    rows = read_table(path, [(name,) for name in ("time", "person", *CORNERS)])
+    for recording, row in _with_recordings(rows):
         x1, y1, x2, y2 = (float(row.number(corner)) for corner in CORNERS)
         if x2 < x1 or y2 < y1:
             raise EgocacheError(f"{row.where}: x2,y2 must be the bottom right corner, not a width and height")
-        people, values = by_recording.setdefault(recording, ({}, array("d")))
-        if (person := people.setdefault(as_person(row.require("person")), len(people))) >= MAX_TRACKS:
+        if recording not in by_recording:
+            by_recording[recording] = _PackedBoxes({}, array("d"))
+        people, values = by_recording[recording]
+        person = people.setdefault(as_person(row.require("person")), len(people))
+        if person >= MAX_TRACKS:
             raise EgocacheError(f"{path}: too many people have boxes; the limit is {MAX_TRACKS} a recording")
         values.extend((row.microseconds("time"), person, x1, y1, x2, y2))
     return by_recording

@@ -45,7 +45,11 @@ class TierFile:
     def on(self, media: Sequence[Path]) -> list[Tier]:
         """The tiers, with their times counted from the start of these media files."""
         shift = 1000 * _time_origin(self.path, self.origins, media)
-        return [replace(tier, spans=tuple((a + shift, b + shift) for a, b in tier.spans)) for tier in self.tiers]
+        shifted = []
+        for tier in self.tiers:
+            spans = tuple((start + shift, end + shift) for start, end in tier.spans)
+            shifted.append(replace(tier, spans=spans))
+        return shifted
 
 
 def read_textgrid(path: Path) -> TierFile:
@@ -54,25 +58,44 @@ def read_textgrid(path: Path) -> TierFile:
     malformed = f"{path}: is cut short or malformed; does Praat open it?"
 
     def take(quoted: bool) -> str:
-        if (token := next(tokens, None)) is None or token.startswith('"') != quoted:
+        token = next(tokens, None)
+        if token is None or token.startswith('"') != quoted:
             raise EgocacheError(malformed)
         return token[1:-1].replace('""', '"').strip() if quoted else token
 
-    def time() -> int:
-        return parse_microseconds(take(False), "a time", str(path))
+    def take_time() -> int:
+        return parse_microseconds(take(quoted=False), "a time", str(path))
 
-    def count() -> range:
+    def take_count() -> int:
         """Read a number of items, which the file gives after the start and end times of their container."""
-        return range(int([parse_number(take(False), "a time or count", str(path)) for _ in range(3)][-1]))
+        _start, _end, count = (parse_number(take(quoted=False), "a time or count", str(path)) for _ in range(3))
+        return int(count)
 
-    if list(itertools.islice(tokens, 2))[1:] != ['"TextGrid"']:
+    def take_speech() -> tuple[tuple[int, int], ...]:
+        spans = []
+        for _ in range(take_count()):
+            start = take_time()
+            end = take_time()
+            if take(quoted=True).casefold() not in SILENCE:
+                spans.append((start, end))
+        return tuple(spans)
+
+    def skip_points() -> None:
+        for _ in range(take_count()):
+            take_time()
+            take(quoted=True)
+
+    next(tokens, None)  # the file's type
+    if next(tokens, None) != '"TextGrid"':
         raise EgocacheError(f"{path}: is not a TextGrid with tiers; in Praat, use Save as text file")
     tiers = []
-    for _ in count():
-        kind, name = take(True), as_name(take(True))
-        items = [([time() for _ in range(1 + (kind == "IntervalTier"))], take(True)) for _ in count()]
+    for _ in range(take_count()):
+        kind = take(quoted=True)
+        name = as_name(take(quoted=True))
         if kind == "IntervalTier":
-            tiers.append(Tier(path, name, tuple((a, b) for (a, b), words in items if words.casefold() not in SILENCE)))
+            tiers.append(Tier(path, name, take_speech()))
+        else:
+            skip_points()
     if next(tokens, None) is not None:
         raise EgocacheError(malformed)
     return TierFile(path, tiers)
@@ -94,12 +117,14 @@ def read_elan(path: Path) -> TierFile:
         raise EgocacheError(f"{path}: is not a whole ELAN file: it lacks {error}") from None
     except Exception as error:  # pympi raises the bare class
         raise EgocacheError(f"{path}: is cut short or malformed: {error}") from None
-    if (units := document.header.get("TIME_UNITS", "milliseconds")) != "milliseconds":
+    units = document.header.get("TIME_UNITS", "milliseconds")
+    if units != "milliseconds":
         raise EgocacheError(f"{path}: counts time in {units}; only milliseconds are read")
     tiers = []
     for name, (aligned, referring, fields, _) in document.tiers.items():
         times = [(document.timeslots.get(start), document.timeslots.get(end)) for start, end, *_ in aligned.values()]
-        dependent, timeless = bool(fields.get("PARENT_REF")), any(None in pair for pair in times)
+        dependent = bool(fields.get("PARENT_REF"))
+        timeless = any(None in pair for pair in times)
         if timeless and not dependent:
             raise EgocacheError(f"{path}: tier {name!r} has an annotation without a time; align it in ELAN")
         if not (referring or timeless):
@@ -115,7 +140,8 @@ def _time_origin(path: Path, origins: Sequence[tuple[PureWindowsPath, int]], med
     for file in (PureWindowsPath(as_name(file.name)) for file in media):
         # A file that was converted keeps its stem.
         by_stem = {origin for url, origin in linked if url.stem.casefold() == file.stem.casefold()}
-        matched |= {origin for url, origin in linked if url.name.casefold() == file.name.casefold()} or by_stem
+        by_name = {origin for url, origin in linked if url.name.casefold() == file.name.casefold()}
+        matched |= by_name or by_stem
     choices = matched or {origin for _, origin in origins} or {0}
     listed = ", ".join(dict.fromkeys(f"{url.name} at {origin} ms" for url, origin in linked))
     if len(choices) > 1:
@@ -135,12 +161,16 @@ def choose_speakers(files: Sequence[list[Tier]], named: Sequence[str]) -> list[T
             raise EgocacheError(f"{tiers[0].path}: has {len(tiers)} tiers; the limit is {MAX_TIERS}")
     everything = [tier for tiers in files for tier in tiers]
     where = ", ".join(str(tiers[0].path) for tiers in files)
-    if unknown := [name for name in named if all(tier.name != name for tier in everything)]:
+    unknown = [name for name in named if all(tier.name != name for tier in everything)]
+    if unknown:
         raise EgocacheError(f"{where}: no tier with times is named {unknown[0]!r}; there are: {_names(everything)}")
-    chosen = [[tier for tier in tiers if tier.name in named] if named else _guess(tiers) for tiers in files]
-    if unused := [tiers for tiers, taken in zip(files, chosen, strict=True) if not taken]:
-        raise EgocacheError(f"{unused[0][0].path}: `tiers` names none of its tiers: {_names(unused[0])}")
-    speakers = [replace(tier, name=tier.name.removesuffix(ALIGNER_WORDS)) for tiers in chosen for tier in tiers]
+    chosen = []
+    for tiers in files:
+        taken = [tier for tier in tiers if tier.name in named] if named else _guess(tiers)
+        if not taken:
+            raise EgocacheError(f"{tiers[0].path}: `tiers` names none of its tiers: {_names(tiers)}")
+        chosen += taken
+    speakers = [replace(tier, name=tier.name.removesuffix(ALIGNER_WORDS)) for tier in chosen]
     if len({tier.name for tier in speakers}) < len(speakers):
         # One file a speaker, all from one template.
         if len({tier.path.stem for tier in speakers}) < len(speakers):
@@ -164,12 +194,13 @@ def _guess(tiers: list[Tier]) -> list[Tier]:
         raise EgocacheError(f"{path}: can't tell which tiers are speakers. {ask}")
     for one, other in itertools.combinations(taken, 2):
         either = covered(one.spans + other.spans)
-        if covered(one.spans) + covered(other.spans) - either > SAME_SPEECH * either:
+        both = covered(one.spans) + covered(other.spans) - either
+        if both > SAME_SPEECH * either:
             raise EgocacheError(f"{path}: tiers {one.name!r} and {other.name!r} seem to mark the same speech. {ask}")
     left = [tier for tier in top if tier not in taken]
+    and_not = f", and not {_names(left)}" if left else ""
     log.warning(
-        f"{path}: took the tiers {_names(taken)} for speakers{f', and not {_names(left)}' if left else ''}; "
-        "the manifest's `tiers` column can say otherwise"
+        f"{path}: took the tiers {_names(taken)} for speakers{and_not}; the manifest's `tiers` column can say otherwise"
     )
     return taken
 

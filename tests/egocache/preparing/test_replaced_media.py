@@ -69,17 +69,21 @@ def test_an_edited_file_is_a_fault_and_is_never_lost(model):
     assert BOXES.read_text() == edited
 
 
-def test_a_file_of_an_earlier_release_is_checked_and_never_lost(model):
-    """Its note has only a hash of the size and the middle of the media, and none of the file."""
+def test_a_file_of_an_earlier_release_is_a_fault_and_is_never_lost(model):
+    """Its note has no hash of the whole media, and none of the file."""
     egocache.prepare("raw", "study", face_model=model)
     note = json.loads(Path("study/.prepared.json").read_text())
     made = note["made"]["boxes/a.csv"]
     del made["media_hashes"], made["sha256"]
+    made["fingerprint"] = "0123456789abcdef"
     Path("study/.prepared.json").write_text(json.dumps(note))
-    assert egocache.prepare("raw", "study", face_model=model).faults == {}
+    assert "no hash was noted" in egocache.prepare("raw", "study", face_model=model).faults["a"]
     move_the_face_in_place()
     assert "you may have edited it" in egocache.prepare("raw", "study", face_model=model).faults["a"]
     assert rightmost() < 70
+    BOXES.unlink()
+    assert egocache.prepare("raw", "study", face_model=model).faults == {}
+    assert rightmost() > 100
 
 
 def test_media_that_is_only_copied_keeps_its_boxes(model):

@@ -16,6 +16,7 @@ import egocache
 from egocache import EgocacheError, Inputs, Settings, plan
 from egocache.constants import CLASSES, HORIZONS
 from egocache.datasets import read_dataset
+from egocache.files.outputs import listing_beside
 from egocache.media.blocks import read_blocks
 from egocache.media.decoders import Decoders
 from egocache.settings import frame_size_of
@@ -330,18 +331,23 @@ def test_only_its_own_unchanged_file_is_replaced(clip, name):
         return egocache.view(clip[0], "clip", clip[1], out, stop=stop).path.read_bytes()
 
     first = view(path := Path("new", name))
-    assert view(path, 0.4) != first and list(path.parent.iterdir()) == [path]
+    assert view(path, 0.4) != first and set(path.parent.iterdir()) == {path, listing_beside(path)}
     if output.is_still(path):
         Image.open(path).verify()
     Path(f"link-{name}").symlink_to(path)
-    for content in (b"", b"my film", first[:100] + b"edited" + first[106:]):
+    for content in (b"my film", first):
         Path(name).write_bytes(content)
-        with pytest.raises(EgocacheError, match="is not as `egocache view` wrote it"):
+        with pytest.raises(EgocacheError, match="is not a file that this command wrote"):
             view(name)
         assert Path(name).read_bytes() == content
-    with pytest.raises(EgocacheError, match="is not as `egocache view` wrote it"):
+    with pytest.raises(EgocacheError, match="is not a file that this command wrote"):
         view(f"link-{name}")
-    with pytest.raises(EgocacheError, match="is not a folder that you can write in"):
+    edited = first[:100] + b"edited" + first[106:]
+    path.write_bytes(edited)
+    with pytest.raises(EgocacheError, match="has changes that would be lost"):
+        view(path)
+    assert path.read_bytes() == edited
+    with pytest.raises(EgocacheError, match="is not a folder"):
         view(path / name)
 
 
@@ -352,10 +358,11 @@ def test_an_interrupt_leaves_the_earlier_film_and_nothing_else(clip):
                 raise KeyboardInterrupt
             return "listen"
 
-    before = egocache.view(clip[0], "clip", clip[1], "f.mp4", stop=0.2).path.read_bytes()
+    egocache.view(clip[0], "clip", clip[1], "f.mp4", stop=0.2)
+    before = {path.name: path.read_bytes() for path in Path().iterdir()}
     with pytest.raises(KeyboardInterrupt):
         egocache.view(clip[0], "clip", clip[1], "f.mp4", actions=Interrupting(["listen"] * 20))
-    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"f.mp4": before}
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == before
 
 
 def test_a_film_needs_no_torch(sample, sample_cache):
