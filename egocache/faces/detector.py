@@ -1,6 +1,5 @@
 """YuNet, the small face detector of ShiqiYu/libfacedetection.train, run in onnxruntime."""
 
-import hashlib
 import re
 from pathlib import Path
 
@@ -10,14 +9,18 @@ from av.video.reformatter import VideoReformatter
 
 from egocache.backbones.weights.hub import download
 from egocache.errors import EgocacheError
+from egocache.files.hashes import hash_bytes
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 
-REPOSITORY, REVISION = "opencv/face_detection_yunet", "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310"
-FILE, FILE_BYTES = "face_detection_yunet_2023mar.onnx", 232_589
+REPOSITORY = "opencv/face_detection_yunet"
+REVISION = "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310"
+FILE = "face_detection_yunet_2023mar.onnx"
+FILE_BYTES = 232_589
 SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
 LONGEST_SIDE = 640  # a larger picture is shrunk to this
 STRIDES = (8, 16, 32)
-MIN_SCORE, MAX_OVERLAP = 0.6, 0.3
+MIN_SCORE = 0.6
+MAX_OVERLAP = 0.3
 
 
 class Detector:
@@ -35,7 +38,8 @@ class Detector:
 
     def shrink(self, picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         """RGB bytes at the size at which faces are looked for, in a recording of this height and width."""
-        height, width = (max(1, round(side * min(1, LONGEST_SIDE / max(size)))) for side in size)
+        scale = min(1, LONGEST_SIDE / max(size))
+        height, width = (max(1, round(side * scale)) for side in size)
         if picture.shape[:2] == (height, width):
             return picture
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
@@ -46,14 +50,16 @@ class Detector:
         height, width = (side + -side % STRIDES[-1] for side in picture.shape[:2])
         planes = np.zeros((1, 3, height, width), np.float32)
         planes[0, :, : picture.shape[0], : picture.shape[1]] = picture.transpose(2, 0, 1)[::-1]  # it takes BGR
-        corners, scores = [], []
+        corners = []
+        scores = []
         names = [f"{kind}_{stride}" for stride in STRIDES for kind in ("cls", "obj", "bbox")]
         outputs = iter(self._session.run(names, {"input": planes}))
         for stride, is_face, is_object, box in zip(STRIDES, outputs, outputs, outputs, strict=True):
             score = np.sqrt(is_face * is_object).ravel()
             cells = np.flatnonzero(score >= MIN_SCORE)
             rows, columns = np.divmod(cells, width // stride)
-            centre, half = np.c_[columns, rows] + box[0, cells, :2], np.exp(box[0, cells, 2:]) / 2
+            centre = np.c_[columns, rows] + box[0, cells, :2]
+            half = np.exp(box[0, cells, 2:]) / 2
             corners.append(np.c_[centre - half, centre + half] * stride)
             scores.append(score[cells])
         return _without_repeats(np.concatenate(corners), np.concatenate(scores))
@@ -62,14 +68,14 @@ class Detector:
 def _without_repeats(corners: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Non-maximum suppression. torchvision has it, but would bring in PyTorch."""
     areas = (corners[:, 2:] - corners[:, :2]).prod(1)
-    waiting, kept = np.argsort(-scores, kind="stable"), []
+    waiting = np.argsort(-scores, kind="stable")
+    kept = []
     while len(waiting):
-        best, waiting = waiting[0], waiting[1:]
+        best = waiting[0]
+        waiting = waiting[1:]
         kept.append(best)
-        low, high = (
-            np.maximum(corners[waiting, :2], corners[best, :2]),
-            np.minimum(corners[waiting, 2:], corners[best, 2:]),
-        )
+        low = np.maximum(corners[waiting, :2], corners[best, :2])
+        high = np.minimum(corners[waiting, 2:], corners[best, 2:])
         shared = (high - low).clip(0).prod(1)
         waiting = waiting[shared <= MAX_OVERLAP * (areas[waiting] + areas[best] - shared)]
     return corners[kept], scores[kept]
@@ -82,7 +88,7 @@ def _read_model(path: Path) -> bytes:
             data = file.read(FILE_BYTES + 1)
     except OSError as error:
         raise EgocacheError(f"{path}: can't be read as the face model: {error.strerror}") from None
-    if hashlib.sha256(data).hexdigest() != SHA256:
+    if hash_bytes(data) != SHA256:
         cause = LFS_CAUSE if is_lfs_pointer(path) else "damaged, or is another model"
         raise EgocacheError(
             f"{path}: is {cause}. The face model must be {FILE} from huggingface.co/{REPOSITORY}, "

@@ -9,7 +9,8 @@ PEAK_REACH = 2  # cells round a peak that belong to it
 
 def spectrum(picture: np.ndarray) -> np.ndarray:
     """What `likely_shifts` needs of RGB bytes. The padding lets a shift of over half the picture keep its sign."""
-    green = np.pad(picture[..., 1], [(0, -side % SHRINK) for side in picture.shape[:2]], "edge").astype(np.float32)
+    padding = [(0, -side % SHRINK) for side in picture.shape[:2]]
+    green = np.pad(picture[..., 1], padding, "edge").astype(np.float32)
     small = sum(green[row::SHRINK, column::SHRINK] for row in range(SHRINK) for column in range(SHRINK))
     small = np.asarray(small) - np.mean(small)
     # The picture's own edges never move, so they are faded out.
@@ -29,7 +30,7 @@ def likely_shifts(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         row, column = divmod(int(match.argmax()), match.shape[1])
         found = match[row, column] > 0  # nothing matches in a blank picture
         shifts.append((column - match.shape[1] // 2, row - match.shape[0] // 2) if found else (0, 0))
-        match[
-            max(0, row - PEAK_REACH) : row + PEAK_REACH + 1, max(0, column - PEAK_REACH) : column + PEAK_REACH + 1
-        ] = 0
+        rows = slice(max(0, row - PEAK_REACH), row + PEAK_REACH + 1)
+        columns = slice(max(0, column - PEAK_REACH), column + PEAK_REACH + 1)
+        match[rows, columns] = 0
     return np.array(shifts, float) * SHRINK

@@ -32,7 +32,8 @@ def track_faces(recording: Recording, model: str | Path | None = None) -> Genera
         display = Display(source.look, source.path)
         with closing(Background(_every_frame(source), FRAMES_AHEAD)) as frames:
             for time, frame in frames:
-                if (boxes := tracker.add_frame(partial(_picture, display, frame, source.banner), time)) is not None:
+                boxes = tracker.add_frame(partial(_picture, display, frame, source.banner), time)
+                if boxes is not None:
                     yield time, boxes
 
 
@@ -49,7 +50,8 @@ def _picture(display: Display, frame: av.VideoFrame, banner: int) -> np.ndarray:
 
 def find_boxes(recording: Recording, model: str | Path | None, bar: tqdm | None = None) -> list[Box]:
     """A box for each face in each frame that is looked at. `bar` moves on by the seconds of video."""
-    found, start = list[Box](), bar.n if bar is not None else 0
+    found: list[Box] = []
+    start = 0 if bar is None else bar.n
     with closing(track_faces(recording, model)) as looks:
         for time, boxes in looks:
             time_us = math.ceil(time * plan.MICROSECONDS)  # so that a box never reaches a slot before its frame does
@@ -61,11 +63,13 @@ def find_boxes(recording: Recording, model: str | Path | None, bar: tqdm | None 
 
 def write_boxes(path: str | Path, recording: Recording, boxes: Iterable[Box]) -> None:
     """A box file counts pixels as they are stored, with any banner."""
-    source, lines = recording.video[0], ["time,person,x1,y1,x2,y2\n"]
+    source = recording.video[0]
+    lines = ["time,person,x1,y1,x2,y2\n"]
     assert recording.picture is not None
     banner = np.array([source.banner, 0])
     whole = recording.picture[::-1] + banner
     for time_us, person, *corners in boxes:
         stored = (np.reshape(corners, (2, 2)) + banner) * (whole / source.stretch).round() / whole
-        lines.append(f"{time_us / plan.MICROSECONDS:.6f},{person},{','.join(f'{x:.12g}' for x in stored.flat)}\n")
+        cells = ",".join(f"{value:.12g}" for value in stored.flat)
+        lines.append(f"{time_us / plan.MICROSECONDS:.6f},{person},{cells}\n")
     Path(path).write_bytes("".join(lines).encode())

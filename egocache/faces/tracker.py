@@ -46,7 +46,8 @@ class FaceTracker:
         """
         if not math.isfinite(time):
             raise EgocacheError(f"{time} is not a time in seconds")
-        if not self._looks_at(time_us := round(float(time) * plan.MICROSECONDS)):
+        time_us = round(float(time) * plan.MICROSECONDS)
+        if not self._looks_at(time_us):
             return None
         picture = np.asarray(picture() if callable(picture) else picture)
         if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
@@ -55,10 +56,13 @@ class FaceTracker:
         small = self._detector.shrink(picture, self._size)
         corners, scores = self._detector(small)
         now = spectrum(small)
-        shifts, self._before = likely_shifts(now if self._before is None else self._before, now), now
+        before = now if self._before is None else self._before
+        shifts = likely_shifts(before, now)
+        self._before = now
         # Whole pixels pass through a box file unchanged. Adding zero turns -0 into 0.
-        edges = self._size[::-1] * 2
-        boxes = (corners * edges / (small.shape[1::-1] * 2)).round().clip(0, edges) + 0.0
+        edges = self._size[::-1] * 2  # width, height, width, height
+        small_edges = small.shape[1::-1] * 2
+        boxes = (corners * edges / small_edges).round().clip(0, edges) + 0.0
         inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
         found = self._tracks.update(time_us / plan.MICROSECONDS, small, corners[inside], scores[inside], shifts)
         return {id: tuple(boxes[inside][index].tolist()) for id, index in found.items()}
@@ -70,11 +74,15 @@ class FaceTracker:
         """
         if time_us < self._last_frame_us - CLOCK_RESTART_US:
             self.reset()
-        if time_us < 0 or (gap := time_us - self._last_frame_us) <= 0:
+        gap = time_us - self._last_frame_us
+        if time_us < 0 or gap <= 0:
             return False
         self._last_frame_us = time_us
         tick = -(-(time_us - ROUNDING_US) * LOOKS_PER_SECOND // plan.MICROSECONDS)
         to_tick = tick * plan.MICROSECONDS // LOOKS_PER_SECOND - time_us
-        if looks := to_tick < gap - ROUNDING_US or time_us - self._last_look_us > MAX_WAIT_US:
-            self._last_look_us = time_us
-        return looks
+        is_last_by_tick = to_tick < gap - ROUNDING_US
+        is_overdue = time_us - self._last_look_us > MAX_WAIT_US
+        if not (is_last_by_tick or is_overdue):
+            return False
+        self._last_look_us = time_us
+        return True

@@ -18,7 +18,10 @@ COAST = 0.7  # seconds for which a hidden face is taken to move on
 SPREAD = 2.0  # seconds for which the doubt about its place grows
 PATCH = 8  # a face's colours are kept as a grid of this side
 # A face continues a track if their differences, each over its scale, add up to less than 1. Place is in faces.
-PLACE_SCALE, PLACE_SCALE_A_SECOND, SIZE_SCALE, COLOUR_SCALE = 3.0, 2.0, 2.0, 1.25
+PLACE_SCALE = 3.0
+PLACE_SCALE_A_SECOND = 2.0
+SIZE_SCALE = 2.0
+COLOUR_SCALE = 1.25
 STALE_COST = 0.1  # of two tracks that fit alike, the one seen last wins
 OTHER_SHIFT_COST = 0.25  # of trusting the faces over the picture's likeliest shift
 
@@ -47,7 +50,9 @@ class Track:
     def follow(self, face: "Track") -> None:
         self.velocity = (self.velocity + (face.centre - self.centre) / (face.seen - self.seen)) / 2
         self.colours = _unit(3 * self.colours + face.colours)
-        self.seen, self.centre, self.size = face.seen, face.centre, face.size
+        self.seen = face.seen
+        self.centre = face.centre
+        self.size = face.size
         _, is_fresh = plan.slot_of_box(round(face.seen * plan.MICROSECONDS))
         if is_fresh:
             self.shown = face.seen
@@ -69,24 +74,32 @@ class Tracks:
         """The index of each id's face. `shifts` are guesses at the camera's move since the last update, best first."""
         faces = [_face(time, picture, box) for box in corners]
         self._tracks = {id: track for id, track in self._tracks.items() if not track.has_ended(time)}
-        ids = list(self._tracks)
-        costs = np.array([[self._tracks[id].cost(face, shifts) for face in faces] for id in ids])
-        gains = (1 - costs.reshape(len(ids), len(faces), len(shifts))).clip(0).transpose(2, 0, 1)
-        pairings = [linear_sum_assignment(gain, maximize=True) for gain in gains]
-        totals = [gain[pairs].sum() for gain, pairs in zip(gains, pairings, strict=True)]
-        best = int(np.argmax(totals - OTHER_SHIFT_COST * (np.arange(len(shifts)) > 0)))
-        for id in ids:
-            self._tracks[id].centre = self._tracks[id].centre + shifts[best]
-        found = {ids[row]: int(index) for row, index in zip(*pairings[best], strict=True) if gains[best, row, index]}
+        shift, found = self._pair(faces, shifts)
+        for track in self._tracks.values():
+            track.centre = track.centre + shift
         for id, index in found.items():
             self._tracks[id].follow(faces[index])
         # In a crowd not everyone is followed, and the nearest people matter most.
-        for index in sorted(set(range(len(faces))) - set(found.values()), key=lambda index: -faces[index].size):
+        unpaired = set(range(len(faces))) - set(found.values())
+        for index in sorted(unpaired, key=lambda index: -faces[index].size):
             if scores[index] >= SURE and self._make_room(time):
                 self._last_id += 1
                 self._tracks[self._last_id] = faces[index]
                 found[self._last_id] = index
         return dict(sorted(found.items()))
+
+    def _pair(self, faces: list[Track], shifts: np.ndarray) -> tuple[np.ndarray, dict[int, int]]:
+        """The shift under which the faces fit the tracks best, and the index of each continued track's face."""
+        ids = list(self._tracks)
+        costs = np.array([[track.cost(face, shifts) for face in faces] for track in self._tracks.values()])
+        costs = costs.reshape(len(ids), len(faces), len(shifts))
+        gains = (1 - costs).clip(0).transpose(2, 0, 1)  # [shifts, tracks, faces]
+        pairings = [linear_sum_assignment(gain, maximize=True) for gain in gains]
+        totals = np.array([gain[pairs].sum() for gain, pairs in zip(gains, pairings, strict=True)])
+        totals[1:] -= OTHER_SHIFT_COST
+        best = int(np.argmax(totals))
+        pairs = zip(*pairings[best], strict=True)
+        return shifts[best], {ids[row]: int(index) for row, index in pairs if gains[best, row, index]}
 
     def _make_room(self, time: float) -> bool:
         """Whether one more face can be followed. In a crowd, the track that is longest out of sight ends for it."""
@@ -100,13 +113,14 @@ class Tracks:
 def _face(time: float, picture: np.ndarray, box: np.ndarray) -> Track:
     """A face as a track of one frame. Its colours are too coarse to recognise anyone, but help at a crossing."""
     steps = (np.arange(3 * PATCH) + 0.5) / (3 * PATCH)
-    columns, rows = (
-        (box[axis] + steps * (box[axis + 2] - box[axis])).astype(int).clip(0, picture.shape[1 - axis] - 1)
-        for axis in (0, 1)
-    )
+    x1, y1, x2, y2 = box
+    height, width = picture.shape[:2]
+    columns = (x1 + steps * (x2 - x1)).astype(int).clip(0, width - 1)
+    rows = (y1 + steps * (y2 - y1)).astype(int).clip(0, height - 1)
     patch = picture[rows[:, None], columns].reshape(PATCH, 3, PATCH, 3, 3).mean((1, 3)).ravel()
     size = float(np.sqrt((box[2:] - box[:2]).prod()))
-    return Track(time, time, (box[:2] + box[2:]) / 2, size, _unit(patch - patch.mean()))
+    centre = (box[:2] + box[2:]) / 2
+    return Track(seen=time, shown=time, centre=centre, size=size, colours=_unit(patch - patch.mean()))
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """What decodes a worker's video: its cores, shared in the order that frames are needed, and its GPU's video engines."""
 
 import itertools
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +12,6 @@ from egocache.errors import log
 # These standards fix every decoded bit, so it doesn't matter what decodes them.
 GPU_CODECS = ("h264 yuv420p", "hevc yuv420p", "vp9 yuv420p")
 GPU_MIN_PIXELS = 1280 * 720  # the cores keep up with smaller pictures
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Decoders:

@@ -61,14 +61,26 @@ def prepare(
     one split: by default "session", or what an earlier call chose. `dev` and `test` are shares of the groups.
     Calling it again keeps every edit, and adds what is new. A bad recording is listed in `faults`.
     """
-    source, out = Path(source).expanduser(), Path(out).expanduser()
-    worn_by, maker = as_person("" if wearer is None else str(wearer)), as_printable(labels_by or "")
+    source = Path(source).expanduser()
+    out = Path(out).expanduser()
+    worn_by = as_person("" if wearer is None else str(wearer))
+    maker = as_printable(labels_by or "")
     _check(source, out, labels, group_by, dev, test, {"--wearer": worn_by, "--labels-by": maker})
-    if faces := faces or face_model is not None:
+    faces = faces or face_model is not None
+    if faces:
         FaceTracker(face_model)  # a missing extra or model is reported before any work
-    choices = Choices(labels, Labeller() if labels else None, maker, worn_by, faces, face_model, progress)
+    choices = Choices(
+        labels=labels,
+        labeller=Labeller() if labels else None,
+        labels_by=maker,
+        wearer=worn_by,
+        faces=faces,
+        face_model=face_model,
+        progress=progress,
+    )
     # Someone else's manifest is refused here, before anything is written beside it.
-    pairing = Pairing(source, StudyFolder(out).note.microphones or labels == "files")
+    earlier = StudyFolder(out).note
+    pairing = Pairing(source, microphones=earlier.microphones or labels == "files")
     if not pairing.recordings:
         raise EgocacheError(f"{source}: holds no video or sound file")
     with _alone_in(out), each_notice_once():
@@ -79,15 +91,21 @@ def prepare(
 
 
 class Job:
+    """One run of `prepare`. An `id` is what we call a recording, and a `name` is its id in the manifest."""
+
     def __init__(
         self, source: Path, study: StudyFolder, choices: Choices, pairing: Pairing, group_by: str | None
     ) -> None:
-        self._source, self._study, self._choices = source, study, choices
-        self.result = Prepared(study.manifest, left_out={str(path): why for path, why in pairing.left_out.items()})
+        self._source = source
+        self._study = study
+        self._choices = choices
+        left_out = {str(path): why for path, why in pairing.left_out.items()}
+        self.result = Prepared(study.manifest, left_out=left_out)
         self._rows = {recording_id(row, study.root): row for row in study.rows()}
         self._paired = self._name(pairing.recordings)
         self._group_by = group_by or study.note.group_by or "session"
-        self._groups = {id: as_text(group) for id, group in find_groups(self._paired, source, self._group_by).items()}
+        groups = find_groups(self._paired, source, self._group_by)
+        self._groups = {id: as_text(group) for id, group in groups.items()}
         self._listed: dict[str, str] = {}  # the id in the manifest, which the user may change, by our own
         self._filled: dict[str, dict[str, str]] = {}  # the cells after this run, by our id
         study.note.microphones |= choices.labels == "files"
@@ -95,58 +113,87 @@ class Job:
 
     def _name(self, recordings: list[Paired]) -> dict[str, Paired]:
         """Give each recording an id, which it keeps when others arrive."""
-        ids, named = self._study.note.ids, dict[str, Paired]()
+        ids = self._study.note.ids
+        named: dict[str, Paired] = {}
         taken = {id.casefold() for id in (*ids.values(), *self._rows)}
-        alike = Counter(as_printable(each.name).casefold() for each in recordings)
-        by_hand = {path: id for id, row in self._rows.items() for path in self._files(row, *MEDIA)}
-        for each in recordings:
-            keys = [path.relative_to(self._source).as_posix() for path in each.media]
-            if not (id := next((ids[key] for key in keys if key in ids and ids[key] not in named), None)):
-                own = {by_hand[path].casefold() for path in map(located, each.media) if path in by_hand}
-                clashes = alike[as_printable(each.name).casefold()] > 1
-                parts = [*each.folder.relative_to(self._source).parts * clashes, each.name]
-                stem = as_text("-".join(parts).encode()[-MAX_ID_BYTES:].decode(errors="ignore"))
-                options = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-                # A row that the user wrote for it has no claim on the id against it.
-                busy = taken - (own - {id.casefold() for id in ids.values()}) if own else taken
-                id = next(option for option in options if option.casefold() not in busy)
+        namesakes = Counter(as_printable(paired.name).casefold() for paired in recordings)
+        row_names = self._row_names_by_media()
+        for paired in recordings:
+            keys = [path.relative_to(self._source).as_posix() for path in paired.media]
+            id = next((ids[key] for key in keys if key in ids and ids[key] not in named), None)
+            if not id:
+                # A row that the user wrote for this recording has no claim on the id against it.
+                its_rows = {row_names[path].casefold() for path in map(located, paired.media) if path in row_names}
+                busy = taken
+                if its_rows:
+                    by_hand = its_rows - {given.casefold() for given in ids.values()}
+                    busy = taken - by_hand
+                clashes = namesakes[as_printable(paired.name).casefold()] > 1
+                id = self._new_id(paired, busy, with_folders=clashes)
                 taken.add(id.casefold())
             ids.update(dict.fromkeys(keys, id))
-            named[id] = each
+            named[id] = paired
         return named
+
+    def _new_id(self, paired: Paired, busy: set[str], with_folders: bool) -> str:
+        folders = paired.folder.relative_to(self._source).parts if with_folders else ()
+        whole = "-".join([*folders, paired.name])
+        stem = as_text(whole.encode()[-MAX_ID_BYTES:].decode(errors="ignore"))
+        numbered = (f"{stem}-{number}" for number in itertools.count(2))
+        return next(id for id in itertools.chain([stem], numbered) if id.casefold() not in busy)
+
+    def _row_names_by_media(self) -> dict[Path, str]:
+        return {path: name for name, row in self._rows.items() for path in self._files(row, *MEDIA)}
 
     def _files(self, row: Row, *columns: str) -> list[Path]:
         return [located(path) for column in columns for path in listed_paths(row, column, self._study.root)]
 
     def fill_rows(self) -> None:
-        study, shown = self._study, self._choices.progress
-        by_media = {path: name for name, row in self._rows.items() for path in self._files(row, *MEDIA)}
-        unchecked, lost = dict(self._rows), {path.name: name for path, name in by_media.items() if not path.exists()}
-        for id, paired in progress_bar("Preparing", "recordings", self._paired.items(), shown=shown):
+        """Work out the cells of each recording's row, and make the files that they name."""
+        study = self._study
+        row_names = self._row_names_by_media()
+        lost = {path.name: name for path, name in row_names.items() if not path.exists()}
+        unchecked = dict(self._rows)
+        for id, paired in progress_bar("Preparing", "recordings", self._paired.items(), shown=self._choices.progress):
             media = map(located, [*paired.media, study.root / MADE["audio"].format(id)])
-            if name := next((by_media[path] for path in media if path in by_media), None):
+            name = next((row_names[path] for path in media if path in row_names), None)
+            if name:
                 self._listed[id] = name
-                if not unchecked.pop(name, None):
-                    continue  # the user has made it a later chapter of another row
-            elif id in study.note.filled:
-                why = f"the row {id} names other media" if id in self._rows else "its row was deleted from the manifest"
-                self.result.left_out.update(dict.fromkeys(map(str, paired.media), why))
+                row = unchecked.pop(name, None)
+                if row:  # or else the user has made it a later chapter of another row
+                    self._fill_row(id, name, paired, row)
                 continue
-            elif moved := next((lost[path.name] for path in paired.media if path.name in lost), None):
-                why = f"it may be the missing file of the row {moved}, so mend or delete that row first"
+            why = self._why_no_new_row(id, paired, lost)
+            if why:
                 self.result.left_out.update(dict.fromkeys(map(str, paired.media), why))
-                continue
-            maker = RowMaker(study, self._choices, id, paired, self._rows.get(name or ""))
-            with self._going_on(name or id):
-                maker.fill()
-                self._filled[id] = maker.cells
-                self._note_unused(name or id, paired, maker.cells)
-        close = {located(path) for each in self._paired.values() for path in each.microphones.values()}
-        for name, row in unchecked.items():
-            if close.intersection(self._files(row, *MEDIA)):
+            else:
+                self._fill_row(id, id, paired, None)
+        self._check_other_rows(unchecked)
+
+    def _why_no_new_row(self, id: str, paired: Paired, lost: dict[str, str]) -> str | None:
+        """`lost` has the row of each missing media file, by the file's name."""
+        if id in self._study.note.filled:
+            return f"the row {id} names other media" if id in self._rows else "its row was deleted from the manifest"
+        for path in paired.media:
+            if path.name in lost:
+                return f"it may be the missing file of the row {lost[path.name]}, so mend or delete that row first"
+        return None
+
+    def _fill_row(self, id: str, name: str, paired: Paired, row: Row | None) -> None:
+        maker = RowMaker(self._study, self._choices, id, paired, row)
+        with self._going_on(name):
+            maker.fill()
+            self._filled[id] = maker.cells
+            self._note_unused(name, paired, maker.cells)
+
+    def _check_other_rows(self, rows: dict[str, Row]) -> None:
+        """These rows name no recording that was paired."""
+        microphones = {located(path) for paired in self._paired.values() for path in paired.microphones.values()}
+        for name, row in rows.items():
+            if microphones.intersection(self._files(row, *MEDIA)):
                 log.warning(f"{row.where}: lists one person's microphone as a recording; you may want to delete it")
             with self._going_on(name):
-                read_row(row, study.root)
+                read_row(row, self._study.root)
 
     @contextmanager
     def _going_on(self, name: str) -> Iterator[None]:
@@ -167,29 +214,43 @@ class Job:
 
     def write_manifest(self, dev: float, test: float, seed: int) -> None:
         """The manifest is read again, since the user may have edited it during a long run."""
-        study, result = self._study, self.result
+        study = self._study
+        result = self.result
         rows = {recording_id(row, study.root): row for row in study.rows()}
-        changed, added = [], {id: cells for id, cells in self._filled.items() if id not in self._listed}
-        for id, cells in self._filled.items():
-            if id not in added and (row := rows.get(self._listed[id])):
-                before = self._rows[self._listed[id]]
-                untouched = (column for column in cells if row.get(column) == before.get(column) != cells[column])
-                changed.append((row, {column: cells[column] for column in untouched}))
+        added = {id: cells for id, cells in self._filled.items() if id not in self._listed}
+        changed = self._new_cells(rows)
         regrouped = self._regrouped(rows)
-        drawn = self._split({} if regrouped else rows, regrouped | added, dev, test, seed)
+        keeping_splits = {} if regrouped else rows
+        drawn = self._split(keeping_splits, regrouped | added, dev, test, seed)
         changed += [(rows[self._listed[id]], drawn[id]) for id in regrouped]
         study.write(changed, [cells | drawn[id] for id, cells in added.items()])
+
         study.note.group_by = self._group_by
         study.note.drawn |= {id: (cells["group"], cells["split"]) for id, cells in drawn.items()}
         for id, cells in self._filled.items():
             study.note.filled[id] = sorted({*study.note.filled.get(id, ()), *cells})
         study.save_note()
+
         result.added.extend(added)
         for row in study.rows():
-            if (name := recording_id(row, study.root)) not in result.faults:
+            name = recording_id(row, study.root)
+            if name not in result.faults:
                 result.recordings[name] = {column: text for column, text in row.cells.items() if text}
         self._note_wearers()
         self._note_leaks()
+
+    def _new_cells(self, rows: dict[str, Row]) -> list[tuple[Row, dict[str, str]]]:
+        """The cells that this run changes in each listed row, but for those that the user has edited meanwhile."""
+        changed = []
+        for id, cells in self._filled.items():
+            name = self._listed.get(id)
+            if name is None or name not in rows:
+                continue
+            before = self._rows[name]
+            now = rows[name]
+            unedited = [column for column in cells if now.get(column) == before.get(column)]
+            changed.append((now, {column: cells[column] for column in unedited if cells[column] != now.get(column)}))
+        return changed
 
     def _regrouped(self, rows: dict[str, Row]) -> dict[str, dict[str, str]]:
         """The rows to draw again, by our id: all of them if --group-by has changed, unless the split was edited."""
@@ -197,7 +258,11 @@ class Job:
         if note.group_by in (None, self._group_by):
             return {}
         ids = {name: id for id, name in self._listed.items()}
-        if all(note.drawn.get(ids.get(name, "")) == (row.get("group"), row.get("split")) for name, row in rows.items()):
+
+        def is_as_drawn(name: str, row: Row) -> bool:
+            return note.drawn.get(ids.get(name, "")) == (row.get("group"), row.get("split"))
+
+        if all(is_as_drawn(name, row) for name, row in rows.items()):
             return {ids[name]: row.cells for name, row in rows.items()}
         log.warning(
             f"{self._study.manifest}: keeps its splits, since you have edited it or an earlier release drew them. "
@@ -246,10 +311,11 @@ class Job:
         splits: dict[str, set[str]] = defaultdict(set)
         groups = {self._listed.get(id, id): group for id, group in self._groups.items()}
         for name, cells in self.result.recordings.items():
-            files = self._files(Row(name, cells), *MEDIA)
-            for part in (*map(self._study.cell, zip(files)), f"the group {groups.get(name, name)}"):
+            files = [self._study.cell([path]) for path in self._files(Row(name, cells), *MEDIA)]
+            for part in (*files, f"the group {groups.get(name, name)}"):
                 splits[part].add(cells.get("split", "train").casefold())
-        if divided := [part for part in splits if len(splits[part]) > 1]:
+        divided = [part for part in splits if len(splits[part]) > 1]
+        if divided:
             log.warning(
                 f"{self._study.manifest}: has {some_of(divided)} in more than one split, so test scores may be too "
                 "high. Edit its split column, or delete it to draw again"
@@ -257,12 +323,14 @@ class Job:
 
     def _note_wearers(self) -> None:
         worn = {name: cells.get("wearer") for name, cells in self.result.recordings.items() if "labels" in cells}
-        if any(worn.values()) and (lacking := [name for name, wearer in worn.items() if not wearer]):
+        lacking = [name for name, wearer in worn.items() if not wearer]
+        if lacking and any(worn.values()):
             log.warning(
                 f"{self._study.manifest}: if one row names a wearer then all must, so fill in {some_of(lacking)}"
             )
         given = self._choices.wearer
-        if given and (others := [name for name, wearer in worn.items() if wearer and as_person(wearer) != given]):
+        others = [name for name, wearer in worn.items() if wearer and as_person(wearer) != given]
+        if given and others:
             log.warning(f"{self._study.manifest}: keeps the wearer that it already names for {some_of(others)}")
 
 
@@ -290,7 +358,8 @@ def _check(
 @contextmanager
 def _alone_in(out: Path) -> Iterator[None]:
     out.mkdir(parents=True, exist_ok=True)
-    if not (lock := Lock(out / ".prepared.lock")).take():
+    lock = Lock(out / ".prepared.lock")
+    if not lock.take():
         raise EgocacheError(f"{out}: another `egocache prepare` is writing to it")
     try:
         yield

@@ -23,7 +23,9 @@ from egocache.recordings import AudioSource
 
 MODEL = "silero_vad/data/silero_vad_16k_sequence.onnx"
 RULE = 1  # raise it when the rule or its constants change
-FRAME, CONTEXT, STATE = 512, 64, (1, 1, 128)  # Silero's
+FRAME = 512  # samples that Silero judges at a time
+CONTEXT = 64  # earlier samples that it takes with them
+STATE = (1, 1, 128)  # the shape of its LSTM's state
 FRAME_SECONDS = FRAME / SAMPLE_RATE
 BLOCKS_AT_ONCE = 8  # they hold a whole number of frames
 LOUDEST_DB = -26  # Silero misses quiet speech, so each microphone's loud frames are brought to this level
@@ -31,7 +33,8 @@ MARGIN_DB = 6  # by which a voice must exceed the cross-talk that is expected
 RANGE_DB = 25  # a voice this far below a person's loud speech belongs to someone further off
 TIE_DB = 4  # the most by which the louder microphone is favoured
 APART_DB = 3  # microphones that differ by less hear everyone alike
-SHORTEST_SPEECH, LONGEST_PAUSE = 0.1, 0.52  # in seconds: 4 and 16 frames
+SHORTEST_SPEECH = 0.1  # seconds, so 4 frames
+LONGEST_PAUSE = 0.52  # seconds, so 16 frames
 
 
 class Microphone(NamedTuple):
@@ -51,7 +54,8 @@ class Labeller:
             package = distribution("silero-vad")
         except ImportError:
             raise EgocacheError(advice) from None
-        if not (model := Path(str(package.locate_file(MODEL)))).is_file():
+        model = Path(str(package.locate_file(MODEL)))
+        if not model.is_file():
             raise EgocacheError(advice)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
@@ -62,30 +66,36 @@ class Labeller:
         self, microphones: Sequence[Microphone], duration: Fraction, advance: Callable[[float], object]
     ) -> dict[str, list[tuple[float, float]]]:
         """Each person's speech, as starts and ends in seconds. `advance` gets each share of the work as it is done."""
-        powers, voiced = [], []
+        powers = []
+        voiced = []
         for microphone in microphones:
             powers.append(np.concatenate([_power(piece) for piece in _pieces(microphone, duration)]))
             voiced.append(self._voiced(microphone, duration, powers[-1]))
             advance(1 / len(microphones))
-        levels, voices = _levels(powers), np.stack(voiced)
+        levels = _levels(powers)
+        voices = np.stack(voiced)
         if _hear_alike(levels, voices):
-            files = ", ".join(dict.fromkeys(str(each.sources[0].path) for each in microphones))
+            files = ", ".join(dict.fromkeys(str(microphone.sources[0].path) for microphone in microphones))
             raise EgocacheError(
                 f"{files}: the microphones hear every voice about equally, as a camera's two channels do, so they "
                 "can't tell who speaks. Bring a diariser's labels instead (docs/prepare.md)"
             )
-        own = _without_cross_talk(levels, voices)
-        return {each.person: _spans(row, float(duration)) for each, row in zip(microphones, own, strict=True)}
+        speaking = _without_cross_talk(levels, voices)
+        people = [microphone.person for microphone in microphones]
+        return {person: _spans(row, float(duration)) for person, row in zip(people, speaking, strict=True)}
 
     def _voiced(self, microphone: Microphone, duration: Fraction, power: np.ndarray) -> np.ndarray:
         if not power.any():
             return np.zeros(len(power), bool)
-        gain = np.float32(math.sqrt(10 ** (LOUDEST_DB / 10) / np.percentile(power[power > 0], 99.5)))
+        loud_power = np.percentile(power[power > 0], 99.5)
+        gain = np.float32(math.sqrt(10 ** (LOUDEST_DB / 10) / loud_power))
         hidden = cell = np.zeros(STATE, np.float32)
-        before, voiced = np.zeros(CONTEXT, np.float32), []
+        before = np.zeros(CONTEXT, np.float32)
+        voiced = []
         for piece in _pieces(microphone, duration):
             joined = np.concatenate([before, gain * piece])
-            before, frames = joined[-CONTEXT:], sliding_window_view(joined, CONTEXT + FRAME)[::FRAME]
+            before = joined[-CONTEXT:]
+            frames = sliding_window_view(joined, CONTEXT + FRAME)[::FRAME]
             given = {"input": np.ascontiguousarray(frames), "h": hidden, "c": cell}
             chances, hidden, cell = self._session.run(["speech_probs", "hn", "cn"], given)
             voiced.append(chances > 0.5)
@@ -97,7 +107,8 @@ def write_mix(path: Path, microphones: Sequence[Microphone], duration: Fraction)
     left = math.ceil(duration * SAMPLE_RATE)
     with path.open("wb") as file, wave.open(file, "wb") as mix:
         mix.setparams((1, 2, SAMPLE_RATE, left, "NONE", ""))
-        for pieces in zip(*(_pieces(each, duration) for each in microphones), strict=True):
+        sounds = [_pieces(microphone, duration) for microphone in microphones]
+        for pieces in zip(*sounds, strict=True):
             samples = np.mean(pieces, axis=0)[:left]
             mix.writeframes((samples.clip(-1, 1) * 32767).round().astype(np.int16).tobytes())
             left -= len(samples)
@@ -119,10 +130,15 @@ def _power(samples: np.ndarray) -> np.ndarray:
 
 def _levels(powers: Sequence[np.ndarray]) -> np.ndarray:
     """Each frame's level in dB over its microphone's own noise, which takes the gains out."""
-    noise = np.array([[np.percentile(power[power > 0], 5) if power.any() else 1e-20] for power in powers], np.float32)
+    noise = np.array([[_noise(power)] for power in powers], np.float32)
     smooth = np.stack([sliding_window_view(np.pad(power, 1, "edge"), 3).mean(axis=1) for power in powers])
     # A microphone that holds only a fainter copy of another would tie with it, so a little of the gain is left in.
-    return 10 * np.log10(np.maximum(smooth / noise, 1)) - np.minimum(10 * np.log10(noise.max() / noise), TIE_DB)
+    handicap = np.minimum(10 * np.log10(noise.max() / noise), TIE_DB)
+    return 10 * np.log10(np.maximum(smooth / noise, 1)) - handicap
+
+
+def _noise(power: np.ndarray) -> float:
+    return float(np.percentile(power[power > 0], 5)) if power.any() else 1e-20
 
 
 def _hear_alike(levels: np.ndarray, voiced: np.ndarray) -> bool:
@@ -132,17 +148,19 @@ def _hear_alike(levels: np.ndarray, voiced: np.ndarray) -> bool:
 
 def _without_cross_talk(levels: np.ndarray, voiced: np.ndarray) -> np.ndarray:
     """Of the voiced frames [microphones, frames], those that are louder than anyone else's voice can explain."""
-    own, loudest = voiced.copy(), levels.argmax(axis=0)
+    speaking = voiced.copy()
+    loudest = levels.argmax(axis=0)
     for person, level in enumerate(levels):
-        if not (leading := voiced[person] & (loudest == person)).any():
-            own[person] = False
+        leading = voiced[person] & (loudest == person)
+        if not leading.any():
+            speaking[person] = False
             continue
         # How much fainter this person's voice usually is in each microphone.
         leak = np.median(levels[:, leading] - level[leading], axis=1, keepdims=True)
         unexplained = levels > level + np.minimum(leak + MARGIN_DB, leak / 2)
         unexplained[person] = level > np.percentile(level[leading], 90) - RANGE_DB
-        own &= unexplained
-    return own
+        speaking &= unexplained
+    return speaking
 
 
 def _spans(speaking: np.ndarray, duration: float) -> list[tuple[float, float]]:
@@ -150,6 +168,9 @@ def _spans(speaking: np.ndarray, duration: float) -> list[tuple[float, float]]:
     spans: list[tuple[float, float]] = []
     edges = np.flatnonzero(np.diff(speaking, prepend=False, append=False)) * FRAME_SECONDS
     for start, end in edges.clip(max=duration).reshape(-1, 2).tolist():
-        if end - start >= SHORTEST_SPEECH:
-            spans.append((spans.pop()[0] if spans and start - spans[-1][1] <= LONGEST_PAUSE else start, end))
+        if end - start < SHORTEST_SPEECH:
+            continue
+        if spans and start - spans[-1][1] <= LONGEST_PAUSE:
+            start, _ = spans.pop()
+        spans.append((start, end))
     return spans

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from egocache.datasets.manifest.labels import CORNERS, TABLES, TIERED
 from egocache.datasets.text import NoHeaderError, as_name, read_table
@@ -20,6 +21,7 @@ HEADERS = {"labels": ("speaker", "start", "end"), "boxes": ("time", "person", *C
 # Python's own table of types lacks these, and not every system adds them.
 MORE_MEDIA = (".m2ts", ".m4v", ".mxf", ".ts", ".flv", ".wmv", ".w64", ".caf", ".wma")
 PREFERRED = (".wav", ".flac", *reversed(TIERED), ".rttm")  # among files of one name and kind
+UNWRITABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]")  # a manifest can't hold a path with one of these
 
 
 @dataclass
@@ -35,6 +37,13 @@ class Paired:
     @property
     def media(self) -> list[Path]:
         return [*self.files.get("video", ()), *self.files.get("audio", ()), *self.microphones.values(), *self.twins]
+
+
+class Owner(NamedTuple):
+    """The recording whose name begins a file's name."""
+
+    recording: Paired
+    rest: str  # of the file's name, such as the person in NAME_PERSON
 
 
 class Pairing:
@@ -57,9 +66,9 @@ class Pairing:
             self._add_media("video", path, self._beside(path.stem, path))
         self._folders = {path.parent for path in kinds["video"]}
         self._add_sounds(kinds["audio"], microphones)
-        self.recordings = [each for named in self._by_name.values() for each in named]
-        self.recordings.sort(key=lambda each: (each.folder, each.name))
-        self._folders |= {each.folder for each in self.recordings}
+        self.recordings = [recording for named in self._by_name.values() for recording in named]
+        self.recordings.sort(key=lambda recording: (recording.folder, recording.name))
+        self._folders |= {recording.folder for recording in self.recordings}
         for column in HEADERS:
             self._add_annotations(column, kinds[column])
 
@@ -69,7 +78,8 @@ class Pairing:
 
         visited = set()
         for folder, folders, files in os.walk(source, onerror=unreadable, followlinks=True):
-            if (real := Path(folder).resolve()) in visited or real in source.resolve().parents:
+            real = Path(folder).resolve()
+            if real in visited or real in source.resolve().parents:
                 self.left_out[Path(folder)] = "is a link to a folder that is already read, or that holds this one"
                 folders.clear()
                 continue
@@ -80,28 +90,36 @@ class Pairing:
     def _beside(self, name: str, path: Path) -> Paired:
         """The recording of this name in the file's own folder, which is begun if there is none."""
         named = self._by_name[_key(name)]
-        if not (found := next((each for each in named if each.folder == path.parent), None)):
-            named.append(found := Paired(name, path.parent))
-        return found
+        for recording in named:
+            if recording.folder == path.parent:
+                return recording
+        named.append(Paired(name, path.parent))
+        return named[-1]
 
     def _nearest(self, name: str, path: Path) -> Paired | None:
         """The recording of this name that shares the most folders with the file, unless two are equally near."""
         named = self._by_name.get(_key(name), [])
-        if (beside := [each for each in named if each.folder == path.parent]) or path.parent in self._folders:
-            return next(iter(beside), None)
+        for recording in named:
+            if recording.folder == path.parent:
+                return recording
+        if path.parent in self._folders:
+            return None
         for folder in path.parents:
-            if near := [each for each in named if each.folder.is_relative_to(folder)]:
-                near = [each for each in near if each.folder.name == path.parent.name] or near
-                return None if near[1:] else near[0]
+            near = [recording for recording in named if recording.folder.is_relative_to(folder)]
+            if near:
+                nearest = [recording for recording in near if recording.folder.name == path.parent.name] or near
+                return nearest[0] if len(nearest) == 1 else None
         return None
 
     def _add_media(self, column: str, path: Path, recording: Paired) -> None:
-        if (first := recording.files.setdefault(column, [path])[0]) != path:
+        first = recording.files.setdefault(column, [path])[0]
+        if first != path:
             recording.twins.append(path)
             self.left_out[path] = f"{first.name} has the same name, and is used"
 
     def _add_sounds(self, paths: list[Path], microphones: bool) -> None:
-        owners, rest = {path: self._nearest(path.stem, path) for path in paths}, []
+        owners = {path: self._nearest(path.stem, path) for path in paths}
+        rest = []
         for path in sorted(paths, key=lambda path: path.parent not in self._folders):
             owner = owners[path]
             if owner and owner.files.get("audio", [path])[0].parent == path.parent:
@@ -115,33 +133,49 @@ class Pairing:
 
     def _add_microphones(self, paths: list[Path]) -> list[Path]:
         """Returns the files that are nobody's microphone."""
-        begun = {(path.parent, _key(name)) for path in paths for name, _ in _cuts(path.stem)}
-        for path in (whole := [path for path in paths if (path.parent, _key(path.stem)) in begun]):
+        # A file whose whole name begins the name of another beside it is the recording's own sound.
+        beginnings = {(path.parent, _key(name)) for path in paths for name, _ in _cuts(path.stem)}
+        whole = [path for path in paths if (path.parent, _key(path.stem)) in beginnings]
+        for path in whole:
             self._add_media("audio", path, self._beside(path.stem, path))
-        rest, owners = [], {path: self._owner(path) for path in paths if path not in whole}
-        cuts = {path: cut for path in owners if not owners[path] and (cut := next(_cuts(path.stem), None))}
-        sharing = Counter((path.parent, _key(name)) for path, (name, _) in cuts.items())
-        for path, owner in owners.items():
-            if (cut := cuts.get(path)) and sharing[path.parent, _key(cut[0])] > 1:
-                owner = self._beside(cut[0], path), cut[1]
-            if not owner:
-                rest.append(path)
-            elif (first := owner[0].microphones.setdefault(owner[1], path)) != path:
-                self.left_out[path] = f"{first.name} has the same name, and is used"
-        return rest
+        owners = {path: self._owner(path) for path in paths if path not in whole}
 
-    def _owner(self, path: Path) -> tuple[Paired, str] | None:
-        """The recording with the longest name that the file's name begins with, and the rest of the file's name."""
-        return next(((found, rest) for name, rest in _cuts(path.stem) if (found := self._nearest(name, path))), None)
+        # Files without an owner make a recording of their own if their names differ only in the last part.
+        last_cuts = {}
+        for path, owner in owners.items():
+            cut = next(_cuts(path.stem), None)
+            if cut and not owner:
+                last_cuts[path] = cut
+        sharing = Counter((path.parent, _key(name)) for path, (name, _) in last_cuts.items())
+        for path, (name, person) in last_cuts.items():
+            if sharing[path.parent, _key(name)] > 1:
+                owners[path] = Owner(self._beside(name, path), person)
+
+        for path, owner in owners.items():
+            if owner:
+                first = owner.recording.microphones.setdefault(owner.rest, path)
+                if first != path:
+                    self.left_out[path] = f"{first.name} has the same name, and is used"
+        return [path for path, owner in owners.items() if not owner]
+
+    def _owner(self, path: Path) -> Owner | None:
+        """The recording with the longest name that the file's name begins with."""
+        for name, rest in _cuts(path.stem):
+            recording = self._nearest(name, path)
+            if recording:
+                return Owner(recording, rest)
+        return None
 
     def _add_annotations(self, column: str, paths: list[Path]) -> None:
         exact = {path: self._nearest(path.stem, path) for path in paths}
         for path in sorted(paths, key=lambda path: (not exact[path], path.parent not in self._folders)):
-            recording, rest = (whole, "") if (whole := exact[path]) else self._owner(path) or (None, "")
+            namesake = exact[path]
+            owner = Owner(namesake, "") if namesake else self._owner(path)
             # lunch_2.rttm is more likely the labels of a missing lunch_2.mp4 than a part of those of lunch.mp4.
-            if not recording or rest[:1].isdigit():
+            if not owner or owner.rest[:1].isdigit():
                 self.left_out[path] = "its name doesn't single out a recording"
                 continue
+            recording = owner.recording
             taken = recording.files.setdefault(column, [])
             # Each speaker may have a label file.
             if taken and (column == "boxes" or exact[taken[0]] or taken[0].suffix.lower() != path.suffix.lower()):
@@ -161,13 +195,15 @@ def _cuts(stem: str) -> Iterator[tuple[str, str]]:
 
 
 def _preference(path: Path) -> tuple[int, Path]:
-    return (*PREFERRED, path.suffix.lower()).index(path.suffix.lower()), path
+    suffix = path.suffix.lower()
+    rank = PREFERRED.index(suffix) if suffix in PREFERRED else len(PREFERRED)
+    return rank, path
 
 
 def _kind(path: Path) -> str:
     """The manifest's column for this file."""
     suffix = path.suffix.lower()
-    if re.search(r"[\\\x00-\x1f\ud800-\udfff]", str(path.as_posix())):
+    if UNWRITABLE.search(path.as_posix()):
         raise EgocacheError("a manifest can't hold its name; rename it")
     if is_media(path) or suffix in MORE_MEDIA:
         return "video" if _has_picture(path) else "audio"
@@ -186,7 +222,8 @@ def _kind(path: Path) -> str:
             if not str(error).startswith(f"{path}, line"):  # a bad row is reported with its recording
                 raise
         return column
-    raise EgocacheError(f"has neither the header {' nor '.join(','.join(each) for each in HEADERS.values())}")
+    headers = " nor ".join(",".join(header) for header in HEADERS.values())
+    raise EgocacheError(f"has neither the header {headers}")
 
 
 def _has_picture(path: Path) -> bool:
@@ -197,4 +234,5 @@ def _has_picture(path: Path) -> bool:
                 return first_video(media) is not None
     except MediaError:
         pass
-    return not (mimetypes.guess_type(path.name)[0] or "").startswith("audio/") and path.suffix.lower() != ".flac"
+    kind = mimetypes.guess_type(path.name)[0] or ""
+    return not kind.startswith("audio/") and path.suffix.lower() != ".flac"

@@ -40,18 +40,52 @@ class RowMaker:
     """Fills the cells that a row has never had. `cells` is the row, and `id` names the files made for it."""
 
     def __init__(self, study: StudyFolder, choices: Choices, id: str, paired: Paired, old: Row | None) -> None:
-        self._study, self._choices, self._id, self._paired = study, choices, id, paired
+        self._study = study
+        self._choices = choices
+        self._id = id
+        self._paired = paired
         self._where = old.where if old else str(paired.media[0])
         self.cells = {column: text for column, text in old.cells.items() if text} if old else {"id": id}
 
     def fill(self) -> None:
-        choices, files, new = self._choices, self._paired.files, set[str]()
+        choices = self._choices
+        new = self._add_paired_files()
+        self._refresh_made_files()
+        if {*MEDIA} <= new:
+            media = self._media()
+            _compare_lengths(media.video[0], media.audio)
+        if choices.labeller and self._is_wanted("labels"):
+            self._add_labels(choices.labeller)
+        elif choices.labeller and "labels" in new:
+            log.warning(f"{self._paired.files['labels'][0]}: is used, so no labels are made for {self._id}")
+        if choices.wearer and "labels" in self.cells and self._is_open("wearer"):
+            self.cells["wearer"] = choices.wearer
+        tracked = choices.faces and "video" in self.cells and self._is_wanted("boxes")
+        # The row is checked before the slow work on faces.
+        cells = dict(self.cells)
+        if tracked:
+            cells.pop("boxes", None)
+        recording = read_row(Row(self._where, cells), self._study.root)
+        if tracked:
+            write = partial(self._write_boxes, recording)
+            self._set_made("boxes", MADE_BY, [source.path for source in recording.video], write)
+            self.cells.setdefault("box_unit", "pixels")
+
+    def _add_paired_files(self) -> set[str]:
+        """Returns the columns that were filled."""
+        files = self._paired.files
+        new = set()
         for column, paths in files.items():
             if self._is_open(column) and (column != "boxes" or "video" in self.cells):
                 self.cells[column] = self._study.cell(paths)
                 new.add(column)
-        if choices.labels_by and "labels" in files and self._is_open("labels_by") and not self._is_made("labels"):
-            self.cells["labels_by"] = choices.labels_by
+        are_labels_given = "labels" in files and not self._is_made("labels")
+        if self._choices.labels_by and are_labels_given and self._is_open("labels_by"):
+            self.cells["labels_by"] = self._choices.labels_by
+        return new
+
+    def _refresh_made_files(self) -> None:
+        """Drop what was made from media that has changed. The sound comes first, since the rest is held against it."""
         if self._is_made("audio"):
             self._drop_if_outdated("audio")
         if self._paired.microphones and self._is_wanted("audio"):
@@ -59,26 +93,10 @@ class RowMaker:
         for column in filter(self._is_made, MADE_WITH):
             self._drop_if_outdated(column)
         self._require_options()
-        if {*MEDIA} <= new:
-            media = self._media()
-            _compare_lengths(media.video[0], media.audio)
-        if choices.labeller and self._is_wanted("labels"):
-            self._add_labels(choices.labeller)
-        elif choices.labeller and "labels" in new:
-            log.warning(f"{files['labels'][0]}: is used, so no labels are made for {self._id}")
-        if choices.wearer and "labels" in self.cells and self._is_open("wearer"):
-            self.cells["wearer"] = choices.wearer
-        tracked = choices.faces and "video" in self.cells and self._is_wanted("boxes")
-        # The row is checked before the slow work on faces.
-        cells = {column: text for column, text in self.cells.items() if not (tracked and column == "boxes")}
-        recording = read_row(Row(self._where, cells), self._study.root)
-        if tracked:
-            write = partial(self._write_boxes, recording)
-            self._set_made("boxes", MADE_BY, [each.path for each in recording.video], write)
-            self.cells.setdefault("box_unit", "pixels")
 
     def _drop_if_outdated(self, column: str) -> None:
-        if (name := MADE[column].format(self._id)) not in self._study.note.made:
+        name = MADE[column].format(self._id)
+        if name not in self._study.note.made:
             return
         close = list(self._paired.microphones.values())
         origins = [close]
@@ -106,18 +124,24 @@ class RowMaker:
                 )
 
     def _is_open(self, column: str) -> bool:
+        """Whether the cell is empty, and was not cleared by hand."""
         return column not in self.cells and column not in self._study.note.filled.get(self._id, ())
 
     def _is_made(self, column: str) -> bool:
-        return self.cells.get(column) == MADE[column].format(self._id) and self.cells[column] in self._study.note.made
+        """Whether the cell names a file that we made."""
+        name = MADE[column].format(self._id)
+        return self.cells.get(column) == name and name in self._study.note.made
 
     def _is_wanted(self, column: str) -> bool:
-        return self._is_open(column) or (self._is_made(column) and not (self._study.root / self.cells[column]).exists())
+        if self._is_open(column):
+            return True
+        return self._is_made(column) and not (self._study.root / self.cells[column]).exists()
 
     def _set_made(self, column: str, by: str, media: list[Path], write: partial[None]) -> None:
         name = MADE[column].format(self._id)
         self._drop_if_outdated(column)  # it may be left from a manifest that was deleted
-        self.cells[column], by = name, self._study.make(name, by, media, self._track_behind(column), write)
+        by = self._study.make(name, by, media, self._track_behind(column), write)
+        self.cells[column] = name
         if by:
             self.cells[f"{column}_by"] = by
 
@@ -128,29 +152,31 @@ class RowMaker:
     def _add_mix(self) -> None:
         if "audio" in self.cells or "video" not in self.cells or not self._media().audio:
             microphones = self._files_as_microphones(None)
-            length = max(source.offset + source.end for each in microphones for source in each.sources)
+            length = max(source.offset + source.end for microphone in microphones for source in microphone.sources)
             write = partial(write_mix, microphones=microphones, duration=length)
             self._set_made("audio", "", list(self._paired.microphones.values()), write)
 
     def _files_as_microphones(self, media: Recording | None) -> list[Microphone]:
         """Each file starts with the video's first frame, by the rule for a manifest's audio file."""
         microphones = []
+        video = media.video if media else ()
         for person, path in self._paired.microphones.items():
-            placed = place_files([each.path for each in media.video] if media else [], [path], None)
-            shift = media.video[0].offset - placed.video[0].offset if media and media.video else 0
-            sources = tuple(replace(each, offset=each.offset + shift) for each in placed.audio)
+            placed = place_files([source.path for source in video], [path], None)
+            shift = video[0].offset - placed.video[0].offset if video else 0
+            sources = tuple(replace(source, offset=source.offset + shift) for source in placed.audio)
             microphones.append(Microphone(as_person(as_text(person)), sources, None))
         return microphones
 
     def _add_labels(self, labeller: Labeller) -> None:
         media = self._media()
         if self._choices.labels == "files":
-            microphones, lack = self._files_as_microphones(media), "two or more files called NAME_PERSON.wav"
+            microphones = self._files_as_microphones(media)
+            lack = "two or more files called NAME_PERSON.wav"
         else:
-            count = min((each.channels for each in media.audio), default=0)
+            count = min((source.channels for source in media.audio), default=0)
             microphones = [Microphone(str(channel), media.audio, channel) for channel in range(1, count + 1)]
             lack = "two or more channels"
-        people = [each.person for each in microphones]
+        people = [microphone.person for microphone in microphones]
         if len(people) < 2:
             raise EgocacheError(
                 f"{self._where}: --labels {self._choices.labels} needs {lack}, and it has {len(people)}. "
@@ -158,21 +184,25 @@ class RowMaker:
             )
         if self._is_open("wearer") and self._choices.wearer not in ("", *people):
             raise EgocacheError(f"{self._where}: --wearer is {self._choices.wearer!r}, but it has {', '.join(people)}")
-        paths = [source.path for each in microphones for source in each.sources]
+        paths = [source.path for microphone in microphones for source in microphone.sources]
         if self._choices.labels == "files":
             paths += [source.path for source in media.video]  # the labels are on its clock
         self._set_made("labels", labeller.made_by, paths, partial(self._write_labels, labeller, microphones, media))
 
     def _write_labels(self, labeller: Labeller, microphones: list[Microphone], media: Recording, path: Path) -> None:
-        for each in microphones if self._choices.labels == "files" else ():
-            _compare_lengths(each.sources[0], media.video or media.audio)
+        if self._choices.labels == "files":
+            for microphone in microphones:
+                _compare_lengths(microphone.sources[0], media.video or media.audio)
         with self._bar("labels", media) as bar:
             speech = labeller.label(microphones, media.duration, lambda share: bar.update(int(share * bar.total)))
-        for person in (person for person, spans in speech.items() if not spans):
-            log.warning(f"{self._where}: no speech was found for the speaker {person!r}")
-        # A row of no length keeps a silent person among the speakers, so that they can be the wearer.
-        rows = sorted((*span, person) for person, spans in speech.items() for span in spans or [(0.0, 0.0)])
-        path.write_bytes(as_csv([("speaker", "start", "end"), *((who, f"{a:.3f}", f"{b:.3f}") for a, b, who in rows)]))
+        turns = []
+        for person, spans in speech.items():
+            if not spans:
+                log.warning(f"{self._where}: no speech was found for the speaker {person!r}")
+            # A row of no length keeps a silent person among the speakers, so that they can be the wearer.
+            turns += [(start, end, person) for start, end in spans or [(0.0, 0.0)]]
+        rows = [(person, f"{start:.3f}", f"{end:.3f}") for start, end, person in sorted(turns)]
+        path.write_bytes(as_csv([("speaker", "start", "end"), *rows]))
 
     def _write_boxes(self, media: Recording, path: Path) -> None:
         with self._bar("faces", media) as bar:
@@ -207,7 +237,8 @@ def as_text(name: str) -> str:
 
 
 def _compare_lengths(one: Source, chapters: Sequence[Source]) -> None:
-    length, other = float(one.end - one.start), float(sum(each.end - each.start for each in chapters))
+    length = float(one.end - one.start)
+    other = float(sum(chapter.end - chapter.start for chapter in chapters))
     if abs(length - other) > LENGTHS_APART:
         log.warning(
             f"{one.path}: lasts {length:.1f} s, and {chapters[0].path} lasts {other:.1f} s. "

@@ -39,8 +39,11 @@ def _session_marks(place: Place) -> list[str]:
     if folder is None:
         return [_session_name(place.name, is_folder=False)]
     # Every session's folder may hold a world.mp4, so only a name that is known to be unique reaches across folders.
+    marks = [_session_name(folder, is_folder=True)]
     known = _known_session(place.name)
-    return [_session_name(folder, is_folder=True), *([known] if known else [])]
+    if known:
+        marks.append(known)
+    return marks
 
 
 # For each --group-by, a recording's marks. Recordings that share a mark are one group.
@@ -67,7 +70,8 @@ def find_groups(recordings: Mapping[str, Paired], source: Path, group_by: str) -
 
 
 def _known_session(name: str) -> str | None:
-    if meeting := AMI_MEETING.match(name):
+    meeting = AMI_MEETING.match(name)
+    if meeting:
         return ami_series(meeting[0])
     video = GOPRO_VIDEO.match(name)
     return f"GoPro {video[1]}" if video else None
@@ -79,7 +83,8 @@ def _tokens(name: str) -> list[str]:
 
 def _session_name(name: str, is_folder: bool) -> str:
     """A name without whatever may count parts, people or devices: "talk" for talk_01, talk-part2 and talk (3)."""
-    if known := _known_session(name):
+    known = _known_session(name)
+    if known:
         return known
     dates = ["-".join(date) for date in DATE.findall(name)]
     tokens = _tokens(DATE.sub(" ", name))
@@ -88,7 +93,9 @@ def _session_name(name: str, is_folder: bool) -> str:
     # meeting_01.wav may be a part of the meeting. A folder meeting_01, or meeting_01_part2.wav, is of the first one.
     words: list[str] = []
     numbered = False  # an earlier number tells its files apart, as in s01_meeting1
-    for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
+    previous_tokens = ["", *tokens]
+    next_tokens = [*tokens[1:], ""]
+    for before, token, after in zip(previous_tokens, tokens, next_tokens, strict=False):
         if words and PART_WORD.fullmatch(token):
             break
         if token.isdecimal() or (words and ROMAN_NUMBER.fullmatch(token)):

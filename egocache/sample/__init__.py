@@ -30,12 +30,16 @@ def write_sample(folder: str | Path, minutes: float = 3, height: int = picture.F
         raise EgocacheError(f"{root}: is not empty; choose a new folder")
     root.mkdir(parents=True, exist_ok=True)
     (root / SYNTHETIC_MARK).write_text("Made by `egocache sample`: drawn faces and synthetic voices, not EasyCom.\n")
-    everything = inventory.all_files()
-    everything.sort(key=lambda file: ((file[0], int(file[1][:2])) not in FIRST_FILES, file[1]))
-    files = everything[: max(len(FIRST_FILES), math.ceil(minutes))]
+    files = sorted(inventory.all_files(), key=_priority)[: max(len(FIRST_FILES), math.ceil(minutes))]
     frames = round(minutes * 60 * FRAME_RATE / len(files))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda file: write_minute(root, file[0], file[1], frames, height), files))
+
+
+def _priority(file: tuple[int, str]) -> tuple[bool, str]:
+    session, stem = file
+    minute = int(stem[:2])
+    return (session, minute) not in FIRST_FILES, stem
 
 
 def write_minute(
@@ -50,19 +54,19 @@ def write_minute(
     turns = invent_turns(random, frames)
     wavfile.write(path(AUDIO), RATE, (synthesize(random, turns, frames) * 2**31).astype("<i4"))
     encoding = "cp1252" if session == 1 else "utf-8"
-    path(SPEECH).write_text(json.dumps([_transcribe(turn) for turn in reversed(turns)], ensure_ascii=False), encoding)
+    transcript = [_transcribe(turn) for turn in reversed(turns)]
+    path(SPEECH).write_text(json.dumps(transcript, ensure_ascii=False), encoding)
     scene = picture.Scene(session, height, turns)
     film(path(VIDEO), scene, frames)
     for kind, first_frame, margin in (("face", 1, 1.0), ("head", 0, 1.3)):
         entries = []
         for frame in range(frames):
             people = [
-                {"Participant_ID": person, **dict(zip(("x1", "y1", "x2", "y2"), box, strict=True))}
-                for person, box in scene.boxes(frame, margin).items()
+                {"Participant_ID": person, "x1": x1, "y1": y1, "x2": x2, "y2": y2}
+                for person, (x1, y1, x2, y2) in scene.boxes(frame, margin).items()
             ]
-            entries.append(
-                {"Frame_Number": frame + first_frame, "Participants": people[0] if len(people) == 1 else people}
-            )
+            participants = people[0] if len(people) == 1 else people
+            entries.append({"Frame_Number": frame + first_frame, "Participants": participants})
         path(BOXES[kind]).write_text(json.dumps(entries))
 
 

@@ -21,14 +21,17 @@ class Turn:
 
 def invent_turns(random: np.random.Generator, frames: int) -> list[Turn]:
     """Lengths, pauses and overlaps near EasyCom's."""
-    turns, speaker, start = [], WEARER, int(random.integers(2, 10))
+    turns = []
+    speaker = WEARER
+    start = int(random.integers(2, 10))
     while start < frames:
         length = int(np.clip(random.lognormal(np.log(1.55), 0.8), 0.4, 8) * FRAME_RATE)
         following = int(random.choice([person for person in (WEARER, WEARER, *GUESTS) if person != speaker]))
         turns.append(Turn(speaker, start, start + length, following))
         overlap = random.random() < 0.25
         pause = -random.uniform(0.2, 0.6) * length if overlap else random.uniform(0.2, 1.6) * FRAME_RATE
-        speaker, start = following, start + length + int(pause)
+        speaker = following
+        start = start + length + int(pause)
     return turns
 
 

@@ -6,15 +6,27 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
+from egocache.terminal.text import printable
+
 Colour = tuple[int, int, int]
 Rectangle = tuple[float, float, float, float]  # left, top, right and bottom; the last two lie just outside it
 
-WIDTH, MARGIN = 960, 16
-PAPER, PANEL, RULE = (17, 20, 26), (28, 33, 42), (52, 59, 72)
-INK, FAINT, BLACK = (234, 237, 242), (146, 155, 170), (0, 0, 0)
-WINDOW, RECENT, AHEAD = (104, 148, 232), (168, 200, 255), (188, 160, 240)
-INVALID, CAUTION = (232, 84, 84), (255, 214, 140)
-WEARER, OTHERS, TRACK = (245, 166, 35), (86, 180, 233), (255, 255, 255)
+WIDTH = 960
+MARGIN = 16
+PAPER = (17, 20, 26)
+PANEL = (28, 33, 42)
+RULE = (52, 59, 72)
+INK = (234, 237, 242)
+FAINT = (146, 155, 170)
+BLACK = (0, 0, 0)
+WINDOW = (104, 148, 232)
+RECENT = (168, 200, 255)
+AHEAD = (188, 160, 240)
+INVALID = (232, 84, 84)
+CAUTION = (255, 214, 140)
+WEARER = (245, 166, 35)
+OTHERS = (86, 180, 233)
+TRACK = (255, 255, 255)
 SPEAKERS = ((46, 196, 146), (226, 135, 186), (232, 222, 88), (160, 140, 250), (240, 128, 96), (150, 200, 96), OTHERS)
 FINER = 3  # text is drawn this much larger and then shrunk, which spaces its letters evenly
 MAX_TEXT = 300  # characters; more never fit on a line
@@ -29,15 +41,20 @@ def mix(colour: Colour, other: Colour, share: float) -> Colour:
 @cache
 def font(size: int, bold: bool = False) -> ImageFont.FreeTypeFont:
     """Matplotlib brings this font with it, so the picture is the same on every machine."""
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf", f"DejaVuSans{'-Bold' * bold}.ttf"), size)
+    name = "DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf", name), size)
 
 
 @lru_cache(maxsize=1024)  # most words come again at the next cutoff
 def _lettering(text: str, size: int, bold: bool, room: float) -> Image.Image:
     """A mask of one line of text, cut short with an ellipsis where it is wider than the room."""
-    face, line = font(size * FINER, bold), "".join(each if each.isprintable() else " " for each in text[:MAX_TEXT])
-    while (length := face.getlength(line) / FINER) > room and len(line) > 1:
-        line = line[: min(len(line) - 2, int(len(line) * room / length))] + "…"
+    face = font(size * FINER, bold)
+    line = printable(text[:MAX_TEXT])
+    length = face.getlength(line) / FINER
+    while length > room and len(line) > 1:
+        kept = min(len(line) - 2, int(len(line) * room / length))
+        line = line[:kept] + "…"
+        length = face.getlength(line) / FINER
     mask = Image.new("L", ((round(length) + 1) * FINER, 2 * size * FINER))
     ImageDraw.Draw(mask).text((0, size * FINER), line, 255, face, "lm")
     return mask.reduce(FINER)
@@ -49,19 +66,22 @@ def width_of(text: str, size: int = 12, bold: bool = False) -> int:
 
 class Canvas:
     def __init__(self, image: Image.Image) -> None:
-        self.image, self.draw = image, ImageDraw.Draw(image, "RGBA")
+        self.image = image
+        self.draw = ImageDraw.Draw(image, "RGBA")
 
     def fill(self, area: Rectangle, colour: Colour, opacity: float = 1, radius: int = 0) -> None:
         left, top, right, bottom = map(round, area)
         if left < right and top < bottom:
-            corners, ink = (left, top, right - 1, bottom - 1), (*colour, round(255 * opacity))
+            corners = (left, top, right - 1, bottom - 1)
+            ink = (*colour, round(255 * opacity))
             self.draw.rounded_rectangle(corners, radius if right - left > 2 * radius + 2 else 0, ink)
 
     def hatch(self, area: Rectangle) -> None:
         """Mark an area as invalid. The stripes of neighbouring areas join up."""
         left, top, right, bottom = map(round, area)
         if left < right:
-            patch, height = Image.new("RGB", (right - left, bottom - top), mix(INVALID, PAPER, 0.2)), bottom - top
+            patch = Image.new("RGB", (right - left, bottom - top), mix(INVALID, PAPER, 0.2))
+            height = bottom - top
             for x in range(-(left % 8), patch.width + height, 8):
                 ImageDraw.Draw(patch).line((x, 0, x - height, height), mix(INVALID, PAPER, 0.65))
             self.image.paste(patch, (left, top))

@@ -63,15 +63,23 @@ def view(
         opened = cache if isinstance(cache, Cache) else open_cache(cache)
         cutoffs = find_recording(opened, recording).cutoffs
     still = output.is_still(out)
-    steps = _still_step(recording, cutoffs, start, stop, at) if still else _steps(recording, cutoffs, start, stop, at)
+    choose_steps = _still_step if still else _steps
+    steps = choose_steps(recording, cutoffs, start, stop, at)
     predicted = _checked(recording, cutoffs, forecasts, actions)
-    shown = Shown(out, *(n / plan.STEPS_PER_SECOND for n in (steps[0], steps[0] if still else steps.stop, cutoffs)))
+    last_step = steps.start if still else steps.stop
+    shown = Shown(
+        out,
+        start=steps.start / plan.STEPS_PER_SECOND,
+        stop=last_step / plan.STEPS_PER_SECOND,
+        length=cutoffs / plan.STEPS_PER_SECOND,
+    )
     if dry_run:
         return shown
     scene = open_scene(opened, recording, inputs)
-    first, last = (page_of(scene, steps, step) for step in (steps[0], steps[-1]))
-    with closing(Playback(scene, range(first.start, steps.stop))) as playback:
-        painter = Painter(scene, playback, steps, range(first.start, last.stop), predicted, note)
+    first_page = page_of(scene, steps, steps[0])
+    last_page = page_of(scene, steps, steps[-1])
+    with closing(Playback(scene, range(first_page.start, steps.stop))) as playback:
+        painter = Painter(scene, playback, steps, range(first_page.start, last_page.stop), predicted, note)
         if still:
             data = output.encode_still(painter.paint(steps[0]).image)
         else:
@@ -85,8 +93,9 @@ def _cutoffs_in(inputs: Inputs | None, recording: str) -> int:
     if inputs is None:
         raise EgocacheError("a dry run takes the recording's length from `inputs`, so give them")
     dataset = read_dataset(inputs)
-    if found := [each.cutoffs for each in dataset.recordings if each.id == recording]:
-        return found[0]
+    for given in dataset.recordings:
+        if given.id == recording:
+            return given.cutoffs
     raise EgocacheError(dataset.faults.get(recording, f"{inputs.name}: has no recording {recording!r}"))
 
 
@@ -126,7 +135,8 @@ def _still_step(recording: str, cutoffs: int, start: float | None, stop: float |
         raise EgocacheError("a still shows one cutoff, so give only --at. For a film, give an --out that ends in .mp4")
     cutoff = min(cutoffs, STILL_SECONDS * plan.STEPS_PER_SECOND)
     for flag, time in given:
-        if (cutoff := math.floor(_in_steps(flag, time))) > cutoffs:
+        cutoff = math.floor(_in_steps(flag, time))
+        if cutoff > cutoffs:
             raise _too_late(flag, time, recording, cutoffs)
         if cutoff < 1:
             raise EgocacheError(f"--{flag} {time:g}: the first cutoff is at {1 / plan.STEPS_PER_SECOND} s")
@@ -137,11 +147,13 @@ def _checked(
     recording: str, cutoffs: int, forecasts: np.ndarray | None, actions: Sequence[str | None] | None
 ) -> Forecasts:
     if forecasts is not None:
-        forecasts, shape = np.asarray(forecasts, np.float32), (cutoffs, HORIZONS, len(CLASSES))
+        forecasts = np.asarray(forecasts, np.float32)
+        shape = (cutoffs, HORIZONS, len(CLASSES))
         if forecasts.shape != shape:
             raise EgocacheError(f"`forecasts` has the shape {forecasts.shape}, and {recording} needs {shape}")
         if not ((forecasts >= 0) & (forecasts <= 1)).all():
             raise EgocacheError("`forecasts` must hold scores from 0 to 1, and not logits or NaN")
     if actions is not None and len(actions) != cutoffs:
         raise EgocacheError(f"`actions` has the length {len(actions)}, and {recording} has {cutoffs} cutoffs")
-    return Forecasts(forecasts, actions if actions is not None and any(actions) else None)
+    has_actions = actions is not None and any(actions)
+    return Forecasts(forecasts, actions if has_actions else None)

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from egocache import plan
-from egocache.media.blocks import read_blocks
+from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.terminal.cores import usable_cores
 from egocache.viewing.scene import Scene
@@ -16,28 +16,38 @@ class Playback:
     """`steps` are those whose sound may be asked for. Slots and steps count from the start of the recording."""
 
     def __init__(self, scene: Scene, steps: range) -> None:
-        media, self._size = scene.media, scene.frame_size
+        media = scene.media
+        self._size = scene.frame_size
         stop = plan.count_blocks(min(steps.stop, scene.stored.cutoffs))
         blocks = range(max(0, steps.start - 1) // plan.BLOCK_STEPS, stop)
         # At the picture's own size the reader resizes nothing, and so needs no PyTorch.
-        self._blocks = read_blocks(media, blocks, media.picture, Decoders(min(4, usable_cores()))) if media else None
+        decoders = Decoders(min(4, usable_cores()))
+        self._blocks = read_blocks(media, blocks, media.picture, decoders) if media else None
         self._reached = 0
         self.sound: dict[int, np.ndarray] = {}  # by step, for the steps that hold real audio
         self.frames: dict[int, Image.Image] = {}  # by slot, for the valid slots
 
     def advance(self, cutoff: int, keep_from: int) -> None:
         """Decode all that the cutoff sees and the step of sound after it, and forget what is before a step."""
-        while self._blocks and self._reached <= cutoff and (block := next(self._blocks, None)):
-            first_step, first_slot = block.index * plan.BLOCK_STEPS, block.index * plan.BLOCK_SLOTS
-            samples = block.samples.reshape(plan.BLOCK_STEPS, -1)
-            self.sound |= {first_step + int(n): samples[n] for n in np.flatnonzero(block.real_audio)}
-            if block.frames is not None and self._size:
-                valid = np.flatnonzero(block.frame_valid)
-                self.frames |= {first_slot + int(n): _resize(block.frames[n], self._size) for n in valid}
-            self._reached = first_step + plan.BLOCK_STEPS
-        self.sound = {step: each for step, each in self.sound.items() if step >= keep_from}
-        oldest = plan.recent_slots(keep_from)[0]
-        self.frames = {slot: each for slot, each in self.frames.items() if slot >= oldest}
+        while self._blocks and self._reached <= cutoff:
+            block = next(self._blocks, None)
+            if block is None:
+                break
+            self._keep(block)
+        self.sound = {step: samples for step, samples in self.sound.items() if step >= keep_from}
+        oldest, _ = plan.recent_slots(keep_from)
+        self.frames = {slot: frame for slot, frame in self.frames.items() if slot >= oldest}
+
+    def _keep(self, block: Block) -> None:
+        first_step = block.index * plan.BLOCK_STEPS
+        samples = block.samples.reshape(plan.BLOCK_STEPS, -1)
+        for step in np.flatnonzero(block.real_audio).tolist():
+            self.sound[first_step + step] = samples[step]
+        if block.frames is not None and self._size:
+            first_slot = block.index * plan.BLOCK_SLOTS
+            for slot in np.flatnonzero(block.frame_valid).tolist():
+                self.frames[first_slot + slot] = _resize(block.frames[slot], self._size)
+        self._reached = first_step + plan.BLOCK_STEPS
 
     def close(self) -> None:
         if self._blocks:

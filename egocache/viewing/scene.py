@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from egocache import plan
-from egocache.backbones import RELEASES, Architecture
+from egocache.backbones.choice import architecture_of
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.datasets import DATASETS, Inputs
 from egocache.errors import EgocacheError, log
-from egocache.features.identity import is_custom
 from egocache.features.origin import find_origin
 from egocache.recordings import Recording
 from egocache.store.folders import open_folder
@@ -61,29 +60,37 @@ class Scene:
     @property
     def frame_size(self) -> tuple[int, int] | None:
         """The height and width of the model's frames, or of the picture itself if no model resizes it."""
-        picture, seer = self.media.picture if self.media else None, self.seer
-        if picture is None or seer is None or is_custom(seer.settings):
+        picture = self.media.picture if self.media else None
+        seer = self.seer
+        if picture is None or seer is None:
             return picture
-        resize = self._architecture(seer).frame_size
-        return resize(picture, self._setting(seer, "frame_tokens", MAX_FRAME_TOKENS)) if resize else picture
+        architecture = architecture_of(seer)
+        if architecture.is_measured or not architecture.frame_size:
+            return picture
+        return architecture.frame_size(picture, self._setting(seer, "frame_tokens", MAX_FRAME_TOKENS))
 
     @property
     def lookback(self) -> int:
         """The most steps before a cutoff that its rows can depend on."""
         stream = self.cache.streams.get("global")
-        return (self._setting(stream, "context", 60) if stream else 1) * plan.STEPS_PER_SECOND
+        seconds = self._setting(stream, "context", 60) if stream else 1
+        return seconds * plan.STEPS_PER_SECOND
 
     def reach(self, cutoff: int) -> Reach:
-        streams, video = self.cache.streams, bool(self.media and self.media.video)
-        window, recent, slots = range(0), range(0), set[int]()
-        if cutoff and (stream := streams.get("global")):
-            context, refresh = self.lookback // plan.STEPS_PER_SECOND, str(stream.settings.get("refresh"))
-            segments = plan.window(cutoff, context, refresh, video, self._architecture(stream).unit)
-            sounds = [each for each in segments if isinstance(each, plan.Sound)]
-            window = range(sounds[0].start, sounds[-1].stop) if sounds else window
-            slots = {
-                slot for each in segments if isinstance(each, plan.FramePair) for slot in (each.first, each.second)
-            }
+        streams = self.cache.streams
+        video = bool(self.media and self.media.video)
+        window = recent = range(0)
+        slots: set[int] = set()
+        if cutoff and "global" in streams:
+            stream = streams["global"]
+            context = self.lookback // plan.STEPS_PER_SECOND
+            refresh = str(stream.settings.get("refresh"))
+            segments = plan.window(cutoff, context, refresh, video, architecture_of(stream).unit)
+            sounds = [segment for segment in segments if isinstance(segment, plan.Sound)]
+            if sounds:
+                window = range(sounds[0].start, sounds[-1].stop)
+            pairs = [segment for segment in segments if isinstance(segment, plan.FramePair)]
+            slots = {slot for pair in pairs for slot in (pair.first, pair.second)}
         if streams.keys() - {"global"}:
             recent = range(plan.recent_sound(cutoff).start, cutoff)
         if video and streams.keys() & {"visual", "people"}:
@@ -94,11 +101,6 @@ class Scene:
     def latest_slot(self, cutoff: int) -> int:
         """The newest slot that the model has, or that any model could have. It is -1 before the first cutoff."""
         return max(self.reach(cutoff).slots, default=plan.recent_slots(cutoff)[1])
-
-    def _architecture(self, stream: Stream) -> Architecture:
-        if stream.backbone not in RELEASES:
-            raise EgocacheError(f"{self.cache.path}: is of {stream.backbone!r}, which this egocache lacks; upgrade it")
-        return RELEASES[stream.backbone].architecture
 
     def _setting(self, stream: Stream, name: str, highest: int) -> int:
         with well_formed(f"{self.cache.path}/{CACHE_FILE}"):
@@ -116,7 +118,8 @@ def find_recording(cache: Cache, name: str) -> CachedRecording:
 
 def open_scene(cache: Cache, name: str, inputs: Inputs | None) -> Scene:
     """Find the recording's media among the inputs, and refuse any that the cache wasn't made from."""
-    stored, record = find_recording(cache, name), read_record(open_folder(cache.path), name, cache.streams) or {}
+    stored = find_recording(cache, name)
+    record = read_record(open_folder(cache.path), name, cache.streams) or {}
     if inputs is None and not record["sources"]:
         return Scene(cache, stored, None, ())
     if inputs is None and cache.dataset not in DATASETS:
@@ -124,13 +127,15 @@ def open_scene(cache: Cache, name: str, inputs: Inputs | None) -> Scene:
     given = _find_input(cache, stored, inputs or Inputs(dataset=cache.dataset))
     now = describe_recording(given, record["sources"])
     if record["sources"] and now["media_id"] != stored.media_id:
-        files = some_of(dict.fromkeys(str(each.path) for each in (*given.video, *given.audio)), 2) or "no files"
+        paths = dict.fromkeys(str(source.path) for source in (*given.video, *given.audio))
+        files = some_of(paths, 2) or "no files"
         raise EgocacheError(
             f"{cache.path}: {name} was made from other media than these ({files}). Give the inputs that it was made "
             "from, or run `egocache extract` again"
         )
     media = replace(given, channel=stored.channel) if record["sources"] else None
-    return Scene(cache, stored, media, given.annotations.names if _same_labels(cache, record, now) else ())
+    names = given.annotations.names if _same_labels(cache, record, now) else ()
+    return Scene(cache, stored, media, names)
 
 
 def _find_input(cache: Cache, stored: CachedRecording, inputs: Inputs) -> Recording:
@@ -147,7 +152,8 @@ def _find_input(cache: Cache, stored: CachedRecording, inputs: Inputs) -> Record
 
 
 def _same_labels(cache: Cache, then: Record, now: Record) -> bool:
-    if differing := differences(then, now, ("speech_id", "wearer", "boxes_id")):
+    differing = differences(then, now, ("speech_id", "wearer", "boxes_id"))
+    if differing:
         log.warning(
             f"{cache.path}: {then['id']} was made with other {differing} than those given. The cache's own are drawn, "
             "with numbers for names. If you have edited yours, run `egocache extract` again to see the change"

@@ -14,10 +14,13 @@ from egocache.viewing.people import Lane, People, Sighting
 from egocache.viewing.playback import Playback
 from egocache.viewing.scene import Forecasts, Scene
 
-LEFT, RIGHT = 144, WIDTH - MARGIN
+LEFT = 144
+RIGHT = WIDTH - MARGIN
 PAGE_STEPS = 10 * plan.STEPS_PER_SECOND  # how far t moves on one page
 MIN_PAST = 4 * plan.STEPS_PER_SECOND
-BANDS, AXIS, GAP = 22, 24, 3  # pixels above, below and between the lanes
+BANDS = 22  # pixels above the lanes
+AXIS = 24  # below them
+GAP = 3  # between them
 ACTIONS = {"enter": (46, 196, 146), "yield": (240, 128, 96), "listen": FAINT}
 CURVES = {"others": look.OTHERS, "wearer": look.WEARER}
 SLOT_STEPS = plan.STEPS_PER_SECOND / plan.SLOTS_PER_SECOND
@@ -42,8 +45,12 @@ class Row(NamedTuple):
 
 class Timeline:
     def __init__(self, scene: Scene, playback: Playback, people: People, forecasts: Forecasts, top: int) -> None:
-        self._scene, self._playback, self._people, self._forecasts = scene, playback, people, forecasts
-        self._page, self._thumbnails = range(1), dict[int, Image.Image]()
+        self._scene = scene
+        self._playback = playback
+        self._people = people
+        self._forecasts = forecasts
+        self._page = range(1)
+        self._thumbnails: dict[int, Image.Image] = {}
         rows = []
         if scene.frame_size:
             rows.append(Row("frames", FAINT, 30, self._frames))
@@ -61,7 +68,8 @@ class Timeline:
             rows.append(Row("action", FAINT, 20, self._actions))
         edges = np.cumsum([top + BANDS, *(row.height + GAP for row in rows)]).tolist()
         self.rows = list(zip(rows, edges, strict=False))
-        self.top, self.bottom = edges[0], edges[-1] - GAP
+        self.top = edges[0]
+        self.bottom = edges[-1] - GAP
 
     def x(self, step: float) -> int:
         share = (step - self._page.start) / len(self._page)
@@ -69,8 +77,10 @@ class Timeline:
 
     def paint(self, on: Canvas, page: range, cutoff: int) -> None:
         if page != self._page:
-            self._page, self._thumbnails = page, {}
-        reach, now = self._scene.reach(cutoff), self.x(cutoff)
+            self._page = page
+            self._thumbnails = {}
+        reach = self._scene.reach(cutoff)
+        now = self.x(cutoff)
         ahead = range(cutoff, cutoff + HORIZONS if cutoff else 0)
         bands = (
             ("window", reach.window, look.WINDOW),
@@ -80,13 +90,16 @@ class Timeline:
         end = self.x(self._scene.stored.cutoffs)
         for row, top in self.rows:
             middle = top + row.height / 2
-            room = LEFT - MARGIN - 6 - (width_of(row.mark, 10, True) + 14) * bool(row.mark)
+            room = LEFT - MARGIN - 6
+            if row.mark:
+                room -= width_of(row.mark, 10, bold=True) + 14
             after = on.text(MARGIN, middle, row.name, row.colour, room=room)
             if row.mark:
                 on.tag(after + 4, middle, row.mark, row.colour, 10)
             on.fill((LEFT, top, end, top + row.height), PANEL)
         for name, steps, colour in bands:
-            left, right = self.x(steps.start), self.x(steps.stop)
+            left = self.x(steps.start)
+            right = self.x(steps.stop)
             on.fill((left, self.top, right, self.bottom), colour, 0.14)
             on.fill((left, self.top - BANDS + 2, right, self.top - GAP), mix(colour, PAPER, 0.85))
             covered = self.x(reach.recent.start) if steps is reach.window and reach.recent else right
@@ -103,9 +116,11 @@ class Timeline:
         on.text(MARGIN, self.bottom + 14, "seconds", FAINT, 11)
         for step in self._page:
             if step % plan.STEPS_PER_SECOND == 0 and step <= self._scene.stored.cutoffs:
-                x, block = self.x(step), step % plan.BLOCK_STEPS == 0
-                on.fill((x, self.bottom, x + 1, self.bottom + 3 + 2 * block), FAINT)
-                if block and abs(x - now) > 22:
+                x = self.x(step)
+                starts_block = step % plan.BLOCK_STEPS == 0
+                tick = 5 if starts_block else 3
+                on.fill((x, self.bottom, x + 1, self.bottom + tick), FAINT)
+                if starts_block and abs(x - now) > 22:
                     on.text(x, self.bottom + 14, f"{step // plan.STEPS_PER_SECOND}", FAINT, 11, align=0.5)
         on.text(now, self.bottom + 14, "t", INK, 12, bold=True, align=0.5)
 
@@ -125,7 +140,8 @@ class Timeline:
         used = self._scene.reach(cutoff).slots
         for slot in self._slots(cutoff):
             left, right = self._span(slot, cutoff)
-            if (frame := self._playback.frames.get(slot)) is None:
+            frame = self._playback.frames.get(slot)
+            if frame is None:
                 on.hatch((left, top, right, bottom))
                 continue
             if slot not in self._thumbnails:
@@ -143,36 +159,44 @@ class Timeline:
         if not self._scene.has_sound:
             _remark(on, top, "This recording has no sound.")
             return
-        reach, middle, half = self._scene.reach(cutoff), (top + bottom) // 2, (bottom - top) / 2 - 1
+        reach = self._scene.reach(cutoff)
+        middle = (top + bottom) // 2
+        half = (bottom - top) / 2 - 1
         for step in range(self._page.start, cutoff):
-            left, right = self.x(step), self.x(step + 1)
-            if (samples := self._playback.sound.get(step)) is None:
+            left = self.x(step)
+            right = self.x(step + 1)
+            samples = self._playback.sound.get(step)
+            if samples is None:
                 on.hatch((left, top, right, bottom))
                 continue
             colour = INK if step in reach.sound or not self._scene.hears else mix(FAINT, PANEL, 0.7)
-            peaks = np.maximum.reduceat(np.abs(samples), np.arange(right - left) * len(samples) // (right - left))
-            for x, height in enumerate((np.cbrt(peaks.clip(0, 1)) * half).astype(int).tolist(), left):
+            column_starts = np.arange(right - left) * len(samples) // (right - left)
+            peaks = np.maximum.reduceat(np.abs(samples), column_starts)
+            heights = (np.cbrt(peaks.clip(0, 1)) * half).astype(int)
+            for x, height in enumerate(heights.tolist(), left):
                 on.draw.line((x, middle - height, x, middle + height), colour)
 
     def _speech_row(self, lane: Lane) -> Row:
         def paint(on: Canvas, top: int, bottom: int, cutoff: int) -> None:
             for start, stop in lane.spans:
                 if start < self._page.stop and stop > self._page.start:
-                    left, now = self.x(start), self.x(cutoff)
+                    left = self.x(start)
+                    now = self.x(cutoff)
                     right = max(left + 1, self.x(stop))
                     on.fill((left, top + 3, right, bottom - 5), mix(lane.colour, PANEL, 0.45))
                     on.fill((left, top + 3, min(right, now), bottom - 5), lane.colour)
             for slot, seen in self._boxed(cutoff).items():
-                if any(each.person == lane.person for each in seen):
+                if any(sighting.person == lane.person for sighting in seen):
                     left, right = self._span(slot, cutoff)
                     on.fill((left, bottom - 2, right, bottom), lane.colour, 0.8)
 
         worn = lane.person is not None and lane.person == self._scene.stored.wearer
-        return Row(lane.name, lane.colour, 20, paint, "wearer" * worn)
+        return Row(lane.name, lane.colour, 20, paint, mark="wearer" if worn else "")
 
     def _curves(self, on: Canvas, top: int, bottom: int, cutoff: int) -> None:
         """Each score is drawn over the step that it is about: the first horizon of past cutoffs, and all of t's."""
-        scores, first = self._forecasts.scores, max(1, self._page.start)
+        scores = self._forecasts.scores
+        first = max(1, self._page.start)
         if scores is None or not cutoff:
             return
         shown = np.concatenate([scores[first - 1 : cutoff - 1, 0], scores[cutoff - 1]])
@@ -187,7 +211,8 @@ class Timeline:
     def _actions(self, on: Canvas, top: int, bottom: int, cutoff: int) -> None:
         actions = self._forecasts.actions
         for step in range(max(1, self._page.start), cutoff + 1):
-            if actions is not None and (action := actions[step - 1]):
+            action = None if actions is None else actions[step - 1]
+            if action:
                 inset = (bottom - top) // 2 - 1 if action == "listen" else 3
                 on.fill((self.x(step), top + inset, self.x(step + 1), bottom - inset), ACTIONS.get(action, INK))
 

@@ -1,4 +1,4 @@
-"""The figures of docs/faces.md: `python -m tests.benchmarks.faces DATA tracks|sizes|libraries|speed|opencv`.
+"""The figures of docs/performance.md: `python -m tests.benchmarks.faces DATA tracks|sizes|libraries|speed|opencv`.
 
 DATA is the folder of test data. `libraries` also needs the package `trackers`, and `opencv` needs OpenCV.
 """
