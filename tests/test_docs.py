@@ -4,6 +4,7 @@ import re
 import shlex
 import tomllib
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import typer
@@ -13,9 +14,12 @@ import egocache
 import egocache.cli
 import heads
 import heads.cli
-from heads.fusions import FUSIONS, Fusion
-from heads.studies.recipe import read_recipe, shipped
-from tests.support.commands import fit
+from heads import fusions, losses
+from heads.fusions import FUSIONS
+from heads.scores import measures
+from heads.studies.recipe import read_recipe
+from heads.studies.recipes import shipped
+from tests.support.commands import fit, run
 from tests.support.paths import CHECKOUT
 
 DOCS = CHECKOUT / "docs"
@@ -44,12 +48,36 @@ def test_the_python_examples_run(capsys):
     assert capsys.readouterr().out.endswith(" 65\n(4, 64)\n")
 
 
-def test_the_example_fusion_trains(sample_cache, monkeypatch):
-    (example,) = examples(CHECKOUT / "CONTRIBUTING.md", "python")
-    exec(example, {"FUSIONS": (added := {}), "Fusion": Fusion})
-    ((name, row),) = added.items()
-    monkeypatch.setitem(FUSIONS, name, row)
-    assert fit(sample_cache, fusion=name).streams.keys() == {"audio", "people"}
+def add_the_example_row(module, table):
+    """Runs the example that CONTRIBUTING.md gives for a table, as if it stood in the table's file."""
+    (example,) = (code for code in examples(CHECKOUT / "CONTRIBUTING.md", "python") if table in code)
+    exec(example, dict(vars(module)))
+
+
+@pytest.fixture
+def restored_tables():
+    measures_before = list(measures.MEASURES)
+    with patch.dict(FUSIONS), patch.dict(losses.LOSSES):
+        yield
+    measures.MEASURES[:] = measures_before
+
+
+def test_the_example_fusion_trains(sample_cache, restored_tables):
+    add_the_example_row(fusions, "FUSIONS")
+    assert fit(sample_cache, fusion="audio+pooled").streams.keys() == {"audio", "people"}
+
+
+def test_the_example_loss_trains(sample_cache, restored_tables):
+    add_the_example_row(losses, "LOSSES")
+    curve = fit(sample_cache, fusion="audio", loss="brier", epochs=3).learning_curve
+    assert 0 < curve[-1]["loss"] < curve[0]["loss"] < 1
+
+
+def test_the_example_measure_is_scored_and_shown(sample_cache, restored_tables):
+    add_the_example_row(measures, "MEASURES")
+    fitted = fit(sample_cache, fusion="audio")
+    assert fitted.metrics["events"]["controls"]["random"]["eagerness"] == pytest.approx(50, abs=25)
+    assert "Eagerness" in run("heads", "eval", fitted.path).out
 
 
 def test_the_example_recipe_is_valid():
@@ -59,7 +87,8 @@ def test_the_example_recipe_is_valid():
 
 
 def test_the_flags_for_the_papers_rows_are_valid():
-    page, command = (DOCS / "studies.md").read_text(), PROGRAMS["heads"].commands["fit"]
+    page = (DOCS / "studies.md").read_text()
+    command = PROGRAMS["heads"].commands["fit"]
     named = set()
     for flags in re.findall(r"`(--fusion [^`]+)`", page):
         given = command.make_context("fit", ["--features", "cache", *flags.split()]).params
@@ -70,16 +99,17 @@ def test_the_flags_for_the_papers_rows_are_valid():
 
 
 def test_every_command_is_listed_and_every_example_uses_its_real_flags():
-    listed = re.findall(r"^\| `(egocache|heads) (\w+)`", (DOCS / "commands.md").read_text(), re.MULTILINE)
+    table = (DOCS / "python.md").read_text().partition("## From Python")[0]
+    listed = re.findall(r"`(egocache|heads) (\w+)`", table)
     assert set(listed) == {(name, command) for name, program in PROGRAMS.items() for command in program.commands}
     texts = [(CHECKOUT / "Makefile").read_text(), *(example for page in PAGES for example in examples(page, "sh"))]
     lines = re.findall(r"(?:^|/)(egocache|heads) (\w+) (.*)", "\n".join(texts), re.MULTILINE)
     assert len(lines) > len(listed)
     for program, command, rest in lines:
-        known = {
-            flag for each in PROGRAMS[program].commands[command].params for flag in each.opts + each.secondary_opts
-        }
-        assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= known, rest
+        options = PROGRAMS[program].commands[command].params
+        known = {flag for option in options for flag in option.opts + option.secondary_opts}
+        used = {word for word in shlex.split(rest, comments=True) if word.startswith("--")}
+        assert used <= known, rest
 
 
 def test_every_public_name_exists_and_is_documented():

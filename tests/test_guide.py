@@ -32,7 +32,8 @@ def test_the_guide_works_as_typed(data, tmp_path):
 
     assert shell("python -c 'import heads; print(heads.__file__)'")[0].startswith(str(site))
     Path("clips").symlink_to(data / "ami" / "clips")
-    page, printed = (CHECKOUT / "docs" / "your-own-idea.md").read_text(), None
+    page = (CHECKOUT / "docs" / "your-own-idea.md").read_text()
+    printed = None
     for name, language, block in re.findall(r"(?:Save this as\s`(.*)`:\n\n)?```(\w+)\n((?s:.*?))```", page):
         if name:
             Path(name).write_text(block)
@@ -44,4 +45,5 @@ def test_the_guide_works_as_typed(data, tmp_path):
     assert mine.streams.keys() == {"audio", "audio_2"}
     assert mine.metrics["ap"]["background"][0] > mine.metrics["share"]["background"][0] + 10
     assert heads.compare("runs/audio", "runs/theirs").measures["wearer_ap_0.2"].low is not None
-    assert Path("studies/pitch-sweep/report.html").exists() and Path("trn07-forecast.png").exists()
+    assert Path("studies/pitch-sweep/report.html").exists()
+    assert Path("trn07-forecast.png").exists()

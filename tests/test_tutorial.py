@@ -16,7 +16,6 @@ from tests.support.paths import CHECKOUT
 
 PAGE = CHECKOUT / "docs" / "tutorial.md"
 PROGRAMS = {"egocache": egocache.cli.main, "heads": heads.cli.main}
-# Scores differ a little between machines, and so do the actions and the best controls that follow from them.
 
 
 @pytest.mark.slow
@@ -39,4 +38,6 @@ def test_the_commands_print_what_the_page_shows(capsys, monkeypatch):
     assert "SYNTHETIC DATA" in Path("report.html").read_text()
     for name in ("lunch.mp4", "forecast.mp4"):
         with av.open(name) as film:
-            assert film.streams.audio and max(frame.time for frame in film.decode(video=0)) == pytest.approx(5, abs=0.1)
+            assert film.streams.audio
+            end = max(frame.time for frame in film.decode(video=0))
+            assert end == pytest.approx(5, abs=0.1)
