@@ -31,8 +31,9 @@ def castings(name: str, speech: Sequence[Speech], cutoffs: int, labelled: int | 
         if max(0, said.start_us) < min(said.end_us, cutoffs * BIN_MICROSECONDS):  # labels may outlast an excerpt
             spans[said.person].append((said.start_us, said.end_us))
     people = sorted(spans.keys() - {UNKNOWN_PERSON}, key=lambda person: sorted(spans[person]))
-    silent = [] if labelled is None or labelled in people else [labelled]
-    return {f"{name}{MARK}{number}": person for number, person in enumerate([*people, *silent])}
+    if labelled is not None and labelled not in people:  # a wearer who never speaks
+        people.append(labelled)
+    return {f"{name}{MARK}{number}": person for number, person in enumerate(people)}
 
 
 def recording_of(name: str) -> str:

@@ -16,7 +16,8 @@ def random_scores(timeline: Timeline) -> np.ndarray:
 
 def recency(timeline: Timeline) -> np.ndarray:
     """Higher the more recently the wearer spoke."""
-    return 1 / (1 + _seconds_since(spans_by_person(timeline, 0).get(timeline.wearer, []), timeline.cutoffs))
+    wearer = spans_by_person(timeline, 0).get(timeline.wearer, [])
+    return 1 / (1 + _seconds_since(wearer, timeline.cutoffs))
 
 
 def silence_timeout(timeline: Timeline) -> np.ndarray:
@@ -29,7 +30,8 @@ def _seconds_since(spans: list[Span], cutoffs: int) -> np.ndarray:
     """The seconds since the last speech before each cutoff. The recording's start counts as speech."""
     starts, stops = np.array([(0, 0), *spans]).T
     now = STEP_MS * np.arange(1, cutoffs + 1)
-    return (now - stops[starts.searchsorted(now) - 1]).clip(0) / 1000
+    latest = starts.searchsorted(now) - 1
+    return (now - stops[latest]).clip(0) / 1000
 
 
 CONTROLS: dict[str, Callable[[Timeline], np.ndarray]] = {

@@ -1,6 +1,7 @@
 """Finds onsets, yields and exchanges in the speech labels, as docs/events.md defines them. Times are whole ms."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,17 @@ class Span(NamedTuple):
     @property
     def rows(self) -> range:
         """The rows of the cutoffs in [start, stop). Row r is cutoff r + 1."""
-        return range(-(-self.start // STEP_MS) - 1, -(-self.stop // STEP_MS) - 1)
+        return range(math.ceil(self.start / STEP_MS) - 1, math.ceil(self.stop / STEP_MS) - 1)
+
+    def within(self, other: "Span") -> "Span":
+        return Span(max(self.start, other.start), min(self.stop, other.stop))
+
+
+class Turn(NamedTuple):
+    """One segment of someone's speech."""
+
+    span: Span
+    person: int
 
 
 class Boundary(NamedTuple):
@@ -79,14 +90,18 @@ def bridge(spans: Iterable[Span], gap: int) -> list[Span]:
 
 
 def spans_by_person(timeline: Timeline, gap: int) -> dict[int, list[Span]]:
-    said = defaultdict(list)
-    for each in timeline.speech:
-        start, stop = (
-            min(max(0, (us + 500) // 1000), timeline.cutoffs * STEP_MS) for us in (each.start_us, each.end_us)
-        )
-        if start < stop:
-            said[each.person].append(Span(start, stop))
-    return {person: bridge(spans, gap) for person, spans in said.items()}
+    """Each person's speech within the recording, with pauses of at most `gap` bridged."""
+    end = timeline.cutoffs * STEP_MS
+
+    def nearest_ms(microseconds: int) -> int:
+        return min(max(0, (microseconds + 500) // 1000), end)
+
+    by_person = defaultdict(list)
+    for said in timeline.speech:
+        span = Span(nearest_ms(said.start_us), nearest_ms(said.end_us))
+        if span.length > 0:
+            by_person[said.person].append(span)
+    return {person: bridge(spans, gap) for person, spans in by_person.items()}
 
 
 def others_speech(spans: Mapping[int, Sequence[Span]], wearer: int) -> list[Span]:
@@ -95,40 +110,71 @@ def others_speech(spans: Mapping[int, Sequence[Span]], wearer: int) -> list[Span
 
 
 def find_events(timeline: Timeline) -> Events:
-    rules, end = PROTOCOL, timeline.cutoffs * STEP_MS
-    segments = spans_by_person(timeline, rules.bridged_gap)
-    own = [Span(0, 0), *segments.get(timeline.wearer, []), Span(end, end)]
-    others = sorted((span, person) for person in segments.keys() - {timeline.wearer} for span in segments[person])
+    segments = spans_by_person(timeline, PROTOCOL.bridged_gap)
+    wearer = segments.get(timeline.wearer, [])
+    others = sorted(Turn(span, person) for person in segments.keys() - {timeline.wearer} for span in segments[person])
+    end = timeline.cutoffs * STEP_MS
+    # The wearer's segment n lies between gaps n and n + 1.
+    padded = [Span(0, 0), *wearer, Span(end, end)]
+    gaps = [Span(before.stop, after.start) for before, after in itertools.pairwise(padded)]
+    silences = _without_margins(gaps)
+
     excluded = dict.fromkeys(EXCLUSIONS, 0)
-    onsets, yields = [], []
-    pauses = [Span(before.stop, after.start) for before, after in itertools.pairwise(own)]
-    heard = list(_clipped(others, pauses))
-    for segment, before, after, answers in zip(own[1:-1], pauses, pauses[1:], heard[1:], strict=False):
-        if segment.length < rules.shortest_onset:
+    return Events(
+        segments=segments,
+        onsets=_find_onsets(wearer, gaps, excluded),
+        yields=_find_yields(wearer, gaps, others, excluded),
+        exchanges=_find_exchanges(silences, others, excluded),
+        silences=silences,
+        holds=_without_margins(wearer),
+        excluded=excluded,
+    )
+
+
+def _find_onsets(wearer: list[Span], gaps: list[Span], excluded: dict[str, int]) -> list[Boundary]:
+    """What a rule leaves out is added to its count in `excluded`, as for yields and exchanges."""
+    onsets = []
+    for segment, before in zip(wearer, gaps[:-1], strict=True):
+        if segment.length < PROTOCOL.shortest_onset:
             excluded["onset_short"] += 1
-        elif before.length < rules.shortest_silence:
+        elif before.length < PROTOCOL.shortest_silence:
             excluded["onset_soon"] += 1
         else:
-            opens = max(segment.start - rules.lead + 1, before.start + rules.settling)
-            onsets.append(Boundary(segment.start, Span(opens, segment.start + 1), segment))
-        if segment.length < rules.shortest_turn:
+            onsets.append(_boundary(segment.start, before.start, segment))
+    return onsets
+
+
+def _find_yields(wearer: list[Span], gaps: list[Span], others: list[Turn], excluded: dict[str, int]) -> list[Boundary]:
+    yields = []
+    for segment, after, answers in zip(wearer, gaps[1:], _clipped(others, gaps[1:]), strict=True):
+        deadline = segment.stop + PROTOCOL.shortest_silence
+        if segment.length < PROTOCOL.shortest_turn:
             excluded["yield_short"] += 1
-        elif after.length < rules.shortest_silence:
+        elif after.length < PROTOCOL.shortest_silence:
             excluded["yield_resumed"] += 1
-        elif not any(span.start < segment.stop + rules.shortest_silence for span, _ in answers):
+        elif not any(answer.span.start < deadline for answer in answers):
             excluded["yield_unanswered"] += 1
         else:
-            opens = max(segment.stop - rules.lead + 1, segment.start + rules.settling)
-            yields.append(Boundary(segment.stop, Span(opens, segment.stop + 1), segment))
+            yields.append(_boundary(segment.stop, segment.start, segment))
+    return yields
 
-    silences, exchanges = _without_margins(pauses), []
-    for clipped in _clipped(others, silences):
-        for chain in bridge((span for span, _ in clipped), rules.chained_gap):
-            if _passes_the_floor([each for each in clipped if chain.start <= each[0].start < chain.stop]):
+
+def _boundary(time: int, last_change: int, segment: Span) -> Boundary:
+    """`last_change` is when the wearer last started or stopped before this time."""
+    opens = max(time - PROTOCOL.lead + 1, last_change + PROTOCOL.settling)
+    return Boundary(time, Span(opens, time + 1), segment)
+
+
+def _find_exchanges(silences: list[Span], others: list[Turn], excluded: dict[str, int]) -> list[Span]:
+    exchanges = []
+    for turns in _clipped(others, silences):
+        for chain in bridge((turn.span for turn in turns), PROTOCOL.chained_gap):
+            in_chain = [turn for turn in turns if chain.start <= turn.span.start < chain.stop]
+            if _passes_the_floor(in_chain):
                 exchanges.append(chain)
             else:
                 excluded["chain_no_exchange"] += 1
-    return Events(segments, onsets, yields, exchanges, silences, _without_margins(own), excluded)
+    return exchanges
 
 
 def _without_margins(spans: Iterable[Span]) -> list[Span]:
@@ -136,20 +182,23 @@ def _without_margins(spans: Iterable[Span]) -> list[Span]:
     return [span for span in inner if span.length > 0]
 
 
-def _clipped(speech: list[tuple[Span, int]], stretches: list[Span]) -> Iterator[list[tuple[Span, int]]]:
+def _clipped(speech: list[Turn], stretches: list[Span]) -> Iterator[list[Turn]]:
     """The speech within each stretch. Both lists are in order."""
-    going_on: list[tuple[Span, int]] = []
+    going_on: list[Turn] = []
     upcoming = speech[::-1]
     for stretch in stretches:
-        while upcoming and upcoming[-1][0].start < stretch.stop:
+        while upcoming and upcoming[-1].span.start < stretch.stop:
             going_on.append(upcoming.pop())
-        going_on = [(span, person) for span, person in going_on if span.stop > stretch.start]
-        yield [(Span(max(span.start, stretch.start), min(span.stop, stretch.stop)), who) for span, who in going_on]
+        going_on = [turn for turn in going_on if turn.span.stop > stretch.start]
+        yield [Turn(turn.span.within(stretch), turn.person) for turn in going_on]
 
 
-def _passes_the_floor(chain: list[tuple[Span, int]]) -> bool:
-    turns = [(span, who) for span, who in chain if who != UNKNOWN_PERSON and span.length >= PROTOCOL.shortest_turn]
-    return any(
-        one != another and first.start < second.start and first.stop < second.stop
-        for (first, one), (second, another) in itertools.combinations(sorted(turns), 2)
-    )
+def _passes_the_floor(chain: list[Turn]) -> bool:
+    """Whether one known person takes a turn that both starts and ends after another's."""
+    known = [turn for turn in chain if turn.person != UNKNOWN_PERSON]
+    turns = sorted(turn for turn in known if turn.span.length >= PROTOCOL.shortest_turn)
+    for first, second in itertools.combinations(turns, 2):
+        comes_after = first.span.start < second.span.start and first.span.stop < second.span.stop
+        if comes_after and first.person != second.person:
+            return True
+    return False

@@ -28,22 +28,31 @@ PAUSE = np.dtype([("row", int), ("after_wearer", bool), ("wearer_next", bool)])
 
 def find_pauses(timeline: Timeline, segments: Mapping[int, Sequence[Span]]) -> tuple[np.ndarray, dict[str, int]]:
     """The judged pauses, of dtype PAUSE, and how many each rule left out."""
-    own = segments.get(timeline.wearer, [])
+    wearer = segments.get(timeline.wearer, [])
     others = others_speech(segments, timeline.wearer)
-    starts = np.array([span.stop for span in bridge([*own, *others], 0)], int)
-    (own_last, own_next), (others_last, others_next) = _around(own, starts), _around(others, starts)
-    stops, cutoff = np.minimum(own_next, others_next), -(-(starts + PAUSE_RULES.wait) // STEP_MS)
-    broken = (
-        cutoff * STEP_MS >= stops,
-        np.minimum(own_last, others_last) > starts - PAUSE_RULES.alone,
-        (cutoff + HORIZONS > timeline.cutoffs) | np.isinf(stops),
-        own_next == others_next,
-    )
-    kept, excluded = starts < timeline.cutoffs * STEP_MS, {}
-    for rule, breaks in zip(PAUSE_EXCLUSIONS, broken, strict=True):
-        excluded[rule], kept = int((kept & breaks).sum()), kept & ~breaks
-    found = np.rec.fromarrays([cutoff - 1, own_last > others_last, own_next < others_next], PAUSE)
-    return found.view(np.ndarray)[kept], excluded
+    starts = np.array([span.stop for span in bridge([*wearer, *others], 0)], int)
+    wearer_last, wearer_next = _around(wearer, starts)
+    others_last, others_next = _around(others, starts)
+    stops = np.minimum(wearer_next, others_next)
+    cutoff = np.ceil((starts + PAUSE_RULES.wait) / STEP_MS).astype(int)  # the one that is judged
+
+    broken = {
+        "pause_short": cutoff * STEP_MS >= stops,
+        "pause_overlap": np.minimum(wearer_last, others_last) > starts - PAUSE_RULES.alone,
+        "pause_end": (cutoff + HORIZONS > timeline.cutoffs) | np.isinf(stops),
+        "pause_tie": wearer_next == others_next,
+    }
+    kept = starts < timeline.cutoffs * STEP_MS
+    excluded = {}
+    for rule in PAUSE_EXCLUSIONS:  # a pause is counted under the first rule that it breaks
+        excluded[rule] = int((kept & broken[rule]).sum())
+        kept &= ~broken[rule]
+
+    pauses = np.empty(len(starts), PAUSE)
+    pauses["row"] = cutoff - 1
+    pauses["after_wearer"] = wearer_last > others_last
+    pauses["wearer_next"] = wearer_next < others_next
+    return pauses[kept], excluded
 
 
 def _around(spans: Sequence[Span], times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

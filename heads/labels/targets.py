@@ -15,9 +15,10 @@ BIN_MICROSECONDS = MICROSECONDS // STEPS_PER_SECOND
 def activity(speech: Sequence[Speech], wearer: int, bins: int, rule: str) -> np.ndarray:
     """Who is active in each bin, as [bins, classes]. Bin b runs from 0.2 b to 0.2 (b + 1) seconds."""
     needed = BIN_MICROSECONDS // 2 if rule == "half" else 1
-    own = spoken((said for said in speech if said.person == wearer), bins) >= needed
-    others = spoken((said for said in speech if said.person != wearer), bins) >= needed
-    return np.stack([~own & ~others, own, others], axis=1)
+    wearer_speaks = spoken((said for said in speech if said.person == wearer), bins) >= needed
+    others_speak = spoken((said for said in speech if said.person != wearer), bins) >= needed
+    background = ~wearer_speaks & ~others_speak
+    return np.stack([background, wearer_speaks, others_speak], axis=1)
 
 
 def forecasts(active: np.ndarray) -> np.ndarray:
@@ -36,6 +37,10 @@ def spoken(speech: Iterable[Speech], bins: int) -> np.ndarray:
     reached = np.maximum.accumulate(ends)
     # Each utterance adds only what lies past all earlier ones.
     starts = np.maximum(starts, np.r_[0, reached[:-1]])
-    lengths, edges = (ends - starts).clip(0), np.arange(bins + 1) * BIN_MICROSECONDS
-    latest = starts.searchsorted(edges, "right") - 1
-    return np.diff(lengths.cumsum()[latest] - (starts[latest] + lengths[latest] - edges).clip(0))
+    lengths = (ends - starts).clip(0)
+
+    edges = np.arange(bins + 1) * BIN_MICROSECONDS
+    latest = starts.searchsorted(edges, "right") - 1  # the last utterance to start by each edge
+    still_to_come = (starts[latest] + lengths[latest] - edges).clip(0)
+    spoken_by_edge = lengths.cumsum()[latest] - still_to_come
+    return np.diff(spoken_by_edge)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -44,7 +44,8 @@ class Timeline:
 
 
 def read_sightings(recording: CachedRecording) -> np.ndarray | None:
-    if (columns := recording.sightings()) is None:
+    columns = recording.sightings()
+    if columns is None:
         return None
     return np.rec.fromarrays([columns[name] for name in SIGHTING.names or ()], SIGHTING).view(np.ndarray)
 
@@ -58,50 +59,76 @@ class Conversation:
     """What the castings of one recording share. Its speech and its boxes are each read once."""
 
     def __init__(self, recording: CachedRecording) -> None:
-        self._recording, self.speech = recording, recording.speech()
+        self._recording = recording
+        self.speech = recording.speech()
 
     @cached_property
     def _in_view(self) -> tuple[np.ndarray | None, np.ndarray | None]:
         sightings = read_sightings(self._recording)
-        return sightings, None if sightings is None else self._recording.latest_slots()
+        if sightings is None:
+            return None, None
+        return sightings, self._recording.latest_slots()
 
     def timeline(self, name: str, wearer: int) -> Timeline:
-        recording, untied = self._recording, self._recording.boxes_by is not None
-        return Timeline(name, recording.group, recording.cutoffs, wearer, self.speech, *self._in_view, untied)
+        sightings, latest_slot = self._in_view
+        return Timeline(
+            id=name,
+            group=self._recording.group,
+            cutoffs=self._recording.cutoffs,
+            wearer=wearer,
+            speech=self.speech,
+            sightings=sightings,
+            latest_slot=latest_slot,
+            untied=self._recording.boxes_by is not None,
+        )
 
 
 def write_timelines(path: Path, timelines: Sequence[Timeline]) -> None:
     rows = [
         {
-            "recording": each.id,
-            "group": each.group,
-            "cutoffs": each.cutoffs,
-            "wearer": each.wearer,
-            "speech": [vars(said) for said in each.speech],
-            "sightings": None if each.sightings is None else each.sightings.tolist(),
-            "latest_slot": each.latest_slot,
-            "untied": each.untied,
+            "recording": timeline.id,
+            "group": timeline.group,
+            "cutoffs": timeline.cutoffs,
+            "wearer": timeline.wearer,
+            "speech": [vars(said) for said in timeline.speech],
+            "sightings": None if timeline.sightings is None else timeline.sightings.tolist(),
+            "latest_slot": timeline.latest_slot,
+            "untied": timeline.untied,
         }
-        for each in timelines
+        for timeline in timelines
     ]
     pq.write_table(pa.Table.from_pylist(rows, SCHEMA.append(UNTIED)), path, write_page_checksum=True)
 
 
 def parse_timelines(table: pa.Table) -> list[Timeline]:
     """Raises msgspec.ValidationError on rows that no run would hold."""
-    timelines = []
-    for row in table.to_pylist():
-        speech, sightings, latest = msgspec.convert(row["speech"], list[Speech]), None, None
-        if not 1 <= row["cutoffs"] <= MAX_CUTOFFS:
-            raise msgspec.ValidationError(f"{row['recording']} has {row['cutoffs']} cutoffs")
-        if row["sightings"] is not None:
-            boxes = [tuple((box or {}).values()) for box in row["sightings"]]
-            sightings = np.array(msgspec.convert(boxes, list[SIGHTING_ROW]), SIGHTING)
-            latest = np.array(msgspec.convert(row["latest_slot"], list[SLOT]))
-            if len(latest) != row["cutoffs"] or latest[-1] < max(latest.max(), sightings["slot"].max(initial=0)):
-                raise msgspec.ValidationError(f"the frames of {row['recording']} don't fit its cutoffs")
-        untied = msgspec.convert(row.get(UNTIED.name, False), bool)
-        timelines.append(
-            Timeline(row["recording"], row["group"], row["cutoffs"], row["wearer"], speech, sightings, latest, untied)
-        )
-    return timelines
+    return [_parse_timeline(row) for row in table.to_pylist()]
+
+
+def _parse_timeline(row: dict[str, Any]) -> Timeline:
+    speech = msgspec.convert(row["speech"], list[Speech])
+    if not 1 <= row["cutoffs"] <= MAX_CUTOFFS:
+        raise msgspec.ValidationError(f"{row['recording']} has {row['cutoffs']} cutoffs")
+    sightings, latest_slot = _parse_sightings(row)
+    return Timeline(
+        id=row["recording"],
+        group=row["group"],
+        cutoffs=row["cutoffs"],
+        wearer=row["wearer"],
+        speech=speech,
+        sightings=sightings,
+        latest_slot=latest_slot,
+        untied=msgspec.convert(row.get(UNTIED.name, False), bool),
+    )
+
+
+def _parse_sightings(row: dict[str, Any]) -> tuple[np.ndarray | None, np.ndarray | None]:
+    if row["sightings"] is None:
+        return None, None
+    boxes = [tuple((box or {}).values()) for box in row["sightings"]]
+    sightings = np.array(msgspec.convert(boxes, list[SIGHTING_ROW]), SIGHTING)
+    latest = np.array(msgspec.convert(row["latest_slot"], list[SLOT]))
+    last_slot = max(latest.max(initial=0), sightings["slot"].max(initial=0))
+    if len(latest) != row["cutoffs"] or latest[-1] < last_slot:
+        raise msgspec.ValidationError(f"the frames of {row['recording']} don't fit its cutoffs")
+    return sightings, latest

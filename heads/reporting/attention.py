@@ -34,29 +34,34 @@ def read_attention(saved: LoadedRun) -> AttentionSummary | None:
         return None
     truth = saved.truth
     masks = np.zeros((len(WHEN), len(truth.targets)), bool)
-    masks[0] = masks[1, truth.onsets.rows] = masks[2, truth.exchange_rows] = True
+    masks[0] = True
+    masks[1, truth.onsets.rows] = True
+    masks[2, truth.exchange_rows] = True
     shares = np.full((len(truth.targets), 5), np.nan)  # null; then attention and area, for speaking and silent people
     totals: dict[tuple[int, ...], np.ndarray] = {}
     sizes: Counter[tuple[int, ...]] = Counter()
     for index, null, tokens in _by_recording(saved):
-        rows, grid = truth.rows_of(index), tokens.shape[1:]
+        rows = truth.rows_of(index)
+        grid = tokens.shape[1:]
         shares[rows, 0] = null
         if tokens.size:
             totals[grid] = totals.get(grid, 0) + np.tensordot(masks[:, rows].astype(float), tokens, 1)
             sizes[grid] += len(tokens)
             shares[rows, 1:] = _on_people(truth.timelines[index], truth.events[index], tokens)
-    commonest = totals[sizes.most_common(1)[0][0]] if sizes else np.empty(0)
-    maps = {when: total / total.mean() for when, total in zip(WHEN, commonest, strict=False) if total.any()}
-    means = [np.ma.masked_invalid(shares[mask]).mean(0).filled(np.nan) if mask.any() else np.empty(0) for mask in masks]
-    return AttentionSummary(
-        maps,
-        [
-            [when, Number(int(mask.sum()), 0), *(number(100 * float(share)) for share in own)]
-            for when, mask, own in zip(WHEN, masks, means, strict=True)
-            if mask.any()
-        ],
-        any(each.untied for each in truth.timelines),
-    )
+
+    maps = {}
+    if sizes:
+        commonest = max(sizes, key=sizes.__getitem__)
+        for when, total in zip(WHEN, totals[commonest], strict=True):
+            if total.any():
+                maps[when] = total / total.mean()
+    table_rows = [_row(when, shares[mask]) for when, mask in zip(WHEN, masks, strict=True) if mask.any()]
+    return AttentionSummary(maps, table_rows, any(timeline.untied for timeline in truth.timelines))
+
+
+def _row(when: str, shares: np.ndarray) -> list[Cell]:
+    means = np.ma.masked_invalid(shares).mean(0).filled(np.nan)
+    return [when, Number(len(shares), 0), *(number(100 * float(mean)) for mean in means)]
 
 
 def _by_recording(saved: LoadedRun) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -72,12 +77,18 @@ def _by_recording(saved: LoadedRun) -> Iterator[tuple[int, np.ndarray, np.ndarra
 
 def _weights(path: Path, table: pa.Table, timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
     part = table.filter(pc.equal(table["recording"], timeline.id))
-    tokens, columns = pc.list_flatten(part["tokens"]).to_numpy(), pc.min(part["columns"]).as_py()
-    if len(part) != timeline.cutoffs or (
-        len(tokens) % (len(part) * columns) if columns > 0 else len(tokens) or columns
-    ):
+    tokens = pc.list_flatten(part["tokens"]).to_numpy()
+    columns = pc.min(part["columns"]).as_py()
+    if len(part) != timeline.cutoffs or not _fills_a_grid(len(tokens), timeline.cutoffs, columns):
         raise damaged(path, f"its weights don't fit the cutoffs of {timeline.id}")
-    return part["null"].to_numpy(), tokens.reshape(timeline.cutoffs, -1 if columns else 0, columns)
+    rows = len(tokens) // (timeline.cutoffs * columns) if columns else 0
+    return part["null"].to_numpy(), tokens.reshape(timeline.cutoffs, rows, columns)
+
+
+def _fills_a_grid(tokens: int, cutoffs: int, columns: int) -> bool:
+    if columns > 0:
+        return tokens % (cutoffs * columns) == 0
+    return tokens == 0 and columns == 0
 
 
 def _on_people(timeline: Timeline, events: Events, tokens: np.ndarray) -> np.ndarray | float:
@@ -91,9 +102,13 @@ def _on_people(timeline: Timeline, events: Events, tokens: np.ndarray) -> np.nda
         covered[boxes["slot"]] = box_coverage(boxes, tokens.shape[1:])
         silent = 1 - is_speaking(timeline, events, person)
         under[silent, np.arange(len(tokens))] += covered[timeline.latest_slot]
-    under[0] = under[0].clip(max=1)
-    under[1] = np.minimum(under[1], 1 - under[0])
-    return np.column_stack([share for own in under for share in ((own * tokens).sum((1, 2)), own.mean((1, 2)))])
+    on_speaking = under[0].clip(max=1)
+    on_silent = np.minimum(under[1], 1 - on_speaking)
+    shares = []
+    for coverage in (on_speaking, on_silent):
+        shares.append((coverage * tokens).sum((1, 2)))
+        shares.append(coverage.mean((1, 2)))
+    return np.column_stack(shares)
 
 
 def attention_table(by_run: Mapping[str, AttentionSummary]) -> Table:
@@ -103,6 +118,6 @@ def attention_table(by_run: Mapping[str, AttentionSummary]) -> Table:
         "Values are the percent of the attention, and the percent of the picture that those people's boxes cover. "
         "The null token lets a head attend to nothing. A high weight doesn't prove that the head uses what is there."
     )
-    if any(each.untied for each in by_run.values()):
+    if any(attention.untied for attention in by_run.values()):
         note += " The columns on people leave out recordings with detected tracks, which are not tied to speakers."
     return Table("attention", "Where attention went", [*header, "Their area"], rows, note)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from praatio import textgrid
+from pympi import Eaf
 
 from heads.labels.events import STEP_MS, Span
 from heads.labels.truth import Truth
@@ -27,8 +29,9 @@ def write_events(folder: Path, truth: Truth, seed: int, caveat: str = "") -> Non
     """Write one folder with every event, and one with a random sample. An event has the same number in both."""
     found = []
     for number, events in enumerate(truth.events):
-        spans = [each.segment for each in events.onsets], [each.segment for each in events.yields], events.exchanges
-        found += [ListedEvent(number, span, kind) for kind, own in zip(KINDS, spans, strict=True) for span in own]
+        found += [ListedEvent(number, onset.segment, "onset") for onset in events.onsets]
+        found += [ListedEvent(number, handover.segment, "yield") for handover in events.yields]
+        found += [ListedEvent(number, exchange, "exchange") for exchange in events.exchanges]
     numbered = dict(enumerate(sorted(found), 1))
     drawn = np.sort(np.random.default_rng(seed).permutation(len(numbered))[:SAMPLE]) + 1
     _write_list(folder / "events", truth, numbered, caveat)
@@ -45,24 +48,35 @@ def _write_list(folder: Path, truth: Truth, events: dict[int, ListedEvent], cave
         rows.append([Number(number), kind, truth.timelines[recording].id, *times, _stem(truth, recording)])
     table = Table("events", "", ["number", "kind", "recording", "start", "end", "file"], rows)
     (folder / "events.csv").write_text(as_csv(table, caveat), "utf-8-sig", newline="")
-    for recording, own in tiers.items():
-        timeline = truth.timelines[recording]
-        for person, spans in sorted(truth.events[recording].segments.items()):
-            name = "wearer" if person == timeline.wearer else "unknown" if person < 0 else f"person {person}"
-            own[name] = [(span, name) for span in spans]
+    for recording, event_tiers in tiers.items():
+        end = truth.timelines[recording].cutoffs * STEP_MS
+        all_tiers = event_tiers | _speech_tiers(truth, recording)
         if caveat:
-            own["comments"] = [(Span(0, timeline.cutoffs * STEP_MS), caveat)]
-        _write_textgrid(folder / f"{_stem(truth, recording)}.TextGrid", own, timeline.cutoffs * STEP_MS)
-        _write_eaf(folder / f"{_stem(truth, recording)}.eaf", own)
+            all_tiers["comments"] = [(Span(0, end), caveat)]
+        stem = _stem(truth, recording)
+        _write_textgrid(folder / f"{stem}.TextGrid", all_tiers, end)
+        _write_eaf(folder / f"{stem}.eaf", all_tiers)
+
+
+def _speech_tiers(truth: Truth, recording: int) -> Tiers:
+    tiers = {}
+    for person, spans in sorted(truth.events[recording].segments.items()):
+        if person == truth.timelines[recording].wearer:
+            name = "wearer"
+        elif person < 0:
+            name = "unknown"
+        else:
+            name = f"person {person}"
+        tiers[name] = [(span, name) for span in spans]
+    return tiers
 
 
 def _stem(truth: Truth, recording: int) -> str:
-    return "-".join([f"{recording + 1:03}", *re.findall(r"\w+", truth.timelines[recording].id[:80], re.ASCII)])
+    words = re.findall(r"\w+", truth.timelines[recording].id[:80], re.ASCII)
+    return "-".join([f"{recording + 1:03}", *words])
 
 
 def _write_textgrid(path: Path, tiers: Tiers, end: int) -> None:
-    from praatio import textgrid
-
     grid = textgrid.Textgrid(0, end / 1000)
     for name, marks in tiers.items():
         intervals = [(span.start / 1000, span.stop / 1000, text) for span, text in marks]
@@ -71,8 +85,6 @@ def _write_textgrid(path: Path, tiers: Tiers, end: int) -> None:
 
 
 def _write_eaf(path: Path, tiers: Tiers) -> None:
-    from pympi import Eaf
-
     document = Eaf(author="")
     document.remove_tier("default")
     for name, marks in tiers.items():

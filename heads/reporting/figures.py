@@ -1,6 +1,7 @@
 """The report's figures, each as SVG for the page and as PDF."""
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,24 +69,25 @@ def styled() -> Iterator[None]:
 
 def render(figure: Figure, name: str, title: str, note: str, caveats: str) -> RenderedFigure:
     """Write the figure as SVG and as PDF. The PDF may be used without the page, so the caveats are printed on it."""
-    svg, pdf = io.BytesIO(), io.BytesIO()
-    FigureCanvasSVG(figure).print_svg(
-        svg, metadata={"Date": None}
-    )  # `savefig` would draw it twice, once for the layout
+    svg = io.BytesIO()
+    # `savefig` would draw it twice, once for the layout.
+    FigureCanvasSVG(figure).print_svg(svg, metadata={"Date": None})
     figure.set_layout_engine(None)  # the PDF reuses that layout
     width, height = figure.get_size_inches()
     if caveats:
         text = textwrap.fill(printable(caveats), 150)
         figure.text(0.5, 1, text, fontsize=8, color="#a40000", horizontalalignment="center", verticalalignment="bottom")
         height += 0.05 + 0.14 * len(text.splitlines())
+    pdf = io.BytesIO()
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None}, bbox_inches=Bbox([[0, 0], [width, height]]))
     return RenderedFigure(name, title, note, svg.getvalue(), pdf.getvalue())
 
 
 def _styles(group: Sequence[str], first: str) -> dict[str, dict[str, Any]]:
     """A colour for each run of the group. The report's first run appears in every figure, in grey if need be."""
-    own = {name: {"color": colour} for name, colour in zip(group, COLOURS, strict=False)}
-    return own if first in own else own | {first: {"color": "0.75", "linewidth": 3, "zorder": 1}}
+    styles: dict[str, dict[str, Any]] = {name: {"color": colour} for name, colour in zip(group, COLOURS, strict=False)}
+    styles.setdefault(first, {"color": "0.75", "linewidth": 3, "zorder": 1})
+    return styles
 
 
 def _band(
@@ -115,7 +117,8 @@ def _short(name: str) -> str:
 
 
 def _with_legend(height: float, entries: int) -> Figure:
-    return Figure((WIDTH, height + 0.2 * -(-entries // 3)), layout="constrained")
+    legend_rows = math.ceil(entries / 3)
+    return Figure((WIDTH, height + 0.2 * legend_rows), layout="constrained")
 
 
 def _legend(figure: Figure, lines: Mapping[str, Any]) -> None:
@@ -124,7 +127,8 @@ def _legend(figure: Figure, lines: Mapping[str, Any]) -> None:
 
 def ap_by_horizon(runs: Runs, group: Sequence[str]) -> Figure:
     styles = _styles(group, next(iter(runs)))
-    figure, lines = _with_legend(2.9, len(styles)), {}
+    figure = _with_legend(2.9, len(styles))
+    lines = {}
     for axes, kind in zip(figure.subplots(1, 4), ("mAP", *CLASSES), strict=True):
         for name, style in styles.items():
             run = runs[name]
@@ -132,21 +136,24 @@ def ap_by_horizon(runs: Runs, group: Sequence[str]) -> Figure:
             (lines[name],) = axes.plot(run.metrics["horizons"], mean, marker=".", **style)
             if name in group:
                 _band(axes, run.metrics["horizons"], mean, sd, style["color"])
-        axes.set(title=kind, xlabel="horizon (s)", xticks=[0.2, 1, 2], ylabel="AP (%)" * (kind == "mAP"))
+        axes.set(title=kind, xlabel="horizon (s)", xticks=[0.2, 1, 2])
+    figure.axes[0].set_ylabel("AP (%)")
     _legend(figure, lines)
     return figure
 
 
 def learning_curves(runs: Runs, group: Sequence[str]) -> Figure:
     styles = {name: style for name, style in _styles(group, next(iter(runs))).items() if runs[name].learning_curve}
-    figure, lines = _with_legend(2.6, len(styles)), {}
+    figure = _with_legend(2.6, len(styles))
+    lines = {}
     titles = {"loss": "training loss"}
     if any(np.isfinite(by_epoch(run, "dev_mean_map")).any() for run in runs.values()):
         titles["dev_mean_map"] = "mean mAP on dev (%)"
     for axes, (key, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
         for name, style in styles.items():
             values = by_epoch(runs[name], key)
-            epochs, mean = range(1, len(values) + 1), values.mean(1)
+            epochs = range(1, len(values) + 1)
+            mean = values.mean(1)
             (lines[name],) = axes.plot(epochs, mean, marker=".", **style)
             if name in group and values.shape[1] > 1:
                 _band(axes, epochs, mean, values.std(1, ddof=1), style["color"])
@@ -160,15 +167,19 @@ def entries_by_recall(curves: Mapping[str, np.ndarray], runs: Runs, group: Seque
     """`curves` holds the `trade_off` of each run and each control."""
     controls = [name for name in curves if name not in runs]
     styles = _styles(group, next(iter(runs)))
-    styles |= {name: {"color": "0.5", "linestyle": (0, (1 + 2 * n, 2))} for n, name in enumerate(controls)}
-    figure, lines = _with_legend(3.8, len(styles)), {}
+    for number, name in enumerate(controls):
+        dash = 1 + 2 * number
+        styles[name] = {"color": "0.5", "linestyle": (0, (dash, 2))}
+    figure = _with_legend(3.8, len(styles))
+    lines = {}
     axes = figure.subplots()
     for name, style in styles.items():
         (lines[name],) = axes.plot(*curves[name].T, marker=".", markersize=3, **style)
         if name in group:
             mean = runs[name].metrics["events"]["mean"]
-            points = [[mean[f"{kind}_{r}"] for r in PROTOCOL.recalls] for kind in ("onset_recall", "false_entries")]
-            axes.plot(*np.array(points, float), "o", markersize=7, markerfacecolor="none", color=style["color"])
+            recalls = np.array([mean[f"onset_recall_{aim}"] for aim in PROTOCOL.recalls], float)
+            rates = np.array([mean[f"false_entries_{aim}"] for aim in PROTOCOL.recalls], float)
+            axes.plot(recalls, rates, "o", markersize=7, markerfacecolor="none", color=style["color"])
     axes.set(xlabel="onset recall (%)", ylabel="false entries a minute of exchange", xlim=(0, 102))
     axes.set_ylim(bottom=0)
     _legend(figure, lines)
@@ -190,18 +201,21 @@ def by_amount(points: Mapping[float, Run], unit: str) -> Figure:
 
 
 def timeline(truth: Truth, moment: Moment, scores: Mapping[str, ThresholdedScores]) -> Figure:
-    recording, rows = truth.timelines[moment.recording], truth.rows_of(moment.recording)
-    shown = Span(max(0, moment.span.start - MARGIN_MS), min(recording.cutoffs * STEP_MS, moment.span.stop + MARGIN_MS))
-    figure, lines = _with_legend(3.2, 1), {}
+    rows = truth.rows_of(moment.recording)
+    whole = Span(0, truth.timelines[moment.recording].cutoffs * STEP_MS)
+    shown = Span(moment.span.start - MARGIN_MS, moment.span.stop + MARGIN_MS).within(whole)
+    figure = _with_legend(3.2, 1)
+    lines = {}
     above, below = figure.subplots(2, sharex=True, height_ratios=(2, 3))
     _draw_people(above, truth, moment.recording, shown)
     times = truth.cutoff * STEP_MS / 1000
     near = rows.start + np.array(Span(max(1, shown.start), shown.stop).rows)
-    for number, (name, own) in enumerate(scores.items()):
-        q, colour = own.scores[0], COLOURS[number]
+    for number, (name, scorer) in enumerate(scores.items()):
+        q = scorer.scores[0]
+        colour = COLOURS[number]
         (lines[name],) = below.plot(times[near], q[near], color=colour, drawstyle="steps-post")
-        below.axhline(own.thresholds[0, rows.start], color=colour, linestyle="--", linewidth=0.8)
-        false = np.intersect1d(entries(truth.exchange_rows, own.margins[0], 0), near)
+        below.axhline(scorer.thresholds[0, rows.start], color=colour, linestyle="--", linewidth=0.8)
+        false = np.intersect1d(entries(truth.exchange_rows, scorer.margins[0], 0), near)
         below.plot(times[false], q[false], "x", color=colour)
     for axes in (above, below):
         axes.axvspan(moment.span.start / 1000, moment.span.stop / 1000, color="#f0e442", alpha=0.22, lw=0, zorder=0)
@@ -211,29 +225,35 @@ def timeline(truth: Truth, moment: Moment, scores: Mapping[str, ThresholdedScore
 
 
 def _draw_people(axes: Axes, truth: Truth, number: int, shown: Span) -> None:
-    recording, speech = truth.timelines[number], truth.events[number].segments
+    recording = truth.timelines[number]
+    speech = truth.events[number].segments
     in_view: dict[int, list[Span]] = {}
-    for slot, person in [] if recording.sightings is None else recording.sightings[["slot", "person"]].tolist():
-        in_view.setdefault(person, []).append(Span(slot * SLOT_MS, (slot + 1) * SLOT_MS))
+    if recording.sightings is not None:
+        for slot, person in recording.sightings[["slot", "person"]].tolist():
+            in_view.setdefault(person, []).append(Span(slot * SLOT_MS, (slot + 1) * SLOT_MS))
 
     def bars(spans: Sequence[Span]) -> list[tuple[float, float]]:
         near = (span for span in bridge(spans, 0) if span.start < shown.stop and span.stop > shown.start)
         return [(span.start / 1000, span.length / 1000) for span in near]
 
-    others = sorted((speech.keys() | in_view.keys()) - {recording.wearer})
-    people = [recording.wearer, *(each for each in others if bars([*speech.get(each, []), *in_view.get(each, [])]))]
+    people = [recording.wearer]
+    names = ["wearer"]
+    for person in sorted((speech.keys() | in_view.keys()) - {recording.wearer}):
+        if bars([*speech.get(person, []), *in_view.get(person, [])]):
+            kind = "track" if recording.untied and person in in_view else "person"
+            people.append(person)
+            names.append(f"{kind} {person}" if person >= 0 else "unknown")
     for lane, person in enumerate(people):
         axes.broken_barh(bars(in_view.get(person, [])), (lane - 0.42, 0.84), color="0.5", alpha=0.2, lw=0)
         axes.broken_barh(bars(speech.get(person, [])), (lane - 0.25, 0.5), color="0.45" if lane else "black", lw=0)
-    kinds = dict.fromkeys(in_view, "track") if recording.untied else {}
-    names = ["wearer", *(f"{kinds.get(each, 'person')} {each}" if each >= 0 else "unknown" for each in people[1:])]
     axes.set(yticks=range(len(people)), yticklabels=names, ylim=(len(people) - 0.4, -0.6))
 
 
 def attention_maps(attention: AttentionSummary) -> Figure:
     figure = Figure((WIDTH, 2.2), layout="constrained")
     panels = figure.subplots(1, len(attention.maps), squeeze=False)[0]
-    scale = Normalize(0, max(2, *(each.max() for each in attention.maps.values())))
+    highest = max(values.max() for values in attention.maps.values())
+    scale = Normalize(0, max(2, highest))
     for axes, (when, values) in zip(panels, attention.maps.items(), strict=True):
         image = axes.pcolormesh(values, norm=scale, cmap="viridis")
         axes.set(title=when, xticks=[], yticks=[], aspect="equal", ylim=(len(values), 0))

@@ -10,6 +10,8 @@ from heads.reporting.thresholded import ThresholdedScores
 from heads.scores.entries import entries
 
 NO_THRESHOLD = "There is no threshold: too few onsets are held out, or the recall is unreachable."
+NO_GAIN = "There is no exchange in which B has fewer false entries than A."
+TITLES = ("Largest gain", "Median gain", "A failure", "A kept onset")
 
 
 @dataclass(frozen=True)
@@ -21,37 +23,55 @@ class Moment:
 
 def choose_moments(truth: Truth, a: ThresholdedScores, b: ThresholdedScores) -> dict[str, Moment | str]:
     """Map each title to a moment, or to the reason for having none. It uses first seeds, and the earliest of a tie."""
-    titles = "Largest gain", "Median gain", "A failure", "A kept onset"
     if not (a.margins and b.margins):
-        return dict.fromkeys(titles, NO_THRESHOLD)
-    seeds = a.margins[0], b.margins[0]
-    exchanges, counts = [], []
+        return dict.fromkeys(TITLES, NO_THRESHOLD)
+    gains, failed_exchanges = _ranked_exchanges(truth, a.margins[0], b.margins[0])
+    kept, missed = _ranked_onsets(truth, a.margins[0], b.margins[0])
+    failures = failed_exchanges or missed
+    chosen: list[Moment | str] = [
+        gains[0] if gains else NO_GAIN,
+        gains[len(gains) // 2] if gains else NO_GAIN,
+        failures[0] if failures else "B has no false entry and misses no onset.",
+        kept[len(kept) // 2] if kept else "B hits no onset.",
+    ]
+    return dict(zip(TITLES, chosen, strict=True))
+
+
+def _ranked_exchanges(truth: Truth, margins_a: np.ndarray, margins_b: np.ndarray) -> tuple[list[Moment], list[Moment]]:
+    """The exchanges where B gains on A, best first, and those where B enters, worst first."""
+    moments = []
+    counts = []
     for number, events in enumerate(truth.events):
         for span in events.exchanges:
             rows = truth.first_rows[number] + np.array(span.rows)
-            counts.append([len(entries(rows, margins, 0)) for margins in seeds])
-            exchanges.append(Moment(number, span, "False entries: {} by A, {} by B.".format(*counts[-1])))
+            count_a = len(entries(rows, margins_a, 0))
+            count_b = len(entries(rows, margins_b, 0))
+            counts.append((count_a, count_b))
+            moments.append(Moment(number, span, f"False entries: {count_a} by A, {count_b} by B."))
     by_a, by_b = np.array(counts, int).reshape(-1, 2).T
-    by_gain = np.argsort(by_b - by_a, kind="stable")
-    gains = by_gain[(by_a > by_b)[by_gain]]
-    failures = [index for index in np.lexsort((-by_b, by_a - by_b)) if by_b[index]]
+    gain = by_a - by_b
+    gains = [moments[index] for index in np.argsort(-gain, kind="stable") if gain[index] > 0]
+    failures = [moments[index] for index in np.lexsort((-by_b, gain)) if by_b[index]]
+    return gains, failures
 
-    peaks = [margins[truth.onsets.rows].max(1) for margins in seeds]
-    hit_a, hit_b = (peak >= 0 for peak in peaks)
+
+def _ranked_onsets(truth: Truth, margins_a: np.ndarray, margins_b: np.ndarray) -> tuple[list[Moment], list[Moment]]:
+    """The onsets that B keeps, and those that it misses. Both begin with the one where its score peaks lowest."""
+    peak_b = margins_b[truth.onsets.rows].max(1)
+    hit_a = margins_a[truth.onsets.rows].max(1) >= 0
+    hit_b = peak_b >= 0
     onsets = [(number, onset) for number, events in enumerate(truth.events) for onset in events.onsets]
-    by_peak = np.argsort(peaks[1], kind="stable")
-    kept = by_peak[(hit_a & hit_b if (hit_a & hit_b).any() else hit_b)[by_peak]]
+    moments = []
+    for index, (number, onset) in enumerate(onsets):
+        by_a = "hit" if hit_a[index] else "missed"
+        by_b = "hit" if hit_b[index] else "missed"
+        outcome = f"The onset at {onset.time / 1000:.2f} s: {by_a} by A, {by_b} by B."
+        moments.append(Moment(number, onset.window, outcome))
 
-    def onset(index: int) -> Moment:
-        (number, found), (first, second) = onsets[index], ("hit" if hit[index] else "missed" for hit in (hit_a, hit_b))
-        return Moment(number, found.window, f"The onset at {found.time / 1000:.2f} s: {first} by A, {second} by B.")
-
-    no_gain = "There is no exchange in which B has fewer false entries than A."
-    failure = exchanges[failures[0]] if failures else None if hit_b.all() else onset(by_peak[0])
-    chosen = (
-        exchanges[gains[0]] if gains.size else no_gain,
-        exchanges[gains[len(gains) // 2]] if gains.size else no_gain,
-        failure or "B has no false entry and misses no onset.",
-        onset(kept[len(kept) // 2]) if kept.size else "B hits no onset.",
-    )
-    return dict(zip(titles, chosen, strict=True))
+    is_kept = hit_a & hit_b
+    if not is_kept.any():
+        is_kept = hit_b
+    by_peak = np.argsort(peak_b, kind="stable")
+    kept = [moments[index] for index in by_peak if is_kept[index]]
+    missed = [moments[index] for index in by_peak if not hit_b[index]]
+    return kept, missed

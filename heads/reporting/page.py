@@ -20,18 +20,27 @@ class Page:
     """`sections` maps each heading to its parts. Empty tables and sections are left out."""
 
     def __init__(self, title: str, about: str, caveats: Sequence[str], sections: Mapping[str, list[PagePart]]) -> None:
-        self.title, self.about, self.caveats = title, about, caveats
-        kept = {name: [p for p in parts if not isinstance(p, Table) or p.rows] for name, parts in sections.items()}
-        self.sections = {name: parts for name, parts in kept.items() if parts}
-        self.files = {p.name: self._files_of(p) for parts in kept.values() for p in parts if not isinstance(p, str)}
+        self.title = title
+        self.about = about
+        self.caveats = caveats
+        self.sections: dict[str, list[PagePart]] = {}
+        self.files: dict[str, dict[str, bytes]] = {}  # by the part's name, then by the file's
+        for heading, parts in sections.items():
+            for part in parts:
+                if isinstance(part, Table) and not part.rows:
+                    continue
+                self.sections.setdefault(heading, []).append(part)
+                if not isinstance(part, str):
+                    self.files[part.name] = self._files_of(part)
 
     def _files_of(self, part: Table | RenderedFigure) -> dict[str, bytes]:
         if isinstance(part, RenderedFigure):
             return {f"{part.name}.pdf": part.pdf}
         caveats = " ".join(self.caveats)
-        return {
-            f"{part.name}.{end}": form(part, caveats).encode(coding) for end, (form, coding) in TABLE_FORMATS.items()
-        }
+        contents = {}
+        for suffix, (as_format, encoding) in TABLE_FORMATS.items():
+            contents[f"{part.name}.{suffix}"] = as_format(part, caveats).encode(encoding)
+        return contents
 
     def html(self) -> str:
         environment = jinja2.Environment(
