@@ -21,7 +21,6 @@ class PauseRules:
 
 PAUSE_RULES = PauseRules()
 SIDES = {"others": "others", "wearer": "the wearer"}  # who spoke before the pause, and their name in a sentence
-PAUSE_MEASURES = {f"pause_auc_after_{side}": f"Pause AUC after {name}" for side, name in SIDES.items()}
 PAUSE_EXCLUSIONS = ("pause_short", "pause_overlap", "pause_end", "pause_tie")
 PAUSE = np.dtype([("row", int), ("after_wearer", bool), ("wearer_next", bool)])
 

@@ -22,7 +22,6 @@ Counts = Mapping[str, Any]  # of minutes and events
 
 SPREAD = "With several seeds, a value is their mean and sample standard deviation."
 ABOUT_PAUSES = "Pause AUC says how well the score tells who speaks first after everyone falls silent; chance is 50."
-DENSE = headings(Place.AP)
 CHOSEN_ON = {"dev": "on dev", "other conversations": "on the other scored conversations"}
 NO_THRESHOLDS = "A lone conversation can't choose its own thresholds; fit with --calibrate to choose them on dev."
 EXCLUSIONS = {
@@ -66,10 +65,6 @@ def ap_curve(run: Run, kind: str) -> tuple[list[float | None], list[float | None
     if kind == "mAP":
         return run.metrics["map"], run.metrics["map_std"]
     return run.metrics["ap"][kind], run.metrics["ap_std"][kind]
-
-
-def cell(statistics: Statistics, measure: str, digits: int) -> Cell:
-    return number(statistics["mean"].get(measure), digits, statistics["std"].get(measure))
 
 
 def minutes_behind(measure: Measure, counts: Counts) -> float | None:

@@ -160,10 +160,6 @@ def mean_map(probabilities: np.ndarray, targets: np.ndarray) -> float:
     return float(dense_ap(probabilities, targets, Resamples.plain(len(targets))).mean[0])
 
 
-def dense_measures(probabilities: np.ndarray, targets: np.ndarray, resamples: Resamples) -> Measures:
-    return {"mean_map": dense_ap(probabilities, targets, resamples).mean}
-
-
 def onset_ap(truth: Truth, q: np.ndarray, resamples: Resamples) -> np.ndarray:
     """The AP for the wearer starting to speak, at cutoffs where that can't be heard yet."""
     silent = np.flatnonzero(truth.scored & (truth.just_spoke == 0))

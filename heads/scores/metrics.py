@@ -27,8 +27,6 @@ from heads.settings import RESAMPLES
 
 FEW_ONSETS = 20
 CONSTANT = "constant"  # a forecast that never changes, which has the prior's AP
-EVENT_MEASURES = [measure.name for measure in of_kind(Kind.EVENTS)]
-AGAINST_CONTROLS = [measure.name for measure in in_verdicts()]
 
 # The thresholds that were chosen on dev, by seed or control, as run.json holds them: with None for NaN.
 FrozenThresholds = Mapping[str, Mapping[str, float | None]]

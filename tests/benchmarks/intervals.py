@@ -18,8 +18,9 @@ import numpy as np
 import torch
 
 import heads
-from heads.batches.corpus import CachePaths, open_corpus
+from heads.batches.corpus import open_corpus
 from heads.batches.feed import Feed
+from heads.batches.paths import CachePaths
 from heads.reporting import verdicts
 from heads.runs.writer import joined, truth_of
 from heads.scores.intervals import Bootstrap

@@ -6,24 +6,26 @@ The labels are AMI's. The scores are those labels plus noise, so they say nothin
 """
 
 import argparse
-import json
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 from scipy import signal, special
 
 from heads.labels.castings import MARK
 from heads.labels.truth import Truth
-from heads.runs.folder import FORMAT_VERSION, record_hashes
+from heads.runs.folder import record_hashes
+from heads.runs.record import Calibration, OutsidePredictions
+from heads.runs.run import open_run
 from heads.runs.writer import write_results
 from heads.scores.metrics import calibrate
 from heads.training.inference import RecordingForecast
 from tests.support.ami_labels import ami_timelines
 from tests.support.paths import RELEASED
 
-TEMPLATE = RELEASED / "format-3/predictions/run.json"
+TEMPLATE = RELEASED / "format-3/predictions"
 
 
 def noisy_scores(truth, skill, random):
@@ -36,17 +38,28 @@ def noisy_scores(truth, skill, random):
 def write_stand_in(folder, dev, test, seeds, skill):
     random = np.random.default_rng(round(1000 * skill))
     on_dev, on_test = (np.stack([noisy_scores(truth, skill, random) for _ in seeds]) for truth in (dev, test))
-    record = json.loads(TEMPLATE.read_text())
-    record["settings"] |= {"seeds": seeds, "calibrate": True}
-    record |= {"synthetic": True, "trained_on": [], "calibrated_on": [], "scored_on": [t.id for t in test.timelines]}
-    record |= {"format_version": FORMAT_VERSION, "predictions": {"sha256": "", "fixed": True}}
-    record["recordings"] = {
-        t.id: {"media": t.id, "labels": "", "split": "test", "group": t.group} for t in test.timelines
+    template = open_run(TEMPLATE).record
+    record = structs.replace(
+        template,
+        settings=template.settings | {"seeds": seeds, "calibrate": True},
+        synthetic=True,
+        trained_on=[],
+        calibrated_on=[],
+        scored_on=[timeline.id for timeline in test.timelines],
+        predictions=OutsidePredictions(sha256="", fixed=True),
+        recordings={
+            timeline.id: {"media": timeline.id, "labels": "", "split": "test", "group": timeline.group}
+            for timeline in test.timelines
+        },
+    )
+    forecasts = {
+        timeline.id: RecordingForecast(on_test[:, test.rows_of(number)], None, ())
+        for number, timeline in enumerate(test.timelines)
     }
-    forecasts = {t.id: RecordingForecast(on_test[:, test.rows_of(n)], None, ()) for n, t in enumerate(test.timelines)}
     folder.mkdir(parents=True)
     start = time.perf_counter()
-    write_results(folder, record | {"calibration": calibrate(dev, seeds, on_dev)}, test, forecasts)
+    calibration = Calibration(**calibrate(dev, seeds, on_dev))
+    write_results(folder, structs.replace(record, calibration=calibration), test, forecasts)
     record_hashes(folder)
     print(f"{folder}: {len(seeds)} x {len(test.targets):,} rows in {time.perf_counter() - start:.1f} s", flush=True)
 

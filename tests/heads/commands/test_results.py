@@ -68,7 +68,7 @@ def with_events(fitted, entries=2.0, recall=80.0, **counts):
     for measure, found in metrics["against"]["recency"].items():
         change = changes.get(measure, 0)
         found |= {"difference": change, "low": change and change - 1, "high": change and change + 1}
-    return replace(fitted, _metrics=metrics)
+    return replace(fitted, stored_metrics=metrics)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,11 @@ import pytest
 import egocache
 import heads
 from egocache import EgocacheError, Inputs, Speech
-from heads.batches.corpus import CachePaths, open_corpus
+from heads.batches.corpus import open_corpus
+from heads.batches.paths import CachePaths
 from heads.labels.castings import SAME_FEATURES, castings, recording_of
 from heads.runs.caveats import caveats
-from heads.runs.folder import record_of
+from heads.runs.record import as_json
 from tests.support.ami_files import MEETINGS, SECONDS, SPEAKERS, add_sound, write_ami
 from tests.support.commands import fit, run
 from tests.support.media_files import rttm_line, write_text
@@ -94,12 +95,12 @@ def test_castings_share_their_speech_and_their_fold(cache):
         ("TS3a/wearer-0", 0),
         ("TS3a/wearer-2", 2),
     ]
-    folds = record_of(fit(cache, fusion="prior", wearer="each", folds=2))["folds"]
+    folds = fit(cache, fusion="prior", wearer="each", folds=2).record.folds
     assert [(len(fold), len(set(map(recording_of, fold)))) for fold in folds] == [(6, 2), (3, 1)]
 
 
 def test_eval_knows_what_was_trained_on(cache, persistence):
-    assert record_of(heads.evaluate(persistence, cache, split="all"))["evaluation"]["seen"] == {
+    assert as_json(heads.evaluate(persistence, cache, split="all").record.evaluation.seen) == {
         "trained_on": 6,
         "calibrated_on": 3,
     }
@@ -121,7 +122,7 @@ def test_features_are_warned_of_and_what_cannot_work_is_refused(sample, sample_c
     assert SAME_FEATURES in caplog.text and SAME_FEATURES in caveats([fitted])
     assert SAME_FEATURES not in caveats([persistence])
     labelled = heads.evaluate(fitted, sample_cache.path, wearer="labelled")
-    assert set(record_of(labelled)["scored_on"]) == set(map(recording_of, record_of(fitted)["scored_on"]))
+    assert set(labelled.record.scored_on) == set(map(recording_of, fitted.record.scored_on))
     with pytest.raises(EgocacheError, match="the same --wearer"):
         heads.score(fitted.path / "seed-0/predictions.parquet", sample_cache)
     with pytest.raises(EgocacheError, match="tuning can't go with --wearer each"):

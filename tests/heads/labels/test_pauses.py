@@ -15,7 +15,6 @@ from heads.labels.targets import activity
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.reporting.terminal import describe_briefly, describe_run, describe_runs
-from heads.runs.folder import record_of
 from heads.runs.metrics_file import check_metrics
 from heads.scores.bootstrap import Resamples
 from heads.scores.forecast import Forecast
@@ -183,4 +182,4 @@ def test_a_damaged_table_of_pauses_is_refused(dyad_runs, interval):
     metrics = json.loads(json.dumps(dyad_runs[0].metrics))
     metrics["pauses"]["controls"]["random"]["interval"] = interval
     with pytest.raises(EgocacheError, match=r"metrics\.json: is not as .*pauses"):
-        check_metrics(Path("metrics.json"), metrics, record_of(dyad_runs[0]))
+        check_metrics(Path("metrics.json"), metrics, dyad_runs[0].record)

@@ -198,7 +198,9 @@ def test_attention_is_credited_to_whoever_is_under_it():
 
 
 def test_a_band_of_the_seeds_spread_stays_between_0_and_100(deaf_and_keen):
-    wide = replace(deaf_and_keen[0], _metrics={**deaf_and_keen[0].metrics, "map": [50] * 10, "map_std": [70] * 10})
+    wide = replace(
+        deaf_and_keen[0], stored_metrics={**deaf_and_keen[0].metrics, "map": [50] * 10, "map_std": [70] * 10}
+    )
     (band,) = figures.ap_by_horizon({"run": wide}, ["run"]).axes[0].collections
     assert set(band.get_paths()[0].vertices[:, 1]) == {0, 100}
 

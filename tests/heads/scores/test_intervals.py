@@ -62,10 +62,12 @@ def test_one_seed_or_one_conversation_gives_a_difference_and_no_interval():
 def test_an_interval_ends_where_its_measure_does():
     truth = Truth([Timeline(name, name, 600, 3, conversation(np.random.default_rng(0), 600)) for name in "ab"], "half")
     bootstrap = Bootstrap(truth, 100, 0)
-    for name, end in {"onset_recall_80": 100, "yield_latency": 1, "false_entries_80": 300}.items():
-        a, b = (mean_of(bootstrap, [values], False, name) for values in ([0, 0], [0.8 * end, end]))
-        assert bootstrap.differences(a, b)[name].high == -bootstrap.differences(b, a)[name].low == end
-        assert bootstrap.interval(b, name) == (0, end)
+    ranges = {"onset_recall_80": (0, 100), "yield_latency": (-1, 0), "false_entries_80": (0, 300)}
+    for name, (low, high) in ranges.items():
+        width = high - low
+        a, b = (mean_of(bootstrap, [values], False, name) for values in ([low, low], [low + 0.8 * width, high]))
+        assert bootstrap.differences(a, b)[name].high == -bootstrap.differences(b, a)[name].low == width
+        assert bootstrap.interval(b, name) == (low, high)
 
 
 @pytest.mark.parametrize("lengths", [(9, 9, 9), (9, 9, 15, 21), (41, 21, *[3] * 8), (9,) * 30], ids=len)
