@@ -10,8 +10,6 @@ from egocache.backbones.rows import Architecture, EncoderSizes, Picture, Release
 from egocache.store.format import STREAMS
 
 RESNET_STRIDE = 32
-FUNCTION = "function"
-HUB = "hf"
 _CHECKPOINT = "egocache.backbones.checkpoint:open_checkpoint"
 _ENCODERS = "egocache.backbones.encoders"
 

@@ -11,9 +11,10 @@ import numpy as np
 from tqdm import tqdm
 
 from egocache.datasets import Inputs
+from egocache.datasets.people import number_tracks, with_tracks
 from egocache.errors import EgocacheError, log
 from egocache.files import remembered
-from egocache.recordings import BOX_FIELDS, Annotations, Box, Dataset, MediaError, Recording, number_tracks, with_tracks
+from egocache.recordings import BOX_FIELDS, Annotations, Box, Dataset, MediaError, Recording
 from egocache.settings import DETECT, Execution
 from egocache.store import metadata
 from egocache.store.folders import DamageError, open_folder

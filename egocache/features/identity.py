@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from egocache.backbones import FUNCTION, HUB, RELEASES
+from egocache.backbones import RELEASES
 from egocache.backbones.choice import (
     ENCODER_OF,
     MODEL_FIELDS,
@@ -83,11 +83,6 @@ def can_pool(streams: Mapping[str, Stream]) -> bool:
         return False
     deciding = {*streams["visual"].settings, "behaviour", "unrecorded"} - {"recipe"}
     return deciding.isdisjoint(streams["visual"].differences(streams["people"]))
-
-
-def is_custom(settings: Mapping[str, Any]) -> bool:
-    """Whether a stream with these settings is of a function or an `hf:` model."""
-    return settings.get("encoder") in (FUNCTION, HUB)
 
 
 def layouts(

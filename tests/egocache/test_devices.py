@@ -123,7 +123,7 @@ def test_a_card_that_this_pytorch_has_no_code_for(manifest, card, command):
     assert result.status == 1
     assert "cuda:0 (Tesla V100) can't be used" in result.err
     assert "compute capability 7.0" in result.err
-    assert result.err.rpartition("has: ")[2] in (CHECKOUT / "README.md").read_text()
+    assert result.err.rpartition("has: ")[2] in (CHECKOUT / "docs" / "extract.md").read_text()
 
 
 @pytest.mark.skipif(not (torch.version.cuda or "").startswith("13") or not shutil.which("gcc"), reason="needs CUDA 13")
