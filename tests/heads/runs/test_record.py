@@ -24,18 +24,18 @@ def test_a_format_4_record_is_written_as_it_was_read(name):
 
 
 @pytest.mark.parametrize(
-    ("version", "holds"),
+    ("name", "holds"),
     [
-        (1, FolderHolds(timelines=False, every_hash=False, event_scores=False)),
-        (2, FolderHolds(timelines=True, every_hash=False, event_scores=False)),
-        (3, FolderHolds(timelines=True, every_hash=True, event_scores=False)),
+        ("format-1/run", FolderHolds(timelines=False, every_hash=False, event_scores=False)),
+        ("format-2/run", FolderHolds(timelines=True, every_hash=False, event_scores=False)),
+        ("format-3/own-head", FolderHolds(timelines=True, every_hash=True, event_scores=False)),
     ],
 )
-def test_an_older_record_gets_what_its_format_left_out(version, holds):
-    record = heads.open_run(RELEASED / f"format-{version}/run").record
+def test_an_older_record_gets_what_its_format_left_out(name, holds):
+    record = heads.open_run(RELEASED / name).record
     assert record.holds == holds
     assert list(record.inputs["heard"]) == ["audio"]
-    assert ("seed-0/head.safetensors" in record.files) == (version > 1)
+    assert ("seed-0/head.safetensors" in record.files) == (name != "format-1/run")
 
 
 def test_a_run_cannot_say_what_its_folder_holds():
