@@ -7,7 +7,6 @@ from egocache.terminal.wording import changes
 from heads.models.responses import train_alike
 from heads.runs.consistency import settings_in
 from heads.runs.record import Record, stored_form
-from heads.runs.streams import stream_differences
 
 # What to say of the entries of a tuning or an evaluation whose values are only hashes.
 HASHED = {
@@ -62,7 +61,7 @@ def _in_the_data(old: Record, new: Record) -> Iterator[str]:
     for name in old.streams | new.streams:
         stream = new.stream(name)
         if stream and name in old.streams:
-            for cause in stream_differences(old, name, stream).values():
+            for cause in old.stream_differences(name, stream).values():
                 yield f"the {name} stream's {cause}"
         else:
             yield f"the {name} stream differs"

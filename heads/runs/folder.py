@@ -44,12 +44,6 @@ class RunFolder:
     # These two are for use inside the package, and are not part of the public API.
     record: Record = field(repr=False)
     stored_metrics: Mapping[str, Any] = field(repr=False)  # by whichever rules they were written
-    _record: Mapping[str, Any] = field(repr=False)
-
-
-def record_of(run: RunFolder) -> Mapping[str, Any]:
-    """The content of its run.json."""
-    return run._record
 
 
 def seed_folder(run: Path, seed: int) -> Path:
@@ -68,7 +62,7 @@ def open_folder(path: Path) -> RunFolder:
         _require_hash(path / name, hash_if_present(path / name), recorded)
     metrics = _read_json(path / METRICS_FILE)
     check_metrics(path / METRICS_FILE, metrics, record)
-    return RunFolder(path, settings, record, metrics, _read_json(path / RUN_FILE))
+    return RunFolder(path, settings, record, metrics)
 
 
 def read_record(folder: Path) -> tuple[Record, Settings]:

@@ -10,10 +10,6 @@ from heads.runs.run import Run
 BOXES = {"none": "no boxes", "given": "given boxes", "detected": "detected tracks"}
 
 
-def inputs_of(run: Run) -> RunInputs:
-    return run.record.inputs
-
-
 def name_channels(channels: Sequence[object]) -> str:
     return listed([_name_channel(channel) for channel in channels])
 

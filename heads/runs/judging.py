@@ -1,6 +1,6 @@
-"""What a run's record says about how its forecasts may be judged."""
+"""Scores a run's forecasts by what its record says, both when it is written and when it is read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,22 +9,7 @@ import numpy as np
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.runs.record import Record
-from heads.scores.metrics import FrozenThresholds, score_run
-
-
-def frozen_thresholds(record: Mapping[str, Any]) -> FrozenThresholds | None:
-    """The thresholds of its calibration, unless a recording that chose them is also scored."""
-    seen = (record.get("evaluation") or {}).get("seen", {})
-    if seen.get("calibrated_on") or set(record["calibrated_on"]) & set(record["scored_on"]):
-        return None
-    return (record.get("calibration") or {}).get("thresholds")
-
-
-def is_trained(record: Mapping[str, Any]) -> bool:
-    """Whether another seed would give other forecasts. Another program's count as trained, unless marked as fixed."""
-    if outside := record.get("predictions"):
-        return not outside.get("fixed")
-    return record["parameters"] > 0
+from heads.scores.metrics import score_run
 
 
 def in_conversations(record: Record, timelines: Sequence[Timeline]) -> list[Timeline]:

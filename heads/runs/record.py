@@ -194,6 +194,13 @@ class Record(Struct, frozen=True, kw_only=True):
         model = structs.asdict(self.models[name])
         return Stream(kind, self.streams[name], self.stream_settings[name], **model)
 
+    def stream_differences(self, name: str, now: Stream) -> dict[str, str]:
+        """How a stream differs from the run's, as `Stream.differences` says it."""
+        then = self.stream(name)
+        if then:
+            return then.differences(now)
+        return {} if self.streams.get(name) == now.id else {"id": "id differs"}
+
     def identities(self, names: Sequence[str]) -> Side:
         return {name: self.recordings[name] for name in names}
 

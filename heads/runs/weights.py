@@ -19,7 +19,6 @@ from heads.notices import log
 from heads.runs import folder
 from heads.runs.record import Record
 from heads.runs.run import Run
-from heads.runs.streams import stream_differences
 from heads.settings import Settings
 
 # These describe the recordings and not the encoder, so datasets may differ in them.
@@ -78,10 +77,6 @@ def head_bytes(run: Run, seed: int) -> bytes:
     return folder.read_file(run, folder.seed_folder(run.path, seed) / folder.HEAD_FILE)
 
 
-def shapes_of(run: Run) -> Shapes:
-    return run.record.shapes
-
-
 def load_head(run: Run, seed: int, shapes: Shapes, device: torch.device) -> FusionHead:
     path = folder.seed_folder(run.path, seed) / folder.HEAD_FILE
     try:
@@ -129,7 +124,7 @@ def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object,
 
 
 def _require_same_stream(run: Run, name: str, stream: Stream, cache: object, quietly: bool) -> None:
-    differences = stream_differences(run.record, name, stream)
+    differences = run.record.stream_differences(name, stream)
     causes = "; ".join(differences.values())
     trained_on = run.record.stream(name)
     allowed = set(RECORDING_SETTINGS)

@@ -11,7 +11,7 @@ import pytest
 
 import heads
 from egocache import EgocacheError, Inputs
-from egocache.recordings import with_tracks
+from egocache.datasets.people import with_tracks
 from heads.runs.caveats import caveats
 from tests.support import planted
 from tests.support.commands import fit, run

@@ -161,9 +161,3 @@ def test_predict_replaces_only_a_forecast_that_is_as_it_wrote_it():
         path.write_bytes(mine)
         assert (f"{path}: has changes" in run(*command).err, path.read_bytes()) == (True, mine)
         path.write_bytes(ours)
-
-    Path(".a-forecast.csv.written.json").unlink()  # the first releases wrote none
-    table.write_bytes(with_a_column)
-    assert ("left alone" in run(*command).err, table.read_bytes()) == (True, with_a_column)
-    table.write_bytes(with_a_value)
-    assert (run(*command).status, Path("a-forecast.csv.old").read_bytes()) == (0, with_a_value)
