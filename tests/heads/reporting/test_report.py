@@ -43,7 +43,8 @@ def page(tmp_path_factory):
     """Of runs and recordings whose names would do harm if they didn't stay text."""
     folder = tmp_path_factory.mktemp("report")
     names = {"train": "train", "dev": "dev", GROUP: "test", "other": "test"}
-    cache = write_cache(folder / "cache", {name: (split, *talking(len(name), 450)) for name, split in names.items()})
+    seeds = {name: len(name) for name in names} | {"train": 6}  # equal speech in two splits would be refused
+    cache = write_cache(folder / "cache", {name: (split, *talking(seeds[name], 450)) for name, split in names.items()})
     fusions = {"base": "global", RUN_NAME: "tsva"}
     runs = [fit(cache, folder / name, fusion, calibrate=True, epochs=1, lr=2e-3) for name, fusion in fusions.items()]
     shutil.rmtree(cache)
@@ -225,8 +226,11 @@ def test_a_run_with_no_events_still_gets_a_page(narrow, standard_fonts):
 
 
 def test_nothing_of_the_user_s_is_overwritten(standard_fonts):
-    one_onset = noise(np.random.default_rng(0), 20), speech_in_bins([0] * 10 + [1] * 5)
-    fit(write_cache(Path("cache"), {split: (split, *one_onset) for split in ("train", "test")}), "run", "prior")
+    recordings = {
+        split: (split, noise(np.random.default_rng(0), 20), speech_in_bins([0] * onset + [1] * 5))
+        for split, onset in (("train", 9), ("test", 10))
+    }
+    fit(write_cache(Path("cache"), recordings), "run", "prior")
     command = "heads", "report", "run", "--resamples", 100
     Path("mine.html").write_text("mine")
     assert "is not a report" in run(*command, "--out", "mine.html").err
