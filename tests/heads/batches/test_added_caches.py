@@ -70,10 +70,10 @@ def pair(tmp_path):
     """Two caches of the same recordings, with other values."""
 
     def cache(seed):
-        random, speech = np.random.default_rng(seed), speech_in_bins([0, 1, 2] * 10)
-        return write_cache(
-            tmp_path / f"c{seed}", {split: (split, noise(random, 30), speech) for split in ("train", "test")}
-        )
+        random = np.random.default_rng(seed)
+        turns = {"train": [0, 1, 2], "test": [0, 2, 1]}  # the same speech in both would be refused as a leak
+        recordings = {split: (split, noise(random, 30), speech_in_bins(turns[split] * 10)) for split in turns}
+        return write_cache(tmp_path / f"c{seed}", recordings)
 
     return cache(0), cache(1)
 
