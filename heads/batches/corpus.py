@@ -1,18 +1,16 @@
 """The labelled recordings that a run reads, joined across caches and checked before anything is trained."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from egocache import Cache, CachedRecording, EgocacheError, Stream, counted
-from egocache.constants import SPLITS
 from heads.batches.identities import identities_of, labels_digest, media_digest, media_read_by, origin_of
 from heads.batches.inputs import RunInputs, describe_inputs
 from heads.batches.joining import JoinedRecording, join_recording, widest_grid
 from heads.batches.leaks import Side, in_splits, require_apart
-from heads.batches.paths import CachePaths, _open_added, open_caches, stored_stream
+from heads.batches.paths import CachePaths, open_caches, stored_stream
 from heads.batches.requirements import (
     Boxes,
     needs_speakers_boxes,
@@ -239,35 +237,3 @@ def _shapes(
 
 def _makers(names: Iterable[str | None]) -> list[str]:
     return sorted({name for name in names if name})
-
-
-def is_url(path: object) -> bool:
-    return bool(re.match(r"\w\w+:/", str(path)))
-
-
-def added_arrays(paths: CachePaths) -> tuple[str, ...]:
-    return tuple(_open_added(paths))
-
-
-def origins_in(cache: Cache) -> Side:
-    """Where each of the cache's labelled recordings comes from."""
-    finished = (recording for recording in cache.recordings.values() if recording.is_finished())
-    return {recording.id: origin_of(recording) for recording in finished if recording.labelled}
-
-
-def require_held_out(cache: Cache, split: str) -> list[str]:
-    """`require_apart` for a split that another program uses, since that may have learnt from any of the others."""
-    origins = origins_in(cache)
-    others = set(SPLITS) - {split}
-    sides = [in_splits(origins, others), in_splits(origins, [split])]
-    return require_apart(sides[::-1] if split == "train" else sides, cache.dataset, cache.path)
-
-
-def require_tied(settings: Settings, splits: Splits, makers: Mapping[str, str | None], cache: object) -> None:
-    """Refuse detected tracks where a box must be a speaker's. `makers` has each recording's `boxes_by`."""
-    if needs_speakers_boxes(settings, splits) and (name := next(filter(makers.get, makers), None)):
-        raise EgocacheError(
-            f"{cache}: the boxes of {name} are detected tracks, which are not tied to speakers, and "
-            f"{'--asd-weight' if settings.asd_weight else settings.fusion} must know which person in view is speaking. "
-            "Leave that out, or give boxes that carry the speakers' names"
-        )

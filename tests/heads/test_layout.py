@@ -26,19 +26,8 @@ from tests.support.paths import CHECKOUT
 LAYERS = [
     *("notices", "fusions", "losses", "settings", "devices"),
     *("labels", "batches", "models", "scores", "training", "runs", "live"),
-    *(
-        "learning",
-        "fitting",
-        "evaluation",
-        "comparison",
-        "reporting",
-        "prediction",
-        "outside_predictions",
-        "examples",
-        "tuning",
-        "benchmark",
-        "studies",
-    ),
+    *("fitting", "evaluation", "comparison", "reporting", "prediction", "outside_predictions"),
+    *("examples", "tuning", "benchmark", "studies"),
     *("commands", "cli", "__main__"),
 ]
 OURS = [module for module in MODULES if module.startswith("heads.")]
