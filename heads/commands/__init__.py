@@ -1,1 +1,1 @@
-"""The subcommands of `heads`. They only parse and print, and import heavy modules late so that `--help` is quick."""
+"""The subcommands of `heads`. Each imports what is slow inside its function, so that `--help` is quick."""

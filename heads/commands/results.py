@@ -16,7 +16,6 @@ from heads.batches.counterfactuals import KINDS, choose_counterfactual
 from heads.commands import options as shared
 from heads.commands.options import choice
 from heads.commands.output import show_report, show_trained
-from heads.runs.caveats import names_of
 from heads.settings import CHOICES, RESAMPLES
 
 MAX_AMOUNTS = 32
@@ -62,6 +61,7 @@ def evaluate(
     """Print every score of a run, by horizon, event and conversation. With --features, score it again first."""
     from heads.reporting.overview import runs_info
     from heads.reporting.terminal import describe_run, describe_runs
+    from heads.runs.caveats import names_of
 
     if features is None and any((out, split, counterfactual, amount, audio_from, visual_from, with_, wearer)):
         raise EgocacheError("give --features: scoring a run again needs the cache")
@@ -165,6 +165,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page that compares runs, with tables and figures for a paper."""
     from heads.reporting.overview import runs_info
+    from heads.runs.caveats import names_of
 
     opened = [heads.open_run(run) for run in runs]
     page = heads.write_report(opened, out, resamples=resamples, seed=seed)

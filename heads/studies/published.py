@@ -110,6 +110,7 @@ def _table_row(score: PublishedScore, run: Run | None) -> list[Cell]:
 
 def _ours(run: Run, measure: str) -> Cell:
     """A run doesn't store the raw measures, since they belong only in this table."""
+    statistics: Mapping[str, Any]
     if measure in RAW:
         (loaded,) = load_runs([run])
         whole = Resamples.plain(len(loaded.truth.targets))
