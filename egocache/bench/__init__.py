@@ -5,7 +5,7 @@ import multiprocessing
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -26,12 +26,33 @@ from egocache.errors import EgocacheError, log
 from egocache.media.probe import require_video
 from egocache.sample.picture import FULL_HEIGHT
 from egocache.settings import Execution, Settings
+from egocache.terminal.tables import padded
 
 MAX_MINUTES = 323  # all of EasyCom's files
 # These stages are the slowest, so they get at most this much. Up to 16 one-minute files are decoded ahead while the
 # model loads, so the timed second half must start after those.
 CPU_VIDEO_MINUTES = 40
 CPU_VIDEO_FIGURES = ("minutes", "decode_ms", "files_to_cache_ms", "six_contexts_ms")
+TITLE = (
+    "{backbone} with RANDOM WEIGHTS in {dtype} on {device}, {cores} cores, {kernels} kernels, batches of {batch}\n"
+    "{minutes:.1f} minutes of {video[width]} x {video[height]} video at {video[mbit_per_s]:.1f} Mbit/s, "
+    "decoded on the {decoder}"
+)
+# Each row's name, its figure, and how that is written.
+ROWS = (
+    ("stock loop", "stock_ms", "{:,.0f} ms a 2-s block"),
+    ("model alone", "model_ms", "{:.1f} ms a block"),
+    ("decoding alone", "decode_ms", "{:.1f} ms a block"),
+    ("files to cache", "files_to_cache_ms", "{:.1f} ms a block, over the second half"),
+    ("  against stock", "times_stock", "{:.1f} times as fast"),
+    ("six contexts", "six_contexts_ms", "{:.1f} ms a block, from files to six caches in one pass"),
+    ("matrix ceiling", "matrix_tflop_per_s", "{:.3g} TFLOP/s"),
+    ("  model's share", "share_of_ceiling", "{:.0%}"),
+    ("start-up", "start_up_s", "{:.0f} s to the first stored minute, compilation included"),
+    ("whole extraction", "total_s", "{:.0f} s"),
+    ("peak host memory", "host_memory_gb", "{:.1f} GB"),
+    ("peak GPU memory", "gpu_memory_gb", "{:.1f} GB"),
+)
 T = TypeVar("T")
 
 
@@ -78,10 +99,11 @@ def measure(inputs: Inputs, settings: Settings, execution: Execution, cache: Pat
     figures |= _in_own_process(stages.model_alone, inputs, settings, execution)
     figures |= _in_own_process(stages.files_to_cache, inputs, settings, execution, cache, time.time())
     figures |= _in_own_process(stages.six_contexts, inputs, settings, execution, cache)
-    stock &= release_of(settings).architecture.stock_class is not None
-    figures |= _in_own_process(stages.stock_loop, inputs, settings, execution) if stock else {"stock_ms": None}
-    steady = figures["files_to_cache_ms"]
-    figures["times_stock"] = figures["stock_ms"] / steady if stock and steady else None
+    figures |= {"stock_ms": None, "times_stock": None}
+    if stock and release_of(settings).architecture.stock_class is not None:
+        figures |= _in_own_process(stages.stock_loop, inputs, settings, execution)
+        if figures["files_to_cache_ms"]:
+            figures["times_stock"] = figures["stock_ms"] / figures["files_to_cache_ms"]
     return figures | {"versions": {name: version(name) for name in ("egocache", "torch", "transformers", "av")}}
 
 
@@ -106,32 +128,15 @@ def _in_own_process(stage: Callable[..., T], *arguments: Any) -> T:
 
 
 def tabulate(figures: Figures) -> str:
-    rows = (
-        ("stock loop", "stock_ms", "{:,.0f} ms a 2-s block"),
-        ("model alone", "model_ms", "{:.1f} ms a block"),
-        ("decoding alone", "decode_ms", "{:.1f} ms a block"),
-        ("files to cache", "files_to_cache_ms", "{:.1f} ms a block, over the second half"),
-        ("  against stock", "times_stock", "{:.1f} times as fast"),
-        ("six contexts", "six_contexts_ms", "{:.1f} ms a block, from files to six caches in one pass"),
-        ("matrix ceiling", "matrix_tflop_per_s", "{:.3g} TFLOP/s"),
-        ("  model's share", "share_of_ceiling", "{:.0%}"),
-        ("start-up", "start_up_s", "{:.0f} s to the first stored minute, compilation included"),
-        ("whole extraction", "total_s", "{:.0f} s"),
-        ("peak host memory", "host_memory_gb", "{:.1f} GB"),
-        ("peak GPU memory", "gpu_memory_gb", "{:.1f} GB"),
-    )
-    again = [(name, f"cpu_video_{key}", form) for name, key, form in rows if key in CPU_VIDEO_FIGURES]
-
-    def line(name: str, key: str, form: str) -> str:
-        return f"{name:18}{'-' if figures[key] is None else form.format(figures[key])}"
-
-    title = (
-        "{backbone} with RANDOM WEIGHTS in {dtype} on {device}, {cores} cores, {kernels} kernels, batches of {batch}\n"
-        "{minutes:.1f} minutes of {video[width]} x {video[height]} video at {video[mbit_per_s]:.1f} Mbit/s, "
-        "decoded on the {decoder}"
-    )
-    lines = [title.format(**figures), *(line(*row) for row in rows)]
-    if minutes := figures.get("cpu_video_minutes"):
+    lines = [TITLE.format(**figures), *_table(figures, ROWS)]
+    minutes = figures.get("cpu_video_minutes")
+    if minutes:
+        again = [(name, f"cpu_video_{key}", form) for name, key, form in ROWS if key in CPU_VIDEO_FIGURES]
         lines += ["", f"{minutes:.1f} minutes of the same video as H.264 4:4:4, which the CPU must decode"]
-        lines += [line(*row) for row in again]
+        lines += _table(figures, again)
     return "\n".join(lines)
+
+
+def _table(figures: Figures, rows: Sequence[tuple[str, str, str]]) -> list[str]:
+    cells = [[name, "-" if figures[key] is None else form.format(figures[key])] for name, key, form in rows]
+    return padded(cells, left=(0, 1))

@@ -23,7 +23,8 @@ def write_easycom_like(root: Path, minutes: float, height: int = FULL_HEIGHT, en
     """One minute, linked under the first names of the real inventory, so that it breaks into the same recordings."""
     files = inventory.all_files()
     first, *others = files[: max(1, round(minutes))]
-    write_minute(root, *first, round(min(minutes, 1) * 60 * FRAME_RATE), height, partial(_film_with_grain, encoding))
+    frames = round(min(minutes, 1) * 60 * FRAME_RATE)
+    write_minute(root, *first, frames, height, partial(_film_with_grain, encoding))
     (root / SYNTHETIC_MARK).touch()
     for kind, file in itertools.product((AUDIO, VIDEO, SPEECH, BOXES["face"]), others):
         link = inventory.file_path(root, kind, *file)
@@ -40,8 +41,10 @@ def _grainy(scene: Scene) -> Callable[[int], np.ndarray]:
     noise = random.normal(10, 2.5, (2 * height, 2 * columns)).clip(0, 20).astype(np.uint8)
 
     def draw(frame: int) -> np.ndarray:
-        image, pan = scene.draw(frame), 3 * frame % columns
-        top, left = random.integers(height), random.integers(columns)
+        image = scene.draw(frame)
+        pan = 3 * frame % columns
+        top = random.integers(height)
+        left = random.integers(columns)
         grain = texture[:height, pan : pan + columns] + noise[top : top + height, left : left + columns]
         image[:height] = image[:height] // 8 * 7 + grain
         return image
@@ -69,5 +72,7 @@ def repeat_video(source: Path, target: Path, times: int) -> None:
             with av.open(str(source.absolute())) as again:
                 for packet in again.demux(video=0):
                     if packet.pts is not None and packet.dts is not None:
-                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, copy
+                        packet.pts += shift
+                        packet.dts += shift
+                        packet.stream = copy
                         file.mux(packet)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -79,29 +79,36 @@ def decoding(inputs: Inputs, settings: Settings, execution: Execution) -> Figure
 
 def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
     """Decoded blocks in host memory to rows in host memory, with the context full."""
-    (device,), dtype = choose_devices(execution.devices), getattr(torch, str(settings.dtype))
-    decoded = list(_decode(recording := _recordings(inputs)[0], settings, 4))
+    (device,) = choose_devices(execution.devices)
+    dtype = getattr(torch, str(settings.dtype))
+    recording = _recordings(inputs)[0]
+    decoded = list(_decode(recording, settings, 4))
     batch = place(settings, str(device), execution).batch
     with running_on(device, execution.gpu_memory):
         model, _ = load_model(open_weights(settings), settings, device, [recording.picture], execution.plain, False)
-        featurizer, batcher = Featurizer(model, settings, settings.streams), Batcher(settings, batch)
+        featurizer = Featurizer(model, settings, settings.streams)
+        batcher = Batcher(settings, batch)
         featurize = Featurizers({0: featurizer}, {0: frame_size_of(settings, recording.picture)})
         done = 0
 
         def run(count: int) -> None:
             nonlocal done
-            span, done = range(done, done + count), done + count
+            span = range(done, done + count)
+            done += count
             blocks = (replace(decoded[i % len(decoded)], index=i, stop=(i + 1) * plan.BLOCK_STEPS) for i in span)
             list(batcher.run(featurize, blocks, span))
 
         run(max(batcher.size, plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)))
-        joined, model.ops.joins_gate = model.ops.joins_gate, False  # the counter can't see into our own kernel
+        counted = batcher.size
+        joined = model.ops.joins_gate
+        model.ops.joins_gate = False  # the counter can't see into our own kernel
         with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm: _count_added_product}) as counter:
-            run(counted := batcher.size)
+            run(counted)
         model.ops.joins_gate = joined
         products = counter.get_flop_counts()["Global"]
         flops = (products.get(torch.ops.aten.mm, 0) + products.get(torch.ops.aten.addmm, 0)) / counted
-        started, first = _finish(device), done
+        started = _finish(device)
+        first = done
         while time.perf_counter() < started + TIMED_SECONDS:
             run(batcher.size)
         seconds = (_finish(device) - started) / (done - first)
@@ -124,10 +131,12 @@ def _count_added_product(_added: object, left: torch.Size, right: torch.Size, *_
 
 def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of large products of random numbers, held for long enough that the power limit bites."""
-    side, repeats = (8192, 20) if device.type == "cuda" else (1024, 1)
+    side = 8192 if device.type == "cuda" else 1024
+    repeats = 20 if device.type == "cuda" else 1
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
     torch.mm(left, right.T)
-    started, products = _finish(device), 0
+    started = _finish(device)
+    products = 0
     while (now := _finish(device)) < started + TIMED_SECONDS:
         for _ in range(repeats):
             torch.mm(left, right.T)
@@ -137,9 +146,11 @@ def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def stock_loop(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
     """A pass a cutoff over decoded media, for `global` alone. The first block warms up, and two are timed."""
-    (device,), stock_class = choose_devices(execution.devices), release_of(settings).architecture.stock_class
+    (device,) = choose_devices(execution.devices)
+    dtype = getattr(torch, str(settings.dtype))
+    stock_class = release_of(settings).architecture.stock_class
     with quiet_transformers():
-        stock = resolve_name(str(stock_class)).load(settings.weights, str(device), getattr(torch, str(settings.dtype)))
+        stock = resolve_name(str(stock_class)).load(settings.weights, str(device), dtype)
     full = plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)
     decoded = list(_decode(_recordings(inputs)[0], settings, full + 2))
     samples = np.concatenate([block.samples for block in decoded])
@@ -178,7 +189,7 @@ def six_contexts(inputs: Inputs, settings: Settings, execution: Execution, out: 
     """The extraction of `heads study matched`: `global` at six contexts, and `audio` once, in one pass."""
     variants = [replace(settings, context=seconds, streams=["global"]) for seconds in (2, 4, 6, 10, 12)]
     variants.append(replace(settings, streams=["global", "audio"]))
-    folders = [out.with_name(f"context-{each.context}") for each in variants]
+    folders = [out.with_name(f"context-{variant.context}") for variant in variants]
     return {"six_contexts_ms": _extract_timed(inputs, variants, folders, execution)[2]}
 
 
@@ -189,19 +200,31 @@ def _extract_timed(
     *_, summary = extract(inputs, settings, folders, execution=execution)
     if summary.faults:
         raise EgocacheError("; ".join(summary.faults.values()))
-    recordings = summary.cache / "recordings"
-    shards = sorted(
-        (
-            (recordings / format.folder_name(name) / format.shard_file("global", shard, 3)).stat().st_mtime,
-            len(format.shard_cutoffs(shard, recording.cutoffs)) / plan.BLOCK_STEPS,
-        )
-        for name, recording in open_cache(summary.cache).recordings.items()
-        for shard in range(format.count_shards(recording.cutoffs))
-    )
+    shards = _stored_shards(summary.cache)
     # Decoding gets ahead while the model loads, which would flatter the first half.
-    halfway, *rest = shards[(len(shards) - 1) // 2 :]
-    later = sum(blocks for _, blocks in rest)
-    return summary, shards[0][0], 1000 * (shards[-1][0] - halfway[0]) / later if later else None
+    halfway, *later = shards[(len(shards) - 1) // 2 :]
+    steady = None
+    if later:
+        seconds = later[-1].written_at - halfway.written_at
+        steady = 1000 * seconds / sum(shard.blocks for shard in later)
+    return summary, shards[0].written_at, steady
+
+
+class _StoredShard(NamedTuple):
+    written_at: float
+    blocks: float
+
+
+def _stored_shards(cache: Path) -> list[_StoredShard]:
+    """The shards of `global`, in the order in which they were written."""
+    shards = []
+    for name, recording in open_cache(cache).recordings.items():
+        folder = cache / "recordings" / format.folder_name(name)
+        for shard in range(format.count_shards(recording.cutoffs)):
+            file = folder / format.shard_file("global", shard, 3)
+            blocks = len(format.shard_cutoffs(shard, recording.cutoffs)) / plan.BLOCK_STEPS
+            shards.append(_StoredShard(file.stat().st_mtime, blocks))
+    return sorted(shards)
 
 
 def _peak_host_memory() -> float | None:

@@ -18,10 +18,10 @@ from egocache.commands.options import (
     Root,
     Weights,
     option,
-    show,
 )
 from egocache.errors import EgocacheError
 from egocache.settings import Execution
+from egocache.terminal.command_line import show
 
 
 def audit(

@@ -12,9 +12,9 @@ from egocache.commands.options import (
     Json,
     Plain,
     option,
-    show,
 )
 from egocache.settings import Execution, Settings
+from egocache.terminal.command_line import show
 
 
 def bench(

@@ -9,14 +9,13 @@ from egocache.commands.options import (
     Json,
     Location,
     option,
-    show,
     split_at_commas,
 )
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS
 from egocache.store.format import STREAMS
 from egocache.store.info import describe, facts
-from egocache.terminal.command_line import CommandLine
+from egocache.terminal.command_line import show
 from egocache.terminal.wording import counted, format_size
 
 
@@ -28,7 +27,7 @@ def info(
     """Show a cache's origin, licences, streams, splits and state."""
     opened = egocache.open_cache(cache)
     if as_json:
-        CommandLine.print_json(facts(opened))
+        show(as_json, facts(opened))
     else:
         print(describe(opened, recordings))
 

@@ -25,14 +25,13 @@ from egocache.commands.options import (
     Root,
     Weights,
     option,
-    show,
     split_at_commas,
 )
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS
 from egocache.settings import BOX_NAMES, DTYPES, REFRESH_POLICIES, Execution, Settings
 from egocache.store.format import STREAMS
-from egocache.terminal.command_line import pass_on
+from egocache.terminal.command_line import pass_on, show
 from egocache.terminal.wording import counted, format_size
 
 

@@ -1,4 +1,4 @@
-"""The arguments and options that several commands take, and how their results are printed."""
+"""The arguments and options that several commands take."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from egocache.settings import DATASET_NAMES, DEVICE_NAMES
-from egocache.terminal.command_line import CommandLine
 
 # The panels of a help text.
 INPUT = "Input"
@@ -47,10 +46,3 @@ Plain = Annotated[bool, option(RUNNING, "Use no fused GPU kernels, and decode vi
 
 def split_at_commas(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
-
-
-def show(as_json: bool, data: Any, *lines: object) -> None:
-    if as_json:
-        CommandLine.print_json(data)
-    elif lines:
-        print(*lines, sep="\n")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import egocache
-from egocache.commands.options import Json, option, show
+from egocache.commands.options import Json, option
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS
-from egocache.terminal.command_line import pass_on
+from egocache.terminal.command_line import pass_on, show
 from egocache.terminal.text import printable
 from egocache.terminal.wording import counted
 

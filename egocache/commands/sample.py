@@ -8,8 +8,8 @@ from typer import Argument, Option
 import egocache
 from egocache.commands.options import (
     Json,
-    show,
 )
+from egocache.terminal.command_line import show
 
 
 def sample(

@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 import egocache
 from egocache import EgocacheError
-from egocache.commands.options import Dataset, Json, Location, Manifest, Root, show
+from egocache.commands.options import Dataset, Json, Location, Manifest, Root
 from egocache.settings import DATASET_NAMES
+from egocache.terminal.command_line import show
 from egocache.viewing.limits import DEFAULT_SECONDS, MAX_SECONDS, STILL_SECONDS
 
 OUT_HELP = "The file to write: NAME.mp4 for a film, or NAME.png for a still. The default is RECORDING-view.mp4."

@@ -38,7 +38,7 @@ def describe_setups(passes: Sequence[Pass], devices: Sequence[str], execution: E
     """For each cache, a sentence on each of its models on each device. A model that can't fit is refused here."""
     models = [model for models in passes for model in models]
     backbones_first = sorted(models, key=lambda model: not model.settings.backbone)
-    setups = defaultdict(list)
+    setups: dict[Path, list[str]] = defaultdict(list)
     for model in backbones_first:
         sentences = [str(place(model.settings, device, execution)) for device in devices]
         for output in model.outputs:

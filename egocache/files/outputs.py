@@ -28,10 +28,6 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Hashes = Mapping[Path, str | None]
 
 
-def hash_file(path: Path) -> str | None:
-    return hash_if_present(path)
-
-
 def files_in(folder: Path) -> dict[str, Path]:
     """Every file at any depth, by its path within the folder."""
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}

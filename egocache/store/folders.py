@@ -59,7 +59,8 @@ class Folder(ABC):
 
     def read(self, name: str, limit: int) -> bytes | None:
         """The file, or enough of it to show that it is over the limit. None if it is absent."""
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         try:
             with self.open(name) as file:
                 while size <= limit and (piece := file.read(PIECE_BYTES)):
@@ -74,7 +75,8 @@ class LocalFolder(Folder):
     location: Path
 
     def __init__(self, path: Path, root: Path | None = None) -> None:
-        self.location, self._root = path, root or path.resolve()
+        self.location = path
+        self._root = root or path.resolve()
 
     def __truediv__(self, name: str) -> "LocalFolder":
         return LocalFolder(self.location / name, self._root)
@@ -86,8 +88,8 @@ class LocalFolder(Folder):
         return path
 
     def open(self, name: str) -> BinaryIO:
-        # Opening a pipe would wait for ever.
-        if not (path := self._inside(name)).is_file():
+        path = self._inside(name)
+        if not path.is_file():  # opening a pipe would wait for ever
             raise FileNotFoundError(path)
         return path.open("rb")
 
@@ -145,7 +147,9 @@ class RemoteFolder(Folder):
 
     def names(self) -> set[str]:
         with self._errors(""):
-            listed = self._files.ls(self._path, detail=False, refresh=True) if self._files.exists(self._path) else []
+            if not self._files.exists(self._path):
+                return set()
+            listed = self._files.ls(self._path, detail=False, refresh=True)
             return {name.rstrip("/").rpartition("/")[2] for name in listed}
 
     def is_folder(self) -> bool:
@@ -171,10 +175,12 @@ def open_destination(location: str | Path) -> Folder:
     """Refuses, before any request, a place that a cache can't be written to file by file."""
     if str(location).startswith(("http://", "https://")):
         raise EgocacheError(f"{location}: HTTP can only be read")
-    if hub := HUB_REPOSITORY.fullmatch(str(location)):
+    hub = HUB_REPOSITORY.fullmatch(str(location))
+    if hub:
         kind, repository, revision, inside = hub.groups()
         command = ["hf", "upload", repository, "FOLDER", inside.rstrip("/") or ".", "--repo-type", kind or "model"]
-        command += ["--revision", unquote(revision)] if revision else []
+        if revision:
+            command += ["--revision", unquote(revision)]
         command += ["--private", "--exclude", f"{LOCKS}/*"]
         raise EgocacheError(
             f"{location}: each file would be a commit, and the hub allows too few of those. Write the cache to a "

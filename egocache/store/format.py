@@ -1,6 +1,5 @@
 """Format versions 1 to 3. Everything here is a promise to stored caches: see docs/formats.md."""
 
-import hashlib
 import json
 import math
 import re
@@ -12,14 +11,18 @@ import numpy as np
 import pyarrow as pa
 
 from egocache import plan
-from egocache.files.hashes import digest
+from egocache.files.hashes import digest, hash_bytes
 from egocache.files.validation import refusing, typed
 from egocache.store.behaviour import Behaviour, disagreement
+from egocache.terminal.wording import changes
 
 FORMAT_VERSION = 3  # the latest. A file is written in the earliest that can hold it.
 STREAMS = ("global", "audio", "visual", "people")
-CACHE_FILE, RECORDING_FILE = "cache.json", "recording.json"
-FEATURES, SPEECH_FILE, BOXES_FILE = "features.zarr", "speech.parquet", "boxes.parquet"
+CACHE_FILE = "cache.json"
+RECORDING_FILE = "recording.json"
+FEATURES = "features.zarr"
+SPEECH_FILE = "speech.parquet"
+BOXES_FILE = "boxes.parquet"
 GROUP_FILE = f"{FEATURES}/zarr.json"
 MAKERS = ("labels_by", "boxes_by")  # a reader that ignored these would be misled, so they need format 2
 SUSPECT_MARK = ".suspect"  # left by `verify` for `extract`; no part of the data
@@ -84,13 +87,10 @@ class Stream:
 
         Equal ids are not enough, since a function's values can change while its source stays the same.
         """
-        found = {
-            key: f"{key} is {now.settings.get(key)!r:.80}, and was {self.settings.get(key)!r:.80}"
-            for key in {**self.settings, **now.settings}
-            if self.settings.get(key) != now.settings.get(key)
-        }
+        found = changes(self.settings, now.settings)
         if self.behaviour and now.behaviour:
-            if "code" not in found and (cause := disagreement(self.behaviour, now.behaviour)):
+            cause = None if "code" in found else disagreement(self.behaviour, now.behaviour)
+            if cause:
                 found["behaviour"] = f"function has the same source but behaves differently: {cause}"
         elif (self.behaviour or now.behaviour) and "code" in self.settings and "code" in now.settings:
             found.pop("code", None)  # the two releases hashed different things
@@ -125,8 +125,9 @@ def array_layouts(
     rows, columns = grid or (0, 0)
     sizes = {"time": cutoffs, "frame_time": plan.count_slots(cutoffs), "recent": 2, "layer": layers}
     sizes |= {"row": rows, "column": columns, "track": tracks}
+    # Each array is described by its dtype and then its dimensions.
     axes = {"time": "float64 time", "frame_time": "float64 frame_time", "slots": "int32 time recent"}
-    own = {
+    features = {
         "global": {"global": "float32 time layer global_dim", "global_valid": "bool time"},
         "audio": {"audio": "float16 time audio_dim", "audio_valid": "bool time"},
         "visual": {"frame_valid": "bool frame_time", "visual": "float16 frame_time row column visual_dim"},
@@ -139,7 +140,7 @@ def array_layouts(
         },
     }[stream]
     layouts = {}
-    for name, description in (axes | own).items():
+    for name, description in (axes | features).items():
         dtype, *dimensions = description.split()
         shape = tuple(sizes.get(dimension, width) for dimension in dimensions)
         if all(shape):
@@ -152,8 +153,8 @@ KNOWN_ARRAYS = set[str]().union(*_ARRAYS.values())
 # Which stream holds each array of features. The axes and `frame_valid` are shared, so they have none.
 STREAM_OF = {
     array: stream
-    for stream, own in _ARRAYS.items()
-    for array in sorted(own.difference(*(_ARRAYS[other] for other in STREAMS if other != stream)))
+    for stream, arrays in _ARRAYS.items()
+    for array in sorted(arrays.difference(*(_ARRAYS[other] for other in STREAMS if other != stream)))
 }
 
 
@@ -162,7 +163,9 @@ def count_shards(cutoffs: int) -> int:
 
 
 def shard_cutoffs(shard: int, cutoffs: int) -> range:
-    return range(shard * SHARD_ROWS["time"] + 1, min((shard + 1) * SHARD_ROWS["time"], cutoffs) + 1)
+    before = shard * SHARD_ROWS["time"]
+    last = min(before + SHARD_ROWS["time"], cutoffs)
+    return range(before + 1, last + 1)
 
 
 def slot_rows(cutoffs: range) -> np.ndarray:
@@ -182,7 +185,7 @@ def folder_name(recording_id: str) -> str:
     if PLAIN_ID.fullmatch(recording_id):
         return recording_id
     slug = "-".join(re.findall("[a-z0-9]+", recording_id.lower()))[:60] or "recording"
-    return f"{slug}-{hashlib.sha256(recording_id.encode()).hexdigest()[:12]}"
+    return f"{slug}-{hash_bytes(recording_id.encode())[:12]}"
 
 
 def encode_json(content: Mapping[str, Any], least_version: int = 1) -> bytes:

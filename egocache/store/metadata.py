@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
 from egocache.errors import EgocacheError
-from egocache.files.hashes import digest
+from egocache.files.hashes import digest, hash_bytes
 from egocache.files.validation import Malformed, entry, parse_json, typed
 from egocache.recordings import MAX_CUTOFFS, SPLITS
 from egocache.store import format
@@ -18,10 +18,15 @@ from egocache.store.folders import DamageError, Folder
 from egocache.store.format import Stream
 from egocache.terminal.wording import explain_path
 
-MAX_JSON_BYTES, MAX_FILE_BYTES = 64 * 10**6, 2 * 10**9
-MAX_RECORDINGS, MAX_WIDTH, MAX_LAYERS, MAX_NAME = 100_000, 16_384, 256, 1000
+MAX_JSON_BYTES = 64 * 10**6
+MAX_FILE_BYTES = 2 * 10**9
+MAX_RECORDINGS = 100_000
+MAX_WIDTH = 16_384
+MAX_LAYERS = 256
+MAX_NAME = 1000
 MAX_GRID_TOKENS = 2**16
-MAX_RANK, MAX_DEPTH = 8, 4  # of a later release's arrays, and of the paths of its other files
+MAX_RANK = 8  # of a later release's arrays
+MAX_DEPTH = 4  # of the paths of a later release's other files
 NAME = re.compile(r"[a-z][a-z0-9_-]{0,99}")  # of a stream or an array
 FILE_NAME = re.compile(
     rf"(speech|boxes)\.parquet|features\.zarr/(zarr\.json|{NAME.pattern}/(zarr\.json|c(/[0-9]{{1,9}}){{1,{MAX_RANK}}}))"
@@ -136,20 +141,22 @@ def within(what: str, value: Any, lowest: int, highest: int) -> None:
         raise Malformed(f"{what} is {value!r}, outside the limits of {lowest} to {highest:,}")
 
 
-def _names(*values: Any) -> None:
+def _check_names(*values: Any) -> None:
     for value in values:
         if not isinstance(value, str) or not value.isprintable() or len(value) > MAX_NAME:
             raise Malformed(f"{value!r} is not a short printable name")
 
 
 def _read_json(folder: Folder, name: str) -> Record | None:
-    if (data := folder.read(name, MAX_JSON_BYTES)) is None:
+    data = folder.read(name, MAX_JSON_BYTES)
+    if data is None:
         return None
     with well_formed(folder / name):
         if len(data) > MAX_JSON_BYTES:
             raise Malformed(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
         content = parse_json(data)
-        if (version := entry(content, "format_version", int)) not in range(1, format.FORMAT_VERSION + 1):
+        version = entry(content, "format_version", int)
+        if version not in range(1, format.FORMAT_VERSION + 1):
             within("its format", version, 1, 10**6)
             raise EgocacheError(
                 f"{folder / name}: is in format {version}, and this egocache reads up to {format.FORMAT_VERSION}; "
@@ -162,31 +169,44 @@ def _read_json(folder: Folder, name: str) -> Record | None:
 
 
 def read_index(root: Folder) -> Index:
-    if (content := _read_json(root, format.CACHE_FILE)) is None:
+    content = _read_json(root, format.CACHE_FILE)
+    if content is None:
         found = f". {explain_path(root.location)}" if isinstance(root.location, Path) else ""
         raise EgocacheError(f"{root}: is not a cache, since there is no {format.CACHE_FILE} there{found}")
     with well_formed(root / format.CACHE_FILE):
         listed = entry(content, "streams", dict[str, dict])
-        for fields in listed.values():
-            typed(fields.get("behaviour"), Behaviour | None)
-        streams = {name: typed(fields | {"name": name}, Stream) for name, fields in listed.items()}
-        if not all(map(NAME.fullmatch, streams)):
-            raise Malformed(f"its streams are {list(streams)}")
-        for stream in streams.values():
-            within("a stream's width", stream.width, 1, MAX_WIDTH)
-            _names(stream.id, stream.backbone, stream.source, stream.licence or "", *stream.settings.keys())
-            typed(stream.settings.get("adapter_saw"), list[str] | None)
-        if "global" in streams:
-            within("the number of layers", streams["global"].settings.get("layers"), 1, MAX_LAYERS)
-        origin, recordings = entry(content, "origin", _Origin), entry(content, "recordings", list[_Listed])
-        within("the number of recordings", len(recordings), 1, MAX_RECORDINGS)
-        inputs = {each["id"]: each["inputs_id"] for each in recordings}
-        _names(origin["dataset"], origin["licence"] or "", *inputs)
-        if [each["folder"] for each in recordings] != list(map(format.folder_name, inputs)):
-            raise Malformed("a recording is listed twice, or under a folder that is not its own")
-        known = {name: stream for name, stream in streams.items() if name in format.STREAMS}
-        unknown = {name: fields for name, fields in listed.items() if name not in known}
-        return Index(origin["dataset"], origin["synthetic"], origin["licence"], known, inputs, unknown)
+        streams = _parse_streams(listed)
+        origin = entry(content, "origin", _Origin)
+        _check_names(origin["dataset"], origin["licence"] or "")
+        inputs = _parse_inputs(entry(content, "recordings", list[_Listed]))
+    known = {name: stream for name, stream in streams.items() if name in format.STREAMS}
+    unknown = {name: fields for name, fields in listed.items() if name not in known}
+    return Index(origin["dataset"], origin["synthetic"], origin["licence"], known, inputs, unknown)
+
+
+def _parse_streams(listed: Mapping[str, Record]) -> dict[str, Stream]:
+    for fields in listed.values():
+        typed(fields.get("behaviour"), Behaviour | None)
+    streams = {name: typed(fields | {"name": name}, Stream) for name, fields in listed.items()}
+    if not all(map(NAME.fullmatch, streams)):
+        raise Malformed(f"its streams are {list(streams)}")
+    for stream in streams.values():
+        within("a stream's width", stream.width, 1, MAX_WIDTH)
+        _check_names(stream.id, stream.backbone, stream.source, stream.licence or "", *stream.settings.keys())
+        typed(stream.settings.get("adapter_saw"), list[str] | None)
+    if "global" in streams:
+        within("the number of layers", streams["global"].settings.get("layers"), 1, MAX_LAYERS)
+    return streams
+
+
+def _parse_inputs(recordings: list[_Listed]) -> dict[str, str | None]:
+    within("the number of recordings", len(recordings), 1, MAX_RECORDINGS)
+    inputs = {recording["id"]: recording["inputs_id"] for recording in recordings}
+    _check_names(*inputs)
+    folders = [recording["folder"] for recording in recordings]
+    if folders != list(map(format.folder_name, inputs)):
+        raise Malformed("a recording is listed twice, or under a folder that is not its own")
+    return inputs
 
 
 def recording_folder(root: Folder, recording_id: str) -> Folder:
@@ -196,39 +216,59 @@ def recording_folder(root: Folder, recording_id: str) -> Folder:
 def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) -> Record | None:
     """The content of a recording's recording.json, or None where the recording was never started."""
     folder = recording_folder(root, recording_id)
-    if (record := _read_json(folder, format.RECORDING_FILE)) is None:
+    record = _read_json(folder, format.RECORDING_FILE)
+    if record is None:
         return None
-    with well_formed(where := folder / format.RECORDING_FILE):
+    where = folder / format.RECORDING_FILE
+    with well_formed(where):
         typed(record, _RecordingFile)
-        if record["id"] != recording_id or record["split"] not in SPLITS:
-            raise Malformed("it is another recording's, or its split is unknown")
-        if record["pooling"] == "boxes":
-            within("the picture's shorter side", min(record["picture"] or [0]), 1, 2**31)
-        _names(record["group"], record["media_id"], record["inputs_id"], *(s["sha256"] for s in record["sources"]))
-        _names(*(record.get(name, "") for name in format.MAKERS))
-        within("the number of cutoffs", record["cutoffs"], 1, MAX_CUTOFFS)
-        within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
-        unknown = record["streams"].keys() - set(format.STREAMS)
-        for name, file in record["files"].items():
-            if not FILE_NAME.fullmatch(name) and not (unknown and _is_extra_file(name)):
-                raise Malformed(f"it lists {name!r}, which is no file of a cache")
-            within(f"the size of {name}", file["size"], 1, MAX_FILE_BYTES)
-            _names(file["sha256"])
-        for name, own in record["streams"].items():
-            if name in unknown:
-                if not all(map(NAME.fullmatch, (name, *own["arrays"]))):
-                    raise Malformed(f"it has a stream named {name!r}, with the arrays {list(own['arrays'])}")
-                for rank in own["arrays"].values():
-                    within("an array's number of dimensions", rank, 1, MAX_RANK)
+        _check_facts(record, recording_id)
+        _check_files(record)
+        for name, stream in record["streams"].items():
+            if name not in format.STREAMS:
+                _check_unknown_stream(name, stream)
                 continue
-            rows, columns = own.get("grid", (1, 1))
-            within("the number of tokens a frame", rows * max(0, columns), 1, MAX_GRID_TOKENS)
-            least, most = (ranks(format.array_layouts(name, 1, 1, 1, *rest)) for rest in ((None, 0), ((1, 1), 1)))
-            if not least.items() <= own["arrays"].items() <= most.items():
-                raise Malformed(f"the {name} stream has other arrays than it should")
-            if name in streams and own["id"] != streams[name].id:
+            _check_known_stream(name, stream)
+            if name in streams and stream["id"] != streams[name].id:
                 raise EgocacheError(f"{where}: belongs to a cache with other settings: its {name} stream's id differs")
     return record
+
+
+def _check_facts(record: Record, recording_id: str) -> None:
+    if record["id"] != recording_id or record["split"] not in SPLITS:
+        raise Malformed("it is another recording's, or its split is unknown")
+    if record["pooling"] == "boxes":
+        within("the picture's shorter side", min(record["picture"] or [0]), 1, 2**31)
+    _check_names(record["group"], record["media_id"], record["inputs_id"])
+    _check_names(*(source["sha256"] for source in record["sources"]))
+    _check_names(*(record.get(name, "") for name in format.MAKERS))
+    within("the number of cutoffs", record["cutoffs"], 1, MAX_CUTOFFS)
+    within("the wearer", record["wearer"] or 0, 0, 2**31 - 1)
+
+
+def _check_files(record: Record) -> None:
+    has_unknown_streams = bool(record["streams"].keys() - set(format.STREAMS))
+    for name, file in record["files"].items():
+        if not FILE_NAME.fullmatch(name) and not (has_unknown_streams and _is_extra_file(name)):
+            raise Malformed(f"it lists {name!r}, which is no file of a cache")
+        within(f"the size of {name}", file["size"], 1, MAX_FILE_BYTES)
+        _check_names(file["sha256"])
+
+
+def _check_unknown_stream(name: str, stream: Record) -> None:
+    if not all(map(NAME.fullmatch, (name, *stream["arrays"]))):
+        raise Malformed(f"it has a stream named {name!r}, with the arrays {list(stream['arrays'])}")
+    for rank in stream["arrays"].values():
+        within("an array's number of dimensions", rank, 1, MAX_RANK)
+
+
+def _check_known_stream(name: str, stream: Record) -> None:
+    rows, columns = stream.get("grid", (1, 1))
+    within("the number of tokens a frame", rows * max(0, columns), 1, MAX_GRID_TOKENS)
+    fewest = ranks(format.array_layouts(name, width=1, cutoffs=1, layers=1, grid=None, tracks=0))
+    most = ranks(format.array_layouts(name, width=1, cutoffs=1, layers=1, grid=(1, 1), tracks=1))
+    if not fewest.items() <= stream["arrays"].items() <= most.items():
+        raise Malformed(f"the {name} stream has other arrays than it should")
 
 
 def _is_extra_file(name: str) -> bool:
@@ -245,16 +285,17 @@ def ranks(layouts: Mapping[str, format.ArrayLayout]) -> dict[str, int]:
 def stream_files(record: Record, stream: str) -> list[str]:
     """The files of a finished stream. An unknown stream is given every file that belongs to no other."""
     if stream not in format.STREAMS:
-        arrays = {name: own["arrays"].keys() for name, own in record["streams"].items()}
-        others = tuple(f"{format.FEATURES}/{array}/" for array in set().union(*arrays.values()) - arrays[stream])
+        all_arrays = {array for listed in record["streams"].values() for array in listed["arrays"]}
+        other_arrays = all_arrays - record["streams"][stream]["arrays"].keys()
+        others = tuple(f"{format.FEATURES}/{array}/" for array in other_arrays)
         common = format.GROUP_FILE, format.SPEECH_FILE, format.BOXES_FILE
         return [name for name in record["files"] if name not in common and not name.startswith(others)]
     shards = range(format.count_shards(record["cutoffs"]))
-    return [
-        name
-        for array, rank in record["streams"][stream]["arrays"].items()
-        for name in (format.metadata_file(array), *(format.shard_file(array, shard, rank) for shard in shards))
-    ]
+    files = []
+    for array, rank in record["streams"][stream]["arrays"].items():
+        files.append(format.metadata_file(array))
+        files += [format.shard_file(array, shard, rank) for shard in shards]
+    return files
 
 
 def audio_track(record: Record) -> int:
@@ -313,7 +354,7 @@ def check_size(where: Folder, found: int, listed: int) -> None:
 
 
 def file_entry(data: bytes | memoryview) -> Record:
-    return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    return {"size": len(data), "sha256": hash_bytes(data)}
 
 
 def read_listed(folder: Folder, record: Record, name: str) -> bytes:
@@ -334,16 +375,18 @@ def damage_to(folder: Folder, record: Record, name: str) -> str | None:
 
 def check_listed(folder: Folder, record: Record, name: str, keep: Callable[[bytes], None] | None = None) -> None:
     """Hold a file to its recorded size and hash, a piece at a time."""
-    size, found, digest = listed_size(folder, record, name), 0, hashlib.sha256()
+    size = listed_size(folder, record, name)
+    found = 0
+    hasher = hashlib.sha256()
     try:
         with folder.open(name) as file:
             while found <= size and (piece := file.read(2**20)):
-                digest.update(piece)
+                hasher.update(piece)
                 found += len(piece)
                 if keep:
                     keep(piece)
     except FileNotFoundError:
         raise DamageError(folder / name, "is missing") from None
     check_size(folder / name, found, size)
-    if digest.hexdigest() != record["files"][name]["sha256"]:
+    if hasher.hexdigest() != record["files"][name]["sha256"]:
         raise DamageError(folder / name, "doesn't match its recorded hash")

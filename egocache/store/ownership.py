@@ -28,11 +28,15 @@ def existing_index(root: Folder) -> Index | None:
         with suppress(DamageError):
             return metadata.read_index(root)
     folders = recording_folders(root)
-    if names <= {"recordings"} and all(each.is_folder() and not each.names() - NOT_CONTENT for each in folders):
+    if names <= {"recordings"} and all(map(_is_empty_folder, folders)):
         return None
     if not _may_replace(root, format.CACHE_FILE, any(map(is_our_recording, folders))):
         raise EgocacheError(f"{root}: holds other files and no cache of egocache's; choose a new or empty folder")
     return None
+
+
+def _is_empty_folder(folder: Folder) -> bool:
+    return folder.is_folder() and not folder.names() - NOT_CONTENT
 
 
 def recording_folders(root: Folder) -> list[Folder]:
@@ -47,7 +51,8 @@ def is_our_recording(folder: Folder) -> bool:
 
 def _may_replace(folder: Folder, name: str, among_ours: bool) -> bool:
     """Whether cache.json or recording.json is ours. Well-formed JSON without our signature never is."""
-    if SIGNATURE.search(data := folder.read(name, metadata.MAX_JSON_BYTES) or b""):
+    data = folder.read(name, metadata.MAX_JSON_BYTES) or b""
+    if SIGNATURE.search(data):
         return True
     with suppress(Malformed):
         return among_ours and not parse_json(data)
@@ -69,15 +74,18 @@ def check_replaceable(folder: Folder, old: Record | None, new: Record) -> None:
     else:
         doubtful = [] if _may_replace(folder, format.RECORDING_FILE, True) else [format.RECORDING_FILE]
     for name in doubtful:
+        if folder.read(name, 0) is None:
+            continue
         # An interrupted `copy` leaves files that are as the new record lists them.
-        if folder.read(name, 0) is not None and (name not in new["files"] or metadata.damage_to(folder, new, name)):
+        if name not in new["files"] or metadata.damage_to(folder, new, name):
             raise MediaError(f"{folder / name}: is in the way, and nothing shows that egocache wrote it; move it away")
 
 
 def found_at(root: Folder, name: str, index: Index) -> tuple[Record | None, set[str]]:
     """A recording that may be there already: its record unless that is lost or damaged, and its streams."""
     with suppress(DamageError):
-        if record := metadata.read_record(root, name, index.streams):
+        record = metadata.read_record(root, name, index.streams)
+        if record:
             return record, set(record["streams"])
     return None, stored_streams(metadata.recording_folder(root, name), None, index.unknown)
 

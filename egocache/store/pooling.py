@@ -22,7 +22,8 @@ def sightings(boxes: np.ndarray | dict[str, np.ndarray], picture: Sequence[int],
     sides = {"x1": picture[1], "y1": picture[0], "x2": picture[1], "y2": picture[0]}
     edges = {name: (boxes[name][used].astype(float) / side).clip(0, 1) for name, side in sides.items()}
     inside = (edges["x1"] < edges["x2"]) & (edges["y1"] < edges["y2"])
-    return {name: values[inside] for name, values in {"slot": slot, "person": boxes["person"][used], **edges}.items()}
+    columns = {"slot": slot, "person": boxes["person"][used], **edges}
+    return {name: values[inside] for name, values in columns.items()}
 
 
 def pool_people(
@@ -48,8 +49,10 @@ def pool_people(
             if boxes is not None:
                 shown = {box[1]: box[2:] for box in boxes[used[used_by == first_slot + index]].tolist()}
             for track, box in shown.items():
-                if (vector := under_box(tokens[index], recording.picture, box)) is not None:
-                    person[index, track], visible[index, track] = vector, True
+                vector = under_box(tokens[index], recording.picture, box)
+                if vector is not None:
+                    person[index, track] = vector
+                    visible[index, track] = True
     recent = np.array([plan.recent_slots(cutoff) for cutoff in cutoffs]) - first_slot
     pooled = np.array([mean_over_people([person[slot, visible[slot]] for slot in two], width) for two in recent])
     anyone = visible[recent].any((1, 2))
@@ -85,4 +88,6 @@ def mean_under_box(tokens: np.ndarray, coverage: np.ndarray) -> np.ndarray:
 def mean_over_people(slots: Sequence[Sequence[np.ndarray] | np.ndarray], width: int) -> np.ndarray:
     """A row of `pooled` in float32, from the vectors of the people in each recent slot. It is zero without any."""
     zero = np.zeros(width, np.float32)
-    return sum((sum(vectors, zero) for vectors in slots), zero) / np.float32(max(1, sum(map(len, slots))))
+    total = sum((sum(vectors, zero) for vectors in slots), zero)
+    count = sum(map(len, slots))
+    return total / np.float32(max(1, count))

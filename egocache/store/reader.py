@@ -24,16 +24,21 @@ from egocache.store.metadata import Record, well_formed, within
 from egocache.store.pooling import sightings
 from egocache.store.shards import ShardedArray
 
-MAX_SPEECH_VALUES, MAX_BOX_VALUES = 10**7, 2 * 10**8
+MAX_SPEECH_VALUES = 10**7
+MAX_BOX_VALUES = 2 * 10**8
+OPTIONAL_COLUMNS = ("addressees", "to_group")
+READING_THREADS = 8
 
 
 class CachedRecording:
     """One recording's arrays and labels. Get one from `Cache.recordings`."""
 
     def __init__(self, folder: Folder, record: Record, streams: Mapping[str, Stream], current: bool = True) -> None:
-        self._folder, self._record, self._streams, self._current = folder, record, streams, current
-        entries = {name: entry for name, entry in record["streams"].items() if name in streams}
-        self._stream_of = {array: streams[name] for name, entry in entries.items() for array in entry["arrays"]}
+        self._folder = folder
+        self._record = record
+        self._current = current
+        self._entries = {name: entry for name, entry in record["streams"].items() if name in streams}
+        self._stream_of = {array: streams[name] for name, entry in self._entries.items() for array in entry["arrays"]}
         self._opened: dict[str, ShardedArray] = {}
         self.id: str = record["id"]
         self.split: str = record["split"]
@@ -65,8 +70,8 @@ class CachedRecording:
     @property
     def audits(self) -> frozenset[str]:
         """How the short audit went in each extraction that wrote here: passed, skipped, incomplete or unrecorded."""
-        entries = (entry for name, entry in self._record["streams"].items() if name in self._streams)
-        return frozenset(str(each.get("audit", "unrecorded")) for entry in entries for each in entry["provenance"])
+        extractions = (extraction for entry in self._entries.values() for extraction in entry["provenance"])
+        return frozenset(str(extraction.get("audit", "unrecorded")) for extraction in extractions)
 
     def is_finished(self, stream: str | None = None) -> bool:
         """Whether its labels are written and up to date, and that stream too if one is named."""
@@ -81,10 +86,11 @@ class CachedRecording:
         start, stop, _ = slice(start, stop).indices(opened.shape[0])
         if start >= stop:
             return np.empty((0, *opened.shape[1:]), opened.dtype)
-        # Memory is set aside only for rows that are really there.
-        for shard in opened.shards(start, stop)[1:] if isinstance(self._folder, LocalFolder) else ():
-            with self._open_shard(opened.file(shard)):
-                pass
+        if isinstance(self._folder, LocalFolder):
+            # Opening a shard checks its size, so that memory is set aside only for rows that are really there.
+            for shard in opened.shards(start, stop)[1:]:
+                with self._open_shard(opened.file(shard)):
+                    pass
         rows = opened.read(start, stop, self._open_shard)
         if array == "slots" and not np.array_equal(rows, format.slot_rows(range(start + 1, stop + 1))):
             raise DamageError(self._folder / f"{format.FEATURES}/slots", "names slots that its cutoffs may not see")
@@ -100,10 +106,11 @@ class CachedRecording:
         """Who spoke when. A recording that is not `labelled` has none."""
         if not self.labelled:
             return ()
-        return tuple(
-            Speech(**row | {"addressees": None if row["addressees"] is None else tuple(row["addressees"])})
-            for row in self._table(format.SPEECH_FILE, format.SPEECH_SCHEMA, MAX_SPEECH_VALUES).to_pylist()
-        )
+        rows = self._table(format.SPEECH_FILE, format.SPEECH_SCHEMA, MAX_SPEECH_VALUES).to_pylist()
+        for row in rows:
+            if row["addressees"] is not None:
+                row["addressees"] = tuple(row["addressees"])
+        return tuple(Speech(**row) for row in rows)
 
     def boxes(self) -> dict[str, np.ndarray] | None:
         """The columns time_us, person, x1, y1, x2 and y2; None where no box file was given."""
@@ -121,7 +128,8 @@ class CachedRecording:
 
         The columns are slot, person, and x1, y1, x2 and y2 as fractions of the picture, cut to its edges.
         """
-        if (boxes := self.boxes()) is None:
+        boxes = self.boxes()
+        if boxes is None:
             return None
         return sightings(boxes, self._record["picture"], self.cutoffs)
 
@@ -141,7 +149,8 @@ class CachedRecording:
                 table = file.read() if file.schema_arrow == schema else None
             except (OSError, pa.ArrowException) as error:
                 raise Malformed(error) from None
-            if table is None or any(table[c].null_count for c in schema.names if c not in ("addressees", "to_group")):
+            required = [column for column in schema.names if column not in OPTIONAL_COLUMNS]
+            if table is None or any(table[column].null_count for column in required):
                 raise Malformed("it has other columns than it should, or empty cells")
             return table
 
@@ -149,16 +158,18 @@ class CachedRecording:
         if array not in self._opened:
             if array not in self.arrays:
                 raise EgocacheError(f"{self._folder}: has no array {array!r}; it has {', '.join(self.arrays)}")
-            data = metadata.read_listed(self._folder, self._record, name := format.metadata_file(array))
+            name = format.metadata_file(array)
+            data = metadata.read_listed(self._folder, self._record, name)
             with well_formed(self._folder / name):
                 self._opened[array] = self._checked(ShardedArray.parse(array, data))
         return self._opened[array]
 
     def _checked(self, array: ShardedArray) -> ShardedArray:
         """Check that the shape follows from the recording and the stream, and that the files can hold it."""
-        stream, free = self._stream_of[array.name], (*array.shape[1:], 1, 1)
-        grid = (free[0], free[1]) if array.name == "visual" else (1, 1)
-        tracks = free[0] if array.name.startswith("person") else 1
+        stream = self._stream_of[array.name]
+        row_shape = (*array.shape[1:], 1, 1)  # padded, since a damaged array may have too few dimensions
+        grid = (row_shape[0], row_shape[1]) if array.name == "visual" else (1, 1)
+        tracks = row_shape[0] if array.name.startswith("person") else 1
         within("the number of tokens a frame", grid[0] * grid[1], 1, metadata.MAX_GRID_TOKENS)
         within("the number of tracks", tracks, 1, MAX_TRACKS)
         layers = stream.settings["layers"] if stream.name == "global" else 0
@@ -168,22 +179,27 @@ class CachedRecording:
             raise Malformed(f"it is {array.dtype} {array.shape}, where {layout.dtype} {layout.shape} is due")
         for shard in array.shards(0, array.shape[0]):
             rows = min(array.shard_rows, array.shape[0] - shard * array.shard_rows)
-            if (file := self._record["files"].get(array.file(shard))) and file["size"] < rows * array.row_bytes:
+            file = self._record["files"].get(array.file(shard))
+            if file and file["size"] < rows * array.row_bytes:
                 raise Malformed(f"{array.file(shard)} is too small for its rows")
         return array
 
     @contextmanager
     def _open_shard(self, name: str) -> Iterator[BinaryIO]:
-        folder, size = self._folder, metadata.listed_size(self._folder, self._record, name)
-        local = isinstance(folder, LocalFolder)
+        size = metadata.listed_size(self._folder, self._record, name)
         try:
-            with folder.open(name) if local else io.BytesIO(metadata.read_listed(folder, self._record, name)) as file:
-                metadata.check_size(folder / name, file.seek(0, io.SEEK_END), size)
+            with self._open_seekable(name) as file:
+                metadata.check_size(self._folder / name, file.seek(0, io.SEEK_END), size)
                 yield file
         except FileNotFoundError:
             raise DamageError(self._folder / name, "is missing") from None
         except Malformed as error:
             raise DamageError(self._folder / name, str(error)) from None
+
+    def _open_seekable(self, name: str) -> BinaryIO:
+        if isinstance(self._folder, LocalFolder):
+            return self._folder.open(name)
+        return io.BytesIO(metadata.read_listed(self._folder, self._record, name))
 
 
 @dataclass(frozen=True)
@@ -201,37 +217,41 @@ class Cache:
     def unfinished(self, streams: Iterable[str] | None = None) -> tuple[str, ...]:
         """The ids of the recordings that lack their labels, or part of the streams (default: all of the cache's)."""
         parts = [None, *(self.streams if streams is None else streams)]
-        finished = {name for name, each in self.recordings.items() if all(map(each.is_finished, parts))}
+        finished = {name for name, recording in self.recordings.items() if all(map(recording.is_finished, parts))}
         return tuple(name for name in self.expected if name not in finished)
 
 
 def array_metadata(folder: Folder, record: Record, streams: Iterable[str]) -> dict[str, Record]:
     """What goes into the group's zarr.json for these streams. zarr would act on it, so it must pass our own check."""
     found = {}
-    for array in dict.fromkeys(array for stream in streams for array in record["streams"][stream]["arrays"]):
-        if (name := format.metadata_file(array)) in record["files"]:
+    arrays = dict.fromkeys(array for stream in streams for array in record["streams"][stream]["arrays"])
+    for array in arrays:
+        name = format.metadata_file(array)
+        if name in record["files"]:
+            data = metadata.read_listed(folder, record, name)
             with well_formed(folder / name):
-                ShardedArray.parse(array, data := metadata.read_listed(folder, record, name))
+                ShardedArray.parse(array, data)
             found[array] = json.loads(data)
     return found
 
 
 def read_records(root: Folder, index: metadata.Index) -> dict[str, Record]:
     """The content of recording.json for each recording that has been started."""
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(READING_THREADS) as pool:
         found = pool.map(lambda name: metadata.read_record(root, name, index.streams), index.expected)
         return {record["id"]: record for record in found if record}
 
 
 def open_cache(path: str | Path) -> Cache:
     """Open a folder or an fsspec URL for reading. It needs no media or weights, and may be read-only."""
-    index = metadata.read_index(root := open_folder(path))
+    root = open_folder(path)
+    index = metadata.read_index(root)
     if index.unknown:
         log.warning(f"{root}: also holds {', '.join(index.unknown)}, which only a later egocache can read")
-    recordings = {
-        name: CachedRecording(metadata.recording_folder(root, name), record, index.streams, index.is_current(record))
-        for name, record in read_records(root, index).items()
-    }
+    recordings = {}
+    for name, record in read_records(root, index).items():
+        folder = metadata.recording_folder(root, name)
+        recordings[name] = CachedRecording(folder, record, index.streams, index.is_current(record))
     if index.dataset == "ami":  # its caches may name each meeting as a group
         for recording in recordings.values():
             recording.group = ami_series(recording.group)

@@ -35,10 +35,12 @@ class ShardedArray:
         """Raises `Malformed` on metadata that we would not have written."""
         content = parse_json(metadata)
         (codec,) = entry(content, "codecs", tuple[dict])
-        sharding, grid = entry(codec, "configuration"), entry(entry(content, "chunk_grid"), "configuration")
+        sharding = entry(codec, "configuration")
+        grid = entry(entry(content, "chunk_grid"), "configuration")
         shape = entry(content, "shape", list[int])
-        shard, chunk = (entry(each, "chunk_shape", list[int]) for each in (grid, sharding))
-        chains = [[each.get("name") for each in entry(sharding, key, list[dict])] for key in ("codecs", "index_codecs")]
+        shard = entry(grid, "chunk_shape", list[int])
+        chunk = entry(sharding, "chunk_shape", list[int])
+        chains = [[link.get("name") for link in entry(sharding, key, list[dict])] for key in ("codecs", "index_codecs")]
         if (
             chains != [["bytes", "crc32c"]] * 2
             or codec.get("name") != "sharding_indexed"
@@ -61,10 +63,14 @@ class ShardedArray:
         padded = np.full((count + -count % self.chunk_rows, *self.shape[1:]), FILL_VALUES[self.dtype.kind], self.dtype)
         padded[:count] = rows
         chunks = padded.view(np.uint8).reshape(-1, self.chunk_rows * self.row_bytes)
-        size, index = chunks.shape[1] + CHECKSUM_BYTES, np.full((self.shard_rows // self.chunk_rows, 2), -1, "<i8")
+        size = chunks.shape[1] + CHECKSUM_BYTES
+        index = np.full((self.shard_rows // self.chunk_rows, 2), -1, "<i8")
         index[: len(chunks)] = [(number * size, size) for number in range(len(chunks))]
-        parts = ((x, np.array([google_crc32c.value(x)], "<u4")) for x in (*chunks, index.view(np.uint8).ravel()))
-        return np.concatenate([each.view(np.uint8) for pair in parts for each in pair]).data
+        pieces = []
+        for part in (*chunks, index.view(np.uint8).ravel()):
+            checksum = np.array([google_crc32c.value(part)], "<u4")
+            pieces += [part, checksum.view(np.uint8)]
+        return np.concatenate(pieces).data
 
     def file(self, shard: int) -> str:
         return shard_file(self.name, shard, len(self.shape))
@@ -76,17 +82,18 @@ class ShardedArray:
         """A failed checksum raises `Malformed` while its file is open."""
         chunk_bytes = self.chunk_rows * self.row_bytes
         chunks = range(start // self.chunk_rows, -(-stop // self.chunk_rows))
-        a_shard = self.shard_rows // self.chunk_rows
+        per_shard = self.shard_rows // self.chunk_rows
+        index_bytes = 16 * per_shard + CHECKSUM_BYTES  # two 8-byte numbers for each chunk
         out = np.empty((len(chunks), chunk_bytes), np.uint8)
         for shard in self.shards(start, stop):
             with open_shard(self.file(shard)) as file:
                 length = file.seek(0, io.SEEK_END)
-                file.seek(max(0, length - 16 * a_shard - CHECKSUM_BYTES))
+                file.seek(max(0, length - index_bytes))
                 index = file.read()
-                _check(index[:-CHECKSUM_BYTES], index[-CHECKSUM_BYTES:], len(index) == 16 * a_shard + CHECKSUM_BYTES)
-                places = np.frombuffer(index, "<i8", 2 * a_shard).reshape(-1, 2).tolist()
-                for chunk in range(max(chunks.start, shard * a_shard), min(chunks.stop, (shard + 1) * a_shard)):
-                    offset, size = places[chunk % a_shard]
+                _check(index[:-CHECKSUM_BYTES], index[-CHECKSUM_BYTES:], len(index) == index_bytes)
+                places = np.frombuffer(index, "<i8", 2 * per_shard).reshape(-1, 2).tolist()
+                for chunk in range(max(chunks.start, shard * per_shard), min(chunks.stop, (shard + 1) * per_shard)):
+                    offset, size = places[chunk % per_shard]
                     target = out[chunk - chunks.start]
                     file.seek(min(max(0, offset), length))
                     file.readinto(target.data)  # type: ignore[attr-defined]

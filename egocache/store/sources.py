@@ -1,61 +1,58 @@
 """What a recording was made from."""
 
-import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from egocache import plan
-from egocache.files.hashes import digest
+from egocache.files.hashes import digest, fingerprint, hash_bytes, hash_file
 from egocache.files.remembered import once_for_file
 from egocache.recordings import MediaError, Recording
 from egocache.store import format
 
-GLIMPSE_BYTES = 2**16
 HASHING_THREADS = 8
 SourceFacts = dict[str, Any]
 
 
 def _files(recording: Recording) -> list[tuple[str, Path]]:
-    return [("audio", each.path) for each in recording.audio] + [("video", each.path) for each in recording.video]
+    audio = [("audio", source.path) for source in recording.audio]
+    video = [("video", source.path) for source in recording.video]
+    return audio + video
 
 
 def _glimpse(kind: str, path: Path) -> SourceFacts:
     """What can be known of a file without reading it all. Clips from one archive can share name, size and time."""
     try:
-        stat, digest = path.stat(), hashlib.sha256()
-        with path.open("rb") as file:
-            for quarter in range(4):
-                file.seek(quarter * stat.st_size // 4)
-                digest.update(file.read(GLIMPSE_BYTES))
+        stat = path.stat()
+        glimpse = fingerprint(path)
     except OSError as error:
         raise MediaError(f"{path}: {error.strerror}") from None
-    facts = {"size": stat.st_size, "mtime_ns": stat.st_mtime_ns, "glimpse": digest.hexdigest()[:16]}
-    return {"kind": kind, "name": path.name, **facts}
+    return {"kind": kind, "name": path.name, "size": stat.st_size, "mtime_ns": stat.st_mtime_ns, "glimpse": glimpse}
 
 
 def hash_media(path: Path) -> str:
     """The SHA-256 of a file. It is read again only if it is new to this user, or its change time has moved."""
-
-    def read_and_hash() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
     try:
-        return once_for_file("media", path, "sha256", read_and_hash)
+        return once_for_file("media", path, "sha256", lambda: hash_file(path))
     except OSError as error:
         raise MediaError(f"{path}: {error.strerror}") from None
 
 
 def boxes_id(recording: Recording) -> str | None:
     boxes = recording.annotations.boxes
-    return None if boxes is None else hashlib.sha256(boxes.tobytes()).hexdigest()
+    return None if boxes is None else hash_bytes(boxes.tobytes())
+
+
+def _pooling(recording: Recording) -> str | None:
+    if not recording.video:
+        return None
+    return "whole-frame" if recording.annotations.boxes is None else "boxes"
 
 
 def glance_at(recording: Recording) -> dict[str, Any]:
     """The part of recording.json that needs no media hashed, with `inputs_id`, a hash of all of it."""
-    speech, boxes = recording.annotations.speech, recording.annotations.boxes
+    speech = recording.annotations.speech
     facts = {
         "id": recording.id,
         "split": recording.split,
@@ -68,12 +65,15 @@ def glance_at(recording: Recording) -> dict[str, Any]:
         "wearer": recording.annotations.wearer,
         "speech_id": None if speech is None else digest([list(vars(said).values()) for said in speech]),
         "boxes_id": boxes_id(recording),
-        "pooling": None if not recording.video else "whole-frame" if boxes is None else "boxes",
+        "pooling": _pooling(recording),
     }
     if recording.treatments:
         facts["treatments"] = recording.treatments
     # These are absent where they are empty, so that an earlier release's cache keeps its `inputs_id`.
-    facts |= {name: maker for name in format.MAKERS if (maker := getattr(recording.annotations, name))}
+    for name in format.MAKERS:
+        maker = getattr(recording.annotations, name)
+        if maker:
+            facts[name] = maker
     return facts | {"inputs_id": digest(facts)[:32]}
 
 
@@ -106,9 +106,10 @@ def describe_recording(recording: Recording, known_sources: list[SourceFacts]) -
 def inputs_id(recording: Recording, known_sources: list[SourceFacts]) -> str | None:
     """The id that the recording's writer will give it, or None if its media can't be read. New media isn't hashed."""
     try:
-        return (describe_recording(recording, known_sources) if known_sources else glance_at(recording))["inputs_id"]
+        facts = describe_recording(recording, known_sources) if known_sources else glance_at(recording)
     except MediaError:
         return None
+    return facts["inputs_id"]
 
 
 def change_times(recording: Recording) -> dict[Path, int]:

@@ -7,7 +7,7 @@ from egocache.files.validation import Malformed, parse_json
 from egocache.store import format, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.metadata import Index
-from egocache.store.reader import CachedRecording, array_metadata
+from egocache.store.reader import READING_THREADS, CachedRecording, array_metadata
 from egocache.terminal.progress import for_each_recording
 
 
@@ -16,8 +16,9 @@ def verify(cache: str | Path, *, progress: bool = True) -> list[str]:
 
     Where it can, it marks a damaged recording, so that the next `extract` hashes its files and redoes the bad ones.
     """
+    root = open_folder(cache)
     try:
-        index = metadata.read_index(root := open_folder(cache))
+        index = metadata.read_index(root)
     except DamageError as error:
         return [error.problem]
 
@@ -27,18 +28,22 @@ def verify(cache: str | Path, *, progress: bool = True) -> list[str]:
         except DamageError as error:
             return [error.problem]
 
-    return [each for own in for_each_recording("verifying", problems, index.expected, 8, progress) for each in own]
+    by_recording = for_each_recording("verifying", problems, index.expected, READING_THREADS, progress)
+    return [problem for found in by_recording for problem in found]
 
 
 def _problems(root: Folder, index: Index, name: str) -> list[str]:
     folder = metadata.recording_folder(root, name)
-    if (record := metadata.read_record(root, name, index.streams)) is None:
+    record = metadata.read_record(root, name, index.streams)
+    if record is None:
         return [f"{folder / format.RECORDING_FILE}: is missing, or {name} was never started"]
-    problems = [problem for file in record["files"] if (problem := metadata.damage_to(folder, record, file))]
+    damage = (metadata.damage_to(folder, record, file) for file in record["files"])
+    problems = [problem for problem in damage if problem]
     if problems and isinstance(folder, LocalFolder):
         with suppress(OSError):
             folder.write(format.SUSPECT_MARK, b"")
-    if unfinished := [stream for stream in index.streams if not metadata.is_finished(record, stream)]:
+    unfinished = [stream for stream in index.streams if not metadata.is_finished(record, stream)]
+    if unfinished:
         problems.append(f"{folder}: is unfinished in {', '.join(unfinished)}")
     elif not metadata.is_finished(record):
         problems.append(f"{folder}: is unfinished in its labels")
@@ -52,7 +57,8 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
         recording.shape(array)
     expected = array_metadata(folder, record, record["streams"])
     with metadata.well_formed(folder / format.GROUP_FILE):
-        if parse_json(metadata.read_listed(folder, record, format.GROUP_FILE)) != metadata.group_metadata(expected):
+        group = parse_json(metadata.read_listed(folder, record, format.GROUP_FILE))
+        if group != metadata.group_metadata(expected):
             raise Malformed("it disagrees with the arrays' own metadata")
     recording.speech()
     recording.boxes()

@@ -11,7 +11,7 @@ import pytest
 import egocache
 import heads
 from egocache import EgocacheError, Inputs
-from egocache.store.sources import GLIMPSE_BYTES
+from egocache.files.hashes import SAMPLED_BYTES
 from tests.support.commands import assert_same_arrays, extract, run, summary
 from tests.support.media_files import rttm_line, write_text, write_wav
 
@@ -34,7 +34,7 @@ def recordings(monkeypatch, tmp_path):
 def edit_in_place(name="train.wav"):
     before = Path(name).stat()
     with Path(name).open("r+b") as file:
-        file.seek(GLIMPSE_BYTES + 100)
+        file.seek(SAMPLED_BYTES + 100)
         file.write(bytes(8000))
     os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
 
