@@ -13,6 +13,7 @@ from .extraction.names import cache_name as cache_name
 from .extraction.summary import RecordingLabels as RecordingLabels
 from .extraction.summary import Summary as Summary
 from .faces.tracker import FaceTracker as FaceTracker
+from .features.identity import can_pool as can_pool
 from .features.identity import made_by as made_by
 from .features.identity import settings_for as settings_for
 from .live.clock import LiveFeatures as LiveFeatures
