@@ -71,7 +71,7 @@ def pair(tmp_path):
 
     def cache(seed):
         random = np.random.default_rng(seed)
-        turns = {"train": [0, 1, 2], "test": [0, 2, 1]}  # the same speech in both would be refused as a leak
+        turns = {"train": [0, 1, 2], "test": [1, 2, 0]}  # the same speech in both would be refused as a leak
         recordings = {split: (split, noise(random, 30), speech_in_bins(turns[split] * 10)) for split in turns}
         return write_cache(tmp_path / f"c{seed}", recordings)
 

@@ -85,7 +85,10 @@ def test_a_signal_30_s_old_is_used_only_by_the_recurrent_head(narrow, monkeypatc
         rows, who = noise(np.random.default_rng(seed), 200), 1 + seed % 2
         rows["audio"][:5, who::3] += 6
         rows["audio"][5:] = np.random.default_rng(0).standard_normal((195, 16))
-        return rows, speech_in_bins([0] * 156 + [who] * 44)
+        speech = speech_in_bins([0] * 156 + [who] * 44)
+        if seed >= 8:  # the same targets as one utterance, since the very same times would be refused as a leak
+            speech = (Speech(speech[0].person, speech[0].start_us, speech[-1].end_us),)
+        return rows, speech
 
     made = {f"{seed}": ("train" if seed < 8 else "test", *recording(seed)) for seed in range(12)}
     cache, options = (
@@ -126,7 +129,9 @@ def test_padding_adds_nothing_to_the_loss(recordings, narrow, options):
 
 def test_a_span_longer_than_the_recordings_changes_nothing(narrow, monkeypatch):
     monkeypatch.setattr(recurrent, "steps_in", lambda _: 100)  # which only sets how the memory starts
-    cache = write_cache(Path("cache"), {name: (name, *talking(0, 150)) for name in ("train", "test")})
+    cache = write_cache(
+        Path("cache"), {name: (name, *talking(seed, 150)) for seed, name in enumerate(("train", "test"))}
+    )
     short, long = (fit(cache, f"run-{span}", "audio", recurrent=True, span=span) for span in (30, 600))
     assert short.learning_curve == long.learning_curve
 

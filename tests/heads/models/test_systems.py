@@ -266,7 +266,7 @@ def test_a_curve_from_the_command_line(talks, narrow, standard_fonts):
         ("audio --audio-delay 0.3", "give a multiple of 0.2 s"),
         ("audio --audio-delay -0.2", "from 0 to 600"),
         ("audio --audio-delay nan", "give a multiple of 0.2 s"),
-        ("audio --adapter", "--gated has nothing to act on"),
+        ("audio --gated", "--gated has nothing to act on"),
         ("sva --history 2", "--history has nothing to act on"),
         ("tracks --history 31", "give 0.2 to 30 seconds"),
         ("temporal --asd-weight 1", "--asd-weight has nothing to act on"),
