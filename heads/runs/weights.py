@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from egocache import EgocacheError, Stream
+from egocache import EgocacheError, Stream, can_pool
 from heads.batches.vectors import Shapes
 from heads.devices import device_name
 from heads.models.own_code import load_head_class, require_code
@@ -23,7 +23,6 @@ from heads.settings import Settings
 
 # These describe the recordings and not the encoder, so datasets may differ in them.
 RECORDING_SETTINGS = {"channel", "boxes", "tracker"}
-TOKEN_SETTINGS = {"weights", "code", "layer", "frame_tokens", "dtype", "behaviour", "unrecorded"}
 
 
 def require_heads(run: Run) -> None:
@@ -118,7 +117,7 @@ def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object,
     for name, stream in streams.items():
         if name in run.streams:
             _require_same_stream(run, name, stream, cache, quietly)
-        elif streams["people"].differences(stream).keys() & TOKEN_SETTINGS:
+        elif not can_pool(streams):
             # Only jitter reads more than the run did: it pools people from the visual tokens again.
             raise EgocacheError(f"{cache}: its people stream was not made from its visual stream, as jitter needs")
 
