@@ -29,9 +29,10 @@ def folder(tmp_path_factory):
     write_sample(folder / "sample", 0.5, 144)
     for path in (folder / "sample").glob("*/*/Session_5/0[24]-*"):
         path.unlink()  # one file for each split is enough
-    turns = [(3, 9, 32), (4, 33, 56), (2, 79, 101), (3, 102, 118)]
-    speech = [{"Participant_ID": person, "Start_Frame": start, "End_Frame": end} for person, start, end in turns]
-    for path in (folder / "sample").glob("*/Speech_Transcriptions/*/*.json"):
+    for number, path in enumerate(sorted((folder / "sample").glob("*/Speech_Transcriptions/*/*.json"))):
+        # Splits with the very same speech times would be refused as a leak.
+        turns = [(3, 9 - number, 32), (4, 33, 56), (2, 79, 101), (3, 102, 118)]
+        speech = [{"Participant_ID": person, "Start_Frame": start, "End_Frame": end} for person, start, end in turns]
         path.write_text(json.dumps(speech))
     RandomCheckpoint(SMALL_MINICPM).save(folder / "minicpmo")
     (folder / "minicpmo/preprocessor_config.json").write_text('{"scale_resolution": 56}')
