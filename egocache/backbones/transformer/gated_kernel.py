@@ -1,4 +1,8 @@
-"""A gated MLP's first product with its activation, for Hopper cards. Only the activation reaches memory."""
+"""A gated MLP's first product with its activation, for Hopper cards. Only the activation reaches memory.
+
+Joining the audio tower's GELU to its product gained nothing, and our own kernel for the other products was slower
+than cuBLAS.
+"""
 
 from functools import cache
 
