@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from heads.notices import log
-from heads.runs.held_out import is_held_out
-from heads.runs.reader import common_recordings, load_runs
+from heads.runs.comparable import common_recordings, load_runs
 from heads.runs.run import Run, as_run
+from heads.runs.train_overlap import is_held_out
 from heads.scores.intervals import Bootstrap, Difference, Estimates
 from heads.settings import RESAMPLES
 

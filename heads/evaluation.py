@@ -19,11 +19,11 @@ from heads.batches.paths import CachePaths
 from heads.devices import within_memory
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
-from heads.runs.held_out import adapter_saw, seen_among
-from heads.runs.inputs import require_channels_in_place
+from heads.runs.input_changes import require_channels_in_place
 from heads.runs.provenance import provenance
 from heads.runs.record import Evaluation, Record, SeenCounts, StoredCounterfactual
 from heads.runs.run import Run, as_run
+from heads.runs.train_overlap import adapter_saw, seen_among
 from heads.runs.weights import head_bytes, load_head, require_same_streams, with_code
 from heads.runs.writer import Forecasts, describe, truth_of, write_results
 from heads.settings import Execution, Splits

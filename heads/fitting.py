@@ -32,10 +32,10 @@ from heads.models.trial import Trial
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import HEAD_FILE, seed_folder
-from heads.runs.held_out import adapter_saw
 from heads.runs.provenance import provenance
 from heads.runs.record import Calibration, Epoch, Provenance, Record
 from heads.runs.run import Run
+from heads.runs.train_overlap import adapter_saw
 from heads.runs.weights import trial_for
 from heads.runs.writer import Forecasts, describe, joined, truth_of, write_results
 from heads.scores.metrics import calibrate, require_onsets

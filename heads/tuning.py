@@ -20,9 +20,9 @@ from heads.labels.castings import refuse_tuning
 from heads.models.parts import FusionHead
 from heads.runs.destination import commit_run, is_finished, reserve_run
 from heads.runs.folder import ADAPTER_FOLDER
-from heads.runs.held_out import seen_among
-from heads.runs.inputs import other_inputs
+from heads.runs.input_changes import other_inputs
 from heads.runs.run import Run, as_run, open_run
+from heads.runs.train_overlap import seen_among
 from heads.runs.weights import choose_seed, head_bytes, load_head, require_same_streams
 from heads.runs.writer import describe, truth_of
 from heads.scores.metrics import require_onsets

@@ -27,7 +27,7 @@ WRONG = [None, "0.5", [], {}, -1, 0.5, True, [None], ...]  # ... takes the entry
     ("broken", "command"),
     [
         ("heads.reporting.figures.ap_by_horizon", "heads report {run} --resamples 100"),
-        ("heads.runs.reader.Truth", "heads compare {run} {run}"),
+        ("heads.runs.comparable.Truth", "heads compare {run} {run}"),
         ("heads.reporting.score_tables.count_table", "heads eval {run}"),
         ("heads.evaluation.describe", "heads eval {run} --features {talks}"),
         ("egocache.store.format.array_layouts", "egocache info {talks}"),

@@ -8,7 +8,7 @@ import heads.cli
 from egocache.backbones import BACKBONES
 from egocache.datasets import DATASETS
 from egocache.settings import DTYPES
-from heads.batches.counterfactuals import KINDS
+from heads.batches.counterfactuals import COUNTERFACTUALS
 from heads.fusions import FUSIONS
 from heads.studies.recipes import shipped
 from tests.support.commands import run
@@ -27,7 +27,7 @@ def test_every_help_text_is_a_sentence_that_stands_alone(name):
 
 @pytest.mark.parametrize(
     ("command", "table"),
-    [("fit", FUSIONS), ("eval", KINDS), ("study", [*shipped(), *DATASETS, *DTYPES]), ("bench", BACKBONES)],
+    [("fit", FUSIONS), ("eval", COUNTERFACTUALS), ("study", [*shipped(), *DATASETS, *DTYPES]), ("bench", BACKBONES)],
 )
 def test_help_lists_the_choices_of_the_tables(command, table):
     assert set(table) <= set(re.findall(r"[\w+-]+", run("heads", command, "--help").out))

@@ -104,7 +104,7 @@ def _switch(people: People, chance: float, random: np.random.Generator) -> Peopl
     return replace(people, track=track)
 
 
-KINDS = {
+COUNTERFACTUALS = {
     "rename": CounterfactualKind("Gives every person another id.", change_people=_rename),
     "break": CounterfactualKind(
         "Shuffles the ids of those in view.",
@@ -163,11 +163,11 @@ class Counterfactual(NamedTuple):
         return self.kind if self.amount is None else f"{self.kind} {self.amount:g}"
 
     def changed_people(self, people: People, recording: str) -> People:
-        change = KINDS[self.kind].change_people
+        change = COUNTERFACTUALS[self.kind].change_people
         return change(people, self.amount or 0, random_for(recording)) if change else people
 
     def changed_rows(self, rows: np.ndarray) -> np.ndarray:
-        change = KINDS[self.kind].change_rows
+        change = COUNTERFACTUALS[self.kind].change_rows
         return change(rows, self.amount or 0) if change else rows
 
 
@@ -177,10 +177,10 @@ def choose_counterfactual(kind: str | None, amount: float | None, settings: Sett
         if amount is not None:
             raise EgocacheError("--amount goes with --counterfactual")
         return None
-    if kind not in KINDS:
-        raise EgocacheError(f"--counterfactual {kind}: choose from {', '.join(KINDS)}")
+    if kind not in COUNTERFACTUALS:
+        raise EgocacheError(f"--counterfactual {kind}: choose from {', '.join(COUNTERFACTUALS)}")
     _require_something_to_change(kind, settings)
-    row = KINDS[kind]
+    row = COUNTERFACTUALS[kind]
     if amount is None:
         return Counterfactual(kind, row.default)
     if row.unit is None:
@@ -196,9 +196,9 @@ def _require_something_to_change(kind: str, settings: Settings) -> None:
     seen = VISION_ARRAYS & {split_added(array)[0] for array in settings.arrays}
     if not seen or settings.row.reads_labels:
         raise EgocacheError(f"--counterfactual changes local vision, which {settings.fusion} doesn't read")
-    if not KINDS[kind].needs_boxes:
+    if not COUNTERFACTUALS[kind].needs_boxes:
         return
-    others = " or ".join(name for name, row in KINDS.items() if not row.needs_boxes)
+    others = " or ".join(name for name, row in COUNTERFACTUALS.items() if not row.needs_boxes)
     if seen == {"visual"}:
         raise EgocacheError(f"--counterfactual {kind}: {settings.fusion} reads no boxes; choose {others}")
     if any(split_added(array)[0] == "pooled" for array in settings.row.added):
@@ -206,7 +206,7 @@ def _require_something_to_change(kind: str, settings: Settings) -> None:
 
 
 def arrays_for(counterfactual: Counterfactual | None) -> tuple[str, ...]:
-    return KINDS[counterfactual.kind].arrays if counterfactual else ()
+    return COUNTERFACTUALS[counterfactual.kind].arrays if counterfactual else ()
 
 
 def random_for(recording: str) -> np.random.Generator:

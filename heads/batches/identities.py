@@ -11,7 +11,9 @@ from heads.batches.joining import JoinedRecording
 from heads.batches.leaks import OF_SPEECH, Identity, Side, in_splits, require_apart
 
 DIGITS = 32  # of each hash, as a run stores it
-TELLING_UTTERANCES = 4  # the times of fewer may be alike by chance
+ROUND_MICROSECONDS = 100_000
+TELLING_TIMES = 8
+TELLING_UTTERANCES = 50
 
 MediaRead = tuple[str, int | None, str | None]  # the media, the channel and the boxes behind one array
 
@@ -20,8 +22,7 @@ def origin_of(recording: CachedRecording) -> Identity:
     """Where a recording comes from. Its speech times count as a source, since they outlast any new encoding."""
     sources = [source[:DIGITS] for source in recording.sources]
     times = sorted((said.start_us, said.end_us) for said in recording.speech())
-    enough = TELLING_UTTERANCES if sources else 1
-    if len(times) >= enough:
+    if times and (not sources or _are_telling(times)):
         sources.append(OF_SPEECH + _short_hash(times))
     return {
         "media": recording.media_id,
@@ -29,6 +30,12 @@ def origin_of(recording: CachedRecording) -> Identity:
         "split": recording.split,
         "group": recording.group,
     }
+
+
+def _are_telling(times: Sequence[tuple[int, int]]) -> bool:
+    """Whether no other conversation could have these times. A few round ones may be a script that several follow."""
+    measured = {time for span in times for time in span if time % ROUND_MICROSECONDS}
+    return len(measured) >= TELLING_TIMES or len(times) >= TELLING_UTTERANCES
 
 
 def origins_in(cache: Cache) -> Side:

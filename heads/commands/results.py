@@ -12,7 +12,7 @@ import heads
 from egocache import EgocacheError, constants, counted
 from egocache.terminal.command_line import pass_on, show
 from heads import Execution, Settings
-from heads.batches.counterfactuals import KINDS, choose_counterfactual
+from heads.batches.counterfactuals import COUNTERFACTUALS, choose_counterfactual
 from heads.commands import options as shared
 from heads.commands.options import choice
 from heads.commands.output import show_report, show_trained
@@ -20,7 +20,7 @@ from heads.settings import CHOICES, RESAMPLES
 
 MAX_AMOUNTS = 32
 COUNTERFACTUAL_HELP = "Change what the head sees, to test what it uses. " + " ".join(
-    f"{name}: {kind.summary}" for name, kind in KINDS.items()
+    f"{name}: {kind.summary}" for name, kind in COUNTERFACTUALS.items()
 )
 Labels = Annotated[Path, Option(help="The cache that gives the recordings and their labels. No features are read.")]
 Split = Annotated[str, choice("The split to score.", CHOICES["eval"], "--eval")]
@@ -43,7 +43,7 @@ def evaluate(
     split: Annotated[
         str | None, choice("The split to score. The default is the run's.", [*constants.SPLITS, "all"], "--eval")
     ] = None,
-    counterfactual: Annotated[str | None, choice(COUNTERFACTUAL_HELP, KINDS)] = None,
+    counterfactual: Annotated[str | None, choice(COUNTERFACTUAL_HELP, COUNTERFACTUALS)] = None,
     amount: Annotated[
         str | None, Option(help="The strength of the counterfactual. A list such as 0,0.1,0.2 gives one run for each.")
     ] = None,

@@ -7,7 +7,7 @@ from typing import Literal
 from egocache import EgocacheError, counted
 from heads.batches.inputs import UNKNOWN
 from heads.notices import log
-from heads.runs.inputs import heard_apart, name_channels, name_tracks
+from heads.runs.input_changes import heard_apart, name_channels, name_tracks
 from heads.runs.run import Run
 
 MEAN = "mean"

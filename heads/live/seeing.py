@@ -7,7 +7,7 @@ from egocache import EgocacheError, LiveFeatures
 from heads.batches.inputs import UNKNOWN
 from heads.fusions import split_added
 from heads.notices import log
-from heads.runs.inputs import name_boxes
+from heads.runs.input_changes import name_boxes
 from heads.runs.run import Run
 
 EASYCOM_SHAPES = (1.85, 2.1)  # width over height of a 16:9 picture with a banner

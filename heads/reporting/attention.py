@@ -14,8 +14,8 @@ from heads.labels.timelines import Timeline, box_coverage
 from heads.reporting.error_tables import is_speaking
 from heads.reporting.table import Cell, Number, Table, number
 from heads.runs import folder
+from heads.runs.comparable import LoadedRun
 from heads.runs.consistency import damaged
-from heads.runs.reader import LoadedRun
 
 COLUMNS = {"recording": pa.string(), "columns": pa.int64(), "null": pa.float16(), "tokens": pa.large_list(pa.float16())}
 WHEN = ("All cutoffs", "The second before an onset", "Exchanges")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from egocache import counted
-from heads.batches.counterfactuals import KINDS
+from heads.batches.counterfactuals import COUNTERFACTUALS
 from heads.comparison import compare_estimates
 from heads.labels.castings import recording_of
 from heads.labels.controls import CONTROLS, control_scores
@@ -22,7 +22,7 @@ from heads.reporting.page import Page, PagePart
 from heads.reporting.table import Cell, Table
 from heads.reporting.thresholded import ThresholdedScores, trade_off, with_thresholds
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
-from heads.runs.reader import LoadedRun
+from heads.runs.comparable import LoadedRun
 from heads.runs.run import Run
 from heads.scores.intervals import Bootstrap
 from heads.settings import Settings
@@ -191,7 +191,7 @@ class Contents:
         parts = []
         for number, (curve, points) in enumerate(curves.items(), 1):
             if len(points) > 1:
-                figure = figures.by_amount(points, str(KINDS[curve.kind].unit))
+                figure = figures.by_amount(points, str(COUNTERFACTUALS[curve.kind].unit))
                 fusion = next(iter(points.values())).settings.fusion
                 parts.append(self._render(figure, f"curve-{number}-{curve.kind}", f"{fusion} under {curve.kind}", note))
         return parts

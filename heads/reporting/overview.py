@@ -14,9 +14,9 @@ from heads.comparison import why_no_intervals
 from heads.reporting import verdicts
 from heads.reporting.score_tables import Runs, counts_of, statistics_of
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
-from heads.runs.held_out import is_held_out
 from heads.runs.record import Record, as_json
 from heads.runs.run import Run, as_run
+from heads.runs.train_overlap import is_held_out
 from heads.scores.intervals import Difference
 from heads.scores.measure import PER_MINUTE, Kind, Measure, Place
 from heads.scores.measures import MEAN_MAP, ONSET_AP, in_verdicts, shown_in

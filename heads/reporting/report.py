@@ -11,7 +11,7 @@ from heads.reporting.contents import Contents, Outline
 from heads.reporting.destination import LISTING, check_page, files_as_written, files_folder, files_of_report
 from heads.reporting.event_files import write_events
 from heads.runs.caveats import about_labels, marked, names_of
-from heads.runs.reader import common_recordings, load_runs
+from heads.runs.comparable import common_recordings, load_runs
 from heads.runs.run import Run, as_run
 from heads.scores.intervals import Bootstrap
 from heads.settings import RESAMPLES

@@ -75,10 +75,14 @@ def _score_row(run: Run, measure: Measure, score: Mapping[str, Any]) -> list[Cel
         value = score_tables.pause_cell(run.metrics["pauses"], measure)
     else:
         value = number(score["mean"], 1, score["std"], minutes)
-    prior = number(score["prior"], minutes=minutes) if "prior" in score else ""
-    control = number(score["control"], minutes=minutes) if "control" in score else ""
+    prior = _beside(score, "prior", minutes)
+    control = _beside(score, "control", minutes)
     control_name = f"({score['control_name']})" if isinstance(control, Number) and control.shown else ""
     return [measure.heading(Place.SUMMARY), value, prior, control, control_name]
+
+
+def _beside(score: Mapping[str, Any], column: str, minutes: float | None) -> Cell:
+    return number(score[column], minutes=minutes) if column in score else ""
 
 
 def _heading(run: Run) -> str:

@@ -6,13 +6,13 @@ from egocache import counted
 from egocache.terminal.text import printable
 from egocache.terminal.wording import listed
 from heads.batches.corpus import NO_FACES
-from heads.batches.counterfactuals import KINDS, Counterfactual
+from heads.batches.counterfactuals import COUNTERFACTUALS, Counterfactual
 from heads.labels.castings import SAME_FEATURES
 from heads.runs.consistency import damaged
 from heads.runs.folder import RUN_FILE
-from heads.runs.held_out import has_unlisted_adapter, is_held_out, leaks_of
-from heads.runs.inputs import other_inputs
+from heads.runs.input_changes import other_inputs
 from heads.runs.run import Run
+from heads.runs.train_overlap import has_unlisted_adapter, is_held_out, leaks_of
 
 NAMES_QUOTED = 3
 QUOTE_LENGTH = 160
@@ -138,7 +138,7 @@ def counterfactual_of(run: Run) -> Counterfactual | None:
     if not (evaluation and evaluation.counterfactual):
         return None
     stored = evaluation.counterfactual
-    if stored.kind not in KINDS:
+    if stored.kind not in COUNTERFACTUALS:
         raise damaged(run.path / RUN_FILE, f"this egocache has no counterfactual {stored.kind!r}")
     return Counterfactual(stored.kind, stored.amount)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 from msgspec import Meta
@@ -40,10 +40,13 @@ class Counts(PauseCounts):
     hold_minutes: float
 
 
-class OverSeeds(TypedDict):
-    counts: Counts
+class Summary(TypedDict):
     mean: Scores
     std: Scores
+
+
+class OverSeeds(Summary):
+    counts: Counts
 
 
 class EventScores(OverSeeds):
@@ -79,6 +82,7 @@ class DenseMetrics(TypedDict):
 
 
 class Metrics(DenseMetrics):
+    dense: NotRequired[Summary]  # any dense measure that the curves above don't give
     events: EventScores
     pauses: PauseScores
     against: dict[str, dict[str, Difference]]

@@ -1,6 +1,7 @@
 """Finds, before any work, what would stop a study hours later."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,8 +21,9 @@ from heads.labels.truth import Truth
 from heads.reporting.destination import check_page
 from heads.runs.writer import truth_of
 from heads.scores.metrics import require_onsets
-from heads.settings import Splits
+from heads.settings import Splits, for_the_backbone
 from heads.studies.arms import Arm
+from heads.studies.caches import extract_together
 from heads.studies.job import StudyJob
 from heads.studies.leaks import identities_before_extraction
 
@@ -47,6 +49,19 @@ def check_tunings(job: StudyJob) -> None:
             settings = job.main_cache(arm).settings
             with blaming(f"arm {arm.name}"):
                 egocache.Tunable.check(settings, rank=tuning.rank, alpha=tuning.alpha, upper=tuning.upper)
+
+
+def check_splits_before_encoders(job: StudyJob) -> None:
+    """The survey tries a user's encoder, and may download it. A mistake in the splits shouldn't wait for that."""
+    custom = [cache for cache in job.caches.values() if cache.settings.has_custom_encoder]
+    if not (custom and job.extracts and job.inputs):
+        return
+    labels_only = replace(custom[0], settings=egocache.Settings(labels_only=True))
+    execution = for_the_backbone(job.execution)
+    (summary,) = extract_together(job.inputs, [(labels_only, ())], execution, dry_run=True).values()
+    for arm in job.recipe.arms:
+        with blaming(f"arm {arm.name}"):
+            require_splits(summary.labels, arm.settings, job.inputs.manifest or job.inputs.name)
 
 
 def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:

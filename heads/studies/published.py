@@ -11,7 +11,7 @@ from egocache.errors import blaming
 from heads.reporting.score_tables import statistics_of
 from heads.reporting.table import Cell, Number, Table, number
 from heads.runs.caveats import marked
-from heads.runs.reader import load_runs
+from heads.runs.comparable import load_runs
 from heads.runs.run import Run
 from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples

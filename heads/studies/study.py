@@ -10,7 +10,7 @@ from egocache import Inputs
 from egocache.files import outputs
 from heads.runs.run import Run
 from heads.settings import Execution, with_device
-from heads.studies.checks import check_arms, check_folders, check_tunings
+from heads.studies.checks import check_arms, check_folders, check_splits_before_encoders, check_tunings
 from heads.studies.job import lay_out_study
 from heads.studies.plan import StudyTask, describe_plan, plan_arms, plan_caches, survey_inputs
 from heads.studies.recipe import read_recipe
@@ -58,6 +58,7 @@ def run_study(
     check_published(written)
     check_folders(job)
     check_tunings(job)
+    check_splits_before_encoders(job)
     summaries = survey_inputs(job)
     cache_tasks, unfinished = plan_caches(job, summaries)
     check_arms(job, summaries)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import heads
 from egocache import EgocacheError, Inputs
-from heads.runs.reader import load_runs
+from heads.runs.comparable import load_runs
 from tests.support.commands import extract, fit, run
 from tests.support.planted import talking, write_cache
 from tests.support.tampering import reseal

@@ -11,7 +11,7 @@ import typer
 
 import heads
 from egocache import EgocacheError
-from heads.batches.counterfactuals import KINDS, CounterfactualKind
+from heads.batches.counterfactuals import COUNTERFACTUALS, CounterfactualKind
 from heads.batches.people import People
 from heads.batches.readers import HeadInputs, read_history
 from heads.fusions import CUTOFF_ARRAYS, FUSIONS, Fusion
@@ -135,7 +135,7 @@ def test_a_new_counterfactual_needs_only_its_row(talks, narrow, monkeypatch):
     row = CounterfactualKind(
         "Hides people.", keep_the_first, arrays=("person",), unit="people kept", default=0, highest=9
     )
-    monkeypatch.setitem(KINDS, "mine", row)
+    monkeypatch.setitem(COUNTERFACTUALS, "mine", row)
     fitted = fit(talks, fusion="pooled", epochs=1)
 
     def scores(**options):

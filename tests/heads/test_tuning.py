@@ -26,7 +26,7 @@ from egocache.media.blocks import read_blocks
 from egocache.media.decoders import Decoders
 from egocache.sample import write_sample
 from heads import Tuning
-from heads.batches.corpus import CachePaths
+from heads.batches.paths import CachePaths
 from heads.training import lora
 from heads.training.checkpoint import TuningCheckpoint
 from heads.tuning import PlannedTuning

@@ -19,7 +19,7 @@ SMALL_FLAGS = ("--backbone", "tiny", "--frame-tokens", "8", "--dtype", "float32"
 # Real processes that needn't each import PyTorch.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["heads.cli", "heads.learning", "heads.studies.report", "egocache.cli", "egocache.extraction.running"]
+    ["heads.cli", "heads.fitting", "heads.studies.report", "egocache.cli", "egocache.extraction.running"]
 )
 
 

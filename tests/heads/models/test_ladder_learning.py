@@ -114,7 +114,8 @@ def in_the_picture(random, rows, latest, spoke):
 
 def cache_with(signal, cutoffs):
     sizes = {"train": cutoffs, "test": 500}
-    return write_cache(Path("cache"), {split: (split, *plant(signal, size, size)) for split, size in sizes.items()})
+    seeds = {"train": cutoffs, "test": 501 if cutoffs == 500 else 500}
+    return write_cache(Path("cache"), {split: (split, *plant(signal, seeds[split], sizes[split])) for split in sizes})
 
 
 def fit(cache, **options):

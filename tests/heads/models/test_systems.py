@@ -14,7 +14,7 @@ import heads
 from egocache import Speech, plan
 from heads import Settings
 from heads.batches.corpus import open_corpus
-from heads.batches.counterfactuals import KINDS, Counterfactual, arrays_for
+from heads.batches.counterfactuals import COUNTERFACTUALS, Counterfactual, arrays_for
 from heads.batches.feed import Feed
 from heads.batches.paths import CachePaths
 from heads.batches.people import MAX_LANES, in_lanes, people_in
@@ -88,10 +88,10 @@ def test_the_active_speaker_loss_gives_the_head_no_label(twins):
 
 
 @pytest.mark.parametrize("fusion", ["pooled", "tracks"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", COUNTERFACTUALS)
 def test_counterfactuals_are_causal_too(twins, fusion, kind):
     settings = Settings(fusion=fusion, history=2 if fusion == "tracks" else None)
-    change = Counterfactual(kind, KINDS[kind].default)
+    change = Counterfactual(kind, COUNTERFACTUALS[kind].default)
     same, future = (logits(twins[name], settings, change) for name in ("same", "future"))
     assert equal_rows(same, future)[:NOW].all()
     harmless = kind == "rename" or (fusion == "pooled" and kind in ("break", "fragment", "switch"))

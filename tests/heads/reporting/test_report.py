@@ -25,8 +25,8 @@ from heads.reporting.attention import read_attention
 from heads.reporting.moments import choose_moments
 from heads.reporting.table import Number, Table, as_csv, as_latex, as_markdown
 from heads.reporting.thresholded import ThresholdedScores
+from heads.runs.comparable import load_runs
 from heads.runs.folder import record_hashes
-from heads.runs.reader import load_runs
 from tests.support.commands import fit, run
 from tests.support.planted import noise, speech_in_bins, talking, write_cache
 

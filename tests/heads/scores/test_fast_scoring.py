@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score
 import heads
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
-from heads.runs.reader import load_runs
+from heads.runs.comparable import load_runs
 from heads.scores import average_precision as ap
 from heads.scores import entries, thresholds
 from heads.scores.bootstrap import Resamples

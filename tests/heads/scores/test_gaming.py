@@ -13,7 +13,7 @@ from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.reporting.verdicts import verdict
-from heads.runs.reader import load_runs
+from heads.runs.comparable import load_runs
 from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples
 from heads.scores.held_out_thresholds import held_out_thresholds

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import heads
-from heads.runs.reader import load_runs
+from heads.runs.comparable import load_runs
 from heads.scores import forecast
 from heads.scores.bootstrap import Resamples, ratio
 from heads.scores.measure import SECONDS, Cost, Kind, Measure, Place

@@ -15,7 +15,7 @@ import egocache
 import heads
 from egocache import EgocacheError, Inputs
 from heads.fitting import PlannedFit
-from heads.runs.reader import load_runs
+from heads.runs.comparable import load_runs
 from heads.scores.average_precision import raw_boundary_measures
 from heads.scores.bootstrap import Resamples
 from heads.studies import published
