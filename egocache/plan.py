@@ -1,6 +1,7 @@
 """What each cutoff may see. Integer arithmetic only; every other module asks here.
 
 Time is counted in 200-ms steps: cutoff n is the instant n steps after zero, and n starts at 1.
+Slot s is the instant s half-seconds after zero, and s starts at 0. `-(-a // b)` divides and rounds up.
 """
 
 import math
@@ -107,7 +108,8 @@ def first_step(cutoff: int, context: int, unit: int = BLOCK_STEPS) -> int:
 def window(cutoff: int, context: int, refresh: str, video: bool, unit: int = BLOCK_STEPS) -> list[Segment]:
     """The media shown to the model at a cutoff, in order: for each unit, its frames and then its sound.
 
-    A unit is a block, which shows all its slots, or a second, which shows its first.
+    A unit is a block, which shows all its slots, or a second, which shows its first. With 8 s of context, cutoff 46
+    gets three whole blocks from step 10 on, and then its tail: FramePair(16, 17), FramePair(18, 18), Sound(40, 46).
     """
     segments: list[Segment] = []
     for start in range(first_step(cutoff, context, unit), cutoff, unit):

@@ -81,9 +81,12 @@ class Batcher:
 
     def lead_in(self, block: int) -> int:
         """Where to start decoding so that `block` has its context."""
-        start = plan.first_step(block * plan.BLOCK_STEPS + 1, self._context, self._unit)
-        needed = max(0, min(block - 1, start // plan.BLOCK_STEPS))
-        return needed - needed % SHARD_BLOCKS % self.size
+        first_cutoff = block * plan.BLOCK_STEPS + 1
+        window_start = plan.first_step(first_cutoff, self._context, self._unit)
+        # The local streams look back a second, so they need the block before even where the window doesn't.
+        needed = max(0, min(block - 1, window_start // plan.BLOCK_STEPS))
+        blocks_into_batch = needed % SHARD_BLOCKS % self.size
+        return needed - blocks_into_batch
 
     def run(
         self, featurize: Featurizers, blocks: Iterator[Block], span: range, context_only: bool = False
@@ -103,7 +106,8 @@ class Batcher:
                 featurize.history = history
                 self._shrink(count)
                 continue
-            yield waiting[count - 1].stop - start * plan.BLOCK_STEPS, rows
+            cutoffs = waiting[count - 1].stop - start * plan.BLOCK_STEPS
+            yield cutoffs, rows
             start += count
             waiting = waiting[count:]
 

@@ -53,6 +53,11 @@ class Missing:
     stretches: list[Stretch]
     sizes: dict[int, tuple[int, int] | None]  # of the frames, for each model that has to run
 
+    @property
+    def models(self) -> list[int]:
+        """The models that have to run, by their place in the pass."""
+        return list(self.sizes)
+
 
 def shard_blocks(shard: int, recording: Recording) -> range:
     start = shard * SHARD_BLOCKS
@@ -94,6 +99,7 @@ class Claim:
         sound = any(name in gap.streams for gap in todo.gaps for name in ("global", "audio"))
         earshot = max(earshot_of(model.settings) for model in self.models)
         sizes = [size for size in todo.sizes.values() if size]
+        # No one frame size is given, because each model takes its own with `Block.at_size`.
         for stretch in todo.stretches:
             stop = shard_blocks(stretch.shards[-1], self.recording).stop
             blocks = range(stretch.lead_in.start, stop)

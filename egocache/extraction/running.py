@@ -55,7 +55,7 @@ def fill_caches(
     dataset: Dataset, passes: Sequence[Pass], devices: Sequence[str], execution: Execution
 ) -> tuple[Counter[Path], dict[str, str]]:
     """Returns how many cutoffs went through the model for each cache, and why each failed recording did."""
-    share, shares = execution.shard
+    share, shares = execution.shard  # this job's share of the recordings, and not a shard of a cache
     recordings = share_out(dataset.recordings, shares)[share]
     extracted = Counter[Path]()
     faults = dict(dataset.faults)
@@ -94,6 +94,7 @@ def begin_caches(dataset: Dataset, passes: Sequence[Pass]) -> list[list[ModelWor
 def _assign(
     recordings: Sequence[Recording], models: Sequence[ModelWork], devices: Sequence[str], execution: Execution
 ) -> list[Assignment]:
+    """Share one pass's recordings out among the devices, and choose each device's batch size."""
     leading = models[0]
     cores = max(1, usable_cores() // len(devices))
     assignments = []

@@ -42,15 +42,19 @@ Report = Callable[[int, int, Sequence[Path]], None]
 
 @dataclass(frozen=True)
 class Assignment:
+    """What one device is to do in one pass."""
+
     recordings: Sequence[Recording]
     models: Sequence[ModelWork]  # of one pass. The first has the longest context, and sets the batch.
     execution: Execution
     device: torch.device
-    batch: int
+    batch: int  # in blocks
     cores: int
 
 
 class Worker:
+    """Takes its recordings in turn, and fills one shard, which is a minute of rows, at a time."""
+
     def __init__(self, assignment: Assignment, report: Report) -> None:
         self._job = assignment
         self._report = report
@@ -133,6 +137,7 @@ class Worker:
     def _run_stretch(self, claim: Claim, todo: Missing, stretch: Stretch) -> Iterator[tuple[int, list[Path]]]:
         """Run the models and store each shard. Yields each batch's count of cutoffs, and the caches that it is for."""
         featurize = self._featurizers(todo)
+        # The blocks before the stretch give its first windows their context. Their rows are not stored.
         lead_in = self._batcher.run(featurize, claim.blocks, stretch.lead_in, context_only=True)
         batches = [rows for _, rows in lead_in]
         for shard in stretch.shards:
@@ -145,13 +150,14 @@ class Worker:
                 yield cutoffs, roots
             for gap in gaps:
                 gap.writer.check_sources()
-            for number in todo.sizes:
+            for number in todo.models:
                 self._job.models[number].checkpoint.require_unchanged()
             self._write(self._store, gaps, shard, before, batches)
 
     def _featurizers(self, todo: Missing) -> Featurizers:
+        """A fresh featurizer for each model that has to run, for the streams that the caches lack."""
         featurizers = {}
-        for number in todo.sizes:
+        for number in todo.models:
             work = self._job.models[number]
             gaps = [gap for gap in todo.gaps if gap.model == number]
             streams = {name for gap in gaps for name in gap.streams}
@@ -188,14 +194,15 @@ class Worker:
             self._last_write.result()
 
     def _store(self, gaps: Sequence[Gap], shard: int, before: PendingRows | None, batches: list[PendingRows]) -> None:
+        """Write a shard to each cache that lacks it. `before` is the batch before the shard, if there is one."""
         joined = {model: _join(model, before, batches) for model in {gap.model for gap in gaps}}
         for gap in gaps:
-            recent = joined[gap.model]
-            rows = {name: array[1:] for name, array in recent.items()}
+            with_row_before = joined[gap.model]
+            rows = {name: array[1:] for name, array in with_row_before.items()}
             if "global" in gap.streams:
                 rows["global"] = rows[gap.global_name]
             if "people" in gap.streams:
-                rows |= self._pool(gap, shard, recent)
+                rows |= self._pool(gap, shard, with_row_before)
             gap.writer.write_shard(shard, rows, gap.streams, self._provenance(gap.model))
 
     def _provenance(self, number: int) -> dict[str, object]:
@@ -211,6 +218,7 @@ class Worker:
         }
 
     def _pool_again(self, gap: Gap, shard: int) -> None:
+        """Make one shard of `people` from the stored visual tokens, with no model."""
         stored = gap.writer.stored()
         cutoffs = format.shard_cutoffs(shard, stored.cutoffs)
         first_slot = plan.recent_slots(cutoffs[0])[0]

@@ -65,16 +65,19 @@ class Featurizer:
     def __call__(self, blocks: Sequence[Block], context_only: bool = False, done: int = 0) -> dict[str, Tensor]:
         """The blocks' rows of each array before storage, on the device.
 
+        `global` is [cutoffs, layers, width], `audio` is [cutoffs, width], and `visual` is
+        [slots, rows, columns, width]. Their masks are `global_valid`, `audio_valid` and `frame_valid`.
+
         With `context_only`, `global` is left out, so the blocks before these need not have been seen. The cutoffs up
         to `done` were given before, when the first block was shorter.
         """
         rows, windows, tokens = self.encode(blocks, done)
         if windows and not context_only:
-            count = len(windows) // len(self._variants)
-            states = self._think(windows, tokens, count).split(count)
+            cutoffs = len(windows) // len(self._variants)
+            states = self._think(windows, tokens, cutoffs).split(cutoffs)
             for (name, variant), variant_states in zip(self._variants.items(), states, strict=True):
                 rows[name] = variant_states[:, -variant.layers :]
-            rows["global_valid"] = torch.ones(count, dtype=torch.bool)
+            rows["global_valid"] = torch.ones(cutoffs, dtype=torch.bool)
         return rows
 
     @torch.no_grad()
@@ -103,7 +106,8 @@ class Featurizer:
         new_sounds = [sound for sound in unseen if isinstance(sound, Sound) and sound.start >= first_step]
         sounds = list(dict.fromkeys(new_sounds + recent))
         if sounds:
-            heard = self._model.hear(samples, first_step - len(earlier) // plan.STEP_SAMPLES, sounds)
+            samples_start = first_step - len(earlier) // plan.STEP_SAMPLES
+            heard = self._model.hear(samples, samples_start, sounds)
             tokens.update(zip(sounds, heard, strict=True))
             if recent:
                 rows |= self._audio_rows(blocks, recent, tokens)
@@ -156,9 +160,12 @@ class Featurizer:
         layers = max(variant.layers for variant in self._variants.values())
         if len(self._variants) == 1 and self._split == 1:
             return self._model.think(windows, tokens, layers)
+
+        # The windows are too many for one call. Each distinct one is run once, and the states are put back in order.
         lengths = {segment: vectors.shape[:-1].numel() for segment, vectors in tokens.items()}
         by_variant = [windows[first : first + count] for first in range(0, len(windows), count)]
-        largest = max(sum(group.tokens for group in _by_start(alone, lengths)) for alone in by_variant)
+        tokens_by_variant = [sum(group.tokens for group in _by_start(alone, lengths)) for alone in by_variant]
+        largest = max(tokens_by_variant)
 
         distinct = sorted(dict.fromkeys(map(tuple, windows)), key=_start)
         calls = _fill_calls(_by_start(distinct, lengths), largest / self._split)

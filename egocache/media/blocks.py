@@ -18,10 +18,12 @@ SPLIT_BLOCKS = 15  # fewer come sooner from one decoder
 
 @dataclass(frozen=True)
 class Block:
+    """Two seconds of decoded media, which is ten steps of sound and four slots of video."""
+
     index: int
     stop: int  # its last cutoff; a recording's last block may be short
     samples: np.ndarray  # [32000] float32
-    real_audio: np.ndarray  # [10] bool
+    real_audio: np.ndarray  # [10] bool: which steps hold recorded sound, and not only filled-in silence
     frames: np.ndarray | None  # [4, height, width, 3] uint8, black where invalid; None without video
     frame_valid: np.ndarray  # [4] bool
     earlier: np.ndarray | None = None  # the sound before it, where that was asked for and no block has given it
@@ -43,7 +45,8 @@ def read_blocks(
 ) -> Generator[Block, None, None]:
     """Decode consecutive blocks. The video is left alone if no size is given, and the audio without `sound`.
 
-    The first block also carries the sound of up to `earshot` blocks before it.
+    The first block also carries the sound of up to `earshot` blocks before it. `place` is the recording's place in
+    the queue for the decoders, where the lowest goes first.
     """
     earshot = min(earshot, blocks.start)
     sounds = read_sound(recording.audio if sound else (), recording.channel, blocks.start - earshot)

@@ -32,7 +32,8 @@ def pool_people(
     """The rows of `pooled`, `person` and their masks, in float32.
 
     `tokens` [slots, rows, columns, width] and `frame_valid` cover the slots that the cutoffs use, so they start
-    one slot before the first cutoff's block.
+    one slot before the first cutoff's block. `pooled` is [cutoffs, width]. `person` is [slots - 1, tracks, width],
+    since it leaves that earlier slot out.
     """
     first_slot = plan.recent_slots(cutoffs[0])[0]
     boxes = recording.annotations.boxes
@@ -45,15 +46,17 @@ def pool_people(
             slots = range(first_slot, first_slot + len(frame_valid))
             used_by, used = boxes_in_use(boxes["time_us"], boxes["person"], slots)
         for index in np.flatnonzero(frame_valid):
+            # Without a box file, the whole frame is one track.
             shown = {0: (0.0, 0.0, float(picture_width), float(picture_height))}
             if boxes is not None:
-                shown = {box[1]: box[2:] for box in boxes[used[used_by == first_slot + index]].tolist()}
+                in_slot = boxes[used[used_by == first_slot + index]].tolist()
+                shown = {box[1]: box[2:] for box in in_slot}  # a box is its time, its person and its corners
             for track, box in shown.items():
                 vector = under_box(tokens[index], recording.picture, box)
                 if vector is not None:
                     person[index, track] = vector
                     visible[index, track] = True
-    recent = np.array([plan.recent_slots(cutoff) for cutoff in cutoffs]) - first_slot
+    recent = np.array([plan.recent_slots(cutoff) for cutoff in cutoffs]) - first_slot  # [cutoffs, 2]
     pooled = np.array([mean_over_people([person[slot, visible[slot]] for slot in two], width) for two in recent])
     anyone = visible[recent].any((1, 2))
     return {"pooled": pooled, "pooled_valid": anyone, "person": person[1:], "person_valid": visible[1:]}
@@ -61,7 +64,9 @@ def pool_people(
 
 def under_box(tokens: np.ndarray, picture: tuple[int, int], box: Sequence[float]) -> np.ndarray | None:
     """The float32 vector of a box in the picture's pixels. None if the box lies outside the picture."""
-    (coverage,) = token_coverage(np.divide([box], picture[::-1] * 2), tokens.shape[:2])
+    height, width = picture
+    corners = np.divide([box], (width, height, width, height))
+    (coverage,) = token_coverage(corners, tokens.shape[:2])
     under = coverage > 0
     return mean_under_box(tokens[under], coverage[under]).astype(np.float32) if under.any() else None
 

@@ -30,6 +30,8 @@ PromptPart = tuple[Segment | str, int]  # what it is, and its first position in 
 
 
 class Backbone(Model):
+    """Qwen as a `Model`. It has `hear`, `see` and `think` only for the parts that were loaded."""
+
     def __init__(
         self, sizes: Sizes, ops: Ops, parts: Collection[str], query: Sequence[int], load: Callable[[str], Loader]
     ) -> None:
@@ -45,6 +47,8 @@ class Backbone(Model):
 
 
 class Thinker:
+    """Qwen's language model with its chat template. It is given the towers' tokens, and doesn't run the towers."""
+
     def __init__(self, load: Loader, sizes: Sizes, query: Sequence[int]) -> None:
         self._ops = load.ops
         self.language = LanguageModel(load, sizes.rope_theta, sizes.epsilon)
@@ -61,7 +65,8 @@ class Thinker:
         shapes = {content: tuple(vectors.shape[:-1]) for content, vectors in embeddings.items()}
         tree, positions = lay_out(windows, shapes)
         tokens = torch.cat([embeddings[content].flatten(0, -2) for content, _ in tree.pieces])
-        return self.language(tokens, tree, self._ops.upload(positions)[:, self._axes], layers)
+        by_frequency = self._ops.upload(positions)[:, self._axes]  # [tokens, 3] becomes [tokens, frequencies]
+        return self.language(tokens, tree, by_frequency, layers)
 
 
 def text_pieces(query: Sequence[int]) -> dict[str, Sequence[int]]:
@@ -80,8 +85,10 @@ def lay_out(
 ) -> tuple[Tree[PromptPart], np.ndarray]:
     """The windows' prompts as one tree, and its positions [tokens, 3]. A frame's shape is its grid."""
     lengths = {content: math.prod(shape) for content, shape in shapes.items()}
-    tree = pack([prompt(window, lengths) for window in windows], lambda piece: lengths[piece[0]])
-    return tree, np.concatenate([_positions(shapes[content], start) for content, start in tree.pieces])
+    prompts = [prompt(window, lengths) for window in windows]
+    tree = pack(prompts, lambda piece: lengths[piece[0]])
+    positions = [_positions(shapes[content], start) for content, start in tree.pieces]
+    return tree, np.concatenate(positions)
 
 
 def prompt(window: Sequence[Segment], lengths: Mapping[Segment | str, int]) -> list[PromptPart]:
@@ -97,7 +104,7 @@ def prompt(window: Sequence[Segment], lengths: Mapping[Segment | str, int]) -> l
     for segment in window:
         if isinstance(segment, FramePair):
             pieces.append((segment, next_pair))
-            next_pair += POSITIONS_PER_SECOND
+            next_pair += POSITIONS_PER_SECOND  # a pair of slots spans a second
         else:
             pieces.append((segment, next_sound))
             next_sound += lengths[segment]

@@ -74,7 +74,7 @@ class LanguageModel:
     def __call__(self, embeddings: Tensor, tree: Tree[Any], positions: Tensor, layers: int) -> Tensor:
         """The last `layers` of `hidden_states`, [prompts, layers, width] in float32.
 
-        `positions` are [tokens, 1], or [tokens, frequencies].
+        `embeddings` are [tokens, width], in the tree's order. `positions` are [tokens, 1], or [tokens, frequencies].
         """
         ops = self.ops
         angles = positions * self._rates
@@ -87,5 +87,7 @@ class LanguageModel:
             stream = run(ops, stream, attend)
             if number > len(self._layers) - layers:
                 states.append(stream[last].total())
-        states.append(self._norm(self._layers[-1](ops, stream, attend, keep=last).total()))
+        # No layer reads the final one, so it gives only each prompt's last token.
+        final = self._layers[-1](ops, stream, attend, keep=last)
+        states.append(self._norm(final.total()))
         return torch.stack(states, dim=1)
