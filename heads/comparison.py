@@ -31,9 +31,11 @@ def compare(a: Run | str | Path, b: Run | str | Path, *, resamples: int = RESAMP
     a = as_run(a)
     b = as_run(b)
     common = common_recordings(a, b)
-    first, second = (loaded.only(common) for loaded in load_runs([a, b]))
-    bootstrap = Bootstrap(first.truth, resamples, seed)
-    comparison = compare_estimates(bootstrap, a, first.estimates(bootstrap), b, second.estimates(bootstrap))
+    loaded_a, loaded_b = (loaded.only(common) for loaded in load_runs([a, b]))
+    bootstrap = Bootstrap(loaded_a.truth, resamples, seed)
+    of_a = loaded_a.estimates(bootstrap)
+    of_b = loaded_b.estimates(bootstrap)
+    comparison = compare_estimates(bootstrap, a, of_a, b, of_b)
     for warning in comparison.warnings:
         log.warning(warning)
     return comparison

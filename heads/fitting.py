@@ -127,6 +127,7 @@ class PlannedFit:
                 self.record = structs.replace(self.record, behaviour=self._trial.rehearse())
 
     def run(self, reservation: Reservation, execution: Execution) -> Run:
+        """Write the run into the reserved draft, and then move it into place."""
         self.write(reservation.draft, execution)
         run = commit_run(reservation)
         # The run keeps a user's code, so that it can be evaluated without naming that again.
@@ -213,6 +214,7 @@ class PlannedFit:
         feed: Feed,
         outcome: _Outcome,
     ) -> None:
+        """Write each seed's weights, and note in `outcome` what the record will say of the heads."""
         for seed, head, state in zip(self.settings.seeds, heads, states, strict=True):
             if self._trial:
                 self._trial.require_saved(head, seed, state, [trial_batch(feed)])
@@ -227,6 +229,7 @@ class PlannedFit:
         outcome.provenance = provenance(feed)
 
     def _finished_record(self, outcome: _Outcome, dev: Truth | None) -> Record:
+        """The planned record with what the training gave, and with the thresholds that `dev` chooses."""
         record = structs.replace(self.record, learning_curve=outcome.curve, provenance=outcome.provenance)
         if not record.tuning:  # a tuning has counted its adapter's parameters too
             record = structs.replace(record, parameters=outcome.parameters)

@@ -110,6 +110,7 @@ class Feed:
                 yield loaded.batch(chosen)
 
     def free(self) -> None:
+        """Let go of the rows that were loaded whole. They are read again if they are needed."""
         self._whole = None
 
     @cached_property
@@ -155,5 +156,6 @@ def _free_on_gpu(device: torch.device) -> int:
 
 
 def _read(view: RecordingView) -> HeadInputs:
+    """What the fusion's reader gives for one recording, with the targets added to its labels."""
     inputs = view.settings.row.reader(view)
     return replace(inputs, labels={**inputs.labels, "targets": view.recording.targets.__getitem__})

@@ -88,6 +88,7 @@ def read_nothing(view: RecordingView) -> HeadInputs:
 
 
 def read_vectors(view: RecordingView) -> HeadInputs:
+    """One vector of each array for each row: [rows, layers, width] of `global`, and [rows, width] of the others."""
     return HeadInputs(view.cutoff_vectors())
 
 
@@ -133,7 +134,7 @@ def row_shapes(settings: Settings, shapes: Shapes) -> dict[str, tuple[int, ...]]
 
 
 def read_tokens(view: RecordingView, slots: int) -> HeadInputs:
-    """The visual tokens of the latest slots, beside the vectors of the cutoff."""
+    """The visual tokens of the latest slots, as [rows, slots, tokens, width], beside the vectors of the cutoff."""
     tokens = vectors.tokens(view.recording.sources.get("visual"), slots, view.shapes["visual"])
     inputs = view.cutoff_vectors()
     inputs["visual"] = tokens.seen_from(view.vision_rows)

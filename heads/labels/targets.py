@@ -13,7 +13,10 @@ BIN_MICROSECONDS = MICROSECONDS // STEPS_PER_SECOND
 
 
 def activity(speech: Sequence[Speech], wearer: int, bins: int, rule: str) -> np.ndarray:
-    """Who is active in each bin, as [bins, classes]. Bin b runs from 0.2 b to 0.2 (b + 1) seconds."""
+    """Who is active in each bin, as [bins, classes]. Bin b runs from 0.2 b to 0.2 (b + 1) seconds.
+
+    With the rule "half", speech must fill at least half of a bin. Otherwise any speech in it counts.
+    """
     needed = BIN_MICROSECONDS // 2 if rule == "half" else 1
     wearer_speaks = spoken((said for said in speech if said.person == wearer), bins) >= needed
     others_speak = spoken((said for said in speech if said.person != wearer), bins) >= needed
@@ -24,6 +27,7 @@ def activity(speech: Sequence[Speech], wearer: int, bins: int, rule: str) -> np.
 def forecasts(active: np.ndarray) -> np.ndarray:
     """The targets, as [cutoffs, horizons, classes]. A bin past the recording's end has no class, and isn't scored.
 
+    These are the true answers, and not a head's output. Row r is cutoff r + 1, so it gets bins r + 1 to r + 10.
     It is a read-only view in which the rows overlap, so it takes a tenth of the memory of a copy.
     """
     ahead = np.pad(active, ((0, HORIZONS), (0, 0)))[1:]

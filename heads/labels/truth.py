@@ -45,7 +45,7 @@ class Truth:
         activities = [
             targets.activity(timeline.speech, timeline.wearer, timeline.cutoffs, label_rule) for timeline in timelines
         ]
-        self.targets = np.concatenate([targets.forecasts(active) for active in activities])
+        self.targets = np.concatenate([targets.forecasts(active) for active in activities])  # [rows, 10, 3] bool
         self.scored = self.targets[:, 0].any(1)  # all but each recording's last cutoff
         self.starts_next = self._in_next_bin(lambda segment: segment.start)
         self.stops_next = self._in_next_bin(lambda segment: segment.stop)

@@ -61,7 +61,7 @@ class FusedHead(FusionHead):
     def __init__(self, settings: Settings, shapes: Shapes, branch: Callable[..., Any] | None = None) -> None:
         super().__init__(settings, shapes)
         width = 0  # of the vector that the parts so far give. Each input adds its validity bit too.
-        self.branches = nn.ModuleDict()
+        self.branches = nn.ModuleDict()  # a projection for each array; the extra `branch` is not among them
         for array in vector_arrays(settings.arrays):
             projected = GLOBAL_WIDTH if array == "global" else LOCAL_WIDTH
             self.branches[array] = Projection(shapes[array], projected)
@@ -94,6 +94,7 @@ class FusedHead(FusionHead):
         return self.outputs(batch).logits
 
     def outputs(self, batch: Batch, carried: Carried | None = None) -> HeadOutput:
+        """The logits are [rows, horizons, classes]. `joined` is [rows, width] throughout, and its width changes."""
         batch = self.normalised(batch)
         projected = [project(batch[array], batch[f"{array}_valid"]) for array, project in self.branches.items()]
         joined = torch.cat(projected, dim=1)

@@ -65,6 +65,8 @@ class Curve(NamedTuple):
 
 
 class Contents:
+    """Builds the page of some runs. `saved` has each run with its stored predictions, by the name that is shown."""
+
     def __init__(self, saved: Mapping[str, LoadedRun], outline: Outline, bootstrap: Bootstrap) -> None:
         self._saved = saved
         self._outline = outline

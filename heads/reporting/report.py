@@ -43,7 +43,8 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
         saved[marked(name, loaded.run)] = loaded.only(order)
     pairs = [(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs]
     truth = next(iter(saved.values())).truth
-    page = Contents(saved, replace(outline, pairs=pairs), Bootstrap(truth, resamples, seed)).page()
+    bootstrap = Bootstrap(truth, resamples, seed)
+    page = Contents(saved, replace(outline, pairs=pairs), bootstrap).page()
 
     folder = files_folder(reservation.draft)
     folder.mkdir()
@@ -58,6 +59,7 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
 
 
 def _require_same_recordings(runs: list[Run]) -> list[str]:
+    """Refuse runs that scored different recordings. Returns the recordings' ids, in the first run's order."""
     for later, run in enumerate(runs):
         for earlier in runs[: later + 1]:
             common = common_recordings(earlier, run)

@@ -84,6 +84,7 @@ def joined(forecasts: Forecasts, truth: Truth) -> np.ndarray:
 
 def write_results(draft: Path, record: Record, truth: Truth, forecasts: Forecasts) -> None:
     """Score the forecasts, and write everything but the heads into the folder `draft`."""
+    # Recordings of one conversation are resampled together, so each takes its conversation as its group.
     truth = Truth(in_conversations(record, truth.timelines), truth.label_rule, truth.events)
     probabilities = joined(forecasts, truth)
     has_attention = forecasts[truth.timelines[0].id].attention is not None
@@ -124,7 +125,7 @@ def _write_table(path: Path, table: pa.Table, marks: Mapping[str, Any]) -> None:
 
 
 def pair_columns(truth: Truth) -> dict[str, Any]:
-    """The recording, time and horizon of each scored pair."""
+    """The recording, time and horizon of each pair of a cutoff and a horizon whose bin lies inside the recording."""
     row, horizon = np.nonzero(truth.targets.any(2))
     names = pa.array([timeline.id for timeline in truth.timelines])
     return {
@@ -135,6 +136,7 @@ def pair_columns(truth: Truth) -> dict[str, Any]:
 
 
 def _score_columns(truth: Truth, probabilities: np.ndarray) -> dict[str, np.ndarray]:
+    """One seed's probability and the target for each class, in the order of `pair_columns`."""
     scored = truth.targets.any(2)
     scores = {f"p_{name}": probabilities[..., kind][scored] for kind, name in enumerate(CLASSES)}
     targets = {f"y_{name}": truth.targets[..., kind][scored] for kind, name in enumerate(CLASSES)}

@@ -73,6 +73,7 @@ class Bootstrap:
         counts = Resamples.draw(truth.conversation, resamples, seed).counts
         distinct, places = np.unique(counts, axis=0, return_inverse=True)
         self.resamples = Resamples(truth.conversation, distinct)
+        # These index the distinct resamples. The first draw is the whole data, and the rest are random.
         self._whole = places.flat[0]
         self._drawn = places.ravel()[1:]
 
@@ -80,6 +81,7 @@ class Bootstrap:
         """Gather each seed's measures on `self.resamples`. Those of a rule that isn't `trained` need only one seed."""
         by_name = {}
         for name in by_seed[0]:
+            # [seeds, ways, distinct resamples]. `Forecast.at_threshold` says why a measure can have two ways.
             values = np.array([np.atleast_2d(measures[name]) for measures in by_seed])
             by_name[name] = Estimate(values[:, 0, self._whole], values.mean(0)[:, self._drawn])
         return Estimates(by_name, trained and len(by_seed) == 1)

@@ -54,7 +54,7 @@ def calibrate(dev: Truth, seeds: Sequence[int], probabilities: np.ndarray) -> di
 
 
 def thresholds_on(truth: Truth, q: np.ndarray) -> dict[str, float]:
-    """Choose the thresholds on these recordings."""
+    """Choose the thresholds on these recordings. `q` is the wearer's score for the next 0.2 s, as [rows]."""
     chosen = choose_thresholds(truth, q, Resamples.plain(len(q)))
     return {key: float(by_resample[0]) for key, by_resample in chosen.items()}
 
@@ -103,8 +103,12 @@ def _estimate_prior(bootstrap: Bootstrap) -> Estimates:
 def score_run(
     truth: Truth, seeds: Sequence[int], probabilities: np.ndarray, frozen: FrozenThresholds | None, trained: bool
 ) -> dict[str, Any]:
-    """The content of metrics.json. Its intervals use the resamples that `compare` uses by default."""
-    bootstrap = Bootstrap(truth, RESAMPLES, 0)
+    """The content of metrics.json, from `probabilities` of [seeds, rows, horizons, classes].
+
+    `frozen` holds the thresholds that were chosen on dev, if any were. The intervals use the resamples that `compare`
+    uses by default.
+    """
+    bootstrap = Bootstrap(truth, RESAMPLES, seed=0)
     run = estimate_run(bootstrap, seeds, probabilities, frozen, trained)
     controls = {name: _estimate_control(bootstrap, name, frozen) for name in CONTROLS}
 
@@ -217,7 +221,7 @@ def ap_by_horizon(seeds: Sequence[int], probabilities: np.ndarray, targets: np.n
         "map": np.ma.masked_invalid([ap.by_horizon[:, 0] for ap in found]),
         "ap": np.ma.masked_invalid([ap.table[..., 0] for ap in found]),
     }
-    pairs = targets.any(2).sum(0)
+    pairs = targets.any(2).sum(0)  # for each horizon, the cutoffs whose bin lies inside the recording
     metrics: dict[str, Any] = {
         "horizons": [horizon / STEPS_PER_SECOND for horizon in range(1, HORIZONS + 1)],
         "pairs": pairs.tolist(),

@@ -19,7 +19,7 @@ RECORDINGS_AT_ONCE = 128
 
 
 class RecordingForecast(NamedTuple):
-    probabilities: np.ndarray  # [heads, cutoffs, horizons, classes]
+    probabilities: np.ndarray  # [heads, cutoffs, horizons, classes], with one head for each seed
     attention: np.ndarray | None  # [heads, cutoffs, 1 + tokens], with the null token first
     grid: tuple[int, ...]  # the rows and columns of those tokens
 
@@ -51,20 +51,20 @@ def _grid_of(recording: JoinedRecording) -> tuple[int, ...]:
 
 
 def _score_rows(heads: Sequence[FusionHead], feed: Feed, most_tokens: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each head's scores for all the feed's rows, and its attention if it has any."""
+    """Each head's probabilities, as [heads, rows + 1, horizons, classes], and its attention if it has any."""
     size = (len(heads), feed.rows + 1)  # the padding of spans goes to the extra row at the end
-    scores = torch.empty(*size, HORIZONS, len(CLASSES), device=feed.device)
+    probabilities = torch.empty(*size, HORIZONS, len(CLASSES), device=feed.device)
     attention = None
     run_heads = _remembering if feed.settings.recurrent else _row_by_row
     for rows, outputs in run_heads(heads, feed):
         logits = torch.stack([output.logits for output in outputs])
-        scores[:, rows] = heads[0].probabilities(logits)
+        probabilities[:, rows] = heads[0].probabilities(logits)
         weights = [output.attention for output in outputs if output.attention is not None]
         if weights:
             if attention is None:
-                attention = scores.new_zeros(*size, 1 + most_tokens, dtype=torch.half)
+                attention = probabilities.new_zeros(*size, 1 + most_tokens, dtype=torch.half)
             attention[:, rows, : weights[0].shape[1]] = torch.stack(weights).half()
-    return scores.cpu().numpy(), None if attention is None else attention.cpu().numpy()
+    return probabilities.cpu().numpy(), None if attention is None else attention.cpu().numpy()
 
 
 def _row_by_row(heads: Sequence[FusionHead], feed: Feed) -> Iterator[_Scored]:

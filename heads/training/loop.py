@@ -94,7 +94,7 @@ class SeedTrainer:
             plain_step = partial(self._step, loaded)
             full_step: Callable[[Tensor], None] = plain_step
             for number, (chosen, count) in enumerate(zip(steps, counts, strict=True)):
-                if number == 1 and as_graph:
+                if number == 1 and as_graph:  # a step must run once before it can be recorded
                     full_step = _as_graph(plain_step, chosen)
                 self._optimizer.lr.fill_(self._rate(peak, count))
                 if len(chosen) == len(steps[0]):
@@ -122,6 +122,7 @@ class SeedTrainer:
         return on_device.split(len(arrangements[0])), counts
 
     def _step(self, loaded: LoadedRows, chosen: Tensor) -> None:
+        """One update. `chosen` is [rows], or [spans, rows of a span] with -1 for padding if the head is recurrent."""
         rows = chosen.flatten()
         batch = loaded.batch(rows)
         labels = loaded.labels(rows)

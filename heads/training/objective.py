@@ -21,6 +21,7 @@ def class_shares(recordings: Sequence[JoinedRecording]) -> Tensor:
 
 
 def objective(output: HeadOutput, batch: Batch, labels: Batch, settings: Settings, shares: Tensor) -> Tensor:
+    """One batch's loss. `shares` is what `class_shares` gives for the training recordings."""
     forecasting = LOSSES[settings.loss].compute(output.logits, labels["targets"], shares)
     if output.speaking is None:
         return forecasting
