@@ -53,8 +53,10 @@ def check_tunings(job: StudyJob) -> None:
 
 def check_splits_before_encoders(job: StudyJob) -> None:
     """The survey tries a user's encoder, and may download it. A mistake in the splits shouldn't wait for that."""
+    if not (job.extracts and job.inputs):
+        return
     custom = [cache for cache in job.caches.values() if cache.settings.has_custom_encoder]
-    if not (custom and job.extracts and job.inputs):
+    if not custom:
         return
     labels_only = replace(custom[0], settings=egocache.Settings(labels_only=True))
     execution = for_the_backbone(job.execution)

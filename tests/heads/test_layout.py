@@ -21,6 +21,7 @@ from heads.models.rules import Rule
 from tests.support.commands import fit, run
 from tests.support.media_files import write_wav
 from tests.support.modules import MODULES, imported_by
+from tests.support.own_heads import ON_CPU
 from tests.support.paths import CHECKOUT
 
 LAYERS = [
@@ -122,7 +123,8 @@ def test_a_new_loss_needs_only_its_row(talks, narrow, monkeypatch):
     fitted = fit(talks, fusion="audio", loss="mine", lr=0.01)
     # A softmax would give a third, and a sigmoid 0.62.
     assert np.median(fitted.predictions(0)["p_wearer"]) == pytest.approx(0.25, abs=0.02)
-    assert heads.evaluate(heads.open_run(fitted.path), talks).predictions(0).equals(fitted.predictions(0))
+    again = heads.evaluate(heads.open_run(fitted.path), talks, execution=ON_CPU)
+    assert again.predictions(0).equals(fitted.predictions(0))
     offered = help_of("training", "fit", "--loss")
     assert "A pull." in offered
     assert offered.endswith(", mine.")
