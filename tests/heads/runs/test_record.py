@@ -19,7 +19,6 @@ def test_a_format_4_record_is_written_as_it_was_read(name):
     folder = RELEASED / "format-4" / name
     stored = json.loads((folder / "run.json").read_text())
     del stored["files"], stored["checksum"]
-    stored["settings"]["gated"] = stored["settings"].pop("adapter")
     assert stored_form(heads.open_run(folder).record) == stored
 
 
