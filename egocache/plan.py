@@ -66,6 +66,11 @@ def count_slots(cutoff: int) -> int:
     return -(-cutoff * SLOTS_PER_SECOND // STEPS_PER_SECOND)
 
 
+def new_slots(cutoffs: range) -> range:
+    """The slots that these cutoffs are the first to see."""
+    return range(count_slots(cutoffs[0] - 1), count_slots(cutoffs[-1]))
+
+
 def new_slot(cutoff: int) -> int | None:
     """The slot that this cutoff is the first to see, if there is one."""
     slot = count_slots(cutoff - 1)

@@ -18,7 +18,7 @@ from heads.batches.loading import plain_copy
 from heads.batches.paths import CachePaths
 from heads.batches.readers import row_shapes
 from heads.fusions import CustomFusion, own_row
-from heads.labels.targets import HORIZONS
+from heads.labels.targets import HORIZONS, has_target
 from heads.settings import STEP_SECONDS, Execution, Settings, Splits
 
 
@@ -81,7 +81,7 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         targets = torch.tensor(recording.targets[row])
         return {name: rows[0] for name, rows in plain_copy(batch).items()} | {
             "targets": targets.float(),
-            "targets_valid": targets.any(1),
+            "targets_valid": has_target(targets),
             "recording": recording.id,
             "time": (row + 1) / STEPS_PER_SECOND,
         }
@@ -100,5 +100,5 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
         for batch in self._feed.batches():
             parts.append(torch.cat([batch[array].flatten(1).float() for array in arrays], 1))
         targets = np.concatenate([recording.targets[:, steps - 1] for recording in self._feed.recordings])
-        inside = targets.any(1)
+        inside = has_target(targets)
         return torch.cat(parts).numpy()[inside], targets[inside]

@@ -54,7 +54,7 @@ def _import_and_call(name: str, *arguments: Any, **options: Any) -> Any:
 
 
 READ_VECTORS = lazy("heads.batches.readers:read_vectors")
-FUSED_HEAD = lazy("heads.models.fused:FusedHead")
+CONCAT_HEAD = lazy("heads.models.fused:ConcatHead")
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Fusion:
     summary: str
     arrays: tuple[str, ...]  # the arrays of a cache that it reads
     reader: Callable[..., Any] = READ_VECTORS  # takes a `RecordingView`, gives `HeadInputs`
-    model: Callable[..., Any] = FUSED_HEAD  # takes the settings and the shapes, gives a `FusionHead`
+    model: Callable[..., Any] = CONCAT_HEAD  # takes the settings and the shapes, gives a `FusionHead`
 
     # The settings that it takes besides those of every fusion. `hold`, `layers` and `audio_delay` go with the arrays.
     options: tuple[str, ...] = ("loss",)
@@ -93,7 +93,7 @@ GATED = ("loss", "gated")
 
 def _fused_with(branch: str, **options: Any) -> Callable[..., Any]:
     """The main head with one more branch."""
-    return partial(FUSED_HEAD, branch=lazy(branch, **options))
+    return partial(CONCAT_HEAD, branch=lazy(branch, **options))
 
 
 def _visual(summary: str, *, slots: int) -> Fusion:

@@ -85,9 +85,7 @@ class Featurizer:
         """Run the towers on all that these blocks newly show, and move the history on."""
         has_video = blocks[0].frames is not None
         first_step = blocks[0].index * plan.BLOCK_STEPS
-        first_slot = blocks[0].index * plan.BLOCK_SLOTS
         cutoffs = range(max(first_step, done) + 1, blocks[-1].stop + 1)
-        slots = range(plan.count_slots(cutoffs[0] - 1), plan.count_slots(cutoffs[-1]))
         windows = [
             plan.window(cutoff, variant.context, variant.refresh, has_video, self._unit)
             for variant in self._variants.values()
@@ -95,35 +93,12 @@ class Featurizer:
         ]
         tokens = dict(self.history.tokens)
         unseen = dict.fromkeys(segment for window in windows for segment in window if segment not in tokens)
-        frame_valid = np.concatenate([block.frame_valid for block in blocks])
-        frame_valid = frame_valid[slots.start - first_slot : slots.stop - first_slot]
-        rows = {"frame_valid": torch.from_numpy(frame_valid)}
-
         earlier = self._earlier_samples(blocks[0])
         samples = np.concatenate([earlier, *(block.samples for block in blocks)])
-        # A row of `audio` is made from its cutoff's last second.
-        recent = [plan.recent_sound(cutoff) for cutoff in cutoffs] if "audio" in self._streams else []
-        new_sounds = [sound for sound in unseen if isinstance(sound, Sound) and sound.start >= first_step]
-        sounds = list(dict.fromkeys(new_sounds + recent))
-        if sounds:
-            samples_start = first_step - len(earlier) // plan.STEP_SAMPLES
-            heard = self._model.hear(samples, samples_start, sounds)
-            tokens.update(zip(sounds, heard, strict=True))
-            if recent:
-                rows |= self._audio_rows(blocks, recent, tokens)
+        samples_start = first_step - len(earlier) // plan.STEP_SAMPLES
 
-        # A row of `visual` is made from one frame, paired with itself.
-        stills = []
-        if has_video and ("visual" in self._streams or "people" in self._streams):
-            stills = [FramePair(slot, slot) for slot in slots]
-        new_pairs = [pair for pair in unseen if isinstance(pair, FramePair) and pair.first >= first_slot]
-        pairs = list(dict.fromkeys(stills + new_pairs))
-        if pairs:
-            frames = np.concatenate([block.frames for block in blocks if block.frames is not None])
-            seen = self._model.see(frames, first_slot, pairs)
-            tokens.update(zip(pairs, seen, strict=True))
-            if stills:
-                rows["visual"] = self._zero_invalid(seen[: len(stills)], frame_valid)
+        rows = self._hear(blocks, cutoffs, samples, samples_start, unseen, tokens)
+        rows |= self._see(blocks, cutoffs, unseen, tokens)
 
         # A variant's last window holds every completed unit that a later one can. Its tail is never shown again.
         last_windows = windows[len(cutoffs) - 1 :: len(cutoffs)]
@@ -133,6 +108,48 @@ class Featurizer:
         else:
             self.history = History(samples[-len(earlier) :], blocks[-1].real_audio, kept)
         return Encoded(rows, windows, tokens)
+
+    def _hear(
+        self,
+        blocks: Sequence[Block],
+        cutoffs: range,
+        samples: np.ndarray,
+        samples_start: int,
+        unseen: Iterable[Segment],
+        tokens: dict[Segment, Tensor],
+    ) -> dict[str, Tensor]:
+        """Add the unseen sounds to `tokens`, and give the rows of `audio`, each made from its cutoff's last second."""
+        first_step = blocks[0].index * plan.BLOCK_STEPS
+        recent = [plan.recent_sound(cutoff) for cutoff in cutoffs] if "audio" in self._streams else []
+        new_sounds = [sound for sound in unseen if isinstance(sound, Sound) and sound.start >= first_step]
+        sounds = list(dict.fromkeys(new_sounds + recent))
+        if sounds:
+            heard = self._model.hear(samples, samples_start, sounds)
+            tokens.update(zip(sounds, heard, strict=True))
+        return self._audio_rows(blocks, recent, tokens) if recent else {}
+
+    def _see(
+        self, blocks: Sequence[Block], cutoffs: range, unseen: Iterable[Segment], tokens: dict[Segment, Tensor]
+    ) -> dict[str, Tensor]:
+        """Add the unseen pictures to `tokens`, and give the rows of `visual`, each a frame paired with itself."""
+        first_slot = blocks[0].index * plan.BLOCK_SLOTS
+        slots = plan.new_slots(cutoffs)
+        frame_valid = np.concatenate([block.frame_valid for block in blocks])
+        frame_valid = frame_valid[slots.start - first_slot : slots.stop - first_slot]
+        rows = {"frame_valid": torch.from_numpy(frame_valid)}
+
+        stills = []
+        if blocks[0].frames is not None and ("visual" in self._streams or "people" in self._streams):
+            stills = [FramePair(slot, slot) for slot in slots]
+        new_pairs = [pair for pair in unseen if isinstance(pair, FramePair) and pair.first >= first_slot]
+        pairs = list(dict.fromkeys(stills + new_pairs))
+        if pairs:
+            frames = np.concatenate([block.frames for block in blocks if block.frames is not None])
+            seen = self._model.see(frames, first_slot, pairs)
+            tokens.update(zip(pairs, seen, strict=True))
+            if stills:
+                rows["visual"] = self._zero_invalid(seen[: len(stills)], frame_valid)
+        return rows
 
     def _earlier_samples(self, block: Block) -> np.ndarray:
         """The sound before a block, as far back as the model hears."""

@@ -202,7 +202,7 @@ class RecordingWriter:
     ) -> None:
         """Store one shard of the streams' arrays, except what is there already, and commit it."""
         cutoffs = format.shard_cutoffs(shard, self.recording.cutoffs)
-        slots = np.arange(plan.count_slots(cutoffs.start - 1), plan.count_slots(cutoffs[-1]))
+        slots = np.array(plan.new_slots(cutoffs), np.int64)
         rows = {
             "time": np.array(cutoffs) / plan.STEPS_PER_SECOND,
             "frame_time": slots / plan.SLOTS_PER_SECOND,

@@ -56,7 +56,7 @@ def join_recording(
     joined = []
     for name, wearer in wearers.items():
         active = targets.activity(speech, wearer, recording.cutoffs, settings.label_rule)
-        future = targets.forecasts(active)
+        future = targets.bins_ahead(active)
         joined.append(JoinedRecording(name, recording, future, sources, conversation, wearer))
     return joined
 

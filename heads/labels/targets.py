@@ -1,6 +1,7 @@
 """Turns speech intervals into the targets: who is active in each of the next ten 200-ms bins."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,14 +25,19 @@ def activity(speech: Sequence[Speech], wearer: int, bins: int, rule: str) -> np.
     return np.stack([background, wearer_speaks, others_speak], axis=1)
 
 
-def forecasts(active: np.ndarray) -> np.ndarray:
+def bins_ahead(active: np.ndarray) -> np.ndarray:
     """The targets, as [cutoffs, horizons, classes]. A bin past the recording's end has no class, and isn't scored.
 
-    These are the true answers, and not a head's output. Row r is cutoff r + 1, so it gets bins r + 1 to r + 10.
+    Row r is cutoff r + 1, so it gets bins r + 1 to r + 10.
     It is a read-only view in which the rows overlap, so it takes a tenth of the memory of a copy.
     """
     ahead = np.pad(active, ((0, HORIZONS), (0, 0)))[1:]
     return np.lib.stride_tricks.sliding_window_view(ahead, HORIZONS, axis=0).swapaxes(1, 2)
+
+
+def has_target(targets: Any) -> Any:
+    """Which bins lie inside their recording, for an array or a tensor of targets, [..., classes]."""
+    return targets.any(-1)
 
 
 def spoken(speech: Iterable[Speech], bins: int) -> np.ndarray:

@@ -45,8 +45,8 @@ class Truth:
         activities = [
             targets.activity(timeline.speech, timeline.wearer, timeline.cutoffs, label_rule) for timeline in timelines
         ]
-        self.targets = np.concatenate([targets.forecasts(active) for active in activities])  # [rows, 10, 3] bool
-        self.scored = self.targets[:, 0].any(1)  # all but each recording's last cutoff
+        self.targets = np.concatenate([targets.bins_ahead(active) for active in activities])  # [rows, 10, 3] bool
+        self.has_next_bin = targets.has_target(self.targets[:, 0])  # all but each recording's last cutoff
         self.starts_next = self._in_next_bin(lambda segment: segment.start)
         self.stops_next = self._in_next_bin(lambda segment: segment.stop)
 

@@ -53,7 +53,7 @@ class MatchedBranch(Projection):
         return BranchOutput(super().forward(batch["global"][:, -1], batch["global_valid"]))
 
 
-class FusedHead(FusionHead):
+class ConcatHead(FusionHead):
     """`branch` builds a module that adds one more vector. Its weights are stored under its `key`."""
 
     use_cuda_graph = True

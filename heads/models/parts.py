@@ -98,7 +98,7 @@ class Standardiser(nn.Module):
 
 
 class BranchOutput(NamedTuple):
-    """What a branch adds to `FusedHead`. It is called with the head's other vectors, joined, and a normalised batch."""
+    """What a branch adds to `ConcatHead`. It takes the head's other vectors, joined, and a normalised batch."""
 
     vector: Tensor  # [rows, LOCAL_WIDTH + 1]; the last entry is 1 if the branch had any valid input
     attention: Tensor | None = None

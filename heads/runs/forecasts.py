@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 
 from egocache import EgocacheError
-from heads.labels.targets import CLASSES
+from heads.labels.targets import CLASSES, has_target
 from heads.labels.timelines import SCHEMA, Timeline, parse_timelines
 from heads.labels.truth import Truth
 from heads.runs import folder
@@ -21,7 +21,7 @@ def read_probabilities(run: RunFolder, truth: Truth) -> np.ndarray:
     """As [seeds, rows, horizons, classes], with zero where a pair doesn't count."""
     seeds = run.settings.seeds
     probabilities = np.zeros((len(seeds), *truth.targets.shape), np.float32)
-    counted = truth.targets.any(2)
+    counted = has_target(truth.targets)
     for of_seed, seed in zip(probabilities, seeds, strict=True):
         path = folder.seed_folder(run.path, seed) / folder.PREDICTIONS_FILE
         # Reading a column checks it, which only a file without a hash needs.

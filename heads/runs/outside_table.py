@@ -13,7 +13,7 @@ import egocache
 from egocache import EgocacheError, counted
 from egocache.constants import STEPS_PER_SECOND
 from heads.labels.castings import MARK
-from heads.labels.targets import CLASSES, HORIZONS, WEARER
+from heads.labels.targets import CLASSES, HORIZONS, WEARER, has_target
 from heads.labels.truth import Truth
 
 SCORES = [f"p_{name}" for name in CLASSES]
@@ -74,7 +74,7 @@ class OutsideTable:
             needed[:horizons] = filled.any((0, 1))
         needed[0, WEARER] = True
 
-        scored = np.asarray(truth.targets.any(2))
+        scored = has_target(truth.targets)
         lacking = scored & (needed & ~filled).any(2)
         self._refuse_pairs(lacking & ~listed, truth, f"missing; {TEMPLATE}")
         self._refuse_pairs(lacking, truth, "with a score that is empty or not finite")

@@ -15,7 +15,7 @@ from egocache import Stream
 from egocache.constants import STEPS_PER_SECOND
 from heads.batches.corpus import Corpus
 from heads.batches.joining import JoinedRecording
-from heads.labels.targets import CLASSES
+from heads.labels.targets import CLASSES, has_target
 from heads.labels.timelines import write_timelines
 from heads.labels.truth import Truth
 from heads.runs import folder
@@ -126,7 +126,7 @@ def _write_table(path: Path, table: pa.Table, marks: Mapping[str, Any]) -> None:
 
 def pair_columns(truth: Truth) -> dict[str, Any]:
     """The recording, time and horizon of each pair of a cutoff and a horizon whose bin lies inside the recording."""
-    row, horizon = np.nonzero(truth.targets.any(2))
+    row, horizon = np.nonzero(has_target(truth.targets))
     names = pa.array([timeline.id for timeline in truth.timelines])
     return {
         "recording": names.take(truth.recording[row]),
@@ -137,7 +137,7 @@ def pair_columns(truth: Truth) -> dict[str, Any]:
 
 def _score_columns(truth: Truth, probabilities: np.ndarray) -> dict[str, np.ndarray]:
     """One seed's probability and the target for each class, in the order of `pair_columns`."""
-    scored = truth.targets.any(2)
+    scored = has_target(truth.targets)
     scores = {f"p_{name}": probabilities[..., kind][scored] for kind, name in enumerate(CLASSES)}
     targets = {f"y_{name}": truth.targets[..., kind][scored] for kind, name in enumerate(CLASSES)}
     return scores | targets

@@ -162,13 +162,13 @@ def mean_map(probabilities: np.ndarray, targets: np.ndarray) -> float:
 
 def onset_ap(truth: Truth, q: np.ndarray, resamples: Resamples) -> np.ndarray:
     """The AP for the wearer starting to speak, at cutoffs where that can't be heard yet."""
-    silent = np.flatnonzero(truth.scored & (truth.just_spoke == 0))
+    silent = np.flatnonzero(truth.has_next_bin & (truth.just_spoke == 0))
     return average_precision(q, truth.starts_next, silent, resamples)
 
 
 def offset_ap(truth: Truth, q: np.ndarray, resamples: Resamples) -> np.ndarray:
     """The AP for the wearer stopping, at cutoffs where that can't be heard yet."""
-    speaking = np.flatnonzero(truth.scored & (truth.just_spoke == BIN_MICROSECONDS))
+    speaking = np.flatnonzero(truth.has_next_bin & (truth.just_spoke == BIN_MICROSECONDS))
     return average_precision(-q, truth.stops_next, speaking, resamples)
 
 
@@ -178,8 +178,8 @@ def raw_boundary_measures(truth: Truth, q: np.ndarray, resamples: Resamples) -> 
     They go by whether a bin counts as active, so they mostly reward hearing a start or stop that has already happened.
     """
     speaks = truth.targets[:, 0, WEARER]
-    inactive = np.flatnonzero(truth.scored & ~truth.was_speaking)
-    active = np.flatnonzero(truth.scored & truth.was_speaking)
+    inactive = np.flatnonzero(truth.has_next_bin & ~truth.was_speaking)
+    active = np.flatnonzero(truth.has_next_bin & truth.was_speaking)
     return {
         "raw_onset_ap": average_precision(q, speaks, inactive, resamples),
         "raw_offset_ap": average_precision(-q, ~speaks, active, resamples),

@@ -23,7 +23,7 @@ LEAD_SECONDS = PROTOCOL.lead / 1000
 # What several of the measures that every stored run has share.
 _percent = partial(Measure, unit=PERCENT, range=(0, 100), digits=1, higher_is_better=True, required=True)
 _ap = partial(_percent, digits=2)
-_dense_ap = partial(_ap, kind=Kind.DENSE, rests_on=lambda truth: np.flatnonzero(truth.scored))
+_dense_ap = partial(_ap, kind=Kind.DENSE, rests_on=lambda truth: np.flatnonzero(truth.has_next_bin))
 _less_is_better = partial(Measure, kind=Kind.EVENTS, digits=2, higher_is_better=False, required=True)
 _rate = partial(_less_is_better, unit=PER_MINUTE, range=(0, ROWS_PER_MINUTE))
 _latency = partial(_less_is_better, unit=SECONDS, range=(-LEAD_SECONDS, 0))

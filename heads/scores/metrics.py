@@ -11,7 +11,7 @@ from egocache.constants import STEPS_PER_SECOND
 from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import PROTOCOL
 from heads.labels.pauses import PAUSE_RULES
-from heads.labels.targets import CLASSES, HORIZONS
+from heads.labels.targets import CLASSES, HORIZONS, has_target
 from heads.labels.truth import Truth
 from heads.notices import log
 from heads.scores.average_precision import dense_ap
@@ -221,7 +221,7 @@ def ap_by_horizon(seeds: Sequence[int], probabilities: np.ndarray, targets: np.n
         "map": np.ma.masked_invalid([ap.by_horizon[:, 0] for ap in found]),
         "ap": np.ma.masked_invalid([ap.table[..., 0] for ap in found]),
     }
-    pairs = targets.any(2).sum(0)  # for each horizon, the cutoffs whose bin lies inside the recording
+    pairs = has_target(targets).sum(0)  # for each horizon, the cutoffs whose bin lies inside the recording
     metrics: dict[str, Any] = {
         "horizons": [horizon / STEPS_PER_SECOND for horizon in range(1, HORIZONS + 1)],
         "pairs": pairs.tolist(),

@@ -53,7 +53,7 @@ def entry_threshold(truth: Truth, q: np.ndarray, recall: int, resamples: Resampl
     peaks = q[truth.onsets.rows].max(1)
     highest = _with_few_below(peaks, truth.onsets.last, 100 - recall, resamples)
     lowest_in_cluster = np.full(resamples.clusters, np.inf)
-    np.minimum.at(lowest_in_cluster, resamples.cluster[truth.scored], q[truth.scored])
+    np.minimum.at(lowest_in_cluster, resamples.cluster[truth.has_next_bin], q[truth.has_next_bin])
     lowest_drawn = np.where(resamples.counts > 0, lowest_in_cluster, np.inf).min(1)
     # A threshold that every cutoff reaches decides nothing, so that recall counts as unreachable.
     return np.where(highest > lowest_drawn, highest, np.nan)

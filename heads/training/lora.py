@@ -15,7 +15,7 @@ from egocache.constants import BLOCK_STEPS
 from heads.batches.feed import Feed
 from heads.batches.loading import LoadedRows
 from heads.devices import seeded, training_on
-from heads.labels.targets import ROWS_PER_MINUTE
+from heads.labels.targets import ROWS_PER_MINUTE, has_target
 from heads.models.parts import FusionHead
 from heads.notices import log
 from heads.settings import Tuning
@@ -108,8 +108,8 @@ class LoraTrainer:
         sizes = [len(shown.rows) for shown in passes]
         blocks = []
         for shown, rows in zip(passes, all_rows.split(sizes), strict=True):
-            has_target = loaded.labels(rows)["targets"].any(2)
-            blocks.append(_Block(shown, rows, int(has_target.sum())))
+            scored = has_target(loaded.labels(rows)["targets"])
+            blocks.append(_Block(shown, rows, int(scored.sum())))
         return blocks
 
     def _in_turns(self, waiting: Sequence[_Block], loaded: LoadedRows) -> Iterator[tuple[int, Tensor, list[Tensor]]]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from heads.batches.joining import JoinedRecording
 from heads.batches.loading import Batch
+from heads.labels.targets import has_target
 from heads.losses import LOSSES, binary_cross_entropy, masked_mean
 from heads.models.parts import HeadOutput
 from heads.settings import Settings
@@ -16,7 +17,7 @@ from heads.settings import Settings
 def class_shares(recordings: Sequence[JoinedRecording]) -> Tensor:
     """How often each class is active among the scored bins, as [horizons, classes]."""
     positives = np.sum([recording.targets.sum(0) for recording in recordings], 0)
-    scored = np.sum([recording.targets.any(2).sum(0) for recording in recordings], 0)
+    scored = np.sum([has_target(recording.targets).sum(0) for recording in recordings], 0)
     return torch.from_numpy(positives / scored.clip(1)[:, None]).float()
 
 

@@ -216,7 +216,7 @@ def test_onset_and_offset_ap_equal_scikit_learn_s(invented):
         before.append(speaking.reshape(-1, 200).mean(1)[:-1])
         after.append(oracle(Truth([each], "half")))
     before, after = np.concatenate(before), np.concatenate(after)
-    silent, speaking = (invented.scored & (before == share) for share in (0, 1))
+    silent, speaking = (invented.has_next_bin & (before == share) for share in (0, 1))
     found = measures(invented, q)
     assert found["onset_ap"] == pytest.approx(100 * average_precision_score(after[silent] > 0, q[silent]))
     assert found["offset_ap"] == pytest.approx(100 * average_precision_score(after[speaking] < 1, -q[speaking]))
@@ -226,7 +226,7 @@ def test_the_raw_columns_equal_scikit_learn_s(invented):
     q = control_scores("random", invented) + oracle(invented) / 2
     active = np.concatenate([activity(each.speech, 3, 1501, "half")[:, 1] for each in invented.timelines])
     previous, following = (active.reshape(2, -1)[:, bins].ravel() for bins in (slice(0, 1499), slice(1, 1500)))
-    found, scored = raw_boundary_measures(invented, q, Resamples.plain(len(q))), q[invented.scored]
+    found, scored = raw_boundary_measures(invented, q, Resamples.plain(len(q))), q[invented.has_next_bin]
     onset = average_precision_score(following[~previous], scored[~previous])
     offset = average_precision_score(~following[previous], -scored[previous])
     assert [*found["raw_onset_ap"], *found["raw_offset_ap"]] == pytest.approx([100 * onset, 100 * offset])

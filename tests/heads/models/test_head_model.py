@@ -42,7 +42,7 @@ def test_activity_equals_counting_milliseconds(seed):
 
 
 def test_the_first_horizon_starts_at_the_cutoff_and_none_passes_the_end():
-    forecasts = targets.forecasts(targets.activity([Speech(0, 600_000, 800_000)], 0, 12, "half"))
+    forecasts = targets.bins_ahead(targets.activity([Speech(0, 600_000, 800_000)], 0, 12, "half"))
     assert np.argwhere(forecasts[..., 1]).tolist() == [[0, 2], [1, 1], [2, 0]]
     assert forecasts.any(2).sum(1).tolist() == [10, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0]
 

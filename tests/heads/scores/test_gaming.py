@@ -66,7 +66,7 @@ def test_the_raw_columns_do_reward_hearing(meetings):
 
 def test_being_slow_to_notice_a_start_earns_no_yield(meetings):
     truth = Truth(meetings, "half")
-    q = np.ones(len(truth.scored))
+    q = np.ones(len(truth.has_next_bin))
     for first, timeline, events in zip(truth.first_rows, truth.timelines, truth.events, strict=False):
         for segment in events.segments[timeline.wearer]:
             q[first + np.array(segment._replace(stop=min(segment.stop, segment.start + 400)).rows, int)] = 0
@@ -86,7 +86,7 @@ def honest(truth):
 
 
 def outside_exchanges(truth):
-    q = np.ones(len(truth.scored))
+    q = np.ones(len(truth.has_next_bin))
     q[truth.exchange_rows] = 0
     return q
 

@@ -109,7 +109,7 @@ def test_identical_scorers_differ_no_more_often_on_real_measures(conversations, 
             for luck in random.normal(0, 0.1, 3):
                 noise = signal.lfilter([0.6], [1, -0.8], random.standard_normal(len(soon)))
                 q = noise + levels + (skills + luck) * 2 * soon
-                ap = average_precision(q, soon, np.flatnonzero(truth.scored), bootstrap.resamples)
+                ap = average_precision(q, soon, np.flatnonzero(truth.has_next_bin), bootstrap.resamples)
                 at_threshold = map(measure_named, ["false_entries_80", "onset_recall_80"])
                 forecast = Forecast(truth, q, bootstrap.resamples, frozen)
                 by_seed.append({"mean_map": ap} | compute(at_threshold, forecast))

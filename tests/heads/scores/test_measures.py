@@ -20,7 +20,7 @@ from tests.support.commands import fit, run
 
 def brier_score(forecast):
     truth, resamples = forecast.truth, forecast.resamples
-    rows = np.flatnonzero(truth.scored)
+    rows = np.flatnonzero(truth.has_next_bin)
     errors = (forecast.q[rows] - truth.targets[rows, 0, 1]) ** 2
     by_cluster = np.bincount(resamples.cluster[rows], errors, resamples.clusters)
     return ratio(resamples.counts @ by_cluster, resamples.total(rows))
@@ -34,7 +34,7 @@ BRIER = Measure(
     digits=4,
     higher_is_better=False,
     kind=Kind.EVENTS,
-    rests_on=lambda truth: np.flatnonzero(truth.scored),
+    rests_on=lambda truth: np.flatnonzero(truth.has_next_bin),
     compute=brier_score,
     cost=Cost("a worse Brier score", 0.01),
 )
