@@ -73,8 +73,8 @@ def new_slots(cutoffs: range) -> range:
 
 def new_slot(cutoff: int) -> int | None:
     """The slot that this cutoff is the first to see, if there is one."""
-    slot = count_slots(cutoff - 1)
-    return slot if slot < count_slots(cutoff) else None
+    slots = new_slots(range(cutoff, cutoff + 1))
+    return slots[0] if slots else None
 
 
 def first_slot_showing(time: Fraction) -> int:

@@ -53,7 +53,7 @@ def check_tunings(job: StudyJob) -> None:
 
 def check_splits_before_encoders(job: StudyJob) -> None:
     """The survey tries a user's encoder, and may download it. A mistake in the splits shouldn't wait for that."""
-    if not (job.extracts and job.inputs):
+    if not job.extracts:
         return
     custom = [cache for cache in job.caches.values() if cache.settings.has_custom_encoder]
     if not custom:
@@ -72,7 +72,7 @@ def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
     for arm in job.recipe.arms:
         paths = job.paths[arm.name]
         with blaming(f"arm {arm.name}"):
-            if not (job.extracts and job.inputs):
+            if not job.extracts:
                 _check_finished_caches(arm, paths)
                 continue
             # The extraction will bring the caches' labels up to date, so the inputs' are checked.

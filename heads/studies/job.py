@@ -39,7 +39,7 @@ class StudyJob:
     folder: Path
     caches: Mapping[Path, StudyCache]
     paths: Mapping[str, CachePaths]  # the caches that each arm reads, by its name
-    extracts: bool  # if not, only finished caches are read
+    extracts: bool  # true only with `inputs`; if not, only finished caches are read
     execution: Execution
 
     @property

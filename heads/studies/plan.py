@@ -29,7 +29,7 @@ class StudyTask(NamedTuple):
 
 def survey_inputs(job: StudyJob) -> Summaries:
     """Read the recordings' labels and lengths, for all the checks and sizes that follow."""
-    if not (job.extracts and job.inputs):
+    if not job.extracts:
         return {}
     wanted = [(cache, cache.missing or cache.streams) for cache in job.caches.values()]
     return extract_together(job.inputs, wanted, for_the_backbone(job.execution), dry_run=True)
