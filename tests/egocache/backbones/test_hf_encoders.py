@@ -15,7 +15,7 @@ from scipy.signal import resample_poly
 import egocache
 from egocache import EgocacheError, Inputs, LiveFeatures
 from tests.support.commands import run
-from tests.support.hub_models import HUBERT, SOUND, STACK, WHISPER
+from tests.support.hub_models import HUBERT, SOUND, STACK, WHISPER, save_models
 from tests.support.media_files import noise_frames, write_media, write_text
 from tests.support.own_functions import own
 
@@ -50,12 +50,7 @@ FRAMES = noise_frames(1.4, size=(32, 32))
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hf")
-    for name, build in MODELS.items():
-        torch.manual_seed(0)
-        for part in build():
-            part.save_pretrained(folder / name)
-    return folder
+    return save_models(MODELS, tmp_path_factory.mktemp("hf"))
 
 
 @pytest.fixture

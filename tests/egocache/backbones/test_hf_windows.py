@@ -17,7 +17,7 @@ import egocache
 from egocache import EgocacheError, Inputs, LiveFeatures
 from egocache.backbones.hf_audio import HubAudio
 from tests.support.commands import run
-from tests.support.hub_models import HUBERT, SOUND, STACK, WHISPER
+from tests.support.hub_models import HUBERT, SOUND, STACK, WHISPER, save_models
 from tests.support.media_files import write_text, write_wav
 from tests.support.own_functions import own
 
@@ -40,12 +40,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:At least one mel filter has all 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hf")
-    for name, build in MODELS.items():
-        torch.manual_seed(0)
-        for part in build():
-            part.save_pretrained(folder / name)
-    return folder
+    return save_models(MODELS, tmp_path_factory.mktemp("hf"))
 
 
 @pytest.fixture
