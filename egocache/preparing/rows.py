@@ -13,7 +13,8 @@ from egocache.datasets.manifest.reader import read_recording, recording_id
 from egocache.datasets.manifest.timeline import place_files
 from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, log
-from egocache.faces.offline import MADE_BY, find_boxes, write_boxes
+from egocache.faces.offline import MADE_BY
+from egocache.preparing.boxes import make_boxes
 from egocache.preparing.folder import MADE, StudyFolder, as_csv
 from egocache.preparing.microphones import Labeller, Microphone, write_mix
 from egocache.preparing.pairing import Paired
@@ -67,7 +68,8 @@ class RowMaker:
             cells.pop("boxes", None)
         recording = read_row(Row(self._where, cells), self._study.root)
         if tracked:
-            write = partial(self._write_boxes, recording)
+            open_bar = partial(self._bar, "faces", recording)
+            write = partial(make_boxes, self._where, recording, choices.face_model, open_bar)
             self._set_made("boxes", MADE_BY, [source.path for source in recording.video], write)
             self.cells.setdefault("box_unit", "pixels")
 
@@ -203,13 +205,6 @@ class RowMaker:
             turns += [(start, end, person) for start, end in spans or [(0.0, 0.0)]]
         rows = [(person, f"{start:.3f}", f"{end:.3f}") for start, end, person in sorted(turns)]
         path.write_bytes(as_csv([("speaker", "start", "end"), *rows]))
-
-    def _write_boxes(self, media: Recording, path: Path) -> None:
-        with self._bar("faces", media) as bar:
-            boxes = find_boxes(media, self._choices.face_model, bar)
-        if not boxes:
-            log.warning(f"{self._where}: no face was found, so nobody will be in view")
-        write_boxes(path, media, boxes)
 
     def _bar(self, work: str, media: Recording) -> tqdm:
         return progress_bar(f"{self._id}: {work}", "s", total=int(media.duration) + 1, shown=self._choices.progress)
