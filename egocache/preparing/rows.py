@@ -148,7 +148,7 @@ class RowMaker:
             self.cells[f"{column}_by"] = by
 
     def _media(self) -> Recording:
-        cells = {column: self.cells[column] for column in (*MEDIA, "track") if column in self.cells}
+        cells = {column: self.cells[column] for column in (*MEDIA, "track", "rotate") if column in self.cells}
         return read_row(Row(self._where, cells), self._study.root)
 
     def _add_mix(self) -> None:
