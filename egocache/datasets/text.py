@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -20,6 +20,7 @@ from egocache.files.validation import parse_json, refusing
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
 from egocache.plan import MICROSECONDS
 from egocache.terminal.text import printable
+from egocache.terminal.wording import some_of
 
 MAX_TEXT_MEGABYTES = 256
 MAX_TITLE_LINES = 20
@@ -88,6 +89,7 @@ class Row:
     # Only a row from Python has these: the parts of a cell that was a list, and a table given in place of a file.
     lists: dict[str, list[str]] = field(default_factory=dict)
     tables: dict[str, "GivenTable"] = field(default_factory=dict)
+    header: Sequence[str] = ()  # only a row from a file has one
 
     def get(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -134,6 +136,29 @@ class NoHeaderError(EgocacheError):
     """The file is not the kind of table that was looked for."""
 
 
+class Spellings:
+    """The headings that one column may have, the likeliest first. Spaces and punctuation in a heading don't count."""
+
+    def __init__(self, spellings: Iterable[str]) -> None:
+        self._ranks = {spelling: rank for rank, spelling in enumerate(spellings)}
+        self.name = next(iter(self._ranks))
+
+    @staticmethod
+    def plain(heading: str) -> str:
+        return "".join(filter(str.isalnum, heading))
+
+    def __contains__(self, heading: str) -> bool:
+        return self.plain(heading) in self._ranks
+
+    def choose(self, header: Iterable[str]) -> str:
+        """The likeliest of these headings, or an empty one if none fits."""
+        fitting = [heading for heading in header if heading in self]
+        return min(fitting, key=lambda heading: self._ranks[self.plain(heading)], default="")
+
+
+Group = tuple[str, ...] | Spellings  # a header must name one of these columns
+
+
 class _CsvRecord(NamedTuple):
     """What the CSV rules make one row of. A quoted cell can run over several lines."""
 
@@ -143,7 +168,7 @@ class _CsvRecord(NamedTuple):
 
 
 def read_table(
-    path: Table, required: Sequence[tuple[str, ...]], values: re.Pattern[str] = NUMBER, hint: str = ""
+    path: Table, required: Sequence[Group], values: re.Pattern[str] = NUMBER, hint: str = ""
 ) -> Iterator[Row]:
     """The rows under the first line that names one column from each group in `required`.
 
@@ -161,17 +186,27 @@ def read_table(
 
 
 def find_header(
-    path: Path, text: str, required: Sequence[tuple[str, ...]], hint: str = ""
+    path: Path, text: str, required: Sequence[Group], hint: str = ""
 ) -> tuple[str, _CsvRecord, Iterator[_CsvRecord]]:
-    """The table's delimiter, its header, and the records under that."""
+    """The table's delimiter, its header, and the records under that. `hint` is for a file with nothing like one."""
+    fewest_missing = list(required)
+    cause = hint
     for delimiter in ",;\t|":
         records = csv_records(path, text, delimiter)
         for record in itertools.islice(records, MAX_TITLE_LINES):
-            header = set(_column_names(record))
-            if all(set(group) & header for group in required):
+            header = _column_names(record)
+            missing = [group for group in required if not any(name in group for name in header)]
+            if not missing:
                 return delimiter, record, records
-    wanted = ", ".join(" or ".join(group) for group in required)
-    raise NoHeaderError(f"{path}: found no CSV header line with the columns {wanted}{hint}")
+            if len(missing) < len(fewest_missing):
+                fewest_missing = missing
+                present = some_of([repr(name[:40]) for name in header if name])
+                cause = f". Line {record.number} lacks {_group_names(missing)}; it has {present}"
+    raise NoHeaderError(f"{path}: found no CSV header line with the columns {_group_names(required)}{cause}")
+
+
+def _group_names(groups: Sequence[Group]) -> str:
+    return ", ".join(group.name if isinstance(group, Spellings) else " or ".join(group) for group in groups)
 
 
 def _column_names(record: _CsvRecord) -> list[str]:
@@ -246,7 +281,7 @@ def _rows(path: Path, header: list[str], records: Iterator[_CsvRecord]) -> Itera
         if any(cells[len(header) :]):
             raise EgocacheError(f"{where}: has more cells than the header; quote any value that holds the delimiter")
         if any(cells) and [cell.casefold() for cell in cells] != header:
-            yield Row(where, dict(zip(header, cells, strict=False)), marks)
+            yield Row(where, dict(zip(header, cells, strict=False)), marks, header=header)
 
 
 @contextmanager

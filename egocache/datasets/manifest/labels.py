@@ -1,14 +1,19 @@
 """Who spoke when, and where each person is, from the files that a manifest names."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from egocache.datasets.manifest.tiers import Tier, TierFile, choose_speakers, read_elan, read_textgrid
+from egocache.datasets.manifest.columns import SPEECH_COLUMNS, speech_columns
+from egocache.datasets.manifest.marks import is_nobody, is_not_speech, note_marks
+from egocache.datasets.manifest.speakers import choose_speakers
+from egocache.datasets.manifest.tiers import Tier, TierFile, read_elan, read_textgrid
 from egocache.datasets.text import Row, Table, as_person, as_printable, parse_microseconds, read_fields, read_table
 from egocache.errors import EgocacheError, log
 from egocache.recordings import MAX_TRACKS, Utterance
@@ -36,8 +41,9 @@ class SpeechInFile(NamedTuple):
 
     path: Table
     speech: list[Utterance]
-    has_unit: bool  # its format fixes the unit of its times
+    has_unit: bool  # its format or its header fixes the unit of its times
     named: tuple[str, ...]  # the recordings or media that it says it is for
+    speakers: frozenset[str] = frozenset()
 
 
 class BoxesInFile(NamedTuple):
@@ -47,6 +53,24 @@ class BoxesInFile(NamedTuple):
     people: list[str]
     rows: np.ndarray  # [boxes, 6]: time in millionths, the person's place in `people`, and the corners
     named: tuple[str, ...]
+
+
+class _Line(NamedTuple):
+    """A row of an RTTM file or a table."""
+
+    recording: str
+    said: Utterance
+    text: str
+    has_unit: bool = False
+
+
+@dataclass
+class _FlatSpeech:
+    """One recording's rows in a file without tiers."""
+
+    speech: list[Utterance] = field(default_factory=list)
+    speakers: set[str] = field(default_factory=set)  # with those who only cough or laugh
+    has_unit: bool = False
 
 
 class _PackedBoxes(NamedTuple):
@@ -78,7 +102,7 @@ class LabelFiles:
         tiered = [self._tiered(path) for path in paths if isinstance(path, Path) and path.suffix.lower() in TIERED]
         flat = [self._flat(path, names) for path in paths if path.suffix.lower() not in TIERED]
         tier_names = {tier.name for file in tiered for tier in file.tiers}
-        flat_speakers = sorted({said.speaker for file in flat for said in file.speech if said.speaker})
+        flat_speakers = sorted({speaker for file in flat for speaker in file.speakers})
 
         # A name in `tiers` that is no tier's chooses among the speakers of the files without tiers.
         wanted = {as_person(name) for name in tiers if name not in tier_names} if flat else set()
@@ -93,7 +117,7 @@ class LabelFiles:
         chosen = choose_speakers([file.on(media) for file in tiered], named_tiers)
 
         found = flat + [_speech_in_tiers(file, chosen) for file in tiered]
-        tier_speakers = {as_person(tier.name) for tier in chosen}
+        tier_speakers = {as_person(tier.name) for tier in chosen if not tier.is_unknown}
         speakers = sorted(tier_speakers.union(wanted or flat_speakers))
         if len(speakers) > MAX_SPEAKERS:
             raise EgocacheError(f"{paths[0]}: has {len(speakers)} speakers; the limit is {MAX_SPEAKERS} a recording")
@@ -103,8 +127,8 @@ class LabelFiles:
 
     def _flat(self, path: Table, names: Sequence[str]) -> SpeechInFile:
         chosen = _choose_recording(path, self._speech(path), names)
-        name, speech = chosen or ("", [])
-        return SpeechInFile(path, speech, has_unit=False, named=_named(name))
+        name, rows = chosen or ("", _FlatSpeech())
+        return SpeechInFile(path, rows.speech, rows.has_unit, _named(name), frozenset(rows.speakers))
 
     def boxes(self, path: Table, names: Sequence[str]) -> BoxesInFile:
         chosen = _choose_recording(path, self._boxes(path), names)
@@ -120,7 +144,12 @@ def _only_speakers(file: SpeechInFile, speakers: set[str]) -> SpeechInFile:
 
 def _speech_in_tiers(file: TierFile, chosen: Sequence[Tier]) -> SpeechInFile:
     tiers = [tier for tier in chosen if tier.path == file.path]
-    speech = [Utterance(as_person(tier.name), start, end) for tier in tiers for start, end in tier.spans]
+    speech = []
+    for tier in tiers:
+        speaker = None if tier.is_unknown else as_person(tier.name)
+        speech += [Utterance(speaker, start, end) for start, end in tier.spans]
+    note_marks(file.path, Counter(mark for tier in tiers for mark in tier.marks))
+    _note_unknown(file.path, speech, "interval")
     linked_media = dict.fromkeys(url.name for url, _ in file.origins if url.name)
     return SpeechInFile(file.path, speech, has_unit=True, named=tuple(linked_media))
 
@@ -151,19 +180,36 @@ def _read_tiered(path: Path) -> TierFile:
     return file
 
 
-def _read_speech(path: Table) -> dict[str, list[Utterance]]:
+def _read_speech(path: Table) -> dict[str, _FlatSpeech]:
     """Read the speech in an RTTM file or a table, grouped by the recording that it names."""
     if path.suffix.lower() not in (".rttm", *TABLES):
         raise EgocacheError(f"{path}: speech labels must be an .rttm, .TextGrid, .eaf or .csv file")
-    by_recording: dict[str, list[Utterance]] = {}
+    by_recording: dict[str, _FlatSpeech] = {}
+    marks = Counter[str]()
+    is_mark = cache(is_nobody)
     is_rttm = path.suffix.lower() == ".rttm"
-    rows = rttm_rows(path) if is_rttm and isinstance(path, Path) else _table_rows(path)
-    for recording, said in rows:
-        by_recording.setdefault(recording, []).append(said)
-    unknown = sum(said.speaker is None for speech in by_recording.values() for said in speech)
-    if unknown:
-        log.warning(f"{path}: names no speaker in {counted(unknown, 'row')}; that speech counts as not the wearer's")
+    lines = _rttm_lines(path) if is_rttm and isinstance(path, Path) else _table_lines(path)
+    for line in lines:
+        rows = by_recording.setdefault(line.recording, _FlatSpeech(has_unit=line.has_unit))
+        speaker = line.said.speaker
+        if speaker and is_mark(speaker):
+            marks[speaker] += 1
+            continue
+        if speaker:
+            rows.speakers.add(speaker)
+        if is_not_speech(line.text):
+            marks[line.text] += 1
+        else:
+            rows.speech.append(line.said)
+    note_marks(path, marks)
+    _note_unknown(path, (said for rows in by_recording.values() for said in rows.speech), "row")
     return by_recording
+
+
+def _note_unknown(path: Table, speech: Iterable[Utterance], unit: str) -> None:
+    unknown = sum(said.speaker is None for said in speech)
+    if unknown:
+        log.warning(f"{path}: names no speaker in {counted(unknown, unit)}; that speech counts as not the wearer's")
 
 
 def _with_recordings(rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
@@ -174,20 +220,24 @@ def _with_recordings(rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
         yield as_printable(recording), row
 
 
-def _table_rows(path: Table) -> Iterator[tuple[str, Utterance]]:
-    rows = read_table(path, [("speaker",), ("start",), ("end",)], hint=ELAN_HINT)
-    for recording, row in _with_recordings(rows):
-        start = row.microseconds("start")
-        end = row.microseconds("end")
-        speaker = as_person(row.get("speaker"))
+def _table_lines(path: Table) -> Iterator[_Line]:
+    columns = None
+    for recording, row in _with_recordings(read_table(path, SPEECH_COLUMNS, hint=ELAN_HINT)):
+        columns = columns or speech_columns(str(path), row.header or list(row.cells))
+        start, end = columns.span(row)
+        speaker = as_person(row.get(columns.speaker))
         if speaker.casefold().rstrip(":") in TOTALS:
             raise EgocacheError(f"{row.where}: {speaker!r} is taken for a row of totals; delete or rename it")
-        if end < start:
-            raise EgocacheError(f"{row.where}: ends before it starts; `end` is a time, not a duration")
-        yield recording, Utterance(speaker or None, start, end)
+        text = row.get(columns.text) if columns.text else ""
+        has_unit = bool(columns.start_unit or columns.end_unit)
+        yield _Line(recording, Utterance(speaker or None, start, end), text, has_unit)
 
 
 def rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
+    return ((line.recording, line.said) for line in _rttm_lines(path))
+
+
+def _rttm_lines(path: Path) -> Iterator[_Line]:
     for where, fields in read_fields(path):
         if fields[0].upper() in OTHER_RTTM_ROWS:
             continue
@@ -198,7 +248,8 @@ def rttm_rows(path: Path) -> Iterator[tuple[str, Utterance]]:
         if length < 0:
             raise EgocacheError(f"{where}: the duration is negative")
         speaker = None if fields[7] in UNNAMED else as_person(fields[7])
-        yield as_printable(fields[1]), Utterance(speaker, start, start + length)
+        text = "" if fields[5] in UNNAMED else fields[5]
+        yield _Line(as_printable(fields[1]), Utterance(speaker, start, start + length), text)
 
 
 def _read_boxes(path: Table) -> dict[str, _PackedBoxes]:

@@ -1,25 +1,16 @@
-"""Praat's and ELAN's tiers, and which of them are speakers."""
+"""Praat's and ELAN's files, as tiers of timed texts."""
 
-import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
+from typing import Any
 from urllib.parse import unquote
 
+from egocache.datasets.manifest.marks import is_not_speech
+from egocache.datasets.manifest.turns import is_named_for_turns
 from egocache.datasets.text import as_name, check_size, parse_microseconds, parse_number, read_text
 from egocache.errors import EgocacheError, log
-from egocache.recordings import covered
-
-MAX_TIERS = 256
-SILENCE = {"", "sil", "<sil>", "silent", "silence", "sp", "<p:>", "#", "_"}  # as Praat and forced aligners mark it
-NOT_A_SPEAKER = re.compile(
-    r"(?<![a-z])(phone|phoneme|word|syllable|tone|pitch|gloss|translation|comment|note|remember|code|context|topic"
-    r"|gesture|gaze|noise|event)s?(?![a-z])",
-    re.IGNORECASE,
-)
-ALIGNER_WORDS = " - words"  # the Montreal Forced Aligner writes "A - words" and "A - phones" for speaker A
-SAME_SPEECH = 0.8  # the share of their time that two tiers have in common
 
 # Both forms of a TextGrid are one row of quoted texts and numbers. The long one has labels and [indices] between.
 TEXTGRID_TOKEN = re.compile(r'("[^"]*(?:""[^"]*)*")|\[\d*\]|!.*|([-+.\d][^\s"]*)|[^\s="\[]+')
@@ -32,6 +23,22 @@ class Tier:
     spans: tuple[tuple[int, int], ...]  # microseconds
     participant: bool = False  # ELAN says whose it is
     dependent: bool = False  # it subdivides another tier
+    texts: tuple[str, ...] = ()  # one for each span
+    marks: tuple[str, ...] = ()  # the texts of the intervals that are not speech
+    is_unknown: bool = False  # it holds the turns that name nobody
+
+
+def _tier_of(path: Path, name: str, intervals: Iterable[tuple[int, int, str]]) -> Tier:
+    spans = []
+    texts = []
+    marks = []
+    for start, end, text in intervals:
+        if is_not_speech(text):
+            marks.append(text)
+        else:
+            spans.append((start, end))
+            texts.append(text)
+    return Tier(path, name, tuple(spans), texts=tuple(texts), marks=tuple(marks))
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class TierFile:
 
 
 def read_textgrid(path: Path) -> TierFile:
-    """The interval tiers. An interval is speech unless its text is blank or a mark of silence."""
+    """The interval tiers. An interval is speech unless its text is blank or only marks other sounds."""
     tokens = filter(None, (found[1] or found[2] for found in TEXTGRID_TOKEN.finditer(read_text(path))))
     malformed = f"{path}: is cut short or malformed; does Praat open it?"
 
@@ -71,14 +78,9 @@ def read_textgrid(path: Path) -> TierFile:
         _start, _end, count = (parse_number(take(quoted=False), "a time or count", str(path)) for _ in range(3))
         return int(count)
 
-    def take_speech() -> tuple[tuple[int, int], ...]:
-        spans = []
-        for _ in range(take_count()):
-            start = take_time()
-            end = take_time()
-            if take(quoted=True).casefold() not in SILENCE:
-                spans.append((start, end))
-        return tuple(spans)
+    def take_intervals() -> list[tuple[int, int, str]]:
+        intervals = [(take_time(), take_time(), take(quoted=True)) for _ in range(take_count())]
+        return [(start, end, text) for start, end, text in intervals if text]
 
     def skip_points() -> None:
         for _ in range(take_count()):
@@ -93,7 +95,7 @@ def read_textgrid(path: Path) -> TierFile:
         kind = take(quoted=True)
         name = as_name(take(quoted=True))
         if kind == "IntervalTier":
-            tiers.append(Tier(path, name, take_speech()))
+            tiers.append(_tier_of(path, name, take_intervals()))
         else:
             skip_points()
     if next(tokens, None) is not None:
@@ -122,15 +124,26 @@ def read_elan(path: Path) -> TierFile:
         raise EgocacheError(f"{path}: counts time in {units}; only milliseconds are read")
     tiers = []
     for name, (aligned, referring, fields, _) in document.tiers.items():
-        times = [(document.timeslots.get(start), document.timeslots.get(end)) for start, end, *_ in aligned.values()]
         dependent = bool(fields.get("PARENT_REF"))
+        if referring and not is_named_for_turns(name.strip()):
+            continue
+        annotations = _with_parents_slots(document, referring) if referring else aligned.values()
+        times = [(document.timeslots.get(start), document.timeslots.get(end)) for start, end, *_ in annotations]
         timeless = any(None in pair for pair in times)
         if timeless and not dependent:
             raise EgocacheError(f"{path}: tier {name!r} has an annotation without a time; align it in ELAN")
-        if not (referring or timeless):
-            spans = tuple((start * 1000, end * 1000) for start, end in times)
-            tiers.append(Tier(path, as_name(name.strip()), spans, bool(fields.get("PARTICIPANT")), dependent))
+        if not timeless:
+            texts = [(text or "").strip() for _, _, text, *_ in annotations]
+            intervals = [(start * 1000, end * 1000, text) for (start, end), text in zip(times, texts, strict=True)]
+            tier = _tier_of(path, as_name(name.strip()), intervals)
+            tiers.append(replace(tier, participant=bool(fields.get("PARTICIPANT")), dependent=dependent))
     return TierFile(path, tiers, origins)
+
+
+def _with_parents_slots(document: Any, referring: dict[str, Any]) -> list[tuple[str | None, str | None, str]]:
+    """A tier that says who spoke each annotation of its parent has no times of its own."""
+    slots = {key: annotation[:2] for aligned, *_ in document.tiers.values() for key, annotation in aligned.items()}
+    return [(*slots.get(parent, (None, None)), text) for parent, text, *_ in referring.values()]
 
 
 def _time_origin(path: Path, origins: Sequence[tuple[PureWindowsPath, int]], media: Sequence[Path]) -> int:
@@ -152,58 +165,3 @@ def _time_origin(path: Path, origins: Sequence[tuple[PureWindowsPath, int]], med
     if not matched and choices != {0}:
         log.warning(f"{path}: links none of the row's media; its TIME_ORIGIN is applied all the same ({listed})")
     return choices.pop()
-
-
-def choose_speakers(files: Sequence[list[Tier]], named: Sequence[str]) -> list[Tier]:
-    """The tiers that are speakers, each under its speaker's name."""
-    for tiers in files:
-        if len(tiers) > MAX_TIERS:
-            raise EgocacheError(f"{tiers[0].path}: has {len(tiers)} tiers; the limit is {MAX_TIERS}")
-    everything = [tier for tiers in files for tier in tiers]
-    where = ", ".join(str(tiers[0].path) for tiers in files)
-    unknown = [name for name in named if all(tier.name != name for tier in everything)]
-    if unknown:
-        raise EgocacheError(f"{where}: no tier with times is named {unknown[0]!r}; there are: {_names(everything)}")
-    chosen = []
-    for tiers in files:
-        taken = [tier for tier in tiers if tier.name in named] if named else _guess(tiers)
-        if not taken:
-            raise EgocacheError(f"{tiers[0].path}: `tiers` names none of its tiers: {_names(tiers)}")
-        chosen += taken
-    speakers = [replace(tier, name=tier.name.removesuffix(ALIGNER_WORDS)) for tier in chosen]
-    if len({tier.name for tier in speakers}) < len(speakers):
-        # One file a speaker, all from one template.
-        if len({tier.path.stem for tier in speakers}) < len(speakers):
-            raise EgocacheError(f"{where}: two speaker tiers have one name ({_names(speakers)}); rename one")
-        speakers = [replace(tier, name=as_name(tier.path.stem)) for tier in speakers]
-    for tier in speakers:
-        if any(end < start for start, end in tier.spans):
-            raise EgocacheError(f"{tier.path}: tier {tier.name!r} has an interval that ends before it starts")
-    return speakers
-
-
-def _guess(tiers: list[Tier]) -> list[Tier]:
-    path = tiers[0].path
-    ask = f"Name the speaker tiers in the manifest's `tiers` column, from: {_names(tiers)}"
-    top = [tier for tier in tiers if not tier.dependent]
-    if len(top) == 1:
-        return top
-    likely = [tier for tier in top if not NOT_A_SPEAKER.search(tier.name.removesuffix(ALIGNER_WORDS))]
-    taken = [tier for tier in likely if tier.participant] or likely
-    if not taken or (len(taken) == 1 and any(tier.spans for tier in likely if tier not in taken)):
-        raise EgocacheError(f"{path}: can't tell which tiers are speakers. {ask}")
-    for one, other in itertools.combinations(taken, 2):
-        either = covered(one.spans + other.spans)
-        both = covered(one.spans) + covered(other.spans) - either
-        if both > SAME_SPEECH * either:
-            raise EgocacheError(f"{path}: tiers {one.name!r} and {other.name!r} seem to mark the same speech. {ask}")
-    left = [tier for tier in top if tier not in taken]
-    and_not = f", and not {_names(left)}" if left else ""
-    log.warning(
-        f"{path}: took the tiers {_names(taken)} for speakers{and_not}; the manifest's `tiers` column can say otherwise"
-    )
-    return taken
-
-
-def _names(tiers: Sequence[Tier]) -> str:
-    return ", ".join(tier.name for tier in tiers)
