@@ -19,6 +19,7 @@ from egocache.live.clock import GAP
 from egocache.live.microphone import DecodedSound
 from egocache.media.audio import Jitter, decode_packet, mono
 from egocache.media.display import Display, look_of, shown_size
+from egocache.media.headerless import require_rate
 from egocache.media.prefetch import Background
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, packets_of, probe_audio, probe_video, seconds
 from egocache.recordings import MediaError, Source, VideoSource, align
@@ -126,6 +127,7 @@ class LiveSource:
         video = probe_video(path) if self.is_file else None
         if format is not None and format not in av.formats_available:
             raise EgocacheError(f"--format {format}: this PyAV has no such format or device")
+        require_rate(self._name, format, options or {})
         self.picture: tuple[int, int] | None = None  # upright
         pieces = self._read(address, format, dict(options or {}), video)
         self._pieces = pieces if self.is_file else self._until_silent(pieces)
@@ -162,6 +164,8 @@ class LiveSource:
         except av.FFmpegError as error:
             raise MediaError(f"{self._name}: can't be opened: {error.strerror}") from None
         with media:
+            if format is None and media.format.extensions:  # a stream's name alone can make FFmpeg take it for raw
+                require_rate(self._name, media.format.name, options)
             self._video = first_video(media)
             sounds = media.streams.audio
             if not (sounds or self._video):
