@@ -70,6 +70,7 @@ class VideoSource(Source):
     look: Look
     codec: str  # and pixel format
     banner: int = 0  # columns cut from the left
+    rotate: int | None = None  # degrees clockwise that the user asked for, which the size and the look include
 
     @property
     def stretch(self) -> tuple[float, float]:
@@ -164,6 +165,11 @@ class Recording:
         return first.height, first.width - first.banner
 
     @property
+    def rotate(self) -> int:
+        """The degrees clockwise by which the picture is turned from how a player shows it."""
+        return (self.video[0].rotate or 0) if self.video else 0
+
+    @property
     def treatments(self) -> list[str]:
         """What is done to these files and not to most. It is part of the media's id, so a cache without it is stale."""
         done = {f"track {source.track}" for source in self.audio if source.track != 1}
@@ -173,6 +179,8 @@ class Recording:
             done.add("standard range")
         if any(source.look.mirrored for source in self.video):
             done.add("mirrored")
+        if self.rotate:
+            done.add(f"rotate {self.rotate}")
         return sorted(done)
 
     def until(self, time: Fraction) -> "Recording":

@@ -21,6 +21,12 @@ LONGEST_SIDE = 640  # a larger picture is shrunk to this
 STRIDES = (8, 16, 32)
 MIN_SCORE = 0.6
 MAX_OVERLAP = 0.3
+# A face is large if its side, as that of a square of its area, is over this. It gets a second look.
+LARGE_SIDE = 96
+SECOND_SIDE = 64  # to which it is shrunk
+SECOND_MARGIN = 0.75  # of its side, which is shown all round it
+SECOND_SCORE = 0.75
+SECOND_OVERLAP = 0.4
 
 
 class Detector:
@@ -40,10 +46,38 @@ class Detector:
         """RGB bytes at the size at which faces are looked for, in a recording of this height and width."""
         scale = min(1, LONGEST_SIDE / max(size))
         height, width = (max(1, round(side * scale)) for side in size)
+        return self._resized(picture, height, width)
+
+    def _resized(self, picture: np.ndarray, height: int, width: int) -> np.ndarray:
         if picture.shape[:2] == (height, width):
             return picture
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
         return self._scaler.reformat(frame, width, height, interpolation="AREA", threads=1).to_ndarray()
+
+    def confirmed(self, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The detections, but for large ones that a second look doesn't bear out.
+
+        YuNet sees only part of a large box, and takes the edge of a dark border for the outline of a head, with scores
+        of up to 0.85. A real face is still one when it is shrunk until all of it is seen.
+        """
+        corners, scores = self(picture)
+        kept = [index for index, box in enumerate(corners) if self._is_borne_out(picture, box)]
+        return corners[kept], scores[kept]
+
+    def _is_borne_out(self, picture: np.ndarray, box: np.ndarray) -> bool:
+        side = np.sqrt(_areas(box))
+        if side <= LARGE_SIDE:
+            return True
+        reach = box + SECOND_MARGIN * side * np.array([-1, -1, 1, 1])
+        left, top, right, bottom = reach.clip(0).astype(int)
+        around = picture[top:bottom, left:right]
+        if not around.size:
+            return False
+        scale = SECOND_SIDE / side
+        height, width = (max(1, round(length * scale)) for length in around.shape[:2])
+        corners, scores = self(self._resized(around, height, width))
+        expected = (box - (left, top, left, top)) * scale
+        return bool((_overlaps(corners[scores >= SECOND_SCORE], expected) >= SECOND_OVERLAP).any())
 
     def __call__(self, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The corners [faces, 4] and scores of the faces in RGB bytes, surest first."""
@@ -67,18 +101,26 @@ class Detector:
 
 def _without_repeats(corners: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Non-maximum suppression. torchvision has it, but would bring in PyTorch."""
-    areas = (corners[:, 2:] - corners[:, :2]).prod(1)
     waiting = np.argsort(-scores, kind="stable")
     kept = []
     while len(waiting):
         best = waiting[0]
         waiting = waiting[1:]
         kept.append(best)
-        low = np.maximum(corners[waiting, :2], corners[best, :2])
-        high = np.minimum(corners[waiting, 2:], corners[best, 2:])
-        shared = (high - low).clip(0).prod(1)
-        waiting = waiting[shared <= MAX_OVERLAP * (areas[waiting] + areas[best] - shared)]
+        waiting = waiting[_overlaps(corners[waiting], corners[best]) <= MAX_OVERLAP]
     return corners[kept], scores[kept]
+
+
+def _areas(corners: np.ndarray) -> np.ndarray:
+    return (corners[..., 2:] - corners[..., :2]).prod(-1)
+
+
+def _overlaps(corners: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """The intersection over union of each of [boxes, 4] with one box."""
+    low = np.maximum(corners[:, :2], box[:2])
+    high = np.minimum(corners[:, 2:], box[2:])
+    shared = (high - low).clip(0).prod(1)
+    return shared / (_areas(corners) + _areas(box) - shared)
 
 
 def _read_model(path: Path) -> bytes:

@@ -54,7 +54,7 @@ class FaceTracker:
             raise EgocacheError(f"a frame is {picture.dtype} {picture.shape}, and not uint8 (height, width, 3)")
         self._size = self._size or (picture.shape[0], picture.shape[1])
         small = self._detector.shrink(picture, self._size)
-        corners, scores = self._detector(small)
+        corners, scores = self._detector.confirmed(small)
         now = spectrum(small)
         before = now if self._before is None else self._before
         shifts = likely_shifts(before, now)

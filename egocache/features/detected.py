@@ -88,7 +88,7 @@ def detect_tracks(dataset: Dataset, inputs: Inputs, execution: Execution) -> Dat
             tracker = str(dataset.tracker)
             end = bar.n + math.ceil(recording.duration)
             try:
-                tracks = _recalled(recording, tracker) or _detected(recording, tracker, inputs.face_model, bar)
+                tracks = _recalled(recording, tracker) or _detected(recording, tracker, inputs, bar)
                 recordings[recording.id] = _tracked(recording, tracks, tracker)
             except MediaError as error:
                 del recordings[recording.id]
@@ -140,14 +140,32 @@ def _as_tracks(rows: Sequence[Sequence], recording: Recording) -> Annotations:
     return number_tracks(map(Box._make, rows), recording.video[0].path)
 
 
-def _detected(recording: Recording, tracker: str, model: str | Path | None, bar: tqdm) -> Annotations:
+def _check_upright(recording: Recording, inputs: Inputs) -> None:
+    """It is a fault where the user could have set `rotate` and has not. A published dataset has no such column."""
+    from egocache.faces.upright import better_rotate, explain_rotate
+
+    better = better_rotate(recording, inputs.face_model)
+    if better is None:
+        return
+    first = recording.video[0]
+    found = f"{first.path}: {explain_rotate(recording, better)}"
+    if first.rotate is None and not inputs.dataset:
+        raise MediaError(
+            f"{found}. Put {better} in the manifest's `rotate`, or give `heads predict` --rotate {better}. "
+            "To keep the picture as it is, use 0"
+        )
+    log.warning(f"{found}. It is used as it is, so most faces will be missed")
+
+
+def _detected(recording: Recording, tracker: str, inputs: Inputs, bar: tqdm) -> Annotations:
     from egocache.faces.offline import MADE_BY, find_boxes
 
     if tracker != MADE_BY + MARK:
         raise MediaError(f"{recording.video[0].path}: the cache lacks its tracks by {tracker}; extract a new cache")
     key = _key(recording, tracker)
     hashes = _hashes(recording)
-    rows = find_boxes(recording, model, bar)
+    _check_upright(recording, inputs)
+    rows = find_boxes(recording, inputs.face_model, bar)
     if _hashes(recording) != hashes:
         raise MediaError(f"{recording.video[0].path}: changed while its faces were found; run the same command again")
     remembered.remember(MEMORY, key, {"videos": hashes, "boxes": rows})

@@ -1,7 +1,9 @@
 """A decoded frame as a player shows it. Extraction and live use both see frames through here."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
@@ -9,8 +11,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from egocache.errors import log
-from egocache.recordings import Look, MediaError
+from egocache.errors import EgocacheError, log
+from egocache.recordings import Look, MediaError, VideoSource
 
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
 MAX_STRETCH = 4
@@ -50,6 +52,35 @@ def shown_size(frame: av.VideoFrame, look: Look) -> tuple[int, int]:
     """The height and width at which a player shows the frame."""
     size = frame.height, _stretched_width(frame, look)
     return size[::-1] if look.turns % 2 else size
+
+
+def checked_rotate(degrees: float | Decimal, subject: str) -> int:
+    """A user's turn as 0, 90, 180 or 270 degrees clockwise."""
+    if degrees not in range(-270, 361, 90):
+        raise EgocacheError(f"{subject} {degrees}; give 0, 90, 180 or 270, in degrees clockwise")
+    return int(degrees) % 360
+
+
+def turn_look(look: Look, degrees: int) -> Look:
+    """The look, and after it a turn clockwise. A look mirrors last, and a mirror reverses a turn."""
+    quarters = degrees // 90
+    turns = look.turns + quarters if look.mirrored else look.turns - quarters
+    return replace(look, turns=turns % 4)
+
+
+def turn_source(source: VideoSource, degrees: int) -> VideoSource:
+    turned = replace(source, look=turn_look(source.look, degrees), rotate=degrees)
+    return replace(turned, height=source.width, width=source.height) if degrees % 180 else turned
+
+
+def turn_corners(corners: Sequence[float], picture: tuple[int, int], degrees: int) -> Sequence[float]:
+    """Where x1, y1, x2 and y2 lie once a picture of this height and width is turned clockwise."""
+    for _ in range(degrees % 360 // 90):
+        x1, y1, x2, y2 = corners
+        height = picture[0]
+        corners = height - y2, x1, height - y1, x2
+        picture = picture[::-1]
+    return corners
 
 
 def easycom_banner(height: int, width: int) -> int:

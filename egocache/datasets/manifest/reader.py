@@ -21,6 +21,7 @@ from egocache.datasets.manifest.paths import (
     listed_tables,
     split_list,
 )
+from egocache.datasets.manifest.rotation import refusing_stale_boxes, stated_rotate, turn, without_rotate
 from egocache.datasets.manifest.timeline import PlacedMedia, place_files
 from egocache.datasets.people import anonymise, number_tracks, with_tracks
 from egocache.datasets.text import (
@@ -52,7 +53,7 @@ from egocache.terminal.wording import FOLDERS, explain_path, is_media
 REQUIRED = [(*MEDIA, "length")]  # a header names at least one of these
 COLUMNS = (
     *("id", *MEDIA, "length", "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
-    *("label_unit", "box_time_unit", "box_unit", "banner", "labels_by", "boxes_by"),
+    *("label_unit", "box_time_unit", "box_unit", "banner", "rotate", "labels_by", "boxes_by"),
 )
 FILE_OR_LENGTH = re.compile(f"{FILE_NAME.pattern}|{NUMBER.pattern}", re.IGNORECASE)
 MAX_ID_LENGTH = 200
@@ -65,6 +66,8 @@ def read_manifest(
     if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
         raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
     rows = read_table(path, REQUIRED, FILE_OR_LENGTH)
+    if boxes != DETECT:
+        rows = refusing_stale_boxes(rows)
     return dataset_from_rows(path, rows, path.parent, channel, labels_only, boxes, only)
 
 
@@ -177,6 +180,7 @@ def read_recording(
     track = _counted_from_one(row, "track")
     labels_by = _short_text(row, "labels_by")
     boxes_by = _short_text(row, "boxes_by")
+    rotate = stated_rotate(row)
     first_files = first_media(row, folder)
     # What a label or box file may call this recording, the likeliest first.
     names = [name, *(path.stem for path in first_files), *(path.name for path in first_files)]
@@ -200,6 +204,8 @@ def read_recording(
 
     speech = place_speech(row, speech_files, names, media) if speech_files else None
     boxes: Iterable[Box] | None = place_boxes(row, box_file, names, media) if box_file else None
+    if rotate is not None:
+        media, boxes = turn(media, boxes, rotate)
     media, boxes = _cut_banner(row, media, boxes)
 
     where = box_file.path if box_file else folder
@@ -208,7 +214,7 @@ def read_recording(
     annotations = anonymise(speech, wearer, speakers_boxes, where)
     _note_twins(row, annotations.names)
     if boxes is not None and boxes_by:
-        annotations = with_tracks(annotations, number_tracks(boxes, where), boxes_by)
+        annotations = with_tracks(annotations, number_tracks(boxes, where), without_rotate(boxes_by))
     if speech_files:
         annotations = replace(annotations, labels_by=labels_by)
     return replace(media, annotations=annotations)
