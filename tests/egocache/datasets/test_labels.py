@@ -10,6 +10,7 @@ import pytest
 from egocache import EgocacheError, Inputs
 from egocache.datasets import read_dataset
 from egocache.datasets.manifest.labels import LabelFiles
+from tests.support.label_files import elan, textgrid
 from tests.support.media_files import noise_frames, noise_wav, write_media, write_text
 
 ANN, BO = [(0.25, 0.75, 'a "word"'), (0.75, 1, "sil"), (2, 2.5, "again")], [(0, 0.5, " "), (0.5, 1.5, "é")]
@@ -19,42 +20,6 @@ EXPECTED = [("wearer", 250, 750), ("other", 500, 1500), ("wearer", 2000, 2500)]
 @pytest.fixture(autouse=True)
 def sound(in_an_empty_folder):
     noise_wav("a.wav", 4)
-
-
-def textgrid(path, tiers, short=False):
-    lines = ["xmin = 0", "xmax = 4", "<exists>" if short else "tiers? <exists>", f"size = {len(tiers)}", "item []:"]
-    for number, (name, intervals) in enumerate(tiers.items(), 1):
-        lines += [f"item [{number}]:", 'class = "IntervalTier"', f'name = "{name}"', "xmin = 0", "xmax = 4"]
-        lines.append(f"intervals: size = {len(intervals)}")
-        for index, (start, end, words) in enumerate(intervals, 1):
-            quoted = words.replace('"', '""')
-            lines += [f"intervals [{index}]:", f"xmin = {start}", f"xmax = {end}", f'text = "{quoted}"']
-    if short:
-        lines = [line.split(" = ")[-1] for line in lines if not line.endswith(":")]
-    return write_text(path, 'File type = "ooTextFile"', 'Object class = "TextGrid"', "", *lines)
-
-
-def elan(path, tiers, origins=None):
-    """`tiers` maps a tier's XML attributes to its spans in milliseconds."""
-    slots, body = [], []
-    for attributes, spans in tiers.items():
-        body.append(f'<TIER LINGUISTIC_TYPE_REF="t" {attributes}>')
-        for span in spans:
-            at = len(slots)
-            slots += [f'<TIME_SLOT TIME_SLOT_ID="ts{at + k}" TIME_VALUE="{ms}"/>' for k, ms in enumerate(span)]
-            body.append(
-                f'<ANNOTATION><ALIGNABLE_ANNOTATION ANNOTATION_ID="a{at}" TIME_SLOT_REF1="ts{at}" '
-                f'TIME_SLOT_REF2="ts{at + 1}"><ANNOTATION_VALUE/></ALIGNABLE_ANNOTATION></ANNOTATION>'
-            )
-        body.append("</TIER>")
-    return write_text(
-        path,
-        '<?xml version="1.0" encoding="UTF-8"?>',
-        '<ANNOTATION_DOCUMENT VERSION="3.0" xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"',
-        ' xsi:noNamespaceSchemaLocation="EAFv3.0.xsd"><HEADER TIME_UNITS="milliseconds">',
-        *(f'<MEDIA_DESCRIPTOR MEDIA_URL="file:///C:/x/{n}" TIME_ORIGIN="{ms}"/>' for n, ms in (origins or {}).items()),
-        *("</HEADER><TIME_ORDER>", *slots, "</TIME_ORDER>", *body, "</ANNOTATION_DOCUMENT>"),
-    )
 
 
 def two_speakers(origins=None):
