@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from egocache import EgocacheError, explain_path
 from egocache.files.hashes import hash_bytes, hash_file, hash_if_present
 from egocache.files.outputs import files_in
+from egocache.files.parquet import open_parquet
 from egocache.files.validation import Malformed, read_json
 from heads.labels.targets import CLASSES
 from heads.runs.consistency import damaged
@@ -87,7 +87,7 @@ def read_table(run: RunFolder, path: Path, columns: Mapping[str, pa.DataType], o
     """
     data = read_file(run, path)
     try:
-        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        file = open_parquet(data, verify_pages=True)
         table = file.read(None if others else list(columns))
     except (OSError, pa.ArrowException):
         raise EgocacheError(f"{path}: is missing or damaged") from None
