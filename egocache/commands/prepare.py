@@ -33,7 +33,7 @@ def prepare(
         option(
             LABELS,
             "Make speech labels where there are none, from a close microphone for each person: the sound's channels, "
-            "or files called NAME_PERSON.wav.",
+            "or a file for each, such as lunch_Ann.wav, Ann-lunch.wav or lunch/Ann.wav.",
             choices=("channels", "files"),
         ),
     ] = None,

@@ -182,6 +182,8 @@ class Job:
     def _fill_row(self, id: str, name: str, paired: Paired, row: Row | None) -> None:
         maker = RowMaker(self._study, self._choices, id, paired, row)
         with self._going_on(name):
+            if paired.doubt:
+                raise EgocacheError(f"{paired.doubt}. Call each microphone NAME_PERSON, after its recording")
             maker.fill()
             self._filled[id] = maker.cells
             self._note_unused(name, paired, maker.cells)

@@ -1,27 +1,23 @@
-"""Which files in a folder belong to one recording, going by their names."""
+"""Which files in a folder belong to one recording."""
 
-import mimetypes
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from egocache.datasets.manifest.labels import CORNERS, TABLES, TIERED
-from egocache.datasets.text import NoHeaderError, as_name, read_table
+from egocache.datasets.manifest.labels import TIERED
 from egocache.errors import EgocacheError
-from egocache.media.probe import first_video, open_media
-from egocache.recordings import MediaError
-from egocache.terminal.wording import is_media
+from egocache.preparing import exports
+from egocache.preparing.kinds import HEADERS, is_named_as_media, kind_of, length_of
+from egocache.preparing.microphone_sets import MicrophoneSet, are_equally_long, find_sets, is_general, is_one_person
+from egocache.preparing.names import SEPARATORS, name_key
 
-SEPARATORS = re.compile(r"[-_. ]+")
-HEADERS = {"labels": ("speaker", "start", "end"), "boxes": ("time", "person", *CORNERS)}
-# Python's own table of types lacks these, and not every system adds them.
-MORE_MEDIA = (".m2ts", ".m4v", ".mxf", ".ts", ".flv", ".wmv", ".w64", ".caf", ".wma")
 PREFERRED = (".wav", ".flac", *reversed(TIERED), ".rttm")  # among files of one name and kind
-UNWRITABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]")  # a manifest can't hold a path with one of these
+MIX = re.compile(r"mix|mixed|mixdown|master|combined|merged|room")  # in the place of a person's name
 
 
 @dataclass
@@ -33,6 +29,7 @@ class Paired:
     files: dict[str, list[Path]] = field(default_factory=dict)  # by the manifest's column
     microphones: dict[str, Path] = field(default_factory=dict)  # by person
     twins: list[Path] = field(default_factory=list)  # its media again, in other formats
+    doubt: str = ""  # why its files can't be paired for certain, which makes it a fault
 
     @property
     def media(self) -> list[Path]:
@@ -40,7 +37,7 @@ class Paired:
 
 
 class Owner(NamedTuple):
-    """The recording whose name begins a file's name."""
+    """The recording whose name is a part of a file's name."""
 
     recording: Paired
     rest: str  # of the file's name, such as the person in NAME_PERSON
@@ -49,24 +46,29 @@ class Owner(NamedTuple):
 class Pairing:
     """The recordings under a folder, and why each other file is left out.
 
-    With `microphones`, a sound file called NAME_PERSON is that person's microphone in the recording NAME.
+    With `microphones`, sound files that differ only in a person's name are the microphones of one recording.
     """
 
     def __init__(self, source: Path, microphones: bool) -> None:
         self.left_out: dict[Path, str] = {}
+        self._source = source
+        self._length_of = cache(length_of)
+        self._by_folder: dict[Path, list[Paired]] = defaultdict(list)
         self._by_name: dict[str, list[Paired]] = defaultdict(list)
         self._folders: set[Path] = set()  # those with recordings of their own, whose files pair with no others
         kinds: dict[str, list[Path]] = defaultdict(list)
         for path in sorted(self._walk(source), key=_preference):
             try:
-                kinds[_kind(path)].append(path)
+                kinds[kind_of(path)].append(path)
             except EgocacheError as error:
                 self.left_out[path] = str(error).removeprefix(f"{path}: ")
-        for path in kinds["video"]:
-            self._add_media("video", path, self._beside(path.stem, path))
-        self._folders = {path.parent for path in kinds["video"]}
-        self._add_sounds(kinds["audio"], microphones)
-        self.recordings = [recording for named in self._by_name.values() for recording in named]
+        self._add_videos(kinds["video"])
+        self._folders = set(self._by_folder)
+        self._labelled = {name_key(path.stem) for path in kinds["labels"]}
+        from_zoom = list(filter(exports.is_zoom_microphone, kinds["audio"]))
+        self._add_sounds([path for path in kinds["audio"] if not exports.is_zoom_microphone(path)], microphones)
+        self._add_zoom_microphones(from_zoom)
+        self.recordings = [recording for beside in self._by_folder.values() for recording in beside]
         self.recordings.sort(key=lambda recording: (recording.folder, recording.name))
         self._folders |= {recording.folder for recording in self.recordings}
         for column in HEADERS:
@@ -89,16 +91,17 @@ class Pairing:
 
     def _beside(self, name: str, path: Path) -> Paired:
         """The recording of this name in the file's own folder, which is begun if there is none."""
-        named = self._by_name[_key(name)]
+        named = self._by_name[name_key(name)]
         for recording in named:
             if recording.folder == path.parent:
                 return recording
         named.append(Paired(name, path.parent))
+        self._by_folder[path.parent].append(named[-1])
         return named[-1]
 
     def _nearest(self, name: str, path: Path) -> Paired | None:
         """The recording of this name that shares the most folders with the file, unless two are equally near."""
-        named = self._by_name.get(_key(name), [])
+        named = self._by_name.get(name_key(name), [])
         for recording in named:
             if recording.folder == path.parent:
                 return recording
@@ -117,46 +120,134 @@ class Pairing:
             recording.twins.append(path)
             self.left_out[path] = f"{first.name} has the same name, and is used"
 
+    def _add_videos(self, paths: list[Path]) -> None:
+        in_folder = defaultdict(list)
+        for path in paths:
+            in_folder[path.parent].append(path)
+        for path in paths:
+            original = exports.exported_from(path)
+            if exports.is_eye_video(path, in_folder[path.parent]):
+                self.left_out[path] = "by its name it is an eye tracker's video of the eyes"
+            elif original and original in in_folder[original.parent]:
+                self.left_out[path] = f"is an eye tracker's export of {original}"
+            else:
+                recording = self._beside(path.stem, path)
+                self._add_media("video", path, recording)
+                other_name = exports.other_name(path.stem)
+                if other_name:
+                    self._by_name[name_key(other_name)].append(recording)
+
+    def _videos_in(self, folder: Path) -> list[Paired]:
+        return [recording for recording in self._by_folder[folder] if "video" in recording.files]
+
+    def _video_of(self, sound: Path) -> Paired | None:
+        namesake = self._nearest(sound.stem, sound)
+        if namesake:
+            return namesake
+        videos = [recording.name for recording in self._videos_in(sound.parent)]
+        name = exports.video_of_sound(sound.stem, videos)
+        return self._beside(name, sound) if name else None
+
     def _add_sounds(self, paths: list[Path], microphones: bool) -> None:
-        owners = {path: self._nearest(path.stem, path) for path in paths}
-        rest = []
+        owners = {path: self._video_of(path) for path in paths}
+        if microphones:
+            # ann/lunch.wav and bo/lunch.wav may be microphones, and not the sound of lunch.mp4.
+            away = {path: owner for path, owner in owners.items() if owner and owner.folder != path.parent}
+            claims = Counter(id(owner) for owner in away.values())
+            contested = {path for path, owner in away.items() if claims[id(owner)] > 1}
+            taken = self._add_microphones([path for path in paths if not owners[path] or path in contested])
+            paths = [path for path in paths if path not in taken]
         for path in sorted(paths, key=lambda path: path.parent not in self._folders):
             owner = owners[path]
-            if owner and owner.files.get("audio", [path])[0].parent == path.parent:
-                self._add_media("audio", path, owner)
-            else:
-                rest.append(path)
-        if microphones:
-            rest = self._add_microphones(rest)
-        for path in rest:
-            self._add_media("audio", path, self._beside(path.stem, path))
+            if not owner or owner.files.get("audio", [path])[0].parent != path.parent:
+                owner = self._beside(path.stem, path)
+            self._add_media("audio", path, owner)
 
-    def _add_microphones(self, paths: list[Path]) -> list[Path]:
-        """Returns the files that are nobody's microphone."""
-        # A file whose whole name begins the name of another beside it is the recording's own sound.
-        beginnings = {(path.parent, _key(name)) for path in paths for name, _ in _cuts(path.stem)}
-        whole = [path for path in paths if (path.parent, _key(path.stem)) in beginnings]
-        for path in whole:
+    def _add_microphones(self, paths: list[Path]) -> set[Path]:
+        """Returns the files that were placed."""
+        # A file whose whole name is a part of the name of another beside it is the recording's own sound.
+        parts = {(path.parent, name_key(name)) for path in paths for name, _ in _either_end(path.stem)}
+        whole = {path for path in paths if (path.parent, name_key(path.stem)) in parts}
+        whole |= {path for path in paths if name_key(path.stem) == name_key(path.parent.name)}
+        for path in filter(whole.__contains__, paths):
             self._add_media("audio", path, self._beside(path.stem, path))
-        owners = {path: self._owner(path) for path in paths if path not in whole}
+        owners = {path: self._wearer_of(path) for path in paths if path not in whole}
 
-        # Files without an owner make a recording of their own if their names differ only in the last part.
-        last_cuts = {}
-        for path, owner in owners.items():
-            cut = next(_cuts(path.stem), None)
-            if cut and not owner:
-                last_cuts[path] = cut
-        sharing = Counter((path.parent, _key(name)) for path, (name, _) in last_cuts.items())
-        for path, (name, person) in last_cuts.items():
-            if sharing[path.parent, _key(name)] > 1:
-                owners[path] = Owner(self._beside(name, path), person)
+        unowned = [path for path, owner in owners.items() if not owner]
+        named_folders = {path.parent for path in unowned if self._named_like(path.parent)}
+        found = list(filter(self._is_wanted, find_sets(unowned, self._source, self._length_of, named_folders)))
+        for group in found:
+            recording = self._recording_of(group, found)
+            recording.doubt = recording.doubt or group.doubt
+            owners.update({path: Owner(recording, person) for path, person in group.people().items()})
+        # A set's name may be found in another file's, as that of lunch_Ann and lunch_Bo is in Cy_lunch.
+        owners = {path: owner or self._wearer_of(path) for path, owner in owners.items()}
 
         for path, owner in owners.items():
             if owner:
-                first = owner.recording.microphones.setdefault(owner.rest, path)
-                if first != path:
-                    self.left_out[path] = f"{first.name} has the same name, and is used"
-        return [path for path, owner in owners.items() if not owner]
+                self._add_microphone(path, owner)
+        return whole | {path for path, owner in owners.items() if owner}
+
+    def _add_microphone(self, path: Path, owner: Owner) -> None:
+        if MIX.fullmatch(name_key(owner.rest)):
+            self._add_media("audio", path, owner.recording)
+            return
+        first = owner.recording.microphones.setdefault(owner.rest, path)
+        if first == path:
+            return
+        if first.with_suffix("") == path.with_suffix(""):
+            self.left_out[path] = f"{first.name} has the same name, and is used"
+        else:
+            owner.recording.twins.append(path)
+            owner.recording.doubt = f"{first} and {path} both seem to be the microphone of {owner.rest}"
+
+    def _wearer_of(self, path: Path) -> Owner | None:
+        """The recording whose name begins or ends the file's name."""
+        for name, person in _either_end(path.stem):
+            recording = self._nearest(name, path)
+            if recording and is_one_person(person):
+                return Owner(recording, person)
+        return None
+
+    def _named_like(self, folder: Path) -> Paired | None:
+        """The recording that has the folder's name, and lies in it or beside it."""
+        named = self._by_name.get(name_key(folder.name), [])
+        return next((recording for recording in named if recording.folder in (folder, folder.parent)), None)
+
+    def _is_wanted(self, group: MicrophoneSet) -> bool:
+        """Files that share only a folder are recordings, if each has its own labels."""
+        return bool(group.name) or not all(name_key(path.stem) in self._labelled for path in group.cuts)
+
+    def _recording_of(self, group: MicrophoneSet, found: list[MicrophoneSet]) -> Paired:
+        """Microphones without a name of their own take their folder's, or join the one video that is there."""
+        folder = group.first.folder
+        if group.name:
+            return self._nearest(group.name, folder / group.name) or self._beside(group.name, folder / group.name)
+        if folder != self._source and is_general(folder.name) and not self._videos_in(folder):
+            neighbours = [other for other in found if other.first.folder.parent == folder.parent]
+            if len(neighbours) == 1:
+                folder = folder.parent
+        namesake = self._named_like(folder)
+        if namesake and not namesake.microphones:
+            return namesake
+        videos = self._videos_in(folder)
+        if len(videos) == 1 and not videos[0].microphones:
+            if not any(are_equally_long([videos[0].media[0], path], self._length_of) for path in group.cuts):
+                videos[0].doubt = f"the microphones in {group.first.folder} have neither its name nor its length"
+            return videos[0]
+        name = folder.resolve().name if folder == self._source else folder.name
+        return self._beside(name, folder / name)
+
+    def _add_zoom_microphones(self, paths: list[Path]) -> None:
+        above = {path: path.parent if path.parent == self._source else path.parent.parent for path in paths}
+        known = {folder: [recording.name for recording in self._by_folder[folder]] for folder in above.values()}
+        people = Counter(above.values())
+        for path, folder in above.items():
+            name, person = exports.zoom_owner(path, known[folder], people[folder])
+            recording = self._beside(name or folder.resolve().name, folder / path.name)
+            if name is None and known[folder]:
+                recording.doubt = f"the name of {path} doesn't say which recording in {folder} it belongs to"
+            self._add_microphone(path, Owner(recording, person))
 
     def _owner(self, path: Path) -> Owner | None:
         """The recording with the longest name that the file's name begins with."""
@@ -184,55 +275,20 @@ class Pairing:
                 taken.append(path)
 
 
-def _key(name: str) -> str:
-    return as_name(name).casefold().strip()
-
-
 def _cuts(stem: str) -> Iterator[tuple[str, str]]:
     """Each way to cut a name in two at a separator, the latest first."""
     marks = [mark for mark in SEPARATORS.finditer(stem) if mark.start() and mark.end() < len(stem)]
     return ((stem[: mark.start()], stem[mark.end() :]) for mark in reversed(marks))
 
 
-def _preference(path: Path) -> tuple[int, Path]:
+def _either_end(stem: str) -> Iterator[tuple[str, str]]:
+    """Each way to read a name as a recording's and a person's. The recording comes first, and is long, if it can."""
+    cuts = list(_cuts(stem))
+    yield from cuts
+    yield from ((name, person) for person, name in reversed(cuts) if not name.isdecimal())
+
+
+def _preference(path: Path) -> tuple[int, bool, Path]:
     suffix = path.suffix.lower()
     rank = PREFERRED.index(suffix) if suffix in PREFERRED else len(PREFERRED)
-    return rank, path
-
-
-def _kind(path: Path) -> str:
-    """The manifest's column for this file."""
-    suffix = path.suffix.lower()
-    if UNWRITABLE.search(path.as_posix()):
-        raise EgocacheError("a manifest can't hold its name; rename it")
-    if is_media(path) or suffix in MORE_MEDIA:
-        return "video" if _has_picture(path) else "audio"
-    if suffix not in (".rttm", *TIERED, *TABLES):
-        raise EgocacheError("is not video, sound, labels or boxes")
-    if not (path.is_file() and os.access(path, os.R_OK)):
-        raise EgocacheError("can't be read")
-    if suffix not in TABLES:
-        return "labels"
-    for column, header in HEADERS.items():
-        try:
-            next(read_table(path, [(name,) for name in header]), None)
-        except NoHeaderError:
-            continue
-        except EgocacheError as error:
-            if not str(error).startswith(f"{path}, line"):  # a bad row is reported with its recording
-                raise
-        return column
-    headers = " nor ".join(",".join(header) for header in HEADERS.values())
-    raise EgocacheError(f"has neither the header {headers}")
-
-
-def _has_picture(path: Path) -> bool:
-    """A file that can't be opened is judged by its name, so that its fault is reported with its recording."""
-    try:
-        if path.is_file():
-            with open_media(path) as media:
-                return first_video(media) is not None
-    except MediaError:
-        pass
-    kind = mimetypes.guess_type(path.name)[0] or ""
-    return not kind.startswith("audio/") and path.suffix.lower() != ".flac"
+    return rank, not is_named_as_media(path), path

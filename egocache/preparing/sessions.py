@@ -3,27 +3,25 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from egocache.datasets.text import as_name
-from egocache.preparing.pairing import SEPARATORS, Paired
+from egocache.preparing.kinds import length_of
+from egocache.preparing.microphone_sets import are_equally_long, find_sets
+from egocache.preparing.names import DATE, KIND_FOLDER, SEPARATORS, SESSION_WORD, tokens_of
+from egocache.preparing.pairing import Paired
 from egocache.recordings import MediaError, ami_series
 from egocache.store.sources import hash_media
 
-DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_. ]?(0[1-9]|1[0-2])[-_. ]?(0[1-9]|[12]\d|3[01])")
-TOKEN = re.compile(r"\d+|[^\W\d_]+")
 AMI_MEETING = re.compile(r"(?:ES|IS|TS|EN|IB|IN)\d{4}[a-z]?(?![^\W_])")
 GOPRO_VIDEO = re.compile(r"(?:GOPR|G[HLPSX]\d\d)(\d{4})(?!\d)", re.IGNORECASE)  # the chapter comes before the number
 # What follows one of these words only tells the parts of a session apart.
 PART_WORD = re.compile(
     r"(part|pt|chapter|clip|segment|seg|chunk|take|cam|camera|mic|channel|track)[a-z]?|ch|tr|lr|copy"
 )
+FORMAT_WORD = re.compile(r"audio|video|raw|synced|cfr")  # these tell apart the files of one person or device
 ROMAN_NUMBER = re.compile(r"x{0,3}(ix|iv|v?i{0,3})")
-# A number after one of these words may count whole sessions.
-SESSION_WORD = re.compile(r"session|sess?|meeting|conversation|interview|visit|call|episode|ep|group|dyad|pair|family")
-# A folder with such a name sorts files by their kind, and is no session's.
-KIND_FOLDER = re.compile(r"(video|audio|sound|media|recording|clip|wav|flac|mp3|mp4)s?")
 
 
 class Place(NamedTuple):
@@ -63,6 +61,7 @@ def find_groups(recordings: Mapping[str, Paired], source: Path, group_by: str) -
     links += [(marks[one][0], marks[other][0]) for one, other in _identical(recordings)]
     if group_by == "session":
         links += _longer_names(places, marks)
+        links += [(marks[one][0], marks[other][0]) for one, other in _one_for_each_person(recordings, source)]
     joined = _Joined()
     for one, other in links:
         joined.join(one, other)
@@ -77,17 +76,13 @@ def _known_session(name: str) -> str | None:
     return f"GoPro {video[1]}" if video else None
 
 
-def _tokens(name: str) -> list[str]:
-    return TOKEN.findall(as_name(name).casefold())
-
-
 def _session_name(name: str, is_folder: bool) -> str:
     """A name without whatever may count parts, people or devices: "talk" for talk_01, talk-part2 and talk (3)."""
     known = _known_session(name)
     if known:
         return known
     dates = ["-".join(date) for date in DATE.findall(name)]
-    tokens = _tokens(DATE.sub(" ", name))
+    tokens = tokens_of(DATE.sub(" ", name))
     if is_folder and not dates and all(token.isdecimal() for token in tokens):
         return name  # a recorder's 000, 001 and so on
     # meeting_01.wav may be a part of the meeting. A folder meeting_01, or meeting_01_part2.wav, is of the first one.
@@ -104,6 +99,7 @@ def _session_name(name: str, is_folder: bool) -> str:
             numbered = True
         elif len(token) > 1 or not words or (is_folder and not before.isdecimal()):  # talk_a and talk1b are parts too
             words.append(token)
+    words = [word for word in words if not FORMAT_WORD.fullmatch(word)] or words
     return " ".join([*words, *dates]) or "numbered"
 
 
@@ -112,10 +108,23 @@ def _longer_names(places: list[Place], marks: Mapping[str, list[str]]) -> Iterat
     by_name: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for place in places:
         if all(KIND_FOLDER.fullmatch(name.casefold()) for name in place.folders):
-            by_name[tuple(_tokens(place.name))].append(marks[place.id][0])
+            by_name[tuple(tokens_of(place.name))].append(marks[place.id][0])
     for tokens, longer in by_name.items():
         for length in range(1, len(tokens)):
             yield from ((shorter, longer[0]) for shorter in by_name.get(tokens[:length], ()))
+
+
+def _one_for_each_person(recordings: Mapping[str, Paired], source: Path) -> Iterator[tuple[str, str]]:
+    """Pairs such as ann_lunch and bo_lunch, which are equally long and may be two people's files of one talk."""
+    ids = {paired.media[0]: id for id, paired in recordings.items() if not paired.microphones}
+    lengths = cache(length_of)
+    videos = [path for path, id in ids.items() if "video" in recordings[id].files]
+    sounds = [path for path, id in ids.items() if "video" not in recordings[id].files]
+    for group in find_sets(videos, source, lengths) + find_sets(sounds, source, lengths):
+        first, *others = group.cuts
+        shares_a_word = not group.first.is_folder and any(map(str.isalpha, group.name))
+        if group.is_counted or (shares_a_word and are_equally_long(list(group.cuts), lengths)):
+            yield from ((ids[first], ids[other]) for other in others)
 
 
 def _identical(recordings: Mapping[str, Paired]) -> Iterator[tuple[str, str]]:

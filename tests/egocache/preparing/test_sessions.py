@@ -69,7 +69,7 @@ def test_no_session_of_an_eye_tracker_lies_in_two_splits(data):
     sides = {
         ((cells.get("video") or cells["audio"]).split("/")[2], cells["split"]) for cells in done.recordings.values()
     }
-    assert len(done.recordings) == 8
+    assert len(done.recordings) == 2
     assert sorted(session for session, _ in sides) == ["000", "001"]
 
 
