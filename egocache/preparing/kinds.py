@@ -3,16 +3,22 @@
 import mimetypes
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from egocache.datasets.manifest.columns import SPEECH_COLUMNS
 from egocache.datasets.manifest.labels import CORNERS, TABLES, TIERED
-from egocache.datasets.text import NoHeaderError, read_table
+from egocache.datasets.text import Group, NoHeaderError, read_table
 from egocache.errors import EgocacheError
 from egocache.media.probe import first_video, open_media, probe_audio, probe_video
 from egocache.recordings import MediaError
 from egocache.terminal.wording import is_media
 
-HEADERS = {"labels": ("speaker", "start", "end"), "boxes": ("time", "person", *CORNERS)}
+# Boxes come first, since a table of them may also have columns that would do for labels.
+HEADERS: dict[str, Sequence[Group]] = {
+    "boxes": [(name,) for name in ("time", "person", *CORNERS)],
+    "labels": SPEECH_COLUMNS,
+}
 # Python's own table of types lacks these, and not every system adds them.
 MORE_MEDIA = (".m2ts", ".m4v", ".mxf", ".ts", ".flv", ".wmv", ".w64", ".caf", ".wma", ".sph")
 PLAYLISTS = (".m3u", ".m3u8", ".pls")
@@ -59,15 +65,15 @@ def length_of(path: Path) -> float | None:
 def _kind_of_table(path: Path) -> str:
     for column, header in HEADERS.items():
         try:
-            next(read_table(path, [(name,) for name in header]), None)
-        except NoHeaderError:
+            next(read_table(path, header), None)
+        except NoHeaderError as error:
+            lack = str(error).removeprefix(f"{path}: ")
             continue
         except EgocacheError as error:
             if not str(error).startswith(f"{path}, line"):  # a bad row is reported with its recording
                 raise
         return column
-    headers = " nor ".join(",".join(header) for header in HEADERS.values())
-    raise EgocacheError(f"has neither the header {headers}")
+    raise EgocacheError(f"is not boxes (time, person, {', '.join(CORNERS)}), and as labels: {lack}")
 
 
 def _kind_by_content(path: Path) -> str | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from egocache.datasets.manifest.labels import TIERED
 from egocache.errors import EgocacheError
 from egocache.preparing import exports
-from egocache.preparing.kinds import HEADERS, is_named_as_media, kind_of, length_of
+from egocache.preparing.kinds import is_named_as_media, kind_of, length_of
 from egocache.preparing.microphone_sets import MicrophoneSet, are_equally_long, find_sets, is_general, is_one_person
 from egocache.preparing.names import SEPARATORS, name_key
 
@@ -71,7 +71,7 @@ class Pairing:
         self.recordings = [recording for beside in self._by_folder.values() for recording in beside]
         self.recordings.sort(key=lambda recording: (recording.folder, recording.name))
         self._folders |= {recording.folder for recording in self.recordings}
-        for column in HEADERS:
+        for column in ("labels", "boxes"):
             self._add_annotations(column, kinds[column])
 
     def _walk(self, source: Path) -> Iterator[Path]:

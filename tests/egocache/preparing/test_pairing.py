@@ -226,3 +226,12 @@ def test_a_column_that_the_user_adds_is_kept():
     write_text(manifest, f"{header},rotate", f"{row},90")
     fill("lunch.rttm", "walk.mkv")
     assert column(prepare(), "rotate") == {"lunch": "90", "walk": ""}
+
+
+def test_a_label_table_is_known_by_any_heading_that_extract_takes():
+    fill("lunch.wav", "walk.wav")
+    write_text("raw/lunch.csv", "speaker_id,begin,stop", "Ann,0.1,0.4")
+    write_text("raw/walk.csv", "speaker,start,text", "Ann,0.1,Hello")
+    done = prepare()
+    assert column(done, "labels") == {"lunch": "lunch.csv", "walk": ""}
+    assert "lacks end" in done.left_out["raw/walk.csv"]
