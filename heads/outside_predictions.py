@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from msgspec import structs
 
 from egocache import Cache, CachedRecording, EgocacheError, open_cache
+from egocache.constants import STEPS_PER_SECOND
 from egocache.errors import blaming
 from egocache.files import outputs
 from egocache.files.hashes import hash_bytes, hash_file
@@ -24,7 +25,7 @@ from heads.labels.castings import castings
 from heads.labels.truth import Truth
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
-from heads.runs.outside_table import SCORES, OutsideTable
+from heads.runs.outside_table import MAX_CSV_BYTES, SCORES, OutsideTable
 from heads.runs.provenance import provenance
 from heads.runs.record import Calibration, OutsidePredictions, Record
 from heads.runs.run import Run
@@ -33,6 +34,9 @@ from heads.scores.average_precision import given_scores
 from heads.scores.metrics import calibrate, require_onsets
 from heads.settings import MAX_SEEDS, Settings, Splits
 from heads.training.inference import RecordingForecast
+
+FILLED_BYTES = 85  # of a CSV row besides its name, with a time, a horizon and three scores of 17 digits
+ROWS_AT_ONCE = 2**16
 
 
 def score(
@@ -49,7 +53,8 @@ def score(
     """Score predictions against the labels of the cache `features`, and write them as a run.
 
     `table` is a CSV or Parquet file, or anything that `pyarrow.table` takes, such as a dict of
-    columns. If it covers dev, thresholds are chosen there. For an interval, give `other_seeds`,
+    columns. Each cutoff takes the latest row at or before it, which must be under 0.2 s old.
+    If the table covers dev, thresholds are chosen there. For an interval, give `other_seeds`,
     which are the tables of the same model trained with other seeds. Or say that the model is
     `fixed`, as a rule or a released checkpoint is.
     """
@@ -63,9 +68,12 @@ def score(
     corpus = _open_covered(features, cache, recordings, tables, settings)
     truth = truth_of(corpus.scored, settings)
     on_scored = _by_seed(tables, truth)
-    on_dev, calibration = _calibrate(tables, corpus, settings, features)
-    if not given_scores(on_scored[0]).all():
+    if tables[0].is_of_pauses(truth):
+        log.warning("the table has scores only at the pauses, so every measure but pause AUC is shown as a dash")
+        corpus = replace(corpus, calibration=[])
+    elif not given_scores(on_scored[0]).all():
         log.warning("the table leaves out some classes or horizons, so a mean over them is shown as a dash")
+    on_dev, calibration = _calibrate(tables, corpus, settings, features)
     predictions = OutsidePredictions(_hash_of_scores(on_scored, on_dev), bool(fixed))
     record = _describe_scoring(corpus, settings, tables, predictions, calibration)
     with reserve_run(out, _default_folder(features, tables[0]), record) as reservation:
@@ -85,9 +93,9 @@ def _open_covered(
     tables: Sequence[OutsideTable],
     settings: Settings,
 ) -> Corpus:
-    """The labels of the scored split, and those of dev if any table covers it."""
+    """The labels of the scored split, and those of dev if that is another split and any table covers it."""
     split = settings.eval
-    has_dev = any(table.covers(_labelled(recordings, "dev")) for table in tables)
+    has_dev = split != "dev" and any(table.covers(_labelled(recordings, "dev")) for table in tables)
     splits = Splits(training=(), calibration=("dev",) if has_dev else (), scored=(split,))
     corpus = open_corpus(CachePaths(features), settings, splits)
     shared_groups: set[str] = set()
@@ -158,8 +166,8 @@ def _by_seed(tables: Sequence[OutsideTable], truth: Truth) -> np.ndarray:
     by_seed: list[np.ndarray] = []
     for table in tables:
         scores = table.probabilities(truth)
-        if by_seed and not np.array_equal(given_scores(scores), given_scores(by_seed[0])):
-            raise EgocacheError(f"{table.name}: has other classes or horizons than {tables[0].name}")
+        if by_seed and not np.array_equal(np.isnan(scores), np.isnan(by_seed[0])):
+            raise EgocacheError(f"{table.name}: has other classes, horizons or cutoffs than {tables[0].name}")
         if any(np.array_equal(scores, earlier, equal_nan=True) for earlier in by_seed):
             raise EgocacheError(
                 f"{table.name}: has the same scores as an earlier table, so it is not another seed. If no seed "
@@ -175,26 +183,50 @@ def pairs(
     *,
     split: str = Settings.eval,
     wearer: str = Settings.wearer,
+    pauses: bool = False,
 ) -> pa.Table:
     """The table for `score`, with its scores empty: every scored pair of dev and of `split`.
 
+    With `pauses`, it has only the cutoffs of `split` at which pause AUC is judged.
     With `out`, it is also written there as CSV or Parquet.
     """
     features = features.path if isinstance(features, Cache) else features
     settings = _settings(split, Settings.label_rule, wearer)
     cache = open_cache(features)
-    adds_dev = split != "dev" and _labelled(cache.recordings, "dev")
+    adds_dev = not pauses and split != "dev" and _labelled(cache.recordings, "dev")
     splits = ("dev", split) if adds_dev else (split,)
     recordings = open_corpus(CachePaths(features), settings, Splits((), (), splits)).scored
-    require_held_out(cache, split)
+    for name in splits:
+        require_held_out(cache, name)
     if not any(recording.main.split == split for recording in recordings):
         raise EgocacheError(f"{features}: has no {split} recording with speech labels")
-    columns = pair_columns(truth_of(recordings, settings))
-    empty = pa.nulls(len(columns["time"]), pa.float32())
-    table = pa.table(columns | dict.fromkeys(SCORES, empty))
+    rows_of = _pause_rows if pauses else _pair_rows
+    table = pa.concat_tables(rows_of(truth_of([recording], settings)) for recording in recordings)
+    if not table.num_rows:
+        raise EgocacheError(f"{features}: has no {'pause' if pauses else 'cutoff'} to judge in {split}")
     if out is not None:
-        _write(table, Path(out))
+        write_pairs(table, Path(out))
     return table
+
+
+def _pair_rows(truth: Truth) -> pa.Table:
+    columns = pair_columns(truth)
+    empty = pa.nulls(len(columns["time"]), pa.float32())
+    return pa.table(columns | dict.fromkeys(SCORES, empty))
+
+
+def _pause_rows(truth: Truth) -> pa.Table:
+    """`after` is past knowledge, and gains nothing by itself, since the two sides are judged apart."""
+    rows = truth.pauses["row"]
+    names = pa.array([timeline.id for timeline in truth.timelines])
+    return pa.table(
+        {
+            "recording": names.take(truth.recording[rows]),
+            "time": truth.cutoff[rows] / STEPS_PER_SECOND,
+            "after": pa.array(np.where(truth.pauses["after_wearer"], "wearer", "others"), pa.string()),
+            "p_wearer": pa.nulls(len(rows), pa.float32()),
+        }
+    )
 
 
 def _settings(split: str, label_rule: str, wearer: str) -> Settings:
@@ -220,9 +252,24 @@ def _labelled(recordings: Mapping[str, CachedRecording], split: str) -> list[str
     return [name for name, recording in recordings.items() if recording.split == split and recording.labelled]
 
 
-def _write(table: pa.Table, out: Path) -> None:
+def why_not_csv(table: pa.Table) -> str | None:
+    """Why `score` would refuse this table of `pairs` as a CSV file once it is filled in, if it would."""
+    counts = table["recording"].value_counts().to_pylist()
+    rows_by_name = {not_a_formula(count["values"]): count["counts"] for count in counts}
+    if len(rows_by_name) < len(counts):
+        return "two of its recordings would get the same name in a CSV file"
+    size = sum(rows * (len(name.encode()) + FILLED_BYTES) for name, rows in rows_by_name.items())
+    if size > MAX_CSV_BYTES:
+        return f"once filled in, it could pass the {MAX_CSV_BYTES / 1e6:g} MB of CSV that `heads score` reads"
+    return None
+
+
+def write_pairs(table: pa.Table, out: Path) -> None:
     if out.suffix.lower() not in (".csv", ".parquet"):
         raise EgocacheError(f"--out {out}: give a name that ends in .csv or .parquet")
+    cause = why_not_csv(table) if out.suffix.lower() == ".csv" else None
+    if cause:
+        raise EgocacheError(f"--out {out}: {cause}; give a name that ends in .parquet")
     with outputs.reserve(out) as reservation:
         if out.suffix.lower() == ".parquet":
             pq.write_table(table, reservation.draft)
@@ -233,9 +280,10 @@ def _write(table: pa.Table, out: Path) -> None:
 
 
 def _write_csv(table: pa.Table, path: Path) -> None:
-    names, *other_columns = table.to_pydict().values()
-    safe = {name: not_a_formula(name) for name in set(names)}
+    safe = {name: not_a_formula(name) for name in table["recording"].unique().to_pylist()}
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(table.column_names)
-        writer.writerows(zip(map(safe.get, names), *other_columns, strict=True))
+        for batch in table.to_batches(ROWS_AT_ONCE):
+            names, *other_columns = batch.to_pydict().values()
+            writer.writerows(zip(map(safe.get, names), *other_columns, strict=True))

@@ -6,11 +6,35 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pyarrow.csv
 import pytest
 
 import heads
 from tests.support.pages import assert_as_shown
 from tests.support.paths import CHECKOUT
+
+PAGE = (CHECKOUT / "docs" / "your-own-idea.md").read_text()
+OWN_IDEA, END_OF_TURN = PAGE.split("## An end-of-turn classifier")
+
+
+def run_in_bash(commands, *folders, **variables):
+    programs = os.pathsep.join([*map(str, folders), str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | variables | {"PATH": programs}
+    done = subprocess.run(["bash", "-ec", commands], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, done.stderr
+
+
+def follow(page, shell):
+    printed = None
+    for name, language, block in re.findall(r"(?:Save this as\s`(.*)`:\n\n)?```(\w+)\n((?s:.*?))```", page):
+        if name:
+            Path(name).write_text(block)
+        elif language == "sh":
+            printed = shell(block)
+        else:
+            assert_as_shown(block, *printed)
 
 
 @pytest.mark.slow
@@ -22,28 +46,30 @@ def test_the_guide_works_as_typed(data, tmp_path):
     )
     install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site
     subprocess.run([sys.executable, *install, *tmp_path.glob("*.whl")], check=True)
-    programs = os.pathsep.join([str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
 
     def shell(commands):
-        environment = os.environ | {"PYTHONPATH": str(site), "PATH": programs}
-        done = subprocess.run(["bash", "-ec", commands], env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout, done.stderr
+        return run_in_bash(commands, site / "bin", PYTHONPATH=str(site))
 
     assert shell("python -c 'import heads; print(heads.__file__)'")[0].startswith(str(site))
     Path("clips").symlink_to(data / "ami" / "clips")
-    page = (CHECKOUT / "docs" / "your-own-idea.md").read_text()
-    printed = None
-    for name, language, block in re.findall(r"(?:Save this as\s`(.*)`:\n\n)?```(\w+)\n((?s:.*?))```", page):
-        if name:
-            Path(name).write_text(block)
-        elif language == "sh":
-            printed = shell(block)
-        else:
-            assert_as_shown(block, *printed)
+    follow(OWN_IDEA, shell)
     mine = heads.open_run("runs/mine")
     assert mine.streams.keys() == {"audio", "audio_2"}
     assert mine.metrics["ap"]["background"][0] > mine.metrics["share"]["background"][0] + 10
     assert heads.compare("runs/audio", "runs/theirs").measures["wearer_ap_0.2"].low is not None
     assert Path("studies/pitch-sweep/report.html").exists()
     assert Path("trn07-forecast.png").exists()
+
+
+@pytest.mark.slow
+def test_smart_turn_is_scored_as_typed(data):
+    pytest.importorskip("onnxruntime")
+    download = re.search("python -m pip download .*", END_OF_TURN)[0]
+    if run_in_bash(f"{download} --retries 0 --quiet || echo failed")[0].endswith("failed\n"):
+        pytest.skip("Smart Turn's wheel can't be downloaded")
+    Path("clips").symlink_to(data / "ami" / "clips")
+    follow(END_OF_TURN.replace(download, ""), run_in_bash)
+    table = pyarrow.csv.read_csv("smart-turn.csv")
+    assert table.select([0, 1]) == pyarrow.csv.read_csv("pauses.csv").select([0, 1])
+    assert np.ptp(table["p_wearer"].to_numpy()) > 0.5
+    assert None not in heads.open_run("runs/smart-turn").metrics["pauses"]["mean"].values()

@@ -101,7 +101,8 @@ def _parse_amounts(text: str) -> list[float]:
 
 def score(
     tables: Annotated[
-        list[Path], Argument(help="A CSV or Parquet file of predictions for each seed, laid out as `heads pairs` does.")
+        list[Path],
+        Argument(help="A CSV or Parquet file for each seed, laid out as `heads pairs` does, at 5 Hz or more."),
     ],
     features: Labels,
     out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/CACHE-TABLE.")] = None,
@@ -120,13 +121,24 @@ def score(
 
 def pairs(
     features: Labels,
-    out: Annotated[Path, Option(help="The CSV or Parquet file to write.")] = Path("pairs.csv"),
+    out: Annotated[
+        Path | None,
+        Option(help="The CSV or Parquet file to write. The default is pairs.csv, or pairs.parquet for a large table."),
+    ] = None,
+    pauses: Annotated[
+        bool, Option("--pauses", help="List only the cutoffs at which pause AUC is judged, and who spoke before each.")
+    ] = False,
     split: Split = Settings.eval,
     wearer: shared.Wearer = Settings.wearer,
     as_json: shared.Json = False,
 ) -> None:
     """Write the empty table for `heads score`, with a row for each cutoff and horizon of dev and test."""
-    rows = heads.pairs(features, out, split=split, wearer=wearer).num_rows
+    from heads.outside_predictions import why_not_csv, write_pairs
+
+    table = heads.pairs(features, split=split, wearer=wearer, pauses=pauses)
+    out = out or Path("pairs.parquet" if why_not_csv(table) else "pairs.csv")
+    write_pairs(table, out)
+    rows = table.num_rows
     command = ["heads", "score", str(out), "--features", str(features)]
     if split != Settings.eval:
         command += ["--eval", split]

@@ -60,7 +60,7 @@ def one_pair_table(a: str, b: str, comparison: Comparison) -> Table:
 
 
 def finding_table(comparisons: Comparisons) -> Table:
-    if verdicts.pauses_lead(next(iter(comparisons.values())).counts):
+    if any(verdicts.is_on_pauses(found.measures, found.counts) for found in comparisons.values()):
         title = "Does a better mAP mean knowing who speaks next?"
         left_out = Kind.EVENTS
     else:

@@ -9,7 +9,7 @@ from heads.labels.truth import Truth
 from heads.reporting.thresholded import ThresholdedScores
 from heads.scores.entries import entries
 
-NO_THRESHOLD = "There is no threshold: too few onsets are held out, or the recall is unreachable."
+NO_THRESHOLD = "There is no threshold: too few onsets are held out or scored, or the recall is unreachable."
 NO_GAIN = "There is no exchange in which B has fewer false entries than A."
 TITLES = ("Largest gain", "Median gain", "A failure", "A kept onset")
 

@@ -212,5 +212,5 @@ def describe_comparison(runs: Sequence[Run], comparison: Comparison) -> str:
     a, b = map(marked, names_of(runs), runs)
     counts = score_tables.count_table(comparison.counts, comparison.excluded)
     verdict = differences.verdict(comparison)
-    answer = f"{verdicts.question(comparison.counts)} {verdict[0].upper()}{verdict[1:]}."
+    answer = f"{verdicts.question(comparison.measures, comparison.counts)} {verdict[0].upper()}{verdict[1:]}."
     return _joined([differences.one_pair_table(a, b, comparison), counts], [answer, *caveats(runs)])

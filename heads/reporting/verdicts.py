@@ -9,7 +9,7 @@ from heads.labels.events import DEFAULT_RECALL
 from heads.labels.pauses import SIDES
 from heads.reporting.table import MIN_MINUTES
 from heads.scores.intervals import Difference
-from heads.scores.measures import FALSE_ENTRIES, MEASURES, PAUSE_AUC
+from heads.scores.measures import FALSE_ENTRIES, MEASURES, ONSET_AP, PAUSE_AUC
 from heads.scores.metrics import FEW_ONSETS
 
 Differences = Mapping[str, Difference]  # B minus A, by measure
@@ -23,16 +23,22 @@ def pauses_lead(counts: Mapping[str, Any]) -> bool:
     return has_pauses and counts["exchange_minutes"] < MIN_MINUTES
 
 
-def question(counts: Mapping[str, Any]) -> str:
+def is_on_pauses(differences: Differences, counts: Mapping[str, Any]) -> bool:
+    """Whether the verdict is on pauses: either they lead, or a run has scores nowhere else."""
+    only_at_pauses = counts["onsets"] > 0 and differences[ONSET_AP.name].difference is None
+    return only_at_pauses or pauses_lead(counts)
+
+
+def question(differences: Differences, counts: Mapping[str, Any]) -> str:
     """What `verdict` answers."""
-    return "Does B tell better who speaks next?" if pauses_lead(counts) else "Does B interrupt less?"
+    return "Does B tell better who speaks next?" if is_on_pauses(differences, counts) else "Does B interrupt less?"
 
 
 def verdict(differences: Differences, counts: Mapping[str, Any], no_intervals: str | None) -> str:
     """What B has that A hasn't. As in the floor-action draft, every cost in onsets or yields is named too."""
     if no_intervals:
         return f"no verdict, because {no_intervals}"
-    judge = on_pauses if pauses_lead(counts) else _on_false_entries
+    judge = on_pauses if is_on_pauses(differences, counts) else _on_false_entries
     found = judge(differences, counts)
     costs = _costs(differences) if counts["onsets"] >= FEW_ONSETS else []
     return f"{found}, with {listed(costs)}" if costs else found
@@ -54,7 +60,7 @@ def on_pauses(differences: Differences, counts: Mapping[str, Any]) -> str:
         if judged[side] >= FEW_PAUSES and difference.low is not None:
             found.append(higher_or_lower(difference, measure.in_a_sentence))
     if not found:
-        return "no pause AUC to compare (some scores are left out, or one side ends every pause)"
+        return "no pause AUC to compare (one side ends every pause, or they lie in too few conversations)"
     return ", and ".join(found)
 
 

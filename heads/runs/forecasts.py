@@ -37,7 +37,8 @@ def read_probabilities(run: RunFolder, truth: Truth) -> np.ndarray:
             if not np.array_equal(targets, truth.targets[..., kind][counted]):
                 raise EgocacheError(f"{path}: is not of the recordings in {folder.TIMELINES_FILE}")
             of_seed[..., kind][counted] = scores
-    if np.isnan(entry_scores(probabilities)).any():
+    needed = truth.pauses["row"] if truth.pauses.size else slice(None)  # another program may score only the pauses
+    if np.isnan(entry_scores(probabilities[:, needed])).any():
         raise damaged(run.path, "its predictions lack the wearer's score at 0.2 s")
     if not run.record.holds.every_hash:
         _require_stored_score(run, truth, probabilities)

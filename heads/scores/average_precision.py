@@ -24,7 +24,7 @@ def average_precision(scores: np.ndarray, positive: np.ndarray, rows: np.ndarray
     scores = -scores[rows]  # so that sorting puts the highest first
     positive = positive[rows]
     levels, gained = np.unique(scores[positive], return_counts=True)  # precision counts only at positives' scores
-    if not levels.size:
+    if not levels.size or np.isnan(levels[-1]):
         return np.full(len(resamples), np.nan)
     if resamples.clusters == 1:
         precision = gained.cumsum() / np.sort(scores).searchsorted(levels, "right")

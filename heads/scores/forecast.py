@@ -18,8 +18,12 @@ Judge = Callable[[Truth, np.ndarray, np.ndarray | float, Resamples], Result]  # 
 
 
 def entry_scores(probabilities: np.ndarray) -> np.ndarray:
-    """The wearer's score q for the next 0.2 s, from [..., rows, horizons, classes]."""
-    return probabilities[..., 0, WEARER].astype(float)
+    """The wearer's score q for the next 0.2 s, from [..., rows, horizons, classes].
+
+    Scores at the pauses alone give no q at all, so that no event is judged on a few of its cutoffs.
+    """
+    q = probabilities[..., 0, WEARER].astype(float)
+    return np.full_like(q, np.nan) if np.isnan(q).any() else q
 
 
 class Forecast:

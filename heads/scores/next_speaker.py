@@ -10,14 +10,17 @@ CELLS_AT_ONCE = 2**19  # levels times resamples
 
 
 def pause_scores(truth: Truth, probabilities: np.ndarray) -> np.ndarray:
-    """The wearer's share of the speech that is forecast at each pause. It is NaN if a score was left out.
+    """The wearer's share of the speech that is forecast at each pause.
 
     A horizon is weighted by the forecast that the silence lasts until then, since the question is who speaks first.
+    Another program may give less, down to the wearer's score at one horizon, which is then the result.
     """
     background, wearer, others = probabilities[truth.pauses["row"]].astype(float).transpose(2, 0, 1)
+    others = np.where(np.isnan(others), 1 - wearer, others)
+    background = np.nan_to_num(background, nan=1)
     still_silent = np.insert(background[:, :-1], 0, 1, axis=1).cumprod(1)
-    wearer_first = (still_silent * wearer).sum(1)
-    anyone_first = (still_silent * (wearer + others)).sum(1)
+    wearer_first = np.nansum(still_silent * wearer, 1)
+    anyone_first = np.nansum(still_silent * (wearer + others), 1)
     undecided = np.full(len(wearer_first), 0.5)
     return np.divide(wearer_first, anyone_first, out=undecided, where=anyone_first != 0)
 

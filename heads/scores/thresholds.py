@@ -50,6 +50,8 @@ def choose_thresholds(truth: Truth, q: np.ndarray, resamples: Resamples) -> dict
 
 def entry_threshold(truth: Truth, q: np.ndarray, recall: int, resamples: Resamples) -> np.ndarray:
     """The highest threshold that reaches this recall of onsets, so that few enough of them peak below it."""
+    if np.isnan(q).any():
+        return np.full(len(resamples), np.nan)
     peaks = q[truth.onsets.rows].max(1)
     highest = _with_few_below(peaks, truth.onsets.last, 100 - recall, resamples)
     lowest_in_cluster = np.full(resamples.clusters, np.inf)

@@ -74,8 +74,12 @@ def test_scores_and_auc_worked_by_hand():
     q[truth.pauses["row"]] = [0.9, 0.2, 0.3, 0.4, 0.6, 0.4]
     found = compute(of_kind(Kind.PAUSES), Forecast(truth, q, Resamples.plain(100)))
     assert (found[AFTER_OTHERS][0], found[AFTER_WEARER][0]) == (62.5, 0)
-    forecasts[:, 9] = np.nan
-    assert score_run(truth, [0], forecasts[None], None, False)["pauses"]["mean"] == dict.fromkeys(PAUSE_MEASURES)
+    one_score = np.full(forecasts.shape, np.nan)
+    one_score[:, 0, 1] = q
+    means = score_run(truth, [0], one_score[None], None, False)["pauses"]["mean"]
+    assert (means[AFTER_OTHERS], means[AFTER_WEARER]) == (62.5, 0)
+    one_score[:, 0, 2] = 0.1
+    assert pause_scores(truth, one_score) == pytest.approx([0.9, 2 / 3, 0.75, 0.8, 6 / 7, 0.8])
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -167,7 +171,7 @@ def test_a_dyad_s_report_holds_the_pause_measure(dyad_runs, standard_fonts):
     assert float(main[1][name]) == float(pauses[1][name]) == hint["mean"][AFTER_WEARER]
     assert float(pauses[3][f"{name} low"]) == hint["controls"]["random"]["interval"][AFTER_WEARER][0]
     assert float(findings[0][name]) == pytest.approx(hint["mean"][AFTER_WEARER] - plain["mean"][AFTER_WEARER])
-    assert (near["mean"][AFTER_WEARER], pauses[2][name], findings[1][name]) == (None, "", "")
+    assert float(pauses[2][name]) == near["mean"][AFTER_WEARER] > 60
     assert "False entries a minute" not in main[0]
 
 
