@@ -18,7 +18,7 @@ from egocache.errors import EgocacheError, log
 from egocache.live.clock import GAP
 from egocache.live.microphone import DecodedSound
 from egocache.media.audio import Jitter, decode_packet, mono
-from egocache.media.display import Display, look_of, shown_size
+from egocache.media.display import Display, checked_rotate, look_of, shown_size, turn_look
 from egocache.media.headerless import require_rate
 from egocache.media.prefetch import Background
 from egocache.media.probe import LENIENT_TAGS, first_video, naming_errors, packets_of, probe_audio, probe_video, seconds
@@ -102,6 +102,7 @@ class LiveSource:
 
     The sound is one `channel` of one `track`, each counted from 1. With `channel="all"` it is [samples, channels].
     A pipe can be opened only once, so `choose` may give the two once it is told each track's number of channels.
+    `rotate` turns the picture clockwise, in degrees. If it is a function, it is asked once there is a picture.
     """
 
     def __init__(
@@ -113,9 +114,12 @@ class LiveSource:
         channel: Channel = None,
         track: int | None = None,
         choose: Chooser | None = None,
+        rotate: int | Callable[[], int | None] | None = None,
     ) -> None:
         self._name = str(source)
         self._choose: Chooser = choose or (lambda _: (track, channel))
+        self._rotate = rotate
+        self.rotate: int | None = None  # as it is applied
         path = Path(source)
         self.is_file = format is None and path.is_file()
         if self.is_file:
@@ -245,7 +249,10 @@ class LiveSource:
     def _frame(self, frame: av.VideoFrame, time: Fraction, end: float | Fraction) -> MediaPiece:
         if self.picture is None:
             assert self._video is not None
-            self._look = look_of(self._video, frame, self._name)
+            asked = self._rotate() if callable(self._rotate) else self._rotate
+            if asked is not None:
+                self.rotate = checked_rotate(asked, "--rotate is")
+            self._look = turn_look(look_of(self._video, frame, self._name), self.rotate or 0)
             self.picture = shown_size(frame, self._look)
         show = partial(Display(self._look, self._name), frame)
         return MediaPiece(time, end if isinstance(end, Fraction) else time, picture=show)

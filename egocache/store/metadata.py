@@ -304,6 +304,12 @@ def audio_track(record: Record) -> int:
     return max((int(match[1]) for match in named if match), default=1)
 
 
+def rotate(record: Record) -> int:
+    """The degrees clockwise by which a manifest turned a recording's picture."""
+    treatments = record.get("treatments", ())
+    return next((degrees for degrees in (90, 180, 270) if f"rotate {degrees}" in treatments), 0)
+
+
 def is_labelled(record: Record) -> bool:
     return record["wearer"] is not None or record["speech_id"] is not None
 

@@ -51,6 +51,7 @@ class CachedRecording:
         self.has_sound: bool = any(source.get("kind") == "audio" for source in record["sources"])
         self.track: int = metadata.audio_track(record)  # among its files' audio streams, from 1
         self.banner_cut: bool | None = record.get("banner_cut")  # None where the cache doesn't say
+        self.rotate: int = metadata.rotate(record)  # degrees clockwise
         self.boxes_id: str | None = record["boxes_id"]  # equal where the boxes are
         self.wearer: int | None = record["wearer"]  # None: unlabelled, or nobody wore the device
         self.labelled: bool = metadata.is_labelled(record)  # its speech is known

@@ -1,7 +1,7 @@
 """How a run's recordings were read: which channel and track, whether a banner was cut, and with which boxes."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
@@ -19,6 +19,7 @@ class RunInputs(TypedDict):
     tracks: list[FromOne | Literal["unknown"]]
     cropped: list[bool | Literal["unknown"]]  # whether a banner was cut off
     boxes: dict[str, list[Literal["none", "given", "detected", "unknown"]]]  # by stream
+    rotated: NotRequired[list[int]]  # each `rotate`, in degrees clockwise; absent if no picture was turned
 
 
 def hears(stream: str) -> bool:
@@ -36,7 +37,7 @@ def describe_inputs(main: Cache, caches: Mapping[str, Cache], names: Collection[
     banners = (main.recordings[name].banner_cut for name in seen)
     # Every EasyCom recording has its banner cut, and no other published one does.
     unrecorded = UNKNOWN if main.dataset == "manifest" else main.dataset == "easycom"
-    return {
+    inputs: RunInputs = {
         "heard": {
             stream: _distinct(cache.recordings[name].channel for name in heard)
             for stream, cache in caches.items()
@@ -50,6 +51,10 @@ def describe_inputs(main: Cache, caches: Mapping[str, Cache], names: Collection[
             if reads_boxes(stream)
         },
     }
+    turns = _distinct(main.recordings[name].rotate for name in seen)
+    if any(turns):
+        inputs["rotated"] = turns
+    return inputs
 
 
 def _boxes_of(recording: CachedRecording) -> str:

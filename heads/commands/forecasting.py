@@ -41,6 +41,9 @@ CutBanner = Annotated[
         help="Cut EasyCom's banner from the left of the picture. The default is to do as the run did.",
     ),
 ]
+Rotate = Annotated[
+    int | None, Option(help="Turn the picture clockwise by 0, 90, 180 or 270 degrees. The default is the run's.")
+]
 Recall = Annotated[int, choice("Use the entry threshold that caught this percent of onsets on dev.", PROTOCOL.recalls)]
 Adapter = Annotated[
     Path | None, Option(help="The LoRA adapter that the features were made with, if any. A tuned run has its own.")
@@ -61,6 +64,7 @@ def predict(
     faces: Faces = None,
     face_model: FaceModel = None,
     cut_banner: CutBanner = None,
+    rotate: Rotate = None,
     channel: Channel = None,
     track: Track = None,
     video: Annotated[Path | None, Option(help="Also write a film of the media and the forecasts, as FILE.mp4.")] = None,
@@ -108,6 +112,7 @@ def live(
     faces: Faces = None,
     face_model: FaceModel = None,
     cut_banner: CutBanner = None,
+    rotate: Rotate = None,
     channel: Channel = None,
     track: Track = None,
     seed: shared.Seed = None,
@@ -132,12 +137,15 @@ def live(
     log.info(f"opening the source and loading the models of {run}")
     from heads.live.hearing import MEAN, Hearing
     from heads.live.pacing import Arrivals, follow
+    from heads.live.seeing import rotate_for
     from heads.runs.weights import require_heads
 
     require_heads(fitted)
     hearing = Hearing(fitted, source, _parse_channel(channel), track)
     with _ending_on_ctrl_c():
-        opened = egocache.LiveSource(source, format=format, options=ffmpeg_options, choose=hearing.choose)
+        opened = egocache.LiveSource(
+            source, format=format, options=ffmpeg_options, choose=hearing.choose, rotate=rotate_for(fitted, rotate)
+        )
     arrivals = Arrivals(opened, speed)
     # The source has already chosen the channel, unless the run's streams hear different ones.
     sound = {"channel": MEAN} if opened.mixed else {"channel": None, "channels": opened.channels}

@@ -1,9 +1,11 @@
 """Chooses how the picture of new media is cut and where its boxes come from, so that a head sees as in its run."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 from egocache import EgocacheError, LiveFeatures
+from egocache.terminal.wording import listed
 from heads.batches.inputs import UNKNOWN
 from heads.fusions import split_added
 from heads.notices import log
@@ -12,6 +14,28 @@ from heads.runs.run import Run
 
 EASYCOM_SHAPES = (1.85, 2.1)  # width over height of a 16:9 picture with a banner
 Boxes = Literal["none", "given", "detected"]
+
+
+def rotate_for(run: Run, asked: int | None) -> Callable[[], int | None]:
+    """Gives the degrees by which new media is turned: those asked for, or the run's. Call it if there is a picture."""
+
+    def choose() -> int | None:
+        turns = run.record.inputs.get("rotated", [])
+        sees = any(split_added(name)[0] != "audio" for name in run.streams)
+        if asked is not None or not (turns and sees):
+            return asked
+        if len(turns) > 1:
+            raise EgocacheError(
+                f"{run.path}: its recordings were turned by {listed([str(turn) for turn in sorted(turns)])} degrees; "
+                "choose with --rotate"
+            )
+        log.warning(
+            f"the picture is turned by {turns[0]} degrees, as those of {run.path} were. "
+            "If this camera is upright, give --rotate 0"
+        )
+        return turns[0]
+
+    return choose
 
 
 class Seeing:

@@ -19,7 +19,7 @@ from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
 from heads.live.agent import Agent
 from heads.live.hearing import Hearing
-from heads.live.seeing import Seeing
+from heads.live.seeing import Seeing, rotate_for
 from heads.live.session import Decision
 from heads.notices import log
 from heads.prediction import files
@@ -41,6 +41,7 @@ def predict(
     faces: bool | None = None,
     face_model: str | Path | None = None,
     cut_banner: bool | None = None,
+    rotate: int | None = None,
     channel: int | str | None = None,
     track: int | None = None,
     video: str | Path | None = None,
@@ -60,6 +61,7 @@ def predict(
     With `video`, a film of the forecasts from `start` to `stop` is written there. The head hears and sees as it did in
     its run. To override that, `track` and `channel` pick the sound, counted from 1, and `channel` may be "mean".
     `faces` finds and tracks the people, in place of `boxes`, and `cut_banner` cuts EasyCom's banner from the picture.
+    `rotate` turns the picture clockwise, in degrees.
     `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
     """
     execution = with_device(execution)
@@ -69,8 +71,9 @@ def predict(
     _check_files(given, out, video, start, stop)
 
     hearing = Hearing(agent.run, audio or media, channel, track)
-    picture, sound = open_media(given, hearing)
-    seeing = Seeing(agent.run, picture, cut_banner, boxes is not None, faces, face_model)
+    seen, sound = open_media(given, hearing, rotate_for(agent.run, rotate))
+    given = given._replace(rotate=seen.rotate)
+    seeing = Seeing(agent.run, seen.picture, cut_banner, boxes is not None, faces, face_model)
     passes = plan_passes(sets, given, sound, hearing, seeing)
     with (
         files.reserve(out, "--out") as table,

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,10 +26,11 @@ class Media(NamedTuple):
     main: Path  # a video, or sound alone
     audio: Path | None  # in place of the video's own sound
     boxes: Path | None
+    rotate: int | None = None
 
     @property
     def files(self) -> list[Path]:
-        return [path for path in self if path]
+        return [path for path in (self.main, self.audio, self.boxes) if path]
 
     @property
     def id(self) -> str:
@@ -45,13 +46,13 @@ class Pass(NamedTuple):
     parts: list[Settings]  # one for each model
 
 
-def open_media(media: Media, hearing: Hearing) -> tuple[tuple[int, int] | None, LiveSource]:
-    """The height and width of its picture, if it has one, and the source of its sound."""
-    source = LiveSource(media.main, choose=_first_track if media.audio else hearing.choose)
+def open_media(media: Media, hearing: Hearing, rotate: Callable[[], int | None]) -> tuple[LiveSource, LiveSource]:
+    """The source of its picture, if it has one, and that of its sound."""
+    source = LiveSource(media.main, choose=_first_track if media.audio else hearing.choose, rotate=rotate)
     if source.picture is None and (media.audio or media.boxes):
         raise EgocacheError(f"{media.main}: has no video for --audio or --boxes to go with")
     sound = LiveSource(media.audio, choose=hearing.choose) if media.audio else source
-    return source.picture, sound
+    return source, sound
 
 
 def _first_track(tracks: Sequence[int]) -> tuple[int | None, None]:
@@ -84,7 +85,7 @@ def plan_passes(
 def _manifest_row(media: Media, sound: LiveSource, seeing: Seeing) -> dict[str, Any]:
     row: dict[str, Any] = {"id": media.id}
     if seeing.picture:
-        row |= {"video": media.main, "audio": media.audio, "boxes": media.boxes}
+        row |= {"video": media.main, "audio": media.audio, "boxes": media.boxes, "rotate": media.rotate}
     else:
         row["audio"] = media.main
     row["track"] = sound.track

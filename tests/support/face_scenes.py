@@ -106,6 +106,13 @@ def overlap(one, other):
     return shared(one, other) / (shared(one, one) + shared(other, other) - shared(one, other))
 
 
+def through_a_lens(picture, radius, centre=WIDTH / 2):
+    """The picture inside a soft dark border, as a fisheye lens or a scope leaves it."""
+    y, x = np.mgrid[:HEIGHT, :WIDTH]
+    light = ((radius - np.hypot(x - centre, y - HEIGHT / 2)) / 30).clip(0, 1)
+    return np.uint8(picture * light[..., None] * (1, 0.8, 0.7))
+
+
 def follow(tracker, frames):
     return [(time, boxes) for picture, time in frames if (boxes := tracker.add_frame(picture, time)) is not None]
 
