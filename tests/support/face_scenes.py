@@ -106,10 +106,10 @@ def overlap(one, other):
     return shared(one, other) / (shared(one, one) + shared(other, other) - shared(one, other))
 
 
-def through_a_lens(picture, radius, centre=WIDTH / 2):
+def through_a_lens(picture, radius):
     """The picture inside a soft dark border, as a fisheye lens or a scope leaves it."""
     y, x = np.mgrid[:HEIGHT, :WIDTH]
-    light = ((radius - np.hypot(x - centre, y - HEIGHT / 2)) / 30).clip(0, 1)
+    light = ((radius - np.hypot(x - WIDTH / 2, y - HEIGHT / 2)) / 30).clip(0, 1)
     return np.uint8(picture * light[..., None] * (1, 0.8, 0.7))
 
 

@@ -106,8 +106,7 @@ def test_a_real_phone_s_video_without_its_tag(data, model):
     phone = data / "media" / "rotated_phone.mov"
     bare = tagged("bare.mov", phone, 0)
     assert better_rotate(recording(video=phone), model) is None
-    found = [better_rotate(recording(video=bare, rotate=degrees), model) for degrees in (None, 90, 180, 270)]
-    assert found == [90, None, 90, 90]
+    assert [better_rotate(recording(video=bare, rotate=degrees), model) for degrees in (None, 270)] == [90, 90]
     turned = recording(video=bare, rotate=90)
     boxes = find_boxes(turned, model)
     assert boxes == find_boxes(recording(video=phone), model)

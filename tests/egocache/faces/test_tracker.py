@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from egocache import EgocacheError
+from egocache.faces.detector import Detector
 from egocache.faces.tracks import MAX_FOLLOWED, Tracks
-from tests.support.face_scenes import Scene, follow, path, score
+from tests.support.face_scenes import Scene, follow, overlap, path, score, through_a_lens
 from tests.support.media_files import grey
 from tests.support.tracking import show
 
@@ -77,6 +78,25 @@ def test_changing_the_future_changes_no_box_and_a_reset_forgets_everyone(data, t
     whole = follow(tracker, frames)
     assert changed[:6] == whole[:6] and changed[6][0] == 1 and changed[6] != whole[6]
     assert ids(changed) >= {1, 2} and ids(whole) == {1}
+
+
+def test_a_near_face_s_track_does_not_live_on_over_a_dark_border(data, model, tracker):
+    camera = path((0, 0, 0))
+    near, empty = (
+        through_a_lens(Scene(data, 1, people, camera).picture(0), 150) for people in ([(1, 210, camera)], [])
+    )
+    (phantom,), _ = Detector(model)(empty)
+    assert phantom[3] - phantom[1] > len(empty) / 2
+    tracks = follow(tracker, [(picture, number / 2) for number, picture in enumerate([near, near, empty, empty, near])])
+    assert [list(boxes) for _, boxes in tracks] == [[1], [1], [], [], [1]]
+
+
+@pytest.mark.parametrize("light", [1, 0.2])
+@pytest.mark.parametrize("x", [-230, 0, 200])
+def test_a_large_face_is_kept_at_the_picture_s_edge_and_in_dim_light(data, tracker, x, light):
+    scene = Scene(data, 1, [(1, 240, path((0, x, 0)))])
+    (box,) = tracker.add_frame(np.uint8(scene.picture(0) * light), 0).values()
+    assert overlap(np.array(box), scene.faces(0)[0][0]) > 0.5
 
 
 def test_a_large_picture_and_a_change_of_size_give_boxes_in_the_first_frame_s_pixels(data, tracker):
