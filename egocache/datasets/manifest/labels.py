@@ -96,7 +96,12 @@ class LabelFiles:
         self._boxes = cache(_read_boxes)
 
     def speech(
-        self, paths: Sequence[Table], names: Sequence[str], media: Sequence[Path], tiers: Sequence[str] = ()
+        self,
+        paths: Sequence[Table],
+        names: Sequence[str],
+        media: Sequence[Path],
+        tiers: Sequence[str] = (),
+        wearer: str = "",
     ) -> tuple[list[SpeechInFile], list[str]]:
         """The speech in each file, and the speakers. One who has a tier, or is in `tiers`, may never speak."""
         tiered = [self._tiered(path) for path in paths if isinstance(path, Path) and path.suffix.lower() in TIERED]
@@ -114,7 +119,7 @@ class LabelFiles:
                 )
             flat = [_only_speakers(file, wanted) for file in flat]
         named_tiers = [name for name in tiers if as_person(name) not in wanted]
-        chosen = choose_speakers([file.on(media) for file in tiered], named_tiers)
+        chosen = choose_speakers([file.on(media) for file in tiered], named_tiers, wearer)
 
         found = flat + [_speech_in_tiers(file, chosen) for file in tiered]
         tier_speakers = {as_person(tier.name) for tier in chosen if not tier.is_unknown}
@@ -226,8 +231,9 @@ def _table_lines(path: Table) -> Iterator[_Line]:
         columns = columns or speech_columns(str(path), row.header or list(row.cells))
         start, end = columns.span(row)
         speaker = as_person(row.get(columns.speaker))
-        if speaker.casefold().rstrip(":") in TOTALS:
-            raise EgocacheError(f"{row.where}: {speaker!r} is taken for a row of totals; delete or rename it")
+        title = speaker or next(iter(row.cells.values()))
+        if title.casefold().rstrip(":") in TOTALS:
+            raise EgocacheError(f"{row.where}: {title!r} is taken for a row of totals; delete or rename it")
         text = row.get(columns.text) if columns.text else ""
         has_unit = bool(columns.start_unit or columns.end_unit)
         yield _Line(recording, Utterance(speaker or None, start, end), text, has_unit)

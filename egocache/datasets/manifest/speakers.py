@@ -25,7 +25,7 @@ BOTH = ("both", "all", "overlap")
 SAME_SPEECH = 0.8  # the share of their time that two tiers have in common
 
 
-def choose_speakers(files: Sequence[list[Tier]], named: Sequence[str]) -> list[Tier]:
+def choose_speakers(files: Sequence[list[Tier]], named: Sequence[str], wearer: str = "") -> list[Tier]:
     """The tiers that are speakers, each under its speaker's name."""
     for tiers in files:
         if len(tiers) > MAX_TIERS:
@@ -44,11 +44,10 @@ def choose_speakers(files: Sequence[list[Tier]], named: Sequence[str]) -> list[T
         if not taken:
             raise EgocacheError(f"{tiers[0].path}: `tiers` names none of its tiers: {_names(tiers)}")
         is_alone = len(files) == len(taken) == 1
+        of_turns = [tier for tier in taken if tier is listing or _holds_turns(tier, is_alone, bool(named), wearer)]
         for tier in taken:
-            if tier is listing:
-                from_turns += _split(tier, only=people)
-            elif _holds_turns(tier, is_alone, is_named=bool(named)):
-                from_turns += _split(tier)
+            if tier in of_turns or any(_repeats_names(tier, other) for other in of_turns):
+                from_turns += _split(tier, only=people if tier is listing else ())
             else:
                 chosen.append(tier)
     speakers = [replace(tier, name=tier.name.removesuffix(ALIGNER_WORDS)) for tier in chosen]
@@ -94,25 +93,35 @@ def _turn_tiers(tiers: list[Tier]) -> list[Tier]:
     if has_own_tiers or any(tier.participant for tier in others):
         return _guess(others)
     turns = [tier for tier in turns if _judge(tier, is_alone=False) is Texts.NAMES][:1] or turns[:1]
-    spans = turns[0].spans
-    for other in tiers:
-        if other in turns or other.dependent or _is_no_speaker(other):
-            continue
+    main = turns[0]
+    # One tier can't hold two people at once, so overlapping turns may have another.
+    prefixes = (main.name.casefold(), "overlap")
+    turns += [tier for tier in others if tier.name.casefold().startswith(prefixes) and _repeats_names(tier, main)]
+    spans = tuple(span for tier in turns for span in tier.spans)
+    left = [tier for tier in tiers if not (tier in turns or tier.dependent or _is_no_speaker(tier))]
+    for other in left:
         outside = covered(spans + other.spans) - covered(spans)
         if outside > (1 - SAME_SPEECH) * covered(other.spans):
             raise EgocacheError(
-                f"{other.path}: tier {turns[0].name!r} seems to say who speaks, but {other.name!r} marks other times. "
+                f"{other.path}: tier {main.name!r} seems to say who speaks, but {other.name!r} marks other times. "
                 f"Name the speaker tiers in the manifest's `tiers` column, from: {_names(tiers)}"
             )
+    if left:
+        log.warning(f"{main.path}: left out the tiers {_names(left)}; the manifest's `tiers` column can say otherwise")
     return turns
 
 
-def _holds_turns(tier: Tier, is_alone: bool, is_named: bool) -> bool:
+def _repeats_names(tier: Tier, turns: Tier) -> bool:
+    people = count_people(tier.texts)
+    return bool(people) and people.keys() <= count_people(turns.texts).keys()
+
+
+def _holds_turns(tier: Tier, is_alone: bool, is_named: bool, wearer: str) -> bool:
     verdict = _judge(tier, is_alone)
-    if verdict is Texts.OTHER:
+    if verdict is Texts.OTHER or (verdict is Texts.MAYBE_NAMES and wearer == as_person(tier.name)):
         return False
     people = list(count_people(tier.texts))
-    if verdict is Texts.NAMES:
+    if verdict is Texts.NAMES or wearer in people:
         log.warning(f"{tier.path}: took the texts of tier {tier.name!r} for speakers' names: {some_of(people)}")
         return True
     doubt = f"{tier.path}: the texts of tier {tier.name!r} ({some_of(people)}) may be speakers' names"

@@ -9,6 +9,7 @@ from egocache.datasets.manifest.marks import REPLY, WORD
 from egocache.datasets.text import as_person
 
 MAX_DOUBTFUL_NAMES = 20  # with more, and no other sign, the texts are words
+FEW_PEOPLE = 4  # so few may each speak only once
 SPEAKER_TIER = re.compile(
     r"(speaker|spkr?|talker|participant|sprecher|locuteur|hablante)s?([ _-]?(id|name|label|turn)s?)?"
     r"|who([ _-]speaks)?|diari[sz]ation",
@@ -23,7 +24,7 @@ PERSON = re.compile(
 )
 CODE = re.compile(
     r"speech|sounding|voiced?|turn|ipu|utterance|backchannel|bc|question|answer|response|statement|hold|shift|gap"
-    r"|interruption|x+"
+    r"|x+|request|\w{4,}(ing|tion|ment)"
 )
 UNKNOWN = re.compile(r"\W*|\W*(unknown|unk|both|all|overlap|crosstalk)\W*|[\[<(].*[\]>)]", re.IGNORECASE)
 JOINER = re.compile(r"\s*[+&/,;|]\s*| and ")
@@ -62,9 +63,13 @@ def judge_texts(tier: str, texts: Sequence[str], is_alone: bool) -> Texts:
     if len(people) == 1:
         is_monologue = is_alone and SPEAKER_TIER.fullmatch(tier) and names[0].istitle()
         return Texts.NAMES if is_monologue else Texts.OTHER
-    if is_named_for_turns(tier):
-        is_sure = are_all_names and (are_capitalised or SPEAKER_TIER.fullmatch(tier))
+    are_like_names = all(name.istitle() or PERSON.fullmatch(name) for name in names)
+    are_many = len(people) > min(MAX_DOUBTFUL_NAMES, max(FEW_PEOPLE, people.total() / 2))
+    if is_named_for_turns(tier) and (are_like_names or not are_many):
+        is_sure = are_all_names and (are_like_names or SPEAKER_TIER.fullmatch(tier))
         return Texts.NAMES if is_sure else Texts.MAYBE_NAMES
+    if SPEAKER_TIER.fullmatch(tier) and are_all_names and 2 * len(people) <= people.total():
+        return Texts.MAYBE_NAMES
     if not is_alone:
         return Texts.OTHER
     if all(map(PERSON.fullmatch, people)):

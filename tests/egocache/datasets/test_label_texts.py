@@ -7,6 +7,7 @@ import pytest
 import egocache
 from egocache import EgocacheError, Inputs
 from egocache.datasets import read_dataset
+from egocache.datasets.manifest.labels import LabelFiles
 from tests.support.label_files import elan, textgrid
 from tests.support.media_files import write_text
 
@@ -122,10 +123,34 @@ def test_elan_s_names_may_hang_on_the_transcript():
 
 @pytest.mark.parametrize("tier", ["speaker", "turns", "Ann"])
 @pytest.mark.parametrize(
-    "texts", [("Yes", "No", "Yes", "Okay"), ("mm-hmm", "yeah", "yeah"), ("question", "answer", "question"), ("x", "x")]
+    "texts",
+    [
+        ("Yes", "No", "Yes", "Okay"),
+        ("mm-hmm", "yeah", "yeah"),
+        ("question", "answer", "question"),
+        ("x", "x"),
+        ("Greeting", "Request", "Greeting"),
+    ],
 )
 def test_short_words_and_codes_are_not_names(tier, texts):
     assert list(spoken(textgrid("a.TextGrid", {tier: in_turn(*texts)}))) == [tier]
+
+
+def test_many_different_texts_are_words():
+    texts = ["heute", "morgen", "gehen", "wir", "alle", "zusammen", "einkaufen"]
+    assert list(spoken(textgrid("a.TextGrid", {"speaker": in_turn(*texts)}))) == ["speaker"]
+
+
+@pytest.mark.parametrize("tiers", ["", "speaker|speaker 2"])
+def test_overlapping_turns_may_have_a_second_tier(tiers):
+    names = {"speaker": in_turn("Ann", "Bo"), "speaker 2": [(0, 0.5, "Bo")], "addressee": in_turn("Bo", "Ann")}
+    assert spoken(textgrid("a.TextGrid", names), tiers) == {"Ann": [(0, 1)], "Bo": [(0, 0.5), (1, 2)]}
+
+
+@pytest.mark.parametrize(("wearer", "speakers"), [("Bo", ["Ann", "Bo"]), ("Mary", ["Mary"])])
+def test_the_wearer_s_name_settles_a_doubt(wearer, speakers):
+    path = textgrid("a.TextGrid", {"Mary": in_turn("Ann", "Bo", "Ann")})
+    assert LabelFiles().speech([path], ["a"], [], wearer=wearer)[1] == speakers
 
 
 def test_people_s_tiers_may_hold_codes():
@@ -171,6 +196,7 @@ def test_milliseconds_are_converted_once(header):
         (["speaker,offset,duration", "Ann,1,2"], "lacks start;"),
         (["speaker,start_ms,end", "Ann,1,2"], "only one of the columns `start_ms` and `end` names its unit"),
         (["speaker;start_ms;end_ms", "Ann;500;1,250"], "end_ms is 1,250, whose mark may group thousands"),
+        (["turn,speaker,start,stop", "1,Ann,1,2", "Total,,1,2"], "'Total' is taken for a row of totals"),
         (["speaker,start,duration", "Ann,1,-2"], "the duration is negative"),
     ],
 )
