@@ -11,10 +11,10 @@ from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from egocache import plan
 from egocache.errors import EgocacheError, log
+from egocache.files.parquet import open_parquet
 from egocache.files.validation import Malformed
 from egocache.recordings import MAX_TRACKS, Speech, ami_series
 from egocache.store import format, metadata
@@ -142,7 +142,7 @@ class CachedRecording:
         data = metadata.read_listed(self._folder, self._record, name)
         with well_formed(self._folder / name):
             try:
-                file = pq.ParquetFile(pa.BufferReader(data))
+                file = open_parquet(data)
                 groups = map(file.metadata.row_group, range(file.num_row_groups))
                 chunks = [group.column(column) for group in groups for column in range(group.num_columns)]
                 within("the number of values", sum(chunk.num_values for chunk in chunks), 0, limit)
