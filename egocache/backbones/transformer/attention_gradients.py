@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from egocache.backbones.transformer.attention_kernels import ROWS, STAGES, TiledAttention
+from egocache.backbones.transformer.launching import launch
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -95,8 +96,8 @@ class DifferentiableAttention(TiledAttention):
             ((of_query, None), by_query, (ROWS, self._keys)),
             (shares, by_key, (self._keys, ROWS)),
         ):
-            launch = _attend_backward[((len(lists[0]) - 1) * query.shape[1],)]
-            tables = (*self._bounds, *lists)
-            launch(query, key, value, gradient, log_mass, overlap, *outputs, *tables, *shape, *tiles, num_stages=STAGES)
+            grid = ((len(lists[0]) - 1) * query.shape[1],)
+            operands = query, key, value, gradient, log_mass, overlap, *outputs, *self._bounds, *lists
+            launch(_attend_backward, grid, *operands, *shape, *tiles, num_stages=STAGES)
         of_key, of_value = shares.unflatten(2, (key.shape[1], -1)).sum(3)
         return of_query, of_key, of_value

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from egocache.backbones.transformer.launching import launch
 from egocache.backbones.transformer.ops import Ops, Rotation
 from egocache.backbones.transformer.tree import Visibility
 from egocache.backbones.weights.layout import Stack
@@ -169,5 +170,5 @@ class TiledAttention:
         out = query.new_empty(self._tokens, self._stack.width)
         operands = query, key, value, *(rotation or (None, None)), out, log_mass, *self._bounds, *self._forward
         shape = *self._shape(query, key, value), main, rest, self._rows, self._packed, self._keys
-        _attend[(self._tiles * self._stack.heads // self._packed,)](*operands, *shape, **self._options)
+        launch(_attend, (self._tiles * self._stack.heads // self._packed,), *operands, *shape, **self._options)
         return out

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from egocache.backbones.transformer.launching import launch
 from egocache.devices import is_hopper
 
 ROWS, COLUMNS, DEPTH = 128, 128, 64  # of a tile. Its columns come from the gate and from the up projection alike.
@@ -88,7 +89,7 @@ def gated_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     programs = _count_processors(inputs.device)
     operands = tiled(inputs, [ROWS, DEPTH]), tiled(weight.view(2, outputs, width), [2, COLUMNS, DEPTH]), bias
     shape = tokens, width, outputs, programs, ROWS, COLUMNS, DEPTH, GROUP, inputs.is_cuda
-    _gated_product[(programs,)](*operands, tiled(out, [ROWS, COLUMNS]), *shape, num_warps=8, num_stages=STAGES)
+    launch(_gated_product, (programs,), *operands, tiled(out, [ROWS, COLUMNS]), *shape, num_warps=8, num_stages=STAGES)
     return out
 
 

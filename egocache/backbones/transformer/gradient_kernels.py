@@ -9,6 +9,7 @@ from torch import Tensor
 
 from egocache.backbones.transformer.attention_gradients import DifferentiableAttention
 from egocache.backbones.transformer.kernels import FusedOps
+from egocache.backbones.transformer.launching import launch
 from egocache.backbones.transformer.ops import Attend, Norm, Ops, Rotation
 from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import Visibility
@@ -69,7 +70,7 @@ class _AddNorm(torch.autograd.Function):
         given = (of_sum.contiguous(), of_normed.contiguous())
         found = (summed.new_empty(tokens, width), of_normed.new_empty(tokens, width))
         constants = norm.epsilon, width, triton.next_power_of_2(width)
-        _add_norm_backward[(tokens,)](summed, norm.weight, *given, *found, *constants)
+        launch(_add_norm_backward, (tokens,), summed, norm.weight, *given, *found, *constants)
         return None, *found, None
 
 
@@ -98,7 +99,7 @@ class _Swiglu(torch.autograd.Function):
         (tokens, width) = gradient.shape
         step = 1024
         of_both = torch.empty_like(both)
-        _swiglu_backward[(tokens, triton.cdiv(width, step))](both, gradient.contiguous(), of_both, width, step)
+        launch(_swiglu_backward, (tokens, triton.cdiv(width, step)), both, gradient.contiguous(), of_both, width, step)
         return None, of_both
 
 

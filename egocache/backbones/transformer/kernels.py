@@ -9,6 +9,7 @@ from torch import Tensor
 
 from egocache.backbones.transformer import gated_kernel
 from egocache.backbones.transformer.attention_kernels import TiledAttention
+from egocache.backbones.transformer.launching import launch
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.ops import Attend, Norm, Ops, Rotation
 from egocache.backbones.transformer.residual import Residual
@@ -96,7 +97,7 @@ class FusedOps(Ops):
         normed = torch.empty_like(summed, dtype=self.dtype)
         parts = (stream.residual, stream.update, stream.bias)
         constants = norm.epsilon, width, triton.next_power_of_2(width), norm.bias is not None
-        _add_norm[(tokens,)](*parts, norm.weight, norm.bias, summed, normed, *constants)
+        launch(_add_norm, (tokens,), *parts, norm.weight, norm.bias, summed, normed, *constants)
         return normed
 
     def add_product(self, stream: Residual, inputs: Tensor, linear: Linear) -> Residual:
@@ -113,7 +114,7 @@ class FusedOps(Ops):
         tokens, count = heads.shape[:2]
         half = heads.shape[2] // 2
         padded = triton.next_power_of_2(count), triton.next_power_of_2(half)
-        _rotate[(tokens,)](heads, *rotation, heads.stride(0), count, half, *padded)
+        launch(_rotate, (tokens,), heads, *rotation, heads.stride(0), count, half, *padded)
         return heads
 
     def gated(self, inputs: Tensor, gate_and_up: Linear) -> Tensor:
@@ -126,7 +127,7 @@ class FusedOps(Ops):
         width = gate_and_up.shape[1] // 2
         step = 2048
         out = gate_and_up.new_empty(tokens, width)
-        _swiglu[(tokens * triton.cdiv(width, step),)](gate_and_up, out, width, step)
+        launch(_swiglu, (tokens * triton.cdiv(width, step),), gate_and_up, out, width, step)
         return out
 
     def attention(self, visibility: Visibility, stack: Stack, rotation: Rotation | None = None) -> Attend:
