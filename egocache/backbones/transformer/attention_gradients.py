@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from egocache.backbones.transformer.attention_kernels import ROWS, STAGES, TiledAttention
+from egocache.backbones.transformer.attention_kernels import STAGES, TiledAttention
 from egocache.backbones.transformer.launching import launch
 
 
@@ -32,28 +32,27 @@ def _attend_backward(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-    OWN: tl.constexpr,
-    MET: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """The gradient of a tile of queries. With `value_gradient`, one query head's share for a tile of keys and values.
 
     No two programs add to one place, so the bits are the same every time.
     """
     tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    own, width = tile * OWN + tl.arange(0, OWN), tl.arange(0, PADDED)[None, :]
+    own, width = tile * TILE + tl.arange(0, TILE), tl.arange(0, PADDED)[None, :]
     held, wide = tl.minimum(own, tokens - 1), width < WIDTH
     query, out_gradient = query + head * WIDTH + width, out_gradient + head * WIDTH + width
     key, value = key + head // GROUP * WIDTH + width, value + head // GROUP * WIDTH + width
-    summed = tl.zeros([OWN, PADDED], tl.float32)
+    summed = tl.zeros([TILE, PADDED], tl.float32)
     if value_gradient is None:
         mine = tl.load(query + held[:, None] * STRIDE, wide, 0.0)
         paired = tl.load(out_gradient + held[:, None] * (HEADS * WIDTH), wide, 0.0)
     else:
         mine = tl.load(key + held[:, None] * STRIDE, wide, 0.0)
         paired = tl.load(value + held[:, None] * VALUE_STRIDE, wide, 0.0)
-        value_sum = tl.zeros([OWN, PADDED], tl.float32)
+        value_sum = tl.zeros([TILE, PADDED], tl.float32)
     for listed in range(tl.load(tile_offsets + tile), tl.load(tile_offsets + tile + 1)):
-        met = tl.load(met_tiles + listed) * MET + tl.arange(0, MET)
+        met = tl.load(met_tiles + listed) * TILE + tl.arange(0, TILE)
         at = tl.minimum(met, tokens - 1)[:, None]
         if value_gradient is None:
             theirs, partner = tl.load(key + at * STRIDE, wide, 0.0), tl.load(value + at * VALUE_STRIDE, wide, 0.0)
@@ -77,10 +76,12 @@ def _attend_backward(
 
 
 class DifferentiableAttention(TiledAttention):
+    """The backward pass has square tiles. More queries in float32 would not fit a consumer card's shared memory."""
+
     @cached_property
     def _by_query_and_by_key(self) -> tuple[list[Tensor], list[Tensor]]:
-        query_tile, key_tile = self._meetings(ROWS)
-        by_query = self._listed(key_tile, query_tile, triton.cdiv(self._tokens, ROWS))
+        query_tile, key_tile = self._meetings(self._keys)
+        by_query = self._listed(key_tile, query_tile, triton.cdiv(self._tokens, self._keys))
         return by_query, self._listed(query_tile, key_tile, len(self._start))
 
     def backward(
@@ -92,12 +93,9 @@ class DifferentiableAttention(TiledAttention):
         of_query = query.new_empty(query.shape)
         shares = query.new_empty(2, *query.shape)
         shape = *self._shape(query, key, value), max(16, triton.next_power_of_2(self._stack.head_width))
-        for outputs, lists, tiles in (
-            ((of_query, None), by_query, (ROWS, self._keys)),
-            (shares, by_key, (self._keys, ROWS)),
-        ):
+        for outputs, lists in (((of_query, None), by_query), (shares, by_key)):
             grid = ((len(lists[0]) - 1) * query.shape[1],)
             operands = query, key, value, gradient, log_mass, overlap, *outputs, *self._bounds, *lists
-            launch(_attend_backward, grid, *operands, *shape, *tiles, num_stages=STAGES)
+            launch(_attend_backward, grid, *operands, *shape, self._keys, num_stages=STAGES)
         of_key, of_value = shares.unflatten(2, (key.shape[1], -1)).sum(3)
         return of_query, of_key, of_value
