@@ -28,8 +28,14 @@ if TYPE_CHECKING:
 THREADS = 8
 HASH_RECIPE = 1  # raise it if `hash_tensor` changes, so that remembered hashes are dropped
 ADVICE = {
-    (401, 403): "Log in with `hf auth login`, or ask whether a proxy or mirror blocks this model.",
+    (401,): "Check the model's name, since a missing one gets this answer. If it is right, run `hf auth login`.",
+    (403,): "Log in with `hf auth login`, or ask whether a proxy or mirror blocks this model.",
     (429, *range(500, 600)): "Try again later.",
+}
+# By the hub's own code for a 404 that is not about the file. A user who is logged in gets the first in place of a 401.
+NOT_FOUND_ADVICE = {
+    "RepoNotFound": "No model that you may read has this name, so check its spelling.",
+    "RevisionNotFound": "The model has no such branch, tag or commit.",
 }
 
 
@@ -68,10 +74,11 @@ def download(repository: str, revision: str | None, name: str, option: str) -> P
         return Path(hf_hub_download(repository, name, revision=revision))
     # The hub client's errors share no base class, and its HTTP library changes between versions.
     except Exception as error:
-        kind = AbsentError if _status(error) == HTTPStatus.NOT_FOUND else EgocacheError
-        raise kind(
-            f"{repository}: can't download {name}: {_cause(error)}\nWith a copy on disk, give {option}"
-        ) from None
+        status, code = _answer(error)
+        absent = status == HTTPStatus.NOT_FOUND and code not in NOT_FOUND_ADVICE
+        cause = _explain(status, code, repository) if status else first_line(error)
+        kind = AbsentError if absent else EgocacheError
+        raise kind(f"{repository}: can't download {name}: {cause}\nWith a copy on disk, give {option}") from None
 
 
 def resolve_revision(release: Release) -> str:
@@ -79,23 +86,25 @@ def resolve_revision(release: Release) -> str:
     return fetch(release, "config.json").parent.name
 
 
-def _status(error: BaseException) -> int | None:
-    """The hub's client wraps a refusal in advice to check the connection, so its status is looked for underneath."""
+def _answer(error: BaseException) -> tuple[int | None, str]:
+    """A refusal's status, and the hub's code for it. The client may wrap it in advice to check the connection."""
     underneath: BaseException | None = error
     while underneath is not None:
         response = getattr(underneath, "response", None)
-        status = getattr(response, "status_code", 0)
-        if status >= HTTPStatus.BAD_REQUEST:
-            return status
+        if response is not None and response.status_code >= HTTPStatus.BAD_REQUEST:
+            return response.status_code, response.headers.get("X-Error-Code", "")
         underneath = underneath.__cause__
-    return None
+    return None, ""
 
 
-def _cause(error: BaseException) -> str:
-    status = _status(error)
-    if status is None:
-        return first_line(error)
-    advice = next((text for statuses, text in ADVICE.items() if status in statuses), "")
+def _explain(status: int, code: str, repository: str) -> str:
+    if code == "GatedRepo":  # a 403, or a 401 for a user who is not logged in
+        page = f"https://huggingface.co/{repository}"
+        advice = f"The model is gated. Ask for access at {page} and log in with `hf auth login`."
+    elif status == HTTPStatus.NOT_FOUND:
+        advice = NOT_FOUND_ADVICE.get(code, "")
+    else:
+        advice = next((text for statuses, text in ADVICE.items() if status in statuses), "")
     return f"the server answered {status} {responses.get(status, '')}. {advice}".rstrip()
 
 

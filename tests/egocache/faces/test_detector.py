@@ -43,7 +43,7 @@ def test_the_model_comes_from_a_pinned_revision_of_the_hub(data, model):
 
 def test_a_refusal_by_the_hub_names_the_way_round(model):
     refusal = OSError("Forbidden")
-    refusal.response = SimpleNamespace(status_code=403)
+    refusal.response = SimpleNamespace(status_code=403, headers={})
     with (
         mock.patch("huggingface_hub.hf_hub_download", side_effect=refusal),
         pytest.raises(EgocacheError, match=r"(?s)face_detection_yunet: can't download .*403.*--face-model FILE$"),
