@@ -178,12 +178,16 @@ def open_destination(location: str | Path) -> Folder:
     hub = HUB_REPOSITORY.fullmatch(str(location))
     if hub:
         kind, repository, revision, inside = hub.groups()
-        command = ["hf", "upload", repository, "FOLDER", inside.rstrip("/") or ".", "--repo-type", kind or "model"]
+        private = ["--repo-type", kind or "model", "--private"]
+        # An upload ignores --private where the repository exists. Creating it fails there, and so stops the upload.
+        create = ["hf", "repos", "create", repository, *private]
+        upload = ["hf", "upload", repository, "FOLDER", inside.rstrip("/") or ".", *private]
         if revision:
-            command += ["--revision", unquote(revision)]
-        command += ["--private", "--exclude", f"{LOCKS}/*"]
+            upload += ["--revision", unquote(revision)]
+        upload += ["--exclude", f"{LOCKS}/*"]
         raise EgocacheError(
             f"{location}: each file would be a commit, and the hub allows too few of those. Write the cache to a "
-            f"folder, and then upload that FOLDER in a few commits:\n  {shlex.join(command)}"
+            "folder, and then upload that FOLDER to a new private repository. This line stops if the name is taken, "
+            f"because that repository could be public:\n  {shlex.join(create)} && {shlex.join(upload)}"
         )
     return open_folder(location)

@@ -2,8 +2,8 @@
 
 import functools
 import http.server
+import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -17,7 +17,7 @@ import pytest
 
 from egocache.store import folders
 from tests.support.commands import run
-from tests.support.paths import RELEASED
+from tests.support.paths import CHECKOUT, RELEASED
 
 FIRST_FORMAT = RELEASED / "format-1"
 
@@ -115,25 +115,55 @@ def test_a_server_that_falls_silent_is_an_error(serve, monkeypatch, when):
     )
 
 
-@pytest.mark.parametrize(
-    ("url", "arguments"),
-    [
-        ("hf://datasets/lab/features", "lab/features FOLDER . --repo-type dataset"),
-        ("hf://lab/features@v2/easycom/3b/", "lab/features FOLDER easycom/3b --repo-type model --revision v2"),
-    ],
-)
-def test_the_hub_is_refused_with_a_command_that_hf_takes(url, arguments):
-    for command in (
-        ["copy", FIRST_FORMAT / "cache", url],
-        ["merge", FIRST_FORMAT / "cache", FIRST_FORMAT / "cache", "--out", url],
-    ):
-        result = run("egocache", *command)
-        advice = result.err.splitlines()[-1].strip()
-        assert (result.status, advice) == (1, f"hf upload {arguments} --private --exclude '.locks/*'")
-    # With --help it uploads nothing, and still refuses an option that it doesn't have.
-    program = shutil.which("hf", path=Path(sys.executable).parent) or shutil.which("hf")
-    if not program:
+def upload_advice(*command):
+    result = run("egocache", *command)
+    assert result.status == 1
+    return result.err.splitlines()[-1].strip()
+
+
+def test_the_hub_is_refused_with_the_manual_s_command():
+    cache = FIRST_FORMAT / "cache"
+    url = "hf://datasets/my-lab/features"
+    advice = upload_advice("copy", cache, url)
+    assert upload_advice("merge", cache, cache, "--out", url) == advice
+    assert advice.replace("FOLDER", "small") in (CHECKOUT / "docs" / "extract.md").read_text().splitlines()
+    inside = "hf upload lab/features FOLDER easycom/3b --repo-type model --private --revision v2 "
+    assert inside in upload_advice("copy", cache, "hf://lab/features@v2/easycom/3b/")
+
+
+@pytest.mark.parametrize("taken", [True, False], ids=["a public repository has the name", "a new name"])
+def test_the_advised_command_uploads_only_to_a_private_repository_that_it_made(serve, taken):
+    programs = Path(sys.executable).parent
+    if not shutil.which("hf", path=programs):
         pytest.skip("needs the `hf` command of huggingface_hub")
-    upload = [program, *shlex.split(advice)[1:]]
-    for extra, status in (([], 0), (["--no-such-option"], 2)):
-        assert subprocess.run([*upload, *extra, "--help"], capture_output=True).returncode == status
+    created = []
+    uploads = []
+
+    class Hub(Files):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if self.path != "/api/repos/create":
+                uploads.append(self.path)
+                self.send_error(400)  # it is enough to see where the upload goes
+                return
+            exists = taken or bool(created)
+            if not exists:
+                created.append(json.loads(body))
+            self.send_response(409 if exists else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"url": f"{address}/datasets/lab/features"}).encode())
+
+    address = f"http://{serve(Hub)}"
+    Path("FOLDER").mkdir()
+    Path("FOLDER/cache.json").write_text("{}")
+    environment = {"PATH": str(programs), "HOME": str(Path.cwd()), "HF_ENDPOINT": address, "HF_TOKEN": "made-up"}
+    # `hf` also looks for updates, so any such request ends at our server too.
+    environment |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_XET": "1", "HTTPS_PROXY": address}
+    advice = upload_advice("copy", FIRST_FORMAT / "cache", "hf://datasets/lab/features")
+    result = subprocess.run(advice, shell=True, env=environment, capture_output=True, text=True, timeout=120)
+    if taken:
+        assert (uploads, "409" in result.stderr) == ([], True), result.stderr
+    else:
+        (repository,) = created
+        assert repository.get("private") or repository.get("visibility") == "private"
+        assert [path for path in uploads if path.startswith("/api/datasets/lab/features/")], result.stderr
