@@ -17,7 +17,9 @@ from egocache.errors import EgocacheError, log
 from egocache.terminal.wording import counted, first_line
 
 AMPERE = (8, 0)  # the first cards with bfloat16 arithmetic, and the oldest that Triton supports
-INSTALL_CUDA_12 = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
+INSTALL = "pip install --force-reinstall torch torchvision"
+INSTALL_CUDA_12 = f"{INSTALL} --index-url https://download.pytorch.org/whl/cu126"
+INSTALL_CUDA_13 = f"{INSTALL} --index-url https://download.pytorch.org/whl/cu130"
 NO_CARD = ("Found no NVIDIA driver", "No CUDA GPUs are available")  # PyTorch's words
 
 
@@ -108,8 +110,7 @@ def _look_for_cuda() -> tuple[bool, str | None]:
     if not torch.backends.cuda.is_built():
         if not shutil.which("nvidia-smi"):
             return False, None
-        cure = "Install one with CUDA: pip install --force-reinstall torch torchvision"
-        return False, f"This PyTorch was built for CPUs only. {cure}"
+        return False, f"This PyTorch was built for CPUs only. Install one with CUDA: {_install_newest()}"
     try:
         torch.cuda.init()
     except RuntimeError as error:
@@ -126,6 +127,11 @@ def _look_for_cuda() -> tuple[bool, str | None]:
     return False, f"CUDA doesn't start: {first_line(cause)}"
 
 
+def _install_newest() -> str:
+    """On Windows, the PyTorch from PyPI has no CUDA."""
+    return INSTALL_CUDA_13 if sys.platform == "win32" else INSTALL
+
+
 def _try_an_operation(device: torch.device) -> None:
     if device.type == "cpu":
         return
@@ -140,12 +146,12 @@ def _try_an_operation(device: torch.device) -> None:
 
 
 def _diagnose(device: torch.device, error: RuntimeError) -> str:
-    if device.type == "cuda":
+    if is_nvidia(device):
         major, minor = torch.cuda.get_device_capability(device)
         built = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
         if "no kernel image" in str(error) or 10 * major + minor < min(built, default=0):
             newer = 10 * major + minor > max(built, default=0)
-            cure = "pip install --upgrade torch torchvision" if newer else INSTALL_CUDA_12
+            cure = _install_newest() if newer else INSTALL_CUDA_12
             return (
                 f"This PyTorch, built for CUDA {torch.version.cuda}, has no code for a card of compute capability "
                 f"{major}.{minor}. Give --device cpu, or install one that has: {cure}"
@@ -158,12 +164,17 @@ def _warn_once(text: str) -> None:
     log.warning(text)
 
 
+def is_nvidia(device: torch.device) -> bool:
+    """PyTorch calls an AMD card "cuda" too, and gives it a capability: an MI200 has Hopper's."""
+    return device.type == "cuda" and not torch.version.hip
+
+
 def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return is_nvidia(device) and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def is_ampere_or_later(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= AMPERE
+    return is_nvidia(device) and torch.cuda.get_device_capability(device) >= AMPERE
 
 
 def why_not_fused(device: torch.device) -> str | None:
@@ -175,6 +186,11 @@ def why_not_fused(device: torch.device) -> str | None:
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "the fused ones need a C compiler"
     return None
+
+
+def decoding_gpu(device: torch.device, plain: bool) -> int | None:
+    """The number of the card that decodes video, or None where the cores do."""
+    return device.index if is_nvidia(device) and not plain else None
 
 
 def device_name(device: torch.device) -> str:

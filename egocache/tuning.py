@@ -23,7 +23,7 @@ from egocache.backbones.transformer.kernel_choice import choose_tuning_ops
 from egocache.backbones.weights import lora
 from egocache.backbones.weights.headers import width_and_depth
 from egocache.datasets import Inputs
-from egocache.devices import choose_device
+from egocache.devices import choose_device, decoding_gpu
 from egocache.errors import EgocacheError, log
 from egocache.extraction.batching import Batcher
 from egocache.extraction.resume import shard_blocks
@@ -108,7 +108,7 @@ class Tunable:
         self._model, _ = load_model(checkpoint, self._settings, self.device, pictures, execution.plain, audit=False)
         self._model.language.ops = choose_tuning_ops(self._model.ops, checkpoint.sizes)
         self._progress = execution.progress
-        self._decoders = Decoders(usable_cores(), None if execution.plain else self.device.index)
+        self._decoders = Decoders(usable_cores(), decoding_gpu(self.device, execution.plain))
 
     @staticmethod
     def check(settings: Settings, *, rank: int = 16, alpha: float = 32, upper: int | None = None) -> None:

@@ -18,7 +18,7 @@ from egocache.auditing.loading import load_model
 from egocache.backbones.choice import release_of
 from egocache.backbones.interface import open_weights, quiet_transformers
 from egocache.datasets import Inputs, read_dataset
-from egocache.devices import choose_devices, device_name, running_on
+from egocache.devices import choose_devices, decoding_gpu, device_name, running_on
 from egocache.errors import EgocacheError
 from egocache.extraction.batching import Batcher, Featurizers
 from egocache.extraction.job import extract
@@ -58,7 +58,7 @@ def _finish(device: torch.device) -> float:
 def decoding(inputs: Inputs, settings: Settings, execution: Execution) -> Figures:
     torch.set_num_threads(1)
     (device,) = choose_devices(execution.devices)
-    decoders = Decoders(usable_cores(), None if execution.plain else device.index)
+    decoders = Decoders(usable_cores(), decoding_gpu(device, execution.plain))
     torch.zeros(1, device=device)
     longest = max(_recordings(inputs), key=lambda recording: recording.cutoffs)
     started = time.perf_counter()

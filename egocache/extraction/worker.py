@@ -17,7 +17,7 @@ from egocache import plan
 from egocache.auditing.loading import load_model
 from egocache.backbones.custom import OutputError
 from egocache.backbones.interface import Model
-from egocache.devices import device_name, running_on
+from egocache.devices import decoding_gpu, device_name, running_on
 from egocache.errors import EgocacheError, log
 from egocache.extraction.batching import Batcher, Featurizers, PendingRows
 from egocache.extraction.passes import ModelWork
@@ -59,7 +59,7 @@ class Worker:
         self._job = assignment
         self._report = report
         self._batcher = Batcher(assignment.models[0].settings, assignment.batch)
-        self._decoders = Decoders(assignment.cores, None if assignment.execution.plain else assignment.device.index)
+        self._decoders = Decoders(assignment.cores, decoding_gpu(assignment.device, assignment.execution.plain))
         self._writing = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
         self._loaded: dict[int, tuple[Model, Audit]] = {}  # by the model's place in the pass

@@ -13,11 +13,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import egocache
-from egocache import EgocacheError, Execution, Inputs, Settings
+from egocache import EgocacheError, Execution, Inputs, Settings, devices
 from egocache.auditing import model as short_audit
 from egocache.auditing.loading import load_model
 from egocache.backbones.checkpoint import RandomCheckpoint
 from egocache.backbones.qwen.sizes import TINY
+from egocache.backbones.transformer.kernel_choice import choose_ops
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
@@ -34,6 +35,7 @@ from tests.support.paths import CHECKOUT
 
 CPU = torch.device("cpu")
 CARDS = {"Tesla V100": ((7, 0), 16.9e9), "Tesla T4": ((7, 5), 15.6e9), "NVIDIA H100": ((9, 0), 85e9)}
+CARDS |= {"AMD Instinct MI210": ((9, 0), 68e9), "NVIDIA of the future": ((13, 0), 85e9)}
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def card(monkeypatch):
         (capability, memory), ones = CARDS[name], torch.ones
 
         def on_the_card(*shape, device=None, **options):
-            if device is not None and capability < (7, 5):
+            if device is not None and not (7, 5) <= capability < (13, 0):
                 raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nand more")
             return ones(*shape, **options)
 
@@ -63,6 +65,7 @@ def card(monkeypatch):
         }
         for question, answer in answers.items():
             monkeypatch.setattr(torch.cuda, question, lambda *_, answer=answer: answer)
+        monkeypatch.setattr(torch.version, "hip", "7.0" if name.startswith("AMD") else None)
         monkeypatch.setattr(torch, "ones", on_the_card)
         monkeypatch.setattr(hub, "fetch", lambda *_: pytest.fail("a download began"))
 
@@ -82,6 +85,17 @@ def test_a_dry_run_says_how_the_model_would_run(manifest, card):
     assert "It needs about 14 GB of memory of the 15.6 GB there.\n" in dry_run(manifest)
     assert "may not fit" in dry_run(manifest, "--backbone", "qwen7b")
     assert "no bfloat16 arithmetic" in dry_run(manifest, "--dtype", "bfloat16")
+
+
+def test_an_amd_card_with_hopper_s_capability_takes_the_plain_path(manifest, card, caplog):
+    card("AMD Instinct MI210")
+    assert "in float32, with PyTorch's own kernels (the fused ones need an NVIDIA card" in dry_run(manifest)
+    device = torch.device("cuda", 0)
+    assert not devices.is_hopper(device)
+    assert (choose_ops(device, torch.bfloat16, TINY).name, caplog.text) == ("plain", "")
+    assert devices.decoding_gpu(device, plain=False) is None
+    card("NVIDIA H100")
+    assert (devices.decoding_gpu(device, plain=False), devices.decoding_gpu(device, plain=True)) == (0, None)
 
 
 def test_a_study_s_plan_says_so_too(sample, card):
@@ -154,6 +168,24 @@ def test_a_pytorch_without_cuda_beside_a_card_is_named(monkeypatch, caplog):
     Path("nvidia-smi").touch(0o755)
     assert egocache.choose_device() == CPU
     assert "built for CPUs only" in caplog.text
+
+
+@pytest.mark.parametrize("platform", ["win32", "linux"])
+def test_on_windows_no_cure_is_the_pytorch_from_pypi(monkeypatch, card, platform):
+    monkeypatch.setattr(devices, "sys", SimpleNamespace(platform=platform))
+    card("NVIDIA of the future")
+    with pytest.raises(EgocacheError, match="no code for a card") as too_new:
+        egocache.choose_device("cuda")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    Path("nvidia-smi").touch(0o755)
+    with pytest.raises(EgocacheError, match="built for CPUs only") as without_cuda:
+        egocache.choose_device("cuda")
+    for refusal in (too_new, without_cuda):
+        cure = str(refusal.value).rpartition(": ")[2]
+        assert ("--index-url https://download.pytorch.org/whl/cu" in cure) == (platform == "win32")
+        assert cure in (CHECKOUT / "docs" / "extract.md").read_text()
 
 
 def test_float32_arithmetic_keeps_bfloat16_weights_and_gives_the_same_bits(manifest, monkeypatch):
