@@ -93,9 +93,9 @@ def _open_covered(
     tables: Sequence[OutsideTable],
     settings: Settings,
 ) -> Corpus:
-    """The labels of the scored split, and those of dev if that is another split and any table covers it."""
+    """The labels of the scored split, and those of dev if any table covers it."""
     split = settings.eval
-    has_dev = split != "dev" and any(table.covers(_labelled(recordings, "dev")) for table in tables)
+    has_dev = any(table.covers(_labelled(recordings, "dev")) for table in tables)
     splits = Splits(training=(), calibration=("dev",) if has_dev else (), scored=(split,))
     corpus = open_corpus(CachePaths(features), settings, splits)
     shared_groups: set[str] = set()

@@ -14,7 +14,7 @@ from heads.reporting.table import Cell, Number, Table, number
 from heads.reporting.verdicts import pauses_lead
 from heads.runs.run import Run
 from heads.scores.measure import COUNT, Kind, Measure, Place
-from heads.scores.measures import FALSE_ENTRIES, MEASURES, headings, shown_in
+from heads.scores.measures import FALSE_ENTRIES, MEASURES, ONSET_AP, headings, shown_in
 
 Runs = Mapping[str, Run]
 Statistics = Mapping[str, Any]  # the "mean" and the "std" over seeds, each by measure
@@ -90,6 +90,8 @@ def _cells(measures: list[Measure], scorer: Scorer, counts: Counts) -> list[Cell
 def _is_unreachable(measure: Measure, scorer: Scorer) -> bool:
     """Whether this is a rate of false entries, and no threshold reaches its aim although there were onsets to try."""
     if not measure.aim or measure.rate_over != FALSE_ENTRIES.rate_over:
+        return False
+    if scorer.statistics["mean"][ONSET_AP.name] is None:  # it has scores only at the pauses
         return False
     # A rate can be undefined for lack of exchanges, but a count only for lack of a threshold.
     count = next(other for other in MEASURES if other.aim == measure.aim and other.unit == COUNT)

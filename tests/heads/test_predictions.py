@@ -220,6 +220,8 @@ def test_scores_at_the_pauses_give_pause_auc_and_nothing_else(tmp_path, standard
         assert measures[f"pause_auc_after_{side}"].b == pytest.approx(expected)
     assert {name for name, found in measures.items() if found.b is not None} == scored.metrics["pauses"]["mean"].keys()
     assert "who speaks next?" in run("heads", "compare", dense.path, scored.path).out
+    shown = run("heads", "eval", scored.path).out
+    assert not re.search("causality not checked.*unreachable", shown)
     page = heads.write_report([scored, dense], resamples=100).read_text()
     assert "nan" not in re.sub(r"base64,[^\"]*", "", page).split()
     with pytest.raises(EgocacheError, match="1 row missing"):
@@ -228,7 +230,7 @@ def test_scores_at_the_pauses_give_pause_auc_and_nothing_else(tmp_path, standard
 
 def test_dev_is_not_judged_at_thresholds_that_it_chose(talks):
     scored = heads.score(with_noise(heads.pairs(talks, split="dev")), talks, split="dev")
-    assert scored.thresholds is None
+    assert scored.metrics["events"]["thresholds_from"] != "dev"
 
 
 def test_a_table_too_large_for_csv_is_written_as_parquet(small, filled, monkeypatch):
