@@ -15,6 +15,7 @@ from av.stream import Discard, Disposition, Stream
 
 from egocache.errors import EgocacheError, log
 from egocache.media.display import look_of, shown_size
+from egocache.media.headerless import refuse_raw_file
 from egocache.recordings import AudioSource, MediaError, VideoSource, check_length
 from egocache.terminal.wording import counted
 
@@ -57,6 +58,7 @@ def open_media(path: Path, engine: HWAccel | None = None) -> Iterator[InputConta
     with naming_errors(path), av.open(str(path.absolute()), options=options, hwaccel=engine, **LENIENT_TAGS) as media:
         if media.format.name in NOT_MEDIA:
             raise MediaError(f"{path}: is text or a playlist, not media")
+        refuse_raw_file(path, media.format.name)
         yield media
 
 
@@ -257,6 +259,7 @@ def _refuse_stand_ins(path: Path) -> None:
             raise MediaError(f"{path}: is empty")
         if is_lfs_pointer(path):
             raise MediaError(f"{path}: is {LFS_CAUSE}")
+        refuse_raw_file(path)
     except OSError as error:
         raise MediaError(f"{path}: {error.strerror}") from None
     _refuse_cut_riff(path)

@@ -6,6 +6,8 @@ import pytest
 
 from egocache import EgocacheError, LiveSource
 from egocache.media.headerless import RAW_SOUND
+from tests.support.commands import run
+from tests.support.media_files import noise_wav, write_text
 
 
 @pytest.fixture
@@ -33,6 +35,21 @@ def test_a_format_that_ffmpeg_takes_from_the_address_needs_its_rate_too(call):
     Path(call).rename("call.ul")
     with pytest.raises(EgocacheError, match=r"raw mulaw sound .*sample_rate="):
         LiveSource("file:call.ul")
+
+
+@pytest.mark.parametrize("name", ["call.pcm", "call.RAW", "call.sw", "call.ul", "call.al"])
+def test_a_raw_file_is_never_read_at_a_guessed_rate(call, name):
+    Path(call).rename(name)
+    with pytest.raises(EgocacheError, match="--option sample_rate="):
+        LiveSource(name)
+    result = run("egocache", "extract", "--manifest", write_text("m.csv", "audio", name), "--labels-only", "--dry-run")
+    assert result.status == 1
+    assert f"{name}: is raw sound, which doesn't state its rate" in result.out + result.err
+
+
+def test_a_wav_with_a_raw_file_s_name_is_read(call):
+    noise_wav("a.wav", 2).replace(call)
+    assert max(piece.end for piece in LiveSource(call)) == 2
 
 
 def test_raw_video_needs_its_rate(call):
