@@ -270,8 +270,8 @@ def _read_speech(
     if not paths:
         return []
     tiers = row.lists.get("tiers") or split_list(row.get("tiers"))
-    speech_files, speakers = files.speech(paths, names, media, list(map(as_name, tiers)))
     wearer = as_person(row.get("wearer"))
+    speech_files, speakers = files.speech(paths, names, media, list(map(as_name, tiers)), wearer)
     is_blank = not speakers and not any(file.speech for file in speech_files)
     is_wearer_known = wearer in speakers or (wearer and is_blank)
     if needs_wearer and not is_wearer_known:

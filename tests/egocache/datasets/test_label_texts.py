@@ -7,7 +7,6 @@ import pytest
 import egocache
 from egocache import EgocacheError, Inputs
 from egocache.datasets import read_dataset
-from egocache.datasets.manifest.labels import LabelFiles
 from tests.support.label_files import elan, textgrid
 from tests.support.media_files import write_text
 
@@ -22,9 +21,9 @@ SPEECH = [
 ]
 
 
-def spoken(path, tiers="", unit=""):
+def spoken(path, tiers="", unit="", wearer=""):
     """The seconds at which each speaker starts and stops."""
-    write_text("m.csv", "labels,length,tiers,label_unit", f"{path},10,{tiers},{unit}")
+    write_text("m.csv", "labels,length,tiers,label_unit,wearer", f"{path},10,{tiers},{unit},{wearer}")
     annotations = read_dataset(Inputs(manifest="m.csv"), labels_only=True).recordings[0].annotations
     spans = {}
     for said in annotations.speech:
@@ -150,7 +149,7 @@ def test_overlapping_turns_may_have_a_second_tier(tiers):
 @pytest.mark.parametrize(("wearer", "speakers"), [("Bo", ["Ann", "Bo"]), ("Mary", ["Mary"])])
 def test_the_wearer_s_name_settles_a_doubt(wearer, speakers):
     path = textgrid("a.TextGrid", {"Mary": in_turn("Ann", "Bo", "Ann")})
-    assert LabelFiles().speech([path], ["a"], [], wearer=wearer)[1] == speakers
+    assert sorted(spoken(path, wearer=wearer)) == speakers
 
 
 def test_people_s_tiers_may_hold_codes():
