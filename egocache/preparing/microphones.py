@@ -1,166 +1,153 @@
 """Who spoke when, from a close microphone for each person: Silero VAD, then a rule against cross-talk.
 
-Sound is read 16 s at a time. Only a level and a decision are kept for each frame of each microphone.
+Only a level and a decision are kept for each frame of each microphone.
 """
 
 import itertools
 import math
-import wave
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from importlib.metadata import distribution
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import maximum_filter1d
 
 from egocache.errors import EgocacheError
-from egocache.media.audio import read_sound
-from egocache.plan import BLOCK_SECONDS, SAMPLE_RATE
-from egocache.recordings import AudioSource
+from egocache.preparing.cross_talk import RANGE_DB, echoed_frames, without_cross_talk
+from egocache.preparing.lags import InStep
+from egocache.preparing.levels import decibels, frame_power, is_on, levels_over_noise, loud_power
+from egocache.preparing.mixing import Microphone, files_of, read_pieces
+from egocache.preparing.shared_sound import REACH
+from egocache.preparing.silero import FRAME_SECONDS, Silero
 
-MODEL = "silero_vad/data/silero_vad_16k_sequence.onnx"
-RULE = 1  # raise it when the rule or its constants change
-FRAME = 512  # samples that Silero judges at a time
-CONTEXT = 64  # earlier samples that it takes with them
-STATE = (1, 1, 128)  # the shape of its LSTM's state
-FRAME_SECONDS = FRAME / SAMPLE_RATE
-BLOCKS_AT_ONCE = 8  # they hold a whole number of frames
+RULE = 2  # raise it when the labels or the mix of the same files change
 LOUDEST_DB = -26  # Silero misses quiet speech, so each microphone's loud frames are brought to this level
-MARGIN_DB = 6  # by which a voice must exceed the cross-talk that is expected
-RANGE_DB = 25  # a voice this far below a person's loud speech belongs to someone further off
-TIE_DB = 4  # the most by which the louder microphone is favoured
 APART_DB = 3  # microphones that differ by less hear everyone alike
+COPY_DB = 1  # the levels of two real microphones never keep so close a distance
 SHORTEST_SPEECH = 0.1  # seconds, so 4 frames
 LONGEST_PAUSE = 0.52  # seconds, so 16 frames
-
-
-class Microphone(NamedTuple):
-    person: str
-    sources: tuple[AudioSource, ...]
-    channel: int | None
+DISTANT_SHARE = 0.05  # of the time; a microphone with more distant speech than this is in a room with other people
+TAKING_TURNS = 0.75  # people in one conversation overlap less than this share of what chance would give
+MUCH_OVERLAP = 0.3  # of the time in which anyone speaks
+LONG_OVERLAP = 30  # seconds, after which even a smaller share is no accident
+ONE_MICROPHONE = "For one mixed microphone, bring a diariser's labels (docs/prepare.md)"
 
 
 class Labeller:
-    """Runs the package's model file. Importing the package would import PyTorch, and set it to one thread."""
-
     def __init__(self) -> None:
-        advice = "--labels needs Silero VAD 6.3 or later and onnxruntime. Run: pip install 'egocache[labels]'"
-        try:
-            import onnxruntime
-
-            package = distribution("silero-vad")
-        except ImportError:
-            raise EgocacheError(advice) from None
-        model = Path(str(package.locate_file(MODEL)))
-        if not model.is_file():
-            raise EgocacheError(advice)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(str(model), options, ["CPUExecutionProvider"])
-        self.made_by = f"Silero VAD {package.version} and egocache's cross-talk rule {RULE}"
+        self._silero = Silero()
+        self.made_by = f"{self._silero.name} and egocache's cross-talk rule {RULE}"
 
     def label(
-        self, microphones: Sequence[Microphone], duration: Fraction, advance: Callable[[float], object]
+        self, heard: InStep, duration: Fraction, advance: Callable[[float], object]
     ) -> dict[str, list[tuple[float, float]]]:
         """Each person's speech, as starts and ends in seconds. `advance` gets each share of the work as it is done."""
+        microphones = heard.microphones
         powers = []
-        voiced = []
+        voices = []
         for microphone in microphones:
-            powers.append(np.concatenate([_power(piece) for piece in _pieces(microphone, duration)]))
-            voiced.append(self._voiced(microphone, duration, powers[-1]))
+            powers.append(_power(microphone, duration))
+            voices.append(self._voiced(microphone, duration, powers[-1]))
             advance(1 / len(microphones))
-        levels = _levels(powers)
-        voices = np.stack(voiced)
-        if _hear_alike(levels, voices):
-            files = ", ".join(dict.fromkeys(str(microphone.sources[0].path) for microphone in microphones))
-            raise EgocacheError(
-                f"{files}: the microphones hear every voice about equally, as a camera's two channels do, so they "
-                "can't tell who speaks. Bring a diariser's labels instead (docs/prepare.md)"
-            )
-        speaking = _without_cross_talk(levels, voices)
+        levels = levels_over_noise(powers)
+        voiced = np.stack(voices)
+        on = np.stack([is_on(power) for power in powers])
+        # A microphone that hears no voice, and nothing of the others, is dead.
+        groups = [group for group in heard.groups if len(group) > 1 or _spans(voiced[group[0]], float(duration))]
+        _refuse_one_signal(microphones, powers, sorted(itertools.chain(*groups)))
+        _refuse_hearing_alike(microphones, levels, voiced)
+        for echo in heard.echoes:
+            echoed = echoed_frames(levels, voiced, echo)
+            voiced[echo.listener, echoed] = False
+            levels[echo.listener, echoed] = 0
+        speaking = without_cross_talk(levels, voiced, on)
+        _refuse_strangers(microphones, groups, levels, voiced, speaking)
         people = [microphone.person for microphone in microphones]
         return {person: _spans(row, float(duration)) for person, row in zip(people, speaking, strict=True)}
 
     def _voiced(self, microphone: Microphone, duration: Fraction, power: np.ndarray) -> np.ndarray:
-        if not power.any():
-            return np.zeros(len(power), bool)
-        loud_power = np.percentile(power[power > 0], 99.5)
-        gain = np.float32(math.sqrt(10 ** (LOUDEST_DB / 10) / loud_power))
-        hidden = cell = np.zeros(STATE, np.float32)
-        before = np.zeros(CONTEXT, np.float32)
-        voiced = []
-        for piece in _pieces(microphone, duration):
-            joined = np.concatenate([before, gain * piece])
-            before = joined[-CONTEXT:]
-            frames = sliding_window_view(joined, CONTEXT + FRAME)[::FRAME]
-            given = {"input": np.ascontiguousarray(frames), "h": hidden, "c": cell}
-            chances, hidden, cell = self._session.run(["speech_probs", "hn", "cn"], given)
-            voiced.append(chances > 0.5)
-        return np.concatenate(voiced)
+        gain = np.float32(math.sqrt(10 ** (LOUDEST_DB / 10) / loud_power(power)))
+        pieces = (gain * piece for piece in read_pieces(microphone, duration))
+        return np.concatenate(list(self._silero.chances(pieces))) > 0.5
 
 
-def write_mix(path: Path, microphones: Sequence[Microphone], duration: Fraction) -> None:
-    """Write the microphones' mean as a WAV file, for a recording that has no other sound."""
-    left = math.ceil(duration * SAMPLE_RATE)
-    with path.open("wb") as file, wave.open(file, "wb") as mix:
-        mix.setparams((1, 2, SAMPLE_RATE, left, "NONE", ""))
-        sounds = [_pieces(microphone, duration) for microphone in microphones]
-        for pieces in zip(*sounds, strict=True):
-            samples = np.mean(pieces, axis=0)[:left]
-            mix.writeframes((samples.clip(-1, 1) * 32767).round().astype(np.int16).tobytes())
-            left -= len(samples)
+def are_close_microphones(channels: Sequence[Microphone]) -> bool:
+    """Whether each of some two channels is at times much the louder, as those of one stereo microphone are not."""
+    powers = [_power(channel, channel.end) for channel in channels]
+    for one, other in itertools.combinations(levels_over_noise(powers), 2):
+        low, high = np.percentile(one - other, [5, 95])
+        if min(-low, high) > 2 * APART_DB:
+            return True
+    return False
 
 
-def _pieces(microphone: Microphone, duration: Fraction) -> Iterator[np.ndarray]:
-    """The microphone's sound on the recording's clock, in whole frames."""
-    left = math.ceil(duration * SAMPLE_RATE / FRAME) * FRAME
-    with closing(read_sound(microphone.sources, microphone.channel)) as blocks:
-        for _ in range(math.ceil(duration / (BLOCKS_AT_ONCE * BLOCK_SECONDS))):
-            piece = np.concatenate([samples for samples, _ in itertools.islice(blocks, BLOCKS_AT_ONCE)])[:left]
-            left -= len(piece)
-            yield piece
+def _power(microphone: Microphone, duration: Fraction) -> np.ndarray:
+    return np.concatenate([frame_power(piece) for piece in read_pieces(microphone, duration)])
 
 
-def _power(samples: np.ndarray) -> np.ndarray:
-    return samples.reshape(-1, FRAME).var(axis=1)  # unlike the mean square, it ignores a recorder's constant offset
+def _refuse_one_signal(microphones: Sequence[Microphone], powers: list[np.ndarray], alive: list[int]) -> None:
+    if len(alive) == 1:
+        raise EgocacheError(
+            f"{files_of(microphones)}: only microphone {microphones[alive[0]].person} holds any voice, so it may hold "
+            f"everyone's. {ONE_MICROPHONE}"
+        )
+    for one, other in itertools.combinations(alive, 2):
+        loud = (powers[one] > np.median(powers[one])) | (powers[other] > np.median(powers[other]))
+        distance = decibels(powers[one][loud]) - decibels(powers[other][loud])
+        if len(distance) * FRAME_SECONDS > 1 and np.ptp(np.percentile(distance, [5, 95])) < COPY_DB:
+            pair = [microphones[one], microphones[other]]
+            raise EgocacheError(
+                f"{files_of(pair)}: microphones {pair[0].person} and {pair[1].person} hold one signal twice, so they "
+                f"can't tell who speaks. {ONE_MICROPHONE}"
+            )
 
 
-def _levels(powers: Sequence[np.ndarray]) -> np.ndarray:
-    """Each frame's level in dB over its microphone's own noise, which takes the gains out."""
-    noise = np.array([[_noise(power)] for power in powers], np.float32)
-    smooth = np.stack([sliding_window_view(np.pad(power, 1, "edge"), 3).mean(axis=1) for power in powers])
-    # A microphone that holds only a fainter copy of another would tie with it, so a little of the gain is left in.
-    handicap = np.minimum(10 * np.log10(noise.max() / noise), TIE_DB)
-    return 10 * np.log10(np.maximum(smooth / noise, 1)) - handicap
-
-
-def _noise(power: np.ndarray) -> float:
-    return float(np.percentile(power[power > 0], 5)) if power.any() else 1e-20
-
-
-def _hear_alike(levels: np.ndarray, voiced: np.ndarray) -> bool:
+def _refuse_hearing_alike(microphones: Sequence[Microphone], levels: np.ndarray, voiced: np.ndarray) -> None:
     second, first = np.sort(levels[:, voiced.any(axis=0)], axis=0)[-2:]
-    return len(first) * FRAME_SECONDS > 1 and bool(np.percentile(first - second, 90) < APART_DB)
+    if len(first) * FRAME_SECONDS > 1 and np.percentile(first - second, 90) < APART_DB:
+        raise EgocacheError(
+            f"{files_of(microphones)}: the microphones hear every voice about equally, as a camera's two channels do, "
+            f"so they can't tell who speaks. {ONE_MICROPHONE}"
+        )
 
 
-def _without_cross_talk(levels: np.ndarray, voiced: np.ndarray) -> np.ndarray:
-    """Of the voiced frames [microphones, frames], those that are louder than anyone else's voice can explain."""
-    speaking = voiced.copy()
-    loudest = levels.argmax(axis=0)
-    for person, level in enumerate(levels):
-        leading = voiced[person] & (loudest == person)
-        if not leading.any():
-            speaking[person] = False
+def _refuse_strangers(
+    microphones: Sequence[Microphone],
+    groups: list[list[int]],
+    levels: np.ndarray,
+    voiced: np.ndarray,
+    speaking: np.ndarray,
+) -> None:
+    """The two ends of a call share no sound either. But they take turns, and hear no one else in the distance."""
+    if len(groups) < 2:
+        return
+    for group in groups:
+        rest = [place for other in groups if other is not group for place in other]
+        if _talk_at_once(speaking[group].any(axis=0), speaking[rest].any(axis=0)):
+            sign = "their speakers don't take turns"
+        elif all(_distant_share(levels[side], voiced[side]) > DISTANT_SHARE for side in (group, rest)):
+            sign = "each hears voices that the other lacks"
+        else:
             continue
-        # How much fainter this person's voice usually is in each microphone.
-        leak = np.median(levels[:, leading] - level[leading], axis=1, keepdims=True)
-        unexplained = levels > level + np.minimum(leak + MARGIN_DB, leak / 2)
-        unexplained[person] = level > np.percentile(level[leading], 90) - RANGE_DB
-        speaking &= unexplained
-    return speaking
+        people = " and ".join(microphones[place].person for place in group)
+        raise EgocacheError(
+            f"{files_of(microphones)}: {people} and the rest share no sound, and {sign}. So they are not of one "
+            f"conversation, or are far out of step: by over {REACH} s, or by a wrong sample rate"
+        )
+
+
+def _talk_at_once(one: np.ndarray, other: np.ndarray) -> bool:
+    overlap = (one & other).sum()
+    by_chance = one.sum() * other.mean()
+    is_much = overlap > min(MUCH_OVERLAP * (one | other).sum(), LONG_OVERLAP / FRAME_SECONDS)
+    return bool(is_much and overlap > TAKING_TURNS * by_chance)
+
+
+def _distant_share(levels: np.ndarray, voiced: np.ndarray) -> float:
+    """The share of the frames that hold a voice, with none of these microphones' own speech near it."""
+    level = levels.max(axis=0)
+    voice = voiced.any(axis=0)
+    near = maximum_filter1d(level, round(2 * LONGEST_PAUSE / FRAME_SECONDS))
+    return float(np.mean(voice & (near < np.percentile(level[voice], 90) - RANGE_DB + 10))) if voice.any() else 0.0
 
 
 def _spans(speaking: np.ndarray, duration: float) -> list[tuple[float, float]]:

@@ -1,8 +1,8 @@
 """One recording's row of the manifest, and the label, box and sound files that are made for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -10,14 +10,17 @@ from tqdm import tqdm
 from egocache.datasets.manifest.labels import LabelFiles
 from egocache.datasets.manifest.paths import MEDIA
 from egocache.datasets.manifest.reader import read_recording, recording_id
-from egocache.datasets.manifest.timeline import place_files
 from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, log
 from egocache.faces.offline import MADE_BY
+from egocache.files.outputs import is_as_written
 from egocache.preparing.boxes import make_boxes
 from egocache.preparing.folder import MADE, StudyFolder, as_csv
-from egocache.preparing.microphones import Labeller, Microphone, write_mix
+from egocache.preparing.lags import InStep, put_in_step
+from egocache.preparing.microphones import ONE_MICROPHONE, Labeller
+from egocache.preparing.mixing import Lag, Microphone, write_mix
 from egocache.preparing.pairing import Paired
+from egocache.preparing.placing import channel_microphones, file_microphones
 from egocache.recordings import Recording, Source
 from egocache.terminal.progress import progress_bar
 from egocache.terminal.text import FORMULA_STARTS
@@ -88,32 +91,47 @@ class RowMaker:
 
     def _refresh_made_files(self) -> None:
         """Drop what was made from media that has changed. The sound comes first, since the rest is held against it."""
+        self._drop_an_earlier_rule_s()
         if self._is_made("audio"):
             self._drop_if_outdated("audio")
-        if self._paired.microphones and self._is_wanted("audio"):
+        if self._is_wanted("audio") and (self._is_made("audio") or self._lacks_sound()):
             self._add_mix()
         for column in filter(self._is_made, MADE_WITH):
             self._drop_if_outdated(column)
         self._require_options()
+
+    def _drop_an_earlier_rule_s(self) -> None:
+        """Its labels are made again unless they were edited, and so is the mix, whose clock they share."""
+        labeller = self._choices.labeller
+        made = self._study.note.made
+        name = MADE["labels"].format(self._id)
+        if not labeller or name not in made or made[name].by == labeller.made_by:
+            return
+        if not (self._is_made("labels") or self._is_open("labels")):
+            return
+        paths = {self._study.root / file: made[file] for file in (name, MADE["audio"].format(self._id)) if file in made}
+        present = {path: file for path, file in paths.items() if path.exists()}
+        can_be_made = all((self._study.root / cell).exists() for file in present.values() for cell in file.media)
+        if can_be_made and all(is_as_written(path, {path: file.sha256 or ""}) for path, file in present.items()):
+            for path in present:
+                path.unlink()
 
     def _drop_if_outdated(self, column: str) -> None:
         name = MADE[column].format(self._id)
         if name not in self._study.note.made:
             return
         close = list(self._paired.microphones.values())
-        origins = [close]
-        if column != "audio":
-            media = self._media()
-            video = [source.path for source in media.video]
-            sound = [source.path for source in media.audio]
-            origins = [video] if column == "boxes" else [sound, close, close + video]
+        media = self._originals
+        video = [source.path for source in media.video] if media else []
+        sound = [source.path for source in media.audio] if media else []
+        origins = [video] if column == "boxes" else [sound, close, close + video]
         self._study.drop_if_outdated(name, origins, self._track_behind(column))
 
     def _track_behind(self, column: str) -> int | None:
         """Only the labels are made from the audio track that a row chooses."""
         if column != "labels":
             return None
-        return next((source.track for source in self._media().audio), 1)
+        return next((source.track for source in self._originals.audio), 1) if self._originals else 1
 
     def _require_options(self) -> None:
         """A file that is to be made again needs the option that made it."""
@@ -151,52 +169,97 @@ class RowMaker:
         cells = {column: self.cells[column] for column in (*MEDIA, "track", "rotate") if column in self.cells}
         return read_row(Row(self._where, cells), self._study.root)
 
-    def _add_mix(self) -> None:
-        if "audio" in self.cells or "video" not in self.cells or not self._media().audio:
-            microphones = self._files_as_microphones(None)
-            length = max(source.offset + source.end for microphone in microphones for source in microphone.sources)
-            write = partial(write_mix, microphones=microphones, duration=length)
-            self._set_made("audio", "", list(self._paired.microphones.values()), write)
+    @cached_property
+    def _originals(self) -> Recording | None:
+        """The row's media as it would be without our mix, or None if that leaves nothing."""
+        cells = {column: self.cells[column] for column in (*MEDIA, "track", "rotate") if column in self.cells}
+        if self._is_made("audio"):
+            mixed = "|".join(self._study.note.made[cells.pop("audio")].media)
+            if not self._paired.microphones and mixed != cells.get("video"):
+                cells["audio"] = mixed
+        if not cells.keys() & MEDIA:
+            return None
+        return read_row(Row(self._where, {"track": "1", **cells}), self._study.root)
 
-    def _files_as_microphones(self, media: Recording | None) -> list[Microphone]:
-        """Each file starts with the video's first frame, by the rule for a manifest's audio file."""
-        microphones = []
-        video = media.video if media else ()
-        for person, path in self._paired.microphones.items():
-            placed = place_files([source.path for source in video], [path], None)
-            shift = video[0].offset - placed.video[0].offset if video else 0
-            sources = tuple(replace(source, offset=source.offset + shift) for source in placed.audio)
-            microphones.append(Microphone(as_person(as_text(person)), sources, None))
-        return microphones
+    def _lacks_sound(self) -> bool:
+        return bool(self._paired.microphones) and not (self._originals and self._originals.audio)
+
+    @cached_property
+    def _microphones(self) -> list[Microphone]:
+        media = self._originals
+        by_channel = self._choices.labels == "channels" and not self._lacks_sound()
+        if media and (by_channel or (self._choices.labels is None and not self._paired.microphones)):
+            return channel_microphones(media, "track" in self.cells)
+        files = {as_person(as_text(person)): path for person, path in self._paired.microphones.items()}
+        return file_microphones(files, media)
+
+    @cached_property
+    def _in_step(self) -> InStep:
+        media = self._originals
+        camera = None
+        if media and media.audio and self._microphones[0].sources[0].path != media.audio[0].path:
+            camera = Microphone("", media.audio, None)
+        heard = put_in_step(self._microphones, camera, has_picture=bool(media and media.video))
+        for microphone in heard.microphones:
+            _note_lag(microphone)
+        for echo in heard.echoes:
+            listener = heard.microphones[echo.listener]
+            log.warning(
+                f"{listener.sources[0].path}: microphone {listener.person} holds an echo of "
+                f"{heard.microphones[echo.source].person}, {echo.delay:.2f} s late, which is not counted as speech"
+            )
+        return heard
+
+    def _as_mixed(self, microphones: list[Microphone]) -> list[Microphone]:
+        """On the clock of the mix, which starts with the video's first frame."""
+        video = self._originals.video if self._originals else ()
+        start = float(video[0].offset + video[0].start) if video else 0.0
+        return [microphone.earlier(start) for microphone in microphones]
+
+    def _add_mix(self) -> None:
+        """Labels that the user brought are on the files' own clock, so for those nothing is moved."""
+        are_labels_given = "labels" in self.cells and not self._is_made("labels")
+        is_moved = len(self._microphones) > 1 and not are_labels_given
+        microphones = self._in_step.microphones if is_moved else self._microphones
+        paths = [source.path for microphone in microphones for source in microphone.sources]
+        self._set_made("audio", "", paths, partial(write_mix, microphones=self._as_mixed(microphones)))
 
     def _add_labels(self, labeller: Labeller) -> None:
-        media = self._media()
-        if self._choices.labels == "files":
-            microphones = self._files_as_microphones(media)
-            lack = "two or more files called NAME_PERSON.wav"
-        else:
-            count = min((source.channels for source in media.audio), default=0)
-            microphones = [Microphone(str(channel), media.audio, channel) for channel in range(1, count + 1)]
-            lack = "two or more channels"
-        people = [microphone.person for microphone in microphones]
+        by_file = self._choices.labels == "files"
+        people = [microphone.person for microphone in self._microphones]
         if len(people) < 2:
+            lack = "two or more files called NAME_PERSON.wav" if by_file else "two or more channels or tracks"
             raise EgocacheError(
                 f"{self._where}: --labels {self._choices.labels} needs {lack}, and it has {len(people)}. "
-                "For one mixed microphone, bring a diariser's labels (docs/prepare.md)"
+                f"{ONE_MICROPHONE}"
             )
         if self._is_open("wearer") and self._choices.wearer not in ("", *people):
             raise EgocacheError(f"{self._where}: --wearer is {self._choices.wearer!r}, but it has {', '.join(people)}")
-        paths = [source.path for microphone in microphones for source in microphone.sources]
-        if self._choices.labels == "files":
-            paths += [source.path for source in media.video]  # the labels are on its clock
-        self._set_made("labels", labeller.made_by, paths, partial(self._write_labels, labeller, microphones, media))
+        paths = [source.path for microphone in self._microphones for source in microphone.sources]
+        if by_file:
+            paths += [source.path for source in self._media().video]  # the labels are on its clock
+        elif not self._is_made("audio") and self._needs_mix():
+            self._add_mix()
+        self._set_made("labels", labeller.made_by, paths, partial(self._write_labels, labeller))
 
-    def _write_labels(self, labeller: Labeller, microphones: list[Microphone], media: Recording, path: Path) -> None:
-        if self._choices.labels == "files":
-            for microphone in microphones:
+    def _needs_mix(self) -> bool:
+        """Whether the file's own sound would lack someone's track, or have its channels out of step."""
+        is_moved = any(microphone.lag != Lag() for microphone in self._in_step.microphones)
+        if is_moved and "track" in self.cells:
+            raise EgocacheError(f"{self._where}: its channels are out of step. Save that track as a file of its own")
+        return is_moved or self._microphones[0].channel is None
+
+    def _write_labels(self, labeller: Labeller, path: Path) -> None:
+        media = self._media()
+        heard = self._in_step
+        if self._is_made("audio"):
+            heard = heard._replace(microphones=self._as_mixed(heard.microphones))
+        for microphone in heard.microphones:
+            is_unchecked = len(heard.groups) > 1 or media.video
+            if self._choices.labels == "files" and is_unchecked and microphone.lag == Lag():
                 _compare_lengths(microphone.sources[0], media.video or media.audio)
         with self._bar("labels", media) as bar:
-            speech = labeller.label(microphones, media.duration, lambda share: bar.update(int(share * bar.total)))
+            speech = labeller.label(heard, media.duration, lambda share: bar.update(int(share * bar.total)))
         turns = []
         for person, spans in speech.items():
             if not spans:
@@ -229,6 +292,20 @@ def as_text(name: str) -> str:
     if not name or name[0] in FORMULA_STARTS:
         return f"_{name}"
     return name
+
+
+def _note_lag(microphone: Microphone) -> None:
+    lag = microphone.lag
+    changes = []
+    if abs(lag.start) >= 0.01:
+        changes.append(f"moved {abs(lag.start):.2f} s {'earlier' if lag.start > 0 else 'later'}")
+    if lag.drift:
+        changes.append(f"corrected for a drift of {abs(lag.drift) * 3600:.2f} s an hour")
+    if changes:
+        log.warning(
+            f"{microphone.sources[0].path}: microphone {microphone.person} was out of step with the sound that it "
+            f"shares, so it was {' and '.join(changes)}"
+        )
 
 
 def _compare_lengths(one: Source, chapters: Sequence[Source]) -> None:
