@@ -12,12 +12,13 @@ import numpy as np
 from egocache.errors import EgocacheError
 from egocache.preparing.cross_talk import Echo
 from egocache.preparing.mixing import Lag, Microphone, files_of
-from egocache.preparing.shared_sound import SAME_LAG, Match, find_matches
+from egocache.preparing.shared_sound import MAX_DRIFT, SAME_LAG, Match, find_matches
 
-MAX_DRIFT = 0.01
-MAX_ECHO = 1.0  # seconds
+MAX_ECHO = 2.0  # seconds
 HEARD = 5  # standard deviations, at a lag that is already known
-SURE = 20  # the strength, over all windows, that it takes to move a microphone or to refuse one
+FEWEST_FRAMES = 10  # of a voice, for it to count
+EVEN = 0.3  # of the stronger voice's correlation, which the other's must reach
+SURE = 16  # the strength, over all windows, that it takes to move a microphone or to refuse one
 NEARLY = 0.7  # sound that repeats matches at several lags, so the least of those nearly as strong as the best is taken
 ADVICE = "Line them up in a sound editor, or bring labels of your own (docs/prepare.md)"
 
@@ -41,10 +42,12 @@ class _Link(NamedTuple):
     @property
     def sides(self) -> tuple[bool, bool]:
         """Whether it holds for the first microphone's voice, and for the second's."""
-        evidence = np.array([(match.from_first, match.from_second) for match in self.matches]).clip(min=0)
-        # Both must show in a few windows at least, so only each side's better ones count.
-        best = np.sort(evidence, axis=0)[-1 - len(evidence) // 10]
-        return bool(best[0] > HEARD), bool(best[1] > HEARD)
+        totals, frames = np.sum([match.sides for match in self.matches], axis=0).T
+        frames = frames.clip(min=1)
+        # When both speak at once, a little of one's match counts for the other.
+        usual = totals / frames * (frames >= FEWEST_FRAMES)
+        first, second = (totals / np.sqrt(frames) > HEARD) & (usual > EVEN * usual.max())
+        return bool(first), bool(second)
 
     @property
     def could_be_echo(self) -> bool:
@@ -136,9 +139,8 @@ def _link(matches: list[Match], one_file: bool) -> _Link | None:
     candidates = _candidates(matches)
     both_ways = [link for link in candidates if all(link.sides)]
     in_step = [link for link in candidates if link.lag == Lag()]
-    if one_file:  # its channels have one clock, unless both voices say otherwise
-        return _strongest(both_ways or in_step)
-    if both_ways or in_step:
+    both_ways = [link for link in both_ways if link in in_step] or both_ways
+    if both_ways or in_step or one_file:  # a file's channels have one clock, unless both voices say otherwise
         return _strongest(both_ways or in_step)
     echoes_go_both_ways = len({link.lag.start > 0 for link in candidates if link.could_be_echo}) == 2
     return None if echoes_go_both_ways else _strongest(candidates)
@@ -162,7 +164,7 @@ def _candidates(matches: list[Match]) -> list[_Link]:
         strongest = sorted(matches, key=lambda match: -match.strength)[:30]
         lines = [Lag(match.lag) for match in strongest]
         for one, other in itertools.combinations(strongest, 2):
-            if 0 < abs(other.lag - one.lag) < MAX_DRIFT * abs(other.time - one.time):
+            if 0 < abs(other.lag - one.lag) < 1.1 * MAX_DRIFT * abs(other.time - one.time):
                 drift = (other.lag - one.lag) / (other.time - one.time)
                 lines.append(Lag(one.lag - drift * one.time, drift))
         near = [np.abs(lags - line.start - line.drift * times) <= SAME_LAG / 2 for line in lines]
@@ -193,7 +195,9 @@ def _refuse_jumps(pair: list[Microphone], matches: list[Match], lag: Lag) -> Non
     """A recorder that drops sound, or is paused, has another lag from there on."""
     explained = {match.time for match in matches if abs(match.lag - lag.at(match.time)) <= 1.5 * SAME_LAG}
     for link in _candidates([match for match in _beside(matches, lag) if match.time not in explained]):
-        if link.strength >= SURE and not link.could_be_echo:
+        times = [match.time for match in link.matches]
+        is_at_an_end = not explained or min(times) > max(explained) or max(times) < min(explained)
+        if all(link.sides) or (is_at_an_end and not link.could_be_echo):
             match = link.matches[0]
             raise EgocacheError(
                 f"{files_of(pair)}: {pair[0].person} and {pair[1].person} don't stay in step: near {match.time:.0f} s "

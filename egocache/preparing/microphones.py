@@ -12,7 +12,7 @@ import numpy as np
 from scipy.ndimage import maximum_filter1d
 
 from egocache.errors import EgocacheError
-from egocache.preparing.cross_talk import RANGE_DB, echoed_frames, without_cross_talk
+from egocache.preparing.cross_talk import echoed_frames, without_cross_talk
 from egocache.preparing.lags import InStep
 from egocache.preparing.levels import decibels, frame_power, is_on, levels_over_noise, loud_power
 from egocache.preparing.mixing import Microphone, files_of, read_pieces
@@ -25,6 +25,8 @@ APART_DB = 3  # microphones that differ by less hear everyone alike
 COPY_DB = 1  # the levels of two real microphones never keep so close a distance
 SHORTEST_SPEECH = 0.1  # seconds, so 4 frames
 LONGEST_PAUSE = 0.52  # seconds, so 16 frames
+DISTANT_DB = 20  # under a microphone's loudest
+FOLLOWING = 0.4  # the least correlation between the levels of a voice and its leak
 DISTANT_SHARE = 0.05  # of the time; a microphone with more distant speech than this is in a room with other people
 TAKING_TURNS = 0.75  # people in one conversation overlap less than this share of what chance would give
 MUCH_OVERLAP = 0.3  # of the time in which anyone speaks
@@ -46,7 +48,7 @@ class Labeller:
         voices = []
         for microphone in microphones:
             powers.append(_power(microphone, duration))
-            voices.append(self._voiced(microphone, duration, powers[-1]))
+            voices.append(self._voiced(microphone, duration, powers[-1], LOUDEST_DB))
             advance(1 / len(microphones))
         levels = levels_over_noise(powers)
         voiced = np.stack(voices)
@@ -60,12 +62,17 @@ class Labeller:
             voiced[echo.listener, echoed] = False
             levels[echo.listener, echoed] = 0
         speaking = without_cross_talk(levels, voiced, on)
-        _refuse_strangers(microphones, groups, levels, voiced, speaking)
+        if len(groups) > 1:
+            keen = [
+                self._voiced(microphone, duration, power, LOUDEST_DB + DISTANT_DB)
+                for microphone, power in zip(microphones, powers, strict=True)
+            ]
+            _refuse_strangers(microphones, groups, levels, np.stack(keen), speaking)
         people = [microphone.person for microphone in microphones]
         return {person: _spans(row, float(duration)) for person, row in zip(people, speaking, strict=True)}
 
-    def _voiced(self, microphone: Microphone, duration: Fraction, power: np.ndarray) -> np.ndarray:
-        gain = np.float32(math.sqrt(10 ** (LOUDEST_DB / 10) / loud_power(power)))
+    def _voiced(self, microphone: Microphone, duration: Fraction, power: np.ndarray, loudest_db: float) -> np.ndarray:
+        gain = np.float32(math.sqrt(10 ** (loudest_db / 10) / loud_power(power)))
         pieces = (gain * piece for piece in read_pieces(microphone, duration))
         return np.concatenate(list(self._silero.chances(pieces))) > 0.5
 
@@ -117,37 +124,45 @@ def _refuse_strangers(
     voiced: np.ndarray,
     speaking: np.ndarray,
 ) -> None:
-    """The two ends of a call share no sound either. But they take turns, and hear no one else in the distance."""
-    if len(groups) < 2:
-        return
+    """The two ends of a call share no sound either. But they take turns, and don't both hear others in the distance."""
     for group in groups:
         rest = [place for other in groups if other is not group for place in other]
-        if _talk_at_once(speaking[group].any(axis=0), speaking[rest].any(axis=0)):
+        strangers = [
+            _hears_strangers(levels[own].max(axis=0), voiced[own].any(axis=0), levels[far].max(axis=0))
+            for own, far in ((group, rest), (rest, group))
+        ]
+        if _ignore_each_other(speaking[group].any(axis=0), speaking[rest].any(axis=0), any(strangers)):
             sign = "their speakers don't take turns"
-        elif all(_distant_share(levels[side], voiced[side]) > DISTANT_SHARE for side in (group, rest)):
+        elif all(strangers):
             sign = "each hears voices that the other lacks"
         else:
             continue
-        people = " and ".join(microphones[place].person for place in group)
+        sides = [", ".join(microphones[place].person for place in side) for side in (group, rest)]
         raise EgocacheError(
-            f"{files_of(microphones)}: {people} and the rest share no sound, and {sign}. So they are not of one "
-            f"conversation, or are far out of step: by over {REACH} s, or by a wrong sample rate"
+            f"{files_of(microphones)}: microphones {sides[0]} and {sides[1]} share no sound, and {sign}. So they are "
+            f"not of one conversation, or they drift fast, or they are over {REACH} s out of step"
         )
 
 
-def _talk_at_once(one: np.ndarray, other: np.ndarray) -> bool:
+def _ignore_each_other(one: np.ndarray, other: np.ndarray, is_suspect: bool) -> bool:
+    """A short "mm-hm" also overlaps as chance would have it, so this takes much overlap or another sign."""
     overlap = (one & other).sum()
     by_chance = one.sum() * other.mean()
     is_much = overlap > min(MUCH_OVERLAP * (one | other).sum(), LONG_OVERLAP / FRAME_SECONDS)
-    return bool(is_much and overlap > TAKING_TURNS * by_chance)
+    return bool((is_much or is_suspect) and overlap > TAKING_TURNS * by_chance)
 
 
-def _distant_share(levels: np.ndarray, voiced: np.ndarray) -> float:
-    """The share of the frames that hold a voice, with none of these microphones' own speech near it."""
-    level = levels.max(axis=0)
-    voice = voiced.any(axis=0)
-    near = maximum_filter1d(level, round(2 * LONGEST_PAUSE / FRAME_SECONDS))
-    return float(np.mean(voice & (near < np.percentile(level[voice], 90) - RANGE_DB + 10))) if voice.any() else 0.0
+def _hears_strangers(level: np.ndarray, voiced: np.ndarray, other_level: np.ndarray) -> bool:
+    """Whether one microphone often hears voices in the distance, which don't rise and fall with the other's sound."""
+    if not voiced.any():
+        return False
+    near = maximum_filter1d(level, round(LONGEST_PAUSE / FRAME_SECONDS))
+    distant = voiced & (near < np.percentile(level, 99) - DISTANT_DB)
+    if distant.mean() < DISTANT_SHARE:
+        return False
+    one = level[distant] - level[distant].mean()
+    other = other_level[distant] - other_level[distant].mean()
+    return bool(one @ other <= FOLLOWING * np.linalg.norm(one) * np.linalg.norm(other))
 
 
 def _spans(speaking: np.ndarray, duration: float) -> list[tuple[float, float]]:

@@ -12,9 +12,8 @@ from egocache.datasets.manifest.paths import MEDIA
 from egocache.datasets.manifest.reader import read_recording, recording_id
 from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, log
-from egocache.faces.offline import MADE_BY
 from egocache.files.outputs import is_as_written
-from egocache.preparing.boxes import make_boxes
+from egocache.preparing.boxes import boxes_maker, choose_rotate, is_turned_as_when_made, make_boxes
 from egocache.preparing.folder import MADE, StudyFolder, as_csv
 from egocache.preparing.lags import InStep, put_in_step
 from egocache.preparing.microphones import ONE_MICROPHONE, Labeller
@@ -71,9 +70,13 @@ class RowMaker:
             cells.pop("boxes", None)
         recording = read_row(Row(self._where, cells), self._study.root)
         if tracked:
+            rotate = choose_rotate(self._where, recording, choices.face_model, self._is_open("rotate"))
+            if rotate is not None:
+                self.cells["rotate"] = str(rotate)
+                recording = read_row(Row(self._where, cells | {"rotate": str(rotate)}), self._study.root)
             open_bar = partial(self._bar, "faces", recording)
             write = partial(make_boxes, self._where, recording, choices.face_model, open_bar)
-            self._set_made("boxes", MADE_BY, [source.path for source in recording.video], write)
+            self._set_made("boxes", boxes_maker(recording), [source.path for source in recording.video], write)
             self.cells.setdefault("box_unit", "pixels")
 
     def _add_paired_files(self) -> set[str]:
@@ -125,6 +128,8 @@ class RowMaker:
         video = [source.path for source in media.video] if media else []
         sound = [source.path for source in media.audio] if media else []
         origins = [video] if column == "boxes" else [sound, close, close + video]
+        if column == "boxes" and not is_turned_as_when_made(self._media(), self._study.note.made[name].by):
+            origins = []  # the faces were looked for in another picture
         self._study.drop_if_outdated(name, origins, self._track_behind(column))
 
     def _track_behind(self, column: str) -> int | None:

@@ -28,59 +28,79 @@ LOWEST_BIN = 4  # under 125 Hz there is mostly hum, which is the same in any two
 WINDOW = 128  # frames compared at a time, so 4 s
 MAX_WINDOWS = 60  # spread over the recording
 REACH = 120  # seconds of lag that are searched, either way
+MAX_DRIFT = 0.01
+DRIFTS = np.linspace(-MAX_DRIFT, MAX_DRIFT, 81)
+DRIFT_REACH = 6  # seconds of lag that are searched at each of them
+DRIFT_WINDOWS = 8
+FINER = 8  # times the rate, at which a window is stretched
 CLEAR = 8  # standard deviations; chance reaches about 6
 MAX_MATCHES = 4  # in a window
 SAME_LAG = 0.04  # seconds; sound crosses a room in less
-LOUDER_DB = 3
+LOUDER_DB = 8  # by which a voice is louder in its own microphone
+OWN_DB = 20  # a person's own voice is this close to their microphone's loudest
 CHUNK = RATE // 4  # lags whose correlations share a standard deviation
 
 
+class Side(NamedTuple):
+    """What the frames in which one wearer speaks add to a match."""
+
+    total: float  # each frame adds its own correlation, in standard deviations
+    frames: int
+
+
 class Match(NamedTuple):
-    """Sound of a pair's first microphone that the second holds too. The last three are in standard deviations."""
+    """Sound of a pair's first microphone that the second holds too."""
 
     time: float  # in the first
     lag: float  # how much later the second holds it
-    strength: float
-    from_first: float  # counting only the frames in which the first is the louder
-    from_second: float
+    strength: float  # in standard deviations
+    sides: tuple[Side, Side]
 
 
 def find_matches(microphones: Sequence[Microphone]) -> dict[tuple[int, int], list[Match]]:
     """For each pair of microphones, by their places in the list."""
     duration = max(microphone.end for microphone in microphones)
-    pairs = list(itertools.combinations(range(len(microphones)), 2))
-    matches: dict[tuple[int, int], list[Match]] = {pair: [] for pair in pairs}
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in microphones]
         powers = [_store(microphone, duration, file) for microphone, file in zip(microphones, files, strict=True)]
-        frames = len(powers[0])
-        reach = min(frames, round(REACH / FRAME_SECONDS))
-        levels = np.pad(levels_over_noise(powers), ((0, 0), (reach, reach + WINDOW)))
-        count = min(MAX_WINDOWS, math.ceil(2 * frames / WINDOW))
-        for start in np.unique(np.linspace(0, max(0, frames - WINDOW), count).astype(int)).tolist():
-            sounds = [_load(file, start - reach, WINDOW + 2 * reach) for file in files]
-            around = _Surroundings(sounds, levels[:, start : start + WINDOW + 2 * reach], reach)
-            for pair in pairs:
-                matches[pair] += around.matches(*pair, time=(start + WINDOW / 2) * FRAME_SECONDS)
-    return matches
+        sounds = _Sounds(files, levels_over_noise(powers))
+        return {pair: sounds.matches(*pair) for pair in itertools.combinations(range(len(files)), 2)}
 
 
-class _Surroundings:
-    """One window of every microphone, with `reach` frames before and after it."""
+class _Sounds:
+    """The microphones' levelled sound. Places and lengths are in frames."""
 
-    def __init__(self, sounds: list[np.ndarray], levels: np.ndarray, reach: int) -> None:
-        self._sounds = sounds
+    def __init__(self, files: Sequence[IO[bytes]], levels: np.ndarray) -> None:
+        self._files = files
         self._levels = levels
-        self._reach = reach
-        self._windows = [sound[reach * THIN_FRAME :][: WINDOW * THIN_FRAME] for sound in sounds]
-        self._size = fft.next_fast_len(len(sounds[0]), real=True)
-        self._spectra = {place: fft.rfft(sounds[place], self._size) for place in range(1, len(sounds))}
-        self._window_spectra = [fft.rfft(window, self._size).conj() for window in self._windows[:-1]]
+        self._is_own = levels > np.percentile(levels, 99, axis=1, keepdims=True) - OWN_DB
+        self._frames = levels.shape[1]
 
-    def matches(self, first: int, second: int, time: float) -> list[Match]:
-        window = self._windows[first]
-        lags = 2 * self._reach * THIN_FRAME
-        sums = fft.irfft(self._spectra[second] * self._window_spectra[first], self._size)[:lags]
+    def matches(self, first: int, second: int) -> list[Match]:
+        starts = _spread(self._frames, MAX_WINDOWS)
+        found = [self._in_window(first, second, start, 0) for start in starts]
+        if sum(map(bool, found)) < len(found) / 2:
+            drift = self._find_drift(first, second)
+            if drift:
+                found = [self._in_window(first, second, start, drift) for start in starts]
+        return list(itertools.chain(*found))
+
+    def _find_drift(self, first: int, second: int) -> float:
+        """A fast drift blurs a match within one window. This is the speed at which the first minutes match best."""
+        reach = min(self._frames, round(DRIFT_REACH / FRAME_SECONDS))
+        scores = np.zeros(len(DRIFTS))
+        for start in _spread(min(self._frames, 20 * reach), DRIFT_WINDOWS):
+            windows = _stretched(_load(self._files[first], start, WINDOW), DRIFTS)
+            sums = _correlate(windows, _load(self._files[second], start - reach, WINDOW + 2 * reach))
+            strengths = np.array([_standardised(row).max() for row in sums])
+            scores += strengths * (strengths > CLEAR)
+        return float(DRIFTS[scores.argmax()]) if scores.any() else 0.0
+
+    def _in_window(self, first: int, second: int, start: int, drift: float) -> list[Match]:
+        reach = min(self._frames, round(REACH / FRAME_SECONDS))
+        window = _stretched(_load(self._files[first], start, WINDOW), np.array([drift]))[0]
+        around = _load(self._files[second], start - reach, WINDOW + 2 * reach)
+        sums = _correlate(window, around)
         strengths = _standardised(sums)
         matches = []
         for _ in range(MAX_MATCHES):
@@ -90,14 +110,41 @@ class _Surroundings:
                 break
             near = round(2 * SAME_LAG * RATE)
             strengths[max(0, place - near) : place + near] = 0
-            products = window * self._sounds[second][place:][: len(window)] * np.sign(sums[place])
-            by_frame = products.reshape(WINDOW, -1).sum(axis=1) * strength / abs(sums[place])
-            own = self._levels[first, self._reach :][:WINDOW]
-            louder = own - self._levels[second, round(place / THIN_FRAME) :][:WINDOW]
-            lag = place / RATE - self._reach * FRAME_SECONDS
-            sides = [_share(by_frame, side) for side in (louder > LOUDER_DB, louder < -LOUDER_DB)]
-            matches.append(Match(time, lag, strength, *sides))
+            products = window * around[place : place + len(window)]
+            by_frame = products.reshape(WINDOW, -1).sum(axis=1) * strength * math.sqrt(WINDOW) / sums[place]
+            lag = place / THIN_FRAME - reach
+            sides = self._sides(first, second, start, round(lag), by_frame)
+            matches.append(Match((start + WINDOW / 2) * FRAME_SECONDS, lag * FRAME_SECONDS, strength, sides))
         return matches
+
+    def _sides(self, first: int, second: int, start: int, lag: int, by_frame: np.ndarray) -> tuple[Side, Side]:
+        frames = start + np.arange(WINDOW)
+        here = first, frames.clip(0, self._frames - 1)
+        there = second, (frames + lag).clip(0, self._frames - 1)
+        louder = self._levels[here] - self._levels[there]
+        firsts = by_frame[self._is_own[here] & (louder > LOUDER_DB)]
+        seconds = by_frame[self._is_own[there] & (louder < -LOUDER_DB)]
+        return Side(float(firsts.sum()), len(firsts)), Side(float(seconds.sum()), len(seconds))
+
+
+def _spread(frames: int, most: int) -> list[int]:
+    """The starts of windows that overlap by about half at most."""
+    count = min(most, math.ceil(2 * frames / WINDOW))
+    return sorted({int(start) for start in np.linspace(0, max(0, frames - WINDOW), count)})
+
+
+def _stretched(window: np.ndarray, drifts: np.ndarray) -> np.ndarray:
+    """[drifts, samples] of the window, slowed about its middle."""
+    fine = FINER * fft.irfft(fft.rfft(window), FINER * len(window))
+    middle = len(window) / 2
+    places = middle + (np.arange(len(window)) - middle) / (1 + drifts[:, None])
+    return fine.take(np.rint(FINER * places).astype(int), mode="wrap")
+
+
+def _correlate(windows: np.ndarray, around: np.ndarray) -> np.ndarray:
+    size = fft.next_fast_len(len(around), real=True)
+    sums = fft.irfft(fft.rfft(around, size) * fft.rfft(windows, size).conj(), size)
+    return sums[..., : len(around) - windows.shape[-1]]
 
 
 def _standardised(sums: np.ndarray) -> np.ndarray:
@@ -107,10 +154,6 @@ def _standardised(sums: np.ndarray) -> np.ndarray:
     spread = sliding_window_view(np.pad(spread, 1, "edge"), 3).mean(axis=1)
     least = max(spread.max() / 2, 1)  # where little sound overlaps, chance has a longer tail
     return (chunks / np.maximum(spread, least)[:, None]).ravel()[: len(sums)]
-
-
-def _share(by_frame: np.ndarray, chosen: np.ndarray) -> float:
-    return float(by_frame[chosen].sum() * math.sqrt(WINDOW / max(1, int(chosen.sum()))))
 
 
 def _store(microphone: Microphone, duration: Fraction, file: IO[bytes]) -> np.ndarray:

@@ -13,7 +13,7 @@ from scipy.io import wavfile
 import egocache
 from egocache import Inputs
 from egocache.datasets import read_dataset
-from egocache.preparing import microphones
+from egocache.preparing import microphones, mixing
 from tests.support.headsets import CHANGES, RATE, read_clip, read_labels, score, speaking
 from tests.support.media_files import noise_frames, noise_wav, write_media, write_text, write_wav
 
@@ -45,7 +45,8 @@ def test_labels_agree_with_ami_s(clips, change, tmp_path):
 
 
 def test_a_fainter_copy_of_a_voice_is_not_speech_and_its_wearer_stays_a_speaker(clips, raw):
-    write_wav(raw / "a.wav", clips[2][0][:, [1, 1]] * np.float32([0.1, 1]), RATE)
+    voice = clips[2][0][:, 1]
+    write_wav(raw / "a.wav", np.c_[0.1 * np.roll(voice, 80), voice], RATE)
     assert egocache.prepare(raw, "study", labels="channels", wearer=1).faults == {}
     labels = recordings()["a"].annotations
     assert labels.labels_by.startswith("Silero VAD") and labels.names[labels.wearer] == "1"
@@ -55,7 +56,7 @@ def test_a_fainter_copy_of_a_voice_is_not_speech_and_its_wearer_stays_a_speaker(
 def test_labels_do_not_depend_on_how_much_sound_is_read_at_once(clips, raw, monkeypatch):
     write_wav(raw / "a.wav", np.concatenate([samples for samples, _ in clips[:3]]), RATE)
     egocache.prepare(raw, "pieces", labels="channels")
-    monkeypatch.setattr(microphones, "BLOCKS_AT_ONCE", 16)
+    monkeypatch.setattr(mixing, "FRAMES_AT_ONCE", 1000)
     egocache.prepare(raw, "whole", labels="channels")
     assert read_labels("pieces/labels/a.csv") == read_labels("whole/labels/a.csv")
     assert read_labels("whole/labels/a.csv")[-1][2] > 26
