@@ -16,7 +16,7 @@ from egocache.preparing.shared_sound import MAX_DRIFT, SAME_LAG, Match, find_mat
 
 MAX_ECHO = 2.0  # seconds
 HEARD = 5  # standard deviations, at a lag that is already known
-FEWEST_FRAMES = 10  # of a voice, for it to count
+SHORTEST_VOICE = 10  # frames
 EVEN = 0.3  # of the stronger voice's correlation, which the other's must reach
 SURE = 16  # the strength, over all windows, that it takes to move a microphone or to refuse one
 NEARLY = 0.7  # sound that repeats matches at several lags, so the least of those nearly as strong as the best is taken
@@ -45,7 +45,7 @@ class _Link(NamedTuple):
         totals, frames = np.sum([match.sides for match in self.matches], axis=0).T
         frames = frames.clip(min=1)
         # When both speak at once, a little of one's match counts for the other.
-        usual = totals / frames * (frames >= FEWEST_FRAMES)
+        usual = totals / frames * (frames >= SHORTEST_VOICE)
         first, second = (totals / np.sqrt(frames) > HEARD) & (usual > EVEN * usual.max())
         return bool(first), bool(second)
 

@@ -34,6 +34,7 @@ DRIFT_REACH = 6  # seconds of lag that are searched at each of them
 DRIFT_WINDOWS = 8
 FINER = 8  # times the rate, at which a window is stretched
 CLEAR = 8  # standard deviations; chance reaches about 6
+FEWEST_FRAMES = 16  # over which a match must be spread, since any click matches any other
 MAX_MATCHES = 4  # in a window
 SAME_LAG = 0.04  # seconds; sound crosses a room in less
 LOUDER_DB = 8  # by which a voice is louder in its own microphone
@@ -112,6 +113,8 @@ class _Sounds:
             strengths[max(0, place - near) : place + near] = 0
             products = window * around[place : place + len(window)]
             by_frame = products.reshape(WINDOW, -1).sum(axis=1) * strength * math.sqrt(WINDOW) / sums[place]
+            if by_frame.sum() ** 2 < FEWEST_FRAMES * (by_frame**2).sum():
+                continue
             lag = place / THIN_FRAME - reach
             sides = self._sides(first, second, start, round(lag), by_frame)
             matches.append(Match((start + WINDOW / 2) * FRAME_SECONDS, lag * FRAME_SECONDS, strength, sides))
