@@ -233,7 +233,9 @@ class RowMaker:
         by_file = self._choices.labels == "files"
         people = [microphone.person for microphone in self._microphones]
         if len(people) < 2:
-            lack = "two or more files called NAME_PERSON.wav" if by_file else "two or more channels or tracks"
+            lack = "two or more channels or tracks"
+            if by_file:
+                lack = "two or more microphone files, such as lunch_Ann.wav and lunch_Bo.wav, or a folder of them"
             raise EgocacheError(
                 f"{self._where}: --labels {self._choices.labels} needs {lack}, and it has {len(people)}. "
                 f"{ONE_MICROPHONE}"
