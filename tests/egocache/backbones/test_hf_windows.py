@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
@@ -134,7 +134,7 @@ def hub(models, monkeypatch):
 
     shutil.copytree(models / "hubert", Path("hub/models--lab--voice/snapshots", "a" * 40))
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     settings = {"HF_HUB_CACHE": str(Path("hub").absolute()), "HF_HUB_OFFLINE": False, "ENDPOINT": address}
     settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"

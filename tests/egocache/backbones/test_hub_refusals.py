@@ -5,7 +5,7 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from egocache import EgocacheError
@@ -42,7 +42,7 @@ def server(monkeypatch):
             pass
 
     with HTTPServer(("127.0.0.1", 0), Refusing) as listening:
-        threading.Thread(target=listening.serve_forever, args=[0.01]).start()
+        threading.Thread(target=listening.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{listening.server_port}"
         settings = {"HF_HUB_CACHE": str(Path("hub").absolute()), "HF_HUB_OFFLINE": False, "ENDPOINT": address}
         settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
