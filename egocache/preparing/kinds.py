@@ -10,7 +10,7 @@ from egocache.datasets.manifest.columns import SPEECH_COLUMNS
 from egocache.datasets.manifest.labels import CORNERS, TABLES, TIERED
 from egocache.datasets.text import Group, NoHeaderError, read_table
 from egocache.errors import EgocacheError
-from egocache.media.probe import first_video, open_media, probe_audio, probe_video
+from egocache.media.probe import first_video, open_media
 from egocache.recordings import MediaError
 from egocache.terminal.wording import is_media
 
@@ -51,15 +51,6 @@ def kind_of(path: Path) -> str:
 
 def is_named_as_media(path: Path) -> bool:
     return is_media(path) or path.suffix.lower() in MORE_MEDIA
-
-
-def length_of(path: Path) -> float | None:
-    """The second at which the file ends by its own clock, or None if it is damaged."""
-    try:
-        source = (probe_audio(path, 1) or probe_video(path)) if path.is_file() else None
-    except EgocacheError:
-        return None  # it is reported with its recording
-    return float(source.offset + source.end) if source else None
 
 
 def _kind_of_table(path: Path) -> str:

@@ -1,28 +1,24 @@
 """Which files are the microphones of one conversation.
 
 Their paths are equal but for one stretch, which is the person. It may lie anywhere in a file's name, or be a folder's.
-Paths can often be read in several such ways, so each reading is ranked by its files' lengths and then by its words.
+Paths can often be read in several such ways, so each reading is ranked by its files' lengths, words and sound.
 """
 
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from egocache.preparing.clues import Clues
 from egocache.preparing.names import DATE, KIND_FOLDER, SEPARATORS, SESSION_WORD, name_key, tokens_of
 
-# One conversation's files end within this many seconds of each other, or within this share of their length.
-SAME_LENGTH = 1
-SAME_LENGTH_SHARE = 0.005
 PERSON_WORD = re.compile(r"p|person|participant|speaker|spk|host|guest|(mic|microphone|headset|lapel|track|stem)s?")
 PART_WORD = re.compile(r"part|pt|chapter|clip|segment|seg|chunk|take|day")
 COUNTED_PERSON = re.compile(r"([1-9]\d?)-(\D.*)")  # as the Craig bot names its files
 FIELD_SEPARATOR = re.compile(r"_| - ")
-
-Lengths = Callable[[Path], float | None]
 
 
 class Cut(NamedTuple):
@@ -70,30 +66,38 @@ SetOf = dict[Path, MicrophoneSet]
 
 
 def find_sets(
-    paths: Sequence[Path], source: Path, length_of: Lengths, named_folders: Collection[Path] = ()
+    paths: Sequence[Path], source: Path, clues: Clues, named_folders: Collection[Path] = ()
 ) -> list[MicrophoneSet]:
     """Sets of two or more of these files, of which no two overlap. `named_folders` have the name of a recording."""
-    readings = [reading for reading in _readings(paths, source) if _is_possible(reading, length_of, named_folders)]
+    readings = [reading for reading in _readings(paths, source) if _is_possible(reading, clues, named_folders)]
     smallest: dict[Path, int] = {}
     for reading in sorted(readings, key=lambda reading: len(reading.cuts), reverse=True):
         if not reading.first.is_folder and not _splits_a_full_name(reading.first):
             smallest.update(dict.fromkeys(reading.cuts, len(reading.cuts)))
-    readings.sort(key=lambda reading: _rank(reading, length_of, smallest), reverse=True)
+    readings.sort(key=lambda reading: _rank(reading, clues, smallest), reverse=True)
     chosen: list[MicrophoneSet] = []
     set_of: SetOf = {}
     for reading in readings:
-        if set_of.keys().isdisjoint(reading.cuts):
+        if set_of.keys().isdisjoint(reading.cuts) and not _sound_says_otherwise(reading, readings, set_of, clues):
             chosen.append(reading)
             set_of.update(dict.fromkeys(reading.cuts, reading))
     if not chosen:
         return []
     # lunch_Ann and lunch_Bo are a set only once lunch_2_Ann and lunch_2_Bo are gone.
-    later = find_sets([path for path in paths if path not in set_of], source, length_of, named_folders)
+    later = find_sets([path for path in paths if path not in set_of], source, clues, named_folders)
     later_set_of = {path: found for found in later for path in found.cuts}
     for reading in readings:
-        if are_equally_long(list(reading.cuts), length_of):
+        if clues.are_equally_long(reading.cuts):
             _doubt_parts(reading, set_of, later_set_of)
     return chosen + later
+
+
+def _sound_says_otherwise(reading: MicrophoneSet, readings: list[MicrophoneSet], set_of: SetOf, clues: Clues) -> bool:
+    """ann_lunch may go with ann_tea or with bo_lunch. If lengths allow both, files that share sound go together."""
+    path = next(iter(reading.cuts))
+    rivals = (other for other in readings if path in other.cuts and len(other.cuts.keys() & reading.cuts.keys()) == 1)
+    rivals = (other for other in rivals if set_of.keys().isdisjoint(other.cuts) and clues.are_equally_long(other.cuts))
+    return any(not clues.share_sound(reading.cuts) and clues.share_sound(other.cuts) for other in rivals)
 
 
 def _doubt_parts(whole: MicrophoneSet, set_of: SetOf, later_set_of: SetOf) -> None:
@@ -114,14 +118,6 @@ def is_one_person(text: str) -> bool:
     """Unlike 2_Ann and Ann_part2, which also say which conversation it is."""
     first, *others = SEPARATORS.split(text)
     return not (_occasion(text) or (first.isdecimal() and others))
-
-
-def are_equally_long(paths: Sequence[Path], length_of: Lengths) -> bool:
-    """A damaged file counts as any length, so that it stays with the others and is reported with them."""
-    lengths = (length for length in map(length_of, paths) if length is not None)
-    first = next(lengths, 0)
-    allowed = max(SAME_LENGTH, SAME_LENGTH_SHARE * first)
-    return all(abs(length - first) <= allowed for length in lengths)
 
 
 def is_general(name: str) -> bool:
@@ -171,7 +167,7 @@ def _divides(mark: re.Match[str], stem: str) -> bool:
     return True
 
 
-def _is_possible(reading: MicrophoneSet, length_of: Lengths, named_folders: Collection[Path]) -> bool:
+def _is_possible(reading: MicrophoneSet, clues: Clues, named_folders: Collection[Path]) -> bool:
     people = [cut.person for cut in reading.cuts.values()]
     if len({name_key(person) for person in people}) == 1 or len({_occasion(person) for person in people}) > 1:
         return False
@@ -180,9 +176,9 @@ def _is_possible(reading: MicrophoneSet, length_of: Lengths, named_folders: Coll
     if reading.first.is_folder or not (reading.first.before or reading.first.after):
         # Any two files would pass for this, so their lengths must bear it out.
         is_named = not reading.first.is_folder and reading.first.folder in named_folders
-        return is_named or are_equally_long(list(reading.cuts), length_of)
+        return is_named or clues.are_of_one_time(reading.cuts)
     may_end_in_person = reading.first.after and not _names_an_occasion(reading.name)  # as lunch_Ann and tea_Ann do
-    if may_end_in_person and not are_equally_long(list(reading.cuts), length_of):
+    if may_end_in_person and not clues.are_of_one_time(reading.cuts):
         return False
     # A word that every file has at the person's start or end belongs to the conversation's name.
     fields = [_fields(path.stem, cut) for path, cut in reading.cuts.items()]
@@ -213,14 +209,14 @@ def _names_an_occasion(name: str) -> bool:
     return any(SESSION_WORD.fullmatch(word) or (word.isdecimal() and len(word) > 3) for word in tokens_of(name))
 
 
-def _rank(reading: MicrophoneSet, length_of: Lengths, smallest: dict[Path, int]) -> tuple[int, ...]:
+def _rank(reading: MicrophoneSet, clues: Clues, smallest: dict[Path, int]) -> tuple[int, ...]:
     """The best reading has the highest. `smallest` is the size of the smallest set that each file could be in."""
     cut = reading.first
     size = len(reading.cuts)
     falls_into_sets = all(smallest.get(path, size) < size for path in reading.cuts)
     return (
         reading.is_counted,
-        are_equally_long(list(reading.cuts), length_of),
+        clues.are_equally_long(reading.cuts),
         not cut.is_folder,
         not (falls_into_sets and _has_long_people(reading)),
         not _splits_a_full_name(cut),

@@ -5,15 +5,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from egocache.datasets.manifest.labels import TIERED
 from egocache.errors import EgocacheError
 from egocache.preparing import exports
-from egocache.preparing.kinds import is_named_as_media, kind_of, length_of
-from egocache.preparing.microphone_sets import MicrophoneSet, are_equally_long, find_sets, is_general, is_one_person
+from egocache.preparing.clues import Clues
+from egocache.preparing.kinds import is_named_as_media, kind_of
+from egocache.preparing.microphone_sets import MicrophoneSet, find_sets, is_general, is_one_person
 from egocache.preparing.names import SEPARATORS, name_key
 
 PREFERRED = (".wav", ".flac", *reversed(TIERED), ".rttm")  # among files of one name and kind
@@ -52,7 +52,7 @@ class Pairing:
     def __init__(self, source: Path, microphones: bool) -> None:
         self.left_out: dict[Path, str] = {}
         self._source = source
-        self._length_of = cache(length_of)
+        self._clues = Clues(listens=True)
         self._by_folder: dict[Path, list[Paired]] = defaultdict(list)
         self._by_name: dict[str, list[Paired]] = defaultdict(list)
         self._folders: set[Path] = set()  # those with recordings of their own, whose files pair with no others
@@ -175,7 +175,7 @@ class Pairing:
 
         unowned = [path for path, owner in owners.items() if not owner]
         named_folders = {path.parent for path in unowned if self._named_like(path.parent)}
-        found = list(filter(self._is_wanted, find_sets(unowned, self._source, self._length_of, named_folders)))
+        found = list(filter(self._is_wanted, find_sets(unowned, self._source, self._clues, named_folders)))
         for group in found:
             recording = self._recording_of(group, found)
             recording.doubt = recording.doubt or group.doubt
@@ -232,8 +232,9 @@ class Pairing:
             return namesake
         videos = self._videos_in(folder)
         if len(videos) == 1 and not videos[0].microphones:
-            if not any(are_equally_long([videos[0].media[0], path], self._length_of) for path in group.cuts):
-                videos[0].doubt = f"the microphones in {group.first.folder} have neither its name nor its length"
+            if not any(self._clues.are_of_one_time([videos[0].media[0], path]) for path in group.cuts):
+                video = videos[0].media[0]
+                videos[0].doubt = f"the microphones in {group.first.folder} lack the name, length and sound of {video}"
             return videos[0]
         name = folder.resolve().name if folder == self._source else folder.name
         return self._beside(name, folder / name)

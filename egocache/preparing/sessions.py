@@ -3,12 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from egocache.preparing.kinds import length_of
-from egocache.preparing.microphone_sets import are_equally_long, find_sets
+from egocache.preparing.clues import Clues
+from egocache.preparing.microphone_sets import find_sets
 from egocache.preparing.names import DATE, KIND_FOLDER, SEPARATORS, SESSION_WORD, tokens_of
 from egocache.preparing.pairing import Paired
 from egocache.recordings import MediaError, ami_series
@@ -117,13 +116,13 @@ def _longer_names(places: list[Place], marks: Mapping[str, list[str]]) -> Iterat
 def _one_for_each_person(recordings: Mapping[str, Paired], source: Path) -> Iterator[tuple[str, str]]:
     """Pairs such as ann_lunch and bo_lunch, which are equally long and may be two people's files of one talk."""
     ids = {paired.media[0]: id for id, paired in recordings.items() if not paired.microphones}
-    lengths = cache(length_of)
+    clues = Clues(listens=False)
     videos = [path for path, id in ids.items() if "video" in recordings[id].files]
     sounds = [path for path, id in ids.items() if "video" not in recordings[id].files]
-    for group in find_sets(videos, source, lengths) + find_sets(sounds, source, lengths):
+    for group in find_sets(videos, source, clues) + find_sets(sounds, source, clues):
         first, *others = group.cuts
         shares_a_word = not group.first.is_folder and any(map(str.isalpha, group.name))
-        if group.is_counted or (shares_a_word and are_equally_long(list(group.cuts), lengths)):
+        if group.is_counted or (shares_a_word and clues.are_equally_long(group.cuts)):
             yield from ((ids[first], ids[other]) for other in others)
 
 

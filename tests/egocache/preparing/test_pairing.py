@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 from egocache.preparing.pairing import Pairing
-from tests.support.media_files import noise_frames, noise_wav, write_media, write_text
+from tests.support.headsets import RATE, read_clip
+from tests.support.media_files import noise_frames, noise_wav, write_media, write_text, write_wav
 from tests.support.raw_folders import column, fill, prepare
 
 
@@ -124,7 +125,7 @@ def test_lengths_show_which_part_of_a_name_is_the_person(seed):
     [
         ("lunch_Ann_Lee|lunch_Ann_Kim|lunch_Bo_Ray", "lunch_Bo_Ray.wav is as long"),
         ("lunch_Ann_Lee|lunch_Ann_Kim|lunch_Bo|lunch_Cy", "lunch_Bo.wav is as long"),
-        ("a/camera.mkv|a/Ann:4|a/Bo:4", "neither its name nor its length"),
+        ("a/camera.mkv|a/Ann:4|a/Bo:4", "lack the name, length and sound"),
         ("video15.mkv|Audio Record/audioAnn115|Audio Record/audioAnn215", "both seem to be the microphone of Ann"),
         ("a.mkv|b.mkv|Audio Record/audioAnn115|Audio Record/audioBo215", "doesn't say which recording"),
     ],
@@ -151,6 +152,22 @@ def test_microphones_that_can_t_be_placed_are_a_fault(names, cause):
 )
 def test_real_exports(data, folder, expected):
     assert paired(data / "folders" / folder / "raw") == expected
+
+
+@pytest.mark.parametrize(
+    ("form", "cut"),
+    [("{1}_{0}", 0), ("{0}_{1}", 0), ("{1}/{0}", 0), ("{0}/{1}", 0), ("{0}/{1}", 2), ("{1}_{0}", 2)],
+)
+def test_where_names_and_lengths_don_t_decide_the_sound_does(data, form, cut):
+    clips = sorted((data / "ami" / "headsets").glob("*.flac"))
+    for number, session in enumerate(("lunch", "tea")):
+        samples, _ = read_clip(clips[number])
+        for channel, person in enumerate(("ann", "bo")):
+            path = Path("raw", f"{form.format(session, person)}.wav")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            seconds = 9 - cut * (channel != number)
+            write_wav(path, samples[: seconds * RATE, channel].copy(), RATE)
+    assert paired() == ["lunch:ann,bo", "tea:ann,bo"]
 
 
 def test_files_with_labels_of_their_own_are_not_microphones():
