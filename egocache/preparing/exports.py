@@ -40,6 +40,8 @@ def video_of_sound(sound: str, videos: Sequence[str]) -> str | None:
     """The name of the video in its folder that this is the sound of: audio7 is video7's, and audio the only one's."""
     if OWN_SOUND.fullmatch(" ".join(tokens_of(sound))) and len(videos) == 1:
         return videos[0]
+    if "audio" not in name_key(sound):
+        return None
     as_video = name_key(sound).replace("audio", "video")
     return next((video for video in videos if name_key(video) == as_video), None)
 

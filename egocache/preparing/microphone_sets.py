@@ -70,17 +70,8 @@ def find_sets(
 ) -> list[MicrophoneSet]:
     """Sets of two or more of these files, of which no two overlap. `named_folders` have the name of a recording."""
     readings = [reading for reading in _readings(paths, source) if _is_possible(reading, clues, named_folders)]
-    smallest: dict[Path, int] = {}
-    for reading in sorted(readings, key=lambda reading: len(reading.cuts), reverse=True):
-        if not reading.first.is_folder and not _splits_a_full_name(reading.first):
-            smallest.update(dict.fromkeys(reading.cuts, len(reading.cuts)))
-    readings.sort(key=lambda reading: _rank(reading, clues, smallest), reverse=True)
-    chosen: list[MicrophoneSet] = []
-    set_of: SetOf = {}
-    for reading in readings:
-        if set_of.keys().isdisjoint(reading.cuts) and not _sound_says_otherwise(reading, readings, set_of, clues):
-            chosen.append(reading)
-            set_of.update(dict.fromkeys(reading.cuts, reading))
+    chosen = _choose(readings, clues)
+    set_of = {path: found for found in chosen for path in found.cuts}
     if not chosen:
         return []
     # lunch_Ann and lunch_Bo are a set only once lunch_2_Ann and lunch_2_Bo are gone.
@@ -92,12 +83,30 @@ def find_sets(
     return chosen + later
 
 
-def _sound_says_otherwise(reading: MicrophoneSet, readings: list[MicrophoneSet], set_of: SetOf, clues: Clues) -> bool:
-    """ann_lunch may go with ann_tea or with bo_lunch. If lengths allow both, files that share sound go together."""
-    path = next(iter(reading.cuts))
-    rivals = (other for other in readings if path in other.cuts and len(other.cuts.keys() & reading.cuts.keys()) == 1)
-    rivals = (other for other in rivals if set_of.keys().isdisjoint(other.cuts) and clues.are_equally_long(other.cuts))
-    return any(not clues.share_sound(reading.cuts) and clues.share_sound(other.cuts) for other in rivals)
+def _choose(readings: list[MicrophoneSet], clues: Clues) -> list[MicrophoneSet]:
+    """The best readings that don't overlap."""
+    by_path: dict[Path, list[MicrophoneSet]] = defaultdict(list)
+    smallest: dict[Path, int] = {}
+    for reading in sorted(readings, key=lambda reading: len(reading.cuts), reverse=True):
+        for path in reading.cuts:
+            by_path[path].append(reading)
+        if not reading.first.is_folder and not _splits_a_full_name(reading.first):
+            smallest.update(dict.fromkeys(reading.cuts, len(reading.cuts)))
+    chosen = []
+    taken: set[Path] = set()
+    for reading in sorted(readings, key=lambda reading: _rank(reading, clues, smallest), reverse=True):
+        if taken.isdisjoint(reading.cuts):
+            rivals = [other for other in by_path[next(iter(reading.cuts))] if taken.isdisjoint(other.cuts)]
+            if not _sound_says_otherwise(reading, rivals, clues):
+                chosen.append(reading)
+                taken.update(reading.cuts)
+    return chosen
+
+
+def _sound_says_otherwise(reading: MicrophoneSet, rivals: list[MicrophoneSet], clues: Clues) -> bool:
+    """ann_lunch may go with ann_tea or with bo_lunch. Files that share sound go together."""
+    crossing = [rival for rival in rivals if len(rival.cuts.keys() & reading.cuts.keys()) == 1]
+    return any(clues.share_sound(rival.cuts) for rival in crossing) and not clues.share_sound(reading.cuts)
 
 
 def _doubt_parts(whole: MicrophoneSet, set_of: SetOf, later_set_of: SetOf) -> None:
