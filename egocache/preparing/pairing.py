@@ -204,10 +204,15 @@ class Pairing:
     def _wearer_of(self, path: Path) -> Owner | None:
         """The recording whose name begins or ends the file's name."""
         for name, person in _either_end(path.stem):
-            recording = self._nearest(name, path)
+            recording = self._home(name, path)
             if recording and is_one_person(person):
                 return Owner(recording, person)
         return None
+
+    def _home(self, name: str, path: Path) -> Paired | None:
+        """The nearest recording of this name, unless it is just microphones in another folder."""
+        recording = self._nearest(name, path)
+        return recording if recording and (recording.files or recording.folder == path.parent) else None
 
     def _named_like(self, folder: Path) -> Paired | None:
         """The recording that has the folder's name, and lies in it or beside it."""
@@ -222,7 +227,7 @@ class Pairing:
         """Microphones without a name of their own take their folder's, or join the one video that is there."""
         folder = group.first.folder
         if group.name:
-            return self._nearest(group.name, folder / group.name) or self._beside(group.name, folder / group.name)
+            return self._home(group.name, folder / group.name) or self._beside(group.name, folder / group.name)
         if folder != self._source and is_general(folder.name) and not self._videos_in(folder):
             neighbours = [other for other in found if other.first.folder.parent == folder.parent]
             if len(neighbours) == 1:

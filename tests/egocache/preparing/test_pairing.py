@@ -86,6 +86,7 @@ LAYOUTS = {
     "lunch_Ann|lunch_Bo|lunch_2_Ann|lunch_2_Bo": "lunch:Ann,Bo|lunch_2:Ann,Bo",
     "lunch.mkv|lunch_Ann|lunch_Bo|lunch_2_Ann|lunch_2_Bo": "lunch+video:Ann,Bo|lunch_2:Ann,Bo",
     "lunch.mkv|lunch_1_Ann|lunch_2_Bo": "lunch+video:1_Ann,2_Bo",
+    "a/lunch_Ann|a/lunch_Bo|b/lunch_Cy|b/lunch_Di|c/lunch_Ed": "lunch:Ann,Bo|lunch:Cy,Di|lunch_Ed+audio:",
     "ann_ep1|bo_ep1:3": "ep1:ann,bo",
     "z/audio155|z/Audio Record/audioP011155|z/Audio Record/audioP022155": "audio155+audio:P01,P02",
     "z/Audio Record/audioAnn11555000111|z/Audio Record/audioBo21555000111": "z:Ann,Bo",
