@@ -209,6 +209,9 @@ class Job:
             self.result.microphones[name] = paired.microphones
         for column, paths in paired.files.items():
             used = self._files(Row(name, cells), column)
+            made = self._study.note.made.get(cells.get(column, ""))
+            if made and column == "audio":  # a mix uses what it was made from
+                used += [located(self._study.root / cell) for cell in made.media]
             why = f"the manifest's `{column}` cell for {name} doesn't name it"
             if column == "boxes" and "video" not in cells:
                 why = f"boxes need a video, and {name} has none"
