@@ -24,6 +24,7 @@ from egocache.terminal.text import FORMULA_STARTS
 from egocache.terminal.wording import explain_path, some_of
 
 LABELS = ("channels", "files")
+MAX_REASONS = 5  # shown for a folder with no recording
 MAX_ID_BYTES = 180  # it must also fit in a file's name
 
 
@@ -82,7 +83,8 @@ def prepare(
     earlier = StudyFolder(out).note
     pairing = Pairing(source, microphones=earlier.microphones or labels == "files")
     if not pairing.recordings:
-        raise EgocacheError(f"{source}: holds no video or sound file")
+        reasons = [f"  {path}: {why}" for path, why in sorted(pairing.left_out.items())[:MAX_REASONS]]
+        raise EgocacheError("\n".join([f"{source}: holds no video or sound file", *map(as_printable, reasons)]))
     with _alone_in(out), each_notice_once():
         job = Job(source, StudyFolder(out), choices, pairing, group_by)
         job.fill_rows()

@@ -10,6 +10,7 @@ from egocache.datasets.manifest.columns import SPEECH_COLUMNS
 from egocache.datasets.manifest.labels import CORNERS, TABLES, TIERED
 from egocache.datasets.text import Group, NoHeaderError, read_table
 from egocache.errors import EgocacheError
+from egocache.media.headerless import refuse_raw_file
 from egocache.media.probe import first_video, open_media
 from egocache.recordings import MediaError
 from egocache.terminal.wording import is_media
@@ -43,6 +44,7 @@ def kind_of(path: Path) -> str:
         return _kind_of_table(path)
     if suffix in (".rttm", *TIERED):
         return "labels"
+    refuse_raw_file(path)
     kind = _kind_by_content(path)
     if kind is None:
         raise EgocacheError("is not video, sound, labels or boxes")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from egocache import EgocacheError
 from egocache.preparing.pairing import Pairing
 from tests.support.headsets import RATE, read_clip
 from tests.support.media_files import noise_frames, noise_wav, write_media, write_text, write_wav
@@ -253,3 +254,10 @@ def test_a_label_table_is_known_by_any_heading_that_extract_takes():
     done = prepare()
     assert column(done, "labels") == {"lunch": "lunch.csv", "walk": ""}
     assert "lacks end" in done.left_out["raw/walk.csv"]
+
+
+def test_a_folder_of_raw_sound_is_refused_with_the_cause():
+    Path("raw").mkdir()
+    Path("raw/call.pcm").write_bytes(bytes(16_000))
+    with pytest.raises(EgocacheError, match=r"call\.pcm: is raw sound, which doesn't state its rate"):
+        prepare()
