@@ -128,10 +128,10 @@ def _refuse_strangers(
     for group in groups:
         rest = [place for other in groups if other is not group for place in other]
         strangers = [
-            _hears_strangers(levels[own].max(axis=0), voiced[own].any(axis=0), levels[far].max(axis=0))
+            _hears_strangers(levels[own].max(axis=0), voiced[own].max(axis=0), levels[far].max(axis=0))
             for own, far in ((group, rest), (rest, group))
         ]
-        if _ignore_each_other(speaking[group].any(axis=0), speaking[rest].any(axis=0), any(strangers)):
+        if _ignore_each_other(speaking[group].max(axis=0), speaking[rest].max(axis=0), any(strangers)):
             sign = "their speakers don't take turns"
         elif all(strangers):
             sign = "each hears voices that the other lacks"

@@ -196,10 +196,10 @@ def test_each_track_is_a_microphone_and_the_model_hears_them_all(talk, truth, la
             frame.pts = 0
             file.mux(track.encode(frame))
     done = egocache.prepare("raw", "study", labels="channels")
-    assert done.recordings["a"]["audio"] == "sound/a.wav"
+    assert done.recordings["a"]["audio"] == "sound/a.wav" and not done.left_out
     MIX.unlink()
     again = egocache.prepare("raw", "study")
-    assert again.recordings == done.recordings
+    assert again.recordings == done.recordings and not again.left_out
     assert agreement(truth) > 0.92 and likeness_of_the_mix(talk, 0) > 0.99
 
 
