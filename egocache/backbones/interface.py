@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,8 +15,16 @@ from egocache.backbones.choice import ModelSettings, release_of
 from egocache.backbones.rows import Grid, Picture
 from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.ops import Ops
+from egocache.backbones.transformer.tree import Packer
 from egocache.devices import without_cudnn
 from egocache.plan import FramePair, Segment, Sound
+
+
+class Think(Protocol):
+    def __call__(
+        self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int, pack: Packer = ...
+    ) -> Tensor:
+        """The last so many states at each window's readout, [windows, layers, width]. `pack` lays out the prompts."""
 
 
 class Model:
@@ -27,8 +35,7 @@ class Model:
     hear: Callable[[np.ndarray, int, Sequence[Sound]], Sequence[Tensor]]
     # Frames from a slot on, to each pair's tokens [pairs, rows, columns, width], as if it were alone.
     see: Callable[[np.ndarray, int, Sequence[FramePair]], Tensor]
-    # Windows and their media's tokens, to the last so many states at each readout [windows, layers, width].
-    think: Callable[[Sequence[Sequence[Segment]], Mapping[Segment, Tensor], int], Tensor]
+    think: Think
     language: LanguageModel  # the one that it thinks with
     hears_by_the_clock = False  # whether `hear` depends on how far into the recording a sound lies
 

@@ -48,6 +48,7 @@ ROWS = (
     ("six contexts", "six_contexts_ms", "{:.1f} ms a block, from files to six caches in one pass"),
     ("matrix ceiling", "matrix_tflop_per_s", "{:.3g} TFLOP/s"),
     ("  model's share", "share_of_ceiling", "{:.0%}"),
+    ("live use", "live_times_work", "{:.2f} times an extraction's matrix work"),
     ("start-up", "start_up_s", "{:.0f} s to the first stored minute, compilation included"),
     ("whole extraction", "total_s", "{:.0f} s"),
     ("peak host memory", "host_memory_gb", "{:.1f} GB"),

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from egocache import plan
 from egocache.auditing.loading import load_model
 from egocache.backbones.choice import release_of
-from egocache.backbones.interface import open_weights, quiet_transformers
+from egocache.backbones.interface import Model, open_weights, quiet_transformers
 from egocache.datasets import Inputs, read_dataset
 from egocache.devices import choose_devices, decoding_gpu, device_name, running_on
 from egocache.errors import EgocacheError
@@ -25,6 +25,7 @@ from egocache.extraction.job import extract
 from egocache.extraction.summary import Summary
 from egocache.features.featurizer import Featurizer
 from egocache.features.placement import place
+from egocache.live.resuming import Resuming
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.recordings import Recording
@@ -100,28 +101,51 @@ def model_alone(inputs: Inputs, settings: Settings, execution: Execution) -> Fig
 
         run(max(batcher.size, plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)))
         counted = batcher.size
-        joined = model.ops.joins_gate
-        model.ops.joins_gate = False  # the counter can't see into our own kernel
-        with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm: _count_added_product}) as counter:
-            run(counted)
-        model.ops.joins_gate = joined
-        products = counter.get_flop_counts()["Global"]
-        flops = (products.get(torch.ops.aten.mm, 0) + products.get(torch.ops.aten.addmm, 0)) / counted
+        flops = _count_products(model, lambda: run(counted)) / counted
         started = _finish(device)
         first = done
         while time.perf_counter() < started + TIMED_SECONDS:
             run(batcher.size)
         seconds = (_finish(device) - started) / (done - first)
         ceiling = _matrix_rate(device, dtype)
+        live_flops = _count_live_products(model, settings, decoded[0])
     return {
         "device": device_name(device),
         "kernels": model.ops.name,
         "batch": batcher.size,
         "model_ms": 1000 * seconds,
         "tflop_a_block": flops / 1e12,
+        "live_times_work": live_flops / flops,
         "matrix_tflop_per_s": ceiling / 1e12,
         "share_of_ceiling": flops / seconds / ceiling,
     }
+
+
+def _count_live_products(model: Model, settings: Settings, block: Block) -> float:
+    """The matrix work of one block that comes a step at a time, with the context full."""
+    if "global" in settings.streams:
+        model.think = Resuming(model.think, model.language, settings)
+    featurize = Featurizer(model, settings, settings.streams)
+
+    def run(index: int) -> None:
+        for done in range(index * plan.BLOCK_STEPS, (index + 1) * plan.BLOCK_STEPS):
+            featurize([replace(block, index=index, stop=done + 1)], done=done)
+
+    filling = plan.count_blocks(settings.context * plan.STEPS_PER_SECOND)
+    for index in range(filling):
+        run(index)
+    return _count_products(model, lambda: run(filling))
+
+
+def _count_products(model: Model, run: Callable[[], None]) -> float:
+    """The floating-point operations of the linear layers."""
+    joined = model.ops.joins_gate
+    model.ops.joins_gate = False  # the counter can't see into our own kernel
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm: _count_added_product}) as counter:
+        run()
+    model.ops.joins_gate = joined
+    products = counter.get_flop_counts()["Global"]
+    return products.get(torch.ops.aten.mm, 0) + products.get(torch.ops.aten.addmm, 0)
 
 
 def _count_added_product(_added: object, left: torch.Size, right: torch.Size, *_: object, **__: object) -> int:

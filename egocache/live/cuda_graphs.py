@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from egocache.backbones.interface import Model
+from egocache.backbones.transformer.tree import Packer, pack
 from egocache.plan import FramePair, Segment, Sound
 
 
@@ -17,7 +18,7 @@ class GraphedModel(Model):
 
     def __init__(self, model: Model) -> None:
         self.ops = model.ops
-        self.recording = True
+        self.recording = False
         self._model = model
         self.hear = model.hear if model.hears_by_the_clock else self._hear
         self.see = self._see
@@ -36,12 +37,15 @@ class GraphedModel(Model):
         key = "see", frames.shape, *((pair.first - first_slot, pair.second - first_slot) for pair in pairs)
         return self._run(key, lambda placed: [self._model.see(placed, first_slot, pairs)], self.ops.upload(frames))[0]
 
-    def _think(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:
-        (window,) = windows
-        key = "think", layers, *((type(segment), media[segment].shape) for segment in window)
+    def _think(
+        self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int, pack: Packer = pack
+    ) -> Tensor:
+        window = windows[0]  # any other is a part of it
+        shapes = tuple((type(segment), media[segment].shape) for segment in window)
+        key = "think", layers, pack, shapes, *map(len, windows)
 
         def think(*tokens: Tensor) -> list[Tensor]:
-            return [self._model.think(windows, dict(zip(window, tokens, strict=True)), layers)]
+            return [self._model.think(windows, dict(zip(window, tokens, strict=True)), layers, pack)]
 
         return self._run(key, think, *(media[segment] for segment in window))[0]
 

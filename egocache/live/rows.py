@@ -17,6 +17,7 @@ from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same
 from egocache.features.placement import place
 from egocache.live.cuda_graphs import GraphedModel
+from egocache.live.resuming import Resuming
 from egocache.media.blocks import Block
 from egocache.media.video import resize
 from egocache.settings import Execution, Settings, frame_size_of
@@ -47,14 +48,13 @@ class RowMaker:
         self._picture = picture
         self._device = choose_devices(execution.devices)[0]
         self._models: list[tuple[Settings, Model, np.ndarray | None]] = []
+        self._resuming: list[Resuming] = []
         try:
             with torch.accelerator.device_index(self._device.index):
                 self._models += (self._load(settings, execution.plain) for settings in parts)
             replayed = [model for _, model, _ in self._models if isinstance(model, GraphedModel)]
             if replayed:
-                self._rehearse(max(settings.context for settings in parts))
-                for model in replayed:
-                    model.recording = False
+                self._record(replayed, max(settings.context for settings in parts))
         except torch.OutOfMemoryError:
             raise EgocacheError(f"{self._device}: out of GPU memory while loading the weights") from None
 
@@ -63,25 +63,40 @@ class RowMaker:
         log.info(place(settings, str(self._device), Execution(batch=1, plain=plain)))
         checkpoint = open_weights(settings, [self._picture])
         require_same(self._streams, settings, checkpoint, "the run")
-        model, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
+        loaded, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
+        model = loaded
         if self._device.type == "cuda" and settings.backbone and not plain:
-            model = GraphedModel(model)
+            model = GraphedModel(loaded)
+        if "global" in settings.streams:
+            model.think = Resuming(model.think, loaded.language, settings)
+            self._resuming.append(model.think)
         size = frame_size_of(settings, self._picture)
         if size is None or list(settings.streams) == ["audio"]:
             return settings, model, None
         return settings, model, np.zeros((plan.BLOCK_SLOTS, *size, 3), np.uint8)
 
-    def _rehearse(self, context: int) -> None:
+    def _record(self, models: Sequence[GraphedModel], context: int) -> None:
+        # A graph holds the address of the kept keys, so their store first grows to its full size.
+        self._rehearse(context, skip=True)
+        for model in models:
+            model.recording = True
+        self._rehearse(context, skip=False)
+        for model in models:
+            model.recording = False
+
+    def _rehearse(self, context: int, skip: bool) -> None:
         """Every shape of call comes up before the window has moved on by a block."""
         self.restart(Fraction(0))
         for _ in range((context + 2 * plan.BLOCK_SECONDS) * plan.STEPS_PER_SECOND):
-            self.take(np.zeros(plan.STEP_SAMPLES, np.float32), real=True, skip=False)
+            self.take(np.zeros(plan.STEP_SAMPLES, np.float32), real=True, skip=skip)
 
     def restart(self, zero: Fraction) -> None:
         self._zero = zero
         self._taken = 0
         self._done = 0
         self._featurizers = [Featurizer(model, settings, settings.streams) for settings, model, _ in self._models]
+        for think in self._resuming:
+            think.forget()
         self._frame_valid = np.zeros(plan.BLOCK_SLOTS, bool)
         self._boxes: list[Mapping[Hashable, Corners] | None] = [None] * plan.BLOCK_SLOTS
         self._in_view: list[list[np.ndarray]] = [[], []]  # the vectors in the last two slots

@@ -13,7 +13,7 @@ from egocache.backbones.minicpm.vision import VisionTower
 from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
-from egocache.backbones.transformer.tree import pack
+from egocache.backbones.transformer.tree import Packer, pack
 from egocache.plan import FramePair, Segment, Sound
 
 TEXT = {
@@ -51,7 +51,9 @@ class Backbone(Model):
         tokens = self.tower([heard_in([sound]) for sound in mels], mels)
         return super().summarise(list(tokens.values()))
 
-    def _think(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:
+    def _think(
+        self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int, pack: Packer = pack
+    ) -> Tensor:
         embeddings: dict[Content, Tensor] = {}
         with torch.no_grad():
             for known in (self._text, media, self.tower(list(map(heard_in, windows)), media)):

@@ -15,7 +15,7 @@ from egocache.backbones.qwen.vision import VisionTower
 from egocache.backbones.transformer.language import LanguageModel
 from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
-from egocache.backbones.transformer.tree import Tree, pack
+from egocache.backbones.transformer.tree import Packer, Tree, pack
 from egocache.plan import FramePair, Segment
 
 # The default chat template: "You are a helpful assistant." and the start of the user's turn; the generation prompt.
@@ -57,13 +57,15 @@ class Thinker:
         section_axes = np.arange(len(sizes.rotary_sections)) % 3
         self._axes = load.ops.upload(np.repeat(section_axes, sizes.rotary_sections))
 
-    def __call__(self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int) -> Tensor:
+    def __call__(
+        self, windows: Sequence[Sequence[Segment]], media: Mapping[Segment, Tensor], layers: int, pack: Packer = pack
+    ) -> Tensor:
         """The last token's state in the last `layers` of `hidden_states`, [windows, layers, width] in float32."""
         embeddings: dict[Segment | str, Tensor] = {}
         embeddings.update(self._text.items())
         embeddings.update(media.items())
         shapes = {content: tuple(vectors.shape[:-1]) for content, vectors in embeddings.items()}
-        tree, positions = lay_out(windows, shapes)
+        tree, positions = lay_out(windows, shapes, pack)
         tokens = torch.cat([embeddings[content].flatten(0, -2) for content, _ in tree.pieces])
         by_frequency = self._ops.upload(positions)[:, self._axes]  # [tokens, 3] becomes [tokens, frequencies]
         return self.language(tokens, tree, by_frequency, layers)
@@ -81,7 +83,7 @@ def text_pieces(query: Sequence[int]) -> dict[str, Sequence[int]]:
 
 
 def lay_out(
-    windows: Sequence[Sequence[Segment]], shapes: Mapping[Segment | str, tuple[int, ...]]
+    windows: Sequence[Sequence[Segment]], shapes: Mapping[Segment | str, tuple[int, ...]], pack: Packer = pack
 ) -> tuple[Tree[PromptPart], np.ndarray]:
     """The windows' prompts as one tree, and its positions [tokens, 3]. A frame's shape is its grid."""
     lengths = {content: math.prod(shape) for content, shape in shapes.items()}

@@ -88,6 +88,7 @@ class DifferentiableAttention(TiledAttention):
         self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_mass: Tensor, gradient: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of the queries, keys and values, from that of `out`. The queries were given rotated."""
+        assert query.stride(0) == key.stride(0)
         by_query, by_key = self._by_query_and_by_key
         overlap = (out.float() * gradient).view(query.shape).sum(2)  # of each output with its gradient
         of_query = query.new_empty(query.shape)

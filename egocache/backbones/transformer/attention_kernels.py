@@ -36,7 +36,7 @@ def _load_queries(
     return loaded
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "key_count"])
 def _attend(
     query: tl.tensor,
     key: tl.tensor,
@@ -61,6 +61,8 @@ def _attend(
     ROWS: tl.constexpr,
     PACKED: tl.constexpr,
     KEYS: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    key_count: tl.tensor,
 ) -> None:
     """Online softmax over the listed key tiles. A head's width is MAIN + REST, as tiles are powers of two.
 
@@ -83,8 +85,8 @@ def _attend(
     for masked in tl.static_range(2):  # first come the tiles that every row sees whole
         for listed in range(tl.load(tile_offsets + 2 * tile + masked), tl.load(tile_offsets + 2 * tile + masked + 1)):
             columns = tl.load(key_tiles + listed) * KEYS + tl.arange(0, KEYS)
-            keys = (tl.minimum(columns, tokens - 1) if masked else columns)[:, None]
-            at, value_at = key + (keys * STRIDE + shared), value + (keys * VALUE_STRIDE + shared)
+            keys = (tl.minimum(columns, key_count - 1) if masked else columns)[:, None]
+            at, value_at = key + (keys * KEY_STRIDE + shared), value + (keys * VALUE_STRIDE + shared)
             scores = tl.dot(query_main, tl.trans(tl.load(at + main)), input_precision="ieee")
             if REST:
                 scores = tl.dot(query_rest, tl.trans(tl.load(at + rest, rest < WIDTH, 0.0)), scores, "ieee")
@@ -111,12 +113,13 @@ def _attend(
 
 
 class TiledAttention:
-    """Attention for one visibility. Queries and keys must have the same stride."""
+    """Attention for one visibility."""
 
     def __init__(self, ops: Ops, visibility: Visibility, stack: Stack) -> None:
         self._ops = ops
         self._stack = stack
-        self._tokens = len(visibility.end)
+        self._tokens = visibility.queries
+        key_count = len(visibility.end)
         narrow = ops.dtype.itemsize == 2
         self._keys = KEY_BYTES // ops.dtype.itemsize
         self._rows = 2 * ROWS if narrow and stack.head_width == WIDE_HEAD else ROWS
@@ -125,10 +128,8 @@ class TiledAttention:
         self._options: dict[str, Any] = {"num_warps": self._rows * ops.dtype.itemsize // 32, "num_stages": STAGES}
         if narrow and is_hopper(ops.device):
             self._options["maxnreg"] = HOPPER_REGISTERS
-        start, end = (
-            np.pad(part, (0, -self._tokens % self._keys), "edge") for part in (visibility.start, visibility.end)
-        )
-        end[self._tokens :] = 0
+        start, end = (np.pad(part, (0, -key_count % self._keys), "edge") for part in (visibility.start, visibility.end))
+        end[key_count:] = 0
         self._start = start.reshape(-1, self._keys)
         self._end = end.reshape(-1, self._keys)
         self._bounds = [ops.upload(bound.astype(np.int32)) for bound in (start, end)]
@@ -156,7 +157,7 @@ class TiledAttention:
         heads = self._stack.heads
         width = self._stack.head_width
         stride = query.stride(0)
-        assert stride == key.stride(0) and self._tokens * max(stride, value.stride(0)) < 2**31
+        assert len(key) * max(stride, key.stride(0), value.stride(0)) < 2**31
         scale = math.log2(math.e) / math.sqrt(width)
         return self._tokens, scale, stride, value.stride(0), heads, heads // self._stack.kv_heads, width
 
@@ -170,5 +171,6 @@ class TiledAttention:
         out = query.new_empty(self._tokens, self._stack.width)
         operands = query, key, value, *(rotation or (None, None)), out, log_mass, *self._bounds, *self._forward
         shape = *self._shape(query, key, value), main, rest, self._rows, self._packed, self._keys
+        shape += key.stride(0), len(key)
         launch(_attend, (self._tiles * self._stack.heads // self._packed,), *operands, *shape, **self._options)
         return out

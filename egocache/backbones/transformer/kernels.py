@@ -11,7 +11,7 @@ from egocache.backbones.transformer import gated_kernel
 from egocache.backbones.transformer.attention_kernels import TiledAttention
 from egocache.backbones.transformer.launching import launch
 from egocache.backbones.transformer.linear import Linear
-from egocache.backbones.transformer.ops import Attend, Norm, Ops, Rotation
+from egocache.backbones.transformer.ops import Attend, Join, Norm, Ops, Rotation
 from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import Visibility
 from egocache.backbones.weights.layout import Stack
@@ -133,9 +133,13 @@ class FusedOps(Ops):
     def attention(self, visibility: Visibility, stack: Stack, rotation: Rotation | None = None) -> Attend:
         tiled = TiledAttention(self, visibility, stack)
 
-        def attend(query_key: Tensor, value: Tensor) -> Tensor:
+        def attend(query_key: Tensor, value: Tensor, join: Join | None = None) -> Tensor:
             query, key = query_key.split([stack.heads, stack.kv_heads], 1)
             # The kernel reads a query once, and rotates it then. It reads a key many times.
-            return tiled(query, key if rotation is None else self.rotate(key, rotation), value, rotation)
+            if rotation is not None:
+                key = self.rotate(key, rotation)
+            if join is not None:
+                key, value = join(key, value)
+            return tiled(query, key, value, rotation)
 
         return attend

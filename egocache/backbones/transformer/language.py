@@ -24,7 +24,7 @@ class LanguageModel:
     def __init__(self, load: Loader, rope_theta: float, epsilon: float) -> None:
         stack = load.sizes.text
         self.ops = load.ops
-        self._stack = stack
+        self.stack = stack
         self.recompute = False  # keep only each layer's input for the backward pass
         exponents = torch.arange(0, stack.head_width, 2).float() / stack.head_width
         self._rates = (1 / rope_theta**exponents).to(load.ops.device)
@@ -57,7 +57,7 @@ class LanguageModel:
             pairs = {name: low_rank.pairs[number, name] for name in names if (number, name) in low_rank.pairs}
             if not pairs:
                 continue
-            down, up = pairs[names] if len(names) == 1 else self._stacked(pairs, names)
+            down, up = pairs[names] if len(names) == 1 else self.stacked(pairs, names)
             down = down.to(self.ops.device, self.ops.dtype)
             up = (low_rank.scale * up).to(self.ops.device, self.ops.dtype)
             changes[field] = replace(getattr(layer, field), low_rank=(down, up))
@@ -65,7 +65,7 @@ class LanguageModel:
 
     def _stacked(self, pairs: dict[str, tuple[Tensor, Tensor]], names: str) -> tuple[Tensor, Tensor]:
         """One pair for projections that are stacked into one. Those without an adapter get a rank of 0."""
-        shapes = attention_shapes(self._stack)
+        shapes = attention_shapes(self.stack)
         _, any_up = next(iter(pairs.values()))
         ups = [pairs[name][1] if name in pairs else any_up.new_empty(shapes[name][0], 0) for name in names]
         downs = [down for down, _ in pairs.values()]
@@ -78,16 +78,26 @@ class LanguageModel:
         """
         ops = self.ops
         angles = positions * self._rates
-        attend = ops.attention(tree.visibility, self._stack, (angles.cos(), angles.sin()))
+        attend = ops.attention(tree.visibility, self.stack, (angles.cos(), angles.sin()))
         last = ops.upload(tree.last_tokens)
+        attends = [attend] * len(self._layers)
+        if tree.kept is not None:
+            places = ops.upload(tree.kept.places)
+            attends = [partial(attend, join=partial(_join, store, places)) for store in tree.kept.store]
         stream = Residual.of(embeddings)
         states = []
         for number, layer in enumerate(self._layers[:-1], 1):
             run: Callable[..., Residual] = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
-            stream = run(ops, stream, attend)
+            stream = run(ops, stream, attends[number - 1])
             if number > len(self._layers) - layers:
                 states.append(stream[last].total())
         # No layer reads the final one, so it gives only each prompt's last token.
-        final = self._layers[-1](ops, stream, attend, keep=last)
+        final = self._layers[-1](ops, stream, attends[-1], keep=last)
         states.append(self._norm(final.total()))
         return torch.stack(states, dim=1)
+
+
+def _join(store: Tensor, places: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Write a pass's keys and values among one layer's kept ones."""
+    keys, values = store
+    return keys.index_copy_(0, places, key), values.index_copy_(0, places, value)

@@ -14,8 +14,10 @@ from egocache.backbones.transformer.tree import Visibility
 from egocache.backbones.weights.layout import Stack
 
 # Takes queries and then keys [tokens, heads + kv_heads, width], which it may overwrite, and values
-# [tokens, kv_heads, width]. Gives [tokens, heads * width].
-Attend = Callable[[Tensor, Tensor], Tensor]
+# [tokens, kv_heads, width]. Gives [tokens, heads * width]. It may also be given a `Join`.
+Attend = Callable[..., Tensor]
+# Takes the tokens' own rotated keys and their values, and gives all those that they attend to.
+Join = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [tokens, head_width / 2] in float32
 
 
@@ -81,8 +83,8 @@ class Ops:
         start = self.upload(visibility.start)
         end = self.upload(visibility.end)
         runs = []
-        for first in range(0, len(end), step):
-            stop = min(first + step, len(end))
+        for first in range(0, visibility.queries, step):
+            stop = min(first + step, visibility.queries)
             seen = np.flatnonzero((visibility.start < stop) & (visibility.end > first))
             # A slice needs no copy, and its backward pass no sort.
             keys = slice(seen[0], seen[-1] + 1) if seen[-1] - seen[0] < len(seen) else self.upload(seen)
@@ -90,10 +92,12 @@ class Ops:
             visible = (start[keys] <= queries) & (queries < end[keys])
             runs.append((slice(first, stop), keys, torch.where(visible, 0.0, -torch.inf).to(self.dtype)))
 
-        def attend(query_key: Tensor, value: Tensor) -> Tensor:
+        def attend(query_key: Tensor, value: Tensor, join: Join | None = None) -> Tensor:
             if rotation is not None:
                 query_key = self.rotate(query_key, rotation)
             (query, key) = query_key.split([stack.heads, stack.kv_heads], 1)
+            if join is not None:
+                key, value = join(key, value)
             groups = stack.heads // stack.kv_heads
             key = key.repeat_interleave(groups, 1)
             value = value.repeat_interleave(groups, 1)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 Piece = TypeVar("Piece", bound=Hashable)
+Part = TypeVar("Part", bound=tuple[Hashable, int])  # of a prompt: its content, a string if it is text, and its position
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +18,11 @@ class Visibility:
     start: np.ndarray
     end: np.ndarray
 
+    @property
+    def queries(self) -> int:
+        """How many there are. Each has a key, and there are more keys only where some were kept from before."""
+        return int(self.end.max())
+
 
 def separate(lengths: np.ndarray) -> Visibility:
     """Consecutive stretches that each see all of themselves and nothing else."""
@@ -23,11 +30,22 @@ def separate(lengths: np.ndarray) -> Visibility:
     return Visibility(np.repeat(ends - lengths, lengths), np.repeat(ends, lengths))
 
 
+class Kept(NamedTuple):
+    """The keys and values that a pass attends to, where some are from earlier passes."""
+
+    store: Tensor  # [layers, keys and values, places, kv_heads, width]
+    places: np.ndarray  # to which this pass writes those of its own tokens
+
+
 @dataclass(frozen=True, eq=False)
 class Tree(Generic[Piece]):
     pieces: list[Piece]  # in the order of their tokens
     visibility: Visibility
     last_tokens: np.ndarray  # of each sequence
+    kept: Kept | None = None
+
+
+Packer = Callable[[Sequence[Sequence[Any]], Callable[[Any], int]], Tree[Any]]  # `pack`, or a `Resumption`
 
 
 @dataclass(eq=False)
