@@ -2,7 +2,10 @@
 
 import json
 import math
+import operator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +24,13 @@ FIRST_FILES = ((1, 0), (4, 0), (5, 1), (5, 2), (5, 4))
 
 def write_sample(folder: str | Path, minutes: float = 3, height: int = picture.FULL_HEIGHT) -> None:
     """Write `minutes` of drawn faces and synthetic voices. The same length always gives the same conversations."""
-    root = Path(folder)
+    writers = begin_sample(Path(folder), minutes, height)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(operator.call, writers))
+
+
+def begin_sample(root: Path, minutes: float, height: int) -> list[Callable[[], None]]:
+    """Make the folder, and give a function that writes each recording's files. They can run at once."""
     if height not in range(144, picture.FULL_HEIGHT + 1, 36):
         raise EgocacheError(f"--height {height}: give a multiple of 36 from 144 to {picture.FULL_HEIGHT}")
     if not 0.1 <= minutes <= MAX_MINUTES:
@@ -32,8 +41,7 @@ def write_sample(folder: str | Path, minutes: float = 3, height: int = picture.F
     (root / SYNTHETIC_MARK).write_text("Made by `egocache sample`: drawn faces and synthetic voices, not EasyCom.\n")
     files = sorted(inventory.all_files(), key=_priority)[: max(len(FIRST_FILES), math.ceil(minutes))]
     frames = round(minutes * 60 * FRAME_RATE / len(files))
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda file: write_minute(root, file[0], file[1], frames, height), files))
+    return [partial(write_minute, root, session, stem, frames, height) for session, stem in files]
 
 
 def _priority(file: tuple[int, str]) -> tuple[bool, str]:
