@@ -28,7 +28,7 @@ class Card(NamedTuple):
 
     name: str
     memory: float  # in bytes
-    has_bfloat16: bool
+    dtype: str  # the one that suits it
     why_not_fused: str | None
 
 
@@ -67,12 +67,19 @@ def card_of(name: str) -> Card | None:
         return None
     device = torch.device(name)
     memory = torch.cuda.get_device_properties(device).total_memory
-    return Card(device_name(device), memory, is_ampere_or_later(device), why_not_fused(device))
+    return Card(device_name(device), memory, _dtype_for(device), why_not_fused(device))
+
+
+def _dtype_for(card: torch.device) -> str:
+    if not is_nvidia(card):  # nothing narrower has been tried on one
+        return "float32"
+    return "bfloat16" if is_ampere_or_later(card) else "float16"
 
 
 def default_dtype(devices: Sequence[str]) -> str:
-    cards = map(card_of, devices)
-    return "bfloat16" if all(card and card.has_bfloat16 for card in cards) else "float32"
+    """The dtype of a new cache, which must suit all the devices that work on it."""
+    suited = {card.dtype if card else "float32" for card in map(card_of, devices)}
+    return next((dtype for dtype in ("float32", "float16") if dtype in suited), "bfloat16")
 
 
 def _default_device() -> torch.device:

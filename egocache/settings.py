@@ -15,7 +15,7 @@ from egocache.own_code.loading import Code
 from egocache.store.format import SHARD_BLOCKS, STREAMS, Stream
 
 REFRESH_POLICIES = ("ptr", "commit")
-DTYPES = ("bfloat16", "float32")
+DTYPES = ("bfloat16", "float16", "float32")
 DETECT = "detect"  # the kind of box that we find ourselves, in any video
 # These two are for help texts, since their tables import FFmpeg.
 DATASET_NAMES = ("easycom", "ego4d", "ami")
@@ -62,7 +62,7 @@ class Settings:
     layers: int = 4  # how many of the last hidden states to keep
     frame_tokens: int = 144  # the most tokens a frame
     query: str = ""  # text after the media
-    dtype: str | None = None  # default: the cache's; else bfloat16 on a GPU that has it, and float32 elsewhere
+    dtype: str | None = None  # default: the cache's; else bfloat16, or float16 on a card without it, or float32
     labels_only: bool = False  # store the labels and no features, so that no model is needed
 
     def __post_init__(self) -> None:
@@ -137,8 +137,8 @@ class Settings:
         for field in GLOBAL_ONLY:
             if _is_changed(self, field):
                 raise EgocacheError(f"--{field} acts on the global stream, which needs a --backbone")
-        if self.dtype == "bfloat16":
-            raise EgocacheError("--dtype bfloat16 is for a --backbone; the local encoders always run in float32")
+        if self.dtype in ("bfloat16", "float16"):
+            raise EgocacheError(f"--dtype {self.dtype} is for a --backbone; the local encoders always run in float32")
 
 
 def _is_changed(settings: Settings, field: str) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from itertools import islice
@@ -91,7 +91,9 @@ class Tunable:
         (self._settings,) = settings_for({"global": cache.streams["global"]}, weights=weights)
         self.check(self._settings, rank=rank, alpha=alpha, upper=upper)
         self.device = choose_device(*execution.devices[:1])
-        placement = place(self._settings, str(self.device), execution, training=True)
+        # Gradients underflow and overflow float16, and its rows lie within rounding of float32's.
+        running = replace(self._settings, dtype="float32") if self._settings.dtype == "float16" else self._settings
+        placement = place(running, str(self.device), execution, training=True)
         log.info(placement)
         self.passes_at_once = placement.batch  # how many to give `states`, for this device
         checkpoint = open_checkpoint(self._settings)
@@ -105,7 +107,7 @@ class Tunable:
         self._low_rank = lora.LowRank.by_key(self.parameters, alpha / rank)
 
         pictures = {recording.picture for recording in self._recordings.values()}
-        self._model, _ = load_model(checkpoint, self._settings, self.device, pictures, execution.plain, audit=False)
+        self._model, _ = load_model(checkpoint, running, self.device, pictures, execution.plain, audit=False)
         self._model.language.ops = choose_tuning_ops(self._model.ops, checkpoint.sizes)
         self._progress = execution.progress
         self._decoders = Decoders(usable_cores(), decoding_gpu(self.device, execution.plain))

@@ -190,13 +190,13 @@ def standard_fonts(monkeypatch):
 
 @pytest.fixture
 def widened_products(monkeypatch):
-    """bfloat16 products, summed in float32 and rounded once. PyTorch's own are far slower on many CPUs."""
+    """16-bit products, summed in float32 and rounded once. PyTorch's own are far slower on many CPUs."""
     linear = torch.nn.functional.linear
 
     def widened(inputs, weight, bias=None):
-        if (inputs.dtype, inputs.device.type) != (torch.bfloat16, "cpu"):
+        if (inputs.itemsize, inputs.device.type) != (2, "cpu"):
             return linear(inputs, weight, bias)
-        assert weight.dtype == torch.bfloat16
-        return linear(inputs.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
+        assert weight.dtype == inputs.dtype
+        return linear(inputs.float(), weight.float(), None if bias is None else bias.float()).to(inputs.dtype)
 
     monkeypatch.setattr(torch.nn.functional, "linear", widened)

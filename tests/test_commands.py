@@ -30,7 +30,7 @@ from tests.support.paths import CHECKOUT
         ("--streams global,smell", "--streams smell: choose from"),
         ("--layers 37", "from 1 to the model's 36"),
         ("--query caf\udce9", "is not UTF-8"),
-        ("--dtype float16", "choose from bfloat16, float32"),
+        ("--dtype float8", "choose from bfloat16, float16, float32"),
         ("--device cuda:99", "PyTorch finds"),
         ("--shard 2/2", "shares count from 0"),
         ("--channel 7", "has 6 channels, so no channel 7"),

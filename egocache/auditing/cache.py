@@ -29,8 +29,8 @@ from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, open_cache
 from egocache.terminal.progress import progress_bar
 
-# float32's allows for float16 storage. bfloat16's is wide, so `contrast` judges the rows too.
-ROW_LIMITS = {"float32": 2e-3, "bfloat16": 0.15}
+# float32's allows for float16 storage. The others are wide, so `contrast` judges the rows too.
+ROW_LIMITS = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.15}
 MAX_SAMPLES = 1000
 
 

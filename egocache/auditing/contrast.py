@@ -11,10 +11,18 @@ import numpy as np
 
 from egocache.auditing.checks import Check
 
-MISSED_LIMIT = 0.35  # true bfloat16 rows of trained weights reached 0.25
-SPREAD_LIMIT = 0.75  # and they reached 0.5 here
-# Differences below this share of a row's length can't be told from rounding, in the arithmetic or in storage.
-ROUNDING = {"float32": 1e-3, "bfloat16": 0.03}
+
+class Limits(NamedTuple):
+    missed: float
+    spread: float
+    rounding: float  # differences below this share of a row's length can't be told from it, in arithmetic or storage
+
+
+LIMITS = {
+    "float32": Limits(0.35, 0.75, 1e-3),
+    "float16": Limits(0.15, 0.25, 0.004),  # true rows of trained weights reached 0.06 and 0.1
+    "bfloat16": Limits(0.35, 0.75, 0.03),  # and here 0.25 and 0.5
+}
 
 
 class RowPairs(NamedTuple):
@@ -26,15 +34,16 @@ class RowPairs(NamedTuple):
 
 
 def check_contrast(array: str, stretches: Sequence[RowPairs], dtype: str) -> Iterator[Check]:
+    limits = LIMITS[dtype]
     for stretch in stretches:
-        missed = missed_change(stretch.stored, stretch.true, ROUNDING[dtype])
-        yield Check("change from row to row that is missed", missed, MISSED_LIMIT, f"{array} in {stretch.where}")
+        missed = missed_change(stretch.stored, stretch.true, limits.rounding)
+        yield Check("change from row to row that is missed", missed, limits.missed, f"{array} in {stretch.where}")
     for width in {stretch.true.shape[1] for stretch in stretches}:
         alike = [stretch for stretch in stretches if stretch.true.shape[1] == width]
         stored = np.concatenate([stretch.stored for stretch in alike])
         true = np.concatenate([stretch.true for stretch in alike])
-        error = over_spread(stored, true, ROUNDING[dtype])
-        yield Check("error beside the distance between rows", error, SPREAD_LIMIT, array)
+        error = over_spread(stored, true, limits.rounding)
+        yield Check("error beside the distance between rows", error, limits.spread, array)
 
 
 def missed_change(stored: np.ndarray, true: np.ndarray, rounding: float) -> float:

@@ -76,7 +76,7 @@ def run_benchmark(
         log.warning("on a CPU this takes days and 40 GB of memory; try --backbone tiny --minutes 2")
     with tempfile.TemporaryDirectory(prefix="egocache-bench-", dir=scratch) as name:
         folder = Path(name)
-        settings = replace(settings, weights=folder / "weights", dtype=default_dtype(devices))
+        settings = replace(settings, weights=folder / "weights", dtype=settings.dtype or default_dtype(devices))
         if video is None:
             inputs = Inputs(dataset="easycom", root=folder / "files")
             _in_own_process(write_easycom_like, inputs.root, minutes)

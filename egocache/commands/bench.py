@@ -13,7 +13,7 @@ from egocache.commands.options import (
     Plain,
     option,
 )
-from egocache.settings import Execution, Settings
+from egocache.settings import DTYPES, Execution, Settings
 from egocache.terminal.command_line import show
 
 
@@ -24,6 +24,9 @@ def bench(
     device: Device = None,
     gpu_memory: GpuMemory = None,
     plain: Plain = False,
+    dtype: Annotated[
+        str | None, option(None, "The arithmetic. The default is that of a new cache on the device.", choices=DTYPES)
+    ] = None,
     stock: Annotated[bool, Option(help="Also time a plain loop over stock transformers.")] = True,
     scratch: Annotated[Path | None, Option(help="The folder for temporary files. The default is the system's.")] = None,
     as_json: Json = False,
@@ -35,5 +38,7 @@ def bench(
     from egocache.bench import run_benchmark, tabulate
 
     execution = Execution(devices=[device] if device else [], gpu_memory=gpu_memory, plain=plain, progress=False)
-    figures = run_benchmark(Settings(backbone=backbone), execution, minutes, video, stock, scratch, cpu_video)
+    figures = run_benchmark(
+        Settings(backbone=backbone, dtype=dtype), execution, minutes, video, stock, scratch, cpu_video
+    )
     show(as_json, figures, tabulate(figures))

@@ -94,7 +94,7 @@ def extract(
     query: Annotated[str, option(FEATURES, "Text that the model reads after the media.")] = Settings.query,
     dtype: Annotated[
         str | None,
-        option(FEATURES, "The arithmetic. The default is the cache's, or bfloat16 if the GPU has it.", choices=DTYPES),
+        option(FEATURES, "The arithmetic. The default is the cache's, or what suits the device.", choices=DTYPES),
     ] = None,
     devices: Annotated[
         str, option(RUNNING, f"{DEVICE_HELP} A list such as 0,1 starts a worker on each GPU.", "--device", "--devices")

@@ -94,7 +94,7 @@ def _on_gpu(execution: Execution) -> bool:
 
 def _describe_setup(settings: Settings, on_gpu: bool) -> str:
     device = "one GPU" if on_gpu else "the CPU"
-    default = "bfloat16 from Ampere on, else float32" if settings.backbone else "float32"
+    default = "bfloat16 from Ampere on, float16 on older NVIDIA cards, else float32" if settings.backbone else "float32"
     return f"Each job runs on {device} in {settings.dtype or default}. Its log gives its kernels and memory."
 
 

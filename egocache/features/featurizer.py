@@ -12,6 +12,7 @@ from torch import Tensor
 from egocache import plan
 from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Model
+from egocache.features.retrying import with_retries
 from egocache.media.blocks import Block
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, earshot_of
@@ -51,7 +52,7 @@ class Featurizer:
         variants: Mapping[str, Settings] | None = None,
         split: float = 1,
     ) -> None:
-        self._model = model
+        self._model = with_retries(model)
         self._streams = streams
         self._split = split
         self._variants: Mapping[str, Settings] = {}

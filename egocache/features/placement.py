@@ -12,7 +12,7 @@ from egocache.backbones.weights.layout import Layout
 from egocache.devices import Card, card_of
 from egocache.settings import Execution, Settings
 
-DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 BATCH_SIZES = (30, 15, 10, 6, 5, 3, 2, 1)  # each divides a shard
 # Language-model tokens a pass, past which a larger batch gains little.
 FUSED_TOKEN_BUDGET = 60_000
@@ -52,8 +52,8 @@ class Placement:
         text += f"It needs about {self.memory / 1e9:.0f} GB of memory{has}."
         if self.memory > self.available:
             text += " That may not fit; if it fails, choose a smaller backbone or a larger card."
-        if self.dtype == "bfloat16" and self.card and not self.card.has_bfloat16:
-            text += " This card has no bfloat16 arithmetic, so a new cache in --dtype float32 would be faster."
+        if self.dtype == "bfloat16" and self.card and self.card.dtype == "float16":
+            text += " This card has no bfloat16 arithmetic, so a new cache in --dtype float16 would be faster."
         return text
 
 
@@ -77,6 +77,8 @@ def place(settings: Settings, device: str, execution: Execution, training: bool 
     if isinstance(sizes, Layout):
         item_bytes = DTYPE_BYTES[dtype]
         weight_bytes = _count_weights(sizes, settings.streams) * min(item_bytes, stored_bytes)
+        if dtype == "float16":  # a batch that overflows must fit in float32 too
+            item_bytes = DTYPE_BYTES["float32"]
         block_bytes = block_tokens * _values_a_token(sizes, settings.streams, training) * item_bytes
         fused = False
         if card and not execution.plain:

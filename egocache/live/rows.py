@@ -1,6 +1,7 @@
 """Each model over the current block as it grows, with the featurizer that extraction uses."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -16,6 +17,7 @@ from egocache.errors import EgocacheError, log
 from egocache.features.featurizer import Featurizer
 from egocache.features.identity import require_same
 from egocache.features.placement import place
+from egocache.features.retrying import with_retries
 from egocache.live.cuda_graphs import GraphedModel
 from egocache.live.resuming import Resuming
 from egocache.media.blocks import Block
@@ -49,12 +51,12 @@ class RowMaker:
         self._device = choose_devices(execution.devices)[0]
         self._models: list[tuple[Settings, Model, np.ndarray | None]] = []
         self._resuming: list[Resuming] = []
+        self._graphed: list[GraphedModel] = []
         try:
             with torch.accelerator.device_index(self._device.index):
                 self._models += (self._load(settings, execution.plain) for settings in parts)
-            replayed = [model for _, model, _ in self._models if isinstance(model, GraphedModel)]
-            if replayed:
-                self._record(replayed, max(settings.context for settings in parts))
+            if self._graphed:
+                self._record(self._graphed, max(settings.context for settings in parts))
         except torch.OutOfMemoryError:
             raise EgocacheError(f"{self._device}: out of GPU memory while loading the weights") from None
 
@@ -64,12 +66,14 @@ class RowMaker:
         checkpoint = open_weights(settings, [self._picture])
         require_same(self._streams, settings, checkpoint, "the run")
         loaded, _ = load_model(checkpoint, settings, self._device, [self._picture], plain, audit=False)
-        model = loaded
+        model = copy(loaded)  # which stays as it is, for retries
         if self._device.type == "cuda" and settings.backbone and not plain:
             model = GraphedModel(loaded)
+            self._graphed.append(model)
         if "global" in settings.streams:
             model.think = Resuming(model.think, loaded.language, settings)
             self._resuming.append(model.think)
+        model = with_retries(model, loaded)
         size = frame_size_of(settings, self._picture)
         if size is None or list(settings.streams) == ["audio"]:
             return settings, model, None

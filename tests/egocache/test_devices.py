@@ -81,10 +81,21 @@ def test_a_dry_run_says_how_the_model_would_run(manifest, card):
         manifest, "--device", "cpu"
     )
     card("Tesla T4")
-    assert "on cuda:0 (Tesla T4) in float32, with PyTorch's own kernels (the fused ones need an" in dry_run(manifest)
+    assert "on cuda:0 (Tesla T4) in float16, with PyTorch's own kernels (the fused ones need an" in dry_run(manifest)
     assert "It needs about 14 GB of memory of the 15.6 GB there.\n" in dry_run(manifest)
     assert "may not fit" in dry_run(manifest, "--backbone", "qwen7b")
     assert "no bfloat16 arithmetic" in dry_run(manifest, "--dtype", "bfloat16")
+
+
+def test_a_new_cache_takes_the_dtype_that_suits_all_its_cards_and_an_old_one_keeps_its_own(manifest, card, monkeypatch):
+    extract(manifest, "old", {"devices": ["cpu"]})
+    card("Tesla T4")
+    tiny = "--backbone", "tiny", "--frame-tokens", 8
+    assert "(Tesla T4) in float32" in dry_run(manifest, *tiny, "--out", "old")
+    assert "(Tesla T4) in float16" in dry_run(manifest, *tiny, "--out", "new")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(7, 5), (9, 0)][device.index])
+    chosen = [devices.default_dtype(names) for names in (["cuda:1"], ["cuda:1", "cuda:0"], ["cuda:0", "cpu"])]
+    assert chosen == ["bfloat16", "float16", "float32"]
 
 
 def test_an_amd_card_with_hopper_s_capability_takes_the_plain_path(manifest, card, caplog):
@@ -127,7 +138,7 @@ def test_a_real_run_says_so_before_any_download(manifest, card, caplog):
     card("Tesla T4")
     with pytest.raises(pytest.fail.Exception, match="a download began"):
         run("egocache", "extract", "--manifest", manifest, "--backbone", "qwen3b")
-    assert "qwen3b runs on cuda:0 (Tesla T4) in float32" in caplog.text
+    assert "qwen3b runs on cuda:0 (Tesla T4) in float16" in caplog.text
 
 
 @pytest.mark.parametrize("command", ["egocache extract --backbone qwen3b", "heads study main"])
@@ -210,7 +221,7 @@ def test_a_job_on_a_card_without_bfloat16_is_not_given_it(manifest):
     """The local executor's jobs run on this machine, and `SlurmTask` is made to take the CPU for its GPU."""
     settings, execution = Settings(**SMALL | {"dtype": None}), Execution(audit=False, progress=False)
     inputs = Inputs(manifest=manifest)
-    assert "bfloat16 from Ampere on, else float32" in dry_run(manifest, "--slurm")
+    assert "bfloat16 from Ampere on, float16 on older NVIDIA cards, else float32" in dry_run(manifest, "--slurm")
     pytest.importorskip("submitit")
     (job,), _ = slurm.submit(inputs, [settings], Path("cache"), execution, slurm.Slurm(cores=1), "debug")
     (share := job._submission.function).execution.devices[:] = ["cpu"]

@@ -11,6 +11,7 @@ from torch.nn import functional
 from egocache.backbones.minicpm.sizes import PATCH, RESAMPLER_HEAD_WIDTH, Sizes
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.loader import LayerKeys, Loader
+from egocache.backbones.transformer.overflow import mark_values
 from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import separate
 from egocache.plan import FramePair
@@ -40,11 +41,11 @@ class VisionTower:
         self._widen = resampler.linear("kv_proj")
         self._wide_norm = resampler.norm("ln_kv", EPSILON)
         self._last_norm = resampler.norm("ln_post", EPSILON)
-        weights, biases = (resampler.exact(f"attn.in_proj_{x}").to(ops.dtype).chunk(3) for x in ("weight", "bias"))
-        to_query, self._to_key, self._to_value = map(Linear, weights, biases)
-        self._query = to_query(resampler.norm("ln_q", EPSILON)(resampler.exact("query")).to(ops.dtype))
+        weights, biases = (resampler.rounded(f"attn.in_proj_{x}").chunk(3) for x in ("weight", "bias"))
+        self._to_query, self._to_key, self._to_value = map(Linear, weights, biases)
+        self._query = resampler.norm("ln_q", EPSILON)(resampler.exact("query"))
         self._out = resampler.linear("attn.out_proj")
-        self._projection = resampler.exact("proj").to(ops.dtype)
+        self._projection = resampler.rounded("proj")
         self._rates = 10_000 ** -(torch.arange(sizes.width // 4, device=ops.device) / (sizes.width // 4))
 
     def __call__(self, frames: np.ndarray, first_slot: int, pairs: Sequence[FramePair]) -> Tensor:
@@ -69,10 +70,13 @@ class VisionTower:
         angles = ops.upload(np.indices((rows, columns)).reshape(2, -1)[::-1].T.copy())[..., None] * self._rates
         keys = values + torch.cat([angles.sin(), angles.cos()], dim=2).flatten(1)
         parts = (
-            self._query.expand(count, -1, -1),
+            self._to_query(self._query.to(ops.dtype)).expand(count, -1, -1),
             self._to_key(keys.to(ops.dtype)),
             self._to_value(values.to(ops.dtype)),
         )
         query, key, value = (part.unflatten(2, (-1, RESAMPLER_HEAD_WIDTH)).transpose(1, 2) for part in parts)
         attended = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        return self._last_norm(self._out(attended).float()).to(ops.dtype) @ self._projection
+        if ops.dtype == torch.float16:  # the softmax can hide an infinite query or key
+            for scored in (query, key):
+                mark_values(attended, scored.flatten(2))
+        return self._last_norm(self._out(attended).float()).to(ops.dtype) @ self._projection.to(ops.dtype)

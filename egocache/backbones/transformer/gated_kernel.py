@@ -71,10 +71,12 @@ def _place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.conste
 
 
 def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and is_hopper(device)
+    return dtype.itemsize == 2 and is_hopper(device)
 
 
 def takes(inputs: Tensor, weight: Tensor) -> bool:
+    if inputs.dtype != weight.dtype:  # as when a float16 model runs in float32
+        return False
     return len(inputs) >= MIN_TOKENS and not (len(weight) % (2 * COLUMNS) or weight.shape[1] % DEPTH)
 
 

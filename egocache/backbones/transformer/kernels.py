@@ -1,7 +1,5 @@
 """`Ops` as Triton kernels. The number of tokens is never compiled in, so each is built once a tower."""
 
-from dataclasses import replace
-
 import torch
 import triton
 import triton.language as tl
@@ -101,11 +99,7 @@ class FusedOps(Ops):
         return normed
 
     def add_product(self, stream: Residual, inputs: Tensor, linear: Linear) -> Residual:
-        """The product adds to the stream as it is computed. The biases are summed apart, so no norm has to write it."""
-        linear.add_to(stream.residual, inputs)
-        if linear.bias is None:
-            return stream
-        return replace(stream, bias=linear.bias.float() if stream.bias is None else stream.bias + linear.bias)
+        return self._add_unrounded(stream, inputs, linear)
 
     def norm_heads(self, heads: Tensor, norm: Norm) -> Tensor:
         return heads.copy_(super().norm_heads(heads, norm))
@@ -138,8 +132,12 @@ class FusedOps(Ops):
             # The kernel reads a query once, and rotates it then. It reads a key many times.
             if rotation is not None:
                 key = self.rotate(key, rotation)
-            if join is not None:
-                key, value = join(key, value)
-            return tiled(query, key, value, rotation)
+
+            def attend_rotated() -> Tensor:
+                keys, values = (key, value) if join is None else join(key, value)
+                return tiled(query, keys, values, rotation)
+
+            # A query that overflowed needs no watching: the kernel gives NaN for it.
+            return self._watched(attend_rotated, value, key, visibility)
 
         return attend

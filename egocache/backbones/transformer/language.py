@@ -57,7 +57,7 @@ class LanguageModel:
             pairs = {name: low_rank.pairs[number, name] for name in names if (number, name) in low_rank.pairs}
             if not pairs:
                 continue
-            down, up = pairs[names] if len(names) == 1 else self.stacked(pairs, names)
+            down, up = pairs[names] if len(names) == 1 else self._stacked(pairs, names)
             down = down.to(self.ops.device, self.ops.dtype)
             up = (low_rank.scale * up).to(self.ops.device, self.ops.dtype)
             changes[field] = replace(getattr(layer, field), low_rank=(down, up))

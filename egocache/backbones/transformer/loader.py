@@ -13,6 +13,7 @@ from egocache.backbones.transformer.ops import Norm, Ops
 from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.weights.layout import Layout, Shapes, Stack
 from egocache.backbones.weights.lora import Adapter
+from egocache.errors import EgocacheError
 
 # The vision MLP is 3,420 wide, which misses the GPU's fast matrix kernels. Zeros pad it and change nothing.
 ALIGNMENT = 64
@@ -55,11 +56,23 @@ class Loader:
         return self._tensor(key, torch.float32)
 
     def _tensor(self, key: str, dtype: torch.dtype) -> Tensor:
-        return self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True).to(dtype)
+        return self._converted(key, self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True), dtype)
+
+    def rounded(self, key: str) -> Tensor:
+        return self._tensor(key, self.ops.dtype)
+
+    def _converted(self, key: str, stored: Tensor, dtype: torch.dtype) -> Tensor:
+        converted = stored.to(dtype)
+        # No retry in float32 could bring such a weight back.
+        if dtype == torch.float16 and converted.isinf().any():
+            raise EgocacheError(
+                f"the weight {self._prefix}{key} is too large for float16; extract a new cache with --dtype float32"
+            )
+        return converted
 
     def _matrix(self, key: str) -> Tensor:
         stored = self._checkpoint.tensor(self._prefix + key).to(self.ops.device, copy=True).flatten(1)
-        return stored if stored.itemsize < self.ops.dtype.itemsize else stored.to(self.ops.dtype)
+        return stored if stored.itemsize < self.ops.dtype.itemsize else self._converted(key, stored, self.ops.dtype)
 
     def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
         return self._tensor(f"{name}.bias", dtype) if self.has(f"{name}.bias") else None
@@ -70,7 +83,8 @@ class Loader:
     def rows(self, name: str, pieces: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
         """Some rows of an embedding table for each piece of text. Only these reach the device."""
         table = self._checkpoint.tensor(f"{self._prefix}{name}.weight")
-        return {piece: table[list(ids)].to(self.ops.device, self.ops.dtype) for piece, ids in pieces.items()}
+        chosen = {piece: table[list(ids)].to(self.ops.device) for piece, ids in pieces.items()}
+        return {piece: self._converted(f"{name}.weight", rows, self.ops.dtype) for piece, rows in chosen.items()}
 
     def norm(self, name: str, epsilon: float) -> Norm:
         return Norm(self._tensor(f"{name}.weight", torch.float32), self._bias(name, torch.float32), epsilon)

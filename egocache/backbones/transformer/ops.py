@@ -1,20 +1,22 @@
 """What a transformer layer does between its matrix products, in plain PyTorch. `kernels` does the same, fused."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from egocache.backbones.transformer import overflow
 from egocache.backbones.transformer.linear import Linear
 from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import Visibility
 from egocache.backbones.weights.layout import Stack
 
-# Takes queries and then keys [tokens, heads + kv_heads, width], which it may overwrite, and values
-# [tokens, kv_heads, width]. Gives [tokens, heads * width]. It may also be given a `Join`.
+# Takes queries and then keys [tokens, heads + kv_heads, width], and values [tokens, kv_heads, width], and may
+# overwrite both. Gives [tokens, heads * width]. It may also be given a `Join`.
 Attend = Callable[..., Tensor]
 # Takes the tokens' own rotated keys and their values, and gives all those that they attend to.
 Join = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -41,6 +43,27 @@ class Ops:
         self.device = device
         self.dtype = dtype
         self.queries_at_once = 512 if device.type == "cuda" else 192
+        self.has_overflowed = False  # so that it is said only once
+        self._isolating = False
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Run the same weights in float32. Each is widened as it is used."""
+        dtype = self.dtype
+        self.dtype = torch.float32
+        try:
+            yield
+        finally:
+            self.dtype = dtype
+
+    @contextmanager
+    def isolating_overflows(self) -> Iterator[None]:
+        """Keep an overflow from the tokens that don't depend on it. They get the bits that they would without it."""
+        self._isolating = True
+        try:
+            yield
+        finally:
+            self._isolating = False
 
     def upload(self, array: np.ndarray | Tensor) -> Tensor:
         """Copy to the device without waiting for the work queued there."""
@@ -58,7 +81,16 @@ class Ops:
 
     def add_product(self, stream: Residual, inputs: Tensor, linear: Linear) -> Residual:
         """The stream, which may be overwritten, plus `linear(inputs)`."""
+        if self.dtype == torch.float16:  # a model's largest values are these
+            return self._add_unrounded(Residual(stream.total()), inputs, linear)
         return Residual(stream.total(), linear(inputs))
+
+    def _add_unrounded(self, stream: Residual, inputs: Tensor, linear: Linear) -> Residual:
+        """The product adds to the stream as it is computed. The biases are summed apart, so no norm has to write it."""
+        linear.add_to(stream.residual, inputs)
+        if linear.bias is None:
+            return stream
+        return replace(stream, bias=linear.bias.float() if stream.bias is None else stream.bias + linear.bias)
 
     def norm_heads(self, heads: Tensor, norm: Norm) -> Tensor:
         """RMSNorm on [tokens, heads, width], which may be overwritten."""
@@ -77,8 +109,19 @@ class Ops:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
+    def _watched(self, attend: Callable[[], Tensor], values: Tensor, scored: Tensor, visibility: Visibility) -> Tensor:
+        """Run `attend` so that it hides no overflow in `scored`, which holds its keys."""
+        if self.dtype == torch.float16:
+            overflow.mark_values(values, scored)
+        if not self._isolating:
+            return attend()
+        return overflow.isolated(attend, values, scored, self.upload(visibility.start), self.upload(visibility.end))
+
     def attention(self, visibility: Visibility, stack: Stack, rotation: Rotation | None = None) -> Attend:
-        """Each run of queries attends, under a mask, to only the keys that one of them can see."""
+        """Each run of queries attends, under a mask, to only the keys that one of them can see.
+
+        PyTorch's kernels hold the scores in float32.
+        """
         step = self.queries_at_once
         start = self.upload(visibility.start)
         end = self.upload(visibility.end)
@@ -95,6 +138,9 @@ class Ops:
         def attend(query_key: Tensor, value: Tensor, join: Join | None = None) -> Tensor:
             if rotation is not None:
                 query_key = self.rotate(query_key, rotation)
+            return self._watched(lambda: attend_rotated(query_key, value, join), value, query_key, visibility)
+
+        def attend_rotated(query_key: Tensor, value: Tensor, join: Join | None) -> Tensor:
             (query, key) = query_key.split([stack.heads, stack.kv_heads], 1)
             if join is not None:
                 key, value = join(key, value)

@@ -1,5 +1,6 @@
 """Trained weights and real media, where an error that is small beside a row can hide a wrong row."""
 
+from itertools import product
 from pathlib import Path
 
 import av
@@ -9,6 +10,7 @@ import zarr
 
 import egocache
 from egocache import Execution, Inputs
+from egocache.auditing.cache import ROW_LIMITS
 from egocache.auditing.contrast import RowPairs, check_contrast
 from egocache.backbones import RELEASES
 from tests.support.commands import extract
@@ -43,7 +45,7 @@ def excerpt(path, seconds):
 
 
 @pytest.mark.slow
-def test_a_true_bfloat16_cache_passes_and_late_constant_or_swapped_rows_fail(download, data):
+def test_a_true_16_bit_cache_passes_and_late_constant_or_swapped_rows_fail(download, data):
     """One test, so that the checkpoint is built once however tests are shared out."""
     whisper, files = RELEASES["whisper"], ["model.safetensors"]
     folders = download(SMOLLM2, "main", files), download(whisper.repository, whisper.revision, files)
@@ -54,21 +56,22 @@ def test_a_true_bfloat16_cache_passes_and_late_constant_or_swapped_rows_fail(dow
     assert failures("true", manifest, weights, samples=1) == set()
 
     exact = extract(manifest, "exact", **settings).recordings["nasa"].read("global")
+    finer = extract(manifest, "finer", dtype="float16", **settings).recordings["nasa"].read("global")
     lengths = np.linalg.norm(exact, axis=(1, 2))
     assert np.median(np.linalg.norm(np.diff(exact, axis=0), axis=(1, 2)) / lengths[1:]) < 0.15  # the limit by length
-    for first in (0, 10):
-        stored, true = (rows[first : first + 10].reshape(10, -1) for rows in (rounded, exact))
+    worst = [(np.linalg.norm(rows - exact, axis=(1, 2)) / lengths).max() for rows in (finer, rounded)]
+    assert worst[0] < min(ROW_LIMITS["float16"] / 2, worst[1] / 3)
+    for first, (dtype, made) in product((0, 10), {"bfloat16": rounded, "float16": finer}.items()):
+        stored, true = (rows[first : first + 10].reshape(10, -1) for rows in (made, exact))
         for name, spoil in {"true": np.copy, **SPOILT}.items():
-            passed = [
-                check.passed for check in check_contrast("global", [RowPairs(spoil(stored), true, "")], "bfloat16")
-            ]
-            assert all(passed) == (name == "true"), (name, first)
+            passed = [check.passed for check in check_contrast("global", [RowPairs(spoil(stored), true, "")], dtype)]
+            assert all(passed) == (name == "true"), (name, first, dtype)
 
     zarr.open_array("true/recordings/nasa/features.zarr/global")[:] = SPOILT["late"](rounded)
     assert MISSED in failures("true", manifest, weights, samples=1)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_rows_that_truly_are_constant_pass(dtype):
     write_text("m.csv", "video,audio", f"{write_media('v.mkv', [(ms, grey(90)) for ms in range(0, 4000, 250)])},a.wav")
     write_wav("a.wav", np.zeros(4 * 48_000, np.int16))
