@@ -84,7 +84,9 @@ def prepare(
     pairing = Pairing(source, microphones=earlier.microphones or labels == "files")
     if not pairing.recordings:
         reasons = [f"  {path}: {why}" for path, why in sorted(pairing.left_out.items())[:MAX_REASONS]]
-        raise EgocacheError("\n".join([f"{source}: holds no video or sound file", *map(as_printable, reasons)]))
+        raise EgocacheError(
+            "\n".join([f"{source}: holds no video or sound file that can be used", *map(as_printable, reasons)])
+        )
     with _alone_in(out), each_notice_once():
         job = Job(source, StudyFolder(out), choices, pairing, group_by)
         job.fill_rows()

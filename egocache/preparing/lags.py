@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from egocache.errors import EgocacheError
+from egocache.preparing.copies import refuse_copy
 from egocache.preparing.cross_talk import Echo
 from egocache.preparing.mixing import Lag, Microphone, files_of
 from egocache.preparing.shared_sound import MAX_DRIFT, SAME_LAG, Match, find_matches
@@ -18,6 +19,9 @@ MAX_ECHO = 2.0  # seconds
 HEARD = 5  # standard deviations, at a lag that is already known
 SHORTEST_VOICE = 10  # frames
 EVEN = 0.3  # of the stronger voice's correlation, which the other's must reach
+WIRED = 2.5  # a frame's usual correlation; a voice that has crossed a room has less, and a line's echo often more
+EVEN_IF_WIRED = 0.6  # so strong an echo still matches under the listener's own voice
+LONG_VOICE = 500  # frames, in which even a faint leak shows
 SURE = 16  # the strength, over all windows, that it takes to move a microphone or to refuse one
 NEARLY = 0.7  # sound that repeats matches at several lags, so the least of those nearly as strong as the best is taken
 ADVICE = "Line them up in a sound editor, or bring labels of your own (docs/prepare.md)"
@@ -40,14 +44,25 @@ class _Link(NamedTuple):
         return sum(match.strength for match in self.matches)
 
     @property
+    def _by_voice(self) -> tuple[np.ndarray, np.ndarray]:
+        """A frame's usual correlation, and the number of frames, for the first microphone's voice and the second's."""
+        totals, frames = np.sum([match.sides for match in self.matches], axis=0).T
+        return totals / frames.clip(min=1) * (frames >= SHORTEST_VOICE), frames
+
+    @property
     def sides(self) -> tuple[bool, bool]:
         """Whether it holds for the first microphone's voice, and for the second's."""
-        totals, frames = np.sum([match.sides for match in self.matches], axis=0).T
-        frames = frames.clip(min=1)
+        usual, frames = self._by_voice
         # When both speak at once, a little of one's match counts for the other.
-        usual = totals / frames * (frames >= SHORTEST_VOICE)
-        first, second = (totals / np.sqrt(frames) > HEARD) & (usual > EVEN * usual.max())
+        even = EVEN_IF_WIRED if usual.max() > WIRED else EVEN
+        first, second = (usual * np.sqrt(frames) > HEARD) & (usual > even * usual.max())
         return bool(first), bool(second)
+
+    @property
+    def could_miss_a_voice(self) -> bool:
+        """Whether it is as faint as a leak across a room, and one person says too little for theirs to show."""
+        usual, frames = self._by_voice
+        return bool(usual.max() < WIRED and frames.min() < LONG_VOICE)
 
     @property
     def could_be_echo(self) -> bool:
@@ -63,7 +78,10 @@ def put_in_step(microphones: Sequence[Microphone], camera: Microphone | None, ha
     links = {}
     for (first, second), found in matches.items():
         one_file = everything[first].sources[0].path == everything[second].sources[0].path
-        link = _strongest(_candidates(found)) if second == count else _link(found, one_file)
+        candidates = _candidates(found)
+        if candidates and second < count:
+            refuse_copy(everything[first], everything[second], *candidates[0])
+        link = _strongest(candidates) if second == count else _link(candidates, one_file)
         if link:
             links[first, second] = link
     certain = {pair: link for pair, link in links.items() if count in pair or not _is_doubtful(link)}
@@ -73,7 +91,7 @@ def put_in_step(microphones: Sequence[Microphone], camera: Microphone | None, ha
         if not any(first in group and second in group for group in groups):
             raise EgocacheError(
                 f"{files_of([everything[first], everything[second]])}: one holds the other's voice "
-                f"{abs(link.lag.start):.2f} s late, and the sound can't show whether that is an echo or the files are "
+                f"{abs(link.lag.start):.2f} s late, and the sound can't show whether that is an echo or they are "
                 f"out of step. {ADVICE}"
             )
     for (first, second), found in matches.items():
@@ -135,13 +153,14 @@ def _join(count: int, links: dict[tuple[int, int], _Link]) -> tuple[list[Lag], l
     return lags, groups
 
 
-def _link(matches: list[Match], one_file: bool) -> _Link | None:
-    candidates = _candidates(matches)
+def _link(candidates: list[_Link], one_file: bool) -> _Link | None:
     both_ways = [link for link in candidates if all(link.sides)]
     in_step = [link for link in candidates if link.lag == Lag()]
     both_ways = [link for link in both_ways if link in in_step] or both_ways
-    if both_ways or in_step or one_file:  # a file's channels have one clock, unless both voices say otherwise
+    if both_ways or in_step:
         return _strongest(both_ways or in_step)
+    if one_file:  # its channels have one clock, so a lag of only one voice is an echo
+        candidates = [link for link in candidates if link.could_miss_a_voice]
     echoes_go_both_ways = len({link.lag.start > 0 for link in candidates if link.could_be_echo}) == 2
     return None if echoes_go_both_ways else _strongest(candidates)
 

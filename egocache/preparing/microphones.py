@@ -12,26 +12,25 @@ import numpy as np
 from scipy.ndimage import maximum_filter1d
 
 from egocache.errors import EgocacheError
+from egocache.preparing.copies import ONE_MICROPHONE
 from egocache.preparing.cross_talk import echoed_frames, without_cross_talk
 from egocache.preparing.lags import InStep
-from egocache.preparing.levels import decibels, frame_power, is_on, levels_over_noise, loud_power
-from egocache.preparing.mixing import Microphone, files_of, read_pieces
-from egocache.preparing.shared_sound import REACH
+from egocache.preparing.levels import is_on, levels_over_noise, loud_power
+from egocache.preparing.mixing import Microphone, files_of, read_pieces, read_power
 from egocache.preparing.silero import FRAME_SECONDS, Silero
 
 RULE = 2  # raise it when the labels or the mix of the same files change
 LOUDEST_DB = -26  # Silero misses quiet speech, so each microphone's loud frames are brought to this level
 APART_DB = 3  # microphones that differ by less hear everyone alike
-COPY_DB = 1  # the levels of two real microphones never keep so close a distance
 SHORTEST_SPEECH = 0.1  # seconds, so 4 frames
 LONGEST_PAUSE = 0.52  # seconds, so 16 frames
 DISTANT_DB = 20  # under a microphone's loudest
-FOLLOWING = 0.4  # the least correlation between the levels of a voice and its leak
+FOLLOWING = 0.3  # the least correlation between the levels of a voice and its leak
 DISTANT_SHARE = 0.05  # of the time; a microphone with more distant speech than this is in a room with other people
 TAKING_TURNS = 0.75  # people in one conversation overlap less than this share of what chance would give
 MUCH_OVERLAP = 0.3  # of the time in which anyone speaks
 LONG_OVERLAP = 30  # seconds, after which even a smaller share is no accident
-ONE_MICROPHONE = "For one mixed microphone, bring a diariser's labels (docs/prepare.md)"
+FEW_TURNS = 10  # seconds of overlap by chance; with less, people may seem to take turns by accident
 
 
 class Labeller:
@@ -47,7 +46,7 @@ class Labeller:
         powers = []
         voices = []
         for microphone in microphones:
-            powers.append(_power(microphone, duration))
+            powers.append(read_power(microphone, duration))
             voices.append(self._voiced(microphone, duration, powers[-1], LOUDEST_DB))
             advance(1 / len(microphones))
         levels = levels_over_noise(powers)
@@ -55,7 +54,7 @@ class Labeller:
         on = np.stack([is_on(power) for power in powers])
         # A microphone that hears no voice, and nothing of the others, is dead.
         groups = [group for group in heard.groups if len(group) > 1 or _spans(voiced[group[0]], float(duration))]
-        _refuse_one_signal(microphones, powers, sorted(itertools.chain(*groups)))
+        _refuse_one_voice(microphones, list(itertools.chain(*groups)))
         _refuse_hearing_alike(microphones, levels, voiced)
         for echo in heard.echoes:
             echoed = echoed_frames(levels, voiced, echo)
@@ -79,7 +78,7 @@ class Labeller:
 
 def are_close_microphones(channels: Sequence[Microphone]) -> bool:
     """Whether each of some two channels is at times much the louder, as those of one stereo microphone are not."""
-    powers = [_power(channel, channel.end) for channel in channels]
+    powers = [read_power(channel, channel.end) for channel in channels]
     for one, other in itertools.combinations(levels_over_noise(powers), 2):
         low, high = np.percentile(one - other, [5, 95])
         if min(-low, high) > 2 * APART_DB:
@@ -87,25 +86,12 @@ def are_close_microphones(channels: Sequence[Microphone]) -> bool:
     return False
 
 
-def _power(microphone: Microphone, duration: Fraction) -> np.ndarray:
-    return np.concatenate([frame_power(piece) for piece in read_pieces(microphone, duration)])
-
-
-def _refuse_one_signal(microphones: Sequence[Microphone], powers: list[np.ndarray], alive: list[int]) -> None:
+def _refuse_one_voice(microphones: Sequence[Microphone], alive: list[int]) -> None:
     if len(alive) == 1:
         raise EgocacheError(
             f"{files_of(microphones)}: only microphone {microphones[alive[0]].person} holds any voice, so it may hold "
             f"everyone's. {ONE_MICROPHONE}"
         )
-    for one, other in itertools.combinations(alive, 2):
-        loud = (powers[one] > np.median(powers[one])) | (powers[other] > np.median(powers[other]))
-        distance = decibels(powers[one][loud]) - decibels(powers[other][loud])
-        if len(distance) * FRAME_SECONDS > 1 and np.ptp(np.percentile(distance, [5, 95])) < COPY_DB:
-            pair = [microphones[one], microphones[other]]
-            raise EgocacheError(
-                f"{files_of(pair)}: microphones {pair[0].person} and {pair[1].person} hold one signal twice, so they "
-                f"can't tell who speaks. {ONE_MICROPHONE}"
-            )
 
 
 def _refuse_hearing_alike(microphones: Sequence[Microphone], levels: np.ndarray, voiced: np.ndarray) -> None:
@@ -131,16 +117,19 @@ def _refuse_strangers(
             _hears_strangers(levels[own].max(axis=0), voiced[own].max(axis=0), levels[far].max(axis=0))
             for own, far in ((group, rest), (rest, group))
         ]
-        if _ignore_each_other(speaking[group].max(axis=0), speaking[rest].max(axis=0), any(strangers)):
+        one = speaking[group].max(axis=0)
+        other = speaking[rest].max(axis=0)
+        is_short = one.sum() * other.mean() * FRAME_SECONDS < FEW_TURNS
+        if _ignore_each_other(one, other, any(strangers)):
             sign = "their speakers don't take turns"
-        elif all(strangers):
-            sign = "each hears voices that the other lacks"
+        elif all(strangers) or (any(strangers) and is_short):
+            sign = "one hears voices that the other lacks"
         else:
             continue
         sides = [", ".join(microphones[place].person for place in side) for side in (group, rest)]
         raise EgocacheError(
             f"{files_of(microphones)}: microphones {sides[0]} and {sides[1]} share no sound, and {sign}. So they are "
-            f"not of one conversation, or they drift fast, or they are over {REACH} s out of step"
+            "not of one conversation, or they drift or are out of step by more than their sound can show"
         )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from egocache.media.audio import read_sound
 from egocache.plan import SAMPLE_RATE
+from egocache.preparing.levels import frame_power
 from egocache.preparing.silero import FRAME
 from egocache.recordings import AudioSource
 
@@ -74,6 +75,10 @@ def read_pieces(microphone: Microphone, duration: Fraction) -> Iterator[np.ndarr
                 held = np.concatenate([held[-2 * size :], samples])
                 held_end += len(samples)
             yield held[places.clip(min=0) - held_end] * (places >= 0)
+
+
+def read_power(microphone: Microphone, duration: Fraction) -> np.ndarray:
+    return np.concatenate([frame_power(piece) for piece in read_pieces(microphone, duration)])
 
 
 def write_mix(path: Path, microphones: Sequence[Microphone]) -> None:

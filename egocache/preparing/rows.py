@@ -14,9 +14,10 @@ from egocache.datasets.text import Row, as_person, as_printable
 from egocache.errors import EgocacheError, log
 from egocache.files.outputs import is_as_written
 from egocache.preparing.boxes import boxes_maker, choose_rotate, is_turned_as_when_made, make_boxes
+from egocache.preparing.copies import ONE_MICROPHONE
 from egocache.preparing.folder import MADE, StudyFolder, as_csv
 from egocache.preparing.lags import InStep, put_in_step
-from egocache.preparing.microphones import ONE_MICROPHONE, Labeller
+from egocache.preparing.microphones import Labeller
 from egocache.preparing.mixing import Lag, Microphone, write_mix
 from egocache.preparing.pairing import Paired
 from egocache.preparing.placing import channel_microphones, file_microphones

@@ -14,18 +14,17 @@ MILLISECONDS = ("ms", "msec", "msecs", "millis", "millisecond", "milliseconds")
 def _timed(*stems: str) -> dict[str, str]:
     """Each spelling of a column of times, with the unit that it states."""
     units = {"": ""} | dict.fromkeys(SECONDS, "seconds") | dict.fromkeys(MILLISECONDS, "milliseconds")
-    forms = ("{}", "{}time", "{}timestamp", "time{}", "t{}", "turn{}", "segment{}", "utterance{}")
+    forms = ("{}", "{}time", "{}timestamp", "{}at", "time{}", "t{}", "turn{}", "segment{}", "utterance{}")
     return {form.format(stem) + suffix: unit for stem in stems for form in forms for suffix, unit in units.items()}
 
 
 # The likeliest come first, since `from` and `to` may be people in a table that also has `start` and `stop`.
-STARTS = _timed("start", "begin", "beg", "onset", "tmin", "xmin", "from")
-ENDS = _timed("end", "stop", "finish", "offset", "tmax", "xmax", "to")
+STARTS = _timed("start", "begin", "beg", "onset", "tmin", "xmin", "t0", "from")
+ENDS = _timed("end", "stop", "finish", "offset", "tmax", "xmax", "t1", "to")
 DURATIONS = _timed("duration", "dur")
 UNITS = STARTS | ENDS | DURATIONS
-SPEAKER = Spellings(
-    ["speaker", "speakerid", "speakername", "speakerlabel", "spk", "spkr", "talker", "participant", "person", "who"]
-)
+PEOPLE = ("speaker", "spk", "spkr", "talker", "participant", "person", "who")
+SPEAKER = Spellings(person + suffix for person in PEOPLE for suffix in ("", "id", "name", "label"))
 START = Spellings(STARTS)
 END = Spellings(ENDS | DURATIONS)
 TEXT = Spellings(

@@ -7,16 +7,29 @@ from egocache.datasets.text import Table
 from egocache.errors import log
 from egocache.terminal.wording import some_of
 
-SILENCE = {"sil", "<sil>", "silent", "silence", "sp", "<p:>", "#", "_"}  # as Praat and forced aligners mark it
-BARE_MARKS = {*SILENCE, "noise", "laughter", "nonspeech", "non-speech", "non_speech", "no speech"}
+SILENCE = {
+    "sil",
+    "<sil>",
+    "silent",
+    "silence",
+    "!sil",
+    "sp",
+    "pau",
+    "<p:>",
+    "#",
+    "_",
+}  # as Praat and forced aligners mark it
+BARE_MARKS = {*SILENCE, "pause", "♪", "noise", "laughter", "nonspeech", "non-speech", "non_speech", "no speech"}
 SOUND = re.compile(
-    r"sil|silen(t|ce)|non?[ -]?speech|noises?|music|applause|laughter|static|breath(e|es|s|ing)?|(in|ex)hal(es?|ing)"
+    r"sil|silen(t|ce)|non?[ -]?(speech|talking|audio|sound|voice)|noises?|music|applause|laughter"
+    r"|static|breath(e|es|s|ing)?|(in|ex)hal(es?|ing)"
     r"|(laugh|cough|sigh|sniff|gasp|groan|yawn|click|smack|beep)(s|ing)?|(paus|sneez|chuckl|giggl)(es?|ing)|throat"
+    r"|(slam|knock|ring|bark|rustl)(e?s|m?ing)"
 )
 # Marks for speech that was not written down.
 UNWRITTEN = re.compile(
-    r"(unin|inaud|indist|indisc|unclear|incompr|unverst|mumbl|whisper|overlap|redact|anonym|speak|talk|hesitat)\w*"
-    r"|speech|spoken|cross ?talk|foreign|unsure|unk|unknown|oov|spn|usb|name|filler|fp|na|x+"
+    r"(unin|inaud|indist|indisc|unclear|incompr|unverst|mumbl|whisper|overlap|redact|anonym|hesitat)\w*"
+    r"|(speak|talk)(s|ing)?|speech|spoken|cross ?talk|foreign|unsure|unk|unknown|oov|spn|usb|name|filler|fp|na|x+"
 )
 # Enough of the commonest replies to tell a transcript from marks or names.
 REPLY = re.compile(
@@ -24,7 +37,7 @@ REPLY = re.compile(
     r"|what|why|really|exactly|true|maybe|sorry|please|the|it|m+|m*h+m+|u+[hm]+|[aeo]+h+|erm?|huh"
     r"|ja|nein|nee|genau|oui|non|ouais|s[iíì]|vale|sim|não"
 )
-MARK = re.compile(r"\[[^\[\]]*\]|<[^<>]*>|\{[^{}]*\}|&=\S+|\({1,2}[^()]*\){1,2}|\*[^*]+\*")
+MARK = re.compile(r"\[[^\[\]]*\]|【[^【】]*】|<[^<>]*>|\{[^{}]*\}|&=\S+|\({1,2}[^()]*\){1,2}|\*[^*]+\*")
 TIMED_PAUSE = re.compile(r"\(\d*[.,-]+\d*\)")
 WORD = re.compile(r"[^\W_]+")
 

@@ -70,4 +70,14 @@ def _path(text: str, folder: Path) -> Path:
     # A Mac stores accents decomposed, and elsewhere that is another name.
     spellings = (text, as_name(text), unicodedata.normalize("NFD", text))
     paths = [folder / spelling for spelling in spellings]
-    return next(filter(_is_file, paths), paths[0])
+    found = next(filter(_is_file, paths), None)
+    return _without_detours(found) if found else paths[0]
+
+
+def _without_detours(path: Path) -> Path:
+    """raw/a.wav for study/../raw/a.wav, unless a link makes that another place."""
+    if ".." not in path.parts:
+        return path
+    plain = Path(os.path.normpath(path))
+    folder = path.parent.resolve()
+    return plain if plain.parent.resolve() == folder else folder / path.name

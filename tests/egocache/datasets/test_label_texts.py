@@ -14,10 +14,12 @@ pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 MARKS = [
     *("[noise]", "[SILENCE]", "<%>", "<$>", "{NS}", "(laughs)", "((coughing))", "(0.5)", "(.)", "&=laughs", "*sigh*"),
     *("[door slams]", "<no-speech>", "[laughter] [noise].", "[vocalized-noise]", "sil", "<p:>", "[Geräusch]"),
+    *("pau", "!SIL", "♪", "[no audio]", "[no talking]", "(phone rings)", "[speaker laughs]", "【噪音】"),
 ]
 SPEECH = [
     *("[laughs] no", "<UNIN/>", "<INAUDIBLE_SPEECH/>.", "<UNSURE>OK</UNSURE>", "[inaudible]", "<unk>", "(tuesday)"),
     *("[yeah]", "(( ))", "[?]", "xxx", "0.", "what a noise", "[noise] [crosstalk]", "*never*", "はい"),
+    *("[talking]", "rings", "[no]"),
 ]
 
 
@@ -171,6 +173,8 @@ def test_texts_that_may_be_names_or_codes_are_asked_about():
         ["turn_id,speaker,start,stop,utterance", "0,Ann,1.5,4,hello"],
         ["Speaker ID;Begin Time (s);End Time (s)", "Ann;1,5;4"],
         ["participant,onset,offset", "Ann,1.5,4"],
+        ["participant_id,t0,t1", "Ann,1.5,4"],
+        ["spk_id,start_at,end_at", "Ann,1.5,4"],
         ["speaker,start_ms,end_ms", "Ann,1500,4000"],
         ["speaker,startTime [ms],duration [s]", "Ann,1500,2.5"],
         ["speaker,duration,tmin,tmax", "Ann,9,1.5,4"],

@@ -152,6 +152,21 @@ def test_an_echo_is_not_speech(talk, truth, prepare, delay, caplog):
     assert agreement(truth) > 0.9
 
 
+def test_an_echo_under_the_listener_s_own_voice_is_no_lag(talk, clips, caplog):
+    one, other = clips[5][0].T
+    assert as_channels(one + 0.3 * delayed(other, 0.2), other) == {}
+    assert "holds an echo" in caplog.text and "out of step" not in caplog.text
+
+
+def test_channels_out_of_step_are_not_taken_for_an_echo(talk, clips):
+    one, other = clips[6][0].T
+    assert "0.80 s late" in as_channels(one, delayed(other, 0.8))["a"]
+
+
+def test_a_fault_names_its_file_plainly(talk):
+    assert as_channels(talk[0], talk[0])["a"].startswith(f"{Path('raw/a.wav')}: ")
+
+
 def test_what_may_be_an_echo_or_a_lag_is_a_fault(talk, truth):
     one, other = isolated(talk, truth)
     assert "0.30 s late" in as_files(one + 0.2 * delayed(other, 0.3), other)["a"]
@@ -161,6 +176,16 @@ def test_what_may_be_an_echo_or_a_lag_is_a_fault(talk, truth):
 def test_one_signal_is_a_fault(talk, gain, noise):
     both = talk.sum(axis=0)
     assert "one mixed microphone" in as_channels(both, gain * both + hiss(noise))["a"]
+
+
+@pytest.mark.parametrize(("prepare", "gain", "delay"), [(as_channels, 1, 0.01), (as_files, 0.3, 0.5)])
+def test_a_late_copy_is_one_signal(talk, prepare, gain, delay):
+    both = talk.sum(axis=0)
+    assert "1 and 2 hold one signal twice" in prepare(both, gain * delayed(both, delay) + hiss(1e-5))["a"]
+
+
+def test_a_real_listener_is_no_copy(talk):
+    assert as_channels(*talk[:, 4 * RATE : 9 * RATE]) == {}
 
 
 def test_a_recorder_s_unused_input_is_no_fault_but_a_doubled_one_is(talk, truth):
@@ -176,6 +201,11 @@ def test_the_ends_of_a_call_are_labelled_though_they_share_no_sound(talk, truth,
 
 def test_microphones_of_different_conversations_are_a_fault(talk, clips):
     assert "share no sound" in as_files(talk[0], np.concatenate([clips[3][0], clips[6][0]])[:, 0])["a"]
+
+
+@pytest.mark.parametrize("clip", [0, 3, 7])
+def test_short_clips_of_different_conversations_are_a_fault(talk, clips, clip):
+    assert "share no sound" in as_files(clips[clip][0][:, 0], clips[(clip + 4) % 9][0][:, 1])["a"]
 
 
 def test_a_file_s_own_start_time_places_it(talk, truth):
