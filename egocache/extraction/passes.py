@@ -35,6 +35,12 @@ class PlannedModel:
     settings: Settings  # to load, place and audit it with. They cover those of every output.
     outputs: Sequence[Output]
 
+    @property
+    def refreshes(self) -> list[str]:
+        """The policies to audit it with."""
+        run = {output.settings.refresh for output in self.outputs if "global" in output.settings.streams}
+        return sorted({self.settings.refresh, *run})
+
 
 @dataclass(frozen=True)
 class ModelWork(PlannedModel):

@@ -3,6 +3,9 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -11,9 +14,10 @@ from egocache.backbones.choice import model_of
 from egocache.backbones.interface import open_weights
 from egocache.devices import device_names
 from egocache.errors import log
+from egocache.extraction.ahead import Ahead
 from egocache.extraction.parallel import run_workers, share_out
 from egocache.extraction.passes import ModelWork, Pass, require_sendable
-from egocache.extraction.worker import Assignment
+from egocache.extraction.worker import Assignment, pictures_of
 from egocache.features.identity import identify_streams
 from egocache.features.placement import place
 from egocache.recordings import Dataset, Recording
@@ -59,14 +63,19 @@ def fill_caches(
     recordings = share_out(dataset.recordings, shares)[share]
     extracted = Counter[Path]()
     faults = dict(dataset.faults)
-    for models in begin_caches(dataset, passes):
-        leading = models[0].settings
-        title = "extracting" if leading.backbone else f"extracting {model_of(leading)}"
-        assignments = _assign(recordings, models, devices, execution)
-        done, failed = _run_with_progress(assignments, title, execution.progress)
-        extracted |= done  # the larger count, since two passes over a cutoff extract one cutoff
-        faults |= failed
-        recordings = [recording for recording in recordings if recording.id not in faults]
+    with closing(Ahead(passes, devices, execution)) as ahead:
+        opened = begin_caches(dataset, passes)
+        ahead.begin_audits(pictures_of(recordings))
+        for models, following in zip_longest(opened, [models[0] for models in opened[1:]]):
+            leading = models[0].settings
+            title = "extracting" if leading.backbone else f"extracting {model_of(leading)}"
+            assignments = _assign(recordings, models, devices, execution)
+            if len(devices) == 1:
+                assignments = [replace(assignment, ahead=ahead, following=following) for assignment in assignments]
+            done, failed = _run_with_progress(assignments, title, execution.progress)
+            extracted |= done  # the larger count, since two passes over a cutoff extract one cutoff
+            faults |= failed
+            recordings = [recording for recording in recordings if recording.id not in faults]
     return extracted, faults
 
 

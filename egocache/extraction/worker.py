@@ -14,11 +14,12 @@ import numpy as np
 import torch
 
 from egocache import plan
-from egocache.auditing.loading import load_model
+from egocache.auditing.loading import audit_model, load_model
 from egocache.backbones.custom import OutputError
 from egocache.backbones.interface import Model
 from egocache.devices import decoding_gpu, device_name, running_on
 from egocache.errors import EgocacheError, log
+from egocache.extraction.ahead import Ahead, Pictures
 from egocache.extraction.batching import Batcher, Featurizers, PendingRows
 from egocache.extraction.passes import ModelWork
 from egocache.extraction.resume import Claim, Gap, Missing, Stretch, shard_blocks
@@ -50,6 +51,12 @@ class Assignment:
     device: torch.device
     batch: int  # in blocks
     cores: int
+    ahead: Ahead | None = None  # only where there is one device
+    following: ModelWork | None = None  # the first model of the next pass
+
+
+def pictures_of(recordings: Sequence[Recording]) -> Pictures:
+    return list(dict.fromkeys(recording.picture for recording in recordings))
 
 
 class Worker:
@@ -156,33 +163,50 @@ class Worker:
 
     def _featurizers(self, todo: Missing) -> Featurizers:
         """A fresh featurizer for each model that has to run, for the streams that the caches lack."""
+        self._load(todo.models)
         featurizers = {}
         for number in todo.models:
             work = self._job.models[number]
             gaps = [gap for gap in todo.gaps if gap.model == number]
             streams = {name for gap in gaps for name in gap.streams}
             variants = {gap.global_name: gap.output.settings for gap in gaps if "global" in gap.streams}
-            featurizers[number] = Featurizer(self._model(number), work.settings, streams, variants, work.split)
+            model, _ = self._loaded[number]
+            featurizers[number] = Featurizer(model, work.settings, streams, variants, work.split)
         return Featurizers(featurizers, todo.sizes)
 
-    def _model(self, number: int) -> Model:
+    def _load(self, numbers: Sequence[int]) -> None:
         """A model is loaded only once a recording needs it."""
-        if number not in self._loaded:
-            self._loaded[number] = self._load(self._job.models[number])
-        return self._loaded[number][0]
-
-    def _load(self, work: ModelWork) -> tuple[Model, Audit]:
         job = self._job
-        pictures = list(dict.fromkeys(recording.picture for recording in job.recordings))
-        refreshes = {output.settings.refresh for output in work.outputs if "global" in output.settings.streams}
-        loaded = load_model(
-            work.checkpoint, work.settings, job.device, pictures, job.execution.plain, job.execution.audit, refreshes
-        )
+        works = {number: job.models[number] for number in numbers if number not in self._loaded}
+        if not works:
+            return
+        pictures = pictures_of(job.recordings)
+        # Other processes may be auditing meanwhile, so all the loading comes before any waiting for them.
+        loaded = {number: self._load_one(work, pictures) for number, work in works.items()}
+        for number, work in works.items():
+            model, audit = loaded[number]
+            if job.ahead and job.execution.audit and audit == "skipped":
+                job.ahead.wait_for_audits(work, model.ops, pictures)
+                audit = audit_model(work.checkpoint, model.ops, work.settings, pictures, work.refreshes)
+            self._loaded[number] = model, audit
         if job.device.type == "cuda":
             # A full collection over every import stops all threads for longer than the GPU has work queued.
             gc.collect()
             gc.freeze()
-        return loaded
+        if job.ahead and job.following:
+            job.ahead.begin_loading(job.following, any(pictures))
+
+    def _load_one(self, work: ModelWork, pictures: Pictures) -> tuple[Model, Audit]:
+        """Its audit is "skipped" for now if the model was loaded ahead, or if another process is auditing it."""
+        job = self._job
+        audit = job.execution.audit
+        if job.ahead:
+            model = job.ahead.take(work)
+            if model:
+                return model, "skipped"
+            audit = audit and not job.ahead.is_auditing(work)
+        plain = job.execution.plain
+        return load_model(work.checkpoint, work.settings, job.device, pictures, plain, audit, work.refreshes)
 
     def _write(self, task: Callable[..., None], *arguments: object) -> None:
         """One write at a time, which bounds both memory and what a kill can lose."""

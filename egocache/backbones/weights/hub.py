@@ -20,12 +20,13 @@ from egocache.errors import EgocacheError
 from egocache.files.hashes import hash_bytes
 from egocache.files.remembered import once_for_file, recall, remember
 from egocache.media.probe import LFS_CAUSE, is_lfs_pointer
+from egocache.terminal.cores import usable_cores
 from egocache.terminal.wording import first_line
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-THREADS = 8
+THREADS = min(max(8, usable_cores()), 16)  # that read and hash. On few cores, most of them wait for the disk.
 HASH_RECIPE = 1  # raise it if `hash_tensor` changes, so that remembered hashes are dropped
 ADVICE = {
     (401,): "Check the model's name, since a missing one gets this answer. If it is right, run `hf auth login`.",
