@@ -13,6 +13,12 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+def free_on_gpu(device: torch.device) -> int:
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(device)
+    return free
+
+
 @contextmanager
 def within_memory() -> Iterator[None]:
     try:
@@ -33,6 +39,18 @@ def seeded(device: torch.device, *numbers: int) -> Iterator[None]:
         elif device.type == "mps":
             torch.mps.manual_seed(seed)
         yield
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """Make the current GPU draw from this generator. A graph that is recorded meanwhile always will."""
+    default = torch.cuda.default_generators[torch.cuda.current_device()]
+    before = default.graphsafe_get_state()
+    default.graphsafe_set_state(generator)
+    try:
+        yield
+    finally:
+        default.graphsafe_set_state(before)
 
 
 @contextmanager

@@ -1,14 +1,13 @@
 """`fit`: check the caches, train, calibrate, score, and write the run."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
-from safetensors.torch import save
 from torch import Tensor
 
 from egocache import EgocacheError, choose_device, counted, each_notice_once, open_cache
@@ -27,7 +26,7 @@ from heads.models.own import trial_batch
 from heads.models.own_code import with_head_loaded
 from heads.models.parts import FusionHead
 from heads.models.responses import Response
-from heads.models.state import state_of
+from heads.models.state import save_state, state_of
 from heads.models.trial import Trial
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
@@ -39,6 +38,7 @@ from heads.runs.train_overlap import adapter_saw
 from heads.runs.weights import trial_for
 from heads.runs.writer import Forecasts, describe, joined, truth_of, write_results
 from heads.scores.metrics import calibrate, require_onsets
+from heads.scores.threads import in_threads
 from heads.settings import Callback, Execution, Settings
 from heads.training.curve import LearningCurve, feed_like
 from heads.training.inference import RecordingForecast, forecast
@@ -95,6 +95,7 @@ class _Outcome:
     forecasts: dict[str, RecordingForecast] = field(default_factory=dict)  # by recording
     curve: list[Epoch] = field(default_factory=list)
     responses: dict[str, Response] = field(default_factory=dict)  # of a user's head, by seed
+    unsaved: dict[Path, dict[str, Tensor]] = field(default_factory=dict)  # weights, by their file
     parameters: int = 0
     provenance: Provenance = field(default_factory=Provenance)
 
@@ -128,30 +129,54 @@ class PlannedFit:
 
     def run(self, reservation: Reservation, execution: Execution) -> Run:
         """Write the run into the reserved draft, and then move it into place."""
-        self.write(reservation.draft, execution)
-        run = commit_run(reservation)
-        # The run keeps a user's code, so that it can be evaluated without naming that again.
-        return replace(run, settings=run.settings.with_row(code=self.settings.row.code))
+        return self.start(reservation, execution)()
+
+    def start(self, reservation: Reservation, execution: Execution) -> Callable[[], Run]:
+        """Train and forecast. The function that this gives saves, scores and commits the run.
+
+        It needs neither the device nor a user's code, so another thread may call it.
+        """
+        write_rest = self._compute(reservation.draft, execution)
+
+        def finish() -> Run:
+            write_rest()
+            run = commit_run(reservation)
+            # The run keeps a user's code, so that it can be evaluated without naming that again.
+            return replace(run, settings=run.settings.with_row(code=self.settings.row.code))
+
+        return finish
+
+    def write(self, draft: Path, execution: Execution, trained: list[FusionHead]) -> None:
+        """Score heads that are already trained, and write their run into the folder `draft`."""
+        write_rest = self._compute(draft, execution, trained)
+        write_rest()
 
     @within_memory()
     @each_notice_once(log)  # and not once for each seed and fold
-    def write(self, draft: Path, execution: Execution, trained: list[FusionHead] | None = None) -> None:
-        """Write the run into the folder `draft`. Heads that are given as `trained` are only scored."""
+    def _compute(
+        self, draft: Path, execution: Execution, trained: list[FusionHead] | None = None
+    ) -> Callable[[], None]:
+        """All the work on the device. Gives the function that writes the rest of the run."""
         dev = self._truth_of_dev(needs_onsets=not trained)  # a tuning has checked its onsets
         self._check_features()
         truth = truth_of(self._corpus.scored, self.settings)
         device = choose_device(execution.device)
         outcome = _Outcome()
         for round_ in self._rounds():
+            _save_weights(outcome.unsaved)  # of the fold before, so that only one fold's are held
             feed = Feed(round_.training, self._corpus.shapes, self.settings, device, execution.memory)
             heads = trained or self._train(round_, feed, execution, outcome)
             feed.free()
-            # The weights are taken first, so that `_save` sees whatever forecasting changes.
+            # The weights are taken first, so that `_keep` sees whatever forecasting changes.
             states = [state_of(head) for head in heads]
             outcome.forecasts |= self._forecast(round_, heads, feed)
-            self._save(draft, round_, heads, states, feed, outcome)
-        record = self._finished_record(outcome, dev)
-        write_results(draft, record, truth, outcome.forecasts)
+            self._keep(draft, round_, heads, states, feed, outcome)
+
+        def write_rest() -> None:
+            _save_weights(outcome.unsaved)
+            write_results(draft, self._finished_record(outcome, dev), truth, outcome.forecasts)
+
+        return write_rest
 
     def _truth_of_dev(self, needs_onsets: bool) -> Truth | None:
         """What the thresholds are chosen on, if the run is calibrated."""
@@ -205,7 +230,7 @@ class PlannedFit:
             raise EgocacheError(f"the training diverged; give a lower --lr than {self.settings.lr:g}")
         return forecasts
 
-    def _save(
+    def _keep(
         self,
         draft: Path,
         round_: _Round,
@@ -214,7 +239,7 @@ class PlannedFit:
         feed: Feed,
         outcome: _Outcome,
     ) -> None:
-        """Write each seed's weights, and note in `outcome` what the record will say of the heads."""
+        """Note in `outcome` each seed's weights, and what the record will say of the heads."""
         for seed, head, state in zip(self.settings.seeds, heads, states, strict=True):
             if self._trial:
                 self._trial.require_saved(head, seed, state, [trial_batch(feed)])
@@ -224,7 +249,7 @@ class PlannedFit:
             if round_.fold is not None:
                 folder /= f"fold-{round_.fold}"
             folder.mkdir(parents=True)
-            (folder / HEAD_FILE).write_bytes(save(state))
+            outcome.unsaved[folder / HEAD_FILE] = state
         outcome.parameters = sum(parameter.numel() for parameter in trainable(heads[0]))
         outcome.provenance = provenance(feed)
 
@@ -239,6 +264,12 @@ class PlannedFit:
             chosen = calibrate(dev, self.settings.seeds, joined(outcome.forecasts, dev))
             record = structs.replace(record, calibration=Calibration(**chosen))
         return record
+
+
+def _save_weights(unsaved: dict[Path, dict[str, Tensor]]) -> None:
+    """Write the weights, and let go of them."""
+    in_threads(save_state, unsaved.values(), unsaved.keys())
+    unsaved.clear()
 
 
 def _suited_to(corpus: Corpus, settings: Settings) -> Settings:

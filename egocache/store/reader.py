@@ -103,6 +103,13 @@ class CachedRecording:
             for shard in opened.shards(0, opened.shape[0]):
                 metadata.check_listed(self._folder, self._record, opened.file(shard))
 
+    def stored_as(self, array: str) -> tuple[str, ...]:
+        """Where the array is, and the recorded hashes of its files. It is the same each time the cache is opened."""
+        opened = self._open(array)
+        files = [opened.file(shard) for shard in opened.shards(0, opened.shape[0])]
+        listed = self._record["files"]
+        return str(self._folder), array, *(listed[name]["sha256"] for name in files if name in listed)
+
     def speech(self) -> tuple[Speech, ...]:
         """Who spoke when. A recording that is not `labelled` has none."""
         if not self.labelled:

@@ -19,6 +19,7 @@ from heads.batches.requirements import (
     require_labelled,
     require_wearers,
 )
+from heads.batches.shared import shared_reads
 from heads.batches.vectors import Shapes
 from heads.fusions import BOX_ARRAYS, VISION_ARRAYS, split_added, stream_of
 from heads.notices import log
@@ -114,10 +115,12 @@ def verify(corpus: Corpus) -> None:
     reads = dict.fromkeys(
         (source, split_added(array)[0]) for recording in longest_first for array, source in recording.sources.items()
     )
+    shared = shared_reads()
 
     def verify_array(read: tuple[CachedRecording, str]) -> None:
         source, array = read
-        source.verify([array, *READ_WITH[array]])
+        for name in (array, *READ_WITH[array]):
+            shared.verify(source, name)
 
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
         list(pool.map(verify_array, reads))

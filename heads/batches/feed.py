@@ -20,7 +20,7 @@ from heads.batches.joining import JoinedRecording
 from heads.batches.loading import Batch, Chunk, LoadedRows
 from heads.batches.readers import HeadInputs, RecordingView
 from heads.batches.vectors import Shapes, steps_in
-from heads.devices import device_name
+from heads.devices import device_name, free_on_gpu
 from heads.settings import Settings
 
 CHUNK_ROWS = 50  # or the head's history, where that is longer. A recurrent head's chunks are its spans.
@@ -55,7 +55,7 @@ class Feed:
             self._chunks.append(Chunk(inputs, range(recording.cutoffs)))
 
         budget = memory * 1e9
-        room = _free_on_gpu(device) if device.type == "cuda" else budget
+        room = free_on_gpu(device) if device.type == "cuda" else budget
         self.streamed = sum(chunk.bytes for chunk in self._chunks) > FEATURE_SHARE * room
         if self.streamed:
             self._cut_to_fit(min(room, budget))
@@ -147,12 +147,6 @@ class Feed:
     def _load(self, chunks: Sequence[Chunk]) -> LoadedRows:
         # A thread that calls PyTorch on the CPU starts its own team of threads, so two are enough there.
         return LoadedRows(chunks, self.device, threads=8 if self.device.type == "cuda" else 2)
-
-
-def _free_on_gpu(device: torch.device) -> int:
-    torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
-    return free
 
 
 def _read(view: RecordingView) -> HeadInputs:

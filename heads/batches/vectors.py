@@ -8,6 +8,7 @@ import numpy as np
 
 from egocache import CachedRecording
 from egocache.constants import BLOCK_STEPS, STEPS_PER_SECOND
+from heads.batches.shared import shared_reads
 
 SLOTS_AT_ONCE = 60  # visual tokens are read this many slots at a time, to bound the memory
 
@@ -52,9 +53,10 @@ def latest_boundary(rows: np.ndarray) -> np.ndarray:
 def by_cutoff(source: CachedRecording, array: str, shape: tuple[int, ...]) -> Vectors:
     """An array that has one vector for each cutoff. Of `global`, only the last `shape[0]` layers are kept."""
     numbers = numbered(source.read(f"{array}_valid"))
+    shared = shared_reads()
 
     def read(start: int, stop: int) -> np.ndarray:
-        return source.read(array, start, stop)[:, -shape[0] :]
+        return shared.read(source, array, start, stop)[:, -shape[0] :]
 
     return Vectors(lambda rows: lookup(numbers, rows), read, shape)
 

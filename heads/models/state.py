@@ -1,9 +1,14 @@
 """Takes a head's tensors out as a run stores them, and builds the head again from them."""
 
+import os
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -21,6 +26,20 @@ def state_of(head: FusionHead) -> dict[str, Tensor]:
         if not isinstance(value, Tensor):
             raise EgocacheError(f"{head.settings.fusion}: a run stores only tensors, and {key} is not one")
     return {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in state.items()}
+
+
+def save_state(state: dict[str, Tensor], path: Path) -> None:
+    """Write straight from the tensors. Making bytes of them first would copy them twice, and stop other threads."""
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        save_file(state, path)
+    except SafetensorError as error:  # a full disk must be reported as one
+        number = re.search(r"os error (\d+)", str(error))
+        if number is None:
+            raise
+        raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+    path.chmod(usual_mode)  # safetensors lets only the owner read it
 
 
 def rebuild(

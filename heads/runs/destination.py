@@ -13,9 +13,9 @@ from egocache.files.outputs import Reservation
 from egocache.files.writing import PARTIAL
 from heads.notices import log
 from heads.runs.differences import differences
-from heads.runs.folder import RUN_FILE, files_as_written, read_record, record_hashes
+from heads.runs.folder import RUN_FILE, files_as_written, open_folder, read_record, record_hashes
 from heads.runs.record import Record
-from heads.runs.run import Run, open_run
+from heads.runs.run import Run, run_in
 from heads.training.checkpoint import TuningCheckpoint
 
 
@@ -46,7 +46,7 @@ def commit_run(reservation: Reservation) -> Run:
     record_hashes(reservation.draft)
     replaced = files_as_written(folder) if (folder / RUN_FILE).exists() else {}
     reservation.commit(replaced)
-    return open_run(folder)
+    return run_in(open_folder(folder, just_hashed=True))
 
 
 def find_folder(default: Path, record: Record) -> Path:

@@ -19,6 +19,7 @@ from heads.runs.consistency import damaged
 from heads.runs.metrics_file import check_metrics
 from heads.runs.record import Record
 from heads.runs.upgrade import checksum_of, parse_record
+from heads.scores.threads import in_threads
 from heads.settings import Settings
 
 RUN_FILE = "run.json"
@@ -50,7 +51,7 @@ def seed_folder(run: Path, seed: int) -> Path:
     return run / f"seed-{seed}"
 
 
-def open_folder(path: Path) -> RunFolder:
+def open_folder(path: Path, just_hashed: bool = False) -> RunFolder:
     # A run that has only lost its run.json is reported as damaged, below.
     if not any((path / name).exists() for name in (RUN_FILE, METRICS_FILE)):
         raise EgocacheError(
@@ -58,8 +59,10 @@ def open_folder(path: Path) -> RunFolder:
             "Give a folder that `heads fit` wrote, such as runs/easycom-qwen3b-sva"
         )
     record, settings = read_record(path)
-    for name, recorded in record.files.items():
-        _require_hash(path / name, hash_if_present(path / name), recorded)
+    if not just_hashed:
+        found = in_threads(hash_if_present, [path / name for name in record.files])
+        for (name, recorded), sha256 in zip(record.files.items(), found, strict=True):
+            _require_hash(path / name, sha256, recorded)
     metrics = _read_json(path / METRICS_FILE)
     check_metrics(path / METRICS_FILE, metrics, record)
     return RunFolder(path, settings, record, metrics)
@@ -108,7 +111,7 @@ def record_hashes(folder: Path) -> None:
     content = read_json(folder / RUN_FILE)
     files = files_in(folder)
     del files[RUN_FILE]
-    content["files"] = {name: hash_file(path) for name, path in files.items()}
+    content["files"] = dict(zip(files, in_threads(hash_file, files.values()), strict=True))
     content["checksum"] = checksum_of(content)
     write_json(folder / RUN_FILE, content)
 

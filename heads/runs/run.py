@@ -71,7 +71,10 @@ class Run(RunFolder):
 
 def open_run(path: str | Path) -> Run:
     """Open a run for reading. It needs no cache. Each file is checked against its recorded hash."""
-    opened = folder.open_folder(Path(path))
+    return run_in(folder.open_folder(Path(path)))
+
+
+def run_in(opened: RunFolder) -> Run:
     record = opened.record
     return Run(
         **vars(opened),

@@ -2,15 +2,20 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 
-from egocache import counted
+from egocache import choose_device, counted
 from egocache.errors import blaming
 from egocache.terminal.text import printable
+from heads.batches.shared import sharing_reads
+from heads.fitting import PlannedFit
 from heads.notices import log
 from heads.runs.destination import is_finished, reserve_run
 from heads.runs.run import Run, open_run
 from heads.settings import for_the_backbone
+from heads.studies.arms import Arm
 from heads.studies.caches import extract_together
+from heads.studies.finishing import Finisher
 from heads.studies.job import StudyJob
 from heads.studies.plan import FITTED, StudyTask
 
@@ -31,27 +36,50 @@ def extract_caches(job: StudyJob) -> None:
 
 def fit_arms(job: StudyJob, tasks: Sequence[StudyTask]) -> dict[str, Run]:
     """Each arm's run, by its name. A run that is already finished is only opened."""
-    arms = job.recipe.arms
+    arms = in_reading_order(job)
     fitted_before = {task.name for task in tasks if task.task == FITTED}
-    runs: dict[str, Run] = {}
     durations: list[float] = []  # in seconds, of the arms that were fitted just now
-    for number, arm in enumerate(arms, 1):
-        started = time.monotonic()
-        with blaming(f"arm {arm.name}"):
-            planned = job.prepare(arm, runs)
-            with reserve_run(None, job.default_folder(arm), planned.record) as reservation:
+    with sharing_reads(_room_for_reads(job)), Finisher() as finisher:
+        for number, arm in enumerate(arms, 1):
+            started = time.monotonic()
+            folder = job.default_folder(arm)
+            if arm.of or any(job.default_folder(earlier) == folder for earlier in arms[: number - 1]):
+                finisher.wait()  # this arm needs an earlier run, or may turn out to be the same run
+            with blaming(f"arm {arm.name}"), ExitStack() as held:
+                planned = job.prepare(arm, finisher.runs)
+                reservation = held.enter_context(reserve_run(None, folder, planned.record))
                 is_done = is_finished(reservation.output, planned.record)
                 arms_left = 1 + sum(later.name not in fitted_before for later in arms[number:])
                 status = ", done" if is_done else time_left(durations, arms_left)
                 say(job, f"arm {number} of {len(arms)}: {printable(arm.name)}{status}")
                 # A finished tuning trains nothing, but may have a checkpoint to clear away.
                 if is_done and not arm.tuning:
-                    runs[arm.name] = open_run(reservation.output)
+                    finisher.runs[arm.name] = open_run(reservation.output)
+                elif isinstance(planned, PlannedFit):
+                    finisher.add(arm.name, planned.start(reservation, job.execution), held)
                 else:
-                    runs[arm.name] = planned.run(reservation, job.execution)
-        if not is_done:
-            durations.append(time.monotonic() - started)
-    return runs
+                    finisher.runs[arm.name] = planned.run(reservation, job.execution)
+            finisher.wait(leave=1)
+            if not is_done:
+                durations.append(time.monotonic() - started)
+        finisher.wait()
+    return {arm.name: finisher.runs[arm.name] for arm in job.recipe.arms}
+
+
+def in_reading_order(job: StudyJob) -> list[Arm]:
+    """Arms that read the same rows of a cache go together. One that builds on another still comes after it."""
+    caches = list(dict.fromkeys(paths.main for paths in job.paths.values()))
+    places: dict[str, tuple[int, bool]] = {}
+    for arm in job.recipe.arms:
+        cache = caches.index(job.paths[arm.name].main)
+        places[arm.name] = places[arm.of] if arm.of else (cache, arm.settings.hold)
+    return sorted(job.recipe.arms, key=lambda arm: places[arm.name])
+
+
+def _room_for_reads(job: StudyJob) -> float:
+    """In bytes. Only a card with its own memory leaves the host's share free."""
+    has_own_memory = choose_device(job.execution.device).type == "cuda"
+    return job.execution.memory * 1e9 if has_own_memory else 0
 
 
 def time_left(durations: Sequence[float], arms_left: int) -> str:

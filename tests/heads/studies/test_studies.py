@@ -80,7 +80,7 @@ def test_only_what_differs_and_is_missing_is_extracted(sample):
 
 @pytest.mark.slow
 def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches, narrow, monkeypatch):
-    fitting = PlannedFit.run
+    fitting = PlannedFit.start
 
     def stop_at_audio(self, reservation, execution):
         if "audio" in self.record.streams:
@@ -88,10 +88,10 @@ def test_a_stopped_study_resumes_and_an_edited_one_loses_nothing(sample, caches,
         return fitting(self, reservation, execution)
 
     with monkeypatch.context() as patch:
-        patch.setattr(PlannedFit, "run", stop_at_audio)
+        patch.setattr(PlannedFit, "start", stop_at_audio)
         assert study(sample, "--caches", caches).status != 0
     before = files(runs := "studies/easycom-mine/runs") | {p: t for p, t in files(caches).items() if "zarr" in str(p)}
-    assert study(sample, "--caches", caches).err.count(", done") == 2
+    assert study(sample, "--caches", caches).err.count(", done") == 1
     assert study("gone", "--caches", caches, "--no-extract", "--epochs", 2).status == 0
     assert before.items() <= (files(runs) | files(caches)).items()
     assert len(list(Path(runs).iterdir())) == 8
