@@ -13,6 +13,7 @@ from egocache.backbones.transformer.ops import Norm, Ops
 from egocache.backbones.transformer.residual import Residual
 from egocache.backbones.transformer.tree import pack, separate
 from egocache.backbones.weights.layout import Stack
+from egocache.devices import is_hopper
 from egocache.store.format import SHARD_BLOCKS
 from tests.support.featurizing import DEVICE, featurize, random_media
 
@@ -140,6 +141,20 @@ def test_the_gated_product_equals_a_product_and_then_the_activation(biased, monk
     torch.testing.assert_close(got, expected.half(), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter meets the overflow
+def test_the_gated_product_shows_an_overflow_and_leaves_the_retry_to_others(monkeypatch):
+    if DEVICE.type == "cuda" and not gated_kernel.runs_on(DEVICE, torch.float16):
+        pytest.skip("needs a Hopper card, or none")
+    monkeypatch.setattr(gated_kernel, "MIN_TOKENS", 1)
+    ops = kernels.FusedOps(DEVICE, torch.float16)
+    ops.joins_gate = True
+    inputs = torch.full((2, 64), 8.0, device=DEVICE)
+    linear = Linear(torch.ones(256, 64, dtype=torch.float16, device=DEVICE), None)
+    assert ops.gated(inputs.half(), linear).isinf().all()
+    with ops.in_float32():
+        torch.testing.assert_close(ops.gated(inputs, linear), torch.full((2, 128), 512.0**2, device=DEVICE))
+
+
 def norm_step(ops, residual, update):
     stream, normed = ops.norm(Residual(residual, update[1:]), Norm(noise(48), None, 1e-5))
     return stream.total(), normed
@@ -188,6 +203,13 @@ def test_a_wrong_backward_pass_is_noticed_and_not_used(monkeypatch, caplog):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_fused_kernels_are_chosen(sizes, dtype):
     assert choose_tuning_ops(choose_ops(DEVICE, dtype, sizes), sizes).name == "triton"
+
+
+@on_a_gpu
+@pytest.mark.parametrize("sizes", [QWEN_3B, QWEN_7B, MINICPM_O], ids=["3B", "7B", "MiniCPM-o"])
+def test_and_in_float16(sizes):
+    chosen = choose_ops(DEVICE, torch.float16, sizes)
+    assert (chosen.name, chosen.joins_gate) == ("triton", is_hopper(DEVICE))
 
 
 @on_a_gpu

@@ -1,4 +1,5 @@
 import json
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +32,14 @@ def test_the_generated_files_form_one_unbroken_recording(tmp_path):
         (60, 0, 60),
         (120, 0, 60),
     ]
+
+
+def test_the_benchmark_runs_in_the_dtype_that_is_asked_for(monkeypatch):
+    monkeypatch.setattr(bench, "_in_own_process", lambda *_: None)
+    monkeypatch.setattr(bench, "measure", lambda _, settings, *__: sys.exit(settings.dtype))
+    command = "egocache", "bench", "--backbone", "tiny", "--device", "cpu", "--scratch", "."
+    assert run(*command).err == "float32"
+    assert run(*command, "--dtype", "float16").err == "float16"
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ OVERFLOWED = "overflowed float16"
 LOUD = slice(13, 18)  # steps
 ROUNDING = 5e-3  # of a row's length
 ONE_HEAD = Stack(16, 1, 1, 1, 1)
+on_a_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # its interpreter meets the overflows
 
 
@@ -103,9 +104,10 @@ def featurized(checkpoint, ops, samples, batch):
 
 
 @pytest.mark.parametrize("sizes", [TINY, SMALL], ids=["qwen", "minicpm"])
-def test_rows_stay_right_and_a_later_overflow_in_the_batch_changes_no_bit(sizes):
+@pytest.mark.parametrize("plain", [True, pytest.param(False, marks=on_a_gpu)], ids=["plain", "fused"])
+def test_rows_stay_right_and_a_later_overflow_in_the_batch_changes_no_bit(sizes, plain):
     checkpoint = Outliers(sizes)
-    ops = Ops(DEVICE, torch.float16)
+    ops = checkpoint.choose_ops(DEVICE, torch.float16, plain)
     quiet = featurized(checkpoint, ops, sound(40, loud=[]), batch=2)
     assert not ops.has_overflowed
     loud = featurized(checkpoint, ops, sound(40), batch=2)
@@ -154,6 +156,17 @@ def test_so_does_each_vision_tower_for_a_white_frame(sizes, key, side):
     seen = with_retries(rounded).see(frames, 0, pairs)
     assert torch.equal(seen[0], before[0])
     assert error(seen[1:], exact.see(frames, 0, pairs)[1:]) < 1e-4
+
+
+def test_a_retry_widens_biases_and_adapters_too():
+    linear = Linear(half(5, 4), half(5), (half(2, 4), half(5, 2)))
+    down, up = (part.float() for part in linear.low_rank)
+    inputs = 1e6 * half(3, 4).float()
+    expected = inputs @ (linear.weight + up @ down).T
+    torch.testing.assert_close(linear(inputs), expected + linear.bias, rtol=1e-4, atol=1)
+    total = torch.zeros_like(expected)
+    linear.add_to(total, inputs)
+    torch.testing.assert_close(total, expected, rtol=1e-4, atol=1)
 
 
 def test_other_dtypes_never_wait_for_the_device():
