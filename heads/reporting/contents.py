@@ -19,6 +19,7 @@ from heads.reporting.error_tables import error_tables
 from heads.reporting.grouping import in_groups
 from heads.reporting.moments import choose_moments
 from heads.reporting.page import Page, PagePart
+from heads.reporting.rendering import Drawing, render_all, styled
 from heads.reporting.table import Cell, Table
 from heads.reporting.thresholded import ThresholdedScores, trade_off, with_thresholds
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
@@ -45,6 +46,8 @@ TIMELINE_KEY = (
     "false entries, and the chosen stretch is yellow."
 )
 UNTIED_KEY = " Detected tracks are not tied to speakers, so they have rows of their own."
+
+Part = PagePart | Drawing
 
 
 @dataclass(frozen=True)
@@ -92,8 +95,8 @@ class Contents:
     def page(self) -> Page:
         runs = self._runs
         truth = self._truth
-        with figures.styled():
-            sections: dict[str, list[PagePart]] = {
+        with styled(figures.STYLE):
+            sections: dict[str, list[Part]] = {
                 "Results": self._results(),
                 "Horizons": [*self._horizons(), score_tables.horizon_table(runs)],
                 "Events": [TERMS, *self._trade_off(), score_tables.entry_table(runs), score_tables.yield_table(runs)],
@@ -105,7 +108,15 @@ class Contents:
                 "Attention": self._attention(),
                 "Data and runs": [score_tables.count_table(truth.counts(), truth.excluded()), run_table(runs)],
             }
-        return Page(self._outline.title, self._about(), self._caveats, sections)
+        return Page(self._outline.title, self._about(), self._caveats, self._rendered(sections))
+
+    def _rendered(self, sections: Mapping[str, list[Part]]) -> dict[str, list[PagePart]]:
+        drawings = [part for parts in sections.values() for part in parts if isinstance(part, Drawing)]
+        rendered = render_all(drawings, figures.STYLE, " ".join(self._caveats))
+        return {
+            heading: [rendered[part.name] if isinstance(part, Drawing) else part for part in parts]
+            for heading, parts in sections.items()
+        }
 
     def _about(self) -> str:
         timelines = self._truth.timelines
@@ -118,8 +129,8 @@ class Contents:
             f"{self._truth.counts()['minutes']:,.1f} minutes in all. {BASICS}"
         )
 
-    def _results(self) -> list[PagePart]:
-        scores: list[PagePart] = [
+    def _results(self) -> list[Part]:
+        scores: list[Part] = [
             score_tables.main_table(self._runs),
             *self._outline.extras,
             score_tables.pause_table(self._runs),
@@ -138,28 +149,25 @@ class Contents:
             for a, b in self._pairs
         }
 
-    def _render(self, figure: Figure, name: str, title: str, note: str) -> PagePart:
-        return figures.render(figure, name, title, note, " ".join(self._caveats))
-
     def _for_each_group(
         self, draw: Callable[[list[str]], Figure], name: str, title: str, note: str, groups: list[list[str]]
-    ) -> list[PagePart]:
+    ) -> list[Part]:
         drawn = list(map(draw, groups))
         if len(drawn) == 1:
-            return [self._render(drawn[0], name, title, note)]
+            return [Drawing(drawn[0], name, title, note)]
         figures.share_scales(drawn)
         note += " These figures share their scales, and the first run is repeated in light grey."
         return [
-            self._render(figure, f"{name}-{number}", f"{title}, {number} of {len(drawn)}", note)
+            Drawing(figure, f"{name}-{number}", f"{title}, {number} of {len(drawn)}", note)
             for number, figure in enumerate(drawn, 1)
         ]
 
-    def _horizons(self) -> list[PagePart]:
+    def _horizons(self) -> list[Part]:
         draw = partial(figures.ap_by_horizon, self._runs)
         note = "A band is one standard deviation over seeds."
         return self._for_each_group(draw, "ap-by-horizon", "AP against horizon", note, self._groups)
 
-    def _learning(self) -> list[PagePart]:
+    def _learning(self) -> list[Part]:
         groups = [group for group in self._groups if any(self._runs[name].learning_curve for name in group)]
         if not groups:
             return []
@@ -170,7 +178,7 @@ class Contents:
         draw = partial(figures.learning_curves, self._runs)
         return self._for_each_group(draw, "learning", "Training by epoch", note, groups)
 
-    def _trade_off(self) -> list[PagePart]:
+    def _trade_off(self) -> list[Part]:
         if not (self._truth.exchange_rows.size and self._truth.onsets.rows.size):
             return ["There is no curve of false entries against recall: it needs an exchange and an onset."]
         scorers = self._scores | self._controls
@@ -182,7 +190,7 @@ class Contents:
         draw = partial(figures.entries_by_recall, curves, self._runs)
         return self._for_each_group(draw, "entries-by-recall", "False entries against onset recall", note, self._groups)
 
-    def _curves(self) -> list[PagePart]:
+    def _curves(self) -> list[Part]:
         curves: dict[Curve, dict[float, Run]] = {}
         for run in self._runs.values():
             change = counterfactual_of(run)
@@ -195,17 +203,17 @@ class Contents:
             if len(points) > 1:
                 figure = figures.by_amount(points, str(COUNTERFACTUALS[curve.kind].unit))
                 fusion = next(iter(points.values())).settings.fusion
-                parts.append(self._render(figure, f"curve-{number}-{curve.kind}", f"{fusion} under {curve.kind}", note))
+                parts.append(Drawing(figure, f"curve-{number}-{curve.kind}", f"{fusion} under {curve.kind}", note))
         return parts
 
-    def _timelines(self) -> list[PagePart]:
+    def _timelines(self) -> list[Part]:
         if self._pairs:
             a, b = self._pairs[0]
         else:
             a = score_tables.control_name("recency")
             b = next(iter(self._runs))
         first, second = (self._scores.get(name) or self._controls[name] for name in (a, b))
-        parts: list[PagePart] = [
+        parts: list[Part] = [
             f"A is {a} and B is {b}, each with its first seed, at {DEFAULT_RECALL}% recall. A fixed rule chose these "
             f"moments. They illustrate the totals and prove nothing alone. {self._about_thresholds}"
         ]
@@ -219,20 +227,20 @@ class Contents:
             if recording.untied:
                 note += UNTIED_KEY
             name = "timeline-" + title.removeprefix("A ").lower().replace(" ", "-")
-            parts.append(self._render(figure, name, title, note))
+            parts.append(Drawing(figure, name, title, note))
         return parts
 
-    def _attention(self) -> list[PagePart]:
+    def _attention(self) -> list[Part]:
         summaries = {name: read_attention(loaded) for name, loaded in self._saved.items()}
         found = {name: summary for name, summary in summaries.items() if summary}
         note = (
             "Each map covers the picture. It is the mean over seeds and attention heads, in the commonest token grid."
         )
-        parts: list[PagePart] = [attention_table(found)]
+        parts: list[Part] = [attention_table(found)]
         for number, (name, summary) in enumerate(found.items(), 1):
             if summary.maps:
                 figure = figures.attention_maps(summary)
-                parts.append(self._render(figure, f"attention-{number}", f"Attention of {name}", note))
+                parts.append(Drawing(figure, f"attention-{number}", f"Attention of {name}", note))
         return parts
 
 

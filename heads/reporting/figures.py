@@ -1,22 +1,14 @@
-"""The report's figures, each as SVG for the page and as PDF."""
+"""Builds the report's figures."""
 
-import io
 import math
-import textwrap
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import Bbox
 
 from egocache.constants import SLOTS_PER_SECOND
 from egocache.terminal.text import printable
@@ -48,39 +40,6 @@ STYLE = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-
-
-@dataclass(frozen=True)
-class RenderedFigure:
-    name: str  # the stem of its file, and its id in the page
-    title: str
-    note: str
-    svg: bytes
-    pdf: bytes
-
-
-@contextmanager
-def styled() -> Iterator[None]:
-    """Apply our style. A figure must be both built and rendered inside this context."""
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield
-
-
-def render(figure: Figure, name: str, title: str, note: str, caveats: str) -> RenderedFigure:
-    """Write the figure as SVG and as PDF. The PDF may be used without the page, so the caveats are printed on it."""
-    svg = io.BytesIO()
-    # `savefig` would draw it twice, once for the layout.
-    FigureCanvasSVG(figure).print_svg(svg, metadata={"Date": None})
-    figure.set_layout_engine(None)  # the PDF reuses that layout
-    width, height = figure.get_size_inches()
-    if caveats:
-        text = textwrap.fill(printable(caveats), 150)
-        figure.text(0.5, 1, text, fontsize=8, color="#a40000", horizontalalignment="center", verticalalignment="bottom")
-        height += 0.05 + 0.14 * len(text.splitlines())
-    pdf = io.BytesIO()
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None}, bbox_inches=Bbox([[0, 0], [width, height]]))
-    return RenderedFigure(name, title, note, svg.getvalue(), pdf.getvalue())
 
 
 def _styles(group: Sequence[str], first: str) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,7 @@ from importlib.resources import files
 import jinja2
 
 from egocache.terminal.text import printable
-from heads.reporting.figures import RenderedFigure
+from heads.reporting.rendering import RenderedFigure
 from heads.reporting.table import Table, as_csv, as_latex, as_markdown
 
 # Excel reads a CSV as UTF-8 only after a byte-order mark.

@@ -73,8 +73,9 @@ class Table:
     note: str = ""
     panels: Sequence[Sequence[int]] = ()  # the columns of each panel, if a page or a terminal splits a wide table
 
-    def is_text(self, column: int) -> bool:
-        return all(isinstance(row[column], str) for row in self.rows)
+    def text_columns(self) -> list[bool]:
+        """For each column, whether it holds only text."""
+        return [all(isinstance(row[column], str) for row in self.rows) for column in range(len(self.header))]
 
     def lines(self, escape: Callable[[str], str] = str, plus_minus: str = "±") -> list[list[str]]:
         """Every cell as text, with the header as the first line."""
@@ -89,10 +90,11 @@ class Table:
 
 def as_text(table: Table) -> str:
     lines = table.lines(str, "+/-")
+    is_text = table.text_columns()
     panels = []
     for columns in table.panels or [range(len(table.header))]:
         cells = [[line[column] for column in columns] for line in lines]
-        left = [place for place, column in enumerate(columns) if table.is_text(column)]
+        left = [place for place, column in enumerate(columns) if is_text[column]]
         panels.append("\n".join(padded(cells, left)))
     note = textwrap.wrap(printable(table.note), TEXT_WIDTH)
     return "\n".join([printable(table.title), "\n\n".join(panels), *note])
@@ -133,7 +135,7 @@ def as_markdown(table: Table, caveats: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~$!#@]|:(?=\S)|(?<=www)\.)", r"\\\1", printable(text))
 
     header, *rows = table.lines(escape)
-    rule = ["---" if table.is_text(column) else "---:" for column in range(len(header))]
+    rule = ["---" if is_text else "---:" for is_text in table.text_columns()]
     body = "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *rows))
     paragraphs = [f"**{escape(table.title)}**", body, escape(table.note), escape(caveats)]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
@@ -146,7 +148,7 @@ def as_latex(table: Table, caveats: str) -> str:
         return printable(text).translate(str.maketrans(LATEX_ESCAPES))
 
     header, *rows = (" & ".join(line) + r" \\" for line in table.lines(escape, r"$\pm$"))
-    alignment = "".join("l" if table.is_text(column) else "r" for column in range(len(table.header)))
+    alignment = "".join("l" if is_text else "r" for is_text in table.text_columns())
     caption = escape(" ".join(filter(None, [f"{table.title}.", table.note, caveats])))
     lines = [
         r"\begin{table*}",

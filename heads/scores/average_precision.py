@@ -148,7 +148,7 @@ def dense_ap(probabilities: np.ndarray, targets: np.ndarray, resamples: Resample
         positive = targets[:, horizon, kind]
         table[kind, horizon] = average_precision(scores, positive, np.flatnonzero(counted[horizon]), resamples)
 
-    in_threads(fill, *np.nonzero(given))
+    in_threads(fill, *np.nonzero(given), most=resamples.useful_threads)
     unknown = np.where(given, 0, np.nan)[..., None]  # spoils each mean that needs a score which was left out
     by_horizon = _mean(table) + unknown.sum(0)
     by_class = _mean(table.swapaxes(0, 1)) + unknown.sum(1)

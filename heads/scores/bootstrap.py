@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 Measures = dict[str, np.ndarray]  # by name; each has one value for each resample
+ROWS_IN_A_THREAD = 4096  # with fewer, NumPy's calls are so short that threads only wait for each other
+RESAMPLES_LIKE_A_SORT = 64  # this many cost about as much as sorting the rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,12 @@ class Resamples:
     @property
     def clusters(self) -> int:
         return self.counts.shape[1]
+
+    @property
+    def useful_threads(self) -> int:
+        """How many threads it is worth scoring these resamples in."""
+        work = len(self.cluster) * (1 + len(self) // RESAMPLES_LIKE_A_SORT)
+        return 1 + work // ROWS_IN_A_THREAD
 
     def in_parts(self, most: int) -> list[np.ndarray]:
         """The counts of at most this many resamples at a time, which bounds the memory that a measure needs."""

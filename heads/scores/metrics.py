@@ -79,7 +79,7 @@ def estimate_run(
     ]
     # The AP of one seed fills the cores by itself. The other measures take a thread for each seed.
     dense = [compute(of_kind(Kind.DENSE), forecast) for forecast in forecasts]
-    others = in_threads(_measures_of_the_wearer, forecasts)
+    others = in_threads(_measures_of_the_wearer, forecasts, most=bootstrap.resamples.useful_threads)
     by_seed = [first | second for first, second in zip(dense, others, strict=True)]
     return bootstrap.estimates(by_seed, trained)
 

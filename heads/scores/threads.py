@@ -12,5 +12,8 @@ Result = TypeVar("Result")
 
 def in_threads(work: Callable[..., Result], *arguments: Iterable[Any], most: int = MOST_THREADS) -> list[Result]:
     """Like `map`, with a thread for each core that this process may use."""
-    with ThreadPoolExecutor(min(usable_cores(), most)) as pool:
+    threads = min(usable_cores(), most, MOST_THREADS)
+    if threads == 1:
+        return list(map(work, *arguments))
+    with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, *arguments))

@@ -20,7 +20,7 @@ from egocache import Speech
 from heads.labels.events import find_events
 from heads.labels.timelines import SIGHTING, Timeline
 from heads.labels.truth import Truth
-from heads.reporting import error_tables, event_files, figures
+from heads.reporting import error_tables, event_files, figures, rendering
 from heads.reporting.attention import read_attention
 from heads.reporting.moments import choose_moments
 from heads.reporting.table import Number, Table, as_csv, as_latex, as_markdown
@@ -210,7 +210,7 @@ def test_a_figure_is_drawn_once_for_each_format():
     figure, draws = Figure(layout="constrained"), []
     figure.add_artist(counter := Artist())
     counter.draw = draws.append
-    rendered = figures.render(figure, "name", "Title", "", "")
+    rendered = rendering.render_all([rendering.Drawing(figure, "name", "Title", "")], figures.STYLE, "")["name"]
     assert (len(draws), rendered.svg[:5], rendered.pdf[:5]) == (2, b"<?xml", b"%PDF-")
 
 
