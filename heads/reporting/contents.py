@@ -23,9 +23,10 @@ from heads.reporting.rendering import Drawing, render_all, styled
 from heads.reporting.table import Cell, Table
 from heads.reporting.thresholded import ThresholdedScores, trade_off, with_thresholds
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
-from heads.runs.comparable import LoadedRun
+from heads.runs.comparable import READ_AT_ONCE, LoadedRun
 from heads.runs.run import Run
 from heads.scores.intervals import Bootstrap
+from heads.scores.threads import in_threads
 from heads.settings import Settings
 
 BASICS = (
@@ -231,8 +232,8 @@ class Contents:
         return parts
 
     def _attention(self) -> list[Part]:
-        summaries = {name: read_attention(loaded) for name, loaded in self._saved.items()}
-        found = {name: summary for name, summary in summaries.items() if summary}
+        summaries = in_threads(read_attention, self._saved.values(), most=READ_AT_ONCE)
+        found = {name: summary for name, summary in zip(self._saved, summaries, strict=True) if summary}
         note = (
             "Each map covers the picture. It is the mean over seeds and attention heads, in the commonest token grid."
         )

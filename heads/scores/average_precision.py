@@ -23,25 +23,40 @@ def average_precision(scores: np.ndarray, positive: np.ndarray, rows: np.ndarray
     """The AP of these rows in each resample, in percent. A bootstrap counts in float32, which is exact to 2^24 rows."""
     scores = -scores[rows]  # so that sorting puts the highest first
     positive = positive[rows]
-    levels, gained = np.unique(scores[positive], return_counts=True)  # precision counts only at positives' scores
-    if not levels.size or np.isnan(levels[-1]):
+    positives = np.flatnonzero(positive)  # quicker to index with than the mask
+    of_positives = scores[positives]
+    if not of_positives.size or np.isnan(of_positives).any():
         return np.full(len(resamples), np.nan)
     if resamples.clusters == 1:
+        levels, gained = np.unique(of_positives, return_counts=True)  # precision counts only at positives' scores
         precision = gained.cumsum() / np.sort(scores).searchsorted(levels, "right")
         return np.full(len(resamples), 100 * (gained * precision).sum() / gained.sum())
     order = scores.argsort()
-    sizes = np.diff(scores[order].searchsorted(levels, "right"), prepend=0)
-    level = np.arange(len(levels)).repeat(sizes)  # the highest threshold that admits each row
+    level = _levels(scores[order], positive[order])
     order = order[: len(level)]
     add_up = _dense_sums if resamples.clusters <= FEW_CLUSTERS else _sparse_sums
     sums = add_up(level, positive[order], resamples.cluster[rows[order]], resamples)
-    return ratio(100 * sums, resamples.total(rows[positive]))
+    return ratio(100 * sums, resamples.total(rows[positives]))
+
+
+def _levels(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
+    """For sorted rows, the first threshold that admits each. There is one at each score that a positive has.
+
+    The rows that no threshold admits are left off the end.
+    """
+    ends_a_tie = np.append(scores[1:] != scores[:-1], True)
+    last_rows = np.flatnonzero(ends_a_tie)
+    gained = np.diff(positive.cumsum()[last_rows], prepend=0)
+    last_rows = last_rows[np.flatnonzero(gained > 0)]
+    opens_a_level = np.zeros(last_rows[-1] + 1, np.int32)
+    opens_a_level[last_rows[:-1] + 1] = 1
+    return opens_a_level.cumsum(dtype=np.int32)
 
 
 def _dense_sums(level: np.ndarray, positive: np.ndarray, cluster: np.ndarray, resamples: Resamples) -> np.ndarray:
     """The sum of the precision at every positive, in each resample, from the running counts of each cluster."""
     clusters = resamples.clusters
-    levels = level[-1] + 1
+    levels = int(level[-1]) + 1
     weights = resamples.counts.astype(np.float32)
     sums = np.zeros(len(resamples))
     before = np.zeros((2, clusters), np.float32)
@@ -51,16 +66,18 @@ def _dense_sums(level: np.ndarray, positive: np.ndarray, cluster: np.ndarray, re
         part = slice(*level.searchsorted([first, first + step]))
         part_level = level[part] - first
         part_cluster = cluster[part]
-        hit = positive[part]
+        hit = np.flatnonzero(positive[part])
 
         running = np.zeros((size, 2, clusters), np.float32)  # the positives, then all rows
         cells = 2 * clusters * part_level + part_cluster
         np.add.at(running.reshape(-1), np.concatenate([cells[hit], cells + clusters]), np.float32(1))
         running[0] += before
-        running.cumsum(0, out=running)
+        in_pairs = running.reshape(size, -1).view(np.complex64)  # so each step adds two columns
+        in_pairs.cumsum(0, out=in_pairs)
         before = running[-1]
 
-        places, gained = np.unique(part_cluster[hit] * size + part_level[hit], return_counts=True)
+        place_of_hit = part_cluster[hit].astype(np.int32) * size + part_level[hit]
+        places, gained = np.unique(place_of_hit, return_counts=True)
         at_positives = running.take(places % size, 0)
         at_positives[:, 0] *= gained[:, None].astype(np.float32)
         by_cluster = np.split(at_positives, places.searchsorted(size * np.arange(1, clusters)))
@@ -102,7 +119,7 @@ def _tiles(rows: np.ndarray, most: int, padding: int) -> np.ndarray:
 
 def _sparse_sums(level: np.ndarray, positive: np.ndarray, cluster: np.ndarray, resamples: Resamples) -> np.ndarray:
     """The same as `_dense_sums`, in a time that doesn't grow with the number of clusters."""
-    levels = level[-1] + 1
+    levels = int(level[-1]) + 1
     shape = (levels, resamples.clusters)
     ones = np.ones(len(level), np.float32)
     positives = csr_array((ones[positive], (level[positive], cluster[positive])), shape)
