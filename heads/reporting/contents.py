@@ -199,7 +199,7 @@ class Contents:
                 curve = Curve(run.record.evaluation.heads, change.kind)
                 curves.setdefault(curve, {})[change.amount] = run
         note = f"The same heads are scored at each amount. A band is one SD over seeds. {self._about_thresholds}"
-        parts = []
+        parts: list[Part] = []
         for number, (curve, points) in enumerate(curves.items(), 1):
             if len(points) > 1:
                 figure = figures.by_amount(points, str(COUNTERFACTUALS[curve.kind].unit))
