@@ -53,14 +53,16 @@ class Ahead:
         self._loading = ThreadPoolExecutor(1)
         self._closed = threading.Event()
 
-        free = free_memory(devices, execution)
         # Nothing says how much memory a function or an `hf:` model takes.
-        if not free or any(release_of(model.settings).architecture.is_measured for each in passes for model in each):
+        if any(release_of(model.settings).architecture.is_measured for models in passes for model in models):
             return
-        needs = [MARGIN * sum(place(model.settings, devices[0], execution).memory for model in each) for each in passes]
         backbones = [models[0] for models in passes if models[0].settings.backbone and _has_new_cache(models[0])]
         audits = [replace(model.settings, refresh=refresh) for model in backbones for refresh in model.refreshes]
-        if execution.audit and len(audits) > 1:
+        if len(audits) < 2:  # a lone one has nothing to overlap
+            return
+        free = free_memory(devices, execution)
+        needs = [MARGIN * sum(place(model.settings, devices[0], execution).memory for model in each) for each in passes]
+        if execution.audit:
             room = max(0, int((free - max(needs)) / AUDIT_BYTES))
             # The worker has time for the first ones itself.
             for settings in audits[::-1][: min(room, usable_cores() // AUDIT_CORES)]:
