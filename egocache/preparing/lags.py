@@ -21,7 +21,7 @@ SHORTEST_VOICE = 10  # frames
 EVEN = 0.3  # of the stronger voice's correlation, which the other's must reach
 WIRED = 2.5  # a frame's usual correlation; a voice that has crossed a room has less, and a line's echo often more
 EVEN_IF_WIRED = 0.6  # so strong an echo still matches under the listener's own voice
-LONG_VOICE = 500  # frames, in which even a faint leak shows
+BRIEF = 60  # seconds; in a longer recording, even a faint leak shows for both voices
 SURE = 16  # the strength, over all windows, that it takes to move a microphone or to refuse one
 NEARLY = 0.7  # sound that repeats matches at several lags, so the least of those nearly as strong as the best is taken
 ADVICE = "Line them up in a sound editor, or bring labels of your own (docs/prepare.md)"
@@ -54,15 +54,13 @@ class _Link(NamedTuple):
         """Whether it holds for the first microphone's voice, and for the second's."""
         usual, frames = self._by_voice
         # When both speak at once, a little of one's match counts for the other.
-        even = EVEN_IF_WIRED if usual.max() > WIRED else EVEN
-        first, second = (usual * np.sqrt(frames) > HEARD) & (usual > even * usual.max())
+        first, second = (usual * np.sqrt(frames) > HEARD) & (usual > EVEN * usual.max())
         return bool(first), bool(second)
 
     @property
-    def could_miss_a_voice(self) -> bool:
-        """Whether it is as faint as a leak across a room, and one person says too little for theirs to show."""
-        usual, frames = self._by_voice
-        return bool(usual.max() < WIRED and frames.min() < LONG_VOICE)
+    def is_like_a_line_s_echo(self) -> bool:
+        usual, _ = self._by_voice
+        return bool(usual.max() > WIRED and usual.min() < EVEN_IF_WIRED * usual.max())
 
     @property
     def could_be_echo(self) -> bool:
@@ -81,7 +79,7 @@ def put_in_step(microphones: Sequence[Microphone], camera: Microphone | None, ha
         candidates = _candidates(found)
         if candidates and second < count:
             refuse_copy(everything[first], everything[second], *candidates[0])
-        link = _strongest(candidates) if second == count else _link(candidates, one_file)
+        link = _strongest(candidates) if second == count else _link(candidates, one_file, everything[first].end < BRIEF)
         if link:
             links[first, second] = link
     certain = {pair: link for pair, link in links.items() if count in pair or not _is_doubtful(link)}
@@ -153,14 +151,15 @@ def _join(count: int, links: dict[tuple[int, int], _Link]) -> tuple[list[Lag], l
     return lags, groups
 
 
-def _link(candidates: list[_Link], one_file: bool) -> _Link | None:
-    both_ways = [link for link in candidates if all(link.sides)]
+def _link(candidates: list[_Link], one_file: bool, is_brief: bool) -> _Link | None:
     in_step = [link for link in candidates if link.lag == Lag()]
+    if one_file:  # its channels have one clock, unless both voices say otherwise, or one has had no time to
+        possible = [link for link in candidates if is_brief or all(link.sides)]
+        candidates = in_step + [link for link in possible if not (link in in_step or link.is_like_a_line_s_echo)]
+    both_ways = [link for link in candidates if all(link.sides)]
     both_ways = [link for link in both_ways if link in in_step] or both_ways
     if both_ways or in_step:
         return _strongest(both_ways or in_step)
-    if one_file:  # its channels have one clock, so a lag of only one voice is an echo
-        candidates = [link for link in candidates if link.could_miss_a_voice]
     echoes_go_both_ways = len({link.lag.start > 0 for link in candidates if link.could_be_echo}) == 2
     return None if echoes_go_both_ways else _strongest(candidates)
 
@@ -216,6 +215,8 @@ def _refuse_jumps(pair: list[Microphone], matches: list[Match], lag: Lag) -> Non
     for link in _candidates([match for match in _beside(matches, lag) if match.time not in explained]):
         times = [match.time for match in link.matches]
         is_at_an_end = not explained or min(times) > max(explained) or max(times) < min(explained)
+        if link.is_like_a_line_s_echo and not explained and abs(link.lag.start) <= MAX_ECHO and all(link.sides):
+            continue  # the listener only spoke over it
         if all(link.sides) or (is_at_an_end and not link.could_be_echo):
             match = link.matches[0]
             raise EgocacheError(

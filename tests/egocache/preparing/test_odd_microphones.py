@@ -163,6 +163,12 @@ def test_channels_out_of_step_are_not_taken_for_an_echo(talk, clips):
     assert "0.80 s late" in as_channels(one, delayed(other, 0.8))["a"]
 
 
+def test_a_long_call_s_faint_echo_is_no_fault(talk, clips, caplog):
+    one, other = np.concatenate([samples * speaking(own, samples).repeat(RATE // 100, 1).T for samples, own in clips]).T
+    assert as_channels(one + 0.01 * delayed(other, 0.4) + hiss(1e-4, len(one)), other) == {}
+    assert "holds an echo" in caplog.text
+
+
 def test_a_fault_names_its_file_plainly(talk):
     assert as_channels(talk[0], talk[0])["a"].startswith(f"{Path('raw/a.wav')}: ")
 
