@@ -27,12 +27,23 @@ class Think(Protocol):
         """The last so many states at each window's readout, [windows, layers, width]. `pack` lays out the prompts."""
 
 
+class Listener(Protocol):
+    """All that an encoder with state remembers of one recording. It shares nothing that changes with any other."""
+
+    def __call__(self, samples: np.ndarray, /) -> Tensor:
+        """The next whole steps of sound to their rows of `audio`, [steps, width], however the steps are grouped.
+
+        The sound is [samples], or [samples, channels] where several are chosen and the model's row takes channels.
+        """
+
+
 class Model:
     """A model loaded on one device. It holds only the parts that its streams need."""
 
     ops: Ops
     # Samples from a step on, to each sound's tokens [tokens, width], as if it were alone.
     hear: Callable[[np.ndarray, int, Sequence[Sound]], Sequence[Tensor]]
+    listen: Callable[[], Listener]  # in place of `hear`, where its row has state: a listener that has heard nothing
     # Frames from a slot on, to each pair's tokens [pairs, rows, columns, width], as if it were alone.
     see: Callable[[np.ndarray, int, Sequence[FramePair]], Tensor]
     think: Think
@@ -62,6 +73,8 @@ class Reference:
 
     at_cutoff: Callable[..., Tensor]  # a row of `global`; `StockThinker.at_cutoff` names the arguments
     audio: Callable[[np.ndarray, Past], Tensor]  # a row of `audio`, from its second of samples
+    # In place of `audio`, where the model has state: sound from a recording's start, to all its rows [steps, width].
+    audio_from_start: Callable[[np.ndarray], Tensor]
     visual: Callable[[np.ndarray], Tensor]  # a row of `visual`, from its frame
 
     def frame_size(self, picture: Picture, frame_tokens: int) -> Picture | None:

@@ -30,6 +30,8 @@ class Architecture:
     unit: int = plan.BLOCK_STEPS  # the steps of media that it takes in together
     fixed: tuple[str, ...] = ()  # the settings that it has no use for
     earshot: int = 0  # how many blocks of earlier sound affect the way that it hears a sound
+    has_state: bool = False  # whether it remembers the whole recording, and so has `listen` in place of `hear`
+    takes_channels: bool = False  # whether it hears several channels together; else each alone, or an omni their mean
     recipe: int = 1  # raise it whenever the values of its streams change meaning
     prompt_check: str | None = None  # a function that holds its packed prompts to those of the stock processor
     stock_class: str | None = None  # the whole model in stock transformers, which the benchmark times
