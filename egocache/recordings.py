@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from egocache import plan
+from egocache.channels import Channel, count_channels, require_channels
 from egocache.errors import EgocacheError, log
-from egocache.terminal.wording import counted
 
 SPLITS = ("train", "dev", "test")
 MAX_HOURS = 24
@@ -134,23 +134,25 @@ class Recording:
     duration: Fraction
     audio: tuple[AudioSource, ...]  # in order, all at one rate
     video: tuple[VideoSource, ...]
-    channel: int | None  # from 1; None is the mean
+    channel: Channel
     annotations: Annotations
 
     def __post_init__(self) -> None:
         sources = (*self.audio, *self.video)
         check_cutoffs(sources[0].path if sources else self.id, self.duration)
         for source in self.audio:
-            if self.channel is not None and self.channel > source.channels:
-                raise EgocacheError(
-                    f"{source.path}: has {counted(source.channels, 'channel')}, so no channel {self.channel}"
-                )
+            require_channels(self.channel, source.channels, source.path)
             if source.rate != self.audio[0].rate:
                 raise MediaError(f"{source.path}: is at {source.rate} Hz but continues {self.audio[0].rate}-Hz audio")
 
     @property
     def has_media(self) -> bool:
         return bool(self.audio or self.video)
+
+    @property
+    def channel_count(self) -> int:
+        """How many channels its decoded sound has."""
+        return count_channels(self.channel)
 
     @property
     def cutoffs(self) -> int:
@@ -206,12 +208,18 @@ class Dataset:
     name: str
     licence: str | None  # None where we can't know it
     synthetic: bool = False
-    channel: int | None = None  # chosen for the whole dataset
+    channel: Channel = None  # chosen for the whole dataset
     boxes: str | None = None  # which kind, where the dataset has several
     tracker: str | None = None  # what finds them, where they are detected
     recordings: list[Recording] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # cause by recording id
     sound_at: str | None = None  # where its sound is looked for, if that is a download of its own
+
+    @property
+    def channel_count(self) -> int:
+        """How many channels the decoded sound has. It is the same in every recording that has media."""
+        chosen = (recording.channel for recording in self.recordings if recording.has_media)
+        return count_channels(next(chosen, self.channel))
 
     def add(self, recording_id: str, read: Callable[[], Recording]) -> None:
         try:

@@ -52,7 +52,12 @@ def extract(
         Path | None, option(INPUT, "A copy of the face detector's file for --boxes detect, in place of a download.")
     ] = None,
     channel: Annotated[
-        int | None, option(INPUT, "The audio channel, from 1. The default is 2 for EasyCom, and otherwise their mean.")
+        str | None,
+        option(
+            INPUT,
+            "The audio channel, from 1, or several in order, such as 1,2. The default is 2 for EasyCom, and otherwise "
+            "their mean. A manifest's channel column wins over this.",
+        ),
     ] = None,
     out: Annotated[Path | None, Option(help="The cache's folder. The default is caches/DATASET-MODEL.")] = None,
     dry_run: Annotated[

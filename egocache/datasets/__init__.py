@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from egocache.channels import Channel, as_channel
 from egocache.datasets.ami import read_ami
 from egocache.datasets.easycom.inventory import BOXES
 from egocache.datasets.easycom.reader import read_easycom
@@ -32,7 +33,7 @@ class Inputs:
     manifest: str | Path | None = None
     recordings: Sequence[Mapping[str, Any]] | None = field(default=None, hash=False, repr=False)
     boxes: str | None = None  # EasyCom's "face" (default) or "head"; or "detect", to find the faces in any video
-    channel: int | None = None  # from 1; default: EasyCom's 2, a manifest's column or the mean
+    channel: Channel = None  # from 1, or several such as (1, 2); default: EasyCom's 2, a manifest's column or the mean
     face_model: str | Path | None = None  # for boxes="detect": a copy of YuNet's file, in place of a download
     _tracks_in: str | Path | None = field(default=None, repr=False)  # a cache whose detected tracks are taken
     _only: str | None = field(default=None, repr=False)  # the one id that is wanted, so that other rows can be skipped
@@ -54,8 +55,7 @@ class Inputs:
             raise EgocacheError(
                 "--root and --boxes go with --dataset; a manifest names its own files, or takes --boxes detect"
             )
-        if self.channel is not None and self.channel < 1:
-            raise EgocacheError(f"--channel {self.channel}: channels count from 1")
+        object.__setattr__(self, "channel", as_channel(self.channel))
 
     @property
     def name(self) -> str:

@@ -5,6 +5,7 @@ from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
+from egocache.channels import Channel
 from egocache.datasets.manifest.labels import rttm_rows
 from egocache.datasets.people import anonymise
 from egocache.datasets.text import as_printable, parse_microseconds, read_fields
@@ -33,7 +34,7 @@ SOUND_FOLDERS = ("amicorpus", "pyannote/amicorpus")  # the download script write
 MAX_SHORTFALL = 1  # seconds by which a meeting's sound may end before its UEM does
 
 
-def read_ami(root: Path, channel: int | None, boxes: str | None, sound: bool = True) -> Dataset:
+def read_ami(root: Path, channel: Channel, boxes: str | None, sound: bool = True) -> Dataset:
     if boxes is not None:
         raise EgocacheError(f"--boxes {boxes}: AMI has no boxes; leave the option out")
     root = root / CLONE if (root / CLONE).is_dir() else root
@@ -90,7 +91,7 @@ def _length(path: Path, name: str) -> Fraction:
     return length
 
 
-def _read_meeting(root: Path, name: str, split: str, sound: Path | None, channel: int | None) -> Recording:
+def _read_meeting(root: Path, name: str, split: str, sound: Path | None, channel: Channel) -> Recording:
     uem = root / "uems" / split / f"{name}.uem"
     length = _length(uem, name)
     path = root / "only_words" / "rttms" / split / f"{name}.rttm"

@@ -16,6 +16,7 @@ from egocache.backbones.choice import (
     stored_architecture,
 )
 from egocache.backbones.rows import Grid
+from egocache.channels import as_stored
 from egocache.errors import EgocacheError, log
 from egocache.files.hashes import digest
 from egocache.own_code.loading import Code
@@ -38,6 +39,7 @@ INPUT_SETTINGS = {"global": ("channel",), "audio": ("channel",), "visual": (), "
 def stream_settings(settings: Settings, dataset: Dataset, recipe: int | None = None) -> dict[str, dict[str, Any]]:
     """Each stream's identity without its weights, which take time to fetch. `settings` name one model."""
     architecture = release_of(settings).architecture
+    choices = {"channel": as_stored(dataset.channel), "boxes": dataset.boxes}
     by_stream = {}
     for name in format.STREAMS:
         if name not in settings.streams:
@@ -47,7 +49,7 @@ def stream_settings(settings: Settings, dataset: Dataset, recipe: int | None = N
             "recipe": recipe or architecture.recipe,
             "dtype": settings.dtype,
             **{key: getattr(settings, key) for key in STREAM_SETTINGS[name]},
-            **{key: getattr(dataset, key) for key in INPUT_SETTINGS[name]},
+            **{key: choices[key] for key in INPUT_SETTINGS[name]},
         }
     if "people" in by_stream and dataset.tracker:
         by_stream["people"]["tracker"] = dataset.tracker

@@ -17,7 +17,7 @@ from egocache import plan
 from egocache.errors import EgocacheError, log
 from egocache.live.clock import GAP
 from egocache.live.microphone import DecodedSound
-from egocache.media.audio import Jitter, decode_packet, mono
+from egocache.media.audio import Jitter, decode_packet, frame_samples
 from egocache.media.display import Display, checked_rotate, look_of, shown_size, turn_look
 from egocache.media.headerless import require_rate
 from egocache.media.prefetch import Background
@@ -231,9 +231,9 @@ class LiveSource:
         """The frame's samples, placed by their timestamp as an extraction would place them."""
         if self._channel == "all":
             numbers = range(1, self.channels + 1)
-            samples = np.column_stack([mono(frame, self._name, self.rate, number) for number in numbers])
+            samples = np.column_stack([frame_samples(frame, self._name, self.rate, number) for number in numbers])
         else:
-            samples = mono(frame, self._name, self.rate, self._channel)
+            samples = frame_samples(frame, self._name, self.rate, self._channel)
         stamp = (position or 0) if time is None else math.ceil(time * self.rate)
         if position is None or position - stamp > GAP * self.rate:  # the clock starts, or starts again
             position = stamp

@@ -1,4 +1,4 @@
-"""A recording's sound as 16-kHz mono blocks, placed by timestamp."""
+"""A recording's sound as 16-kHz blocks, placed by timestamp."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ import av
 import numpy as np
 
 from egocache import plan
+from egocache.channels import Channel, channel_numbers, sound_shape
 from egocache.errors import log
 from egocache.media.prefetch import Background
 from egocache.media.probe import MAX_DAMAGE, clock_restarts, demux, open_media, seconds
@@ -33,10 +34,11 @@ class SoundLosses:
     Places are samples from the start of the recording.
     """
 
-    def __init__(self, source: AudioSource, channel: int | None) -> None:
+    def __init__(self, source: AudioSource, channel: Channel) -> None:
         self._source = source
         self._channel = channel
         self._holes: list[tuple[int, int]] = []
+        self._silent = list(channel_numbers(channel))  # the chosen channels that have had no sound so far
         self._power = self._power_apart = 0.0
 
     def hole(self, start: int, stop: int, damaged: bool) -> None:
@@ -50,6 +52,9 @@ class SoundLosses:
 
     def hear(self, planes: np.ndarray, mixed: np.ndarray) -> None:
         """`planes` are the channels that went into `mixed`."""
+        for number, plane in zip(channel_numbers(self._channel), planes, strict=False):
+            if number in self._silent and plane.any():
+                self._silent.remove(number)
         self._power += _power(mixed)
         self._power_apart += _power(planes) / len(planes) ** 2
 
@@ -62,10 +67,12 @@ class SoundLosses:
                 f"{path}: {lost:.2f} s of its sound are missing or damaged, in {counted(len(holes), 'place')} from "
                 f"{self._time(holes[0][0])} s on. The model hears silence there, marked invalid"
             )
-        if not self._power_apart:
-            which = f"channel {self._channel}" if self._channel else "its sound"
+        silent = [f"channel {number}" for number in self._silent]
+        if self._channel is None and not self._power_apart:
+            silent = ["its sound"]
+        for which in silent:
             log.warning(f"{path}: {which} is digital silence throughout; is it the right file, track and channel?")
-        elif self._power < CANCELLED * self._power_apart:
+        if self._power < CANCELLED * self._power_apart:
             log.warning(
                 f"{path}: its channels cancel in their mean, so the model hears almost nothing. "
                 "Choose one with the manifest's `channel` column or --channel"
@@ -100,7 +107,7 @@ class Jitter(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """Mono sound at its file's own rate."""
+    """Sound at its file's own rate."""
 
     start: int  # in samples from the start of the recording
     samples: np.ndarray
@@ -115,9 +122,12 @@ class _Run(NamedTuple):
 
 
 def read_sound(
-    sources: Sequence[AudioSource], channel: int | None, first_block: int = 0
+    sources: Sequence[AudioSource], channel: Channel, first_block: int = 0
 ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
-    """Yield without end each block's samples [32000], and which of its steps hold real audio [10]."""
+    """Yield without end each block's samples, and which of its steps hold real audio [10].
+
+    The samples are [32000], or [32000, channels] where several are chosen.
+    """
     rate = sources[0].rate if sources else plan.SAMPLE_RATE
     resample = CausalResampler(rate)
     lead_in = max(0, first_block - 1)  # fills the resampler's history
@@ -129,7 +139,7 @@ def read_sound(
 
 
 def _gather(
-    sources: Sequence[AudioSource], channel: int | None, rate: int, first_block: int
+    sources: Sequence[AudioSource], channel: Channel, rate: int, first_block: int
 ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
     """Blocks at the sources' own rate."""
     size = rate * plan.BLOCK_SECONDS
@@ -137,7 +147,7 @@ def _gather(
     pieces = itertools.chain.from_iterable(_place(source, channel) for source in sources)
     piece = next(pieces, None)
     for block in itertools.count(first_block):
-        samples = np.zeros(size, np.float32)
+        samples = np.zeros(sound_shape(size, channel), np.float32)
         real = np.zeros(plan.BLOCK_STEPS, bool)
         while piece is not None:
             # These count from the block's first sample, and may lie outside the block.
@@ -158,7 +168,7 @@ def _gather(
         yield samples, real
 
 
-def _place(source: AudioSource, channel: int | None) -> Iterator[_Piece]:
+def _place(source: AudioSource, channel: Channel) -> Iterator[_Piece]:
     """One file's sound, in order and without overlap."""
     position = math.ceil((source.offset + source.start) * source.rate)
     end = math.ceil((source.offset + source.end) * source.rate)
@@ -166,7 +176,7 @@ def _place(source: AudioSource, channel: int | None) -> Iterator[_Piece]:
     held_back = []
     for run in _runs(source, position, losses):
         planes = _channels(run.frame, source.path, source.rate, channel)
-        mixed = mix(planes, source.path)
+        mixed = as_heard(planes, channel, source.path)
         losses.hear(as_float(planes, planes.dtype), mixed)
         position = run.start + len(mixed) - run.dropped
         room = max(0, end - run.start)
@@ -260,18 +270,30 @@ def _drain(queue: av.AudioFifo, start: int, dropped: int) -> Iterator[_Run]:
         yield _Run(start, dropped, joined)
 
 
-def mono(frame: av.AudioFrame, where: object, rate: int, channel: int | None) -> np.ndarray:
-    return mix(_channels(frame, where, rate, channel), where)
+def frame_samples(frame: av.AudioFrame, where: object, rate: int, channel: Channel) -> np.ndarray:
+    return as_heard(_channels(frame, where, rate, channel), channel, where)
 
 
-def _channels(frame: av.AudioFrame, where: object, rate: int, channel: int | None) -> np.ndarray:
+def _channels(frame: av.AudioFrame, where: object, rate: int, channel: Channel) -> np.ndarray:
     """[channels, samples] of those that are used, as stored."""
     channels = frame.layout.nb_channels
-    if frame.sample_rate != rate or (channel or 1) > channels:
+    if frame.sample_rate != rate or max(channel_numbers(channel), default=1) > channels:
         raise MediaError(f"{where}: the sample rate or channel count changes part-way")
     raw = frame.to_ndarray()
     planes = raw if frame.format.is_planar else raw.reshape(-1, channels).T
-    return planes[channel - 1 : channel] if channel else planes
+    return chosen_planes(planes, channel)
+
+
+def chosen_planes(planes: np.ndarray, channel: Channel) -> np.ndarray:
+    """Of [channels, samples], those that are used, in the chosen order."""
+    return planes if channel is None else planes[[number - 1 for number in channel_numbers(channel)]]
+
+
+def as_heard(planes: np.ndarray, channel: Channel, where: object) -> np.ndarray:
+    """The chosen planes as floats: [samples, channels] where several were chosen, and else their mean."""
+    if isinstance(channel, tuple):
+        return np.column_stack([mix(plane[None], where) for plane in planes])
+    return mix(planes, where)
 
 
 def mix(planes: np.ndarray, where: object) -> np.ndarray:

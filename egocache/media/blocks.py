@@ -22,7 +22,7 @@ class Block:
 
     index: int
     stop: int  # its last cutoff; a recording's last block may be short
-    samples: np.ndarray  # [32000] float32
+    samples: np.ndarray  # [32000] float32, or [32000, channels] where several are chosen
     real_audio: np.ndarray  # [10] bool: which steps hold recorded sound, and not only filled-in silence
     frames: np.ndarray | None  # [4, height, width, 3] uint8, black where invalid; None without video
     frame_valid: np.ndarray  # [4] bool

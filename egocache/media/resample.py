@@ -26,15 +26,21 @@ class CausalResampler:
         weights = np.pad(self._up * weights / weights.sum(), (0, -taps % self._up))
         # Upsampling puts zeros between the samples, so an output meets only one row of these, oldest sample first.
         self._phases = np.ascontiguousarray(weights.reshape(-1, self._up)[::-1].T)
-        self._history = np.zeros(self._phases.shape[1])
+        self._histories: dict[int, np.ndarray] = {}  # by channel
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
-        """Resample the next piece, which must give a whole number of samples."""
+        """Resample the next piece, which must give a whole number of samples. Each channel is resampled alone."""
         if self._up == self._down:
             return samples
-        joined = np.concatenate([self._history, samples])
-        self._history = joined[len(samples) :]
-        windows = sliding_window_view(joined, len(self._history))[1:]  # each ends at one of the new samples
+        if samples.ndim == 1:
+            return self._resample(samples, 0)
+        return np.column_stack([self._resample(plane, channel) for channel, plane in enumerate(samples.T)])
+
+    def _resample(self, samples: np.ndarray, channel: int) -> np.ndarray:
+        taps = self._phases.shape[1]
+        joined = np.concatenate([self._histories.get(channel, np.zeros(taps)), samples])
+        self._histories[channel] = joined[len(samples) :]
+        windows = sliding_window_view(joined, taps)[1:]  # each ends at one of the new samples
         periods = np.empty((len(samples) // self._down, self._up), np.float32)
         for output in range(self._up):
             newest, phase = divmod(output * self._down, self._up)

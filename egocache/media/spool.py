@@ -24,7 +24,7 @@ def has_long_file(recording: Recording) -> bool:
 
 def spooled_bytes(recording: Recording, frame_size: tuple[int, int] | None) -> int:
     height, width = frame_size or (0, 0)
-    sound_bytes = 4 * plan.BLOCK_SAMPLES
+    sound_bytes = 4 * plan.BLOCK_SAMPLES * recording.channel_count
     frame_bytes = plan.BLOCK_SLOTS * height * width * 3
     return plan.count_blocks(recording.cutoffs) * (sound_bytes + frame_bytes)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from egocache.channels import as_stored
 from egocache.errors import EgocacheError, log
 from egocache.files.locks import INDEX_LOCK, lock
 from egocache.recordings import Dataset, MediaError, Recording
@@ -53,8 +54,9 @@ def _refuse_links(root: Path) -> None:
 
 
 def _wanted_of(stream: Stream, dataset: Dataset, asked: Mapping[str, object]) -> dict[str, object]:
-    """A stream that isn't asked for now still depends on the recordings' one channel and one kind of box."""
-    shared: dict[str, object] = {"channel": dataset.channel, "boxes": dataset.boxes, "tracker": dataset.tracker}
+    """A stream that isn't asked for now still depends on the recordings' channels and their one kind of box."""
+    channel = as_stored(dataset.channel)
+    shared: dict[str, object] = {"channel": channel, "boxes": dataset.boxes, "tracker": dataset.tracker}
     wanted = {key: shared[key] for key in shared if key in stream.settings} | dict(asked)
     if stream.name == "global" and "weights" in wanted:
         wanted.setdefault("adapter", None)

@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
+from msgspec import Meta
+
+from egocache.channels import MAX_CHANNELS
 from egocache.errors import EgocacheError
 from egocache.files.hashes import digest, hash_bytes
 from egocache.files.validation import Malformed, entry, parse_json, typed
@@ -89,7 +92,7 @@ class _RecordingFile(TypedDict):
     boxes_by: NotRequired[str]
     treatments: NotRequired[list[str]]
     banner_cut: NotRequired[bool]
-    channel: int | None
+    channel: int | Annotated[list[int], Meta(min_length=2, max_length=MAX_CHANNELS)] | None
     picture: tuple[int, int] | None
     wearer: int | None
     pooling: Literal["boxes", "whole-frame"] | None

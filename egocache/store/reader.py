@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from egocache import plan
+from egocache.channels import Channel, from_stored
 from egocache.errors import EgocacheError, log
 from egocache.files.parquet import open_parquet
 from egocache.files.validation import Malformed
@@ -45,7 +46,7 @@ class CachedRecording:
         self.group: str = record["group"]
         self.cutoffs: int = record["cutoffs"]
         self.media_id: str = record["media_id"]  # equal where the source files and their placing are
-        self.channel: int | None = record["channel"]  # from 1; None: the mean
+        self.channel: Channel = from_stored(record["channel"])  # from 1, or a tuple of several; None: the mean
         # The hash of each source file. Two recordings that share one hold the same sound or picture.
         self.sources: tuple[str, ...] = tuple(dict.fromkeys(source["sha256"] for source in record["sources"]))
         self.has_sound: bool = any(source.get("kind") == "audio" for source in record["sources"])

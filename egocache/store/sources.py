@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from egocache import plan
+from egocache.channels import as_stored
 from egocache.files.hashes import digest, fingerprint, hash_bytes, hash_file
 from egocache.files.remembered import once_for_file
 from egocache.recordings import MediaError, Recording
@@ -60,7 +61,7 @@ def glance_at(recording: Recording) -> dict[str, Any]:
         "cutoffs": recording.cutoffs,
         "duration_us": int(recording.duration * plan.MICROSECONDS),
         "sources": [_glimpse(*file) for file in _files(recording)],
-        "channel": recording.channel,
+        "channel": as_stored(recording.channel),
         "picture": recording.picture and list(recording.picture),
         "wearer": recording.annotations.wearer,
         "speech_id": None if speech is None else digest([list(vars(said).values()) for said in speech]),

@@ -5,6 +5,7 @@ import textwrap
 from PIL import Image
 
 from egocache import plan
+from egocache.channels import name_channel
 from egocache.plan import CLASSES, HORIZONS
 from egocache.terminal.wording import counted
 from egocache.viewing import canvas as look
@@ -159,7 +160,7 @@ class Painter:
         elif scene.cache.streams:
             facts.append(("Window", "empty"))
         if scene.has_sound:
-            channel = f"channel {scene.stored.channel}" if scene.stored.channel else "mean of the channels"
+            channel = name_channel(scene.stored.channel).removeprefix("the ")
             facts.append(("Sound" if scene.hears else "Sound (no model got it)", f"{channel}, 16 kHz"))
         if scene.stored.labelled:
             speaking = ", ".join(lane.name for lane in self._people.lanes if lane.speaks_at(cutoff))

@@ -40,7 +40,7 @@ class Playback:
 
     def _keep(self, block: Block) -> None:
         first_step = block.index * plan.BLOCK_STEPS
-        samples = block.samples.reshape(plan.BLOCK_STEPS, -1)
+        samples = block.samples.reshape(plan.BLOCK_STEPS, plan.STEP_SAMPLES, -1).mean(axis=-1)  # of the chosen channels
         for step in np.flatnonzero(block.real_audio).tolist():
             self.sound[first_step + step] = samples[step]
         if block.frames is not None and self._size:

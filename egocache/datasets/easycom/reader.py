@@ -8,6 +8,7 @@ from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
+from egocache.channels import Channel
 from egocache.datasets.easycom import inventory, labels
 from egocache.datasets.easycom.inventory import AUDIO, BOXES, SPEECH, VIDEO, file_path, sessions, unbroken_runs
 from egocache.datasets.people import anonymise
@@ -21,7 +22,7 @@ FRONT_MICROPHONE = 2
 Minutes = set[tuple[int, str]]  # session and file stem
 
 
-def read_easycom(root: Path, channel: int | None, boxes: str | None) -> Dataset:
+def read_easycom(root: Path, channel: Channel, boxes: str | None) -> Dataset:
     boxes = boxes or "face"
     box_kind = BOXES.get(boxes)  # None where the boxes are detected
     root = root.parent if root.name == "Main" else root

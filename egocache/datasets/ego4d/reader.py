@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from egocache.channels import Channel
 from egocache.datasets.ego4d.labels import WEARER, Clip, read_clips
 from egocache.datasets.manifest.agreement import are_astray
 from egocache.datasets.manifest.labels import CORNERS
@@ -42,7 +43,7 @@ def is_dev_video(video_uid: str) -> bool:
     return int(hash_bytes(video_uid.encode()), 16) % DEV_ONE_IN == 0
 
 
-def read_ego4d(root: Path, channel: int | None, boxes: str | None) -> Dataset:
+def read_ego4d(root: Path, channel: Channel, boxes: str | None) -> Dataset:
     if boxes not in (None, DETECT):
         raise EgocacheError(f"--boxes {boxes}: Ego4D has only one kind of box; leave the option out, or give {DETECT}")
     sides = egospeak_split()
@@ -116,7 +117,7 @@ def _choose_folders(root: Path) -> tuple[Path, Path]:
     return max(labelled, key=lambda pair: len(_downloaded(pair[0])))
 
 
-def _read_clip(path: Path, clip: Clip, split: str, channel: int | None, boxed: bool) -> Recording:
+def _read_clip(path: Path, clip: Clip, split: str, channel: Channel, boxed: bool) -> Recording:
     picture = require_video(path)
     duration, audio, video = align(probe_audio(path), picture)
     is_annotated = clip.speech is not None or clip.tracks

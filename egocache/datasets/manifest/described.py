@@ -40,7 +40,9 @@ def described_rows(recordings: Sequence[Mapping[str, Any]]) -> Iterator[Row]:
         for key, value in described.items():
             column = str(key).casefold()
             where = f"{row.where}[{key!r}]"
-            if column not in LIST_COLUMNS or not isinstance(value, list):
+            if column == "channel" and isinstance(value, list):
+                row.cells[column] = "|".join(_cell(part, where) for part in value)
+            elif column not in LIST_COLUMNS or not isinstance(value, list):
                 row.cells[column] = _cell(value, where)
             elif column in TABLE_COLUMNS and not (value and _are_paths(value)):
                 row.tables[column] = GivenTable(where, partial(_table_rows, value, TABLE_COLUMNS[column], where))

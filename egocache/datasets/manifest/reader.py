@@ -10,7 +10,9 @@ from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
+from egocache.channels import Channel
 from egocache.datasets.manifest.agreement import place_boxes, place_speech
+from egocache.datasets.manifest.channel_column import channel_of, refuse_unequal_counts
 from egocache.datasets.manifest.labels import LabelFiles, SpeechInFile
 from egocache.datasets.manifest.paths import (
     MEDIA,
@@ -61,7 +63,7 @@ MAX_ROWS = 100_000
 
 
 def read_manifest(
-    path: Path, channel: int | None, labels_only: bool = False, boxes: str | None = None, only: str | None = None
+    path: Path, channel: Channel, labels_only: bool = False, boxes: str | None = None, only: str | None = None
 ) -> Dataset:
     if path.is_dir() or (path.exists() and (is_media(path) or path.name in FOLDERS)):
         raise EgocacheError(f"{path}: is not a manifest. {explain_path(path)}")
@@ -75,7 +77,7 @@ def dataset_from_rows(
     path: Path | str,
     listed: Iterable[Row],
     folder: Path,
-    channel: int | None,
+    channel: Channel,
     labels_only: bool,
     boxes: str | None = None,
     only: str | None = None,
@@ -90,6 +92,7 @@ def dataset_from_rows(
     if not rows:
         raise EgocacheError(f"{path}: lists no recording")
     _note_unused_columns(path, rows)
+    refuse_unequal_counts(rows, channel)
     if boxes == DETECT:
         _drop_boxes(path, rows)
 
@@ -166,7 +169,7 @@ def read_recording(
     *,
     folder: Path,
     name: str,
-    channel: int | None,
+    channel: Channel,
     label_files: LabelFiles,
     labels_only: bool,
     needs_wearer: bool,
@@ -176,7 +179,7 @@ def read_recording(
     if split not in SPLITS:
         raise EgocacheError(f"{row.where}: split is {row.get('split')!r}; choose from {', '.join(SPLITS)}")
     group = _short_text(row, "group") or name
-    channel = _counted_from_one(row, "channel") or channel
+    channel = channel_of(row, channel)
     track = _counted_from_one(row, "track")
     labels_by = _short_text(row, "labels_by")
     boxes_by = _short_text(row, "boxes_by")

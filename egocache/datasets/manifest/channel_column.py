@@ -1,0 +1,39 @@
+"""A manifest's `channel` column, which chooses one channel or several for each row."""
+
+import re
+from collections.abc import Sequence
+
+from egocache.channels import Channel, as_channel, count_channels, name_channel
+from egocache.datasets.manifest.paths import MEDIA
+from egocache.datasets.text import WHOLE_NUMBER, Row
+from egocache.errors import EgocacheError
+
+# What a spreadsheet makes of "1,2" where it takes that for a decimal, and of "1-2" or "1/2", which it takes for dates.
+MANGLED = re.compile(r"\d+\.\d+|\d+([-/.]\w+){2}.*|\d+[-/. ]+[a-z]{3,}\.?|[a-z]{3,}[-/. ]\d+", re.IGNORECASE)
+
+
+def channel_of(row: Row, default: Channel) -> Channel:
+    """The row's own choice wins over the one that was given for the whole manifest."""
+    text = row.get("channel")
+    if not text:
+        return default
+    whole = WHOLE_NUMBER.fullmatch(text)
+    if not whole and MANGLED.fullmatch(text):
+        raise EgocacheError(
+            f"{row.where}: channel is {text!r:.40}, as if a spreadsheet had made a decimal or a date of a list. "
+            "Write several channels as 1|2, which it leaves alone"
+        )
+    return as_channel(whole[1] if whole else text, f"{row.where}: channel")
+
+
+def refuse_unequal_counts(rows: Sequence[Row], default: Channel) -> None:
+    """A stream has one width, so every row with media must give as many channels. No media is opened to tell."""
+    chosen = [(row, channel_of(row, default)) for row in rows if any(map(row.get, MEDIA))]
+    for row, channel in chosen[1:]:
+        first_row, first_channel = chosen[0]
+        if count_channels(channel) != count_channels(first_channel):
+            raise EgocacheError(
+                f"{row.where}: chooses {name_channel(channel)}, but {first_row.where} chooses "
+                f"{name_channel(first_channel)}. Every row must choose the same number of channels, in its `channel` "
+                "cell or else by --channel"
+            )
