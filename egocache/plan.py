@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 SAMPLE_RATE = 16_000
 STEPS_PER_SECOND = 5
 SLOTS_PER_SECOND = 2
@@ -25,6 +27,7 @@ SLOT_MICROSECONDS = MICROSECONDS // SLOTS_PER_SECOND
 
 MAX_FRAME_AGE = Fraction(1)
 MAX_BOX_AGE_MICROSECONDS = MICROSECONDS // 4
+MAX_SIGNAL_AGE_MICROSECONDS = MICROSECONDS
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,16 @@ def slot_of_box(time_us: Any) -> tuple[Any, Any]:
     slot = -(-time_us // SLOT_MICROSECONDS)
     age_us = slot * SLOT_MICROSECONDS - time_us
     return slot, age_us <= MAX_BOX_AGE_MICROSECONDS
+
+
+def latest_signals(times_us: np.ndarray, cutoffs: int) -> np.ndarray:
+    """Each cutoff's row of a table: the latest strictly before it, or -1 if none is fresh. Of equal times, the last."""
+    order = np.argsort(times_us, kind="stable")
+    cutoffs_us = np.arange(1, cutoffs + 1) * (MICROSECONDS // STEPS_PER_SECOND)
+    earlier = np.searchsorted(times_us[order], cutoffs_us, side="left")  # how many rows lie before each
+    latest = order[earlier - 1]
+    is_fresh = (earlier > 0) & (cutoffs_us - times_us[latest] <= MAX_SIGNAL_AGE_MICROSECONDS)
+    return np.where(is_fresh, latest, -1)
 
 
 def recent_slots(cutoff: int) -> tuple[int, int]:

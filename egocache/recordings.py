@@ -127,6 +127,17 @@ class Annotations:
 
 
 @dataclass(frozen=True)
+class SignalFile:
+    """A recording's table of signals. The last two fields are filled in once it has been read."""
+
+    path: Path
+    where: str  # the manifest's row, for messages
+    unit: str  # of its times, if the manifest states one
+    rows: np.ndarray | None = field(default=None, compare=False)  # the row that each cutoff gets, or -1
+    id: str | None = None  # a hash of the file and of those rows
+
+
+@dataclass(frozen=True)
 class Recording:
     id: str
     split: str
@@ -136,6 +147,7 @@ class Recording:
     video: tuple[VideoSource, ...]
     channel: Channel
     annotations: Annotations
+    signals: SignalFile | None = None
 
     def __post_init__(self) -> None:
         sources = (*self.audio, *self.video)
@@ -214,6 +226,7 @@ class Dataset:
     recordings: list[Recording] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # cause by recording id
     sound_at: str | None = None  # where its sound is looked for, if that is a download of its own
+    signal_columns: tuple[str, ...] = ()  # in their stored order, once the tables of signals have been read
 
     @property
     def channel_count(self) -> int:

@@ -12,7 +12,7 @@ from egocache.backbones.rows import Architecture, Picture
 from egocache.errors import EgocacheError
 from egocache.files.hashes import hash_bytes
 from egocache.own_code.loading import Code
-from egocache.store.format import SHARD_BLOCKS, STREAMS, Stream
+from egocache.store.format import KNOWN_STREAMS, SHARD_BLOCKS, SIGNALS, STREAMS, Stream
 
 REFRESH_POLICIES = ("ptr", "commit")
 DTYPES = ("bfloat16", "float16", "float32")
@@ -56,7 +56,7 @@ class Settings:
     visual_encoder: EncoderChoice = None  # "resnet50" gives `visual` and `people`
     weights: str | Path | None = None  # a local checkpoint in the hub's layout, of the backbone or the only encoder
     adapter: str | Path | None = None  # a peft LoRA adapter for the backbone's language model
-    streams: Sequence[str] = STREAMS  # if left out, all that the models give
+    streams: Sequence[str] = STREAMS  # if left out, all that the models give; "signals" needs no model
     refresh: str = "ptr"  # or "commit"
     context: int = 8  # the longest window, in seconds
     layers: int = 4  # how many of the last hidden states to keep
@@ -99,16 +99,19 @@ class Settings:
     def _check_streams(self) -> None:
         """Each stream needs a model, and each encoder a stream. If no streams were named, this fills them in."""
         makers = _field_by_stream(self)
-        if not makers:
-            raise EgocacheError("give a --backbone, or an --audio-encoder or --visual-encoder, or --labels-only")
+        if not makers and SIGNALS not in self.streams:
+            raise EgocacheError(
+                "give a --backbone, or an --audio-encoder or --visual-encoder, or --labels-only, or --streams signals"
+            )
         if self.streams is STREAMS and len(makers) < len(STREAMS):
             object.__setattr__(self, "streams", tuple(stream for stream in STREAMS if stream in makers))
         for stream in self.streams or [""]:
-            _choose("streams", stream, STREAMS)
-            if stream not in makers:
+            _choose("streams", stream, KNOWN_STREAMS)
+            if stream not in makers and stream != SIGNALS:
                 flag = flag_of(ENCODER_OF.get(stream, "backbone"))
-                raise EgocacheError(f"--streams: {model_of(self)} gives no {stream} stream; name a {flag} for it")
-        working = {makers[stream] for stream in self.streams}
+                maker = model_of(self) if makers else "a table of signals"
+                raise EgocacheError(f"--streams: {maker} gives no {stream} stream; name a {flag} for it")
+        working = {makers.get(stream) for stream in self.streams}
         for field, choice in chosen_models(self).items():
             if field in ENCODER_FIELDS and field not in working:
                 raise EgocacheError(f"--streams {','.join(self.streams)}: leaves {name_of(choice)} nothing to do")
@@ -130,6 +133,8 @@ class Settings:
 
     def _check_without_backbone(self) -> None:
         if self.weights is not None:
+            if not chosen_models(self):
+                raise EgocacheError("--weights has nothing to act on, since signals need no model")
             if self.audio_encoder and self.visual_encoder:
                 raise EgocacheError("--weights is one model's folder, so extract one encoder at a time")
             if not release_of(self).architecture.has_weights:
@@ -187,7 +192,7 @@ def by_model(settings: Settings) -> list[Settings]:
     makers = _field_by_stream(settings)
     parts = []
     for field, architecture in _architectures(settings).items():
-        streams = [stream for stream in settings.streams if makers[stream] == field]
+        streams = [stream for stream in settings.streams if makers.get(stream) == field]
         if not streams:
             continue
         defaults = {name: getattr(Settings, name) for name in architecture.fixed}

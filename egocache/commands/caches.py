@@ -13,7 +13,7 @@ from egocache.commands.options import (
 )
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS
-from egocache.store.format import STREAMS
+from egocache.store.format import KNOWN_STREAMS
 from egocache.store.info import describe, facts
 from egocache.terminal.command_line import show
 from egocache.terminal.wording import counted, format_size
@@ -47,7 +47,7 @@ def copy(
     source: Location,
     destination: Annotated[str, Argument(help="The folder or URL to write the copy to.")],
     streams: Annotated[
-        str | None, option(None, "The streams to keep, joined by commas. The default is all.", choices=STREAMS)
+        str | None, option(None, "The streams to keep, joined by commas. The default is all.", choices=KNOWN_STREAMS)
     ] = None,
     split: Annotated[
         str | None, option(None, "The splits to keep, joined by commas. The default is all.", choices=SPLITS)

@@ -30,7 +30,7 @@ from egocache.commands.options import (
 from egocache.errors import EgocacheError
 from egocache.recordings import SPLITS
 from egocache.settings import BOX_NAMES, DTYPES, REFRESH_POLICIES, Execution, Settings
-from egocache.store.format import STREAMS
+from egocache.store.format import KNOWN_STREAMS, STREAMS
 from egocache.terminal.command_line import pass_on, show
 from egocache.terminal.wording import counted, format_size
 
@@ -79,7 +79,13 @@ def extract(
     weights: Weights = None,
     adapter: Adapter = None,
     streams: Annotated[
-        str | None, option(FEATURES, "The streams to store, joined by commas. The default is all.", choices=STREAMS)
+        str | None,
+        option(
+            FEATURES,
+            "The streams to store, joined by commas. The default is all that the models give. The signals come from "
+            "a manifest's tables, and need no model.",
+            choices=KNOWN_STREAMS,
+        ),
     ] = None,
     refresh: Annotated[
         str,

@@ -35,6 +35,7 @@ class Inputs:
     boxes: str | None = None  # EasyCom's "face" (default) or "head"; or "detect", to find the faces in any video
     channel: Channel = None  # from 1, or several such as (1, 2); default: EasyCom's 2, a manifest's column or the mean
     face_model: str | Path | None = None  # for boxes="detect": a copy of YuNet's file, in place of a download
+    signal_columns: Sequence[str] | None = field(default=None, hash=False)  # default: all that hold numbers
     _tracks_in: str | Path | None = field(default=None, repr=False)  # a cache whose detected tracks are taken
     _only: str | None = field(default=None, repr=False)  # the one id that is wanted, so that other rows can be skipped
 
@@ -56,6 +57,9 @@ class Inputs:
                 "--root and --boxes go with --dataset; a manifest names its own files, or takes --boxes detect"
             )
         object.__setattr__(self, "channel", as_channel(self.channel))
+        if self.signal_columns is not None:
+            names = [self.signal_columns] if isinstance(self.signal_columns, str) else self.signal_columns
+            object.__setattr__(self, "signal_columns", tuple(dict.fromkeys(str(name).casefold() for name in names)))
 
     @property
     def name(self) -> str:

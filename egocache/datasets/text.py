@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -102,6 +103,11 @@ class Row:
     def number(self, column: str, unit: str = "") -> Decimal:
         text = self.get(column)
         number = parse_number(text, column + unit, self.where)
+        self.note_marks(text)
+        return number
+
+    def note_marks(self, text: str) -> None:
+        """Refuse a table whose numbers so far leave it open which mark is the decimal one."""
         for mark in ".,":
             if mark in text and (mark not in self.marks or MAYBE_THOUSANDS.fullmatch(text)):
                 self.marks[mark] = text
@@ -110,7 +116,6 @@ class Row:
                 f"{self.where}: the file has both {' and '.join(self.marks.values())}, so one mark may group "
                 "thousands; save its numbers with one decimal mark and no grouping"
             )
-        return number
 
     def microseconds(self, column: str) -> int:
         """A time in microseconds, or in millionths of another unit where the manifest states one."""
@@ -271,7 +276,7 @@ def _stray_quote(path: Path, line: int) -> EgocacheError:
 
 
 def _rows(path: Path, header: list[str], records: Iterator[_CsvRecord]) -> Iterator[Row]:
-    twice = [name for name in header if name and header.count(name) > 1]
+    twice = [name for name, count in Counter(header).items() if name and count > 1]
     if twice:
         raise EgocacheError(f"{path}: has two columns named {twice[0]}")
     marks: dict[str, str] = {}

@@ -7,6 +7,7 @@ from typing import Any, overload
 from egocache.datasets import Inputs, read_dataset
 from egocache.extraction.caches import Out, check_folders, check_local_weights, name_caches, with_dtype
 from egocache.extraction.labels_only import extract_labels
+from egocache.extraction.signals import add_signals
 from egocache.extraction.summary import Summary, summarise
 from egocache.extraction.tracks import add_known_tracks
 from egocache.features.detected import detect_tracks
@@ -59,10 +60,11 @@ def _extract_features(
     # These import PyTorch, which neither the labels nor a mistake in the inputs should wait for.
     from egocache.devices import default_dtype
     from egocache.extraction.passes import pass_numbers, plan_passes
-    from egocache.extraction.running import announce, choose_devices_for, describe_setups, fill_caches
+    from egocache.extraction.running import announce, choose_devices_for, describe_setups, fill_caches, fill_signals
     from egocache.extraction.survey import survey_caches, warn_of_a_full_disk
 
     caches = name_caches(inputs, settings, out)
+    dataset, caches = add_signals(dataset, inputs, caches, execution.progress)
     devices = choose_devices_for(caches, execution)
     caches = with_dtype(caches, default_dtype(devices))
     dataset = add_known_tracks(dataset, inputs, list(caches))
@@ -83,4 +85,5 @@ def _extract_features(
 
     announce(setups)
     extracted, faults = fill_caches(dataset, passes, devices, execution)
+    extracted, faults = fill_signals(dataset, caches, execution, extracted, faults)
     return [replace(summary, extracted=extracted[summary.cache], faults=faults) for summary in summaries]

@@ -8,6 +8,7 @@ from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError
 from egocache.extraction.caches import Out, name_caches
 from egocache.extraction.opening import open_writer
+from egocache.extraction.signals import add_signals
 from egocache.extraction.summary import CacheSurvey, Summary, summarise
 from egocache.extraction.tracks import add_known_tracks
 from egocache.features.detected import detect_tracks
@@ -32,6 +33,7 @@ def extract_labels(
     # A cache that has features gets its labels updated, and goes on with the recordings that have media.
     dataset = read_dataset(inputs, labels_only=not streams_at(root))
     dataset = add_known_tracks(dataset, inputs, [root])
+    dataset, _ = add_signals(dataset, inputs, {root: settings[0]}, execution.progress)
     check_destination(root, dataset, {})
     if dataset.tracker and not dry_run:
         dataset = detect_tracks(dataset, inputs, execution)

@@ -26,6 +26,8 @@ def cache_name(
     words = [dataset, *map(label, by_model(settings))]
     if settings.labels_only:
         words.append("labels")
+    elif len(words) == 1:  # there is no model
+        words += settings.streams
     if settings.adapter is not None:
         from egocache.backbones.weights.lora import Adapter  # it imports PyTorch, which the labels must not need
 

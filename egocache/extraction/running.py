@@ -17,13 +17,14 @@ from egocache.errors import log
 from egocache.extraction.ahead import Ahead
 from egocache.extraction.parallel import run_workers, share_out
 from egocache.extraction.passes import ModelWork, Pass, require_sendable
+from egocache.extraction.signals import signal_streams, write_signals
 from egocache.extraction.worker import Assignment, pictures_of
 from egocache.features.identity import identify_streams
 from egocache.features.placement import place
 from egocache.recordings import Dataset, Recording
 from egocache.settings import Execution, Settings
 from egocache.store.destination import update_index
-from egocache.store.format import Stream
+from egocache.store.format import SIGNALS, Stream
 from egocache.terminal.cores import usable_cores
 from egocache.terminal.progress import progress_bar
 
@@ -79,6 +80,20 @@ def fill_caches(
     return extracted, faults
 
 
+def fill_signals(
+    dataset: Dataset, caches: Mapping[Path, Settings], execution: Execution, done: Counter[Path], faults: dict[str, str]
+) -> tuple[Counter[Path], dict[str, str]]:
+    """Store the signals of this job's share. `done` and `faults` are what `fill_caches` gave, and come back updated."""
+    share, shares = execution.shard
+    recordings = [recording for recording in share_out(dataset.recordings, shares)[share] if recording.id not in faults]
+    for root, settings in caches.items():
+        if SIGNALS in settings.streams:
+            written, failed = write_signals(dataset, recordings, root, settings.streams, execution.progress)
+            done = done | Counter({root: written})
+            faults = faults | failed
+    return done, faults
+
+
 def begin_caches(dataset: Dataset, passes: Sequence[Pass]) -> list[list[ModelWork]]:
     """Fetch and hash each model's weights, and enter the streams and recordings in each cache.json."""
     for name, cause in dataset.faults.items():
@@ -93,6 +108,7 @@ def begin_caches(dataset: Dataset, passes: Sequence[Pass]) -> list[list[ModelWor
     for model in all_models:
         for output in model.outputs:
             streams[output.root] |= identify_streams(output.settings, dataset, model.checkpoint)
+            streams[output.root] |= signal_streams(dataset, output.all_streams)
     if any(model.checkpoint.random for model in all_models):
         log.warning("the weights are random: the cache will show that the pipeline works, and nothing about accuracy")
     for root in streams:

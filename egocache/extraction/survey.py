@@ -11,6 +11,7 @@ from egocache.backbones.interface import Weights, open_weights
 from egocache.backbones.weights.headers import width_and_depth
 from egocache.errors import EgocacheError, log
 from egocache.extraction.same_function import require_same_function
+from egocache.extraction.signals import signal_streams
 from egocache.extraction.summary import CacheSurvey, free_space
 from egocache.features.identity import layouts, stream_settings
 from egocache.recordings import Dataset, Recording
@@ -50,11 +51,13 @@ def _survey(dataset: Dataset, settings: Settings, root: Path) -> CacheSurvey:
     for model in models:
         if model.encoder and model.encoder.behaviour:
             require_same_function(root, dataset, model.settings, cast(Function, model.encoder), outdated)
+    # The width of the stream that comes from tables, if it is asked for.
+    tabled = {name: stream.width for name, stream in signal_streams(dataset, settings.streams).items()}
     return CacheSurvey(
         root,
         outdated,
-        size=sum(_size_of(recording, models) for recording in dataset.recordings),
-        widths={name: model.width for model in models for name in model.settings.streams},
+        size=sum(_size_of(recording, models, tabled) for recording in dataset.recordings),
+        widths={name: model.width for model in models for name in model.settings.streams} | tabled,
     )
 
 
@@ -73,7 +76,7 @@ def _survey_model(dataset: Dataset, settings: Settings, listed_width: int) -> Su
     return SurveyedModel(settings, encoder.width, stream_settings(settings, dataset, encoder.recipe), encoder)
 
 
-def _size_of(recording: Recording, models: Sequence[SurveyedModel]) -> int:
+def _size_of(recording: Recording, models: Sequence[SurveyedModel], tabled: Mapping[str, int]) -> int:
     """The bytes of one recording's arrays. Those that several streams share count once."""
     if recording.annotations.awaits_tracks:
         recording = replace(recording, annotations=replace(recording.annotations, tracks=ASSUMED_TRACKS))
@@ -82,4 +85,6 @@ def _size_of(recording: Recording, models: Sequence[SurveyedModel]) -> int:
         grid = model.encoder.grid(recording.picture) if model.encoder and recording.picture else None
         for name, stored in model.streams.items():
             arrays |= layouts(name, model_of(model.settings), stored, model.width, recording, grid)
+    for name, width in tabled.items():
+        arrays |= layouts(name, "", {}, width, recording)
     return sum(layout.bytes for layout in arrays.values())

@@ -111,6 +111,8 @@ def settings_for(
 
     A stream only names the function that made it, so that must be given as `audio_encoder` or `visual_encoder`.
     """
+    all_settings = [Settings(streams=[format.SIGNALS])] if format.SIGNALS in streams else []
+    streams = {name: stream for name, stream in streams.items() if name != format.SIGNALS}
     given = {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder}
     _refuse_idle_encoders(streams, given)
     groups: list[_Group] = []
@@ -127,7 +129,6 @@ def settings_for(
     model_in_folder = _model_in_folder(streams, given, weights)
     if adapter is None and any("adapter" in stream.settings for stream in streams.values()):
         raise EgocacheError("the features were made with an adapter, so give --adapter DIR")
-    all_settings = []
     for group in groups:
         model = streams[group.streams[0]].backbone
         folder = weights if model == model_in_folder else None

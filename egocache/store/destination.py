@@ -187,11 +187,11 @@ def _check_orphans(root: LocalFolder, index: Index) -> None:
     """A lost cache.json is written anew only by a command that accounts for all that the recordings hold."""
     for name in index.expected:
         _, held = found_at(root, name, index)
-        unknown = sorted(held - set(format.STREAMS))
+        unknown = sorted(held - set(format.KNOWN_STREAMS))
         if unknown:
             raise EgocacheError(
                 f"{root}: lost its cache.json, and holds {unknown[0]} from a later egocache; upgrade to restore it"
             )
         if held - index.streams.keys():
-            needed = ",".join(stream for stream in format.STREAMS if stream in held or stream in index.streams)
+            needed = ",".join(stream for stream in format.KNOWN_STREAMS if stream in held or stream in index.streams)
             raise EgocacheError(f"{root}: lost its cache.json; give --streams {needed} to restore it")

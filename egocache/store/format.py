@@ -17,7 +17,9 @@ from egocache.store.behaviour import Behaviour, disagreement
 from egocache.terminal.wording import changes
 
 FORMAT_VERSION = 3  # the latest. A file is written in the earliest that can hold it.
-STREAMS = ("global", "audio", "visual", "people")
+STREAMS = ("global", "audio", "visual", "people")  # those that models make
+SIGNALS = "signals"  # the stream that comes from tables
+KNOWN_STREAMS = (*STREAMS, SIGNALS)
 CACHE_FILE = "cache.json"
 RECORDING_FILE = "recording.json"
 FEATURES = "features.zarr"
@@ -42,7 +44,7 @@ BOXES_SCHEMA = pa.schema(
 SHARD_BLOCKS = 30
 SHARD_ROWS = {"time": SHARD_BLOCKS * plan.BLOCK_STEPS, "frame_time": SHARD_BLOCKS * plan.BLOCK_SLOTS}
 # Rows a checksummed chunk, where that is less than a shard: the least that a reader has to fetch.
-CHUNK_ROWS = {"global": 10, "audio": 10, "pooled": 10, "visual": 1, "person": 4}
+CHUNK_ROWS = {"global": 10, "audio": 10, "pooled": 10, "signals": 10, "visual": 1, "person": 4}
 PLAIN_ID = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9]([a-z0-9_.-]{0,98}[a-z0-9_-])?")
 LOCAL_WEIGHTS = "a local folder"  # a stream's `source` where the weights came from `--weights`
 # The fields of `Settings` that decide each stream, besides its model and its dtype.
@@ -51,6 +53,7 @@ STREAM_SETTINGS = {
     "audio": (),
     "visual": ("frame_tokens",),
     "people": ("frame_tokens",),
+    "signals": (),
 }
 # How the short audit went. It is "incomplete" where transformers itself failed, and so gave no reference.
 Audit = Literal["passed", "skipped", "incomplete"]
@@ -74,10 +77,19 @@ class Stream:
     def __post_init__(self) -> None:
         with refusing(f"the {self.name} stream's record of what its function returned is damaged"):
             typed(self.behaviour, Behaviour | None)
+        with refusing(f"the {self.name} stream's list of columns is damaged"):
+            typed(self.settings.get("columns") if self.name == SIGNALS else [], list[str])
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """What each entry of a row of `signals` is. Other streams have none."""
+        return tuple(self.settings.get("columns", ()))
 
     @property
     def causality_checked(self) -> bool:
-        """False for what an earlier release let leak: a function, which could keep state, and CLAP at recipe 1."""
+        """False for signals, and for what an earlier release let leak: a function, and CLAP at recipe 1."""
+        if self.name == SIGNALS:
+            return False
         if "code" in self.settings:
             return self.behaviour is not None
         return not ("clap" in self.backbone.lower() and self.settings.get("recipe") == 1)
@@ -138,6 +150,7 @@ def array_layouts(
             "person": "float16 frame_time track person_dim",
             "person_valid": "bool frame_time track",
         },
+        "signals": {"signals": "float32 time signals_dim", "signals_valid": "bool time"},
     }[stream]
     layouts = {}
     for name, description in (axes | features).items():
@@ -148,13 +161,13 @@ def array_layouts(
     return layouts
 
 
-_ARRAYS = {stream: set(array_layouts(stream, 1, 1, 1, (1, 1), 1)) for stream in STREAMS}  # all that each can have
+_ARRAYS = {stream: set(array_layouts(stream, 1, 1, 1, (1, 1), 1)) for stream in KNOWN_STREAMS}  # all that each can have
 KNOWN_ARRAYS = set[str]().union(*_ARRAYS.values())
 # Which stream holds each array of features. The axes and `frame_valid` are shared, so they have none.
 STREAM_OF = {
     array: stream
     for stream, arrays in _ARRAYS.items()
-    for array in sorted(arrays.difference(*(_ARRAYS[other] for other in STREAMS if other != stream)))
+    for array in sorted(arrays.difference(*(_ARRAYS[other] for other in KNOWN_STREAMS if other != stream)))
 }
 
 

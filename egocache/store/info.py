@@ -8,14 +8,14 @@ import numpy as np
 
 from egocache.plan import MICROSECONDS, SLOT_MICROSECONDS, STEPS_PER_SECOND, count_slots
 from egocache.recordings import MAX_TRACKS, SPLITS, covered
-from egocache.store.format import Stream
+from egocache.store.format import SIGNALS, Stream
 from egocache.store.reader import Cache, CachedRecording
 from egocache.terminal.tables import padded
 from egocache.terminal.text import printable
 from egocache.terminal.wording import counted, format_size, some_of
 
 SHARES = ("wearer", "others", "background")
-HASHES = ("weights", "code", "adapter_saw")  # too long for the table of streams
+HASHES = ("weights", "code", "adapter_saw", "columns")  # too long for the table of streams
 NOT_AUDITED = {
     "skipped": "NOT AUDITED in {}, which were extracted without it",
     "incomplete": "NOT AUDITED in {}, because transformers failed as the reference",
@@ -82,6 +82,8 @@ def _origin_lines(cache: Cache, known: dict[str, Any]) -> Iterator[str]:
 
 
 def _made_by(stream: Stream) -> str:
+    if stream.name == SIGNALS:
+        return f"signals   {some_of(stream.columns)}, from tables: their causality is NOT CHECKED"
     if not stream.causality_checked:
         return f"made by   {stream.backbone}, which an earlier release ran: its causality is NOT CHECKED"
     if "code" in stream.settings:
@@ -106,6 +108,9 @@ def _state_lines(cache: Cache, known: dict[str, Any]) -> Iterator[str]:
     unboxed = sum(recording.pooling == "whole-frame" for recording in recordings)
     if unboxed and "people" in cache.streams:
         yield f"pooling   whole frames in {counted(unboxed, 'recording')}, which had no box file"
+    bare = sum(SIGNALS in recording.arrays and not recording.signals_id for recording in recordings)
+    if bare:
+        yield f"signals   none in {counted(bare, 'recording')}, which had no table"
     unworn = sum(recording.labelled and recording.wearer is None for recording in recordings)
     if unworn:
         yield f"wearer    none in {counted(unworn, 'recording')}, so fit heads with --wearer each"
@@ -113,7 +118,7 @@ def _state_lines(cache: Cache, known: dict[str, Any]) -> Iterator[str]:
 
 def _audits(counts: Counter[str], cache: Cache) -> Iterator[str]:
     if counts.keys() == {"passed"}:
-        are_functions = ["code" in stream.settings for stream in cache.streams.values()]
+        are_functions = ["code" in stream.settings for stream in cache.streams.values() if stream.name != SIGNALS]
         findings = []
         if not all(are_functions):
             findings.append("the model agreed with stock transformers")

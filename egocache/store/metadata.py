@@ -39,6 +39,7 @@ DESCRIPTION = {  # what the fields that tie a recording to its inputs are called
     "cutoffs": "length",
     "channel": "channel",
     "boxes_id": "boxes",
+    "signals_id": "signals",
     "speech_id": "labels",
     "labels_by": "labels_by",
     "boxes_by": "boxes_by",
@@ -88,6 +89,7 @@ class _RecordingFile(TypedDict):
     media_id: str
     speech_id: str | None
     boxes_id: str | None
+    signals_id: NotRequired[str]
     labels_by: NotRequired[str]
     boxes_by: NotRequired[str]
     treatments: NotRequired[list[str]]
@@ -118,7 +120,7 @@ class Index:
         return record["inputs_id"] == self.inputs[record["id"]]
 
     def encode(self) -> bytes:
-        streams = {name: asdict(self.streams[name]) for name in format.STREAMS if name in self.streams}
+        streams = {name: asdict(self.streams[name]) for name in format.KNOWN_STREAMS if name in self.streams}
         for fields in streams.values():
             del fields["name"]
             if fields["behaviour"] is None:
@@ -182,7 +184,7 @@ def read_index(root: Folder) -> Index:
         origin = entry(content, "origin", _Origin)
         _check_names(origin["dataset"], origin["licence"] or "")
         inputs = _parse_inputs(entry(content, "recordings", list[_Listed]))
-    known = {name: stream for name, stream in streams.items() if name in format.STREAMS}
+    known = {name: stream for name, stream in streams.items() if name in format.KNOWN_STREAMS}
     unknown = {name: fields for name, fields in listed.items() if name not in known}
     return Index(origin["dataset"], origin["synthetic"], origin["licence"], known, inputs, unknown)
 
@@ -228,7 +230,7 @@ def read_record(root: Folder, recording_id: str, streams: Mapping[str, Stream]) 
         _check_facts(record, recording_id)
         _check_files(record)
         for name, stream in record["streams"].items():
-            if name not in format.STREAMS:
+            if name not in format.KNOWN_STREAMS:
                 _check_unknown_stream(name, stream)
                 continue
             _check_known_stream(name, stream)
@@ -250,7 +252,7 @@ def _check_facts(record: Record, recording_id: str) -> None:
 
 
 def _check_files(record: Record) -> None:
-    has_unknown_streams = bool(record["streams"].keys() - set(format.STREAMS))
+    has_unknown_streams = bool(record["streams"].keys() - set(format.KNOWN_STREAMS))
     for name, file in record["files"].items():
         if not FILE_NAME.fullmatch(name) and not (has_unknown_streams and _is_extra_file(name)):
             raise Malformed(f"it lists {name!r}, which is no file of a cache")
@@ -287,7 +289,7 @@ def ranks(layouts: Mapping[str, format.ArrayLayout]) -> dict[str, int]:
 
 def stream_files(record: Record, stream: str) -> list[str]:
     """The files of a finished stream. An unknown stream is given every file that belongs to no other."""
-    if stream not in format.STREAMS:
+    if stream not in format.KNOWN_STREAMS:
         all_arrays = {array for listed in record["streams"].values() for array in listed["arrays"]}
         other_arrays = all_arrays - record["streams"][stream]["arrays"].keys()
         others = tuple(f"{format.FEATURES}/{array}/" for array in other_arrays)
@@ -299,18 +301,6 @@ def stream_files(record: Record, stream: str) -> list[str]:
         files.append(format.metadata_file(array))
         files += [format.shard_file(array, shard, rank) for shard in shards]
     return files
-
-
-def audio_track(record: Record) -> int:
-    """Which audio stream of its files a recording heard, counted from 1."""
-    named = (re.fullmatch(r"track ([1-9][0-9]{0,3})", treatment) for treatment in record.get("treatments", ()))
-    return max((int(match[1]) for match in named if match), default=1)
-
-
-def rotate(record: Record) -> int:
-    """The degrees clockwise by which a manifest turned a recording's picture."""
-    treatments = record.get("treatments", ())
-    return next((degrees for degrees in (90, 180, 270) if f"rotate {degrees}" in treatments), 0)
 
 
 def is_labelled(record: Record) -> bool:
@@ -338,15 +328,19 @@ def group_metadata(arrays: Mapping[str, Any]) -> Record:
 
 
 def differences(first: Record, second: Record, fields: Iterable[str] = DESCRIPTION) -> str:
+    if not all(format.SIGNALS in record.get("streams", [format.SIGNALS]) for record in (first, second)):
+        fields = [field for field in fields if field != "signals_id"]  # it says nothing of the other streams
     return ", ".join(DESCRIPTION[field] for field in fields if first.get(field) != second.get(field))
 
 
 def stale_streams(old: Record, new: Record) -> tuple[set[str], str]:
     """The streams whose stored features don't follow from a recording's new inputs, and why."""
-    readers = {"media_id": format.STREAMS, "channel": ("global", "audio"), "boxes_id": ("people",)}
-    changed = [name for name in readers if old[name] != new[name]]
+    readers = {"media_id": format.KNOWN_STREAMS, "channel": ("global", "audio"), "boxes_id": ("people",)}
+    if format.SIGNALS in old["streams"]:
+        readers["signals_id"] = (format.SIGNALS,)
+    changed = [name for name in readers if old.get(name) != new.get(name)]
     # A later release's stream may depend on any of them.
-    unknown = old["streams"].keys() - set(format.STREAMS)
+    unknown = old["streams"].keys() - set(format.KNOWN_STREAMS)
     stale = {stream for name in changed for stream in (*readers[name], *unknown)}
     return stale, f"its {differences(old, new, changed)} changed"
 

@@ -99,5 +99,5 @@ def stored_streams(folder: Folder, record: Record | None, unknown: Collection[st
     stored = {stream for array, stream in format.STREAM_OF.items() if array in arrays}
     if record is None:
         return stored | set(unknown if arrays - format.KNOWN_ARRAYS else ())
-    begun = stored | (record["streams"].keys() - set(format.STREAMS))
+    begun = stored | (record["streams"].keys() - set(format.KNOWN_STREAMS))
     return {stream for stream in record["streams"] if stream in begun or metadata.is_finished(record, stream)}

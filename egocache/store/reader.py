@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -50,10 +51,11 @@ class CachedRecording:
         # The hash of each source file. Two recordings that share one hold the same sound or picture.
         self.sources: tuple[str, ...] = tuple(dict.fromkeys(source["sha256"] for source in record["sources"]))
         self.has_sound: bool = any(source.get("kind") == "audio" for source in record["sources"])
-        self.track: int = metadata.audio_track(record)  # among its files' audio streams, from 1
+        self.track: int = _audio_track(record)  # among its files' audio streams, from 1
         self.banner_cut: bool | None = record.get("banner_cut")  # None where the cache doesn't say
-        self.rotate: int = metadata.rotate(record)  # degrees clockwise
+        self.rotate: int = _rotate(record)  # degrees clockwise
         self.boxes_id: str | None = record["boxes_id"]  # equal where the boxes are
+        self.signals_id: str | None = record.get("signals_id")  # equal where the table of signals is
         self.wearer: int | None = record["wearer"]  # None: unlabelled, or nobody wore the device
         self.labelled: bool = metadata.is_labelled(record)  # its speech is known
         self.labels_by: str | None = record.get("labels_by") or None  # what made the speech labels, if a machine did
@@ -209,6 +211,18 @@ class CachedRecording:
         if isinstance(self._folder, LocalFolder):
             return self._folder.open(name)
         return io.BytesIO(metadata.read_listed(self._folder, self._record, name))
+
+
+def _audio_track(record: Record) -> int:
+    """Which audio stream of its files a recording heard, counted from 1."""
+    named = (re.fullmatch(r"track ([1-9][0-9]{0,3})", treatment) for treatment in record.get("treatments", ()))
+    return max((int(match[1]) for match in named if match), default=1)
+
+
+def _rotate(record: Record) -> int:
+    """The degrees clockwise by which a manifest turned a recording's picture."""
+    treatments = record.get("treatments", ())
+    return next((degrees for degrees in (90, 180, 270) if f"rotate {degrees}" in treatments), 0)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ def glance_at(recording: Recording) -> dict[str, Any]:
     }
     if recording.treatments:
         facts["treatments"] = recording.treatments
+    if recording.signals and recording.signals.id:
+        facts["signals_id"] = recording.signals.id
     # These are absent where they are empty, so that an earlier release's cache keeps its `inputs_id`.
     for name in format.MAKERS:
         maker = getattr(recording.annotations, name)

@@ -77,7 +77,7 @@ def merge(caches: Sequence[str | Path], out: str | Path, *, progress: bool = Tru
             if conflicts:
                 heading = f"{earlier.root} and {later.root} can't be merged:"
                 raise EgocacheError("\n  ".join([heading, *conflicts[:MAX_CONFLICTS_SHOWN]]))
-    for name in format.STREAMS:
+    for name in format.KNOWN_STREAMS:
         held = [origin.index.streams[name] for origin in origins if name in origin.index.streams]
         if len(held) > 1 and "code" in held[0].settings and held[0].behaviour is None:
             log.warning(f"an earlier release made the {name} streams, so only their hash shows that one function did")
@@ -176,7 +176,7 @@ def _check_target(target: Folder, index: Index) -> None:
 def _givers(origins: Sequence[SourceCache], index: Index, name: str) -> dict[str, SourceCache]:
     """For each stream that some cache has finished in this recording, the cache to take it from."""
     givers = {}
-    known = [stream for stream in format.STREAMS if stream in index.streams]
+    known = [stream for stream in format.KNOWN_STREAMS if stream in index.streams]
     for stream in (*known, *index.unknown):
         holders = [origin for origin in origins if stream in origin.index.streams or stream in origin.index.unknown]
         finished = [origin for origin in holders if metadata.is_finished(origin.records.get(name), stream)]
@@ -204,6 +204,9 @@ def _assemble_recording(origins: Sequence[SourceCache], index: Index, name: str,
         "streams": {stream: origin.records[name]["streams"][stream] for stream, origin in givers.items()},
         "files": {file: origin.records[name]["files"][file] for file, origin in source_of.items()},
     }
+    if format.SIGNALS in givers:
+        record.pop("signals_id", None)
+        record |= {key: id for key, id in givers[format.SIGNALS].records[name].items() if key == "signals_id"}
     folder = metadata.recording_folder(target, name)
     there, streams = ownership.found_at(target, name, index)
     differing = metadata.differences(there, record) if there else ""

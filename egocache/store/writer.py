@@ -83,7 +83,7 @@ class RecordingWriter:
     def _stale_streams(self, loss: str) -> tuple[set[str], str]:
         """The streams whose stored features can't be kept, and why. `loss` says why there is no stored record."""
         if not self._committed:
-            return set(format.STREAMS), loss
+            return set(format.KNOWN_STREAMS), loss
         stale, cause = metadata.stale_streams(self._committed, self._record)
         if not stale and "banner_cut" not in self._committed:
             del self._record["banner_cut"]  # a finished cache is not written to, even if it is an earlier release's
@@ -147,8 +147,8 @@ class RecordingWriter:
                 raise MediaError(f"{folder}: was extracted with {kind}, and has none now; restore that, or delete this")
         lost = doomed - remade
         if lost:
-            needed = ",".join(name for name in format.STREAMS if name in doomed | remade)
-            cure = f"give --streams {needed}" if lost <= set(format.STREAMS) else "upgrade egocache"
+            needed = ",".join(name for name in format.KNOWN_STREAMS if name in doomed | remade)
+            cure = f"give --streams {needed}" if lost <= set(format.KNOWN_STREAMS) else "upgrade egocache"
             raise MediaError(
                 f"{cause}, and this command would not make {', '.join(sorted(lost))} again, so nothing was deleted. "
                 f"To go on, {cure}, or delete {folder}"

@@ -1,4 +1,4 @@
-"""Labels and boxes held against their media: in time, in the picture, and by the recording that they name.
+"""Labels, boxes and signals held against their media: in time, in the picture, and by the recording that they name.
 
 What mostly can't fit is refused, unless the manifest states its unit. What only looks odd draws a notice.
 """
@@ -55,12 +55,20 @@ def place_boxes(row: Row, file: BoxesInFile, names: Sequence[str], media: Record
         log.warning(f"{file.path}: holds no box, so nobody is ever visible")
         return
     _note_other_recording(row, file.path, file.named, names)
-    instants = file.rows[:, [0, 0]]  # each as a span that ends where it starts
-    times = _place_times(row, "box_time_unit", file.path, instants, media)[:, 0]
-    _note_early_end(file.path, times.max(), media)
+    times = place_instants(row, "box_time_unit", file.path, file.rows[:, 0], media)
     corners = _place_corners(row, file.path, file.rows[:, 2:], media)
     for time, person, box in zip(times, file.rows[:, 1], corners, strict=True):
         yield Box(int(time), file.people[int(person)], *box.tolist())
+
+
+def place_instants(
+    row: Row, column: str, path: Table, written: np.ndarray, media: Recording, has_unit: bool = False
+) -> np.ndarray:
+    """Times from millionths of the unit in the manifest's `column` to microseconds of the recording."""
+    spans = np.column_stack([written, written])  # each ends where it starts
+    times = _place_times(row, column, path, spans, media, has_unit)[:, 0]
+    _note_early_end(path, times.max(), media)
+    return times
 
 
 def _note_other_recording(row: Row, path: Table, named: Sequence[str], names: Sequence[str]) -> None:

@@ -24,6 +24,7 @@ from egocache.datasets.manifest.paths import (
     split_list,
 )
 from egocache.datasets.manifest.rotation import refusing_stale_boxes, stated_rotate, turn, without_rotate
+from egocache.datasets.manifest.signals import signal_file
 from egocache.datasets.manifest.timeline import PlacedMedia, place_files
 from egocache.datasets.people import anonymise, number_tracks, with_tracks
 from egocache.datasets.text import (
@@ -56,6 +57,7 @@ REQUIRED = [(*MEDIA, "length")]  # a header names at least one of these
 COLUMNS = (
     *("id", *MEDIA, "length", "labels", "tiers", "wearer", "split", "group", "boxes", "channel", "track"),
     *("label_unit", "box_time_unit", "box_unit", "banner", "rotate", "labels_by", "boxes_by"),
+    *("signals", "signal_time_unit"),
 )
 FILE_OR_LENGTH = re.compile(f"{FILE_NAME.pattern}|{NUMBER.pattern}", re.IGNORECASE)
 MAX_ID_LENGTH = 200
@@ -197,6 +199,7 @@ def read_recording(
     if box_tables and (len(box_tables) > 1 or not row.get("video")):
         raise EgocacheError(f"{row.where}: boxes must be one file, and need a video")
     box_file = label_files.boxes(box_tables[0], names) if box_tables else None
+    signals = signal_file(row, folder)
 
     length_will_do = labels_only and row.get("length") and not box_file
     if not first_files or (length_will_do and not has_all_media(row, folder)):
@@ -220,7 +223,7 @@ def read_recording(
         annotations = with_tracks(annotations, number_tracks(boxes, where), without_rotate(boxes_by))
     if speech_files:
         annotations = replace(annotations, labels_by=labels_by)
-    return replace(media, annotations=annotations)
+    return replace(media, annotations=annotations, signals=signals)
 
 
 def _counted_from_one(row: Row, column: str) -> int | None:
