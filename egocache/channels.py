@@ -12,8 +12,8 @@ MAX_CHANNELS = 64
 SEPARATOR = re.compile(r"(?:[\s,;|+&]|and)+")
 
 
-def as_channel(given: object, where: str = "--channel") -> Channel:
-    """A number, a list of numbers or text such as "1,2", checked. `where` starts the message."""
+def as_channel(given: object, where: str = "--channel", otherwise: str = "") -> Channel:
+    """A number, a list of numbers or text such as "1,2", checked. A message starts with `where`."""
     if given is None:
         return None
     if isinstance(given, str):
@@ -26,7 +26,7 @@ def as_channel(given: object, where: str = "--channel") -> Channel:
     chosen = tuple(int(number) for number in numbers if isinstance(number, Integral))
     shown = f"{where} {given!s:.40}"
     if not chosen or len(chosen) < len(numbers):
-        raise EgocacheError(f"{shown}: give a whole number from 1, or several in order, such as 1,2")
+        raise EgocacheError(f"{shown}: give a whole number from 1{otherwise}, or several in order, such as 1,2")
     if min(chosen) < 1:
         raise EgocacheError(f"{shown}: channels count from 1")
     if len(chosen) > MAX_CHANNELS:
@@ -60,19 +60,28 @@ def count_channels(channel: Channel) -> int:
     return len(channel) if isinstance(channel, tuple) else 1
 
 
-def sound_shape(samples: int, channel: Channel) -> tuple[int, ...]:
-    return (samples, len(channel)) if isinstance(channel, tuple) else (samples,)
+def in_stored_order(count: int) -> Channel:
+    """The choice that leaves sound of this many channels as it is."""
+    return tuple(range(1, count + 1)) if count > 1 else None
+
+
+def sound_shape(samples: int, count: int) -> tuple[int, ...]:
+    return (samples, count) if count > 1 else (samples,)
 
 
 def name_channel(channel: Channel) -> str:
     if channel is None:
         return "the mean of the channels"
     noun = "channels" if isinstance(channel, tuple) else "channel"
-    return f"{noun} {','.join(map(str, channel_numbers(channel)))}"
+    return f"{noun} {as_typed(channel)}"
 
 
-def require_channels(channel: Channel, count: int, where: object, hint: str = "") -> None:
+def as_typed(channel: Channel) -> str:
+    return ",".join(map(str, channel_numbers(channel)))
+
+
+def require_channels(channel: Channel, count: int, where: object) -> None:
     """Refuse a choice that sound with this many channels can't meet."""
     for number in channel_numbers(channel):
         if number > count:
-            raise EgocacheError(f"{where}: has {counted(count, 'channel')}, so no channel {number}{hint}")
+            raise EgocacheError(f"{where}: has {counted(count, 'channel')}, so no channel {number}")

@@ -21,7 +21,14 @@ from tests.support.media_files import noise_frames, write_media, write_text
 from tests.support.modules import MODULES, imported_by
 from tests.support.paths import RELEASED
 
-SHARED = ("egocache.constants", "egocache.errors", "egocache.files", "egocache.terminal", "egocache.own_code")
+SHARED = (
+    "egocache.constants",
+    "egocache.channels",
+    "egocache.errors",
+    "egocache.files",
+    "egocache.terminal",
+    "egocache.own_code",
+)
 READING = """
 import json, sys
 import egocache, heads

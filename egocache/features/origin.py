@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from egocache.channels import from_stored
+from egocache.channels import count_channels, from_stored, in_stored_order
 from egocache.datasets import BOX_KINDS, Inputs, read_dataset
 from egocache.errors import EgocacheError
 from egocache.features.detected import detected_by, with_known_tracks
@@ -21,7 +21,8 @@ def find_origin(inputs: Inputs, cache: Cache) -> tuple[Inputs, Dataset]:
     stored = {key: value for stream in cache.streams.values() for key, value in stream.settings.items()}
     # Only the streams that depend on a choice name it. Otherwise it shows in the recordings.
     channels = {recording.channel for recording in cache.recordings.values()}
-    shown_channel = channels.pop() if len(channels) == 1 else inputs.channel
+    count = max(map(count_channels, channels), default=1)
+    shown_channel = channels.pop() if len(channels) == 1 else inputs.channel or in_stored_order(count)
     channel = from_stored(stored.get("channel", shown_channel))
     is_detected = stored["boxes"] == DETECT if "boxes" in stored else detected_by(cache.recordings.values())
     if is_detected:

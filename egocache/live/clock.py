@@ -73,7 +73,8 @@ class LiveFeatures:
 
         People are pooled under the `boxes` that you add, or under the `faces` that are tracked, or from whole frames.
         Sound given as bytes has `channels` interleaved, in the format `pcm`. `channel` picks one, counted from 1,
-        and may be a function of how many there are. `only` names the streams to make, if not all are wanted.
+        or as many as the streams hear, in order. It may be a function of how many there are.
+        `only` names the streams to make, if not all are wanted.
         """
         if not MIN_RATE <= rate <= MAX_RATE or rate % 1:
             raise EgocacheError(f"a rate of {rate} Hz: give a whole number from {MIN_RATE} to {MAX_RATE}")
@@ -83,12 +84,13 @@ class LiveFeatures:
             raise EgocacheError("`faces` and `cut_banner` need frames, so give `picture=(height, width)`")
         if faces and boxes:
             raise EgocacheError("give either `boxes=True` to add boxes of your own, or `faces=True` to have them found")
-        self._microphone = Microphone(channels, channel, pcm)
         self._rate = int(rate)
         self._picture = picture and (picture[0], picture[1])
         self._boxed = boxes
         self._banner = easycom_banner(*picture) if picture and cut_banner else 0
         wanted = {name: stream for name, stream in streams.items() if only is None or name in only}
+        heard = max((stream.settings.get("channels", 1) for stream in wanted.values()), default=1)
+        self._microphone = Microphone(channels, channel, pcm, heard)
         self._tracker = FaceTracker(face_model) if faces and "people" in wanted else None
         parts = settings_for(
             streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
@@ -119,7 +121,7 @@ class LiveFeatures:
         self._resample = CausalResampler(self._rate)
         # The resampler takes whole samples in and out. At a rate such as 44,056 Hz that is a second, and not a step.
         self._span_steps = plan.STEPS_PER_SECOND // math.gcd(self._rate, plan.STEPS_PER_SECOND)
-        self._span = np.zeros(self._samples_before(self._span_steps), np.float32)
+        self._span = self._microphone.silence(self._samples_before(self._span_steps))
         self._real = False
         self._latest: TimedFrame | None = None
         self._rows.restart(zero)
@@ -163,13 +165,13 @@ class LiveFeatures:
         """
         start = None if time is None else _exact(time)
         begun = self._microphone.begun
-        mixed = self._microphone(samples)
+        heard = self._microphone(samples)
         gap = 0 if start is None else math.ceil(self._samples_until(start) - begun)
         # A Fraction is a file's own exact stamp. A float comes from a clock that jitters both ways.
         tick = 1 if isinstance(time, Fraction) else MAX_LATENESS * self._rate
         correction = Jitter.of(self._rate, tick).correction(gap)
-        silence = np.zeros(max(0, correction), np.float32)
-        sound = mixed[max(0, -correction) :]
+        silence = self._microphone.silence(max(0, correction))
+        sound = heard[max(0, -correction) :]
         return self._write(silence, False, skip) + self._write(sound, True, skip)
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Cutoff]:
@@ -178,7 +180,7 @@ class LiveFeatures:
         # A cutoff that falls between two samples is reached all the same.
         cutoff = math.floor((_exact(time) - self._zero) * plan.STEPS_PER_SECOND)
         missing = max(0, missing, self._samples_before(cutoff) - self._position)
-        return self._write(np.zeros(missing, np.float32), False, skip)
+        return self._write(self._microphone.silence(missing), False, skip)
 
     def _samples_before(self, cutoff: int) -> int:
         return -(-cutoff * self._rate // plan.STEPS_PER_SECOND)
@@ -214,7 +216,7 @@ class LiveFeatures:
     def _resampled_step(self, cutoff: int) -> np.ndarray:
         """The filter is causal, so the part of the span that is yet to come changes nothing in this step."""
         resample = copy.copy(self._resample) if cutoff % self._span_steps else self._resample
-        return resample(self._span).reshape(self._span_steps, -1)[(cutoff - 1) % self._span_steps]
+        return np.split(resample(self._span), self._span_steps)[(cutoff - 1) % self._span_steps]
 
     def _track_faces(self) -> None:
         """A frame is tracked once the sound has passed it, since only then is it known which recording it is of."""

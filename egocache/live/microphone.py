@@ -1,4 +1,4 @@
-"""What microphones give, PCM bytes or arrays with a channel axis, as one channel of floats."""
+"""What microphones give, PCM bytes or arrays with a channel axis, as floats of the chosen channels."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -7,16 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from egocache.channels import (
+    MAX_CHANNELS,
+    Channel,
+    as_channel,
+    channel_numbers,
+    count_channels,
+    in_stored_order,
+    sound_shape,
+)
 from egocache.errors import EgocacheError, log
-from egocache.media.audio import MAX_AMPLITUDE, mix
+from egocache.media.audio import MAX_AMPLITUDE, as_heard, chosen_planes
 from egocache.terminal.wording import counted
 
 # The bytes in a sample, and the type that holds it. As in FFmpeg, 24 bits fill the top of 32.
 PCM = {"int16": (2, "<i2"), "int24": (3, "<i4"), "int32": (4, "<i4"), "float32": (4, "<f4"), "uint8": (1, "u1")}
-MAX_CHANNELS = 64
 MAX_PEAK = 8  # 18 dB over full scale. A decoder's overshoot or too much gain stays well below it.
 FEW_LEVELS = 3  # a square wave with pauses has no more
-ChannelChoice = int | Callable[[int], int | None] | None  # a function is told how many channels the sound has
+ChannelChoice = Channel | Callable[[int], Channel]  # a function is told how many channels the sound has
 
 
 class DecodedSound(np.ndarray):
@@ -24,13 +32,18 @@ class DecodedSound(np.ndarray):
 
 
 class Microphone:
-    """Takes one source's sound in pieces. A piece that is refused changes nothing."""
+    """Takes one source's sound in pieces. A piece that is refused changes nothing.
 
-    def __init__(self, channels: int | None, channel: ChannelChoice, pcm: str) -> None:
-        fixed = None if callable(channel) else channel
-        for name, value, most in (("channels", channels, MAX_CHANNELS), ("channel", fixed, channels or MAX_CHANNELS)):
-            if value is not None and not (isinstance(value, Integral) and 1 <= value <= most):
-                raise EgocacheError(f"{name}={value!r}: give a whole number from 1 to {most}")
+    `heard` is how many channels the streams hear. If that is several and none are chosen, the sound is taken as it is.
+    """
+
+    def __init__(self, channels: int | None, channel: ChannelChoice, pcm: str, heard: int = 1) -> None:
+        if channels is not None and not (isinstance(channels, Integral) and 1 <= channels <= MAX_CHANNELS):
+            raise EgocacheError(f"channels={channels!r}: give a whole number from 1 to {MAX_CHANNELS}")
+        self._heard = heard
+        if channel is not None and not callable(channel):
+            channel = as_channel(channel, "channel")
+            self._check_choice(channel, channels or MAX_CHANNELS)
         if pcm not in PCM:
             raise EgocacheError(f"pcm={pcm!r}: choose from {', '.join(PCM)}")
         self.channels = channels
@@ -53,20 +66,36 @@ class Microphone:
         samples, rest = self._unpack(self._rest + bytes(sound)) if _is_bytes(sound) else (_as_array(sound), self._rest)
         planes, axis = self._planes(samples)
         count = len(planes)
-        channel = self._channel
-        if callable(channel):
-            channel = channel(count) if samples.size else None  # an empty piece needn't show its channels
-        if (channel or 1) > count:
-            hint = "" if samples.ndim == 2 else ". If its channels are interleaved, give `channels` at the start"
-            raise EgocacheError(f"the sound has {counted(count, 'channel')}, so no channel {channel}{hint}")
-        planes = planes[channel - 1 : channel] if channel else planes
+        if not samples.size:  # an empty piece needn't show its channels
+            self._rest = rest
+            return self.silence(0)
+        channel = self._channel(count) if callable(self._channel) else self._channel
+        if channel is None and self._heard > 1:
+            channel = in_stored_order(count)
+        hint = "" if samples.ndim == 2 else ". If its channels are interleaved, give `channels` at the start"
+        self._check_choice(channel, count, hint)
+        planes = chosen_planes(planes, channel)
         if planes.dtype.kind == "f":
             self._check_scale(planes, isinstance(sound, DecodedSound))
         self._rest = rest
-        if samples.ndim == 2 and samples.size:
+        if samples.ndim == 2:
             self._axis = axis
             self.channels = count
-        return mix(planes, "the sound")
+        return as_heard(planes, channel, "the sound")
+
+    def silence(self, samples: int) -> np.ndarray:
+        return np.zeros(sound_shape(samples, self._heard), np.float32)
+
+    def _check_choice(self, channel: Channel, count: int, hint: str = "") -> None:
+        highest = max(channel_numbers(channel), default=1)
+        if highest > count:
+            raise EgocacheError(f"the sound has {counted(count, 'channel')}, so no channel {highest}{hint}")
+        given = count_channels(channel)
+        if given != self._heard:
+            raise EgocacheError(
+                f"the streams hear {counted(self._heard, 'channel')}, and would get {given}; "
+                f"choose that many with `channel`{hint}"
+            )
 
     def _unpack(self, data: bytes) -> tuple[np.ndarray, bytes]:
         """The whole samples, and the bytes after them."""

@@ -14,6 +14,7 @@ import av
 import numpy as np
 
 from egocache import plan
+from egocache.channels import Channel, as_channel, require_channels
 from egocache.errors import EgocacheError, log
 from egocache.live.clock import GAP
 from egocache.live.microphone import DecodedSound
@@ -44,8 +45,8 @@ class MediaPiece(NamedTuple):
 
 
 Arrivals = Generator[MediaPiece | None, None, None]
-Channel = int | Literal["all"] | None  # counted from 1, or all of them side by side, or None for their mean
-Chooser = Callable[[Sequence[int]], tuple[int | None, Channel]]  # from each track's number of channels
+SourceChannel = Channel | Literal["all"]
+Chooser = Callable[[Sequence[int]], tuple[int | None, SourceChannel]]  # from each track's number of channels
 
 
 def in_order(pieces: Iterator[MediaPiece], audio: bool, video: bool, kind: str) -> Iterator[MediaPiece]:
@@ -100,7 +101,7 @@ def _merged(pieces: Iterator[MediaPiece], audio: bool, video: bool, kind: str) -
 class LiveSource:
     """Yields a `MediaPiece` at a time, and can be read once. `source` is a path, `-`, or what else FFmpeg opens.
 
-    The sound is one `channel` of one `track`, each counted from 1. With `channel="all"` it is [samples, channels].
+    The sound is one `channel` of one `track`, each counted from 1. With several, or "all", it is [samples, channels].
     A pipe can be opened only once, so `choose` may give the two once it is told each track's number of channels.
     `rotate` turns the picture clockwise, in degrees. If it is a function, it is asked once there is a picture.
     """
@@ -111,7 +112,7 @@ class LiveSource:
         *,
         format: str | None = None,
         options: Mapping[str, str] | None = None,
-        channel: Channel = None,
+        channel: SourceChannel = None,
         track: int | None = None,
         choose: Chooser | None = None,
         rotate: int | Callable[[], int | None] | None = None,
@@ -175,10 +176,11 @@ class LiveSource:
             if not (sounds or self._video):
                 raise MediaError(f"{self._name}: has no sound or picture that can be decoded")
             tracks = [sound.codec_context.channels if sound.codec_context else 0 for sound in sounds]
-            track, self._channel = self._choose(tracks)
+            track, channel = self._choose(tracks)
+            self._channel: SourceChannel = "all" if channel == "all" else as_channel(channel)
             if track is not None and not 1 <= track <= len(sounds):
                 raise EgocacheError(f"{self._name}: has {counted(len(sounds), 'audio track')}, so no track {track}")
-            self.mixed = self._channel != "all"  # whether its sound has become one channel
+            self.mixed = not isinstance(self._channel, str | tuple)  # whether its sound has become one channel
             self.track = (track or 1) if sounds else None
             self._audio = sounds[self.track - 1] if self.track else None
             placed = _placed(Path(self._name), track, video) if self.is_file else {}
@@ -187,8 +189,8 @@ class LiveSource:
                 raise MediaError(f"{self._name}: has no sound or picture that can be decoded")
             self.rate: int = self._audio.codec_context.rate if self._audio else plan.SAMPLE_RATE
             self.channels: int = self._audio.codec_context.channels if self._audio else 0
-            if self._channel not in (None, "all", *range(1, self.channels + 1)):
-                raise EgocacheError(f"{self._name}: has no channel {self._channel}; channels count from 1")
+            if self._channel != "all":
+                require_channels(self._channel, self.channels, self._name)
             zero = min(seconds(stream.start_time or 0, stream) for stream in streams)
             self._offsets = {s.index: placed[s.index].offset if self.is_file else -zero for s in streams}
             self._ends = {index: source.offset + source.end for index, source in placed.items()}
@@ -230,8 +232,7 @@ class LiveSource:
     ) -> MediaPiece:
         """The frame's samples, placed by their timestamp as an extraction would place them."""
         if self._channel == "all":
-            numbers = range(1, self.channels + 1)
-            samples = np.column_stack([frame_samples(frame, self._name, self.rate, number) for number in numbers])
+            samples = frame_samples(frame, self._name, self.rate, tuple(range(1, self.channels + 1)))
         else:
             samples = frame_samples(frame, self._name, self.rate, self._channel)
         stamp = (position or 0) if time is None else math.ceil(time * self.rate)

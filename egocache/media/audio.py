@@ -11,7 +11,7 @@ import av
 import numpy as np
 
 from egocache import plan
-from egocache.channels import Channel, channel_numbers, sound_shape
+from egocache.channels import Channel, channel_numbers, count_channels, sound_shape
 from egocache.errors import log
 from egocache.media.prefetch import Background
 from egocache.media.probe import MAX_DAMAGE, clock_restarts, demux, open_media, seconds
@@ -147,7 +147,7 @@ def _gather(
     pieces = itertools.chain.from_iterable(_place(source, channel) for source in sources)
     piece = next(pieces, None)
     for block in itertools.count(first_block):
-        samples = np.zeros(sound_shape(size, channel), np.float32)
+        samples = np.zeros(sound_shape(size, count_channels(channel)), np.float32)
         real = np.zeros(plan.BLOCK_STEPS, bool)
         while piece is not None:
             # These count from the block's first sample, and may lie outside the block.

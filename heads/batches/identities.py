@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from egocache import Cache, CachedRecording
+from egocache.channels import Channel
 from egocache.constants import SPLITS, UNKNOWN_PERSON
 from egocache.files.hashes import hash_bytes
 from heads.batches.joining import JoinedRecording
@@ -15,7 +16,7 @@ ROUND_MICROSECONDS = 100_000
 TELLING_TIMES = 8
 TELLING_UTTERANCES = 50
 
-MediaRead = tuple[str, int | None, str | None]  # the media, the channel and the boxes behind one array
+MediaRead = tuple[str, Channel, str | None]  # the media, the channel and the boxes behind one array
 
 
 def origin_of(recording: CachedRecording) -> Identity:

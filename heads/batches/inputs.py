@@ -6,16 +6,18 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 from msgspec import Meta
 
 from egocache import Cache, CachedRecording
+from egocache.channels import MAX_CHANNELS
 from heads.fusions import split_added
 
 UNKNOWN: Literal["unknown"] = "unknown"  # an earlier release's cache or run doesn't say
 FromOne = Annotated[int, Meta(ge=1, le=10_000)]
+Several = Annotated[tuple[FromOne, ...], Meta(min_length=2, max_length=MAX_CHANNELS)]
 
 
 class RunInputs(TypedDict):
     """Each list holds the different values among the run's recordings."""
 
-    heard: dict[str, list[FromOne | Literal["unknown"] | None]]  # the channels, by stream. None is their mean.
+    heard: dict[str, list[FromOne | Several | Literal["unknown"] | None]]  # channels by stream; None is their mean
     tracks: list[FromOne | Literal["unknown"]]
     cropped: list[bool | Literal["unknown"]]  # whether a banner was cut off
     boxes: dict[str, list[Literal["none", "given", "detected", "unknown"]]]  # by stream

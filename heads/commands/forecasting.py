@@ -26,7 +26,11 @@ MAX_SPEED = 1000
 MARKS = ("random_weights", "synthetic", "machine_made_labels")  # a line of `live` has each only if it is true
 
 Channel = Annotated[
-    str | None, Option(metavar="N", help="The audio channel to use, from 1, or mean. The default is the run's.")
+    str | None,
+    Option(
+        metavar="N",
+        help="The audio channel to use, from 1, or several in order, such as 1,2, or mean. The default is the run's.",
+    ),
 ]
 Track = Annotated[int | None, Option(help="The audio track to use, from 1. The default is the run's.")]
 Faces = Annotated[
@@ -86,7 +90,7 @@ def predict(
     fitted = heads.open_run(run)
     out = out or Path(f"{media.stem}-forecast.csv")
     execution = heads.Execution(device=device)
-    decisions = pass_on(locals(), heads.predict, run=fitted, channel=_parse_channel(channel), execution=execution)
+    decisions = pass_on(locals(), heads.predict, run=fitted, execution=execution)
 
     picture = out.with_suffix(".png")
     actions = Counter(decision.action for decision in decisions if decision.action)
@@ -141,14 +145,14 @@ def live(
     from heads.runs.weights import require_heads
 
     require_heads(fitted)
-    hearing = Hearing(fitted, source, _parse_channel(channel), track)
+    hearing = Hearing(fitted, source, channel, track)
     with _ending_on_ctrl_c():
         opened = egocache.LiveSource(
             source, format=format, options=ffmpeg_options, choose=hearing.choose, rotate=rotate_for(fitted, rotate)
         )
     arrivals = Arrivals(opened, speed)
-    # The source has already chosen the channel, unless the run's streams hear different ones.
-    sound = {"channel": MEAN} if opened.mixed else {"channel": None, "channels": opened.channels}
+    # The source has already chosen the channel, unless the run hears several.
+    sound = {"channel": MEAN} if opened.mixed else {"channel": channel, "channels": opened.channels}
     session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture, **sound)
     log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
 
@@ -187,11 +191,6 @@ def _parse_ffmpeg_options(entries: list[str]) -> dict[str, str]:
         if "=" not in entry:
             raise EgocacheError(f"--option {entry}: give KEY=VALUE")
     return dict(entry.split("=", 1) for entry in entries)
-
-
-def _parse_channel(text: str | None) -> int | str | None:
-    """Anything but a number is passed on as it is, for the library to check."""
-    return int(text) if text and text.isdecimal() and len(text) < 10 else text
 
 
 def _labelled(line: dict[str, Any]) -> str:

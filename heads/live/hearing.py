@@ -5,44 +5,62 @@ from numbers import Integral
 from typing import Literal
 
 from egocache import EgocacheError, counted
+from egocache.channels import (
+    Channel,
+    as_channel,
+    as_typed,
+    channel_numbers,
+    count_channels,
+    in_stored_order,
+    require_channels,
+)
 from heads.batches.inputs import UNKNOWN
 from heads.notices import log
 from heads.runs.input_changes import heard_apart, name_channels, name_tracks
 from heads.runs.run import Run
 
 MEAN = "mean"
-ASK_FOR_CHANNEL = f"choose with --channel N or --channel {MEAN}"
+ChannelOption = int | Sequence[int] | str | None  # from 1; several in order, also as "1,2"; or MEAN
 
 
 class Hearing:
-    """`channel` and `track` are the user's own choices, which override the run's. `where` names the media."""
+    """`channel` and `track` are the user's own choices, which override the run's. `where` names the media.
 
-    def __init__(self, run: Run, where: object, channel: int | str | None, track: int | None = None) -> None:
-        if channel not in (None, MEAN) and not (isinstance(channel, Integral) and channel >= 1):
-            raise EgocacheError(f"--channel {channel}: give a whole number from 1, or {MEAN}")
+    A stream always hears as many channels as it did in the run, so `channel` is for the streams that hear that many.
+    """
+
+    def __init__(self, run: Run, where: object, channel: ChannelOption, track: int | None = None) -> None:
+        self._is_chosen = channel is not None
+        is_mean = isinstance(channel, str) and channel == MEAN
+        self._channel = None if is_mean else as_channel(channel, otherwise=f", or {MEAN}")
         if track is not None and not (isinstance(track, Integral) and track >= 1):
             raise EgocacheError(f"--track {track}: give a whole number from 1")
         self._run = run.path
         self._where = where
-        self._channel = channel
         self._track = track
         self._inputs = run.record.inputs
+        settings = run.record.stream_settings
+        self._counts = {stream: settings.get(stream, {}).get("channels", 1) for stream in self._inputs["heard"]}
 
     def of_stream(self, stream: str) -> object:
         """What a stream listens for. Streams with equal values get the same channel of any media."""
         heard = self._inputs["heard"].get(stream)
         if heard is None:
             return None
-        return self._channel or tuple(heard)
+        return self._counts[stream], self._is_overridden(stream) or tuple(heard)
+
+    def _is_overridden(self, stream: str) -> bool:
+        return self._is_chosen and count_channels(self._channel) == self._counts[stream]
 
     def choose(self, tracks: Sequence[int]) -> tuple[int | None, int | Literal["all"] | None]:
-        """The track and the channel that a `LiveSource` is to give, which is all of them if the streams differ."""
+        """The track and the channel that a `LiveSource` is to give, which is all of them if several are heard."""
         track = self._track_among(tracks)
         count = tracks[track - 1] if track else 0
         channels = set(self.channels_among(count).values())
-        if len(channels) > 1:
-            return track, "all"
-        return track, next(iter(channels), None)
+        if not count or not channels:
+            return track, None
+        channel = channels.pop()
+        return track, "all" if channels or isinstance(channel, tuple) else channel
 
     def _track_among(self, tracks: Sequence[int]) -> int | None:
         """The track to hear, given how many channels each of the media's tracks has. None if it has no sound."""
@@ -65,20 +83,33 @@ class Hearing:
         found = counted(len(tracks), "audio track")
         raise EgocacheError(f"{self._where}: has {found}, and {self._run} {past}; choose with --track N")
 
-    def channels_among(self, count: int) -> dict[str, int | None]:
+    def channels_among(self, count: int) -> dict[str, Channel]:
         """The channel for each stream that hears, in sound that has this many. None is the mean of them all."""
-        if isinstance(self._channel, Integral) and self._channel > count:
-            raise EgocacheError(f"{self._where}: has {counted(count, 'channel')}, so no channel {self._channel}")
+        require_channels(self._channel, count, self._where)
+        if count and self._is_chosen and self._counts and not any(map(self._is_overridden, self._counts)):
+            wanted = max(self._counts.values())
+            raise EgocacheError(
+                f"--channel {as_typed(self._channel) or MEAN}: {self._run} hears {counted(wanted, 'channel')}; "
+                f"{_ask_for(wanted)}"
+            )
         return {stream: self._channel_for(stream, count) for stream in self._inputs["heard"]}
 
-    def _channel_for(self, stream: str, count: int) -> int | None:
-        if self._channel is not None:
-            return None if isinstance(self._channel, str) else self._channel
-        heard = self._inputs["heard"][stream] or [None]
+    def _channel_for(self, stream: str, count: int) -> Channel:
+        if self._is_overridden(stream):
+            return self._channel
+        wanted = self._counts[stream]
+        if count == 0:
+            return in_stored_order(wanted)
+        if count < wanted:
+            raise EgocacheError(
+                f"{self._where}: has {counted(count, 'channel')}, and the {stream} stream of {self._run} hears "
+                f"{wanted} at once, so give sound that has a channel for each"
+            )
+        heard = self._inputs["heard"][stream] or [in_stored_order(wanted)]
         mono_will_do = not heard_apart(self._inputs) or set(heard) <= {None, 1, UNKNOWN}
-        if count == 0 or (count == 1 and mono_will_do):
+        if count == 1 and mono_will_do:
             return None
-        if len(heard) == 1 and not isinstance(heard[0], str) and (heard[0] or 1) <= count:
+        if len(heard) == 1 and not isinstance(heard[0], str) and max(channel_numbers(heard[0]), default=1) <= count:
             return heard[0]
         if UNKNOWN in heard:
             past = f"{self._run} doesn't record which it heard"
@@ -86,7 +117,7 @@ class Hearing:
             past = f"the recordings of {self._run} used {name_channels(heard)}"
         else:
             past = f"the {stream} stream of {self._run} heard {name_channels(heard)}"
-        raise EgocacheError(f"{self._where}: has {counted(count, 'channel')}, and {past}; {ASK_FOR_CHANNEL}")
+        raise EgocacheError(f"{self._where}: has {counted(count, 'channel')}, and {past}; {_ask_for(wanted)}")
 
     def _allow_silence(self) -> None:
         """Missing sound is masked, as in a cache. That can't stand in for a channel or a track that a run chose."""
@@ -100,10 +131,16 @@ class Hearing:
         channels = {channel for heard in self._inputs["heard"].values() for channel in heard}
         chosen_channels = sorted(channels - {None, UNKNOWN}, key=str)
         chosen_tracks = set(tracks) - {1, UNKNOWN}
-        if self._channel is None and (chosen_channels or chosen_tracks):
+        if not self._is_chosen and (chosen_channels or chosen_tracks):
             past = name_channels(chosen_channels) if chosen_channels else name_tracks(tracks)
             raise EgocacheError(
                 f"{self._where}: has no sound, and {self._run} heard {past}. {advice}. To forecast without sound, "
                 f"give --channel {MEAN}"
             )
         log.warning(f"the media has no sound, so {self._run} forecasts without it. {advice}")
+
+
+def _ask_for(count: int) -> str:
+    if count == 1:
+        return f"choose with --channel N or --channel {MEAN}"
+    return f"choose {count} in the order that it learnt, as in --channel {as_typed(in_stored_order(count))}"

@@ -11,11 +11,12 @@ import torch
 
 import egocache
 from egocache import Cutoff, choose_device
+from egocache.channels import Channel
 from egocache.constants import SAMPLE_RATE
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
 from heads.live.agent import Agent
-from heads.live.hearing import Hearing
+from heads.live.hearing import ChannelOption, Hearing
 from heads.live.history import RecentCutoffs, latest_batch
 from heads.live.seeing import Seeing
 from heads.models.recurrent import Carried
@@ -42,7 +43,7 @@ class Live:
         *,
         rate: int = SAMPLE_RATE,
         channels: int | None = None,
-        channel: int | str | None = None,
+        channel: ChannelOption = None,
         pcm: str = "int16",
         picture: tuple[int, int] | None = None,
         cut_banner: bool | None = None,
@@ -61,8 +62,8 @@ class Live:
         """`picture` is the frames' height and width; leave it out for sound alone.
 
         Sound given as bytes has `channels` interleaved, in the format `pcm`. The head hears and sees as it did in its
-        run. To override that, `channel` picks one channel, counted from 1, or their "mean". `cut_banner` cuts EasyCom's
-        banner from the frames, and `faces` finds and tracks the people, in place of `boxes`.
+        run. To override that, `channel` picks one channel, counted from 1, or several in order, or their "mean".
+        `cut_banner` cuts EasyCom's banner from the frames, and `faces` tracks the people, in place of `boxes`.
         `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
         """
         self._device = choose_device(device)
@@ -173,6 +174,6 @@ class Live:
             recent.add(merged[suffix])
 
 
-def _channel_of(hearing: Hearing, stream: str, count: int) -> int | None:
+def _channel_of(hearing: Hearing, stream: str, count: int) -> Channel:
     """Every stream's channel is chosen, so that sound which one of them refuses reaches none of them."""
     return hearing.channels_among(count).get(stream)

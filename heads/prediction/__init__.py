@@ -18,7 +18,7 @@ from heads.devices import within_memory
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
 from heads.live.agent import Agent
-from heads.live.hearing import Hearing
+from heads.live.hearing import ChannelOption, Hearing
 from heads.live.seeing import Seeing, rotate_for
 from heads.live.session import Decision
 from heads.notices import log
@@ -42,7 +42,7 @@ def predict(
     face_model: str | Path | None = None,
     cut_banner: bool | None = None,
     rotate: int | None = None,
-    channel: int | str | None = None,
+    channel: ChannelOption = None,
     track: int | None = None,
     video: str | Path | None = None,
     start: float | None = None,
@@ -59,7 +59,8 @@ def predict(
     """A decision at every cutoff. With `out`, a CSV is written there and a PNG beside it.
 
     With `video`, a film of the forecasts from `start` to `stop` is written there. The head hears and sees as it did in
-    its run. To override that, `track` and `channel` pick the sound, counted from 1, and `channel` may be "mean".
+    its run. To override that, `track` and `channel` pick the sound, counted from 1. `channel` may be "mean", or
+    several in order, such as (2, 1).
     `faces` finds and tracks the people, in place of `boxes`, and `cut_banner` cuts EasyCom's banner from the picture.
     `rotate` turns the picture clockwise, in degrees.
     `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.

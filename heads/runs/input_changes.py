@@ -1,8 +1,10 @@
 """Says where recordings differ from those of a run in what its head hears and sees."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from egocache import EgocacheError
+from egocache.channels import name_channel
 from egocache.terminal.wording import listed
 from heads.batches.inputs import UNKNOWN, RunInputs
 from heads.runs.run import Run
@@ -10,12 +12,8 @@ from heads.runs.run import Run
 BOXES = {"none": "no boxes", "given": "given boxes", "detected": "detected tracks"}
 
 
-def name_channels(channels: Sequence[object]) -> str:
-    return listed([_name_channel(channel) for channel in channels])
-
-
-def _name_channel(channel: object) -> str:
-    return "the mean of the channels" if channel is None else f"channel {channel}"
+def name_channels(channels: Sequence[Any]) -> str:
+    return listed([f"channel {UNKNOWN}" if channel == UNKNOWN else name_channel(channel) for channel in channels])
 
 
 def name_tracks(tracks: Sequence[object]) -> str:

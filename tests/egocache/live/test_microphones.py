@@ -106,8 +106,8 @@ def test_a_source_at_the_wrong_scale_goes_on_with_one_notice(cache, caplog):
 
 def test_bad_descriptions_of_the_sound(cache):
     for options, message in [
-        ({"channel": 0}, "channel=0: give a whole number from 1"),
-        ({"channels": 2, "channel": 3}, "from 1 to 2"),
+        ({"channel": 0}, "channel 0: channels count from 1"),
+        ({"channels": 2, "channel": 3}, "has 2 channels, so no channel 3"),
         ({"channels": 1.5}, "whole number"),
         ({"pcm": "mp3"}, "choose from int16"),
         ({"channel": 2}, "has 1 channel, so no channel 2. If its channels are interleaved"),
