@@ -19,7 +19,7 @@ from heads.batches.joining import JoinedRecording
 from heads.batches.leaks import Side, independent_sets
 from heads.batches.paths import CachePaths, added_arrays
 from heads.devices import within_memory
-from heads.fusions import stream_of
+from heads.fusions import has_own_units, stream_of
 from heads.labels.castings import SAME_FEATURES
 from heads.labels.truth import Truth
 from heads.models.own import trial_batch
@@ -276,15 +276,11 @@ def _suited_to(corpus: Corpus, settings: Settings) -> Settings:
     """The settings, with what only the caches can tell."""
     if not settings.row.source:  # a user's head gets the values as they are stored
         arrays = [array for array in settings.arrays if array != "person_valid"]
-        from_functions = [array for array in arrays if _is_from_a_function(corpus, array)]
-        settings = settings.with_row(standardised=tuple(from_functions))
+        in_own_units = [array for array in arrays if has_own_units(corpus.streams[stream_of(array)].settings)]
+        settings = settings.with_row(standardised=tuple(in_own_units))
     if "global" in corpus.shapes:
         settings = replace(settings, layers=corpus.shapes["global"][0])
     return settings
-
-
-def _is_from_a_function(corpus: Corpus, array: str) -> bool:
-    return "code" in corpus.streams[stream_of(array)].settings
 
 
 def _require_unseen(corpus: Corpus, cache: str | Path) -> None:

@@ -8,7 +8,7 @@ head gets a row from `own_row`, and that row travels with its name, as a `Custom
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
@@ -17,7 +17,7 @@ from typing import Any
 from egocache import Code, EgocacheError
 from egocache.constants import STEPS_PER_SECOND, STREAM_OF
 
-CUTOFF_ARRAYS = ("global", "audio", "pooled")  # the arrays that hold one vector for each cutoff
+CUTOFF_ARRAYS = ("global", "audio", "pooled", "signals")  # the arrays that hold one vector for each cutoff
 VISION_ARRAYS = frozenset({"visual", "pooled", "person", "person_valid"})
 BOX_ARRAYS = frozenset({"person", "person_valid"})  # the arrays that only a recording with boxes has
 READABLE = (*CUTOFF_ARRAYS, "visual", "person")  # what a user's head may read
@@ -25,7 +25,7 @@ MAX_SECONDS = 600
 MAX_PEOPLE_SECONDS = 30
 SPAN_SECONDS = 60
 # An array of a `--with` cache has that cache's number after its name. The main cache is the first.
-ADDED = re.compile(r"(audio|visual|pooled|people)(_[1-9]\d?)")
+ADDED = re.compile(r"(audio|visual|pooled|people|signals)(_[1-9]\d?)")
 
 
 def split_added(name: str) -> tuple[str, str]:
@@ -37,6 +37,11 @@ def split_added(name: str) -> tuple[str, str]:
 def stream_of(array: str) -> str:
     stored, suffix = split_added(array)
     return STREAM_OF[stored] + suffix
+
+
+def has_own_units(stream_settings: Mapping[str, Any]) -> bool:
+    """Whether a user's function or table made a stream, so that each entry may be in another unit."""
+    return "code" in stream_settings or "columns" in stream_settings
 
 
 def vector_arrays(arrays: Sequence[str]) -> list[str]:
@@ -81,7 +86,7 @@ class Fusion:
 
     # These are set for one run, and never in the table.
     added: tuple[str, ...] = ()  # the arrays of `--with` caches, such as "audio_2"
-    standardised: tuple[str, ...] = ()  # the arrays that a user's function made, whose entries have units of their own
+    standardised: tuple[str, ...] = ()  # the arrays from a function or a table, whose entries have units of their own
     source: str | None = None  # for a user's head, the hash of its code
     code: Code | None = None  # that code, once the user has named it
     outside: bool = False  # its predictions were made outside egocache, so they may have used the future

@@ -29,6 +29,7 @@ READ_WITH = {  # the masks and indices that are read with each array
     "global": ("global_valid",),
     "audio": ("audio_valid",),
     "pooled": ("pooled_valid",),
+    "signals": ("signals_valid",),
     "visual": ("frame_valid", "slots"),
     "person": ("person_valid", "slots"),
     "person_valid": ("slots",),
@@ -175,6 +176,11 @@ def _warn_of_gaps(selection: _Selection, arrays: Sequence[str]) -> None:
     blind = sum(recording.pooling is None for recording in selection.used.values())
     if reads_vision and blind:
         log.warning(f"{blind} of {len(selection.used)} recordings have no video, so their vision is masked")
+    for array in arrays:
+        if stored_stream(array) == "signals":
+            bare = {casting.main.id for casting in selection.joined if not casting.sources[array].signals_id}
+            if bare:
+                log.warning(f"{len(bare)} of {len(selection.used)} recordings have no table, so {array} is masked")
 
 
 def _check_boxes(

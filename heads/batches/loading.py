@@ -14,6 +14,7 @@ from torch import Tensor
 
 from heads.batches.readers import HeadInputs
 from heads.batches.vectors import ByRow
+from heads.fusions import split_added
 
 BYTES_PER_READ = 64 * 10**6
 PLACE = np.dtype(np.int32)  # of the index by which a row names a vector
@@ -146,7 +147,7 @@ def plain_copy(batch: Batch) -> Batch:
 
 
 def _dtype(name: str) -> torch.dtype:
-    return torch.float32 if name == "global" else torch.float16
+    return torch.float32 if split_added(name)[0] in ("global", "signals") else torch.float16
 
 
 def _range_of(numbers: np.ndarray) -> range:

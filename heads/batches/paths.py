@@ -10,7 +10,7 @@ from egocache.constants import STREAM_OF
 from heads.fusions import VISION_ARRAYS, split_added
 from heads.settings import Settings
 
-BRANCHES = ("audio", "visual", "pooled")  # the array of each local stream that `--with` adds
+BRANCHES = ("audio", "visual", "pooled", "signals")  # the array of each local stream that `--with` adds
 FIRST_ADDED = 2  # the number of the first `--with` cache, since the main cache is number 1
 MAX_ADDED = 16
 
@@ -39,7 +39,7 @@ class CachePaths(NamedTuple):
         _, suffix = split_added(array)
         if suffix:
             return self.added[int(suffix.removeprefix("_")) - FIRST_ADDED]
-        if array == "global":
+        if array in ("global", "signals"):
             return self.main
         if array == "audio":
             return self.audio or self.main
@@ -98,7 +98,7 @@ def _open_added(paths: CachePaths) -> dict[str, Cache]:
         cache = _open_local(path)
         arrays = [f"{array}_{number}" for array in BRANCHES if STREAM_OF[array] in cache.streams]
         if not arrays:
-            raise EgocacheError(f"--with {cache.path}: has no audio, visual or people stream to add")
+            raise EgocacheError(f"--with {cache.path}: has no audio, visual, people or signals stream to add")
         caches |= dict.fromkeys(arrays, cache)
     return caches
 

@@ -74,6 +74,8 @@ class RecordingView:
         stored = vectors.by_cutoff(sources[array], kind, shape)
         if kind == "global":
             return stored.seen_from(vectors.latest_boundary) if self.settings.hold else stored
+        if kind == "signals":
+            return stored
         if kind == "audio":
             delay = steps_in(self.settings.audio_delay)
             return stored.seen_from(lambda rows: rows - delay)

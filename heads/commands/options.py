@@ -25,7 +25,7 @@ VisualFrom = Annotated[
 ]
 With = Annotated[
     list[Path] | None,
-    Option("--with", help="Add the local streams of this other cache of the same media as inputs. It may be repeated."),
+    Option("--with", help="Add the local streams and signals of this cache of the same media. It may be repeated."),
 ]
 OwnHead = Annotated[
     str | None, Option(help="The code of your own head, as FILE.py:NAME, if the run has one. A run never runs code.")

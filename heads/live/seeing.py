@@ -14,6 +14,7 @@ from heads.runs.run import Run
 
 EASYCOM_SHAPES = (1.85, 2.1)  # width over height of a 16:9 picture with a banner
 Boxes = Literal["none", "given", "detected"]
+BLIND = {"audio", "signals"}  # the streams that no picture goes into
 
 
 def rotate_for(run: Run, asked: int | None) -> Callable[[], int | None]:
@@ -21,7 +22,7 @@ def rotate_for(run: Run, asked: int | None) -> Callable[[], int | None]:
 
     def choose() -> int | None:
         turns = run.record.inputs.get("rotated", [])
-        sees = any(split_added(name)[0] != "audio" for name in run.streams)
+        sees = any(split_added(name)[0] not in BLIND for name in run.streams)
         if asked is not None or not (turns and sees):
             return asked
         if len(turns) > 1:
@@ -96,7 +97,7 @@ class Seeing:
         if asked is not None:
             return asked
         cuts = self._inputs["cropped"]
-        if self._reads == {"audio"} or not any(cuts):
+        if self._reads <= BLIND or not any(cuts):
             return False
         # A manifest's `banner` cuts a picture of any shape. EasyCom's own have one shape, so another has no banner.
         if cuts == [True] and (looks_like_easycom or self._run.record.dataset != "easycom"):

@@ -32,7 +32,7 @@ class Head(nn.Module):
     logits as [rows, 10 horizons, 3 classes]. The classes are background, wearer and others.
     """
 
-    reads: tuple[str, ...] = ()  # any of "global", "audio", "pooled", "visual" and "person"
+    reads: tuple[str, ...] = ()  # any of "global", "audio", "pooled", "visual", "person" and "signals"
     history: float | None = None  # the seconds of steps that end at the cutoff; with None there is no axis of steps
 
     def __init__(self, shapes: Shapes | None = None) -> None:

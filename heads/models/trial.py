@@ -16,7 +16,7 @@ from heads.batches.loading import Batch
 from heads.batches.readers import row_shapes
 from heads.batches.vectors import Shapes, steps_in
 from heads.devices import device_name, matmul_precision, seeded
-from heads.fusions import stream_of, vector_arrays
+from heads.fusions import has_own_units, stream_of, vector_arrays
 from heads.models.own import TRIAL_ROWS, OwnHead
 from heads.models.parts import FusionHead
 from heads.models.responses import Behaviour, Response, agree, as_response
@@ -160,8 +160,7 @@ class Trial:
         for number, array in enumerate(in_order):
             values = self._noise((rows, *steps, *shapes[array]), start + number)
             values[::3].abs_()
-            made_by_function = "code" in self._stream_settings.get(stream_of(array), {})
-            if not made_by_function:  # a function's values may index a table
+            if not has_own_units(self._stream_settings.get(stream_of(array), {})):  # such values may index a table
                 values[2::3] *= loud
             places = values.shape[: -len(self._shapes[array])]
             valid = torch.ones(places, dtype=torch.bool, device=self._device)

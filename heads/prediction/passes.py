@@ -11,6 +11,7 @@ import numpy as np
 
 import egocache
 from egocache import CachedRecording, EgocacheError, Inputs, LiveSource, Settings, settings_for
+from egocache.constants import SIGNALS
 from heads.batches.joining import JoinedRecording
 from heads.labels.targets import CLASSES, HORIZONS
 from heads.live.agent import Agent, StreamSet
@@ -27,10 +28,11 @@ class Media(NamedTuple):
     audio: Path | None  # in place of the video's own sound
     boxes: Path | None
     rotate: int | None = None
+    signals: Path | None = None
 
     @property
     def files(self) -> list[Path]:
-        return [path for path in (self.main, self.audio, self.boxes) if path]
+        return [path for path in (self.main, self.audio, self.boxes, self.signals) if path]
 
     @property
     def id(self) -> str:
@@ -72,8 +74,10 @@ def plan_passes(
         for number, names in enumerate(stream_set.by_channel(suffix, hearing)):
             boxes = seeing.boxes_of(suffix) if number == 0 else "none"  # the first group has the streams that see
             box_cells = {"boxes_by": seeing.tracker_of(suffix)} if boxes == "given" else {"boxes": None}
+            signals = stream_set.streams[SIGNALS] if SIGNALS in names else None
             inputs = Inputs(
-                recordings=[{**row, **box_cells}],
+                recordings=[{**row, **box_cells, "signals": signals and media.signals}],
+                signal_columns=signals.columns if signals else None,
                 channel=channel_of.get(names[0] + suffix),
                 boxes="detect" if boxes == "detected" else None,
                 face_model=seeing.face_model if boxes == "detected" else None,

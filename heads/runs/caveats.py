@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from egocache import counted
+from egocache.constants import SIGNALS
 from egocache.terminal.text import printable
 from egocache.terminal.wording import listed
 from heads.batches.corpus import NO_FACES
@@ -90,7 +91,13 @@ def _about_causality(run: Run, probes: Sequence[str]) -> Iterator[str]:
         yield f"NOT DEPLOYABLE: {listed(probes)} {what} given past labels."
     if run.settings.row.outside:
         yield "NOT CHECKED FOR CAUSALITY: another program made these predictions, and may have used the future."
-    elif not run.record.causality_checked:
+        return
+    streams = [stream for stream in map(run.record.stream, run.streams) if stream]
+    has_signals = any(stream.name == SIGNALS for stream in streams)
+    if has_signals:
+        yield "NOT CHECKED FOR CAUSALITY: another program made the signals, and may have used the future."
+    others_checked = all(stream.causality_checked for stream in streams if stream.name != SIGNALS)
+    if not (others_checked if has_signals else run.record.causality_checked):
         yield (
             "NOT CHECKED FOR CAUSALITY: an earlier release made these features, and didn't check "
             "that their encoder takes each window alone. Extract them again."

@@ -68,4 +68,4 @@ def _in_the_data(old: Record, new: Record) -> Iterator[str]:
     if old.labels_digest != new.labels_digest:
         yield "the recordings, their labels or their splits differ"
     if old.media_digest != new.media_digest:
-        yield "the media, channels or boxes that are read differ"
+        yield "the media, channels, boxes or signals that are read differ"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import egocache
 from egocache import EgocacheError, Inputs, Speech, Stream, Summary
-from egocache.constants import STREAM_SETTINGS
+from egocache.constants import SIGNALS, STREAM_SETTINGS
 from heads.labels.castings import castings
 
 DETECT = "detect"
@@ -49,7 +49,7 @@ class StudyCache:
         if not is_begun(self.path):
             return sorted(self.streams)
         cache = egocache.open_cache(self.path)
-        for name in self.streams & cache.streams.keys():
+        for name in (self.streams - {SIGNALS}) & cache.streams.keys():  # no setting decides the signals
             self._require_match(cache.streams[name])
         return sorted(name for name in self.streams if name not in cache.streams or cache.unfinished([name]))
 

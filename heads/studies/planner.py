@@ -7,7 +7,7 @@ from typing import Any
 
 import egocache
 from egocache import Code, EgocacheError, Inputs, Stream, load_code, names_code
-from egocache.constants import STREAM_OF, STREAM_SETTINGS
+from egocache.constants import SIGNALS, STREAM_OF, STREAM_SETTINGS
 from heads.batches.paths import CachePaths
 from heads.notices import log
 from heads.studies.arms import DEFAULT_BACKBONE, Arm
@@ -34,7 +34,12 @@ class CachePlanner:
             return CachePaths(path)
         # Beside arms that read features, a rule must score the same recordings, so it takes the cheapest stream.
         arrays = arm.arrays or ("audio",)
-        streams = [STREAM_OF[array] for array in arrays]
+        streams = [STREAM_OF[array] for array in arrays if array != SIGNALS]
+        if not streams:
+            settings = egocache.Settings(streams=[SIGNALS])
+            path = self._folder / egocache.cache_name(self.name, settings)
+            self.caches.setdefault(path, StudyCache(path, settings, {SIGNALS}))
+            return CachePaths(path)
         boxes = arm.features.get("boxes", self._inputs.boxes)
         replace(self._inputs, boxes=boxes)  # refuses a kind that doesn't exist
         has_other_boxes = "people" in streams and boxes != self._inputs.boxes
@@ -45,6 +50,8 @@ class CachePlanner:
             is_apart = has_other_boxes and stream in ("visual", "people")
             paths[stream] = self._add_stream(stream, arm, boxes if is_apart else None)
         main = paths[streams[0]]
+        if SIGNALS in arrays:
+            self.caches[main].streams.add(SIGNALS)
         others = {stream: path for stream, path in paths.items() if path != main}
         seen = "visual" if "visual" in paths else "people"
         return CachePaths(main, others.get("audio"), others.get(seen))
@@ -82,7 +89,7 @@ class GivenCache:
     def provide(self, arm: Arm) -> CachePaths:
         """An arm that says how its features are made must agree with the cache, or its name would mislead."""
         read = {STREAM_OF[array] for array in arm.settings.arrays}
-        for name in read & self._cache.streams.keys():
+        for name in (read - {SIGNALS}) & self._cache.streams.keys():
             self._require_match(self._cache.streams[name], arm.features)
         return CachePaths(self._path)
 

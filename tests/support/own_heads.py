@@ -7,9 +7,11 @@ from heads.fusions import READABLE
 
 ON_CPU = heads.Execution(device="cpu")  # where `fit` trains, so that the scores are equal to the bit
 
+MODELS_ARRAYS = tuple(array for array in READABLE if array != "signals")
+
 
 class Everything(heads.Head):
-    reads, history = READABLE, 1.4
+    reads, history = MODELS_ARRAYS, 1.4
 
     def __init__(self, shapes):
         super().__init__(shapes)

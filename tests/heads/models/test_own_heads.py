@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 import egocache
 import heads
 from egocache import EgocacheError
-from heads.fusions import FUSIONS, READABLE
+from heads.fusions import FUSIONS
 from heads.runs.folder import record_hashes
 from tests.support.commands import fit, run
-from tests.support.own_heads import ON_CPU, Everything
+from tests.support.own_heads import MODELS_ARRAYS, ON_CPU, Everything
 from tests.support.planted import talking, write_cache
 
 MINE = """
@@ -94,7 +94,7 @@ def test_it_is_handed_exactly_the_stored_past(short):
     fit(short, fusion=Spy, epochs=1, batch_size=150)
     stored = egocache.open_cache(short).recordings["test"]
     batch = next(batch for batch in batches if np.array_equal(batch["audio"][:, -1], stored.read("audio")))
-    read = {name: stored.read(name) for name in (*READABLE, "slots", "person_valid")}
+    read = {name: stored.read(name) for name in (*MODELS_ARRAYS, "slots", "person_valid")}
     for row in (0, 3, 77, 149):
         for step, source in enumerate(range(row - 6, row + 1)):
             got = {name: each[row, step].numpy() for name, each in batch.items()}
