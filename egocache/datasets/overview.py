@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from egocache import plan
+from egocache.channels import name_channel
 from egocache.datasets.text import as_printable
 from egocache.recordings import UNKNOWN_PERSON, Recording, covered
 from egocache.store.pooling import sightings
@@ -25,6 +26,10 @@ def overview(recordings: Sequence[Recording]) -> str:
     lines = padded(rows, left=(0, 1, 4))
     if len(recordings) > MAX_ROWS:
         lines.append(f"and {len(recordings) - MAX_ROWS:,} more")
+    orders = Counter(recording.channel for recording in recordings if recording.audio and recording.channel_count > 1)
+    if orders:
+        uses = (f"{name_channel(order)} in {counted(count, 'recording')}" for order, count in orders.items())
+        lines.append(f"The sound is {some_of(uses)}.")
     for name, sentence in MACHINE_MADE.items():
         named = (getattr(recording.annotations, name) for recording in recordings)
         makers = Counter(filter(None, named))

@@ -91,6 +91,7 @@ class Row:
     lists: dict[str, list[str]] = field(default_factory=dict)
     tables: dict[str, "GivenTable"] = field(default_factory=dict)
     header: Sequence[str] = ()  # only a row from a file has one
+    is_overlong: bool = False  # it has empty cells beyond the header's
 
     def get(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -286,7 +287,8 @@ def _rows(path: Path, header: list[str], records: Iterator[_CsvRecord]) -> Itera
         if any(cells[len(header) :]):
             raise EgocacheError(f"{where}: has more cells than the header; quote any value that holds the delimiter")
         if any(cells) and [cell.casefold() for cell in cells] != header:
-            yield Row(where, dict(zip(header, cells, strict=False)), marks, header=header)
+            is_overlong = len(cells) > len(header)
+            yield Row(where, dict(zip(header, cells, strict=False)), marks, header=header, is_overlong=is_overlong)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class Sheet(NamedTuple):
     """One step of a film."""
 
     image: Image.Image
-    sound: np.ndarray | None  # of the step that follows the cutoff; None for silence
+    sound: np.ndarray | None  # [samples, channels] of the step that follows the cutoff; None for silence
     sweep: tuple[int, int, int, int]  # the rectangle that the playhead crosses meanwhile
 
 
@@ -82,7 +82,7 @@ def _video_frames(step: int, sheet: Sheet, to_planes: VideoReformatter) -> Itera
 
 
 def _audio_frame(step: int, sound: np.ndarray | None) -> av.AudioFrame:
-    samples = np.zeros(plan.STEP_SAMPLES, np.float32) if sound is None else sound.clip(-1, 1)
+    samples = np.zeros(plan.STEP_SAMPLES, np.float32) if sound is None else sound.mean(axis=1).clip(-1, 1)
     frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
     frame.sample_rate = plan.SAMPLE_RATE
     frame.time_base = Fraction(1, plan.SAMPLE_RATE)

@@ -24,7 +24,7 @@ class Playback:
         decoders = Decoders(min(4, usable_cores()))
         self._blocks = read_blocks(media, blocks, media.picture, decoders) if media else None
         self._reached = 0
-        self.sound: dict[int, np.ndarray] = {}  # by step, for the steps that hold real audio
+        self.sound: dict[int, np.ndarray] = {}  # [samples, channels] of each step that holds real audio
         self.frames: dict[int, Image.Image] = {}  # by slot, for the valid slots
 
     def advance(self, cutoff: int, keep_from: int) -> None:
@@ -40,7 +40,7 @@ class Playback:
 
     def _keep(self, block: Block) -> None:
         first_step = block.index * plan.BLOCK_STEPS
-        samples = block.samples.reshape(plan.BLOCK_STEPS, plan.STEP_SAMPLES, -1).mean(axis=-1)  # of the chosen channels
+        samples = block.samples.reshape(plan.BLOCK_STEPS, plan.STEP_SAMPLES, -1)
         for step in np.flatnonzero(block.real_audio).tolist():
             self.sound[first_step + step] = samples[step]
         if block.frames is not None and self._size:

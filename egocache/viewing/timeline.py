@@ -1,12 +1,14 @@
 """The lanes under the picture. They stand still while t crosses them, and then turn like a page."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from egocache import plan
+from egocache.channels import channel_numbers
 from egocache.plan import CLASSES, HORIZONS
 from egocache.viewing import canvas as look
 from egocache.viewing.canvas import FAINT, INK, MARGIN, PANEL, PAPER, WIDTH, Canvas, Colour, mix, width_of
@@ -21,6 +23,7 @@ MIN_PAST = 4 * plan.STEPS_PER_SECOND
 BANDS = 22  # pixels above the lanes
 AXIS = 24  # below them
 GAP = 3  # between them
+MAX_SOUND_ROWS = 8
 ACTIONS = {"enter": (46, 196, 146), "yield": (240, 128, 96), "listen": FAINT}
 CURVES = {"others": look.OTHERS, "wearer": look.WEARER}
 SLOT_STEPS = plan.STEPS_PER_SECOND / plan.SLOTS_PER_SECOND
@@ -56,7 +59,11 @@ class Timeline:
             rows.append(Row("frames", FAINT, 30, self._frames))
         if scene.frame_size and not people.tied:
             rows.append(Row("tracks in view", FAINT, 14, self._tracks))
-        if scene.media:
+        channels = channel_numbers(scene.stored.channel) if scene.has_sound else ()
+        if len(channels) > 1:  # a row each, so that a wrong order shows against the speech below
+            for place, number in enumerate(channels[:MAX_SOUND_ROWS]):
+                rows.append(Row(f"channel {number}", FAINT, 32, partial(self._sound, place=place)))
+        elif scene.media:
             rows.append(Row("sound", FAINT, 56 if scene.has_sound else 20, self._sound))
         rows += map(self._speech_row, people.lanes)
         if not people.lanes:
@@ -154,7 +161,7 @@ class Timeline:
         for slot, seen in self._boxed(cutoff).items():
             on.text(self.x(slot * SLOT_STEPS) + 2, (top + bottom) / 2, str(len(seen)), look.TRACK, 10)
 
-    def _sound(self, on: Canvas, top: int, bottom: int, cutoff: int) -> None:
+    def _sound(self, on: Canvas, top: int, bottom: int, cutoff: int, place: int = 0) -> None:
         """The scale is fixed, so that nothing after t changes it. It is a cube root, so that quiet speech shows."""
         if not self._scene.has_sound:
             _remark(on, top, "This recording has no sound.")
@@ -171,7 +178,7 @@ class Timeline:
                 continue
             colour = INK if step in reach.sound or not self._scene.hears else mix(FAINT, PANEL, 0.7)
             column_starts = np.arange(right - left) * len(samples) // (right - left)
-            peaks = np.maximum.reduceat(np.abs(samples), column_starts)
+            peaks = np.maximum.reduceat(np.abs(samples[:, place]), column_starts)
             heights = (np.cbrt(peaks.clip(0, 1)) * half).astype(int)
             for x, height in enumerate(heights.tolist(), left):
                 on.draw.line((x, middle - height, x, middle + height), colour)

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from egocache.channels import Channel, as_channel, count_channels, name_channel
+from egocache.channels import Channel, as_channel, as_typed, count_channels, name_channel
 from egocache.datasets.manifest.paths import MEDIA
 from egocache.datasets.text import WHOLE_NUMBER, Row
-from egocache.errors import EgocacheError
+from egocache.errors import EgocacheError, log
 
 # What a spreadsheet makes of "1,2" where it takes that for a decimal, and of "1-2" or "1/2", which it takes for dates.
 MANGLED = re.compile(r"\d+\.\d+|\d+([-/.]\w+){2}.*|\d+[-/. ]+[a-z]{3,}\.?|[a-z]{3,}[-/. ]\d+", re.IGNORECASE)
@@ -17,6 +17,7 @@ def channel_of(row: Row, default: Channel) -> Channel:
     text = row.get("channel")
     if not text:
         return default
+    _refuse_spilt_list(row)
     whole = WHOLE_NUMBER.fullmatch(text)
     if not whole and MANGLED.fullmatch(text):
         raise EgocacheError(
@@ -26,9 +27,25 @@ def channel_of(row: Row, default: Channel) -> Channel:
     return as_channel(whole[1] if whole else text, f"{row.where}: channel")
 
 
-def refuse_unequal_counts(rows: Sequence[Row], default: Channel) -> None:
+def _refuse_spilt_list(row: Row) -> None:
+    """A bare 1,2 pushes the later cells along, which nothing else shows if the last of them is empty."""
+    if not row.is_overlong:
+        return
+    first = row.get("channel")
+    later = row.header[row.header.index("channel") + 1 :]
+    second = row.get(later[0]) if later else ""
+    if first.isdecimal() and second.isdecimal() and first != second:
+        raise EgocacheError(
+            f"{row.where}: has more cells than the header, so {first},{second} may be two channels. If it is, write "
+            f"{first}|{second}. If not, delete the empty cells at the end of the line"
+        )
+
+
+def check_channels(path: object, rows: Sequence[Row], default: Channel) -> None:
     """A stream has one width, so every row with media must give as many channels. No media is opened to tell."""
     chosen = [(row, channel_of(row, default)) for row in rows if any(map(row.get, MEDIA))]
+    if default and chosen and all(channel != default for _, channel in chosen):
+        log.warning(f"{path}: --channel {as_typed(default)} is not used, because every row chooses its own `channel`")
     for row, channel in chosen[1:]:
         first_row, first_channel = chosen[0]
         if count_channels(channel) != count_channels(first_channel):

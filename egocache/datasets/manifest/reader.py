@@ -12,7 +12,7 @@ from pathlib import Path
 
 from egocache.channels import Channel
 from egocache.datasets.manifest.agreement import place_boxes, place_speech
-from egocache.datasets.manifest.channel_column import channel_of, refuse_unequal_counts
+from egocache.datasets.manifest.channel_column import channel_of, check_channels
 from egocache.datasets.manifest.labels import LabelFiles, SpeechInFile
 from egocache.datasets.manifest.paths import (
     MEDIA,
@@ -94,7 +94,7 @@ def dataset_from_rows(
     if not rows:
         raise EgocacheError(f"{path}: lists no recording")
     _note_unused_columns(path, rows)
-    refuse_unequal_counts(rows, channel)
+    check_channels(path, rows, channel)
     if boxes == DETECT:
         _drop_boxes(path, rows)
 

@@ -184,7 +184,7 @@ def test_a_dataset_is_shown_as_it_was_extracted(sample):
     playback.advance(19, 10)
     playback.close()
     assert recording.video[0].banner and scene.names == recording.annotations.names
-    assert np.array_equal(np.concatenate([playback.sound[step] for step in range(10, 20)]), block.samples)
+    assert np.array_equal(np.concatenate([playback.sound[step][:, 0] for step in range(10, 20)]), block.samples)
     np.testing.assert_allclose(np.array([playback.frames[slot] for slot in range(4, 8)], int), block.frames, atol=2)
 
     result = run("egocache", "view", "cache", name, "--root", sample, "--at", 3.3, "--json")
