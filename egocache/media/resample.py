@@ -1,4 +1,4 @@
-"""Resampling to 16 kHz that uses no later input."""
+"""Resampling that uses no later input."""
 
 import math
 
@@ -16,12 +16,12 @@ class CausalResampler:
     It equals SciPy's `firwin` and `upfirdn`, which are slower to run and would add a second to every command's start.
     """
 
-    def __init__(self, rate: int) -> None:
-        common = math.gcd(rate, SAMPLE_RATE)
-        self._up = SAMPLE_RATE // common
+    def __init__(self, rate: int, new_rate: int = SAMPLE_RATE) -> None:
+        common = math.gcd(rate, new_rate)
+        self._up = new_rate // common
         self._down = rate // common
         taps = 2 * round(DELAY_SECONDS * rate * self._up) + 1
-        edge = 0.95 * min(rate, SAMPLE_RATE) / (rate * self._up)  # as a share of the upsampled sound's band
+        edge = 0.95 * min(rate, new_rate) / (rate * self._up)  # as a share of the upsampled sound's band
         weights = np.sinc(edge * (np.arange(taps) - taps // 2)) * np.kaiser(taps, 8.6)
         weights = np.pad(self._up * weights / weights.sum(), (0, -taps % self._up))
         # Upsampling puts zeros between the samples, so an output meets only one row of these, oldest sample first.
@@ -39,7 +39,7 @@ class CausalResampler:
     def _resample(self, samples: np.ndarray, channel: int) -> np.ndarray:
         taps = self._phases.shape[1]
         joined = np.concatenate([self._histories.get(channel, np.zeros(taps)), samples])
-        self._histories[channel] = joined[len(samples) :]
+        self._histories = {**self._histories, channel: joined[len(samples) :]}  # a copy of this object keeps its own
         windows = sliding_window_view(joined, taps)[1:]  # each ends at one of the new samples
         periods = np.empty((len(samples) // self._down, self._up), np.float32)
         for output in range(self._up):
