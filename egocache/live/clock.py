@@ -25,7 +25,7 @@ from egocache.media.display import easycom_banner
 from egocache.media.probe import MAX_RATE, MAX_SIDE, MIN_RATE
 from egocache.media.resample import CausalResampler
 from egocache.settings import EncoderChoice, Execution, Settings
-from egocache.store.format import Stream
+from egocache.store.format import SIGNALS, Stream
 
 GAP = Fraction(1)  # seconds without sound that start a new recording
 MAX_WAITING_BYTES = 2e9
@@ -91,6 +91,8 @@ class LiveFeatures:
         wanted = {name: stream for name, stream in streams.items() if only is None or name in only}
         heard = max((stream.settings.get("channels", 1) for stream in wanted.values()), default=1)
         self._microphone = Microphone(channels, channel, pcm, heard)
+        if SIGNALS in wanted:
+            raise EgocacheError("signals come from a table, and can't be made live; name the other streams in `only`")
         self._tracker = FaceTracker(face_model) if faces and "people" in wanted else None
         parts = settings_for(
             streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder

@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from egocache import Cache, CachedRecording
 from egocache.channels import Channel
-from egocache.constants import SPLITS, UNKNOWN_PERSON
+from egocache.constants import SIGNALS, SPLITS, UNKNOWN_PERSON
 from egocache.files.hashes import hash_bytes
 from heads.batches.joining import JoinedRecording
 from heads.batches.leaks import OF_SPEECH, Identity, Side, in_splits, require_apart
+from heads.fusions import split_added
 
 DIGITS = 32  # of each hash, as a run stores it
 ROUND_MICROSECONDS = 100_000
 TELLING_TIMES = 8
 TELLING_UTTERANCES = 50
 
-MediaRead = tuple[str, Channel, str | None]  # the media, the channel and the boxes behind one array
+MediaRead = tuple[str, Channel, str | None]  # the media, the channel, and an array's boxes or table
 
 
 def origin_of(recording: CachedRecording) -> Identity:
@@ -80,7 +81,11 @@ def labels_digest(recordings: Iterable[JoinedRecording], labels_by: Sequence[str
 
 
 def media_read_by(recording: JoinedRecording) -> list[MediaRead]:
-    return [(source.media_id, source.channel, source.boxes_id) for source in recording.sources.values()]
+    read = []
+    for array, source in recording.sources.items():
+        is_tabled = split_added(array)[0] == SIGNALS
+        read.append((source.media_id, source.channel, source.signals_id if is_tabled else source.boxes_id))
+    return read
 
 
 def media_digest(read: Mapping[str, Sequence[MediaRead]], boxes_by: Sequence[str]) -> str:

@@ -65,6 +65,9 @@ def predict(
     ] = None,
     audio: Annotated[Path | None, Option(help="An audio file to use in place of the video's own sound.")] = None,
     boxes: Annotated[Path | None, Option(help="A CSV file of people's boxes, as time,person,x1,y1,x2,y2.")] = None,
+    signals: Annotated[
+        Path | None, Option(help="A CSV or Parquet table of signals, with a time and the columns that the run read.")
+    ] = None,
     faces: Faces = None,
     face_model: FaceModel = None,
     cut_banner: CutBanner = None,
@@ -139,12 +142,14 @@ def live(
     if source == "-" and sys.stdin.isatty():
         raise EgocacheError("- reads standard input, and nothing is piped into it")
     log.info(f"opening the source and loading the models of {run}")
+    from heads.live.agent import refuse_signals
     from heads.live.hearing import MEAN, Hearing
     from heads.live.pacing import Arrivals, follow
     from heads.live.seeing import rotate_for
     from heads.runs.weights import require_heads
 
     require_heads(fitted)
+    refuse_signals(fitted)
     hearing = Hearing(fitted, source, channel, track)
     with _ending_on_ctrl_c():
         opened = egocache.LiveSource(

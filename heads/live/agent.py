@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from egocache import Code, EgocacheError, Stream, load_code, made_by, names_code
-from egocache.constants import LOCAL_WEIGHTS
+from egocache.constants import LOCAL_WEIGHTS, SIGNALS
 from egocache.terminal.wording import flag
 from heads.fusions import split_added
 from heads.live.controller import Controller
@@ -82,6 +82,19 @@ class Agent:
             if given is not None:
                 _share_out(option, given if isinstance(given, list | tuple) else [given], sets)
         return by_suffix
+
+
+def reads_signals(run: Run) -> bool:
+    return any(split_added(name)[0] == SIGNALS for name in run.streams)
+
+
+def refuse_signals(run: Run) -> None:
+    """For live use, which has only the media."""
+    if reads_signals(run):
+        raise EgocacheError(
+            f"{run.path}: reads signals from a table, and live media has none. "
+            "Use `heads predict --signals FILE` on a recording"
+        )
 
 
 def _share_out(option: str, given: Sequence[Any], sets: Sequence[StreamSet]) -> None:

@@ -15,7 +15,7 @@ from egocache.channels import Channel
 from egocache.constants import SAMPLE_RATE
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
-from heads.live.agent import Agent
+from heads.live.agent import Agent, refuse_signals
 from heads.live.hearing import ChannelOption, Hearing
 from heads.live.history import RecentCutoffs, latest_batch
 from heads.live.seeing import Seeing
@@ -68,6 +68,7 @@ class Live:
         """
         self._device = choose_device(device)
         agent = Agent(run, fusion, seed, recall, self._device)
+        refuse_signals(agent.run)
         self._agent = agent
         seeing = Seeing(agent.run, picture, cut_banner, boxes, faces, face_model)
         hearing = Hearing(agent.run, "the sound", channel)

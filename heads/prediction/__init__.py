@@ -17,7 +17,7 @@ from heads.batches.joining import JoinedRecording
 from heads.devices import within_memory
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import WEARER
-from heads.live.agent import Agent
+from heads.live.agent import Agent, reads_signals
 from heads.live.hearing import ChannelOption, Hearing
 from heads.live.seeing import Seeing, rotate_for
 from heads.live.session import Decision
@@ -38,6 +38,7 @@ def predict(
     *,
     audio: str | Path | None = None,
     boxes: str | Path | None = None,
+    signals: str | Path | None = None,
     faces: bool | None = None,
     face_model: str | Path | None = None,
     cut_banner: bool | None = None,
@@ -62,13 +63,15 @@ def predict(
     its run. To override that, `track` and `channel` pick the sound, counted from 1. `channel` may be "mean", or
     several in order, such as (2, 1).
     `faces` finds and tracks the people, in place of `boxes`, and `cut_banner` cuts EasyCom's banner from the picture.
-    `rotate` turns the picture clockwise, in degrees.
+    `rotate` turns the picture clockwise, in degrees. `signals` is a table with the columns that the run read.
     `fusion` and the encoders name your own code, if the run was made with any. Give several encoders as a list.
     """
     execution = with_device(execution)
     agent = Agent(run, fusion, seed, recall, egocache.choose_device(execution.device))
     sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
     given = Media(Path(media), Path(audio) if audio else None, Path(boxes) if boxes else None)
+    given = given._replace(signals=Path(signals) if signals else None)
+    _check_signals(agent.run, given)
     _check_files(given, out, video, start, stop)
 
     hearing = Hearing(agent.run, audio or media, channel, track)
@@ -92,6 +95,13 @@ def predict(
         if film:
             _write_film(film, draw_film, decisions, agent, execution.progress)
     return decisions
+
+
+def _check_signals(run: Run, media: Media) -> None:
+    if reads_signals(run) and not media.signals:
+        raise EgocacheError(f"{run.path}: reads signals, so give this recording's table with --signals FILE")
+    if media.signals and not reads_signals(run):
+        raise EgocacheError(f"--signals {media.signals}: {run.path} reads no signals, so leave the option out")
 
 
 def _check_files(
