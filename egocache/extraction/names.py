@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from egocache.backbones.choice import model_of
+from egocache.channels import Channel, as_typed
 from egocache.files.hashes import hash_bytes
 from egocache.own_code.loading import load_code, names_code
 from egocache.settings import NAMED, Settings, by_model, cache_suffix
@@ -16,6 +17,7 @@ def cache_name(
     fields: Collection[str] = tuple(NAMED),
     *,
     boxes: str | None = None,
+    channel: Channel = None,
     hashed: bool = False,
 ) -> str:
     """A name such as "easycom-qwen3b-context-4". `fields` are the settings that it may mention.
@@ -33,6 +35,8 @@ def cache_name(
 
         words.append(Adapter(Path(settings.adapter)).name)
     name = "-".join(words) + cache_suffix(settings, fields)
+    if channel:
+        name += f"-channel-{as_typed(channel).replace(',', '-')}"
     return f"{name}-boxes-{boxes}" if boxes else name
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from egocache import plan
+from egocache.channels import Channel
 from egocache.datasets.overview import overview
 from egocache.recordings import Dataset, Recording, Speech
 
@@ -22,6 +23,7 @@ class RecordingLabels:
     has_boxes: bool  # or they are still to be detected
     boxes_by: str | None = None  # what detects its tracks, which are then not tied to speakers
     files: Sequence[Path] = ()  # its sound and video files
+    channel: Channel = None
 
 
 @dataclass(frozen=True)
@@ -109,4 +111,5 @@ def _labels_of(recording: Recording) -> RecordingLabels:
         has_boxes=annotations.tracks > 0 or annotations.awaits_tracks,
         boxes_by=annotations.boxes_by,
         files=tuple(files),
+        channel=recording.channel,
     )

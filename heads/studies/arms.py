@@ -10,6 +10,7 @@ import msgspec
 
 import egocache
 from egocache import Code, EgocacheError, names_code
+from egocache.channels import as_channel
 from heads.batches.counterfactuals import Counterfactual, arrays_for, choose_counterfactual
 from heads.batches.requirements import require_castable
 from heads.labels.castings import refuse_tuning
@@ -31,6 +32,7 @@ KEY_TYPES: dict[str, Any] = {
     "audio_backbone": str,
     "visual_backbone": str,
     "boxes": str,
+    "channel": int | str,
     "of": str,
     "counterfactual": str,
     "amount": float,
@@ -39,6 +41,7 @@ KEY_TYPES: dict[str, Any] = {
 TYPE_NAMES: dict[Any, str] = {
     str: "text in quotes",
     int: "a whole number",
+    int | str: 'a whole number, or several in quotes, such as "1,2"',
     float: "a number",
     bool: "true or false",
     Sequence[int]: "whole numbers, such as [0, 1, 2]",
@@ -132,6 +135,8 @@ def _fitted_arm(
     head_keys = {field.name for field in fields(Settings)}
     settings = Settings(**{key: value for key, value in keys.items() if key in head_keys})
     features = {key: value for key, value in keys.items() if key not in head_keys}
+    if "channel" in features:
+        features["channel"] = as_channel(features["channel"], "channel")
     if not settings.is_loaded:
         settings = with_head_loaded(settings)
     require_castable(settings)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import egocache
 from egocache import EgocacheError, Inputs, Speech, Stream, Summary
+from egocache.channels import Channel
 from egocache.constants import SIGNALS, STREAM_SETTINGS
 from heads.labels.castings import castings
 
@@ -33,6 +34,7 @@ class StudyCache:
     settings: Any  # the `egocache.Settings` that make it, or None for a cache that is taken as it is
     streams: set[str] = field(default_factory=set)
     boxes: str | None = None  # the kind that an arm asks for, in place of the inputs' own
+    channel: Channel = None  # likewise
 
     @property
     def model(self) -> Any:
@@ -119,16 +121,17 @@ Wanted = Sequence[tuple[StudyCache, Iterable[str]]]  # caches, each with the str
 def extract_together(
     inputs: Inputs, wanted: Wanted, execution: egocache.Execution, dry_run: bool
 ) -> dict[Path, Summary]:
-    """Caches with the same boxes share their decoding and their models."""
-    by_boxes: dict[str | None, list[tuple[StudyCache, Iterable[str]]]] = {}
+    """Caches with the same boxes and channels share their decoding and their models."""
+    by_choice: dict[tuple[str | None, Channel], list[tuple[StudyCache, Iterable[str]]]] = {}
     for cache, streams in wanted:
-        by_boxes.setdefault(cache.boxes or inputs.boxes, []).append((cache, streams))
+        choice = cache.boxes or inputs.boxes, cache.channel or inputs.channel
+        by_choice.setdefault(choice, []).append((cache, streams))
     summaries: dict[Path, Summary] = {}
     # Detection goes first, since it may need a download that fails.
-    for boxes in sorted(by_boxes, key=lambda kind: kind != DETECT):
+    for boxes, channel in sorted(by_choice, key=lambda choice: choice[0] != DETECT):
         face_model = inputs.face_model if boxes == DETECT else None
-        boxed_inputs = replace(inputs, boxes=boxes, face_model=face_model)
-        summaries |= _extract_alike(boxed_inputs, by_boxes[boxes], execution, dry_run)
+        chosen_inputs = replace(inputs, boxes=boxes, channel=channel, face_model=face_model)
+        summaries |= _extract_alike(chosen_inputs, by_choice[boxes, channel], execution, dry_run)
     return summaries
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import egocache
 from egocache import EgocacheError, Inputs, Summary
+from egocache.channels import name_channel
 from egocache.errors import blaming
 from egocache.files import outputs
 from heads.batches.corpus import open_corpus
 from heads.batches.counterfactuals import arrays_for
+from heads.batches.inputs import hears
 from heads.batches.leaks import Side, in_splits, require_apart
 from heads.batches.paths import CachePaths
 from heads.batches.requirements import require_boxes, require_splits
@@ -72,6 +74,7 @@ def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
     for arm in job.recipe.arms:
         paths = job.paths[arm.name]
         with blaming(f"arm {arm.name}"):
+            _check_channel(arm, paths, summaries)
             if not job.extracts:
                 _check_finished_caches(arm, paths)
                 continue
@@ -84,6 +87,22 @@ def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
             if ids not in identities:
                 identities[ids] = identities_before_extraction(main.labels)
             _check_leaks(arm, identities[ids], job.inputs)
+
+
+def _check_channel(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary]) -> None:
+    """An arm that names its channels must get them, or its name would mislead. A manifest's own choice wins."""
+    asked = arm.features.get("channel")
+    if asked is None:
+        return
+    for array in filter(hears, arm.settings.arrays):
+        path = Path(paths.holding(array))
+        recordings = summaries[path].labels if summaries else egocache.open_cache(path).recordings
+        for name, recording in recordings.items():
+            if recording.channel != asked:
+                raise EgocacheError(
+                    f"asks for {name_channel(asked)}, and {name} has {name_channel(recording.channel)}, by its "
+                    "manifest or its cache. Choose the channels in only one place"
+                )
 
 
 def _splits_read(arm: Arm) -> Splits:

@@ -8,6 +8,7 @@ from typing import Any
 import egocache
 from egocache import Code, EgocacheError, Inputs, Stream, load_code, names_code
 from egocache.constants import SIGNALS, STREAM_OF, STREAM_SETTINGS
+from heads.batches.inputs import hears
 from heads.batches.paths import CachePaths
 from heads.notices import log
 from heads.studies.arms import DEFAULT_BACKBONE, Arm
@@ -68,12 +69,13 @@ class CachePlanner:
         deciding[f"{sense}_encoder" if encoder else "backbone"] = model
         settings = egocache.Settings(weights=self._weights.get(model), **deciding)
 
-        path = self._folder / egocache.cache_name(self.name, settings, boxes=boxes, hashed=True)
+        channel = keys.get("channel") if hears(stream) else None
+        path = self._folder / egocache.cache_name(self.name, settings, boxes=boxes, channel=channel, hashed=True)
         if names_code(encoder):
             path = _folder_for(load_code(encoder), path)
         if not encoder:
             settings = replace(settings, dtype=keys.get("dtype") or _dtype_of(path))
-        self.caches.setdefault(path, StudyCache(path, settings, boxes=boxes)).streams.add(stream)
+        self.caches.setdefault(path, StudyCache(path, settings, boxes=boxes, channel=channel)).streams.add(stream)
         return path
 
 
