@@ -112,8 +112,8 @@ def recent_slots(cutoff: int) -> tuple[int, int]:
     return latest - 1, latest
 
 
-def recent_sound(cutoff: int) -> Sound:
-    return Sound(max(0, cutoff - STEPS_PER_SECOND), cutoff)
+def recent_sound(cutoff: int, seconds: int = 1) -> Sound:
+    return Sound(max(0, cutoff - seconds * STEPS_PER_SECOND), cutoff)
 
 
 def first_step(cutoff: int, context: int, unit: int = BLOCK_STEPS) -> int:

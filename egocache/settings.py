@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from egocache import plan
 from egocache.backbones import BACKBONES
 from egocache.backbones.choice import ENCODER_OF, chosen_models, flag_of, model_of, name_of, release_named, release_of
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
@@ -23,6 +24,7 @@ BOX_NAMES = ("face", "head", DETECT)
 BACKBONE_NAMES = tuple(BACKBONES)
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
 MAX_QUERY_LENGTH = 2000
+MAX_AUDIO_WINDOW = 30  # seconds, which is all that Whisper takes
 ENCODER_FIELDS = ("audio_encoder", "visual_encoder")
 GLOBAL_ONLY = ("refresh", "context", "layers", "query", "adapter")
 # The settings that tell one model's caches apart, and what a folder's name calls them.
@@ -32,6 +34,7 @@ NAMED = {
     "layers": "layers",
     "frame_tokens": "tokens",
     "query": "query",
+    "audio_window": "window",
 }
 EncoderChoice = str | Callable[..., Any] | Code | None
 
@@ -62,6 +65,8 @@ class Settings:
     layers: int = 4  # how many of the last hidden states to keep
     frame_tokens: int = 144  # the most tokens a frame
     query: str = ""  # text after the media
+    audio_window: int = 1  # the seconds before a cutoff that a function, an `hf:` model or Whisper hears
+    channels: int = 1  # how many channels of sound there are. `extract` sets it from the inputs.
     dtype: str | None = None  # default: the cache's; else bfloat16, or float16 on a card without it, or float32
     labels_only: bool = False  # store the labels and no features, so that no model is needed
 
@@ -71,6 +76,7 @@ class Settings:
             return
         self._check_streams()
         self._check_idle_settings()
+        self._check_audio_window()
         if self.backbone is None:
             self._check_without_backbone()
         _choose("refresh", self.refresh, REFRESH_POLICIES)
@@ -131,6 +137,21 @@ class Settings:
                 model = name_of(self.backbone or self.visual_encoder)
                 raise EgocacheError(f"{flag_of(field)} has nothing to act on in {model}")
 
+    def _check_audio_window(self) -> None:
+        _within("audio-window", self.audio_window, 1, MAX_AUDIO_WINDOW)
+        if not _is_changed(self, "audio_window"):
+            return
+        encoder = _architectures(self).get("audio_encoder")
+        if encoder is None:
+            raise EgocacheError("--audio-window needs an --audio-encoder; for a backbone, give --context")
+        name = name_of(self.audio_encoder)
+        if encoder.has_state:
+            raise EgocacheError(f"--audio-window has nothing to act on in {name}, which remembers what it has heard")
+        if not encoder.takes_window:
+            raise EgocacheError(
+                f"--audio-window is for a function, an hf: model or whisper, and {name} always hears one second"
+            )
+
     def _check_without_backbone(self) -> None:
         if self.weights is not None:
             if not chosen_models(self):
@@ -184,7 +205,19 @@ def frame_size_of(settings: Settings, picture: Picture | None) -> Picture | None
 
 
 def earshot_of(settings: Settings) -> int:
-    return release_of(settings).architecture.earshot
+    """How many blocks of sound the model needs before the first block that it is given."""
+    for_window = plan.count_blocks(settings.audio_window * plan.STEPS_PER_SECOND) if settings.audio_window > 1 else 0
+    return max(release_of(settings).architecture.earshot, for_window)
+
+
+def hears_channels_apart(settings: Settings) -> bool:
+    """Whether one model hears each channel alone, so that its stream is as many times as wide."""
+    return settings.audio_encoder is not None and not release_of(settings).architecture.takes_channels
+
+
+def stream_width(settings: Settings, model_width: int) -> int:
+    """The width of one model's streams."""
+    return model_width * settings.channels if hears_channels_apart(settings) else model_width
 
 
 def by_model(settings: Settings) -> list[Settings]:
@@ -197,9 +230,13 @@ def by_model(settings: Settings) -> list[Settings]:
             continue
         defaults = {name: getattr(Settings, name) for name in architecture.fixed}
         if field == "backbone":
-            part = replace(settings, audio_encoder=None, visual_encoder=None, streams=streams, **defaults)
+            part = replace(
+                settings, audio_encoder=None, visual_encoder=None, audio_window=1, streams=streams, **defaults
+            )
         else:
             options = {field: getattr(settings, field), "frame_tokens": settings.frame_tokens, **defaults}
+            if field == "audio_encoder":
+                options |= {"audio_window": settings.audio_window, "channels": settings.channels}
             weights = None if settings.backbone else settings.weights
             part = Settings(**options, weights=weights, streams=streams, dtype="float32")
         parts.append(part)

@@ -17,14 +17,16 @@ from egocache.auditing.loading import load_model
 from egocache.auditing.model import LAYER_LIMIT, check_model
 from egocache.auditing.moments import AuditedCutoff, check_future, choose_moments
 from egocache.backbones.blame import raised_by_transformers
+from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Model, Past, Reference, Weights, open_weights
 from egocache.datasets import Inputs
 from egocache.devices import choose_devices, running_on
 from egocache.errors import EgocacheError, log
+from egocache.features.hearing import as_heard
 from egocache.features.identity import require_same, settings_for
 from egocache.features.origin import find_origin, require_same_media
 from egocache.recordings import Dataset, Recording
-from egocache.settings import EncoderChoice, Execution
+from egocache.settings import EncoderChoice, Execution, Settings
 from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, open_cache
 from egocache.terminal.progress import progress_bar
@@ -118,8 +120,8 @@ def _stock_rows(moment: AuditedCutoff, stock: Reference, query: Sequence[int]) -
     blocks = moment.decode(recording)
     skipped = blocks[0].index * plan.BLOCK_STEPS
     cutoff = moment.cutoff - skipped
-    earlier = np.zeros(0, np.float32) if blocks[0].earlier is None else blocks[0].earlier
     samples = np.concatenate([block.samples for block in blocks])[: cutoff * plan.STEP_SAMPLES]
+    earlier = samples[:0] if blocks[0].earlier is None else blocks[0].earlier
     frames = None
     if blocks[0].frames is not None:
         frames = np.concatenate([np.asarray(block.frames) for block in blocks])
@@ -129,13 +131,14 @@ def _stock_rows(moment: AuditedCutoff, stock: Reference, query: Sequence[int]) -
     rows: dict[str, Any] = {}
     if "global" in settings.streams:
         window = settings.context, settings.refresh, settings.layers
-        rows["global"] = stock.at_cutoff(samples, frames, cutoff, *window, query, Past(skipped, earlier))
+        (mixed,) = as_heard(samples, settings)
+        past = Past(skipped, *as_heard(earlier, settings))
+        rows["global"] = stock.at_cutoff(mixed, frames, cutoff, *window, query, past)
     if "audio" in settings.streams:
         heard = np.concatenate([block.real_audio for block in blocks])[:cutoff][-plan.STEPS_PER_SECOND :].any()
-        before = samples[: -plan.SAMPLE_RATE]
-        second = samples[-plan.SAMPLE_RATE :]
-        past = Past(skipped + len(before) // plan.STEP_SAMPLES, np.concatenate([earlier, before]))
-        rows["audio"] = stock.audio(second, past) * bool(heard)
+        sounds = as_heard(np.concatenate([earlier, samples]), settings)
+        vectors = [_stock_audio(stock, sound, moment.cutoff, settings) for sound in sounds]
+        rows["audio"] = torch.cat(vectors) * bool(heard)
     if frames is not None and {"visual", "people"} & set(settings.streams):
         tokens = np.stack([stock.visual(frames[slot]) for slot in slots])
         if "visual" in settings.streams:
@@ -144,6 +147,15 @@ def _stock_rows(moment: AuditedCutoff, stock: Reference, query: Sequence[int]) -
             pooled = pool_people(recording, range(moment.cutoff, moment.cutoff + 1), tokens, valid, tokens.shape[-1])
             rows |= {name: pooled[name][0] for name in ("pooled", "person")}
     return {array: torch.as_tensor(row) for array, row in rows.items() if array in moment.stored.arrays}
+
+
+def _stock_audio(stock: Reference, sound: np.ndarray, cutoff: int, settings: Settings) -> torch.Tensor:
+    """The row for a sound that ends at the cutoff, and holds all that the model hears."""
+    if release_of(settings).architecture.has_state:
+        return stock.audio_from_start(sound)[-1].cpu()
+    length = settings.audio_window * plan.SAMPLE_RATE
+    window = sound[-length:]
+    return stock.audio(window, Past(cutoff - len(window) // plan.STEP_SAMPLES, sound[:-length]))
 
 
 def _check_rows(

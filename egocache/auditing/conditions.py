@@ -14,7 +14,7 @@ from egocache.files.remembered import hash_files, running_code
 from egocache.settings import Settings, frame_size_of
 
 # The audit runs in float32 whatever the dtype, and weights and adapters count by their content.
-EXERCISED_SETTINGS = ("refresh", "context", "layers", "frame_tokens", "query")
+EXERCISED_SETTINGS = ("refresh", "context", "layers", "frame_tokens", "query", "audio_window", "channels")
 # The reference reads configs, vocabularies and chat templates, which the hash of the weights leaves out.
 REFERENCE_FILES = (".json", ".txt", ".jinja")
 

@@ -25,6 +25,7 @@ from egocache.auditing.conditions import audit_conditions
 from egocache.backbones.blame import raised_by_transformers
 from egocache.backbones.checkpoint import Checkpoint
 from egocache.backbones.choice import release_of
+from egocache.backbones.fixed_inputs import with_channels
 from egocache.backbones.interface import Model, Past, Reference, Weights
 from egocache.backbones.rows import Picture
 from egocache.backbones.transformer.layers import Layer
@@ -32,6 +33,7 @@ from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.transformer.residual import Residual
 from egocache.errors import EgocacheError, log
+from egocache.features.hearing import as_heard, steps_of
 from egocache.files import remembered
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, earshot_of, frame_size_of
@@ -40,6 +42,8 @@ from egocache.store.format import Audit
 LAYER_LIMIT = 1e-3
 LAYER_PAST_BLOCKS = 3  # of sound before the checked cutoff, which is enough for MiniCPM-o's floor to follow it
 ENCODER_BATCH = 3  # windows or frames that an encoder takes together, and its reference takes alone
+STATE_BLOCKS = 6  # of sound for an encoder with state, which is more than Mimi attends to
+STATE_PIECES = (1, 1, 13)  # the steps that it is given at first, before it gets all the rest
 Size = Picture | None  # of the frames
 
 
@@ -98,7 +102,10 @@ def check_model(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Col
             model = checkpoint.load(exact, settings.streams, size is not None)
         # A backbone's layers are compared as they run, on one input. Its batches are left to the long audit.
         batch = 1 if isinstance(checkpoint, Checkpoint) else ENCODER_BATCH
-        outputs = _check_outputs(stock, model, settings, size, checkpoint.tokenize(settings.query), batch)
+        if release_of(settings).architecture.has_state:
+            outputs = [_check_listener(stock, model, settings)]
+        else:
+            outputs = _check_outputs(stock, model, settings, size, checkpoint.tokenize(settings.query), batch)
         yield from (*checks, *outputs)
         prompt_check = release_of(settings).architecture.prompt_check
         if "global" in settings.streams and prompt_check:
@@ -156,13 +163,35 @@ def _load_comparing(
     return checkpoint.load(ops, settings.streams, size is not None, settings.query, loader)
 
 
+def _test_sound(blocks: int, settings: Settings) -> np.ndarray:
+    """Noise in the shape that the model takes."""
+    return as_heard(with_channels(noise(blocks, None)[0], settings.channels), settings)[0]
+
+
+@torch.inference_mode()
+def _check_listener(stock: Reference, model: Model, settings: Settings) -> Check:
+    """It hears in pieces what stock hears at once, while another listener hears other sound in between."""
+    samples = _test_sound(STATE_BLOCKS, settings)
+    listener = model.listen()
+    other = model.listen()
+    rows = []
+    for piece in np.split(samples, np.cumsum(STATE_PIECES) * plan.STEP_SAMPLES):
+        other(samples[-plan.STEP_SAMPLES :])
+        rows.append(listener(piece))
+    error = relative_error(torch.cat(rows), stock.audio_from_start(samples), each_vector=True)
+    return Check("audio, the output in float32", error, LAYER_LIMIT, "")
+
+
 @torch.inference_mode()
 def _check_outputs(
     stock: Reference, model: Model, settings: Settings, size: Size, query: Sequence[int], batch: int
 ) -> list[Check]:
-    samples, frames = noise(plan.count_blocks(LAYER_CUTOFF), size)
+    window_steps = settings.audio_window * plan.STEPS_PER_SECOND
+    blocks = plan.count_blocks(max(LAYER_CUTOFF, window_steps + batch))
+    samples = _test_sound(blocks, settings)
+    _, frames = noise(blocks, size)
     before = min(LAYER_PAST_BLOCKS, earshot_of(settings))
-    past = Past(before * plan.BLOCK_STEPS, 3 * noise(before, None)[0])
+    past = Past(before * plan.BLOCK_STEPS, 3 * _test_sound(before, settings))
     checks = []
 
     def hear(sounds: Sequence[Sound]) -> Sequence[Tensor]:
@@ -184,8 +213,8 @@ def _check_outputs(
         compare("global", expected, model.think([window], tokens, settings.layers)[0])
         return checks
     if "audio" in settings.streams:
-        sounds = [Sound(step, step + plan.STEPS_PER_SECOND) for step in range(batch)]
-        windows = [samples[sound.start * plan.STEP_SAMPLES :][: plan.SAMPLE_RATE] for sound in sounds]
+        sounds = [Sound(step, step + window_steps) for step in range(batch)]
+        windows = [steps_of(samples, sound.start, sound.stop) for sound in sounds]
         alone = [stock.audio(window, past) for window in windows]
         for expected, got in zip(alone, model.summarise(hear(sounds)), strict=True):
             compare("audio", expected, got)

@@ -22,6 +22,8 @@ from egocache.store.reader import Cache, CachedRecording
 from egocache.terminal.cores import usable_cores
 
 BY_SLOT = ("visual", "person")  # the other arrays have a row a cutoff
+# Stock runs a model with state from a recording's start in one pass, so only so many blocks are audited.
+STOCK_STATE_BLOCKS = 40
 
 
 class RowRange(NamedTuple):
@@ -53,8 +55,10 @@ class AuditedCutoff:
         return self.recording.until(Fraction(self.cutoff, plan.STEPS_PER_SECOND))
 
     def decode(self, recording: Recording) -> list[Block]:
-        """Decode from one block before the cutoff's window up to the block of the next cutoff."""
+        """Decode from one block before the cutoff's window, or with state from the start, to the next cutoff's."""
         first = max(0, plan.first_step(self.cutoff, self.settings.context) // plan.BLOCK_STEPS - 1)
+        if release_of(self.settings).architecture.has_state:
+            first = 0
         blocks = range(first, plan.count_blocks(min(self.cutoff + 1, recording.cutoffs)))
         size = frame_size_of(self.settings, recording.picture)
         earshot = earshot_of(self.settings)
@@ -88,10 +92,14 @@ class AuditedCutoff:
 def choose_moments(cache: Cache, known: list[Recording], settings: Settings, count: int) -> list[AuditedCutoff]:
     """Pick one cutoff in a first block, and spread the others over the recordings and the steps of a block."""
     random = np.random.default_rng(0)
+    architecture = release_of(settings).architecture
     moments = []
     for number in range(count):
         recording = known[number % len(known)]
-        block = int(random.integers(plan.count_blocks(recording.cutoffs))) if number else 0
+        blocks = plan.count_blocks(recording.cutoffs)
+        if architecture.has_state and architecture.has_weights:
+            blocks = min(blocks, STOCK_STATE_BLOCKS)
+        block = int(random.integers(blocks)) if number else 0
         step = (7 * number + 2) % plan.BLOCK_STEPS
         latest = max(1, recording.cutoffs - 1)
         cutoff = min(block * plan.BLOCK_STEPS + step + 1, latest)
@@ -104,7 +112,7 @@ def check_future(moment: AuditedCutoff, model: Model) -> Iterator[Check]:
 
     def extract(recording: Recording, blocks: list[Block]) -> dict[str, RowRange]:
         # A faint leak in the decoders could be rounded away before it reached a feature.
-        sound = np.concatenate([block.samples for block in blocks]).reshape(-1, plan.STEP_SAMPLES)
+        sound = np.concatenate([block.samples for block in blocks]).reshape(len(blocks) * plan.BLOCK_STEPS, -1)
         return {"sound": RowRange(blocks[0].index * plan.BLOCK_STEPS, sound)} | moment.extract(model, recording, blocks)
 
     past = moment.cut_off()
@@ -132,8 +140,8 @@ def _with_noise_after(block: Block, cutoff: int) -> Block:
     # By its own arithmetic, and not by `plan`, which is on trial here.
     times = (block.index * plan.BLOCK_SLOTS + np.arange(plan.BLOCK_SLOTS)) * plan.STEPS_PER_SECOND
     slots = times >= cutoff * plan.SLOTS_PER_SECOND
-    noise = random.uniform(-0.9, 0.9, plan.BLOCK_SAMPLES).astype(np.float32)
-    samples = np.where(steps.repeat(plan.STEP_SAMPLES), noise, block.samples)
+    noise = random.uniform(-0.9, 0.9, block.samples.shape).astype(np.float32)
+    samples = np.where(steps.repeat(plan.STEP_SAMPLES), noise.T, block.samples.T).T
     block = replace(block, samples=samples, real_audio=block.real_audio | steps)
     if block.frames is None:
         return block

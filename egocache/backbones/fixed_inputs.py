@@ -11,11 +11,19 @@ import numpy as np
 from egocache.plan import SAMPLE_RATE, STEP_SAMPLES
 
 STRONG_NOISE = "strong noise"  # every function must take this one. It may raise an error on the others.
+CHANNEL_LAG = 701  # samples
 
 
 def fixed_inputs(picture: tuple[int, int] | None) -> dict[str, np.ndarray]:
     """Frames of that size, or else sounds. They grow louder, so a function that remembers its peak gives that away."""
     return _frames(*picture) if picture else _sounds()
+
+
+def with_channels(sound: np.ndarray, channels: int) -> np.ndarray:
+    """A test sound as [samples, channels], unless there is one. Each further channel is later and fainter."""
+    if channels == 1:
+        return sound
+    return np.stack([np.roll(sound, CHANNEL_LAG * number) / (1 + number) for number in range(channels)], 1)
 
 
 def _random_bytes(name: str, *shape: int) -> np.ndarray:

@@ -31,6 +31,7 @@ class Architecture:
     fixed: tuple[str, ...] = ()  # the settings that it has no use for
     earshot: int = 0  # how many blocks of earlier sound affect the way that it hears a sound
     has_state: bool = False  # whether it remembers the whole recording, and so has `listen` in place of `hear`
+    takes_window: bool = False  # whether `audio_window` may give it more than the last second
     takes_channels: bool = False  # whether it hears several channels together; else each alone, or an omni their mean
     recipe: int = 1  # raise it whenever the values of its streams change meaning
     prompt_check: str | None = None  # a function that holds its packed prompts to those of the stock processor

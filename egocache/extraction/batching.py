@@ -77,10 +77,14 @@ class Batcher:
     def __init__(self, settings: Settings, size: int) -> None:
         self.size = size
         self._context = settings.context
-        self._unit = release_of(settings).architecture.unit
+        architecture = release_of(settings).architecture
+        self._unit = architecture.unit
+        self._has_state = architecture.has_state
 
     def lead_in(self, block: int) -> int:
         """Where to start decoding so that `block` has its context."""
+        if self._has_state:  # it is never stored, so it is made again from the recording's start
+            return 0
         first_cutoff = block * plan.BLOCK_STEPS + 1
         window_start = plan.first_step(first_cutoff, self._context, self._unit)
         # The local streams look back a second, so they need the block before even where the window doesn't.
@@ -91,11 +95,11 @@ class Batcher:
     def run(
         self, featurize: Featurizers, blocks: Iterator[Block], span: range, context_only: bool = False
     ) -> Iterator[tuple[int, PendingRows]]:
-        """Take the blocks of `span`, which lies within one shard. Yields each batch's count of cutoffs and its rows."""
+        """Take the blocks of `span`. Yields each batch's count of cutoffs and its rows."""
         waiting: list[Block] = []
         start = span.start
         while start < span.stop:
-            count = min(self.size, span.stop - start)
+            count = min(self.size, span.stop - start, SHARD_BLOCKS - start % SHARD_BLOCKS)
             waiting += itertools.islice(blocks, max(0, count - len(waiting)))
             rows = None
             history = featurize.history
@@ -112,6 +116,8 @@ class Batcher:
             waiting = waiting[count:]
 
     def _shrink(self, failed: int) -> None:
+        if self._has_state:  # it may have heard a part of the batch, so the batch can't be given again
+            raise EgocacheError("out of GPU memory; free the card, or lower --batch. What was finished is kept")
         if failed == 1:
             raise EgocacheError(
                 "out of GPU memory with one block a batch; free the card, or lower --frame-tokens or --context. "

@@ -79,9 +79,11 @@ def plan_passes(caches: Mapping[Path, Settings]) -> list[Pass]:
 
 
 def _leads_a_pass(settings: Settings) -> bool:
+    architecture = release_of(settings).architecture
     # A custom visual encoder gets frames at full size, so it can't take a backbone's batches.
-    is_large = settings.visual_encoder and release_of(settings).architecture.is_measured
-    return bool(settings.backbone or is_large)
+    is_large = settings.visual_encoder and architecture.is_measured
+    # An encoder with state resumes from a recording's start, where no other model or picture should have to follow it.
+    return bool(settings.backbone or is_large or architecture.has_state)
 
 
 def _group_by_model(caches: Mapping[Path, Settings]) -> list[PlannedModel]:

@@ -15,7 +15,7 @@ from egocache.extraction.signals import signal_streams
 from egocache.extraction.summary import CacheSurvey, free_space
 from egocache.features.identity import layouts, stream_settings
 from egocache.recordings import Dataset, Recording
-from egocache.settings import Settings, by_model
+from egocache.settings import Settings, by_model, stream_width
 from egocache.store.destination import check_destination, outdated_recordings
 from egocache.store.format import CACHE_FILE, ArrayLayout
 
@@ -71,9 +71,12 @@ def _listed_width(settings: Settings) -> int:
 
 def _survey_model(dataset: Dataset, settings: Settings, listed_width: int) -> SurveyedModel:
     if listed_width or not dataset.recordings:
-        return SurveyedModel(settings, listed_width, stream_settings(settings, dataset, None), None)
+        return SurveyedModel(
+            settings, stream_width(settings, listed_width), stream_settings(settings, dataset, None), None
+        )
     encoder = open_weights(settings, [recording.picture for recording in dataset.recordings])
-    return SurveyedModel(settings, encoder.width, stream_settings(settings, dataset, encoder.recipe), encoder)
+    width = stream_width(settings, encoder.width)
+    return SurveyedModel(settings, width, stream_settings(settings, dataset, encoder.recipe), encoder)
 
 
 def _size_of(recording: Recording, models: Sequence[SurveyedModel], tabled: Mapping[str, int]) -> int:

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -146,7 +147,7 @@ class Worker:
         featurize = self._featurizers(todo)
         # The blocks before the stretch give its first windows their context. Their rows are not stored.
         lead_in = self._batcher.run(featurize, claim.blocks, stretch.lead_in, context_only=True)
-        batches = [rows for _, rows in lead_in]
+        batches = [rows for _, rows in deque(lead_in, maxlen=1)]
         for shard in stretch.shards:
             before = batches[-1] if batches else None
             batches = []

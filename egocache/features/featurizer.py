@@ -12,6 +12,7 @@ from torch import Tensor
 from egocache import plan
 from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Model
+from egocache.features.hearing import Listening, as_heard, steps_of
 from egocache.features.retrying import with_retries
 from egocache.media.blocks import Block
 from egocache.plan import FramePair, Segment, Sound
@@ -22,9 +23,9 @@ Window = Sequence[Segment]
 
 @dataclass(frozen=True)
 class History:
-    """All that is carried from one batch to the next."""
+    """All that is carried from one batch to the next, where the model has no state of its own."""
 
-    samples: np.ndarray  # of the last whole blocks, as far back as the model hears
+    samples: np.ndarray | None  # of the last whole blocks, as far back as the model hears
     real_audio: np.ndarray  # of the last whole block
     tokens: Mapping[Segment, Tensor]  # of the completed blocks still in context
 
@@ -38,7 +39,7 @@ class Encoded(NamedTuple):
 
 
 class Featurizer:
-    """Runs over consecutive blocks of one recording.
+    """Runs over consecutive blocks of one recording. For a model with state, they must begin at its start.
 
     `variants` gives several `global` arrays at once, by name. Their settings may differ in context, refresh and layers.
     A call of the language model is about as large as the largest variant's alone, divided by `split`.
@@ -53,14 +54,17 @@ class Featurizer:
         split: float = 1,
     ) -> None:
         self._model = with_retries(model)
+        self._settings = settings
         self._streams = streams
         self._split = split
         self._variants: Mapping[str, Settings] = {}
         if "global" in streams:
             self._variants = variants or {"global": settings}
-        self._unit = release_of(settings).architecture.unit
-        silence = np.zeros(max(1, earshot_of(settings)) * plan.BLOCK_SAMPLES, np.float32)
-        self.history = History(silence, np.zeros(plan.BLOCK_STEPS, bool), {})
+        architecture = release_of(settings).architecture
+        self._unit = architecture.unit
+        self._listening = Listening(model, settings) if architecture.has_state else None
+        self._samples_kept = max(1, earshot_of(settings)) * plan.BLOCK_SAMPLES
+        self.history = History(None, np.zeros(plan.BLOCK_STEPS, bool), {})
 
     @torch.inference_mode()
     def __call__(self, blocks: Sequence[Block], context_only: bool = False, done: int = 0) -> dict[str, Tensor]:
@@ -119,15 +123,26 @@ class Featurizer:
         unseen: Iterable[Segment],
         tokens: dict[Segment, Tensor],
     ) -> dict[str, Tensor]:
-        """Add the unseen sounds to `tokens`, and give the rows of `audio`, each made from its cutoff's last second."""
+        """Add the unseen sounds to `tokens`, and give the rows of `audio`."""
+        if self._listening:
+            start = cutoffs[0] - 1
+            unheard = steps_of(samples, start - samples_start, cutoffs[-1] - samples_start)
+            return self._audio_rows(blocks, cutoffs, self._listening(unheard, start))
         first_step = blocks[0].index * plan.BLOCK_STEPS
-        recent = [plan.recent_sound(cutoff) for cutoff in cutoffs] if "audio" in self._streams else []
+        recent = []
+        if "audio" in self._streams:
+            recent = [plan.recent_sound(cutoff, self._settings.audio_window) for cutoff in cutoffs]
         new_sounds = [sound for sound in unseen if isinstance(sound, Sound) and sound.start >= first_step]
         sounds = list(dict.fromkeys(new_sounds + recent))
-        if sounds:
-            heard = self._model.hear(samples, samples_start, sounds)
+        if not sounds:
+            return {}
+        means = []
+        for channel in as_heard(samples, self._settings):  # there is only one where `tokens` are kept
+            heard = self._model.hear(channel, samples_start, sounds)
             tokens.update(zip(sounds, heard, strict=True))
-        return self._audio_rows(blocks, recent, tokens) if recent else {}
+            if recent:
+                means.append(self._model.summarise([tokens[sound] for sound in recent]))
+        return self._audio_rows(blocks, cutoffs, torch.cat(means, 1)) if recent else {}
 
     def _see(
         self, blocks: Sequence[Block], cutoffs: range, unseen: Iterable[Segment], tokens: dict[Segment, Tensor]
@@ -155,19 +170,19 @@ class Featurizer:
     def _earlier_samples(self, block: Block) -> np.ndarray:
         """The sound before a block, as far back as the model hears."""
         remembered = self.history.samples
+        if remembered is None:
+            remembered = np.zeros((self._samples_kept, *block.samples.shape[1:]), np.float32)
         if block.earlier is None:
             return remembered
         return np.concatenate([remembered, block.earlier])[-len(remembered) :]
 
-    def _audio_rows(
-        self, blocks: Sequence[Block], recent: Sequence[Sound], tokens: Mapping[Segment, Tensor]
-    ) -> dict[str, Tensor]:
-        """A row is valid if any step of its second holds real sound."""
+    def _audio_rows(self, blocks: Sequence[Block], cutoffs: range, rows: Tensor) -> dict[str, Tensor]:
+        """A row is valid if any step of its last second holds real sound."""
+        recent = map(plan.recent_sound, cutoffs)
         real = np.concatenate([self.history.real_audio, *(block.real_audio for block in blocks)])
         origin = (blocks[0].index - 1) * plan.BLOCK_STEPS
         valid = np.array([real[sound.start - origin : sound.stop - origin].any() for sound in recent])
-        means = self._model.summarise([tokens[sound] for sound in recent])
-        return {"audio": self._zero_invalid(means, valid), "audio_valid": torch.from_numpy(valid)}
+        return {"audio": self._zero_invalid(rows, valid), "audio_valid": torch.from_numpy(valid)}
 
     def _zero_invalid(self, rows: Tensor, valid: np.ndarray) -> Tensor:
         trailing_axes = (1,) * (rows.ndim - 1)

@@ -10,6 +10,7 @@ import torch
 
 from egocache import plan
 from egocache.auditing.loading import load_model
+from egocache.backbones.fixed_inputs import with_channels
 from egocache.backbones.interface import Model, open_weights
 from egocache.backbones.rows import Picture
 from egocache.devices import choose_devices
@@ -48,6 +49,7 @@ class RowMaker:
     ) -> None:
         self._streams = streams
         self._picture = picture
+        self._channels = max((settings.channels for settings in parts), default=1)
         self._device = choose_devices(execution.devices)[0]
         self._models: list[tuple[Settings, Model, np.ndarray | None]] = []
         self._resuming: list[Resuming] = []
@@ -91,8 +93,9 @@ class RowMaker:
     def _rehearse(self, context: int, skip: bool) -> None:
         """Every shape of call comes up before the window has moved on by a block."""
         self.restart(Fraction(0))
+        silence = with_channels(np.zeros(plan.STEP_SAMPLES, np.float32), self._channels)
         for _ in range((context + 2 * plan.BLOCK_SECONDS) * plan.STEPS_PER_SECOND):
-            self.take(np.zeros(plan.STEP_SAMPLES, np.float32), real=True, skip=skip)
+            self.take(silence, real=True, skip=skip)
 
     def restart(self, zero: Fraction) -> None:
         self._zero = zero
@@ -116,7 +119,7 @@ class RowMaker:
         """Take one step's sound. Any new slot that its cutoff sees must have been shown first."""
         step = self._taken % plan.BLOCK_STEPS
         if not step:
-            self._sound = np.zeros((plan.BLOCK_STEPS, plan.STEP_SAMPLES), np.float32)
+            self._sound = np.zeros((plan.BLOCK_STEPS, *samples.shape), np.float32)
             self._real = np.zeros(plan.BLOCK_STEPS, bool)
         self._sound[step] = samples
         self._real[step] = real
@@ -130,10 +133,11 @@ class RowMaker:
     def _compute(self, stop: int, skipped: bool) -> list[Cutoff]:
         arrays: dict[str, np.ndarray] = {}
         index = plan.count_blocks(stop) - 1
+        samples = np.concatenate(list(self._sound))
         tokens = None
         with torch.accelerator.device_index(self._device.index):
             for (settings, _, frames), featurize in zip(self._models, self._featurizers, strict=True):
-                block = Block(index, stop, self._sound.ravel(), self._real, frames, self._frame_valid)
+                block = Block(index, stop, samples, self._real, frames, self._frame_valid)
                 for name, rows in featurize([block], skipped, self._done).items():
                     if name in ("audio", "visual"):
                         rows = rows.half()

@@ -1,0 +1,41 @@
+"""How a model takes a recording's sound: which channels it hears together, and what it remembers."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egocache import plan
+from egocache.backbones.choice import release_of
+from egocache.backbones.interface import Model
+from egocache.settings import Settings, hears_channels_apart
+
+
+def as_heard(samples: np.ndarray, settings: Settings) -> list[np.ndarray]:
+    """Decoded sound to what one model hears. Where that is several sounds, their vectors stand side by side."""
+    if samples.ndim == 1 or release_of(settings).architecture.takes_channels:
+        return [samples]
+    if hears_channels_apart(settings):
+        return list(np.ascontiguousarray(samples.T))
+    return [samples.mean(1)]
+
+
+def steps_of(samples: np.ndarray, start: int, stop: int) -> np.ndarray:
+    return samples[start * plan.STEP_SAMPLES : stop * plan.STEP_SAMPLES]
+
+
+class Listening:
+    """All that an encoder with state remembers of one recording, which is a listener for each sound that it hears."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        count = settings.channels if hears_channels_apart(settings) else 1
+        self._listeners = [model.listen() for _ in range(count)]
+        self._settings = settings
+        self._steps_heard = 0
+
+    def __call__(self, samples: np.ndarray, first_step: int) -> Tensor:
+        """The next whole steps of decoded sound to their rows of `audio`."""
+        if first_step != self._steps_heard:
+            raise ValueError(f"an encoder with state has heard {self._steps_heard} steps, and was given {first_step}")
+        self._steps_heard += len(samples) // plan.STEP_SAMPLES
+        sounds = as_heard(samples, self._settings)
+        return torch.cat([listener(sound) for listener, sound in zip(self._listeners, sounds, strict=True)], 1)
