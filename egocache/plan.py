@@ -116,6 +116,11 @@ def recent_sound(cutoff: int, seconds: int = 1) -> Sound:
     return Sound(max(0, cutoff - seconds * STEPS_PER_SECOND), cutoff)
 
 
+def samples_of(sound: Sound, samples: Any, first: int = 0) -> Any:
+    """Cut a sound from samples that begin at the step `first`."""
+    return samples[(sound.start - first) * STEP_SAMPLES : (sound.stop - first) * STEP_SAMPLES]
+
+
 def first_step(cutoff: int, context: int, unit: int = BLOCK_STEPS) -> int:
     """Where a cutoff's window starts: at the earliest unit that keeps it within `context` seconds."""
     earliest = cutoff - context * STEPS_PER_SECOND

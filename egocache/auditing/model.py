@@ -33,7 +33,7 @@ from egocache.backbones.transformer.loader import Loader
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.transformer.residual import Residual
 from egocache.errors import EgocacheError, log
-from egocache.features.hearing import as_heard, steps_of
+from egocache.features.hearing import as_heard
 from egocache.files import remembered
 from egocache.plan import FramePair, Segment, Sound
 from egocache.settings import Settings, earshot_of, frame_size_of
@@ -214,7 +214,7 @@ def _check_outputs(
         return checks
     if "audio" in settings.streams:
         sounds = [Sound(step, step + window_steps) for step in range(batch)]
-        windows = [steps_of(samples, sound.start, sound.stop) for sound in sounds]
+        windows = [plan.samples_of(sound, samples) for sound in sounds]
         alone = [stock.audio(window, past) for window in windows]
         for expected, got in zip(alone, model.summarise(hear(sounds)), strict=True):
             compare("audio", expected, got)

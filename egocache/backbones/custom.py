@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from egocache import plan
-from egocache.backbones.choice import ModelSettings, model_of
+from egocache.backbones.choice import ModelSettings, model_of, release_of
+from egocache.backbones.fixed_inputs import with_channels
 from egocache.backbones.interface import Model, Weights
 from egocache.backbones.rows import Picture
 from egocache.backbones.transformer.ops import Ops
@@ -41,6 +42,8 @@ class CustomEncoder(Weights):
     def __init__(self, settings: ModelSettings) -> None:
         self.name = model_of(settings)
         self.hears = "audio" in settings.streams
+        self._channels = settings.channels if release_of(settings).architecture.takes_channels else 1  # in one input
+        self._window = settings.audio_window
         self._shapes: dict[Picture | None, Shape] = {}  # of one result, by the size of the picture
         self._warned = False
 
@@ -68,7 +71,8 @@ class CustomEncoder(Weights):
     def _try_on(self, pictures: Sequence[Picture | None]) -> None:
         for picture in pictures:
             what = f"a test frame of {picture[1]} x {picture[0]} pixels" if picture else "a test second of noise"
-            (result,) = self._encode([noise_for(picture)], torch.device("cpu"))
+            given = noise_for(picture) if picture else with_channels(noise_for(None), self._channels)
+            (result,) = self._encode([given], torch.device("cpu"))
             self._require_storable(result.shape, what)
             if self._shapes and result.shape[-1] != self.width:
                 raise OutputError(
@@ -78,8 +82,14 @@ class CustomEncoder(Weights):
             self._shapes[picture] = result.shape
             self.width = result.shape[-1]
         if self.hears:
-            (result,) = self._encode([noise_for(None)[: plan.STEP_SAMPLES]], torch.device("cpu"))
-            self._require_shape(result, None, "a test window of 0.2 s, which is how a recording starts")
+            self._try_window(plan.STEP_SAMPLES, "a test window of 0.2 s, which is how a recording starts")
+        if self._window > 1:
+            self._try_window(self._window * plan.SAMPLE_RATE, f"a test window of {self._window} s")
+
+    def _try_window(self, length: int, what: str) -> None:
+        sound = with_channels(np.resize(noise_for(None), length), self._channels)
+        (result,) = self._encode([sound], torch.device("cpu"))
+        self._require_shape(result, None, what)
 
     def grid(self, picture: Picture) -> tuple[int, int] | None:
         if self.hears:
@@ -91,13 +101,11 @@ class CustomEncoder(Weights):
         def run(inputs: list[np.ndarray], picture: Picture | None, places: list[str]) -> Tensor:
             results = self._encode(inputs, ops.device)
             for given, result, place in zip(inputs, results, places, strict=True):
-                self._require_shape(result, picture, place)
-                self._require_finite(result, given, place)
+                self._require_usable(result, given, picture, place)
             return ops.upload(np.stack(results).astype(np.float32))
 
         def hear(samples: np.ndarray, first_step: int, sounds: Sequence[Sound]) -> Sequence[Tensor]:
-            steps = samples.reshape(-1, plan.STEP_SAMPLES)
-            windows = [steps[sound.start - first_step : sound.stop - first_step].ravel() for sound in sounds]
+            windows = [plan.samples_of(sound, samples, first_step) for sound in sounds]
             places = [f"the sound before {sound.stop / plan.STEPS_PER_SECOND:g} s" for sound in sounds]
             return run(windows, None, places).split(1)
 
@@ -123,6 +131,10 @@ class CustomEncoder(Weights):
                 f"{gave}. A cache holds at most {MAX_WIDTH:,} numbers in a vector, {MAX_GRID_TOKENS:,} vectors in a "
                 f"grid and {most:,} numbers for a frame"
             )
+
+    def _require_usable(self, result: np.ndarray, given: np.ndarray, picture: Picture | None, place: str) -> None:
+        self._require_shape(result, picture, place)
+        self._require_finite(result, given, place)
 
     def _require_shape(self, result: np.ndarray, picture: Picture | None, place: str) -> None:
         expected = self._shapes[picture]

@@ -1,4 +1,4 @@
-"""The rows for encoders that the user brings: a function, or a model on the Hugging Face hub."""
+"""The rows for encoders that the user brings: a function, a class, or a model on the Hugging Face hub."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -46,12 +46,21 @@ class FunctionRow(CustomRow):
 
     def choice_for(self, stream: Stream, flag: str, given: Any, weights: str | Path | None) -> Code:
         """The stream's own text is never imported."""
-        if not self.is_named_by(given):
+        if not names_code(given):
             raise EgocacheError(
-                f"the {stream.name} stream was made by the function {stream.backbone}. A cache or run never runs "
-                f"code by itself, so give {flag} FILE:NAME for your copy of that function"
+                f"the {stream.name} stream was made by the {self.name} {stream.backbone}. A cache or run never runs "
+                f"code by itself, so give {flag} FILE:NAME for your copy of that {self.name}"
             )
         return self.load(given)
+
+
+class ClassRow(FunctionRow):
+    """Its name looks like a function's, so this row takes over only once the code has been loaded."""
+
+    form = "FILE.py:CLASS"
+
+    def is_named_by(self, choice: Any) -> bool:
+        return isinstance(choice.value if isinstance(choice, Code) else choice, type)
 
 
 class HubRow(CustomRow):
@@ -108,7 +117,7 @@ def _full_size(picture: Picture, _frame_tokens: int) -> Picture:
 
 _FUNCTION = "egocache.backbones.function:Function"
 # With an earshot, even the windows before the point of resuming hold their true sound.
-_HEARING: dict[str, Any] = {"streams": ("audio",), "earshot": 1}
+_HEARING: dict[str, Any] = {"streams": ("audio",), "earshot": 1, "takes_window": True}
 _SEEING: dict[str, Any] = {
     "streams": ("visual", "people"),
     "frame_size": _full_size,
@@ -119,7 +128,8 @@ CUSTOM_ROWS: dict[str, tuple[CustomRow, ...]] = {
     "backbone": (),
     "audio_encoder": (
         HubRow("hf", "egocache.backbones.hf_audio:HubAudio", **_HEARING),
-        FunctionRow("function", _FUNCTION, **_HEARING),
+        ClassRow("class", "egocache.backbones.own_class:OwnClass", ("audio",), has_state=True, takes_channels=True),
+        FunctionRow("function", _FUNCTION, takes_channels=True, **_HEARING),
     ),
     "visual_encoder": (
         HubRow("hf", "egocache.backbones.hf:HubVisual", **_SEEING),

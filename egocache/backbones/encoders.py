@@ -45,6 +45,7 @@ class Encoder(Weights):
         if folder is None:
             (folder,) = {hub.fetch(release_of(settings), name).parent for name in FILES}
         self.folder = Path(folder)
+        self._window = settings.audio_window  # in seconds
         self.config = self._read_config()
         with refusing(f"{self.folder / CONFIG}: doesn't give the model's sizes"):
             self.width = self._read_width()
@@ -90,7 +91,7 @@ class Encoder(Weights):
         return model.eval().to(device)
 
     def _reference(self, device: torch.device) -> Reference:
-        return self.stock_class(self.folder, self.stock("AutoModel", device))
+        return self.stock_class(self.folder, self.stock("AutoModel", device), self._window)
 
 
 class AudioEncoder(Encoder):
@@ -161,7 +162,7 @@ class Wav2vec2(Wav2vec2Mean):
 
 
 class Whisper(AudioEncoder):
-    """The encoder over one second and not its usual 30, which would be nearly all padding."""
+    """The encoder over one window and not its usual 30 s, which would be nearly all padding."""
 
     model_type = "whisper"
     part = "encoder."
@@ -175,14 +176,15 @@ class Whisper(AudioEncoder):
         from transformers import WhisperFeatureExtractor
 
         encoder = self.stock("WhisperModel", device).encoder
-        frames = STEP_FRAMES * plan.STEPS_PER_SECOND
+        frames = STEP_FRAMES * plan.STEPS_PER_SECOND * self._window
         encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[:frames])
         encoder.config.max_source_positions = frames
         encoder.mels = WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
         return encoder
 
     def _encode(self, module: Any, clips: np.ndarray, ops: Ops) -> Tensor:
-        mels = module.mels(list(clips), sampling_rate=SAMPLE_RATE, max_length=SAMPLE_RATE, return_tensors="np")
+        length = self._window * SAMPLE_RATE
+        mels = module.mels(list(clips), sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="np")
         states = module(ops.upload(mels["input_features"])).last_hidden_state
         return states[:, : clips.shape[1] // STEP_SAMPLES * STEP_FRAMES]
 

@@ -14,9 +14,21 @@ STRONG_NOISE = "strong noise"  # every function must take this one. It may raise
 CHANNEL_LAG = 701  # samples
 
 
-def fixed_inputs(picture: tuple[int, int] | None) -> dict[str, np.ndarray]:
+def fixed_inputs(picture: tuple[int, int] | None, channels: int = 1, window: int = 1) -> dict[str, np.ndarray]:
     """Frames of that size, or else sounds. They grow louder, so a function that remembers its peak gives that away."""
-    return _frames(*picture) if picture else _sounds()
+    if picture:
+        return _frames(*picture)
+    sounds = _sounds()
+    if window > 1:
+        sounds["a whole window"] = np.resize(np.concatenate(list(sounds.values())), window * SAMPLE_RATE)[::-1]
+    return {name: with_channels(sound, channels) for name, sound in sounds.items()}
+
+
+def fixed_inputs_in_a_row(channels: int) -> dict[str, np.ndarray]:
+    """For one instance of a class. Silence comes last, since its logarithm could spoil the state for all the rest."""
+    sounds = fixed_inputs(None, channels)
+    sounds["silence"] = sounds.pop("silence")
+    return sounds
 
 
 def with_channels(sound: np.ndarray, channels: int) -> np.ndarray:

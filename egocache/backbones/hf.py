@@ -54,7 +54,7 @@ class HubEncoder(CustomEncoder):
         # A commit stands for its weights, which must not be downloaded before the trial has judged the processor.
         model = self._files.source or self._files.digest
         code = running_code()
-        return code and [code, model, self._layer, self.hears]
+        return code and [code, model, self._layer, self.hears, self._window]
 
     def _require_independent(self, picture: Picture | None) -> None:
         """A batch holds later windows too, so a result that depended on its batch would see the future."""

@@ -42,8 +42,23 @@ class HubAudio(HubEncoder):
                 remembered.remember("recipes", conditions, self.recipe)
 
     def _try_on(self, pictures: Sequence[Picture | None]) -> None:
+        if self._window > 1:
+            self._require_whole_window()
         super()._try_on(pictures)
         self._require_independent(None)
+
+    def _require_whole_window(self) -> None:
+        """Some processors cut a long window short, and would drop the very sound before the cutoff."""
+        window = _noise(self._window * SAMPLE_RATE, 0)
+        whole = self._prepare([window])
+        for end in (slice(STEP_SAMPLES), slice(-STEP_SAMPLES, None)):
+            changed = window.copy()
+            changed[end] = changed[end][::-1]
+            if all(torch.equal(value, whole[name]) for name, value in self._prepare([changed]).items()):
+                raise EgocacheError(
+                    f"--audio-window {self._window}: is more than {self.name} takes, since its processor cuts off a "
+                    "part of it. Give a shorter window"
+                )
 
     def _needs_correction(self) -> bool:
         """Whether the plain mean, after a plain call of the processor on a batch, would give other rows than ours."""

@@ -20,9 +20,10 @@ class StockEncoder(Reference):
 
     processor = "AutoFeatureExtractor"
 
-    def __init__(self, folder: Path, model: Any) -> None:
+    def __init__(self, folder: Path, model: Any, window: int = 1) -> None:
         import transformers
 
+        self._window = window  # in seconds
         self._model = model
         self._prepare = getattr(transformers, self.processor).from_pretrained(folder)
 
@@ -45,11 +46,12 @@ class StockWav2vec2(StockWav2vec2Mean):
 class StockWhisper(StockEncoder):
     @torch.inference_mode()
     def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
-        """Whisper's forward pass insists on 30 s, so its parts are run on one second."""
-        mels = self._prepare(samples, sampling_rate=16_000, max_length=16_000, return_tensors="pt")["input_features"]
+        """Whisper's forward pass insists on 30 s, so its parts are run on one window."""
+        length = 16_000 * self._window
+        mels = self._prepare(samples, sampling_rate=16_000, max_length=length, return_tensors="pt")["input_features"]
         encoder = self._model.encoder
         states = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(mels.to(self._model.device))))).mT
-        states = states + encoder.embed_positions.weight[:50]
+        states = states + encoder.embed_positions.weight[: 50 * self._window]
         for layer in encoder.layers:
             states = layer(states, None)
         return encoder.layer_norm(states)[0, : len(samples) // 320].mean(0).cpu()

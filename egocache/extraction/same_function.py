@@ -11,13 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from egocache import plan
+from egocache.backbones.choice import release_of
 from egocache.backbones.function import Function
 from egocache.errors import log
 from egocache.features.identity import identify_streams
 from egocache.media.blocks import Block, read_blocks
 from egocache.media.decoders import Decoders
 from egocache.recordings import Dataset, MediaError, Recording
-from egocache.settings import Settings, frame_size_of
+from egocache.settings import Settings, earshot_of, frame_size_of
 from egocache.store import format
 from egocache.store.destination import (
     other_code,
@@ -110,7 +111,8 @@ def _make_again(
         number = int(np.bincount(np.arange(len(rows)) // plan.BLOCK_STEPS, changes).argmax())
     size = frame_size_of(settings, recording.picture)
     decoders = Decoders(usable_cores())
-    decoded = read_blocks(recording, range(number, number + 1), size, decoders, sound=not size, earshot=1)
+    earshot = number if release_of(settings).architecture.has_state else earshot_of(settings)
+    decoded = read_blocks(recording, range(number, number + 1), size, decoders, sound=not size, earshot=earshot)
     with closing(decoded):
         block = next(decoded)
     if stream == "audio":
@@ -121,15 +123,10 @@ def _make_again(
 def _audio_rows(block: Block, stored: CachedRecording, function: Function) -> RowPair:
     first = block.index * plan.BLOCK_STEPS
     samples = block.samples if block.earlier is None else np.concatenate([block.earlier, block.samples])
-    skipped = first * plan.STEP_SAMPLES - (len(samples) - len(block.samples))
-    again = []
-    for cutoff in range(first + 1, block.stop + 1):
-        sound = plan.recent_sound(cutoff)
-        start = sound.start * plan.STEP_SAMPLES - skipped
-        stop = sound.stop * plan.STEP_SAMPLES - skipped
-        again.append(function.call(samples[start:stop]))
+    skipped = first - (len(samples) - len(block.samples)) // plan.STEP_SAMPLES
+    again = function.rows_for(samples, skipped, range(first + 1, block.stop + 1))
     valid = stored.read("audio_valid", first, block.stop)
-    return stored.read("audio", first, block.stop)[valid], np.stack(again)[valid]
+    return stored.read("audio", first, block.stop)[valid], again[valid]
 
 
 def _visual_rows(

@@ -12,7 +12,7 @@ from torch import Tensor
 from egocache import plan
 from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Model
-from egocache.features.hearing import Listening, as_heard, steps_of
+from egocache.features.hearing import Listening, as_heard
 from egocache.features.retrying import with_retries
 from egocache.media.blocks import Block
 from egocache.plan import FramePair, Segment, Sound
@@ -126,7 +126,7 @@ class Featurizer:
         """Add the unseen sounds to `tokens`, and give the rows of `audio`."""
         if self._listening:
             start = cutoffs[0] - 1
-            unheard = steps_of(samples, start - samples_start, cutoffs[-1] - samples_start)
+            unheard = plan.samples_of(Sound(start, cutoffs[-1]), samples, samples_start)
             return self._audio_rows(blocks, cutoffs, self._listening(unheard, start))
         first_step = blocks[0].index * plan.BLOCK_STEPS
         recent = []

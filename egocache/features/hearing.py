@@ -19,10 +19,6 @@ def as_heard(samples: np.ndarray, settings: Settings) -> list[np.ndarray]:
     return [samples.mean(1)]
 
 
-def steps_of(samples: np.ndarray, start: int, stop: int) -> np.ndarray:
-    return samples[start * plan.STEP_SAMPLES : stop * plan.STEP_SAMPLES]
-
-
 class Listening:
     """All that an encoder with state remembers of one recording, which is a listener for each sound that it hears."""
 
