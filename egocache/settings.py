@@ -13,7 +13,7 @@ from egocache.backbones.rows import Architecture, Picture
 from egocache.errors import EgocacheError
 from egocache.files.hashes import hash_bytes
 from egocache.own_code.loading import Code
-from egocache.store.format import KNOWN_STREAMS, SHARD_BLOCKS, SIGNALS, STREAMS, Stream
+from egocache.store.format import KNOWN_STREAMS, MAX_AUDIO_WINDOW, SHARD_BLOCKS, SIGNALS, STREAMS, Stream
 
 REFRESH_POLICIES = ("ptr", "commit")
 DTYPES = ("bfloat16", "float16", "float32")
@@ -24,7 +24,6 @@ BOX_NAMES = ("face", "head", DETECT)
 BACKBONE_NAMES = tuple(BACKBONES)
 DEVICE_NAMES = "cpu, cuda, cuda:N or mps (untried)"  # for help texts and messages
 MAX_QUERY_LENGTH = 2000
-MAX_AUDIO_WINDOW = 30  # seconds, which is all that Whisper takes
 ENCODER_FIELDS = ("audio_encoder", "visual_encoder")
 GLOBAL_ONLY = ("refresh", "context", "layers", "query", "adapter")
 # The settings that tell one model's caches apart, and what a folder's name calls them.

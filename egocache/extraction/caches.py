@@ -9,6 +9,7 @@ from pathlib import Path
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError
 from egocache.extraction.names import cache_name
+from egocache.recordings import Dataset
 from egocache.settings import (
     NAMED,
     Settings,
@@ -73,6 +74,10 @@ def with_dtype(caches: Caches, default: str | None) -> Caches:
             stored = begun[0].settings.get("dtype") if begun else None
             settled[root] = replace(settings, dtype=stored or default)
     return settled
+
+
+def with_channel_count(caches: Caches, dataset: Dataset) -> Caches:
+    return {root: replace(settings, channels=dataset.channel_count) for root, settings in caches.items()}
 
 
 def _folder(inputs: Inputs, settings: Settings, out: Out) -> Path:

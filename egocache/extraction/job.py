@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import Any, overload
 
 from egocache.datasets import Inputs, read_dataset
-from egocache.extraction.caches import Out, check_folders, check_local_weights, name_caches, with_dtype
+from egocache.extraction.caches import (
+    Out,
+    check_folders,
+    check_local_weights,
+    name_caches,
+    with_channel_count,
+    with_dtype,
+)
 from egocache.extraction.labels_only import extract_labels
 from egocache.extraction.signals import add_signals
 from egocache.extraction.summary import Summary, summarise
@@ -63,7 +70,7 @@ def _extract_features(
     from egocache.extraction.running import announce, choose_devices_for, describe_setups, fill_caches, fill_signals
     from egocache.extraction.survey import survey_caches, warn_of_a_full_disk
 
-    caches = name_caches(inputs, settings, out)
+    caches = with_channel_count(name_caches(inputs, settings, out), dataset)
     dataset, caches = add_signals(dataset, inputs, caches, execution.progress)
     devices = choose_devices_for(caches, execution)
     caches = with_dtype(caches, default_dtype(devices))

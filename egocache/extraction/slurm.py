@@ -7,7 +7,14 @@ from typing import Any
 
 from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError, log
-from egocache.extraction.caches import Caches, check_folders, check_local_weights, name_caches, with_dtype
+from egocache.extraction.caches import (
+    Caches,
+    check_folders,
+    check_local_weights,
+    name_caches,
+    with_channel_count,
+    with_dtype,
+)
 from egocache.extraction.job import extract
 from egocache.extraction.signals import add_signals
 from egocache.extraction.summary import Summary, summarise
@@ -80,7 +87,8 @@ def survey_for_jobs(inputs: Inputs, settings: Sequence[Settings], out: Path | No
     from egocache.extraction.survey import survey_caches, warn_of_a_full_disk
 
     on_gpu = _on_gpu(execution)
-    caches = with_dtype(name_caches(inputs, settings, out), None if on_gpu else "float32")
+    caches = with_channel_count(name_caches(inputs, settings, out), dataset)
+    caches = with_dtype(caches, None if on_gpu else "float32")
     dataset, caches = add_signals(dataset, inputs, caches, execution.progress)
     dataset = add_known_tracks(dataset, inputs, list(caches))
     surveys = survey_caches(dataset, with_dtype(caches, "float32"))

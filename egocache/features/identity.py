@@ -21,11 +21,11 @@ from egocache.errors import EgocacheError, log
 from egocache.files.hashes import digest
 from egocache.own_code.loading import Code
 from egocache.recordings import Dataset, Recording
-from egocache.settings import EncoderChoice, Settings
+from egocache.settings import EncoderChoice, Settings, stream_width
 from egocache.store import format
 from egocache.store.behaviour import disagreement
 from egocache.store.destination import unrecorded_notice
-from egocache.store.format import LOCAL_WEIGHTS, STREAM_SETTINGS, ArrayLayout, Stream
+from egocache.store.format import LOCAL_WEIGHTS, STREAM_SETTINGS, UNSTATED_SETTINGS, ArrayLayout, Stream
 from egocache.store.matching import mismatches
 
 # An extraction of labels alone imports this file, and must not import PyTorch.
@@ -33,24 +33,30 @@ if TYPE_CHECKING:
     from egocache.backbones.interface import Weights
 
 # The choices made in reading a dataset that each stream depends on.
-INPUT_SETTINGS = {"global": ("channel",), "audio": ("channel",), "visual": (), "people": ("boxes",)}
+INPUT_SETTINGS = {
+    "global": ("channel", "channels"),
+    "audio": ("channel", "channels"),
+    "visual": (),
+    "people": ("boxes",),
+}
 
 
 def stream_settings(settings: Settings, dataset: Dataset, recipe: int | None = None) -> dict[str, dict[str, Any]]:
     """Each stream's identity without its weights, which take time to fetch. `settings` name one model."""
     architecture = release_of(settings).architecture
-    choices = {"channel": as_stored(dataset.channel), "boxes": dataset.boxes}
+    choices = {"channel": as_stored(dataset.channel), "channels": settings.channels, "boxes": dataset.boxes}
     by_stream = {}
     for name in format.STREAMS:
         if name not in settings.streams:
             continue
-        by_stream[name] = {
+        stated = {
             "encoder": architecture.name,
             "recipe": recipe or architecture.recipe,
             "dtype": settings.dtype,
             **{key: getattr(settings, key) for key in STREAM_SETTINGS[name]},
             **{key: choices[key] for key in INPUT_SETTINGS[name]},
         }
+        by_stream[name] = dict(item for item in stated.items() if item not in UNSTATED_SETTINGS.items())
     if "people" in by_stream and dataset.tracker:
         by_stream["people"]["tracker"] = dataset.tracker
     return by_stream
@@ -69,7 +75,7 @@ def identify_streams(settings: Settings, dataset: Dataset, checkpoint: "Weights"
             name=name,
             id=digest({"stream": name, **identity})[:32],
             settings=identity,
-            width=checkpoint.width,
+            width=stream_width(settings, checkpoint.width),
             backbone=model_of(settings),
             source=source or LOCAL_WEIGHTS,
             random_weights=checkpoint.random,
@@ -160,6 +166,8 @@ def _options_for(stream: Stream, given: dict[str, EncoderChoice], weights: str |
     """The fields of `Settings` that one stream decides. A function is loaded once, and put back in `given`."""
     keys = (*STREAM_SETTINGS[stream.name], "dtype")
     options = {key: stream.settings[key] for key in keys if key in stream.settings}
+    if "channels" in INPUT_SETTINGS[stream.name]:
+        options["channels"] = stream.channels
     options |= dict.fromkeys(MODEL_FIELDS)
     architecture = architecture_of(stream)
     if architecture.is_measured:
@@ -224,7 +232,8 @@ def _how_code_differs(stream: Stream, code: Code) -> str | None:
         return "its source differs"
     from egocache.backbones.function import behaviour_of  # it imports torch
 
-    return disagreement(stream.behaviour, behaviour_of(code, stream.behaviour["picture"]))
+    now = behaviour_of(code, stream.behaviour["picture"], stream.channels, stream.audio_window)
+    return disagreement(stream.behaviour, now)
 
 
 def require_same(streams: Mapping[str, Stream], settings: Settings, checkpoint: "Weights", owner: object) -> None:
@@ -239,7 +248,7 @@ def require_same(streams: Mapping[str, Stream], settings: Settings, checkpoint: 
             )
         wanted = {"adapter": None, **identity}
         if architecture.is_measured:
-            wanted["width"] = checkpoint.width
+            wanted["width"] = stream_width(settings, checkpoint.width)
         differing = [mismatch.key for mismatch in mismatches(streams[name], wanted)]
         if differing:
             raise EgocacheError(f"{owner}: its {name} stream was made with other {', '.join(differing)}")

@@ -11,7 +11,7 @@ from egocache.files.locks import INDEX_LOCK, lock
 from egocache.recordings import Dataset, MediaError, Recording
 from egocache.store import format
 from egocache.store.folders import DamageError, LocalFolder
-from egocache.store.format import Stream
+from egocache.store.format import UNSTATED_SETTINGS, Stream
 from egocache.store.matching import mismatches
 from egocache.store.metadata import Index, Record, read_index, read_record, stale_streams
 from egocache.store.ownership import existing_index, found_at
@@ -58,6 +58,10 @@ def _wanted_of(stream: Stream, dataset: Dataset, asked: Mapping[str, object]) ->
     channel = as_stored(dataset.channel)
     shared: dict[str, object] = {"channel": channel, "boxes": dataset.boxes, "tracker": dataset.tracker}
     wanted = {key: shared[key] for key in shared if key in stream.settings} | dict(asked)
+    if asked:
+        wanted = UNSTATED_SETTINGS | wanted
+    if "channel" in stream.settings:
+        wanted["channels"] = dataset.channel_count
     if stream.name == "global" and "weights" in wanted:
         wanted.setdefault("adapter", None)
     return wanted

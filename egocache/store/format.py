@@ -5,12 +5,14 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
+from msgspec import Meta
 
 from egocache import plan
+from egocache.channels import MAX_CHANNELS
 from egocache.files.hashes import digest, hash_bytes
 from egocache.files.validation import refusing, typed
 from egocache.store.behaviour import Behaviour, disagreement
@@ -50,11 +52,14 @@ LOCAL_WEIGHTS = "a local folder"  # a stream's `source` where the weights came f
 # The fields of `Settings` that decide each stream, besides its model and its dtype.
 STREAM_SETTINGS = {
     "global": ("refresh", "context", "layers", "query", "frame_tokens"),
-    "audio": (),
+    "audio": ("audio_window",),
     "visual": ("frame_tokens",),
     "people": ("frame_tokens",),
     "signals": (),
 }
+# These are stored only where they have another value, so that the ids from before them still hold.
+UNSTATED_SETTINGS = {"audio_window": 1, "channels": 1}
+MAX_AUDIO_WINDOW = 30  # seconds, which is all that Whisper takes
 # How the short audit went. It is "incomplete" where transformers itself failed, and so gave no reference.
 Audit = Literal["passed", "skipped", "incomplete"]
 
@@ -79,6 +84,19 @@ class Stream:
             typed(self.behaviour, Behaviour | None)
         with refusing(f"the {self.name} stream's list of columns is damaged"):
             typed(self.settings.get("columns") if self.name == SIGNALS else [], list[str])
+        with refusing(f"the {self.name} stream's window or number of channels is damaged"):
+            typed(self.audio_window, Annotated[int, Meta(ge=1, le=MAX_AUDIO_WINDOW)])
+            typed(self.channels, Annotated[int, Meta(ge=1, le=MAX_CHANNELS)])
+
+    @property
+    def audio_window(self) -> int:
+        """The seconds of sound that a row of `audio` is made from, unless its encoder has state."""
+        return self.settings.get("audio_window", UNSTATED_SETTINGS["audio_window"])
+
+    @property
+    def channels(self) -> int:
+        """How many channels its model was given."""
+        return self.settings.get("channels", UNSTATED_SETTINGS["channels"])
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -99,7 +117,7 @@ class Stream:
 
         Equal ids are not enough, since a function's values can change while its source stays the same.
         """
-        found = changes(self.settings, now.settings)
+        found = changes({**UNSTATED_SETTINGS, **self.settings}, {**UNSTATED_SETTINGS, **now.settings})
         if self.behaviour and now.behaviour:
             cause = None if "code" in found else disagreement(self.behaviour, now.behaviour)
             if cause:
