@@ -34,7 +34,7 @@ Manifest = Annotated[Path | None, option(INPUT, "A CSV file that lists your own 
 Weights = Annotated[Path | None, option(FEATURES, "A folder with the model's checkpoint, in place of a download.")]
 Adapter = Annotated[Path | None, option(FEATURES, "A LoRA adapter in peft's format, or a run of `heads tune`.")]
 OWN_ENCODER = (
-    "It may be your own function, as FILE.py:NAME, a model for transformers, as hf:NAME or hf:NAME:layer=N, "
+    "It may be your own code, as FILE.py:NAME, a model for transformers, as hf:NAME or hf:NAME:layer=N, "
     "or a small model that is built in."
 )
 MADE_BY = "The function that made the {} stream, as FILE.py:NAME, or the folder of its model, as hf:FOLDER."

@@ -130,7 +130,9 @@ class Index:
         content = {"origin": origin, "streams": {**streams, **self.unknown}, "recordings": listed}
         # A reader that ignored `behaviour` would take two functions' streams for one, because their ids are equal.
         has_behaviour = any(stream.behaviour for stream in self.streams.values())
-        return format.encode_json(content, least_version=3 if has_behaviour else 1)
+        # One that ignored a window or the channels would make other features, and take them for these.
+        hears_more = any(stream.settings.keys() & format.UNSTATED_SETTINGS for stream in self.streams.values())
+        return format.encode_json(content, least_version=3 if has_behaviour or hears_more else 1)
 
 
 @contextmanager

@@ -71,10 +71,18 @@ class Scene:
 
     @property
     def lookback(self) -> int:
-        """The most steps before a cutoff that its rows can depend on."""
+        """The steps of the longest window that any stream has."""
         stream = self.cache.streams.get("global")
-        seconds = self._setting(stream, "context", 60) if stream else 1
-        return seconds * plan.STEPS_PER_SECOND
+        context = self._setting(stream, "context", 60) if stream else 1
+        return max(context, self.local_seconds or 1) * plan.STEPS_PER_SECOND
+
+    @property
+    def local_seconds(self) -> int | None:
+        """How far back the streams other than `global` reach. None where an encoder remembers the whole recording."""
+        stream = self.cache.streams.get("audio")
+        if stream is None:
+            return 1
+        return None if architecture_of(stream).has_state else stream.audio_window
 
     def reach(self, cutoff: int) -> Reach:
         streams = self.cache.streams
@@ -83,7 +91,7 @@ class Scene:
         slots: set[int] = set()
         if cutoff and "global" in streams:
             stream = streams["global"]
-            context = self.lookback // plan.STEPS_PER_SECOND
+            context = self._setting(stream, "context", 60)
             refresh = str(stream.settings.get("refresh"))
             segments = plan.window(cutoff, context, refresh, video, architecture_of(stream).unit)
             sounds = [segment for segment in segments if isinstance(segment, plan.Sound)]
@@ -92,7 +100,8 @@ class Scene:
             pairs = [segment for segment in segments if isinstance(segment, plan.FramePair)]
             slots = {slot for pair in pairs for slot in (pair.first, pair.second)}
         if streams.keys() - {"global"}:
-            recent = range(plan.recent_sound(cutoff).start, cutoff)
+            seconds = self.local_seconds
+            recent = range(plan.recent_sound(cutoff, seconds).start if seconds else 0, cutoff)
         if video and streams.keys() & {"visual", "people"}:
             slots |= {slot for slot in plan.recent_slots(cutoff) if slot >= 0}
         sound = max(window, recent if "audio" in streams else range(0), key=len)

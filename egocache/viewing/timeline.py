@@ -89,9 +89,10 @@ class Timeline:
         reach = self._scene.reach(cutoff)
         now = self.x(cutoff)
         ahead = range(cutoff, cutoff + HORIZONS if cutoff else 0)
+        seconds = self._scene.local_seconds
         bands = (
             ("window", reach.window, look.WINDOW),
-            ("last 1 s", reach.recent, look.RECENT),
+            (f"last {seconds} s" if seconds else "all so far", reach.recent, look.RECENT),
             ("horizons", ahead, look.AHEAD),
         )
         end = self.x(self._scene.stored.cutoffs)
@@ -105,7 +106,7 @@ class Timeline:
                 on.tag(after + 4, middle, row.mark, row.colour, 10)
             on.fill((LEFT, top, end, top + row.height), PANEL)
         for name, steps, colour in bands:
-            left = self.x(steps.start)
+            left = self.x(max(steps.start, page.start))
             right = self.x(steps.stop)
             on.fill((left, self.top, right, self.bottom), colour, 0.14)
             on.fill((left, self.top - BANDS + 2, right, self.top - GAP), mix(colour, PAPER, 0.85))

@@ -19,7 +19,8 @@ from heads.settings import Settings, Tuning, require_tunable
 
 DEFAULT_BACKBONE = "qwen3b"
 MAX_ARMS = 64
-FEATURE_KEYS = ("backbone", "audio_encoder", "visual_encoder", "refresh", "context", "frame_tokens", "query", "dtype")
+MODEL_KEYS = ("backbone", "audio_encoder", "visual_encoder")
+FEATURE_KEYS = (*MODEL_KEYS, "audio_window", "refresh", "context", "frame_tokens", "query", "dtype")
 CODE_KEYS = ("fusion", "audio_encoder", "visual_encoder")  # these may name the user's code
 LIST_KEYS = ("seeds", "against")  # a list in any other key makes an arm for each value
 DERIVED_KEYS = {"of", "counterfactual", "amount"}
