@@ -89,7 +89,7 @@ class LiveFeatures:
         self._boxed = boxes
         self._banner = easycom_banner(*picture) if picture and cut_banner else 0
         wanted = {name: stream for name, stream in streams.items() if only is None or name in only}
-        heard = max((stream.settings.get("channels", 1) for stream in wanted.values()), default=1)
+        heard = max((stream.channels for stream in wanted.values()), default=1)
         self._microphone = Microphone(channels, channel, pcm, heard)
         if SIGNALS in wanted:
             raise EgocacheError("signals come from a table, and can't be made live; name the other streams in `only`")
