@@ -156,6 +156,8 @@ def small_encoders(tmp_path_factory):
     """Random checkpoints in the real layouts."""
     import transformers as t
 
+    from tests.support.mimi import SMALL, write_mimi
+
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("encoders")
     wav2vec2 = t.Wav2Vec2Config(conv_dim=[8] * 7, hidden_size=48, num_hidden_layers=1, intermediate_size=8)
@@ -168,6 +170,7 @@ def small_encoders(tmp_path_factory):
     }.items():
         for part in saved:
             part.save_pretrained(folder / name)
+    write_mimi(folder / "mimi", **SMALL)
     return {name: folder / name.removesuffix("-mean") for name in AUDIO_ENCODERS | VISUAL_ENCODERS}
 
 

@@ -39,6 +39,7 @@ MINICPM = Architecture(
     earshot=minicpm_sizes.BUFFER_SECONDS // plan.BLOCK_SECONDS + 1,  # a sound may begin in the block before
     recipe=2,
 )
+MIMI = Architecture("mimi", "egocache.backbones.mimi.weights:Mimi", ("audio",), has_state=True)
 RESNET = Architecture(
     "resnet50",
     f"{_ENCODERS}:Resnet",
@@ -51,6 +52,7 @@ RESNET = Architecture(
 _QWEN_3B = "Qwen/Qwen2.5-Omni-3B", "f75b40e3da2003cdd6e1829b1f420ca70797c34e", "Qwen Research (non-commercial)"
 _QWEN_7B = "Qwen/Qwen2.5-Omni-7B", "ae9e1690543ffd5c0221dc27f79834d0294cba00", "Apache-2.0"
 _MINICPM_O = "openbmb/MiniCPM-o-4_5", "503e754207c94da6bb26850b4469f367c9ea3582", "Apache-2.0"
+_MIMI = "kyutai/mimi", "89091b3e466eb6a9d11e537bf26b144f194978f7", "CC-BY-4.0"
 _WAV2VEC2 = "facebook/wav2vec2-base-960h", "22aad52d435eb6dbaf354bdad9b0da84ce7d6156", "Apache-2.0"
 _WHISPER = "openai/whisper-base", "e37978b90ca9030d5170a5c07aadb050351a65bb", "Apache-2.0"
 _RESNET = "microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19", "Apache-2.0"
@@ -61,7 +63,7 @@ BACKBONES = {
     "minicpmo": Release(MINICPM, minicpm_sizes.MINICPM_O, *_MINICPM_O),
     "tiny": Release(QWEN, qwen_sizes.TINY),
 }
-AUDIO_ENCODERS = {
+AUDIO_ENCODERS = {"mimi": Release(MIMI, EncoderSizes(2560), *_MIMI)} | {
     name: Release(Architecture(name, f"{_ENCODERS}:{opener}", ("audio",)), EncoderSizes(width), *origin)
     for name, opener, width, origin in (
         ("wav2vec2", "Wav2vec2", 5120, _WAV2VEC2),

@@ -23,14 +23,16 @@ from tests.support.commands import arrays, extract, fit, run
 from tests.support.futures import first_change, record
 from tests.support.media_files import noise_frames, noise_wav, write_media, write_text
 
-AUDIO = ("wav2vec2", "wav2vec2-mean", "whisper")
+WINDOWED = ("wav2vec2", "wav2vec2-mean", "whisper")
+AUDIO = (*WINDOWED, "mimi")
 SIZES = ["small_encoders", pytest.param("real", marks=pytest.mark.slow)]
 ALL = (*AUDIO, "resnet50")
+REAL = (*WINDOWED, "resnet50")  # Mimi's real weights have their test in test_mimi.py
 
 
 @pytest.fixture(scope="module")
 def real(download):
-    return {name: download(RELEASES[name].repository, RELEASES[name].revision, FILES) for name in ALL}
+    return {name: download(RELEASES[name].repository, RELEASES[name].revision, FILES) for name in REAL}
 
 
 def only(name, weights=None):
@@ -59,7 +61,7 @@ def stock_rows(name, folder, windows):
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("name", AUDIO)
+@pytest.mark.parametrize("name", WINDOWED)
 def test_each_window_is_encoded_alone(request, name, size):
     folder = request.getfixturevalue(size)[name]
     samples = wavfile.read(noise_wav("a.wav", 2.2))[1].astype("f4") / 32768
@@ -109,8 +111,10 @@ def test_resnet_s_grid_averages_to_its_pooled_output(request, size):
     assert (tokens.mean((0, 1)) - expected).norm() < 2e-3 * expected.norm()
 
 
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [(name, "small_encoders") for name in ALL] + [pytest.param(name, "real", marks=pytest.mark.slow) for name in REAL],
+)
 def test_the_audit_passes_an_encoder_and_catches_a_fault_in_its_preprocessing(request, monkeypatch, name, size):
     settings = only(name, request.getfixturevalue(size)[name])
     write_media("v.mkv", noise_frames(0.4))
@@ -186,7 +190,7 @@ def test_real_whisper_tells_speech_from_background_in_real_meetings(real, data):
     ("options", "message"),
     [
         ({}, "give a --backbone, or an --audio-encoder"),
-        ({"audio_encoder": "hubert"}, "choose from wav2vec2"),
+        ({"audio_encoder": "hubert"}, "choose from mimi, wav2vec2"),
         ({"audio_encoder": "whisper", "streams": ["global"]}, "whisper gives no global stream"),
         ({"audio_encoder": "whisper", "backbone": "tiny", "streams": ["global"]}, "leaves whisper nothing to do"),
         ({"audio_encoder": "whisper", "context": 4}, "--context acts on the global stream"),

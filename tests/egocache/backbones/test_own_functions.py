@@ -241,7 +241,7 @@ def test_a_shape_that_changed_behind_the_hash_is_refused(manifest):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"audio_encoder": "loudness"}, r"choose from wav2vec2, .*hf:NAME, FILE.py:FUNCTION"),
+        ({"audio_encoder": "loudness"}, r"choose from mimi, wav2vec2, .*hf:NAME, FILE.py:FUNCTION"),
         ({"audio_encoder": "mine.py:ends", "weights": "."}, "--weights has nothing to act on in mine.py:ends"),
         ({"visual_encoder": "mine.py:corners", "frame_tokens": 8}, "--frame-tokens has nothing to act on in mine.py"),
         ({"backbone": "mine.py:ends"}, "--backbone mine.py:ends: choose from"),
