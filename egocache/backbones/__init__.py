@@ -40,6 +40,9 @@ MINICPM = Architecture(
     recipe=2,
 )
 MIMI = Architecture("mimi", "egocache.backbones.mimi.weights:Mimi", ("audio",), has_state=True)
+WAV2VEC2 = Architecture("wav2vec2", f"{_ENCODERS}:Wav2vec2", ("audio",))
+WAV2VEC2_MEAN = Architecture("wav2vec2-mean", f"{_ENCODERS}:Wav2vec2Mean", ("audio",))
+WHISPER = Architecture("whisper", f"{_ENCODERS}:Whisper", ("audio",), takes_window=True)
 RESNET = Architecture(
     "resnet50",
     f"{_ENCODERS}:Resnet",
@@ -63,13 +66,11 @@ BACKBONES = {
     "minicpmo": Release(MINICPM, minicpm_sizes.MINICPM_O, *_MINICPM_O),
     "tiny": Release(QWEN, qwen_sizes.TINY),
 }
-AUDIO_ENCODERS = {"mimi": Release(MIMI, EncoderSizes(2560), *_MIMI)} | {
-    name: Release(Architecture(name, f"{_ENCODERS}:{opener}", ("audio",)), EncoderSizes(width), *origin)
-    for name, opener, width, origin in (
-        ("wav2vec2", "Wav2vec2", 5120, _WAV2VEC2),
-        ("wav2vec2-mean", "Wav2vec2Mean", 512, _WAV2VEC2),
-        ("whisper", "Whisper", 512, _WHISPER),
-    )
+AUDIO_ENCODERS = {
+    "mimi": Release(MIMI, EncoderSizes(2560), *_MIMI),
+    "wav2vec2": Release(WAV2VEC2, EncoderSizes(5120), *_WAV2VEC2),
+    "wav2vec2-mean": Release(WAV2VEC2_MEAN, EncoderSizes(512), *_WAV2VEC2),
+    "whisper": Release(WHISPER, EncoderSizes(512), *_WHISPER),
 }
 VISUAL_ENCODERS = {"resnet50": Release(RESNET, EncoderSizes(2048), *_RESNET)}
 RELEASES = BACKBONES | AUDIO_ENCODERS | VISUAL_ENCODERS

@@ -32,8 +32,6 @@ def corners(frame):
     grid = frame[::12, ::16].copy()
     frame[:] = 0
     return grid
-
-class Pitch: ...
 """
 BOTH = {"audio_encoder": "mine.py:ends", "visual_encoder": "mine.py:corners"}
 FLAGS = ("--audio-encoder", "mine.py:ends", "--visual-encoder", "mine.py:corners")
@@ -241,11 +239,10 @@ def test_a_shape_that_changed_behind_the_hash_is_refused(manifest):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"audio_encoder": "loudness"}, r"choose from mimi, wav2vec2, .*hf:NAME, FILE.py:FUNCTION"),
+        ({"audio_encoder": "loudness"}, r"choose from mimi, wav2vec2, .*hf:NAME, FILE.py:CLASS, FILE.py:FUNCTION"),
         ({"audio_encoder": "mine.py:ends", "weights": "."}, "--weights has nothing to act on in mine.py:ends"),
         ({"visual_encoder": "mine.py:corners", "frame_tokens": 8}, "--frame-tokens has nothing to act on in mine.py"),
         ({"backbone": "mine.py:ends"}, "--backbone mine.py:ends: choose from"),
-        ({"audio_encoder": "mine.py:Pitch"}, "is a class, and an encoder must be a function"),
     ],
 )
 def test_options_that_make_no_sense_are_refused(manifest, settings, message):
