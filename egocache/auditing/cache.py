@@ -16,6 +16,7 @@ from egocache.auditing.contrast import RowPairs, check_contrast
 from egocache.auditing.loading import load_model
 from egocache.auditing.model import LAYER_LIMIT, check_model
 from egocache.auditing.moments import AuditedCutoff, check_future, choose_moments
+from egocache.auditing.signals import check_signals
 from egocache.backbones.blame import raised_by_transformers
 from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Model, Past, Reference, Weights, open_weights
@@ -27,6 +28,7 @@ from egocache.features.identity import require_same, settings_for
 from egocache.features.origin import find_origin, require_same_media
 from egocache.recordings import Dataset, Recording
 from egocache.settings import EncoderChoice, Execution, Settings
+from egocache.store.format import SIGNALS
 from egocache.store.pooling import pool_people
 from egocache.store.reader import Cache, open_cache
 from egocache.terminal.progress import progress_bar
@@ -58,12 +60,13 @@ def audit(
     unfinished = opened.unfinished()
     if unfinished:
         raise EgocacheError(f"{opened.path}: is unfinished in {unfinished[0]}; run the same `egocache extract` again")
+    of_models = {name: stream for name, stream in opened.streams.items() if name != SIGNALS}
     parts = settings_for(
-        opened.streams, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
+        of_models, weights=weights, adapter=adapter, audio_encoder=audio_encoder, visual_encoder=visual_encoder
     )
     _, dataset = find_origin(inputs, opened)
     recordings = _choose_recordings(opened, dataset, samples)
-    checks = []
+    checks = check_signals(opened, replace(dataset, recordings=recordings)) if SIGNALS in opened.streams else []
     for settings in parts:
         checkpoint = open_weights(settings, [recording.picture for recording in recordings])
         require_same(opened.streams, settings, checkpoint, opened.path)

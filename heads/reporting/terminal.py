@@ -9,6 +9,7 @@ import numpy as np
 
 from egocache import counted
 from egocache.terminal.text import printable
+from egocache.terminal.wording import some_of
 from heads.comparison import Comparison
 from heads.labels.events import DEFAULT_RECALL
 from heads.labels.targets import CLASSES
@@ -144,6 +145,8 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
 def _stream(id: str, model: Mapping[str, Any] | None, settings: Mapping[str, Any] | None) -> str:
     if model is None or settings is None:
         return f"id {id[:8]}; its model was {NOT_RECORDED}"
+    if "columns" in settings:
+        return f"id {id[:8]}, from tables with the columns {some_of(map(str, settings['columns']))}"
     # A user's query is worth showing, but the other long values are hashes and fixed descriptions.
     short = {key: value for key, value in settings.items() if len(str(value)) <= 16 or key == "query"}
     origin = f"code {str(settings['code'])[:8]}" if "code" in settings else f"weights from {model['source']}"
