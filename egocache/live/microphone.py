@@ -47,7 +47,7 @@ class Microphone:
         if pcm not in PCM:
             raise EgocacheError(f"pcm={pcm!r}: choose from {', '.join(PCM)}")
         self.channels = channels
-        self._channel = channel
+        self._channel: ChannelChoice = channel
         (self._width, self._type) = PCM[pcm]
         self._interleaved = channels or 1  # the channels in a piece that has no axis for them
         self._axis: int | None = None  # the channels' axis. It is kept, since a short piece doesn't show it.

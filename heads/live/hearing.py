@@ -143,4 +143,5 @@ class Hearing:
 def _ask_for(count: int) -> str:
     if count == 1:
         return f"choose with --channel N or --channel {MEAN}"
-    return f"choose {count} in the order that it learnt, as in --channel {as_typed(in_stored_order(count))}"
+    example = as_typed(in_stored_order(count))
+    return f"choose {count} channels, as in --channel {example}, with the wearer's where the run had it"

@@ -38,7 +38,7 @@ from egocache.datasets.text import (
     parse_number,
     read_table,
 )
-from egocache.errors import EgocacheError, log
+from egocache.errors import EgocacheError, each_notice_once, log
 from egocache.media.display import easycom_banner
 from egocache.plan import MICROSECONDS
 from egocache.recordings import (
@@ -75,6 +75,7 @@ def read_manifest(
     return dataset_from_rows(path, rows, path.parent, channel, labels_only, boxes, only)
 
 
+@each_notice_once()  # a file may have a row for each wearer
 def dataset_from_rows(
     path: Path | str,
     listed: Iterable[Row],
