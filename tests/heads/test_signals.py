@@ -1,5 +1,6 @@
 """Heads that read signals: through `--with`, through `reads`, and on new media."""
 
+import inspect
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ def write_recording(folder, number):
     """The gaze tells who speaks in the next 0.2 s. It is tiny beside the pupil, which is noise past float16's range."""
     random = np.random.default_rng(number)
     speaks = random.integers(0, 2, 5 * SECONDS)
-    starts = np.arange(len(speaks)) / 5
+    starts = np.arange(len(speaks)) / 5 + number / 1000  # equal times would count as a leak
     turns = [("me" if mine else "you", start, start + 0.2) for mine, start in zip(speaks, starts, strict=True)]
     rows = zip(starts - 0.05, random.normal(2e5, 1e4, len(speaks)), (speaks - 0.5) / 100, strict=True)
     return {
@@ -137,3 +138,17 @@ def test_a_run_on_other_tables_is_another_run():
     write_text("0.csv", "time,pupil,gaze", "39,1,1")
     with pytest.raises(EgocacheError, match="signals that are read differ"):
         extract_and_fit()
+
+
+@pytest.mark.parametrize("reads", [("signals",), ("signals", "audio")])
+def test_a_study_extracts_the_signals_that_an_arm_reads(folder, reads, standard_fonts):
+    source = ["import heads, numpy, torch", inspect.getsource(Glance).replace('("signals",)', repr(reads))]
+    write_text("mine.py", *source, "def loud(samples): return numpy.array([abs(samples).mean()])")
+    arm = ['fusion = "mine.py:Glance"', "seeds = [0]", "epochs = 1"]
+    if "audio" in reads:
+        arm.append('audio_encoder = "mine.py:loud"')
+    write_text("recipe.toml", 'title = "Gaze"', "[arms.gaze]", *arm)
+    for _ in range(2):  # the second time finds the cache
+        result = run("heads", "study", "recipe.toml", "--manifest", folder / "m.csv", "--out", "study", "--allow-code")
+        assert result.status == 0, result.err
+    assert "another program made the signals" in Path("study/report.html").read_text()

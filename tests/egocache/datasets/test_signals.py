@@ -109,7 +109,7 @@ def test_columns_are_matched_by_name_and_a_recording_may_have_no_table(caplog):
 @pytest.mark.parametrize(
     ("lines", "cause"),
     [
-        ("start,x 0,1", "lacks time"),
+        ("start,x 0,1", "with the columns time"),
         ("time,x", "has no row under its header"),
         ("time,word 0,hi", "has no column of numbers"),
         ("time,x ,1", "line 2: time is ''"),
