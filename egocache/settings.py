@@ -54,7 +54,7 @@ class Settings:
 
     backbone: str | None = None  # "qwen3b", "qwen7b", "minicpmo" or "tiny"
     # Either encoder may also be "hf:NAME", "FILE:NAME", "module:NAME" or a function. Nothing is imported until it runs.
-    audio_encoder: EncoderChoice = None  # "wav2vec2", "wav2vec2-mean" or "whisper" gives `audio`
+    audio_encoder: EncoderChoice = None  # "mimi", "wav2vec2", "wav2vec2-mean" or "whisper" gives `audio`
     visual_encoder: EncoderChoice = None  # "resnet50" gives `visual` and `people`
     weights: str | Path | None = None  # a local checkpoint in the hub's layout, of the backbone or the only encoder
     adapter: str | Path | None = None  # a peft LoRA adapter for the backbone's language model
