@@ -46,7 +46,7 @@ class Microphone:
             self._check_choice(channel, channels or MAX_CHANNELS)
         if pcm not in PCM:
             raise EgocacheError(f"pcm={pcm!r}: choose from {', '.join(PCM)}")
-        self.channels = channels
+        self.channels: int | None = channels
         self._channel: ChannelChoice = channel
         (self._width, self._type) = PCM[pcm]
         self._interleaved = channels or 1  # the channels in a piece that has no axis for them
