@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,7 @@ CELLS_AT_ONCE = 500_000
 MAX_VALUES = 5 * 10**8
 MAX_PARQUET_BYTES = 2 * 10**9
 LATEST_TIME = 10**9  # as in any other table. Unix times lie beyond it.
+T = TypeVar("T")
 
 
 class SignalTable(NamedTuple):
@@ -61,7 +62,7 @@ def _check_size(path: Path, rows: int, columns: int) -> None:
         raise EgocacheError(f"{path}: has over {MAX_VALUES:,} values, which is the limit; keep fewer rows or columns")
 
 
-def _by_name(path: Path, columns: Sequence[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def _by_name(path: Path, columns: Sequence[tuple[str, T]]) -> dict[str, T]:
     for name, count in Counter(name for name, _ in columns).items():
         if count > 1:
             raise EgocacheError(f"{path}: has two columns named {name}")
