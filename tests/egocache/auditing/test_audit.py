@@ -87,7 +87,7 @@ def leak_a_millisecond_of_sound(monkeypatch):
 
 
 def leak_a_step_of_sound(monkeypatch):
-    monkeypatch.setattr(plan, "recent_sound", lambda n: Sound(max(0, n - 4), n + (n % 10 > 0)))
+    monkeypatch.setattr(plan, "recent_sound", lambda n, _=1: Sound(max(0, n - 4), n + (n % 10 > 0)))
 
 
 def leak_the_next_frame(monkeypatch):
