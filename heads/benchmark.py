@@ -76,6 +76,7 @@ def measure_live(run: Run, weights: Path | None, device: torch.device, steps: in
     random = np.random.default_rng(0)
     frame = random.integers(0, 256, (*PICTURE, 3), np.uint8)
     seconds = []
+    first_frame = time.perf_counter()
     for step in range(steps):
         sound = random.integers(-999, 999, RATE // STEPS_PER_SECOND, np.int16)
         # The frames come one by one, well before the sound that ends their step.
@@ -89,7 +90,7 @@ def measure_live(run: Run, weights: Path | None, device: torch.device, steps: in
         "p50_ms": 1000 * float(np.percentile(seconds, 50)),
         "p95_ms": 1000 * float(np.percentile(seconds, 95)),
         "worst_ms": 1000 * max(seconds),
-        "decisions_a_second": steps / sum(seconds),
+        "decisions_a_second": steps / (time.perf_counter() - first_frame),  # with the work on the frames
         "start_up_s": start_up,
         "gpu_memory_gb": _peak_memory(device),
     }

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from egocache.faces.offline import MADE_BY
 from egocache.faces.tracker import FaceTracker
 from egocache.features.identity import settings_for
 from egocache.live.microphone import ChannelChoice, Microphone
-from egocache.live.rows import Corners, Cutoff, RowMaker
+from egocache.live.rows import Corners, Cutoff, Resized, RowMaker
 from egocache.media.audio import MAX_LATENESS, Jitter
 from egocache.media.display import easycom_banner
 from egocache.media.probe import MAX_RATE, MAX_SIDE, MIN_RATE
@@ -32,8 +32,15 @@ MAX_WAITING_BYTES = 2e9
 MAX_WAITING_BOXES = 100_000
 Time = float | Fraction
 Frame = np.ndarray | Callable[[], np.ndarray]
-TimedFrame = tuple[Fraction, Callable[[], np.ndarray]]  # the function gives it without any banner
 Sound = np.ndarray | bytes | bytearray | memoryview
+
+
+class TimedFrame(NamedTuple):
+    """Each function works once, when it is first needed."""
+
+    time: Fraction
+    whole: Callable[[], np.ndarray]  # but for any banner
+    resized: Callable[[], Resized]
 
 
 def _exact(time: Time) -> Fraction:
@@ -145,9 +152,19 @@ class LiveFeatures:
             pixels = picture() if callable(picture) else picture
             return pixels[:, self._banner :]
 
-        frame = _exact(time), without_banner
+        frame = TimedFrame(_exact(time), without_banner, cache(lambda: self._rows.resized(without_banner())))
+        self._resize_early(frame.time)
         for waiting in [self._frames, self._untracked] if self._tracker else [self._frames]:
             _queue(waiting, frame, MAX_WAITING_BYTES / (3 * math.prod(self._picture)))
+
+    def _resize_early(self, now: Fraction) -> None:
+        """Once the frames have passed the next slot, its frame is known, and a decision needn't wait for resizing."""
+        if not self._frames:
+            return
+        last = self._frames[-1]
+        slot = plan.count_slots(self._position * plan.STEPS_PER_SECOND // self._rate)
+        if plan.first_slot_showing(last.time - self._zero) == slot < plan.first_slot_showing(now - self._zero):
+            last.resized()
 
     def add_boxes(self, boxes: Mapping[Hashable, Sequence[float]], time: Time) -> None:
         """Add each visible person's box at this time, as x1, y1, x2 and y2 in the pixels of the frames as given."""
@@ -223,21 +240,20 @@ class LiveFeatures:
     def _track_faces(self) -> None:
         """A frame is tracked once the sound has passed it, since only then is it known which recording it is of."""
         while self._tracker and self._untracked and (self._untracked[0][0] - self._zero) * self._rate < self._position:
-            time, picture = self._untracked.popleft()
+            time, picture, _ = self._untracked.popleft()
             if time < self._zero:
                 continue
             boxes = self._tracker.add_frame(picture, time - self._zero)
             if boxes:
                 self._boxes.append((time, boxes))
 
-    def _frame_at(self, slot: int) -> np.ndarray | None:
-        while self._frames and plan.first_slot_showing(self._frames[0][0] - self._zero) <= slot:
+    def _frame_at(self, slot: int) -> Resized | None:
+        while self._frames and plan.first_slot_showing(self._frames[0].time - self._zero) <= slot:
             self._latest = self._frames.popleft()
         if self._latest is None:
             return None
-        stamp, picture = self._latest
-        time = stamp - self._zero
-        return picture() if time >= 0 and plan.is_fresh(time, slot) else None
+        time = self._latest.time - self._zero
+        return self._latest.resized() if time >= 0 and plan.is_fresh(time, slot) else None
 
     def _boxes_at(self, slot: int) -> dict[Hashable, Corners] | None:
         shown: dict[Hashable, Corners] = {}
@@ -263,7 +279,7 @@ def _narrowed(parts: Sequence[Settings], wanted: Collection[str]) -> list[Settin
     return narrowed
 
 
-def _queue(waiting: deque, item: tuple[Fraction, object], limit: float) -> None:
+def _queue(waiting: deque, item: TimedFrame | tuple[Fraction, object], limit: float) -> None:
     """Insert an item in order of time. If it lies well before the last one, the clock went back."""
     if waiting and item[0] < waiting[-1][0] - GAP:
         waiting.clear()

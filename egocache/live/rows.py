@@ -28,6 +28,7 @@ from egocache.store.format import Stream
 from egocache.store.pooling import mean_over_people, under_box
 
 Corners = Sequence[float]
+Resized = Mapping[Picture, np.ndarray]  # a frame at each size that a model takes
 
 
 @dataclass(frozen=True)
@@ -108,12 +109,16 @@ class RowMaker:
         self._boxes: list[Mapping[Hashable, Corners] | None] = [None] * plan.BLOCK_SLOTS
         self._in_view: list[list[np.ndarray]] = [[], []]  # the vectors in the last two slots
 
-    def show(self, slot: int, picture: np.ndarray | None, boxes: Mapping[Hashable, Corners] | None) -> None:
+    def resized(self, picture: np.ndarray) -> Resized:
+        sizes = {frames.shape[1:3] for _, _, frames in self._models if frames is not None}
+        return {size: resize(picture, size) for size in sizes}
+
+    def show(self, slot: int, picture: Resized | None, boxes: Mapping[Hashable, Corners] | None) -> None:
         index = slot % plan.BLOCK_SLOTS
         self._frame_valid[index] = picture is not None
         self._boxes[index] = boxes
         for frames in (frames for _, _, frames in self._models if frames is not None):
-            frames[index] = 0 if picture is None else resize(picture, frames.shape[1:3])
+            frames[index] = 0 if picture is None else picture[frames.shape[1:3]]
 
     def take(self, samples: np.ndarray, real: bool, skip: bool) -> list[Cutoff]:
         """Take one step's sound. Any new slot that its cutoff sees must have been shown first."""

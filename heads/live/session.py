@@ -18,6 +18,7 @@ from heads.labels.targets import WEARER
 from heads.live.agent import Agent, refuse_signals
 from heads.live.hearing import ChannelOption, Hearing
 from heads.live.history import RecentCutoffs, latest_batch
+from heads.live.replay import ReplayedHead, can_replay
 from heads.live.seeing import Seeing
 from heads.models.recurrent import Carried
 from heads.runs.run import Run
@@ -77,6 +78,7 @@ class Live:
         sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
         execution = egocache.Execution(devices=[str(self._device)])
         self._carried = Carried()
+        self._replayed = ReplayedHead(agent.head) if can_replay(agent.head, self._device) else None
         self._recent = {
             suffix: RecentCutoffs(agent.settings, agent.shapes, bool(suffix), boxes_by=seeing.tracker_of(suffix))
             for suffix in sets
@@ -158,7 +160,7 @@ class Live:
             if cutoff.skipped and not feeds_memory:
                 continue
             batch = latest_batch(self._recent, settings, self._agent.shapes, self._device)
-            logits = head.outputs(batch, self._carried).logits
+            logits = self._replayed(batch) if self._replayed else head.outputs(batch, self._carried).logits
             if not cutoff.skipped:
                 forecast = head.probabilities(logits)[0].cpu().numpy()
                 action = self._agent.controller.act(cutoff.number, float(forecast[0, WEARER]))

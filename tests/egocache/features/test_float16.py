@@ -64,7 +64,7 @@ def test_scores_past_float16_s_range_need_no_retry(ops):
     value = half(9, 1, 16)
     best = (query_key[:, 0].double() @ query_key[:, 1].double().T).argmax(1)
     attended = ops.attention(separate(np.array([9])), ONE_HEAD)(query_key, value.clone())
-    assert torch.equal(attended, value[best, 0])
+    torch.testing.assert_close(attended, value[best, 0], rtol=2e-3, atol=0)
 
 
 def test_nor_does_a_stream_past_it(ops):

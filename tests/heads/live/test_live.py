@@ -362,6 +362,23 @@ def test_bad_input_to_the_commands(sva, cache, study, command):
         assert (result.status, message in result.err, result.out) == (1, True, ""), result.err
 
 
+def test_a_slot_s_frame_is_resized_before_its_sound_comes_and_no_other_is(sva):
+    live = heads.Live(sva, rate=RATE, picture=PICTURE)
+    asked = []
+
+    def frame(number):
+        asked.append(number)
+        return np.zeros((*PICTURE, 3), np.uint8)
+
+    for step in range(6):
+        for number in range(4 * step, 4 * step + 4):
+            live.add_frame(partial(frame, number), number / 20)
+        before = len(asked)
+        assert len(live.add_sound(np.zeros(RATE // 5, np.float32))) == 1
+        assert len(asked) == before
+    assert asked == [0, 10, 20]
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_every_call_is_replayed(sva):
     live = heads.Live(sva, rate=RATE, picture=PICTURE)
