@@ -47,6 +47,10 @@ from heads.training.loop import train, trainable
 NAME_LENGTH = 200  # of a run's default folder
 
 
+class DivergedError(EgocacheError):
+    """The trained heads give scores that are not finite."""
+
+
 def fit(
     features: str | Path,
     settings: Settings,
@@ -227,7 +231,7 @@ class PlannedFit:
         for recordings in round_.held_out:
             forecasts |= forecast(heads, feed_like(trained_on, recordings))
         if not all(np.isfinite(found.probabilities).all() for found in forecasts.values()):
-            raise EgocacheError(f"the training diverged; give a lower --lr than {self.settings.lr:g}")
+            raise DivergedError(f"the training diverged; give a lower --lr than {self.settings.lr:g}")
         return forecasts
 
     def _keep(

@@ -16,6 +16,7 @@ from heads.batches.requirements import require_castable
 from heads.labels.castings import refuse_tuning
 from heads.models.own_code import with_head_loaded
 from heads.settings import Settings, Tuning, require_tunable
+from heads.studies.candidates import Candidate, combinations, require_scored_on_test
 
 DEFAULT_BACKBONE = "qwen3b"
 MAX_ARMS = 64
@@ -38,6 +39,7 @@ KEY_TYPES: dict[str, Any] = {
     "counterfactual": str,
     "amount": float,
     "lora": bool,
+    "choose": dict,
 }
 TYPE_NAMES: dict[Any, str] = {
     str: "text in quotes",
@@ -60,6 +62,12 @@ class Arm:
     of: str | None = None  # the arm whose heads it scores under the counterfactual, or tunes
     counterfactual: Counterfactual | None = None
     tuning: Tuning | None = None
+    candidates: tuple[Candidate, ...] = ()  # of `choose`. Until one has won, `settings` are the first one's.
+
+    @property
+    def possible_settings(self) -> list[Settings]:
+        """The settings that its run may turn out to have."""
+        return [candidate.settings for candidate in self.candidates] or [self.settings]
 
     @property
     def arrays(self) -> tuple[str, ...]:
@@ -127,21 +135,33 @@ def _fitted_arm(
     for key in CODE_KEYS:
         if key not in overrides and names_code(keys.get(key)):
             keys[key] = load(keys[key])
-    keys = {**keys, **overrides}
+    choices = combinations(keys, overrides)
+    keys = {key: value for key, value in {**keys, **overrides}.items() if key != "choose"}
     if "backbone" in overrides:
         keys = {key: value for key, value in keys.items() if not key.endswith("_backbone")}
     if "fusion" not in keys:
         raise EgocacheError("give its fusion")
 
     head_keys = {field.name for field in fields(Settings)}
-    settings = Settings(**{key: value for key, value in keys.items() if key in head_keys})
+    given = {key: value for key, value in keys.items() if key in head_keys}
     features = {key: value for key, value in keys.items() if key not in head_keys}
     if "channel" in features:
         features["channel"] = as_channel(features["channel"], "channel")
+    candidates = tuple(_candidate(given, values) for values in choices)
+    arm = Arm(name, candidates[0].settings, features, tuple(baseline for baseline in against if baseline != name))
+    if len(candidates) == 1:
+        return arm
+    require_scored_on_test(arm.settings)
+    return replace(arm, candidates=candidates)
+
+
+def _candidate(given: Mapping[str, Any], values: Mapping[str, Any]) -> Candidate:
+    check_keys(values, KEY_TYPES)
+    settings = Settings(**given, **values)
     if not settings.is_loaded:
         settings = with_head_loaded(settings)
     require_castable(settings)
-    return Arm(name, settings, features, tuple(baseline for baseline in against if baseline != name))
+    return Candidate(values, settings)
 
 
 def _derived_arm(name: str, keys: Mapping[str, Any], against: tuple[str, ...], earlier: Sequence[Arm]) -> Arm:
@@ -162,12 +182,13 @@ def _derived_arm(name: str, keys: Mapping[str, Any], against: tuple[str, ...], e
     if fitted.settings.folds:
         raise EgocacheError("a run of folds can't be scored again")
 
-    arm = replace(fitted, name=name, against=against or (fitted.name,), of=fitted.name)
+    arm = replace(fitted, name=name, against=against or (fitted.name,), of=fitted.name, candidates=())
     if not keys.get("lora"):
         change = choose_counterfactual(keys["counterfactual"], keys.get("amount"), fitted.settings)
         return replace(arm, counterfactual=change)
     refuse_tuning(fitted.settings.wearer)
-    require_tunable(fitted.settings)
+    for settings in fitted.possible_settings:
+        require_tunable(settings)
     if keys.get("seed") not in (None, *fitted.settings.seeds):
         raise EgocacheError(f"seed = {keys['seed']}: {fitted.name} has no such seed")
     return replace(arm, tuning=Tuning(**{key: keys[key] for key in allowed & keys.keys()}))

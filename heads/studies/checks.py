@@ -1,6 +1,6 @@
 """Finds, before any work, what would stop a study hours later."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -63,17 +63,17 @@ def check_splits_before_encoders(job: StudyJob) -> None:
     labels_only = replace(custom[0], settings=egocache.Settings(labels_only=True))
     execution = for_the_backbone(job.execution)
     (summary,) = extract_together(job.inputs, [(labels_only, ())], execution, dry_run=True).values()
-    for arm in job.recipe.arms:
-        with blaming(f"arm {arm.name}"):
+    for where, arm in _every_fit(job):
+        with blaming(where):
             require_splits(summary.labels, arm.settings, job.inputs.manifest or job.inputs.name)
 
 
 def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
     """Check that the recordings have the splits, labels and boxes that each arm needs."""
     identities: dict[tuple[str, ...], Side] = {}  # by the recordings' ids, since caches may differ in those
-    for arm in job.recipe.arms:
+    for where, arm in _every_fit(job):
         paths = job.paths[arm.name]
-        with blaming(f"arm {arm.name}"):
+        with blaming(where):
             _check_channel(arm, paths, summaries)
             if not job.extracts:
                 _check_finished_caches(arm, paths)
@@ -87,6 +87,14 @@ def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
             if ids not in identities:
                 identities[ids] = identities_before_extraction(main.labels)
             _check_leaks(arm, identities[ids], job.inputs)
+
+
+def _every_fit(job: StudyJob) -> Iterator[tuple[str, Arm]]:
+    """Each arm, and then each of its candidates as an arm, with what to call it in a message."""
+    for arm in job.recipe.arms:
+        yield f"arm {arm.name}", arm
+        for candidate in arm.candidates:
+            yield f"arm {arm.name}: choose tries {candidate} on dev", replace(arm, settings=candidate.on_dev)
 
 
 def _check_channel(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary]) -> None:

@@ -16,6 +16,7 @@ def predictions_size(arm: Arm, cutoffs_by_split: Mapping[str, int]) -> int:
     """About how many bytes the arm's predictions take. Its heads' weights are not counted."""
     settings = arm.settings
     scored = sum(count for split, count in cutoffs_by_split.items() if split in settings.splits.scored)
+    scored += len(arm.candidates) * cutoffs_by_split.get("dev", 0)
     per_cutoff = HORIZONS * PREDICTION_BYTES
     if settings.row.has_attention:
         per_cutoff += ATTENTION_BYTES * arm.features.get("frame_tokens", egocache.Settings.frame_tokens)

@@ -12,6 +12,7 @@ from heads.runs.run import Run, open_run
 from heads.settings import for_the_backbone
 from heads.studies.arms import Arm
 from heads.studies.caches import DETECT, StudyCache, extract_together
+from heads.studies.choosing import earlier_choice
 from heads.studies.disk import free_space, predictions_size
 from heads.studies.job import StudyJob
 
@@ -93,6 +94,11 @@ def _finished_run(job: StudyJob, arm: Arm, runs: Mapping[str, Run], unfinished: 
         return None
     if arm.of is not None and arm.of not in runs:
         return None
+    if arm.candidates:
+        choice = earlier_choice(job, arm, runs)
+        if choice is None:
+            return None
+        arm = choice.chosen
     record = job.prepare(arm, runs).record
     folder = find_folder(job.default_folder(arm), record)
     return open_run(folder) if is_finished(folder, record) else None
@@ -103,7 +109,8 @@ def _describe_work(arm: Arm) -> str:
         return f"tune {arm.of}, and extract again"
     if arm.counterfactual:
         return f"score {arm.of} under {arm.counterfactual}"
-    return f"fit {arm.settings.fusion}, {counted(len(arm.settings.seeds), 'seed')}"
+    fit = f"fit {arm.settings.fusion}, {counted(len(arm.settings.seeds), 'seed')}"
+    return f"try {len(arm.candidates)} candidates on dev, then {fit}" if arm.candidates else fit
 
 
 def describe_plan(job: StudyJob, tasks: Sequence[StudyTask], summaries: Summaries, unfinished: set[Path]) -> str:

@@ -59,7 +59,7 @@ class CachePlanner:
 
     def _add_stream(self, stream: str, arm: Arm, boxes: str | None) -> Path:
         """Give the cache that holds this stream, and enter it in `caches`."""
-        layers = max(arm.settings.layers or 0, egocache.Settings.layers)
+        layers = max(egocache.Settings.layers, *(settings.layers or 0 for settings in arm.possible_settings))
         keys: dict[str, Any] = {**arm.features, "layers": layers}
         sense = _sense_of(stream)
         encoder = keys.get(f"{sense}_encoder")

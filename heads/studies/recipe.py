@@ -3,7 +3,7 @@
 import functools
 import tomllib
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import egocache
 from egocache import Code, EgocacheError, load_code
 from egocache.errors import blaming
 from heads.studies.arms import DEFAULT_BACKBONE, FEATURE_KEYS, KEY_TYPES, MAX_ARMS, Arm, check_keys, read_arms
+from heads.studies.candidates import with_defaults
 from heads.studies.recipes import shipped
 
 MAX_BYTES = 1_000_000
@@ -27,6 +28,8 @@ class Recipe:
     arms: tuple[Arm, ...]
     published: Mapping[str, Mapping[str, Any]]  # by "published" or "historical", then dataset, row and measure
     included: tuple["StudyTable", ...] = ()
+    text: bytes = b""  # its file, as it was read
+    code: Mapping[str, bytes] = field(default_factory=dict)  # the files that it names, by their path in its folder
 
     @property
     def tables(self) -> Sequence["StudyTable"]:
@@ -49,7 +52,10 @@ def read_recipe(
     path = _find(name)
     check_keys({key: value for key, value in overrides.items() if not callable(value)}, KEY_TYPES)
     with blaming(path):
-        content = _parse(path)
+        if path.stat().st_size > MAX_BYTES:
+            raise EgocacheError("is over the 1-MB limit for a recipe")
+        text = path.read_bytes()
+        content = _parse(text)
         check_keys(content, INCLUDING if "include" in content and not nested else SECTIONS)
         title = content.get("title", path.stem)
         if "include" in content:
@@ -58,9 +64,10 @@ def read_recipe(
                 beside = path.parent / included
                 parts.append(read_recipe(beside if beside.is_file() else included, overrides, allow_code, nested=True))
             return _joined(path, title, parts)
-        arms = _all_arms(content, overrides, _code_loader(path.parent, allow_code))
+        code: dict[str, bytes] = {}
+        arms = _all_arms(content, overrides, _code_loader(path.parent, allow_code, code))
     scores = {kind: content.get(kind, {}) for kind in SCORE_TABLES}
-    return Recipe(path, title, content.get("source", ""), tuple(arms), scores)
+    return Recipe(path, title, content.get("source", ""), tuple(arms), scores, text=text, code=code)
 
 
 def _find(name: str | Path) -> Path:
@@ -72,26 +79,32 @@ def _find(name: str | Path) -> Path:
     return recipes[str(name)]
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_BYTES:
-        raise EgocacheError("is over the 1-MB limit for a recipe")
+def _parse(text: bytes) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_bytes().decode("utf-8-sig"))  # some editors begin with a byte-order mark
+        return tomllib.loads(text.decode("utf-8-sig"))  # some editors begin with a byte-order mark
     except UnicodeDecodeError:
         raise EgocacheError("is not UTF-8 text, as TOML must be; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise EgocacheError(f"is not TOML: {error}") from None
 
 
-def _code_loader(folder: Path, allow_code: bool) -> Callable[[str], Code]:
-    """Loads the code that a recipe names, once. A file's path is taken from the recipe's folder."""
+def _code_loader(folder: Path, allow_code: bool, sources: dict[str, bytes]) -> Callable[[str], Code]:
+    """Loads the code that a recipe names, once. A file's path is taken from the recipe's folder.
+
+    Each file that lies within that folder is entered in `sources`.
+    """
 
     @functools.cache
     def load(name: str) -> Code:
         if not allow_code:
             raise EgocacheError(f"names the code {name!r}. If you have read that and trust it, give --allow-code")
-        is_file = name.rpartition(":")[0].endswith(".py")
-        return load_code(str(folder / name) if is_file else name)
+        file = Path(name.rpartition(":")[0])
+        if file.suffix != ".py":
+            return load_code(name)
+        code = load_code(str(folder / name))
+        if not file.is_absolute() and ".." not in file.parts:
+            sources[file.as_posix()] = (folder / file).read_bytes()
+        return code
 
     return load
 
@@ -103,7 +116,7 @@ def _all_arms(content: Mapping[str, Any], overrides: Mapping[str, Any], load: Ca
             if not isinstance(table, dict):
                 raise EgocacheError(f'start each arm with a line such as [arms."{pattern}"]')
             if "of" not in table:
-                table = content.get("defaults", {}) | table
+                table = with_defaults(table, content.get("defaults", {}))
             arms += read_arms(pattern, table, overrides, arms, load)
         _check_count(arms)
     _check_together(arms)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from egocache import choose_device, counted
 from egocache.errors import blaming
@@ -15,6 +16,7 @@ from heads.runs.run import Run, open_run
 from heads.settings import for_the_backbone
 from heads.studies.arms import Arm
 from heads.studies.caches import extract_together
+from heads.studies.choosing import Choice, choose
 from heads.studies.finishing import Finisher
 from heads.studies.job import StudyJob
 from heads.studies.plan import FITTED, StudyTask
@@ -34,18 +36,22 @@ def extract_caches(job: StudyJob) -> None:
     extract_together(job.inputs, wanted, for_the_backbone(job.execution), dry_run=False)
 
 
-def fit_arms(job: StudyJob, tasks: Sequence[StudyTask]) -> dict[str, Run]:
-    """Each arm's run, by its name. A run that is already finished is only opened."""
+def fit_arms(job: StudyJob, tasks: Sequence[StudyTask]) -> tuple[dict[str, Run], list[Choice]]:
+    """Each arm's run, by its name, and what each `choose` found. A run that is already finished is only opened."""
     arms = in_reading_order(job)
     fitted_before = {task.name for task in tasks if task.task == FITTED}
     durations: list[float] = []  # in seconds, of the arms that were fitted just now
+    choices: dict[str, Choice] = {}
     with sharing_reads(_room_for_reads(job)), Finisher() as finisher:
         for number, arm in enumerate(arms, 1):
             started = time.monotonic()
             folder = job.default_folder(arm)
-            if arm.of or any(job.default_folder(earlier) == folder for earlier in arms[: number - 1]):
-                finisher.wait()  # this arm needs an earlier run, or may turn out to be the same run
+            if arm.of or arm.candidates or any(job.default_folder(earlier) == folder for earlier in arms[: number - 1]):
+                finisher.wait()  # this arm needs an earlier run, or may turn out to share one
             with blaming(f"arm {arm.name}"), ExitStack() as held:
+                if arm.candidates:
+                    choices[arm.name] = choose(job, arm, finisher.runs, partial(say, job))
+                    arm = choices[arm.name].chosen
                 planned = job.prepare(arm, finisher.runs)
                 reservation = held.enter_context(reserve_run(None, folder, planned.record))
                 is_done = is_finished(reservation.output, planned.record)
@@ -63,7 +69,8 @@ def fit_arms(job: StudyJob, tasks: Sequence[StudyTask]) -> dict[str, Run]:
             if not is_done:
                 durations.append(time.monotonic() - started)
         finisher.wait()
-    return {arm.name: finisher.runs[arm.name] for arm in job.recipe.arms}
+    runs = {arm.name: finisher.runs[arm.name] for arm in job.recipe.arms}
+    return runs, [choices[name] for name in runs if name in choices]
 
 
 def in_reading_order(job: StudyJob) -> list[Arm]:

@@ -12,6 +12,7 @@ from heads.runs.run import Run
 from heads.settings import Execution, with_device
 from heads.studies.checks import check_arms, check_folders, check_splits_before_encoders, check_tunings
 from heads.studies.job import lay_out_study
+from heads.studies.keeping import KeptRecipe
 from heads.studies.plan import StudyTask, describe_plan, plan_arms, plan_caches, survey_inputs
 from heads.studies.recipe import read_recipe
 from heads.studies.report import check_published, write_study_report
@@ -57,6 +58,7 @@ def run_study(
     # Find now what would stop the study hours later. None of this writes anything.
     check_published(written)
     check_folders(job)
+    kept = KeptRecipe(written, overrides, job.folder)
     check_tunings(job)
     check_splits_before_encoders(job)
     summaries = survey_inputs(job)
@@ -71,8 +73,9 @@ def run_study(
     # Holding the report from the start keeps a second study out of this folder.
     with outputs.reserve(job.report) as reservation:
         say(job, plan + "\n")
+        kept.write()
         extract_caches(job)
-        runs = fit_arms(job, tasks)
+        runs, _ = fit_arms(job, tasks)
         say(job, "writing the report")
         report = write_study_report(job, runs, overrides, reservation)
     return replace(planned, runs=runs, report=report)
