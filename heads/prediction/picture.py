@@ -13,15 +13,15 @@ from egocache.terminal.text import printable
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.live.controller import Controller
 from heads.live.session import Decision
-from heads.reporting.figures import COLOURS, STYLE, WIDTH
+from heads.reporting.figures import COLOURS, STYLE
 from heads.reporting.rendering import styled
 
 
 def write_picture(path: Path, title: str, decisions: Sequence[Decision], controller: Controller, caveat: str) -> None:
     times = np.array([decision.time for decision in decisions])
     forecasts = np.stack([decision.forecast for decision in decisions])
-    with styled(STYLE):
-        figure = Figure((WIDTH, 4), layout="constrained")
+    with styled(STYLE | {"font.size": 9, "legend.fontsize": 9}):
+        figure = Figure((10.5, 4), layout="constrained")
         above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
         for kind, colour in (("others", "0.6"), ("wearer", COLOURS[0])):
             scores = forecasts[:, 0, CLASSES.index(kind)]

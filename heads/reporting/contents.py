@@ -1,7 +1,7 @@
 """The sections of a report, and the tables, figures and paragraphs in each."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from egocache import counted
 from heads.batches.counterfactuals import COUNTERFACTUALS
-from heads.comparison import compare_estimates
+from heads.comparison import Comparison, compare_estimates
 from heads.labels.castings import recording_of
 from heads.labels.controls import CONTROLS, control_scores
 from heads.labels.events import DEFAULT_RECALL
@@ -22,7 +22,7 @@ from heads.reporting.page import Page, PagePart
 from heads.reporting.rendering import Drawing, render_all, styled
 from heads.reporting.table import Cell, Table
 from heads.reporting.thresholded import ThresholdedScores, trade_off, with_thresholds
-from heads.runs.caveats import caveats, counterfactual_of, scored_part
+from heads.runs.caveats import about_stand_ins, caveats, counterfactual_of, marked, scored_part
 from heads.runs.comparable import READ_AT_ONCE, LoadedRun
 from heads.runs.run import Run
 from heads.scores.intervals import Bootstrap
@@ -49,6 +49,17 @@ TIMELINE_KEY = (
 UNTIED_KEY = " Detected tracks are not tied to speakers, so they have rows of their own."
 
 Part = PagePart | Drawing
+Section = tuple[str, list[Part]]  # with its heading
+
+
+@dataclass(frozen=True)
+class Results:
+    """One table of runs at the top of a report, and what goes under it."""
+
+    title: str
+    rows: Mapping[str, str]  # for each row's name, that run's name in the whole report
+    pairs: Sequence[tuple[str, str]] = ()  # names of rows A and B; by default the first row is A to each of the rest
+    extras: Sequence[Table | str] = ()  # shown after the differences
 
 
 @dataclass(frozen=True)
@@ -56,9 +67,16 @@ class Outline:
     """What a study adds to the report of its runs."""
 
     title: str = "Speech forecasts and interruptions"
-    pairs: Sequence[tuple[str, str]] = ()  # names of runs A and B; by default the first run is A to each of the rest
-    extras: Sequence[PagePart] = ()  # shown after the main table
+    results: Sequence[Results] = ()  # by default, one table has every run
     caveats: Sequence[str] = ()
+    choices: Sequence[Table] = ()  # the candidates of each arm that chose its settings
+
+
+class Pair(NamedTuple):
+    """The names of two runs, or of their rows."""
+
+    a: str
+    b: str
 
 
 class Curve(NamedTuple):
@@ -69,17 +87,20 @@ class Curve(NamedTuple):
 
 
 class Contents:
-    """Builds the page of some runs. `saved` has each run with its stored predictions, by the name that is shown."""
+    """Builds the page of some runs. `named` has each run with its stored predictions, by its name."""
 
-    def __init__(self, saved: Mapping[str, LoadedRun], outline: Outline, bootstrap: Bootstrap) -> None:
+    def __init__(self, named: Mapping[str, LoadedRun], outline: Outline, bootstrap: Bootstrap) -> None:
+        self._shown = {name: marked(name, loaded.run) for name, loaded in named.items()}
+        saved = {self._shown[name]: loaded for name, loaded in named.items()}
         self._saved = saved
         self._outline = outline
         self._bootstrap = bootstrap
         self._runs = {name: loaded.run for name, loaded in saved.items()}
-        first, *others = saved
+        first = next(iter(saved))
         self._first = self._runs[first]
         self._truth = saved[first].truth
-        self._pairs = list(outline.pairs) or [(first, name) for name in others]
+        self._tables = outline.results or [Results(outline.title, {name: name for name in named})]
+        self._pairs = list(dict.fromkeys(pair for table in self._tables for pair in self._pairs_of(table).values()))
         self._caveats = [*caveats(self._runs.values()), *outline.caveats]
         self._groups = in_groups(self._runs)
         self._about_thresholds = score_tables.about_thresholds(self._runs)
@@ -98,7 +119,7 @@ class Contents:
         truth = self._truth
         with styled(figures.STYLE):
             sections: dict[str, list[Part]] = {
-                "Results": self._results(),
+                "Choices": [*self._outline.choices],
                 "Horizons": [*self._horizons(), score_tables.horizon_table(runs)],
                 "Events": [TERMS, *self._trade_off(), score_tables.entry_table(runs), score_tables.yield_table(runs)],
                 "Training": self._learning(),
@@ -109,15 +130,16 @@ class Contents:
                 "Attention": self._attention(),
                 "Data and runs": [score_tables.count_table(truth.counts(), truth.excluded()), run_table(runs)],
             }
-        return Page(self._outline.title, self._about(), self._caveats, self._rendered(sections))
+        rendered = self._rendered([*self._results(), *sections.items()])
+        return Page(self._outline.title, self._about(), self._caveats, rendered)
 
-    def _rendered(self, sections: Mapping[str, list[Part]]) -> dict[str, list[PagePart]]:
-        drawings = [part for parts in sections.values() for part in parts if isinstance(part, Drawing)]
-        rendered = render_all(drawings, figures.STYLE, " ".join(self._caveats))
-        return {
-            heading: [rendered[part.name] if isinstance(part, Drawing) else part for part in parts]
-            for heading, parts in sections.items()
-        }
+    def _rendered(self, sections: Sequence[Section]) -> list[tuple[str, list[PagePart]]]:
+        drawings = [part for _, parts in sections for part in parts if isinstance(part, Drawing)]
+        rendered = render_all(drawings, figures.STYLE, " ".join(about_stand_ins(self._runs.values())))
+        return [
+            (heading, [rendered[part.name] if isinstance(part, Drawing) else part for part in parts])
+            for heading, parts in sections
+        ]
 
     def _about(self) -> str:
         timelines = self._truth.timelines
@@ -130,23 +152,49 @@ class Contents:
             f"{self._truth.counts()['minutes']:,.1f} minutes in all. {BASICS}"
         )
 
-    def _results(self) -> list[Part]:
-        scores: list[Part] = [
-            score_tables.main_table(self._runs),
-            *self._outline.extras,
-            score_tables.pause_table(self._runs),
-            score_tables.further_table(self._runs),
-        ]
-        compared = self._compare()
-        if not compared:
-            return scores
-        return [differences.finding_table(compared), *scores, differences.difference_table(compared)]
+    def _rows_of(self, results: Results) -> dict[str, str]:
+        """The same as `results.rows`, with the names as they are shown."""
+        shown = {row: self._shown[name] for row, name in results.rows.items()}
+        return {marked(row, self._runs[name]): name for row, name in shown.items()}
 
-    def _compare(self) -> differences.Comparisons:
+    def _pairs_of(self, results: Results) -> dict[Pair, Pair]:
+        """For each pair of rows that the table compares, the pair of runs."""
+        rows = self._rows_of(results)
+        shown = dict(zip(results.rows, rows, strict=True))
+        first, *others = results.rows
+        pairs = results.pairs or [(first, row) for row in others]
+        return {Pair(shown[a], shown[b]): Pair(rows[shown[a]], rows[shown[b]]) for a, b in pairs}
+
+    def _results(self) -> list[Section]:
+        """A lone table is the main one. Several get a section each, and the main table of every run comes last."""
+        compared = self._compare()
+        rest = [score_tables.pause_table(self._runs), score_tables.further_table(self._runs)]
+        if len(self._tables) == 1:
+            return [("Results", [*self._table_and_differences(self._tables[0], compared), *rest])]
+        sections: list[Section] = []
+        for number, results in enumerate(self._tables, 1):
+            main, *under = self._table_and_differences(results, compared)
+            assert isinstance(main, Table)
+            parts: list[Part] = [replace(main, name=f"table-{number}", title=results.title)]
+            for part in under:
+                parts.append(replace(part, name=f"{part.name}-{number}") if isinstance(part, Table) else part)
+            sections.append((f"Table {number}", parts))
+        return [*sections, ("All runs", [replace(score_tables.main_table(self._runs), folded=True), *rest])]
+
+    def _table_and_differences(self, results: Results, compared: Mapping[Pair, Comparison]) -> list[Table | str]:
+        runs = {row: self._runs[name] for row, name in self._rows_of(results).items()}
+        tables = [replace(score_tables.main_table(runs), folded=False)]
+        own = {(rows.a, rows.b): compared[pair] for rows, pair in self._pairs_of(results).items()}
+        if own:
+            tables += [differences.finding_table(own), differences.difference_table(own)]
+        warnings = [*caveats(runs.values()), *self._outline.caveats]
+        return [*(replace(table, caveats=warnings) for table in tables), *results.extras]
+
+    def _compare(self) -> dict[Pair, Comparison]:
         paired = dict.fromkeys(name for pair in self._pairs for name in pair)
         estimates = {name: self._saved[name].estimates(self._bootstrap) for name in paired}
         return {
-            (a, b): compare_estimates(self._bootstrap, self._runs[a], estimates[a], self._runs[b], estimates[b])
+            Pair(a, b): compare_estimates(self._bootstrap, self._runs[a], estimates[a], self._runs[b], estimates[b])
             for a, b in self._pairs
         }
 

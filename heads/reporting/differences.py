@@ -61,10 +61,10 @@ def one_pair_table(a: str, b: str, comparison: Comparison) -> Table:
 
 def finding_table(comparisons: Comparisons) -> Table:
     if any(verdicts.is_on_pauses(found.measures, found.counts) for found in comparisons.values()):
-        title = "Does a better mAP mean knowing who speaks next?"
+        title = "Differences: does a better mAP mean knowing who speaks next?"
         left_out = Kind.EVENTS
     else:
-        title = "Does a better mAP mean fewer interruptions?"
+        title = "Differences: does a better mAP mean fewer interruptions?"
         left_out = Kind.PAUSES
     measures = [measure for measure in shown_in(Place.FINDINGS) if measure.kind is not left_out]
     rows: list[list[Cell]] = []
@@ -72,7 +72,7 @@ def finding_table(comparisons: Comparisons) -> Table:
         changes = [_change(comparison, measure) for measure in measures]
         rows.append([a, b, *changes, verdict(comparison)])
     header = ["A", "B", *(measure.heading(Place.FINDINGS) for measure in measures), "B has"]
-    return Table("findings", title, header, rows, _note_with_warnings(comparisons))
+    return Table("findings", title, header, rows, _note_with_warnings(comparisons), folded=False, keys=2)
 
 
 def difference_table(comparisons: Comparisons) -> Table:
@@ -80,4 +80,5 @@ def difference_table(comparisons: Comparisons) -> Table:
     for (a, b), comparison in comparisons.items():
         rows += [[a, b, *row] for row in _rows(comparison)]
     header = ["A", "B", "Measure", "In A", "In B", "Difference"]
-    return Table("differences", "Differences", header, rows, _note_with_warnings(comparisons))
+    note = _note_with_warnings(comparisons)
+    return Table("differences", "The differences in every measure", header, rows, note, folded=True, keys=3)

@@ -1,6 +1,7 @@
 """False entries and missed onsets, broken down by what was going on. No head reads the labels used for this."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -130,11 +131,13 @@ def error_tables(
     panels = [[0, 1, 2, *(column_of[name] for name in group)] for group in groups]
     entry_header = ["Split", "Case", "Exchange min", *runs]
     onset_header = ["Split", "Case", "Onsets", *runs]
+    entry_rows = _entry_rows(truth, runs, cases)
+    onset_rows = _onset_rows(truth, runs, cases)
+    folded = True if len(panels) > 1 else None
+    table = partial(Table, note=note, panels=panels, keys=3, folded=folded)
     return [
-        Table("errors-entries", "False entries a minute", entry_header, _entry_rows(truth, runs, cases), note, panels),
-        Table(
-            "errors-onsets", "Missed onsets, in percent", onset_header, _onset_rows(truth, runs, cases), note, panels
-        ),
+        table("errors-entries", "False entries a minute", entry_header, entry_rows),
+        table("errors-onsets", "Missed onsets, in percent", onset_header, onset_rows),
     ]
 
 

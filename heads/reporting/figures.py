@@ -1,7 +1,8 @@
 """Builds the report's figures."""
 
 import math
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,17 +26,25 @@ from heads.scores.entries import entries
 from heads.scores.measure import Place
 from heads.scores.measures import shown_in
 
-WIDTH = 10.5  # inches
+WIDTH = 3.03  # inches, which is a column of a two-column paper
 MARGIN_MS = 4000  # shown on each side of a moment
 SLOT_MS = 1000 // SLOTS_PER_SECOND
-LONGEST_NAME = 48
+LONGEST_NAME = 80
+LEGEND_WIDTH = 44  # characters
+LEGEND_LINE = 0.135  # inches
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # from Okabe and Ito's palette
 STYLE = {
     "text.parse_math": False,  # names stay text
     "svg.fonttype": "none",
     "svg.hashsalt": "heads",
     "pdf.fonttype": 42,
-    "font.size": 9,
+    "font.size": 8,
+    "axes.titlesize": "medium",
+    "legend.fontsize": 7,
+    "legend.labelspacing": 0.3,
+    "legend.borderaxespad": 0,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
@@ -75,39 +84,64 @@ def _short(name: str) -> str:
     return printable(name if len(name) <= LONGEST_NAME else f"{name[:half]}...{name[-half:]}")
 
 
-def _with_legend(height: float, entries: int) -> Figure:
-    legend_rows = math.ceil(entries / 3)
-    return Figure((WIDTH, height + 0.2 * legend_rows), layout="constrained")
+def _label(name: str) -> str:
+    return textwrap.fill(_short(name), LEGEND_WIDTH)
+
+
+def _legend_columns(names: Collection[str]) -> int:
+    return 2 if max(map(len, names)) <= LEGEND_WIDTH // 3 else 1
+
+
+def _with_legend(height: float, names: Collection[str]) -> Figure:
+    """A figure of this height, and room under it for a legend of these names."""
+    lines = sum(len(_label(name).splitlines()) for name in names)
+    return Figure((WIDTH, height + LEGEND_LINE * math.ceil(lines / _legend_columns(names))), layout="constrained")
 
 
 def _legend(figure: Figure, lines: Mapping[str, Any]) -> None:
-    figure.legend(list(lines.values()), list(map(_short, lines)), loc="outside lower center", ncols=3)
+    labels = list(map(_label, lines))
+    figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=_legend_columns(lines))
+
+
+def _in_two_columns(panels: int, row_height: float, below: float = 0) -> Figure:
+    rows = math.ceil(panels / 2)
+    figure = Figure((WIDTH, rows * row_height + below), layout="constrained")
+    for number in range(1, panels + 1):
+        figure.add_subplot(rows, min(panels, 2), number)
+    return figure
+
+
+def _panel_title(text: str) -> str:
+    return textwrap.fill(text, 18)
 
 
 def ap_by_horizon(runs: Runs, group: Sequence[str]) -> Figure:
     styles = _styles(group, next(iter(runs)))
-    figure = _with_legend(2.9, len(styles))
+    figure = _with_legend(2.9, styles)
     lines = {}
-    for axes, kind in zip(figure.subplots(1, 4), ("mAP", *CLASSES), strict=True):
+    for axes, kind in zip(figure.subplots(2, 2, sharex=True).flat, ("mAP", *CLASSES), strict=True):
         for name, style in styles.items():
             run = runs[name]
             mean, sd = np.array(ap_curve(run, kind), float)
             (lines[name],) = axes.plot(run.metrics["horizons"], mean, marker=".", **style)
             if name in group:
                 _band(axes, run.metrics["horizons"], mean, sd, style["color"])
-        axes.set(title=kind, xlabel="horizon (s)", xticks=[0.2, 1, 2])
-    figure.axes[0].set_ylabel("AP (%)")
+        axes.set(title=kind, xticks=[0.2, 1, 2])
+    for axes in figure.axes[::2]:
+        axes.set_ylabel("AP (%)")
+    for axes in figure.axes[2:]:
+        axes.set_xlabel("horizon (s)")
     _legend(figure, lines)
     return figure
 
 
 def learning_curves(runs: Runs, group: Sequence[str]) -> Figure:
     styles = {name: style for name, style in _styles(group, next(iter(runs))).items() if runs[name].learning_curve}
-    figure = _with_legend(2.6, len(styles))
+    figure = _with_legend(1.9, styles)
     lines = {}
     titles = {"loss": "training loss"}
     if any(np.isfinite(by_epoch(run, "dev_mean_map")).any() for run in runs.values()):
-        titles["dev_mean_map"] = "mean mAP on dev (%)"
+        titles["dev_mean_map"] = "dev mean mAP (%)"
     for axes, (key, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
         for name, style in styles.items():
             values = by_epoch(runs[name], key)
@@ -117,7 +151,7 @@ def learning_curves(runs: Runs, group: Sequence[str]) -> Figure:
             if name in group and values.shape[1] > 1:
                 _band(axes, epochs, mean, values.std(1, ddof=1), style["color"])
         axes.set(title=title, xlabel="epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     _legend(figure, lines)
     return figure
 
@@ -129,16 +163,16 @@ def entries_by_recall(curves: Mapping[str, np.ndarray], runs: Runs, group: Seque
     for number, name in enumerate(controls):
         dash = 1 + 2 * number
         styles[name] = {"color": "0.5", "linestyle": (0, (dash, 2))}
-    figure = _with_legend(3.8, len(styles))
+    figure = _with_legend(2.4, styles)
     lines = {}
     axes = figure.subplots()
     for name, style in styles.items():
-        (lines[name],) = axes.plot(*curves[name].T, marker=".", markersize=3, **style)
+        (lines[name],) = axes.plot(*curves[name].T, marker=".", markersize=2, **style)
         if name in group:
             mean = runs[name].metrics["events"]["mean"]
             recalls = np.array([mean[f"onset_recall_{aim}"] for aim in PROTOCOL.recalls], float)
             rates = np.array([mean[f"false_entries_{aim}"] for aim in PROTOCOL.recalls], float)
-            axes.plot(recalls, rates, "o", markersize=7, markerfacecolor="none", color=style["color"])
+            axes.plot(recalls, rates, "o", markersize=5, markerfacecolor="none", color=style["color"])
     axes.set(xlabel="onset recall (%)", ylabel="false entries a minute of exchange", xlim=(0, 102))
     axes.set_ylim(bottom=0)
     _legend(figure, lines)
@@ -146,16 +180,16 @@ def entries_by_recall(curves: Mapping[str, np.ndarray], runs: Runs, group: Seque
 
 
 def by_amount(points: Mapping[float, Run], unit: str) -> Figure:
-    figure = Figure((WIDTH, 2.6), layout="constrained")
     amounts = sorted(points)
     by_point = [statistics_of(points[amount]) for amount in amounts]
     measures = shown_in(Place.CURVES)
-    for axes, measure in zip(figure.subplots(1, len(measures)), measures, strict=True):
+    figure = _in_two_columns(len(measures), 1.45)
+    for axes, measure in zip(figure.axes, measures, strict=True):
         mean = np.array([point["mean"][measure.name] for point in by_point], float)
         sd = np.array([point["std"][measure.name] for point in by_point], float)
         axes.plot(amounts, mean, marker=".", color=COLOURS[0])
         _band(axes, amounts, mean, sd, COLOURS[0], measure.range)
-        axes.set(title=measure.heading(Place.CURVES), xlabel=unit)
+        axes.set(title=_panel_title(measure.heading(Place.CURVES)), xlabel=_panel_title(unit))
     return figure
 
 
@@ -163,7 +197,7 @@ def timeline(truth: Truth, moment: Moment, scores: Mapping[str, ThresholdedScore
     rows = truth.rows_of(moment.recording)
     whole = Span(0, truth.timelines[moment.recording].cutoffs * STEP_MS)
     shown = Span(moment.span.start - MARGIN_MS, moment.span.stop + MARGIN_MS).within(whole)
-    figure = _with_legend(3.2, 1)
+    figure = _with_legend(2.5, scores)
     lines = {}
     above, below = figure.subplots(2, sharex=True, height_ratios=(2, 3))
     _draw_people(above, truth, moment.recording, shown)
@@ -209,12 +243,12 @@ def _draw_people(axes: Axes, truth: Truth, number: int, shown: Span) -> None:
 
 
 def attention_maps(attention: AttentionSummary) -> Figure:
-    figure = Figure((WIDTH, 2.2), layout="constrained")
-    panels = figure.subplots(1, len(attention.maps), squeeze=False)[0]
+    figure = _in_two_columns(len(attention.maps), 1.2, below=0.5)
+    panels = figure.axes
     highest = max(values.max() for values in attention.maps.values())
     scale = Normalize(0, max(2, highest))
     for axes, (when, values) in zip(panels, attention.maps.items(), strict=True):
         image = axes.pcolormesh(values, norm=scale, cmap="viridis")
-        axes.set(title=when, xticks=[], yticks=[], aspect="equal", ylim=(len(values), 0))
-    figure.colorbar(image, ax=list(panels), label="times an even share", shrink=0.8)
+        axes.set(title=_panel_title(when), xticks=[], yticks=[], aspect="equal", ylim=(len(values), 0))
+    figure.colorbar(image, ax=list(panels), label="times an even share", shrink=0.8, location="bottom")
     return figure

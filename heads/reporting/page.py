@@ -1,31 +1,31 @@
 """A report's tables and figures, as one HTML page and as the files that go beside it."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 
 import jinja2
 
 from egocache.terminal.text import printable
+from heads.reporting.formats import TABLE_FORMATS
 from heads.reporting.rendering import RenderedFigure
-from heads.reporting.table import Table, as_csv, as_latex, as_markdown
-
-# Excel reads a CSV as UTF-8 only after a byte-order mark.
-TABLE_FORMATS = {"csv": (as_csv, "utf-8-sig"), "md": (as_markdown, "utf-8"), "tex": (as_latex, "utf-8")}
+from heads.reporting.table import Table
 
 PagePart = Table | RenderedFigure | str  # a string is a paragraph
 
 
 class Page:
-    """`sections` maps each heading to its parts. Empty tables and sections are left out."""
+    """`sections` has each heading with its parts. Empty tables and sections are left out."""
 
-    def __init__(self, title: str, about: str, caveats: Sequence[str], sections: Mapping[str, list[PagePart]]) -> None:
+    def __init__(
+        self, title: str, about: str, caveats: Sequence[str], sections: Sequence[tuple[str, list[PagePart]]]
+    ) -> None:
         self.title = title
         self.about = about
         self.caveats = caveats
         self.sections: dict[str, list[PagePart]] = {}
         self.files: dict[str, dict[str, bytes]] = {}  # by the part's name, then by the file's
-        for heading, parts in sections.items():
+        for heading, parts in sections:
             for part in parts:
                 if isinstance(part, Table) and not part.rows:
                     continue
@@ -36,7 +36,7 @@ class Page:
     def _files_of(self, part: Table | RenderedFigure) -> dict[str, bytes]:
         if isinstance(part, RenderedFigure):
             return {f"{part.name}.pdf": part.pdf}
-        caveats = " ".join(self.caveats)
+        caveats = " ".join(self.caveats if part.caveats is None else part.caveats)
         contents = {}
         for suffix, (as_format, encoding) in TABLE_FORMATS.items():
             contents[f"{part.name}.{suffix}"] = as_format(part, caveats).encode(encoding)

@@ -23,6 +23,7 @@ from egocache.terminal.text import printable
 from heads.scores.threads import in_threads
 
 FEWEST_IN_A_PROCESS = 5  # figures, since starting a process takes as long as rendering two or three
+WARNING_WIDTH = 48  # characters
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,9 @@ def _render(drawing: Drawing, caveats: str) -> RenderedFigure:
     figure.set_layout_engine(None)  # the PDF reuses that layout
     width, height = figure.get_size_inches()
     if caveats:
-        text = textwrap.fill(printable(caveats), 150)
-        figure.text(0.5, 1, text, fontsize=8, color="#a40000", horizontalalignment="center", verticalalignment="bottom")
-        height += 0.05 + 0.14 * len(text.splitlines())
+        text = textwrap.fill(printable(caveats), WARNING_WIDTH)
+        figure.text(0.5, 1, text, fontsize=7, color="#a40000", horizontalalignment="center", verticalalignment="bottom")
+        height += 0.04 + 0.12 * len(text.splitlines())
     pdf = io.BytesIO()
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None}, bbox_inches=Bbox([[0, 0], [width, height]]))
     return RenderedFigure(drawing.name, drawing.title, drawing.note, svg.getvalue(), pdf.getvalue())

@@ -1,7 +1,6 @@
 """A report from start to end: check the runs, then write the page and the files beside it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from egocache import EgocacheError
@@ -10,8 +9,9 @@ from egocache.files.outputs import Reservation
 from heads.reporting.contents import Contents, Outline
 from heads.reporting.destination import LISTING, check_page, files_as_written, files_folder, files_of_report
 from heads.reporting.event_files import write_events
-from heads.runs.caveats import about_labels, marked, names_of
-from heads.runs.comparable import common_recordings, load_runs
+from heads.reporting.same_recordings import require_same_recordings
+from heads.runs.caveats import about_labels, names_of
+from heads.runs.comparable import load_runs
 from heads.runs.run import Run, as_run
 from heads.scores.intervals import Bootstrap
 from heads.settings import RESAMPLES
@@ -37,14 +37,11 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
     """Write the report of these named runs to a path that is already reserved."""
     if not 1 <= len(runs) <= MAX_RUNS:
         raise EgocacheError(f"a report takes 1 to {MAX_RUNS} runs, not {len(runs)}")
-    order = _require_same_recordings(list(runs.values()))
-    saved = {}
-    for name, loaded in zip(runs, load_runs(list(runs.values())), strict=True):
-        saved[marked(name, loaded.run)] = loaded.only(order)
-    pairs = [(marked(a, runs[a]), marked(b, runs[b])) for a, b in outline.pairs]
+    order = require_same_recordings(list(runs.values()))
+    saved = {name: loaded.only(order) for name, loaded in zip(runs, load_runs(list(runs.values())), strict=True)}
     truth = next(iter(saved.values())).truth
     bootstrap = Bootstrap(truth, resamples, seed)
-    page = Contents(saved, replace(outline, pairs=pairs), bootstrap).page()
+    page = Contents(saved, outline, bootstrap).page()
 
     folder = files_folder(reservation.draft)
     folder.mkdir()
@@ -56,16 +53,3 @@ def write_named(runs: Mapping[str, Run], reservation: Reservation, outline: Outl
     outputs.write_listing(folder / LISTING, files_of_report(reservation.draft))
     reservation.commit(files_as_written(reservation.output))
     return reservation.output
-
-
-def _require_same_recordings(runs: list[Run]) -> list[str]:
-    """Refuse runs that scored different recordings. Returns the recordings' ids, in the first run's order."""
-    for later, run in enumerate(runs):
-        for earlier in runs[: later + 1]:
-            common = common_recordings(earlier, run)
-            if max(len(earlier.record.scored_on), len(run.record.scored_on)) > len(common):
-                raise EgocacheError(
-                    f"{earlier.path} and {run.path} scored different recordings, so one table would mislead. "
-                    "Use `heads compare`, which keeps only the recordings that both scored"
-                )
-    return list(runs[0].record.scored_on)

@@ -162,14 +162,22 @@ def _with_controls(runs: Runs) -> Iterator[Scorer]:
         yield Scorer(control_name(name), first, {"mean": at_events | at_pauses, "std": {}})
 
 
+def column_of(measure: Measure, runs: Runs) -> list[Cell]:
+    counts = counts_of(_first(runs))
+    return [_cell(measure, scorer, counts) for scorer in _scorers(runs)]
+
+
+def parameter_cell(run: Run) -> Cell:
+    return None if run.settings.row.outside else Number(run.parameters, 0)
+
+
 def main_table(runs: Runs) -> Table:
     counts = counts_of(_first(runs))
     aps = shown_in(Place.AP)
     headline = _headline(Place.HEADLINE, counts)
     rows: list[list[Cell]] = []
     for scorer in _with_controls(runs):
-        is_a_head = scorer.name in runs and not scorer.run.settings.row.outside
-        parameters = Number(scorer.run.parameters, 0) if is_a_head else None
+        parameters = parameter_cell(scorer.run) if scorer.name in runs else None
         rows.append([scorer.name, parameters, *_cells(aps + headline, scorer, counts)])
     header = ["Run", "Parameters", *headings(Place.AP).values()]
     first_event = len(header)
@@ -203,7 +211,7 @@ def horizon_table(runs: Runs) -> Table:
             cells = [number(mean, 1, sd) for mean, sd in zip(*ap_curve(run, kind), strict=True)]
             rows.append([kind, name, *cells])
     horizons = [f"{horizon} s" for horizon in _first(runs).metrics["horizons"]]
-    return Table("horizons", "AP by horizon", ["Class", "Run", *horizons], rows, f"AP is in percent. {SPREAD}")
+    return Table("horizons", "AP by horizon", ["Class", "Run", *horizons], rows, f"AP is in percent. {SPREAD}", keys=2)
 
 
 def entry_table(runs: Runs) -> Table:
@@ -219,7 +227,7 @@ def entry_table(runs: Runs) -> Table:
         f"The wearer is silent for {counts['silence_minutes']:,.1f} minutes. A negative latency is early. A count is "
         "the mean over seeds."
     )
-    return Table("entries", "Entries", header, rows, note)
+    return Table("entries", "Entries", header, rows, note, keys=2)
 
 
 def yield_table(runs: Runs) -> Table:
@@ -295,4 +303,4 @@ def conversation_table(runs: Runs) -> Table:
     header += [measure.heading(Place.CONVERSATIONS) for measure in dense + at_events]
     first_event = len(header) - len(at_events)
     panels = [range(first_event), [0, 1, *range(first_event, len(header))]]
-    return Table("conversations", "By conversation", header, rows, _about_aim(runs), panels)
+    return Table("conversations", "By conversation", header, rows, _about_aim(runs), panels, keys=2)

@@ -1,4 +1,4 @@
-"""A table, written as text, CSV, Markdown or LaTeX. Every format escapes its text, since names come from users."""
+"""A table, written as text, CSV or Markdown. Every format escapes its text, since names come from users."""
 
 import csv
 import io
@@ -13,17 +13,6 @@ from egocache.terminal.text import not_a_formula, printable
 
 TEXT_WIDTH = 110
 MIN_MINUTES = 0.1  # a rate a minute over less time than this is shown as a dash
-LATEX_ESCAPES = {char: "\\" + char for char in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    "`": r"\textasciigrave{}",
-    **{char: "{" + char + "}" for char in "[]*"},  # after a row's end these would be its arguments
-}
 
 
 @dataclass(frozen=True)
@@ -34,13 +23,17 @@ class Number:
     interval: tuple[float, float] | None = None
     signed: bool = False
     shown: bool = True  # false where there was too little to measure; a CSV file still has the value
+    best: bool = False  # in its column
 
-    def text(self, plus_minus: str = "±") -> str:
+    def text(self, bold: str = "%s", plus_minus: str = "±") -> str:
+        """`bold` is put round the value if it is the best."""
         if not self.shown:
             return "-"
         sign = "+" if self.signed else ""
         form = f"{sign}z,.{self.digits}f"
         text = f"{self.value:{form}}"
+        if self.best:
+            text = bold % text
         if self.sd is not None:
             text += f" {plus_minus} {self.sd:.{self.digits}f}"
         if self.interval is not None:
@@ -72,31 +65,40 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     note: str = ""
     panels: Sequence[Sequence[int]] = ()  # the columns of each panel, if a page or a terminal splits a wide table
+    keys: int = 1  # how many of the first columns name a row. LaTeX repeats them wherever it splits the table.
+    folded: bool | None = None  # whether a page hides it behind its title; by default, a long one is
+    caveats: Sequence[str] | None = None  # for its files, if they are not those of the whole page
 
     def text_columns(self) -> list[bool]:
         """For each column, whether it holds only text."""
         return [all(isinstance(row[column], str) for row in self.rows) for column in range(len(self.header))]
 
-    def lines(self, escape: Callable[[str], str] = str, plus_minus: str = "±") -> list[list[str]]:
+    def note_with(self, mark: str) -> str:
+        """The note, and what this mark means if any cell has it."""
+        if any(isinstance(cell, Number) and cell.best for row in self.rows for cell in row):
+            return f"{self.note} {mark} marks the best value in a column, however small its lead.".strip()
+        return self.note
+
+    def lines(self, escape: Callable[[str], str] = str, bold: str = "%s", plus_minus: str = "±") -> list[list[str]]:
         """Every cell as text, with the header as the first line."""
 
         def written(cell: Cell) -> str:
             if isinstance(cell, Number):
-                return cell.text(plus_minus)
+                return cell.text(bold, plus_minus)
             return escape(printable("-" if cell is None else cell))
 
         return [list(map(written, row)) for row in (self.header, *self.rows)]
 
 
 def as_text(table: Table) -> str:
-    lines = table.lines(str, "+/-")
+    lines = table.lines(str, "*%s", "+/-")
     is_text = table.text_columns()
     panels = []
     for columns in table.panels or [range(len(table.header))]:
         cells = [[line[column] for column in columns] for line in lines]
         left = [place for place, column in enumerate(columns) if is_text[column]]
         panels.append("\n".join(padded(cells, left)))
-    note = textwrap.wrap(printable(table.note), TEXT_WIDTH)
+    note = textwrap.wrap(printable(table.note_with("A star")), TEXT_WIDTH)
     return "\n".join([printable(table.title), "\n\n".join(panels), *note])
 
 
@@ -134,33 +136,8 @@ def as_markdown(table: Table, caveats: str) -> str:
     def escape(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~$!#@]|:(?=\S)|(?<=www)\.)", r"\\\1", printable(text))
 
-    header, *rows = table.lines(escape)
+    header, *rows = table.lines(escape, "**%s**")
     rule = ["---" if is_text else "---:" for is_text in table.text_columns()]
     body = "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *rows))
-    paragraphs = [f"**{escape(table.title)}**", body, escape(table.note), escape(caveats)]
+    paragraphs = [f"**{escape(table.title)}**", body, escape(table.note_with("Bold")), escape(caveats)]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
-
-
-def as_latex(table: Table, caveats: str) -> str:
-    """The table needs no LaTeX package."""
-
-    def escape(text: str) -> str:
-        return printable(text).translate(str.maketrans(LATEX_ESCAPES))
-
-    header, *rows = (" & ".join(line) + r" \\" for line in table.lines(escape, r"$\pm$"))
-    alignment = "".join("l" if is_text else "r" for is_text in table.text_columns())
-    caption = escape(" ".join(filter(None, [f"{table.title}.", table.note, caveats])))
-    lines = [
-        r"\begin{table*}",
-        r"\centering\footnotesize",
-        rf"\caption{{{caption}}}",
-        rf"\begin{{tabular}}{{{alignment}}}",
-        r"\hline",
-        header,
-        r"\hline",
-        *rows,
-        r"\hline",
-        r"\end{tabular}",
-        r"\end{table*}",
-    ]
-    return "\n".join(lines) + "\n"

@@ -1,6 +1,6 @@
 """The warnings and labels that go with a run's scores wherever they are shown."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from egocache import counted
 from egocache.constants import SIGNALS
@@ -25,9 +25,8 @@ def caveats(runs: Iterable[Run]) -> list[str]:
     runs = list(runs)
     # The fusions that read labels share one sentence.
     probes = list(dict.fromkeys(str(run.settings.fusion) for run in runs if not run.deployable))
-    found: list[str] = []
+    found = about_stand_ins(runs)
     for run in runs:
-        found += _about_stand_ins(run)
         found += _about_leaks(run)
         found += about_labels([run])
         found += _about_boxes(run)
@@ -37,14 +36,16 @@ def caveats(runs: Iterable[Run]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _about_stand_ins(run: Run) -> Iterator[str]:
+def about_stand_ins(runs: Collection[Run]) -> list[str]:
+    """One warning for all the runs, if any has random weights or synthetic data."""
     causes = []
-    if run.random_weights:
+    if any(run.random_weights for run in runs):
         causes.append("RANDOM WEIGHTS")
-    if run.synthetic:
+    if any(run.synthetic for run in runs):
         causes.append("SYNTHETIC DATA")
-    if causes:
-        yield f"{' and '.join(causes)}: these scores show that the pipeline works. They are not accuracy."
+    if not causes:
+        return []
+    return [f"{' and '.join(causes)}: these scores show that the pipeline works. They are not accuracy."]
 
 
 def _about_leaks(run: Run) -> Iterator[str]:

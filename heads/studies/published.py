@@ -99,7 +99,7 @@ def beside_ours(
     note = NOTE.format(source=source)
     if any(score.measure in RAW for score in scores):
         note += ABOUT_RAW
-    return [Table("published", "Beside the published figures", header, rows, note)]
+    return [Table("published", "Beside the published figures", header, rows, note, keys=2, folded=False)]
 
 
 def _table_row(score: PublishedScore, run: Run | None) -> list[Cell]:

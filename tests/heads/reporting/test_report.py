@@ -22,8 +22,9 @@ from heads.labels.timelines import SIGHTING, Timeline
 from heads.labels.truth import Truth
 from heads.reporting import error_tables, event_files, figures, rendering
 from heads.reporting.attention import read_attention
+from heads.reporting.latex import as_latex
 from heads.reporting.moments import choose_moments
-from heads.reporting.table import Number, Table, as_csv, as_latex, as_markdown
+from heads.reporting.table import Number, Table, as_csv, as_markdown
 from heads.reporting.thresholded import ThresholdedScores
 from heads.runs.comparable import load_runs
 from heads.runs.folder import record_hashes
@@ -75,7 +76,7 @@ def test_the_page_alone_in_a_browser(page):
         assert "not accuracy" in each(".caveat", "e.innerText")[0]
         assert each("#main td:first-child", "e.textContent")[:2] == ["base", RUN_NAME]
         assert GROUP in each("#conversations td", "e.textContent")
-        assert each("img", "e.naturalWidth > 500 && e.id") == [
+        assert each("img", "e.naturalWidth > 250 && e.id") == [
             "ap-by-horizon",
             "entries-by-recall",
             "learning",
@@ -117,7 +118,7 @@ def test_names_stay_text_in_every_form():
     table = Table("t", "T", ["Run", "AP"], [["=a;+b|*c* \\d{e}_%\n<f>", Number(-1.5, sd=0.25)]])
     assert as_csv(table, "").splitlines() == ["Run,AP,AP SD", "'=a;'+b|*c* \\d{e}_% <f>,-1.5,0.25"]
     assert r"| =a;+b\|\*c\* \\d{e}\_% \<f\> | -1.5 ± 0.2 |" in as_markdown(table, "")
-    escaped = r"=a;+b\textbar{}{*}c{*} \textbackslash{}d\{e\}\_\% \textless{}f\textgreater{} & -1.5 $\pm$ 0.2 \\"
+    escaped = r"=a;+b\textbar{}{*}c{*} \textbackslash{}d\{e\}\_\% \textless{}f\textgreater{} & $-$1.5$\pm$0.2 \\"
     assert escaped in as_latex(table, "")
 
 

@@ -71,7 +71,13 @@ def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders
     page, files = done.report.read_text(), done.report.with_name("report-files")
     assert list(done.runs) == [arm.name for arm in recipe.arms]
     assert len({tuple(each.metrics["pairs"]) for each in done.runs.values()}) == 1
-    assert len((files / "findings.csv").read_text().splitlines()[1:]) == len(recipe.pairs)
+    findings = [path.read_text().splitlines()[1:] for path in sorted(files.glob("findings*.csv"))]
+    assert list(map(len, findings)) == [len(table.pairs) for table, _ in recipe.tables]
+    assert page.count('class="caveat"') == page.count("They are not accuracy") == 1
+    shown = re.findall(r'<div class="wide" id="([\w-]+)"', page)
+    in_order = [f"{kind}-{number}" for number in range(1, 7) for kind in ("table", "findings", "differences")]
+    expected = in_order if recipe.included else ["main", "findings", "differences"]
+    assert shown[: len(expected)] == expected
     assert "Not the recipe as written" in page
     assert 'id="published"' not in page
     assert ("No published figure is shown" in page) == any(published.read_scores(table) for table, _ in recipe.tables)
