@@ -6,6 +6,7 @@ from pathlib import Path
 
 from heads.notices import log
 from heads.runs.comparable import common_recordings, load_runs
+from heads.runs.differences import learnt_alike
 from heads.runs.run import Run, as_run
 from heads.runs.train_overlap import is_held_out
 from heads.scores.intervals import Bootstrap, Difference, Estimates
@@ -46,7 +47,7 @@ def compare_estimates(bootstrap: Bootstrap, a: Run, of_a: Estimates, b: Run, of_
     truth = bootstrap.truth
     # Under a counterfactual or on other media, a seed is the same head in both runs, and much of its luck cancels.
     same_heads = a.settings == b.settings and a.streams == b.streams and not a.settings.row.outside
-    measures = bootstrap.differences(of_a, of_b, paired=same_heads)
+    measures = bootstrap.differences(of_a, of_b, paired=same_heads and learnt_alike(a.record, b.record))
     no_intervals = why_no_intervals([a, b], len(truth.conversations))
     if no_intervals:
         measures = {name: replace(found, low=None, high=None) for name, found in measures.items()}
@@ -82,7 +83,8 @@ def _mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
         found.append(f"the runs scored different recordings; only the {common} that both have are compared")
     both_trained = a.record.trained_on and b.record.trained_on
     trained_alike = sorted(a.record.trained_on) == sorted(b.record.trained_on) and a.settings.folds == b.settings.folds
-    if both_trained and not trained_alike:
+    same_amount = a.record.trained_hours == b.record.trained_hours and learnt_alike(a.record, b.record)
+    if both_trained and not (trained_alike and same_amount):
         found.append("the runs were trained on different recordings")
     if bool(a.record.frozen_thresholds) != bool(b.record.frozen_thresholds):
         found.append("one run's thresholds come from dev, and the other's from the other scored conversations")

@@ -20,10 +20,11 @@ from heads.devices import within_memory
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.input_changes import require_channels_in_place
+from heads.runs.other_data import with_warnings_of
 from heads.runs.provenance import provenance
 from heads.runs.record import Evaluation, Record, SeenCounts, StoredCounterfactual
 from heads.runs.run import Run, as_run
-from heads.runs.train_overlap import adapter_saw, seen_among
+from heads.runs.train_overlap import adapter_saw, seen_among, seen_in_training
 from heads.runs.weights import head_bytes, load_head, require_same_streams, with_code
 from heads.runs.writer import Forecasts, describe, truth_of, write_results
 from heads.settings import Execution, Splits
@@ -116,7 +117,7 @@ def _open_split(run: Run, paths: CachePaths, split: str, change: Counterfactual 
 def _describe_evaluation(run: Run, corpus: Corpus, split: str, change: Counterfactual | None) -> Record:
     """The new run inherits the fitted run's thresholds, and every warning that its heads carry."""
     fitted = run.record
-    trained_on = seen_among(fitted, fitted.trained_on, corpus.identities, corpus.dataset)
+    trained_on = seen_in_training(fitted, corpus.identities, corpus.dataset)
     calibrated_on = seen_among(fitted, fitted.calibrated_on, corpus.identities, corpus.dataset)
     stream = corpus.streams.get("global")
     tuned_on = [name for name, identity in corpus.identities.items() if adapter_saw(stream, identity)]
@@ -130,16 +131,15 @@ def _describe_evaluation(run: Run, corpus: Corpus, split: str, change: Counterfa
         counterfactual=StoredCounterfactual(change.kind, change.amount) if change else None,
         unverified_code=bool(run.settings.row.source) and not fitted.behaviour,
     )
-    record = describe(corpus, run.settings)
+    record = with_warnings_of(describe(corpus, run.settings), fitted)
     return structs.replace(
         record,
         evaluation=evaluation,
         calibration=fitted.calibration,
         parameters=run.parameters,
         trained_inputs=fitted.inputs,
-        causality_checked=record.causality_checked and fitted.causality_checked,
-        synthetic=corpus.synthetic or run.synthetic,
-        labels_by=sorted({*corpus.labels_by, *run.labels_by}),
+        trained_hours=fitted.trained_hours,
+        learnt_from=fitted.learnt_from,
         shared_groups=sorted(trained_on.shared_groups | calibrated_on.shared_groups),
     )
 

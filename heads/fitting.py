@@ -14,6 +14,7 @@ from egocache import EgocacheError, choose_device, counted, each_notice_once, op
 from egocache.files.outputs import Reservation
 from heads.batches.corpus import Corpus, open_corpus, verify
 from heads.batches.feed import Feed
+from heads.batches.hours import first_hours, hours_in
 from heads.batches.identities import origins_in
 from heads.batches.joining import JoinedRecording
 from heads.batches.leaks import Side, independent_sets
@@ -31,6 +32,7 @@ from heads.models.trial import Trial
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
 from heads.runs.folder import HEAD_FILE, seed_folder
+from heads.runs.other_data import AlsoCaches, StartingHeads
 from heads.runs.provenance import provenance
 from heads.runs.record import Calibration, Epoch, Provenance, Record
 from heads.runs.run import Run
@@ -39,7 +41,7 @@ from heads.runs.weights import trial_for
 from heads.runs.writer import Forecasts, describe, joined, truth_of, write_results
 from heads.scores.metrics import calibrate, require_onsets
 from heads.scores.threads import in_threads
-from heads.settings import Callback, Execution, Settings
+from heads.settings import MIN_HOURS, Callback, Execution, Settings
 from heads.training.curve import LearningCurve, feed_like
 from heads.training.inference import RecordingForecast, forecast
 from heads.training.loop import train, trainable
@@ -59,18 +61,22 @@ def fit(
     audio_from: str | Path | None = None,
     visual_from: str | Path | None = None,
     with_: str | Path | Iterable[str | Path] = (),
+    also: str | Path | Iterable[str | Path] = (),
+    init: Run | str | Path | None = None,
     callback: Callback | None = None,
     execution: Execution | None = None,
 ) -> Run:
     """Train a head for each seed and score it.
 
     `features` is the cache that gives the labels. `audio_from` and `visual_from` take those streams
-    from other caches of the same media, and `with_` adds other caches' local streams. After each
+    from other caches of the same media, and `with_` adds other caches' local streams. `also` adds
+    the training recordings of other caches, and `init` is a run whose heads to start from. After each
     epoch of each head, `callback` gets that entry of `Run.learning_curve`. The run is written to
     `out`, by default `runs/<cache>-<fusion>`.
     """
     execution = execution or Execution()
-    paths = CachePaths.given(features, audio_from, visual_from, with_)
+    start = init.path if isinstance(init, Run) else init
+    paths = CachePaths.given(features, audio_from, visual_from, with_, also, start)
     planned = PlannedFit(paths, settings, callback, execution.device)
     with reserve_run(out, _default_folder(paths, planned.settings), planned.record) as reservation:
         return planned.run(reservation, execution)
@@ -125,6 +131,15 @@ class PlannedFit:
         self._folds = make_folds(self._corpus, settings.folds, paths.main) if settings.folds else []
         fold_names = [[recording.id for recording in fold] for fold in self._folds]
         self.record = structs.replace(describe(self._corpus, self.settings), folds=fold_names)
+        if settings.hours:
+            fewest = min(hours_in(round_.training) for round_ in self._rounds())
+            self.record = structs.replace(self.record, trained_hours=fewest)
+        self._also = AlsoCaches(paths, self.settings, self._corpus)
+        self.record = self._also.added_to(self.record)
+        self._start: StartingHeads | None = None
+        if paths.init:
+            self._start = StartingHeads(paths.init, self.settings, self._corpus, paths.main)
+            self.record = self._start.added_to(self.record)
         self._trial: Trial | None = None  # it checks a user's head
         if settings.row.source:
             self._trial = trial_for(self.settings, self.record, choose_device(device))
@@ -168,7 +183,8 @@ class PlannedFit:
         outcome = _Outcome()
         for round_ in self._rounds():
             _save_weights(outcome.unsaved)  # of the fold before, so that only one fold's are held
-            feed = Feed(round_.training, self._corpus.shapes, self.settings, device, execution.memory)
+            training = [*round_.training, *self._also.recordings]
+            feed = Feed(training, self._corpus.shapes, self.settings, device, execution.memory)
             heads = trained or self._train(round_, feed, execution, outcome)
             feed.free()
             # The weights are taken first, so that `_keep` sees whatever forecasting changes.
@@ -194,7 +210,12 @@ class PlannedFit:
     def _check_features(self) -> None:
         if self.settings.wearer == "each" and self.settings.arrays:
             log.warning(SAME_FEATURES)
+        asked = self.settings.hours
+        found = self.record.trained_hours
+        if asked and found and found < asked - MIN_HOURS:
+            log.warning(f"--hours {asked:g}: {self._cache} has only {found:.3g} h to train on, so all of it is used")
         verify(self._corpus)
+        self._also.verify()
 
     def _rounds(self) -> list[_Round]:
         corpus = self._corpus
@@ -202,7 +223,7 @@ class PlannedFit:
             rounds = []
             for number, fold in enumerate(self._folds):
                 others = [recording for recording in corpus.training if recording not in fold]
-                rounds.append(_Round(number, others, [fold]))
+                rounds.append(_Round(number, first_hours(others, self.settings.hours), [fold]))
             return rounds
         if corpus.calibration and corpus.calibration != corpus.scored:
             return [_Round(None, corpus.training, [corpus.calibration, corpus.scored])]
@@ -222,7 +243,8 @@ class PlannedFit:
                 self._trial.require_saved(heads[0], self.settings.seeds[0], real=[rows])
             curve.add_epoch(epoch, heads, losses)
 
-        heads = train(feed, execution.progress, after_epoch)
+        start = self._start.heads(feed.device) if self._start else None
+        heads = train(feed, execution.progress, after_epoch, start)
         outcome.curve += [Epoch(**entry) for entry in curve.entries]
         return heads
 

@@ -28,6 +28,8 @@ MAX_FOLDS = 100
 MAX_COUNT = 100_000
 MAX_LR = 1000
 MAX_ASD_WEIGHT = 1000
+MIN_HOURS = 0.001
+MAX_HOURS = 1_000_000
 
 
 class Splits(NamedTuple):
@@ -63,6 +65,7 @@ class Settings:
     wearer: str = "labelled"  # or "each", to cast every speaker as the wearer in turn
     recurrent: bool = False  # carry a state through each recording, so that the head can remember its whole past
     span: float | None = None  # the seconds of each stretch that a recurrent head trains on; default: the fusion's
+    hours: float | None = None  # train on only so many recorded hours; fewer are always a part of more
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -89,6 +92,8 @@ class Settings:
                 raise EgocacheError(f"{flag(name)} {value}: give at least 1 and at most {MAX_COUNT:,}")
         if not 0 < self.lr <= MAX_LR:
             raise EgocacheError(f"--lr {self.lr}: give a positive number up to {MAX_LR}")
+        if self.hours is not None and not MIN_HOURS <= self.hours <= MAX_HOURS:
+            raise EgocacheError(f"--hours {self.hours}: give a number from {MIN_HOURS} to {MAX_HOURS:,}")
 
     def _settle_seeds(self) -> None:
         self._set("seeds", tuple(self.seeds))

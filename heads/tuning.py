@@ -21,8 +21,9 @@ from heads.models.parts import FusionHead
 from heads.runs.destination import commit_run, is_finished, reserve_run
 from heads.runs.folder import ADAPTER_FOLDER
 from heads.runs.input_changes import other_inputs
+from heads.runs.other_data import with_warnings_of
 from heads.runs.run import Run, as_run, open_run
-from heads.runs.train_overlap import seen_among
+from heads.runs.train_overlap import seen_in_training
 from heads.runs.weights import choose_seed, head_bytes, load_head, require_same_streams
 from heads.runs.writer import describe, truth_of
 from heads.scores.metrics import require_onsets
@@ -119,7 +120,7 @@ class PlannedTuning:
         corpus = self._corpus
         names = [recording.id for recording in (*corpus.calibration, *corpus.scored)]
         held_out = {name: corpus.identities[name] for name in names}
-        if seen_among(run.record, run.record.trained_on, held_out, corpus.dataset).recordings:
+        if seen_in_training(run.record, held_out, corpus.dataset).recordings:
             message = f"{run.path}: its head was trained on recordings that are held out here"
             if self._settings.calibrate and not run.settings.calibrate:
                 message += "; fit it with --calibrate too"
@@ -203,12 +204,12 @@ class PlannedTuning:
     def _score(self, draft: Path, tuned: _Tuned, cache: Path, execution: Execution) -> None:
         scoring = PlannedFit(self._paths._replace(main=cache), self._settings)
         scoring.record = structs.replace(
-            scoring.record,
+            with_warnings_of(scoring.record, self._run.record),
             tuning=self._identity,
             tuning_losses=tuned.losses,
             adapted_cache=cache.name,
             parameters=tuned.parameters,
-            labels_by=sorted({*self._corpus.labels_by, *self._run.labels_by}),
+            learnt_from=self._run.record.learnt_from,
         )
         scoring.write(draft, execution, [tuned.head])
 

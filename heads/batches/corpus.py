@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from egocache import Cache, CachedRecording, EgocacheError, Stream, counted
+from heads.batches.hours import first_hours
 from heads.batches.identities import identities_of, labels_digest, media_digest, media_read_by, origin_of
 from heads.batches.inputs import RunInputs, describe_inputs
 from heads.batches.joining import JoinedRecording, join_recording, widest_grid
@@ -91,7 +92,8 @@ def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Seq
     joined = selection.joined
     media = {recording.id: media_read_by(recording) for recording in joined}
     return Corpus(
-        training=selection.training,
+        # With folds, each draws its own hours from the others.
+        training=first_hours(selection.training, None if settings.folds else settings.hours),
         calibration=selection.calibration,
         scored=selection.scored,
         shapes=_shapes(arrays, streams, joined, settings, paths),

@@ -50,7 +50,7 @@ class Feed:
         self._chunks: list[Chunk] = []
         self._whole: LoadedRows | None = None
         for recording in recordings:
-            inputs = _read(RecordingView(recording, shapes, settings, counterfactual))
+            inputs = _read(RecordingView(recording.cut_from or recording, shapes, settings, counterfactual))
             self._inputs[recording.id] = inputs
             self._chunks.append(Chunk(inputs, range(recording.cutoffs)))
 

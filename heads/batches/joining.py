@@ -27,6 +27,7 @@ class JoinedRecording:
     # These two are None only for a forecast on unlabelled media.
     conversation: Conversation | None = None
     wearer: int | None = None
+    cut_from: "JoinedRecording | None" = None  # the whole recording, where `--hours` keeps only its start
 
     @property
     def cutoffs(self) -> int:

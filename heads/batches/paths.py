@@ -16,12 +16,17 @@ MAX_ADDED = 16
 
 
 class CachePaths(NamedTuple):
-    """The main cache gives the labels, and every stream that doesn't come from one of the others."""
+    """The main cache gives the labels, and every stream that doesn't come from one of the others.
+
+    `also` and `init` are only for a fit: the caches of other recordings to train on, and the run to start from.
+    """
 
     main: str | Path
     audio: str | Path | None = None
     visual: str | Path | None = None
     added: Sequence[str | Path] = ()
+    also: Sequence[str | Path] = ()
+    init: str | Path | None = None
 
     @classmethod
     def given(
@@ -30,10 +35,10 @@ class CachePaths(NamedTuple):
         audio: str | Path | None,
         visual: str | Path | None,
         added: str | Path | Iterable[str | Path],
+        also: str | Path | Iterable[str | Path] = (),
+        init: str | Path | None = None,
     ) -> "CachePaths":
-        if isinstance(added, str | Path):
-            added = [added]
-        return cls(main, audio, visual, tuple(added))
+        return cls(main, audio, visual, _one_or_more(added), _one_or_more(also), init)
 
     def holding(self, array: str) -> str | Path:
         _, suffix = split_added(array)
@@ -44,6 +49,10 @@ class CachePaths(NamedTuple):
         if array == "audio":
             return self.audio or self.main
         return self.visual or self.main
+
+
+def _one_or_more(paths: str | Path | Iterable[str | Path]) -> tuple[str | Path, ...]:
+    return (paths,) if isinstance(paths, str | Path) else tuple(paths)
 
 
 def is_url(path: object) -> bool:

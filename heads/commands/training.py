@@ -78,6 +78,15 @@ def fit(
     audio_from: shared.AudioFrom = None,
     visual_from: shared.VisualFrom = None,
     with_: shared.With = None,
+    also: Annotated[
+        list[Path] | None, Option(help="Train on this other cache too, but never on its test. It may be repeated.")
+    ] = None,
+    init: Annotated[
+        Path | None, Option(help="Start from the heads of this run. What it was trained on counts as seen.")
+    ] = None,
+    hours: Annotated[
+        float | None, Option(help="Train on only this many recorded hours of --features. The default is all.")
+    ] = None,
     device: shared.Device = None,
     memory: shared.Memory = Execution.memory,
     as_json: shared.Json = False,
@@ -85,7 +94,7 @@ def fit(
     """Train a head on a cache, score it, and print its main scores beside the prior and the best control."""
     settings = pass_on(locals(), Settings, seeds=parse_seeds(seeds), eval=split)
     execution = pass_on(locals(), Execution)
-    run = pass_on(locals(), heads.fit, settings=settings, with_=with_ or (), execution=execution)
+    run = pass_on(locals(), heads.fit, settings=settings, with_=with_ or (), also=also or (), execution=execution)
     show_trained(as_json, run, f"Wrote {run.path}")
 
 

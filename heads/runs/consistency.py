@@ -72,6 +72,9 @@ def check_record(record: Record, settings: Settings) -> None:
     if record.recordings or record.holds.timelines:
         for names in (record.trained_on, record.calibrated_on, record.scored_on, *record.folds):
             require_keys("recordings", record.recordings, names)
+    for other in record.learnt_from:
+        if other.recordings:
+            require_keys("learnt_from", other.recordings, other.trained_on)
     if record.behaviour and not settings.folds:
         require_keys("behaviour", record.behaviour["trained"], settings.seeds)
     if record.calibration:

@@ -34,6 +34,11 @@ def differences(old: Record, new: Record) -> list[str]:
     return [*found, *_in_the_data(old, new)]
 
 
+def learnt_alike(a: Record, b: Record) -> bool:
+    """Whether both learnt from the same other caches and runs, whatever their folders are called."""
+    return [other.digest for other in a.learnt_from] == [other.digest for other in b.learnt_from]
+
+
 def _in_the_head(old: Record, new: Record) -> list[str]:
     found = list(changes(asdict(settings_in(old)), asdict(settings_in(new))).values())
     if old.code != new.code:
@@ -65,6 +70,8 @@ def _in_the_data(old: Record, new: Record) -> Iterator[str]:
                 yield f"the {name} stream's {cause}"
         else:
             yield f"the {name} stream differs"
+    if not learnt_alike(old, new):
+        yield "the caches of --also or the heads of --init differ"
     if old.labels_digest != new.labels_digest:
         yield "the recordings, their labels or their splits differ"
     if old.media_digest != new.media_digest:

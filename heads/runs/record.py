@@ -83,6 +83,17 @@ class Evaluation(Struct, frozen=True):
     unverified_code: bool = False
 
 
+class OtherData(Struct, frozen=True, kw_only=True):
+    """Recordings outside a run's own cache that its heads learnt from."""
+
+    option: str  # "also" for another cache, or "init" for a run whose heads it started from
+    name: str  # of that folder
+    digest: str  # a hash of the cache's labels and media, or of the heads
+    dataset: str
+    trained_on: list[str]
+    recordings: dict[str, RecordingIdentity]  # empty if only their names are known
+
+
 class Epoch(Struct, frozen=True):
     seed: int
     fold: int | None
@@ -148,6 +159,8 @@ class Record(Struct, frozen=True, kw_only=True):
     evaluation: Evaluation | None = None
     tuning: dict[str, Any] | None = None  # the fields of a `Tuning`, and under "from" its start
     folds: list[list[str]] = []
+    trained_hours: float | None = None  # what `--hours` kept, which is less if the cache has no more
+    learnt_from: list[OtherData] = []  # with all that an `--init` run had learnt from in its turn
     behaviour: Behaviour | None = None
     learning_curve: list[Epoch] = []
     trained_inputs: RunInputs | None = None  # the `inputs` of the run that is evaluated
@@ -227,9 +240,11 @@ def stored_form(record: Record) -> dict[str, Any]:
     """The entries of run.json, without the hashes. Some are stored only where they apply."""
     content = {"format_version": FORMAT_VERSION, **as_json(record)}
     del content["files"], content["holds"]
-    for name in ("behaviour", "trained_inputs", "tuning_losses", "adapted_cache"):
+    for name in ("behaviour", "trained_inputs", "tuning_losses", "adapted_cache", "trained_hours"):
         if content[name] is None:
             del content[name]
+    if not record.learnt_from:
+        del content["learnt_from"]
     if record.evaluation or record.predictions:
         del content["folds"], content["learning_curve"]
     if record.evaluation and not record.evaluation.unverified_code:

@@ -1,12 +1,12 @@
 """Says whether the recordings that a run scores overlap with those that it learnt from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from egocache import Stream
 from heads.batches.leaks import Identity, Overlap, Side, files_of, is_published
 from heads.labels.castings import recording_of
-from heads.runs.record import Record
+from heads.runs.record import OtherData, Record
 from heads.runs.run import Run
 
 
@@ -28,13 +28,25 @@ def is_held_out(run: Run) -> bool:
     return not leaks_of(run)
 
 
-def seen_among(record: Record, used: Sequence[str], recordings: Side, dataset: str) -> Seen:
-    """Which of a dataset's `recordings` are tied to those that a run `used`, such as `trained_on`."""
+def seen_in_training(record: Record, recordings: Side, dataset: str) -> Seen:
+    """Which of a dataset's `recordings` are tied to any that a run's heads learnt from, in any cache or run."""
+    return seen_in([record, *record.learnt_from], recordings, dataset)
+
+
+def seen_in(sources: Iterable[Record | OtherData], recordings: Side, dataset: str) -> Seen:
+    found = [seen_among(source, source.trained_on, recordings, dataset) for source in sources]
+    names = {name for seen in found for name in seen.recordings}
+    groups = {group for seen in found for group in seen.shared_groups}
+    return Seen(sorted(names), groups)
+
+
+def seen_among(record: Record | OtherData, used: Sequence[str], recordings: Side, dataset: str) -> Seen:
+    """Which of a dataset's `recordings` are tied to those that a run `used`, such as `calibrated_on`."""
     if not record.recordings:  # the run knows them only by name
-        return Seen([name for name in recordings if name in used], set())
-    met = record.identities(used)
+        return Seen([name for name in recordings if recording_of(name) in used], set())
+    met: Side = {name: record.recordings[name] for name in used}
     files = set().union(*map(files_of, met.values()))
-    labels = {(name, identity["labels"]) for name, identity in met.items()}
+    labels = {(recording_of(name), identity["labels"]) for name, identity in met.items()}
     groups = {identity["group"] for identity in met.values()}
     named_groups = {identity["group"] for name, identity in met.items() if _has_named_group(name, identity)}
     splits = {identity["split"] for identity in met.values()}
@@ -45,7 +57,7 @@ def seen_among(record: Record, used: Sequence[str], recordings: Side, dataset: s
         group = identity["group"]
         shares_group = group in (groups if _has_named_group(name, identity) else named_groups)
         shares_file = bool(files & files_of(identity))
-        shares_labels = (name, identity["labels"]) in labels  # one cache may lack the media
+        shares_labels = (recording_of(name), identity["labels"]) in labels  # one cache may lack the media
         if shares_group and has_published_split and identity["split"] not in splits:
             seen.shared_groups.add(group)
         elif shares_group or shares_file or shares_labels:

@@ -23,7 +23,7 @@ MAX_ARMS = 64
 MODEL_KEYS = ("backbone", "audio_encoder", "visual_encoder")
 FEATURE_KEYS = (*MODEL_KEYS, "audio_window", "refresh", "context", "frame_tokens", "query", "dtype")
 CODE_KEYS = ("fusion", "audio_encoder", "visual_encoder")  # these may name the user's code
-LIST_KEYS = ("seeds", "against")  # a list in any other key makes an arm for each value
+LIST_KEYS = ("seeds", "against", "also")  # a list in any other key makes an arm for each value
 DERIVED_KEYS = {"of", "counterfactual", "amount"}
 LORA_KEYS = {"lora", "rank", "alpha", "upper", "fixed_head", "seed"}
 KEY_TYPES: dict[str, Any] = {
@@ -40,6 +40,8 @@ KEY_TYPES: dict[str, Any] = {
     "amount": float,
     "lora": bool,
     "choose": dict,
+    "also": str | list[str],
+    "init": str,
 }
 TYPE_NAMES: dict[Any, str] = {
     str: "text in quotes",
@@ -48,6 +50,7 @@ TYPE_NAMES: dict[Any, str] = {
     float: "a number",
     bool: "true or false",
     Sequence[int]: "whole numbers, such as [0, 1, 2]",
+    str | list[str]: 'a folder in quotes, or several, such as ["a", "b"]',
     dict: "a [table]",
     list[str]: 'names, such as ["main"]',
 }
@@ -63,6 +66,8 @@ class Arm:
     counterfactual: Counterfactual | None = None
     tuning: Tuning | None = None
     candidates: tuple[Candidate, ...] = ()  # of `choose`. Until one has won, `settings` are the first one's.
+    also: tuple[str, ...] = ()  # other caches to train on
+    init: str | None = None  # the run whose heads it starts from
 
     @property
     def possible_settings(self) -> list[Settings]:
@@ -142,6 +147,8 @@ def _fitted_arm(
     if "fusion" not in keys:
         raise EgocacheError("give its fusion")
 
+    also = keys.pop("also", [])
+    init = keys.pop("init", None)
     head_keys = {field.name for field in fields(Settings)}
     given = {key: value for key, value in keys.items() if key in head_keys}
     features = {key: value for key, value in keys.items() if key not in head_keys}
@@ -149,6 +156,7 @@ def _fitted_arm(
         features["channel"] = as_channel(features["channel"], "channel")
     candidates = tuple(_candidate(given, values) for values in choices)
     arm = Arm(name, candidates[0].settings, features, tuple(baseline for baseline in against if baseline != name))
+    arm = replace(arm, also=(also,) if isinstance(also, str) else tuple(also), init=init)
     if len(candidates) == 1:
         return arm
     require_scored_on_test(arm.settings)
@@ -182,7 +190,9 @@ def _derived_arm(name: str, keys: Mapping[str, Any], against: tuple[str, ...], e
     if fitted.settings.folds:
         raise EgocacheError("a run of folds can't be scored again")
 
-    arm = replace(fitted, name=name, against=against or (fitted.name,), of=fitted.name, candidates=())
+    arm = replace(
+        fitted, name=name, against=against or (fitted.name,), of=fitted.name, candidates=(), also=(), init=None
+    )
     if not keys.get("lora"):
         change = choose_counterfactual(keys["counterfactual"], keys.get("amount"), fitted.settings)
         return replace(arm, counterfactual=change)

@@ -21,6 +21,7 @@ from heads.labels.castings import castings
 from heads.labels.timelines import Timeline
 from heads.labels.truth import Truth
 from heads.reporting.destination import check_page
+from heads.runs.other_data import check_sources
 from heads.runs.writer import truth_of
 from heads.scores.metrics import require_onsets
 from heads.settings import Splits, for_the_backbone
@@ -75,6 +76,7 @@ def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
         paths = job.paths[arm.name]
         with blaming(where):
             _check_channel(arm, paths, summaries)
+            check_sources(paths, arm.settings)
             if not job.extracts:
                 _check_finished_caches(arm, paths)
                 continue

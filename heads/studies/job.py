@@ -98,7 +98,7 @@ def lay_out_study(
     paths = {}
     for arm in recipe.arms:
         with blaming(f"{recipe.path}: arm {arm.name}"):
-            paths[arm.name] = planner.provide(arm)
+            paths[arm.name] = planner.provide(arm)._replace(also=arm.also, init=arm.init)
     folder = Path(out or Path("studies", f"{planner.name}-{recipe.path.stem}"))
     job = StudyJob(recipe, inputs, folder, planner.caches, paths, extract, execution)
     _refuse_unused_options(job, weights)

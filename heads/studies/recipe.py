@@ -66,6 +66,7 @@ def read_recipe(
             return _joined(path, title, parts)
         code: dict[str, bytes] = {}
         arms = _all_arms(content, overrides, _code_loader(path.parent, allow_code, code))
+    arms = [_with_sources_beside(arm, path.parent) for arm in arms]
     scores = {kind: content.get(kind, {}) for kind in SCORE_TABLES}
     return Recipe(path, title, content.get("source", ""), tuple(arms), scores, text=text, code=code)
 
@@ -86,6 +87,15 @@ def _parse(text: bytes) -> dict[str, Any]:
         raise EgocacheError("is not UTF-8 text, as TOML must be; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise EgocacheError(f"is not TOML: {error}") from None
+
+
+def _with_sources_beside(arm: Arm, folder: Path) -> Arm:
+    """The folders of `also` and `init` are looked for beside the recipe first, as included recipes are."""
+
+    def found(name: str) -> str:
+        return str(folder / name) if (folder / name).is_dir() else name
+
+    return replace(arm, also=tuple(map(found, arm.also)), init=found(arm.init) if arm.init else None)
 
 
 def _code_loader(folder: Path, allow_code: bool, sources: dict[str, bytes]) -> Callable[[str], Code]:

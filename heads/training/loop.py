@@ -226,12 +226,18 @@ def _as_graph(
 
 
 def train(
-    feed: Feed, progress: bool, after_epoch: Callable[[int, list[FusionHead], list[float]], None]
+    feed: Feed,
+    progress: bool,
+    after_epoch: Callable[[int, list[FusionHead], list[float]], None],
+    start: list[FusionHead] | None = None,
 ) -> list[FusionHead]:
-    """A head for each seed, as it is after the last epoch. `after_epoch` gets each epoch's heads and mean losses."""
+    """A head for each seed, as it is after the last epoch. `after_epoch` gets each epoch's heads and mean losses.
+
+    With `start`, those heads are trained further, in place of new ones.
+    """
     shares = class_shares(feed.recordings).to(feed.device)
     seeds = feed.settings.seeds
-    heads = [_new_head(feed, seed, shares) for seed in seeds]
+    heads = start or [_new_head(feed, seed, shares) for seed in seeds]
     if not trainable(heads[0]):
         return _for_scoring(heads)
 
