@@ -89,16 +89,15 @@ class Examples(torch.utils.data.Dataset[dict[str, Any]]):
     def numpy(self, horizon: float = STEP_SECONDS) -> tuple[np.ndarray, np.ndarray]:
         """The features as [rows, features], and the classes at one horizon as [rows, 3] of bool.
 
-        Each row has the arrays of `reads`, flattened and side by side. A cutoff whose horizon lies past the end of
+        Each row has the arrays of `shapes`, flattened and side by side. A cutoff whose horizon lies past the end of
         its recording is left out.
         """
         steps = round(horizon * STEPS_PER_SECOND)
         if not (1 <= steps <= HORIZONS and np.isclose(steps * STEP_SECONDS, horizon)):
             raise EgocacheError(f"horizon is {horizon}; give a multiple of 0.2 seconds, up to 2")
-        arrays = self._feed.settings.arrays
         parts = []
         for batch in self._feed.batches():
-            parts.append(torch.cat([batch[array].flatten(1).float() for array in arrays], 1))
+            parts.append(torch.cat([batch[array].flatten(1).float() for array in self.shapes], 1))
         targets = np.concatenate([recording.targets[:, steps - 1] for recording in self._feed.recordings])
         inside = has_target(targets)
         return torch.cat(parts).numpy()[inside], targets[inside]

@@ -20,7 +20,9 @@ from egocache.constants import STEPS_PER_SECOND, STREAM_OF
 CUTOFF_ARRAYS = ("global", "audio", "pooled", "signals")  # the arrays that hold one vector for each cutoff
 VISION_ARRAYS = frozenset({"visual", "pooled", "person", "person_valid"})
 BOX_ARRAYS = frozenset({"person", "person_valid"})  # the arrays that only a recording with boxes has
-READABLE = (*CUTOFF_ARRAYS, "visual", "person")  # what a user's head may read
+READABLE = (*CUTOFF_ARRAYS, "visual", "person")  # the arrays that a user's head may read
+MAX_OTHERS = 16  # those who first speak after so many others share the last track
+TIMING_WIDTHS = {"timing": 2, "timing_per_person": MAX_OTHERS}  # what it may read of the past speech labels
 MAX_SECONDS = 600
 MAX_PEOPLE_SECONDS = 30
 SPAN_SECONDS = 60
@@ -87,9 +89,16 @@ class Fusion:
     # These are set for one run, and never in the table.
     added: tuple[str, ...] = ()  # the arrays of `--with` caches, such as "audio_2"
     standardised: tuple[str, ...] = ()  # the arrays from a function or a table, whose entries have units of their own
+    timing: tuple[str, ...] = ()  # those of `TIMING_WIDTHS` that a user's head reads
     source: str | None = None  # for a user's head, the hash of its code
     code: Code | None = None  # that code, once the user has named it
     outside: bool = False  # its predictions were made outside egocache, so they may have used the future
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether a user's class, or one of its bases, replaces the `loss` that `Head` defines."""
+        classes = self.code.value.__mro__ if self.code else ()
+        return sum("loss" in vars(kind) for kind in classes) > 1
 
 
 GLOBAL_AND_AUDIO = ("global", "audio")
@@ -277,9 +286,12 @@ def row_of(fusion: str) -> Fusion:
 def own_row(reads: Any, history: Any, source: str | None = None, code: Code | None = None) -> Fusion:
     """The row of a user's head, from its `reads` and `history`."""
     names = (reads,) if isinstance(reads, str) else reads
-    if not (isinstance(names, Sequence) and names and all(name in READABLE for name in names)):
-        raise EgocacheError(f"reads is {reads!r:.80}; name one or more of {', '.join(READABLE)}")
-    arrays = tuple(dict.fromkeys(names))
+    choices = (*READABLE, *TIMING_WIDTHS)
+    if not (isinstance(names, Sequence) and names and all(name in choices for name in names)):
+        raise EgocacheError(f"reads is {reads!r:.80}; name one or more of {', '.join(choices)}")
+    names = tuple(dict.fromkeys(names))
+    arrays = tuple(name for name in names if name in READABLE)
+    timing = tuple(name for name in names if name in TIMING_WIDTHS)
 
     longest = MAX_PEOPLE_SECONDS if "person" in arrays else MAX_SECONDS
     in_range = isinstance(history, int | float) and 1 / STEPS_PER_SECOND <= history <= longest
@@ -288,14 +300,15 @@ def own_row(reads: Any, history: Any, source: str | None = None, code: Code | No
             f"history is {history!r:.80}; give 0.2 to {longest} seconds, or None for the latest row alone"
         )
     return Fusion(
-        f"A user's own head, which reads {', '.join(arrays)}.",
+        f"A user's own head, which reads {', '.join(arrays + timing)}.",
         arrays=arrays,
         reader=lazy("heads.batches.readers:read_for_own_head"),
         model=lazy("heads.models.own:OwnHead"),
         history=history,
         max_history=longest,
-        span=None,
+        reads_labels=bool(timing),
         reads_grid=True,
+        timing=timing,
         source=source,
         code=code,
     )

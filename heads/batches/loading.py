@@ -35,7 +35,7 @@ class Chunk:
         rows = np.array(self.rows)
         small = {**self.inputs.extras, **self.inputs.labels}
         size = sum(read(rows).nbytes for read in small.values())
-        for name, vectors in self.inputs.vectors.items():
+        for name, vectors in {**self.inputs.vectors, **self.inputs.future}.items():
             numbers = vectors.at(rows)
             vector_bytes = math.prod(vectors.shape) * _dtype(name).itemsize
             size += numbers.size * PLACE.itemsize
@@ -72,6 +72,7 @@ class LoadedRows:
         self._labels: Batch = {}
         self._vectors: Batch = {}  # vector 0 is all zeros, and masked places point at it
         self._places: Batch = {}  # which of those vectors each row sees
+        self._future: LoadedRows | None = None  # only training asks for it, so it is loaded then
 
         inputs = [chunk.inputs for chunk in chunks]
         for name in inputs[0].extras:
@@ -130,9 +131,19 @@ class LoadedRows:
         return batch
 
     def labels(self, chosen: Tensor) -> Batch:
-        return {name: rows[chosen] for name, rows in self._labels.items()}
+        """What a loss gets for the chosen rows, and a head never does."""
+        labels = {name: rows[chosen] for name, rows in self._labels.items()}
+        names = self.chunks[0].inputs.future
+        if not names:
+            return labels
+        if self._future is None:
+            chunks = [Chunk(HeadInputs(chunk.inputs.future), chunk.rows) for chunk in self.chunks]
+            self._future = LoadedRows(chunks, self._device)
+        future = self._future.batch(chosen)
+        return labels | {name: future[name] for name in names}
 
     def free(self) -> None:
+        self._future = None
         for tensors in (self._vectors, self._places, self._extras, self._labels):
             tensors.clear()
 

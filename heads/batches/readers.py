@@ -20,8 +20,9 @@ from heads.batches.people import (
     pooled_again,
     with_reuse_undone,
 )
+from heads.batches.shares import future_vectors, timing_vectors
 from heads.batches.vectors import ByRow, Shapes, Vectors, lookup, steps_in
-from heads.fusions import split_added, vector_arrays
+from heads.fusions import TIMING_WIDTHS, split_added, vector_arrays
 from heads.settings import Settings
 
 # EgoSpeak's Transformer reads every step of the last 8 s, and every fourth step before that.
@@ -36,6 +37,7 @@ class HeadInputs:
     vectors: Mapping[str, Vectors]
     extras: Mapping[str, ByRow] = field(default_factory=dict)  # small inputs, which are padded with zeros
     labels: Mapping[str, ByRow] = field(default_factory=dict)  # for the loss; a head never gets these
+    future: Mapping[str, Vectors] = field(default_factory=dict)  # more labels, which many rows share
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,12 @@ def read_for_own_head(view: RecordingView) -> HeadInputs:
     if "visual" in settings.arrays:
         grid = vectors.token_grid(sources.get("visual"), view.shapes["grid"], view.shapes["visual"])
         latest["visual"] = grid.seen_from(view.vision_rows)
+    for name in settings.row.timing:
+        latest[name] = timing_vectors(view.recording, name)
     inputs = {array: stored.seen_from(history_rows) for array, stored in latest.items()}
+    future = future_vectors(view.recording) if settings.row.has_own_loss else {}
     if "person" not in settings.arrays:
-        return HeadInputs(inputs)
+        return HeadInputs(inputs, future=future)
 
     people = view.people()
     corners = np.column_stack([people.boxes[edge] for edge in EDGES]).astype("f4")
@@ -126,13 +131,14 @@ def read_for_own_head(view: RecordingView) -> HeadInputs:
         return as_steps(np.pad(lanes, padding, constant_values=-1))
 
     inputs["person"] = person_vectors(people, sources, view.shapes["person"])._replace(at=sightings)
-    return HeadInputs(inputs, {"person_box": lambda rows: lookup(corners, sightings(rows), 0)})
+    return HeadInputs(inputs, {"person_box": lambda rows: lookup(corners, sightings(rows), 0)}, future=future)
 
 
 def row_shapes(settings: Settings, shapes: Shapes) -> dict[str, tuple[int, ...]]:
     """The shape that `read_for_own_head` gives each array at one step."""
     places = {"visual": shapes.get("grid", ()), "person": (MAX_LANES,)}
-    return {array: (*places.get(array, ()), *shapes[array]) for array in settings.arrays}
+    stored = {array: (*places.get(array, ()), *shapes[array]) for array in settings.arrays}
+    return stored | {name: (TIMING_WIDTHS[name],) for name in settings.row.timing}
 
 
 def read_tokens(view: RecordingView, slots: int) -> HeadInputs:

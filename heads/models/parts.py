@@ -1,6 +1,8 @@
 """The interface of a head, and the layers that several heads share."""
 
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -10,18 +12,23 @@ from torch.nn import functional
 from heads.batches.feed import Feed
 from heads.batches.loading import Batch
 from heads.batches.vectors import Shapes
-from heads.losses import LOSSES
-from heads.models.recurrent import Carried
+from heads.losses import LOSSES, multi_positive
+from heads.models.recurrent import Carried, Carrier, Layer
 from heads.settings import Settings
 
 LOCAL_WIDTH = 256
 ATTENTION_HEADS = 4
+
+# These are set while a user's code runs, so that nothing of ours is kept on their module.
+CARRIER: ContextVar[Carrier] = ContextVar("carrier")
+RUN_LOSS: ContextVar[Callable[[Tensor, Tensor], Tensor]] = ContextVar("run_loss")  # of logits and targets
 
 
 class HeadOutput(NamedTuple):
     logits: Tensor  # [rows, horizons, classes]
     attention: Tensor | None = None  # [rows, 1 + tokens], with the null token first, averaged over attention heads
     speaking: Tensor | None = None  # [rows, lanes]: logits for the active-speaker loss
+    own_loss: Callable[[Batch, Tensor], Tensor] | None = None  # a user's; takes the labels and the classes' shares
 
 
 class Head(nn.Module):
@@ -29,14 +36,33 @@ class Head(nn.Module):
 
     It is built as `YourHead(shapes)`, where `shapes[array]` is the shape of that array at one step. `forward(batch)`
     gets `batch[array]` as [rows, steps, *shape], oldest step first, and a mask `batch[array + "_valid"]`. It returns
-    logits as [rows, 10 horizons, 3 classes]. The classes are background, wearer and others.
+    logits as [rows, 10 horizons, 3 classes], or a tuple of them and anything else that `loss` needs. The classes are
+    background, wearer and others.
     """
 
-    reads: tuple[str, ...] = ()  # any of "global", "audio", "pooled", "visual", "person" and "signals"
+    reads: tuple[str, ...] = ()  # such as "global", "audio", "pooled", "visual", "person", "signals" and "timing"
     history: float | None = None  # the seconds of steps that end at the cutoff; with None there is no axis of steps
 
     def __init__(self, shapes: Shapes | None = None) -> None:
         super().__init__()
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        """The run's `--loss`, or outside a fit the default one. Replace it, or add to `super().loss(output, batch)`.
+
+        `output` is what `forward` gave. Only here does `batch` also hold `targets`, `targets_valid`, `future` and
+        `future_per_person`.
+        """
+        logits = output[0] if isinstance(output, tuple) else output
+        compute = RUN_LOSS.get(lambda logits, targets: multi_positive(logits, targets, torch.empty(0)))
+        return compute(logits.float(), batch["targets"].bool())
+
+    def carry(self, layer: Layer, inputs: Tensor) -> Tensor:
+        """Run a layer with state along each recording, for `--recurrent`. Takes and gives [rows, ...].
+
+        It calls `layer(inputs, state)` as for a batch-first GRU: with [spans, steps, ...] and at first None, for its
+        outputs and its next state. If you call the head yourself, the rows are one span from an empty state.
+        """
+        return CARRIER.get(Carrier(Carried(), self)).run(layer, inputs)
 
 
 class FusionHead(Head):

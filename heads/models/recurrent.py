@@ -1,6 +1,7 @@
 """The memory of a recurrent head, and the state that it carries from one batch to the next."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ from heads.settings import Settings
 
 MEMORY_WIDTH = 128
 MEMORY_LAYERS = 2
+
+Layer = Callable[[Tensor, Any], tuple[Tensor, Any]]  # from inputs and a state to outputs and the next state
 
 
 @dataclass
@@ -45,6 +48,23 @@ class Carried:
         with nullcontext() if network.training else without_cudnn():
             outputs, self.states[network] = network(flat, before)
         return outputs.unflatten(0, steps.shape[:-2]).movedim(-2, 1).flatten(0, 1)
+
+
+class Carrier:
+    """Serves the calls of `Head.carry` in one `forward`. Each call has its own state, which may be anything."""
+
+    def __init__(self, carried: Carried, head: nn.Module) -> None:
+        self.calls = 0
+        self._spans = carried.spans
+        self._first_spans, self._states = carried.states.setdefault(head, (carried.spans, {}))
+
+    def run(self, layer: Layer, inputs: Tensor) -> Tensor:
+        steps = inputs.unflatten(0, (self._spans, -1))
+        # We can't cut the spans that have ended out of a state that we don't know, so the first stands in for them.
+        ended = steps[:1].expand(self._first_spans - self._spans, *steps.shape[1:])
+        outputs, self._states[self.calls] = layer(torch.cat([steps, ended]), self._states.get(self.calls))
+        self.calls += 1
+        return outputs[: self._spans].flatten(0, 1)
 
 
 class Memory(nn.Module):

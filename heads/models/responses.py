@@ -1,6 +1,6 @@
 """What a user's head returns for made-up inputs. A run stores that, since source text can't tell what code does."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class Behaviour(TypedDict):
     scoring: Response  # of an untrained head whose weights were all moved by fixed noise
     training: Response  # of the same head in training mode
     trained: dict[str, Response]  # by seed
+    loss: NotRequired[Response]  # of the untrained head for made-up labels, if it has a loss of its own
 
 
 def as_response(logits: np.ndarray) -> Response:
@@ -36,5 +37,7 @@ def train_alike(then: Behaviour, now: Behaviour) -> bool:
     """Whether two heads start out the same. Dropout draws other numbers on another device, so it isn't compared."""
     same_device = then["device"] == now["device"]
     if same_device and not agree(then["training"], now["training"]):
+        return False
+    if same_device and not agree(then.get("loss", [[]]), now.get("loss", [[]])):
         return False
     return agree(then["scoring"], now["scoring"], same_device)

@@ -16,9 +16,11 @@ from heads.batches.loading import Batch
 from heads.batches.readers import row_shapes
 from heads.batches.vectors import Shapes, steps_in
 from heads.devices import device_name, matmul_precision, seeded
-from heads.fusions import has_own_units, stream_of, vector_arrays
-from heads.models.own import TRIAL_ROWS, OwnHead
+from heads.fusions import MAX_OTHERS, has_own_units, stream_of, vector_arrays
+from heads.labels.targets import HORIZONS
+from heads.models.own import TRIAL_ROWS, OwnHead, are_close
 from heads.models.parts import FusionHead
+from heads.models.recurrent import Carried
 from heads.models.responses import Behaviour, Response, agree, as_response
 from heads.models.state import rebuild, state_of
 from heads.settings import Settings
@@ -29,6 +31,7 @@ STORED_ROWS = 6
 LOUD = 8  # how much louder every third row is
 PEOPLE_IN_VIEW = 3
 NUDGE = 0.5  # how far the weights are moved, in proportion to a usual initialisation
+FUTURES = ((0.1, 0.4), (0.9, 0.7))  # two made-up ones, by how often the wearer and the others speak
 
 
 class Trial:
@@ -72,17 +75,24 @@ class Trial:
         training = self.response(head)
         self.response(head, others)  # more use, so that any state that it keeps has moved
         self.require_saved(head.eval(), self._seed)
-        return {
+        behaviour: Behaviour = {
             "device": device_name(self._device),
             "scoring": scoring,
             "training": training,
             "trained": {},
         }
+        if self._settings.row.has_own_loss:
+            loss, _ = self._after_loss(state_of(untrained), self._seed, self._stored_batch, FUTURES[0])
+            behaviour["loss"] = as_response(loss.cpu().numpy()[None])
+        return behaviour
 
     def require_saved(
         self, head: FusionHead, seed: int, state: Mapping[str, Tensor] | None = None, real: Sequence[Batch] = ()
     ) -> None:
-        """Refuse a head that is not the same once it is built again from its `state`. `real` are more batches."""
+        """Refuse a head that is not the same once it is built again from its `state`. `real` are more batches.
+
+        What its loss keeps is state too, so this also refuses a head whose forward reads any of the future from that.
+        """
         again = rebuild(self._settings, self._shapes, seed, state or state_of(head), self._device)
         if again is None:
             self._refuse("the names or shapes in its state_dict change as it runs")
@@ -94,6 +104,42 @@ class Trial:
             unused, first_response = self._untrained
             if not agree(first_response, self.response(unused)):
                 self._refuse("using one head changes the logits of another, so it keeps state in its class or module")
+        if self._settings.row.has_own_loss:
+            for batch in (*real, self._stored_batch):
+                self._require_future_stays_in_loss(state or state_of(head), seed, batch)
+
+    def _require_future_stays_in_loss(self, state: Mapping[str, Tensor], seed: int, batch: Batch) -> None:
+        """Show two copies' losses different futures. No weight is updated, so their forecasts must still agree."""
+        (_, first), (_, second) = (self._after_loss(state, seed, batch, future) for future in FUTURES)
+        if not are_close(first, second):
+            raise EgocacheError(
+                f"{self._settings.fusion}: its loss keeps something of the future that its forward then uses. Let "
+                "loss change no attribute, buffer or global that forward reads"
+            )
+
+    def _after_loss(
+        self, state: Mapping[str, Tensor], seed: int, batch: Batch, future: tuple[float, float]
+    ) -> tuple[Tensor, Tensor]:
+        """A copy's loss for a made-up future, and the logits that it then gives in scoring and in training mode."""
+        head = rebuild(self._settings, self._shapes, seed, state, self._device)
+        assert isinstance(head, OwnHead)
+        with self._exactly():
+            with torch.enable_grad():
+                output = head.train().outputs(batch, Carried())
+                assert output.own_loss
+                labels = self._labels(len(output.logits), future)
+                loss = output.own_loss(labels, torch.full_like(output.logits[0], 0.5))
+            scoring = head.eval().logits(batch)
+            training = head.train().logits(batch)
+        return loss.detach(), torch.cat([scoring, training])
+
+    def _labels(self, rows: int, future: tuple[float, float]) -> Batch:
+        chance = self._noise((rows, HORIZONS, 2), start=0).abs()
+        speaks = chance < chance.new_tensor(future)
+        silent = ~speaks.any(-1, keepdim=True)
+        per_person = chance.new_zeros(rows, HORIZONS, MAX_OTHERS)
+        per_person[..., 0] = speaks[..., 1]
+        return {"targets": torch.cat([silent, speaks], -1), "future": speaks.float(), "future_per_person": per_person}
 
     def _require_still_while_scored(self, head: OwnHead, batch: Batch) -> None:
         before = state_of(head)
@@ -157,12 +203,15 @@ class Trial:
         batch: Batch = {}
         in_order = vector_arrays(settings.arrays)
         in_order += [array for array in ("visual", "person") if array in shapes]
+        in_order += settings.row.timing
         for number, array in enumerate(in_order):
             values = self._noise((rows, *steps, *shapes[array]), start + number)
             values[::3].abs_()
-            if not has_own_units(self._stream_settings.get(stream_of(array), {})):  # such values may index a table
+            if array in settings.row.timing:  # these are shares
+                values.abs_()
+            elif not has_own_units(self._stream_settings.get(stream_of(array), {})):  # such values may index a table
                 values[2::3] *= loud
-            places = values.shape[: -len(self._shapes[array])]
+            places = values.shape[: -len(self._shapes.get(array, shapes[array]))]
             valid = torch.ones(places, dtype=torch.bool, device=self._device)
             if steps:
                 valid[1::2, : steps[0] // 2] = False

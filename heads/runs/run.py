@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -15,6 +15,9 @@ from heads.runs.forecasts import read_probabilities, read_timelines
 from heads.runs.judging import judge
 from heads.runs.record import as_json
 from heads.scores.metrics import lacks_a_measure
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,15 @@ class Run(RunFolder):
     def learning_curve(self) -> list[dict[str, Any]]:
         """For each epoch of each head: its `seed`, `fold`, `epoch`, `loss` and `dev_mean_map`."""
         return as_json(self.record.learning_curve)
+
+    def head(self, seed: int | None = None, fusion: object = None) -> "Module":
+        """One seed's trained module, by default the first's, on the CPU and in evaluation mode.
+
+        A run never imports code. So for your own head, `fusion` names its class again, unless `fit` gave this run.
+        """
+        from heads.runs.weights import trained_module  # which imports PyTorch
+
+        return trained_module(self, seed, fusion)
 
     def predictions(self, seed: int) -> pa.Table:
         """One seed's forecasts and targets, with a row for each scored cutoff and horizon."""

@@ -93,6 +93,11 @@ def load_head(run: Run, seed: int, shapes: Shapes, device: torch.device) -> Fusi
     return head
 
 
+def trained_module(run: Run, seed: int | None, fusion: object) -> torch.nn.Module:
+    run = with_code(run, fusion)
+    return load_head(run, choose_seed(run, seed), run.record.shapes, torch.device("cpu")).stored
+
+
 def trial_for(settings: Settings, record: Record, device: torch.device) -> Trial:
     """The checks of a user's head, on made-up inputs of the run's shapes."""
     return Trial(settings, record.shapes, record.stream_settings, device)

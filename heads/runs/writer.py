@@ -34,7 +34,7 @@ def describe(corpus: Corpus, settings: Settings) -> Record:
     is_checked = all(stream.causality_checked for stream in streams.values())
     return Record(
         settings=as_json(asdict(settings)),
-        code=OwnCode(row.source, list(row.arrays), row.history) if row.source else None,
+        code=OwnCode(row.source, [*row.arrays, *row.timing], row.history) if row.source else None,
         added=list(row.added),
         standardised=list(row.standardised),
         streams={name: stream.id for name, stream in streams.items()},

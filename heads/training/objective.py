@@ -1,4 +1,4 @@
-"""What training lowers: the run's loss from the table, and the active-speaker loss where a head has one."""
+"""What training lowers: a user's own loss, or the run's from the table with any active-speaker loss."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,8 @@ def class_shares(recordings: Sequence[JoinedRecording]) -> Tensor:
 
 def objective(output: HeadOutput, batch: Batch, labels: Batch, settings: Settings, shares: Tensor) -> Tensor:
     """One batch's loss. `shares` is what `class_shares` gives for the training recordings."""
+    if output.own_loss:
+        return output.own_loss(labels, shares)
     forecasting = LOSSES[settings.loss].compute(output.logits, labels["targets"], shares)
     if output.speaking is None:
         return forecasting

@@ -12,8 +12,7 @@ from heads.batches.corpus import open_corpus
 from heads.batches.feed import Feed
 from heads.batches.paths import CachePaths
 from heads.batches.spans import shuffled_spans, side_by_side
-from heads.batches.timing import MAX_OTHERS
-from heads.fusions import FUSIONS
+from heads.fusions import FUSIONS, MAX_OTHERS
 from heads.models import egospeak, recurrent
 from heads.models.recurrent import Carried
 from heads.settings import Splits
