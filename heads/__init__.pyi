@@ -10,6 +10,7 @@ from .outside_predictions import pairs as pairs
 from .outside_predictions import score as score
 from .prediction import predict as predict
 from .reporting.overview import run_info as run_info
+from .reporting.paper_table import write_table as write_table
 from .reporting.report import write_report as write_report
 from .runs.run import Run as Run
 from .runs.run import open_run as open_run

@@ -16,6 +16,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "pairs": results.pairs,
     "compare": results.compare,
     "report": results.report,
+    "table": results.table,
     "study": training.study,
     "tune": training.tune,
     "predict": forecasting.predict,

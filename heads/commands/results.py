@@ -1,4 +1,4 @@
-"""The commands that score and show results: `info`, `eval`, `score`, `pairs`, `compare` and `report`."""
+"""The commands that score and show results: `info`, `eval`, `score`, `pairs`, `compare`, `report` and `table`."""
 
 import shlex
 from collections.abc import Sequence
@@ -182,3 +182,32 @@ def report(
     opened = [heads.open_run(run) for run in runs]
     page = heads.write_report(opened, out, resamples=resamples, seed=seed)
     show_report(as_json, page, runs_info(dict(zip(names_of(opened), opened, strict=True))))
+
+
+def table(
+    runs: Annotated[list[Path], Argument(help="Runs that scored the same recordings. Each gets a row.")],
+    columns: Annotated[
+        str, Option(help="Measures such as mean_map,onset_ap, or parameters. The default is five main measures.")
+    ] = "",
+    names: Annotated[
+        list[str] | None,
+        Option("--name", help="A row's name. Give it once for each run, in order. The default is the folder's name."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(help="The .tex, .md or .csv file to write. Without it, the table is printed.")
+    ] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Write one table for a paper, as LaTeX, Markdown or CSV, with the best value of each column in bold."""
+    from heads.reporting.overview import marks
+    from heads.reporting.paper_table import paper_table, save_table
+    from heads.reporting.table import as_text
+
+    opened = [heads.open_run(run) for run in runs]
+    built = paper_table(opened, columns.replace(",", " ").split(), names or ())
+    warnings = marks(opened)
+    lines = [as_text(built), *warnings["caveats"]]
+    if out:
+        save_table(built, out)
+        lines.append(f"Wrote {out}")
+    show(as_json, {"table": out, "header": built.header, "rows": built.values(), **warnings}, *lines)

@@ -56,6 +56,7 @@ Section = tuple[str, list[Part]]  # with its heading
 class Results:
     """One table of runs at the top of a report, and what goes under it."""
 
+    name: str  # a word for the list of sections
     title: str
     rows: Mapping[str, str]  # for each row's name, that run's name in the whole report
     pairs: Sequence[tuple[str, str]] = ()  # names of rows A and B; by default the first row is A to each of the rest
@@ -99,7 +100,7 @@ class Contents:
         first = next(iter(saved))
         self._first = self._runs[first]
         self._truth = saved[first].truth
-        self._tables = outline.results or [Results(outline.title, {name: name for name in named})]
+        self._tables = outline.results or [Results("main", outline.title, {name: name for name in named})]
         self._pairs = list(dict.fromkeys(pair for table in self._tables for pair in self._pairs_of(table).values()))
         self._caveats = [*caveats(self._runs.values()), *outline.caveats]
         self._groups = in_groups(self._runs)
@@ -178,7 +179,7 @@ class Contents:
             parts: list[Part] = [replace(main, name=f"table-{number}", title=results.title)]
             for part in under:
                 parts.append(replace(part, name=f"{part.name}-{number}") if isinstance(part, Table) else part)
-            sections.append((f"Table {number}", parts))
+            sections.append((f"Table: {results.name}", parts))
         return [*sections, ("All runs", [replace(score_tables.main_table(self._runs), folded=True), *rest])]
 
     def _table_and_differences(self, results: Results, compared: Mapping[Pair, Comparison]) -> list[Table | str]:

@@ -72,7 +72,11 @@ def _band(
 
 def share_scales(alike: Sequence[Figure]) -> None:
     """Give each panel one vertical scale in all the figures."""
-    for panels in zip(*(figure.axes for figure in alike), strict=True):
+    by_title: dict[str, list[Axes]] = {}
+    for figure in alike:
+        for axes in figure.axes:
+            by_title.setdefault(axes.get_title(), []).append(axes)
+    for panels in by_title.values():
         lows, highs = zip(*(axes.get_ylim() for axes in panels), strict=True)
         for axes in panels:
             axes.set_ylim(min(lows), max(highs))
@@ -140,7 +144,7 @@ def learning_curves(runs: Runs, group: Sequence[str]) -> Figure:
     figure = _with_legend(1.9, styles)
     lines = {}
     titles = {"loss": "training loss"}
-    if any(np.isfinite(by_epoch(run, "dev_mean_map")).any() for run in runs.values()):
+    if any(np.isfinite(by_epoch(runs[name], "dev_mean_map")).any() for name in styles):
         titles["dev_mean_map"] = "dev mean mAP (%)"
     for axes, (key, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
         for name, style in styles.items():

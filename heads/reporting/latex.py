@@ -41,10 +41,11 @@ class Row(NamedTuple):
 
 
 def as_latex(table: Table, caveats: str) -> str:
+    table = table.without_empty_columns()
     layout = _Layout(table)
     in_a_column = layout.panel(range(len(table.header)), COLUMN)
     # A table with panels is wide, and a column is no place for a name that had to be broken more than once.
-    is_narrow = in_a_column.fits and not table.panels and all(row.lines <= 2 for row in layout.rows(in_a_column))
+    is_narrow = in_a_column.fits and len(table.panels) <= 1 and all(row.lines <= 2 for row in layout.rows(in_a_column))
     panels = [in_a_column] if is_narrow else list(layout.across_the_page())
     environment = "table" if is_narrow else "table*"
 
@@ -59,14 +60,14 @@ def as_latex(table: Table, caveats: str) -> str:
         if number:
             code += [r"\addtocounter{table}{-1}", _caption(f"{table.title} (continued). {caveats}")]
         else:
-            code += [_caption(caption), rf"\label{{{label_of(table)}}}"]
+            code += [_caption(caption), rf"\label{{{_label(table)}}}"]
         code.append(rf"\smallskip\centering\footnotesize\setlength{{\tabcolsep}}{{{GAP / 2}em}}")
         code.append("\n\\par\\medskip\n".join(tabulars))
         code.append(rf"\end{{{environment}}}")
     return "\n".join(code) + "\n"
 
 
-def label_of(table: Table) -> str:
+def _label(table: Table) -> str:
     return "tab:" + re.sub(r"[^A-Za-z0-9_.-]+", "-", table.name)
 
 

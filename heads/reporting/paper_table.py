@@ -11,7 +11,7 @@ from heads.notices import log
 from heads.reporting import score_tables
 from heads.reporting.formats import TABLE_FORMATS
 from heads.reporting.same_recordings import require_same_recordings
-from heads.reporting.table import Cell, Number, Table
+from heads.reporting.table import Cell, Number, Table, is_a_dash
 from heads.reporting.verdicts import pauses_lead
 from heads.runs.caveats import caveats, marked, names_of, scored_part
 from heads.runs.run import Run, as_run
@@ -28,16 +28,18 @@ def write_table(
     """Write one table as LaTeX, Markdown or CSV, by the suffix of `out`. `names` has a name for each run's row."""
     if isinstance(runs, str | Path | Run):
         runs = [runs]
-    out = Path(out)
+    save_table(paper_table([as_run(run) for run in runs], columns, names), Path(out))
+    return Path(out)
+
+
+def save_table(table: Table, out: Path) -> None:
+    """The file's name gives the format, and LaTeX's label."""
     suffix = out.suffix.lower().removeprefix(".")
     if suffix not in TABLE_FORMATS or out.is_dir():
         raise EgocacheError(f"--out {out}: give a file name that ends in .tex, .md or .csv")
-    outputs.check_single_file(out)
-    opened = [as_run(run) for run in runs]
-    table = replace(paper_table(opened, columns, names), name=out.stem)
     as_format, encoding = TABLE_FORMATS[suffix]
-    outputs.write_single_file(out, as_format(table, " ".join(caveats(opened))).encode(encoding))
-    return out
+    text = as_format(replace(table, name=out.stem), " ".join(table.caveats or ()))
+    outputs.write_single_file(out, text.encode(encoding))
 
 
 def paper_table(runs: Sequence[Run], columns: Sequence[str], names: Sequence[str]) -> Table:
@@ -55,7 +57,7 @@ def paper_table(runs: Sequence[Run], columns: Sequence[str], names: Sequence[str
         else:
             raise EgocacheError(f"--columns: {column!r} is not one of {', '.join([*measures, PARAMETERS])}")
 
-    empty = [column for column in cells if all(map(_is_a_dash, cells[column]))]
+    empty = [column for column in cells if all(map(is_a_dash, cells[column]))]
     kept = [column for column in cells if column not in empty]
     if not kept:
         raise EgocacheError(f"--columns: no run has a value for {listed(empty)}, so the table would be empty")
@@ -65,7 +67,7 @@ def paper_table(runs: Sequence[Run], columns: Sequence[str], names: Sequence[str
     header = ["Parameters" if column == PARAMETERS else _heading(measures[column], shown) for column in kept]
     rows = [list(row) for row in zip(named, *(cells[column] for column in kept), strict=True)]
     title = f"Results on {runs[0].record.dataset} data, scored on {scored_part(runs[0])}"
-    return Table("table", title, ["Run", *header], rows, _note(named, shown, rows))
+    return Table("table", title, ["Run", *header], rows, _note(named, shown, rows), caveats=caveats(runs))
 
 
 def _named(runs: Sequence[Run], names: Sequence[str]) -> dict[str, Run]:
@@ -85,10 +87,6 @@ def _default_columns(run: Run) -> list[str]:
     if pauses_lead(score_tables.counts_of(run)):
         return [*aps, *(measure.name for measure in PAUSE_AUC.values())]
     return [*aps, FALSE_ENTRIES.name, f"onset_recall_{FALSE_ENTRIES.aim}"]
-
-
-def _is_a_dash(cell: Cell) -> bool:
-    return cell is None or (isinstance(cell, Number) and not cell.shown)
 
 
 def _with_the_best(cells: list[Cell], measure: Measure) -> list[Cell]:

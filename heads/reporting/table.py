@@ -6,7 +6,7 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from egocache.terminal.tables import padded
 from egocache.terminal.text import not_a_formula, printable
@@ -52,6 +52,10 @@ def number(value: float | None, digits: int = 1, sd: float | None = None, minute
     return Number(value, digits, sd, shown=is_long_enough(minutes))
 
 
+def is_a_dash(cell: Cell) -> bool:
+    return cell is None or (isinstance(cell, Number) and not cell.shown)
+
+
 def is_long_enough(minutes: float | None) -> bool:
     """Whether a rate over this time is worth showing. None stands for a value that is not a rate."""
     return minutes is None or minutes >= MIN_MINUTES
@@ -72,6 +76,23 @@ class Table:
     def text_columns(self) -> list[bool]:
         """For each column, whether it holds only text."""
         return [all(isinstance(row[column], str) for row in self.rows) for column in range(len(self.header))]
+
+    def values(self) -> list[list[str | float | None]]:
+        """The rows as plain data, not rounded."""
+        return [[cell.value if isinstance(cell, Number) else cell for cell in row] for row in self.rows]
+
+    def without_empty_columns(self) -> "Table":
+        """A panel that is left with only the rows' names goes too. A table of nothing but dashes stays whole."""
+        kept = [column for column in range(len(self.header)) if not all(is_a_dash(row[column]) for row in self.rows)]
+        if len(kept) <= self.keys:
+            return self
+        panels = [[kept.index(column) for column in panel if column in kept] for panel in self.panels]
+        return replace(
+            self,
+            header=[self.header[column] for column in kept],
+            rows=[[row[column] for column in kept] for row in self.rows],
+            panels=[panel for panel in panels if len(panel) > self.keys],
+        )
 
     def note_with(self, mark: str) -> str:
         """The note, and what this mark means if any cell has it."""
@@ -136,6 +157,7 @@ def as_markdown(table: Table, caveats: str) -> str:
     def escape(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~$!#@]|:(?=\S)|(?<=www)\.)", r"\\\1", printable(text))
 
+    table = table.without_empty_columns()
     header, *rows = table.lines(escape, "**%s**")
     rule = ["---" if is_text else "---:" for is_text in table.text_columns()]
     body = "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *rows))

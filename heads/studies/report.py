@@ -45,5 +45,5 @@ def _results_of_recipes(job: StudyJob, runs: Mapping[str, Run], changed: bool) -
         runs_by_row = {row: runs[arm] for row, arm in rows.items()}
         scores = published.read_scores(recipe)
         extras = published.beside_ours(scores, recipe.source, caches, runs_by_row, changed)
-        results.append(Results(recipe.title, rows, recipe.pairs, extras))
+        results.append(Results(recipe.path.stem, recipe.title, rows, recipe.pairs, extras))
     return results
