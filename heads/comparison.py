@@ -57,7 +57,7 @@ def compare_estimates(bootstrap: Bootstrap, a: Run, of_a: Estimates, b: Run, of_
         excluded=truth.excluded(),
         clusters=len(truth.conversations),
         resamples=bootstrap.size,
-        warnings=_mismatches(a, b, len(truth.timelines)),
+        warnings=mismatches(a, b, len(truth.timelines)),
         no_intervals=no_intervals,
     )
 
@@ -76,7 +76,7 @@ def why_no_intervals(runs: Sequence[Run], conversations: int) -> str | None:
     return None
 
 
-def _mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
+def mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
     """Warnings about anything besides the model that could explain a difference."""
     found = []
     if max(len(a.record.scored_on), len(b.record.scored_on)) > common:

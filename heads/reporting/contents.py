@@ -16,7 +16,8 @@ from heads.labels.events import DEFAULT_RECALL
 from heads.reporting import differences, figures, score_tables
 from heads.reporting.attention import attention_table, read_attention
 from heads.reporting.error_tables import error_tables
-from heads.reporting.grouping import in_groups
+from heads.reporting.grouping import even_parts, in_groups
+from heads.reporting.hours import curves_by_hours
 from heads.reporting.moments import choose_moments
 from heads.reporting.page import Page, PagePart
 from heads.reporting.rendering import Drawing, render_all, styled
@@ -123,7 +124,7 @@ class Contents:
                 "Choices": [*self._outline.choices],
                 "Horizons": [*self._horizons(), score_tables.horizon_table(runs)],
                 "Events": [TERMS, *self._trade_off(), score_tables.entry_table(runs), score_tables.yield_table(runs)],
-                "Training": self._learning(),
+                "Training": [*self._by_hours(), *self._learning()],
                 "Counterfactuals": self._curves(),
                 "Conversations": [score_tables.conversation_table(runs)],
                 "Errors": [*error_tables(truth, self._scores, self._groups, self._about_thresholds)],
@@ -216,6 +217,14 @@ class Contents:
         draw = partial(figures.ap_by_horizon, self._runs)
         note = "A band is one standard deviation over seeds."
         return self._for_each_group(draw, "ap-by-horizon", "AP against horizon", note, self._groups)
+
+    def _by_hours(self) -> list[Part]:
+        curves = curves_by_hours(self._runs)
+        if not curves:
+            return []
+        note = "The runs on a line differ only in --hours. A band is one standard deviation over seeds."
+        draw = partial(figures.by_hours, curves)
+        return self._for_each_group(draw, "by-hours", "Mean mAP against training data", note, even_parts(list(curves)))
 
     def _learning(self) -> list[Part]:
         groups = [group for group in self._groups if any(self._runs[name].learning_curve for name in group)]
@@ -313,6 +322,7 @@ def _changed_settings(run: Run) -> list[str]:
     for key, value in run.record.tuning_options.items():
         if value and key not in ("seed", "calibrate"):
             changed.append(f"LoRA {key} {value}")
+    changed += [f"{other.option} {other.name}" for other in run.record.learnt_from]
     if run.settings.row.source:
         changed.append(f"code {run.settings.row.source[:8]}")
     return changed

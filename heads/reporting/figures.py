@@ -197,6 +197,24 @@ def by_amount(points: Mapping[float, Run], unit: str) -> Figure:
     return figure
 
 
+def by_hours(curves: Mapping[str, Mapping[float, Run]], group: Sequence[str]) -> Figure:
+    styles = _styles(group, next(iter(curves)))
+    figure = _with_legend(2.1, styles)
+    lines = {}
+    axes = figure.subplots()
+    for name, style in styles.items():
+        hours = sorted(curves[name])
+        mean = np.array([curves[name][amount].metrics["mean_map"] for amount in hours], float)
+        sd = np.array([curves[name][amount].metrics["mean_map_std"] for amount in hours], float)
+        (lines[name],) = axes.plot(hours, mean, marker=".", **style)
+        _band(axes, hours, mean, sd, style["color"])
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:.3g}")
+    axes.set(xlabel="hours of training data", ylabel="mean mAP (%)")
+    _legend(figure, lines)
+    return figure
+
+
 def timeline(truth: Truth, moment: Moment, scores: Mapping[str, ThresholdedScores]) -> Figure:
     rows = truth.rows_of(moment.recording)
     whole = Span(0, truth.timelines[moment.recording].cutoffs * STEP_MS)

@@ -16,7 +16,7 @@ def in_groups(runs: Runs) -> list[list[str]]:
     size = math.ceil(len(runs) / fewest_groups)
     groups: list[list[str]] = []
     for _, alike in itertools.groupby(runs, lambda name: _kind(runs[name])):
-        for part in _even_parts(list(alike)):
+        for part in even_parts(list(alike)):
             if groups and len(groups[-1]) + len(part) <= size:
                 groups[-1] += part
             else:
@@ -24,7 +24,7 @@ def in_groups(runs: Runs) -> list[list[str]]:
     return groups
 
 
-def _even_parts(names: list[str]) -> list[list[str]]:
+def even_parts(names: list[str]) -> list[list[str]]:
     count = math.ceil(len(names) / MOST_IN_A_GROUP)
     edges = [number * len(names) // count for number in range(count + 1)]
     return [names[start:stop] for start, stop in itertools.pairwise(edges)]

@@ -5,6 +5,7 @@ too wide is split into panels, and what is too tall goes on in another float. Wi
 above, so that they hold in Computer Modern and in Times.
 """
 
+import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -14,9 +15,9 @@ from egocache.terminal.text import printable
 from heads.reporting.latex_text import escape, spelled_out, width_of
 from heads.reporting.table import Cell, Number, Table
 
-# ACL's page is the narrowest of the usual ones: a column has 219 points, the page 455, and the type is 9 points.
-COLUMN = 24.2
-PAGE = 50.4
+# ACL's page is the narrowest of the usual ones: a column has 219 points, the page 455, and an em up to 9.25.
+COLUMN = 23.6
+PAGE = 49.1
 GAP = 0.8  # between columns
 NARROWEST_TEXT = 9  # a name is broken into lines no narrower than this
 WIDEST_TEXT = 30
@@ -24,7 +25,7 @@ NARROWEST_HEADING = 4.5
 PLUS_MINUS = 0.8  # its width, and a minus sign's
 BOLDER = 1.16
 LINES = 46  # in a float, with its caption
-CAPTION_WIDTH = 90  # characters
+CAPTION_SIZE = 1.25  # its type, against the table's
 WAITING_FLOATS = 12  # LaTeX stops with an error if many more wait for a page
 
 
@@ -50,8 +51,8 @@ def as_latex(table: Table, caveats: str) -> str:
     environment = "table" if is_narrow else "table*"
 
     caption = " ".join(filter(None, [_sentence(table.title), table.note_with("Bold"), caveats]))
-    caption_lines = len(textwrap.wrap(caption, CAPTION_WIDTH // 2 if is_narrow else CAPTION_WIDTH))
-    room = max(LINES - caption_lines * 5 // 4, LINES // 4)  # a caption's type is larger
+    caption_lines = math.ceil(CAPTION_SIZE * width_of(spelled_out(caption)) / (COLUMN if is_narrow else PAGE))
+    room = max(LINES - math.ceil(CAPTION_SIZE * caption_lines), LINES // 4)
     code = []
     for number, tabulars in enumerate(_floats(layout, panels, room)):
         if number and not number % WAITING_FLOATS:
@@ -77,7 +78,7 @@ def _sentence(title: str) -> str:
 
 def _caption(text: str) -> str:
     """A very long word, such as a file's name, may be broken anywhere."""
-    pieces = re.split(r"(?<=\S{20})(?=\S)", spelled_out(printable(text.strip())))
+    pieces = re.sub(r"\S{20}(?=\S)", "\\g<0>\n", spelled_out(printable(text.strip()))).split("\n")
     return r"\sloppy\caption{" + r"\hspace{0pt}".join(map(escape, pieces)) + "}"
 
 

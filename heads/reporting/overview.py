@@ -43,6 +43,11 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
             "calibrated_on": len(record.calibrated_on),
             "scored_on": len(record.scored_on),
         },
+        "trained_hours": record.trained_hours,
+        "learnt_from": [
+            {"option": other.option, "name": other.name, "trained_on": len(other.trained_on)}
+            for other in record.learnt_from
+        ],
         "split": scored_part(run),
         "settings": asdict(run.settings),
         "tuning": record.tuning_options or None,

@@ -7,6 +7,7 @@ from pathlib import Path
 from egocache import EgocacheError, counted
 from egocache.files import outputs
 from egocache.terminal.wording import listed
+from heads.comparison import mismatches
 from heads.notices import log
 from heads.reporting import score_tables
 from heads.reporting.formats import TABLE_FORMATS
@@ -46,7 +47,9 @@ def paper_table(runs: Sequence[Run], columns: Sequence[str], names: Sequence[str
     if not 1 <= len(runs) <= MAX_RUNS:
         raise EgocacheError(f"a table takes 1 to {MAX_RUNS} runs, not {len(runs)}")
     named = _named(runs, names)
-    require_same_recordings(list(runs))
+    scored = require_same_recordings(list(runs))
+    for warning in dict.fromkeys(warning for run in runs[1:] for warning in mismatches(runs[0], run, len(scored))):
+        log.warning(warning)
     measures = {measure.name: measure for measure in MEASURES}
     cells: dict[str, list[Cell]] = {}
     for column in dict.fromkeys(columns or _default_columns(runs[0])):

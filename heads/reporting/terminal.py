@@ -133,6 +133,10 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
         f"{use.replace('_', ' ')} {counted(count, 'recording')}" for use, count in info["recordings"].items() if count
     ]
     yield "Data", f"{info['dataset']}: {', '.join(uses)}"
+    if info["trained_hours"]:
+        yield "Hours", f"trained on {info['trained_hours']:.3g} of this cache"
+    for other in info["learnt_from"]:
+        yield other["option"].capitalize(), f"{other['name']}: trained on {counted(other['trained_on'], 'recording')}"
     yield "Settings", _listed(info["settings"])
     no_command = "a Python call, not the heads command" if info["created"] else NOT_RECORDED
     yield "Command", info["command"] or no_command

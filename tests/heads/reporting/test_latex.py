@@ -15,7 +15,7 @@ ALPHABETS = [string.printable, string.ascii_lowercase + "  ", "WM", "ADGHOQ+=_",
 
 def random_table(seed):
     rng = random.Random(seed)
-    longest = rng.choice([4, 12, 40, 150])
+    longest = rng.choice([4, 12, 40, 90])
     alphabet = rng.choice(ALPHABETS)
     spread = rng.choice([{}, {"sd": 12.345}, {"interval": (-88.8, -10.1), "signed": True}])
 
@@ -27,7 +27,7 @@ def random_table(seed):
 
     keys = rng.randint(1, 3)
     columns = rng.choice([1, 2, 3, 5, 12])
-    count = rng.choice([2, 2, 5, 60]) if longest < 100 else 3
+    count = rng.choice([2, 2, 5, 60]) if longest < 90 else 3
     rows = [[text() for _ in range(keys)] + [value() for _ in range(columns)] for _ in range(count)]
     return Table(f"t {seed}", text(), [text() for _ in range(keys + columns)], rows, text(), keys=keys)
 

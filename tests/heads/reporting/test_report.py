@@ -22,6 +22,7 @@ from heads.labels.timelines import SIGHTING, Timeline
 from heads.labels.truth import Truth
 from heads.reporting import error_tables, event_files, figures, rendering
 from heads.reporting.attention import read_attention
+from heads.reporting.hours import curves_by_hours
 from heads.reporting.latex import as_latex
 from heads.reporting.moments import choose_moments
 from heads.reporting.table import Number, Table, as_csv, as_markdown
@@ -29,6 +30,7 @@ from heads.reporting.thresholded import ThresholdedScores
 from heads.runs.comparable import load_runs
 from heads.runs.folder import record_hashes
 from tests.support.commands import fit, run
+from tests.support.latex import PAPERS, compile_in
 from tests.support.planted import noise, speech_in_bins, talking, write_cache
 
 RUN_NAME, GROUP = '=1+1 <img src=x onerror="document.title=1"> $x^_$', "@a|b <script>\\input{x}& é 会"
@@ -98,6 +100,37 @@ def test_the_files_hold_the_runs_numbers_and_no_path(page):
     assert all((files / f"{path.stem}.{kind}").is_file() for path in files.glob("*.csv") for kind in ("md", "tex"))
     assert [path.read_bytes()[:5] for path in files.glob("*.pdf")] == [b"%PDF-"] * 8
     assert str(page.parent) not in page.read_text()
+
+
+@pytest.mark.parametrize("paper", PAPERS)
+def test_the_tables_fit_a_two_column_page_and_the_figures_a_column(page, paper):
+    files = page.with_name("report-files")
+    tables = [path.read_text("utf-8") for path in files.glob("*.tex")]
+    pictures = [rf"\par\noindent\includegraphics{{{path}}}" for path in files.glob("*.pdf")]
+    assert len(tables) > 10
+    assert compile_in(paper, "\n".join([*tables, *pictures])) == []
+
+
+def test_a_figure_warns_only_of_stand_ins_and_a_curve_shows_the_hours(talks, narrow, standard_fonts, monkeypatch):
+    printed_on_figures = []
+
+    def render_all(drawings, style, warning):
+        printed_on_figures.append(warning)
+        return rendering.render_all(drawings, style, warning)
+
+    monkeypatch.setattr("heads.reporting.contents.render_all", render_all)
+    runs = {f"timing-{hours}": fit(talks, f"timing-{hours}", "timing", epochs=1, hours=hours) for hours in (0.01, 0.02)}
+    page = heads.write_report(runs.values(), resamples=100).read_text()
+    assert printed_on_figures == ["SYNTHETIC DATA: these scores show that the pipeline works. They are not accuracy."]
+    assert "NOT DEPLOYABLE" in page
+    assert 'id="by-hours"' in page
+
+    small, large = runs.values()
+    curves = curves_by_hours(runs | {"other": replace(large, settings=replace(large.settings, lr=0.1))})
+    assert list(curves) == ["timing (not deployable)"]
+    (line,) = figures.by_hours(curves, list(curves)).axes[0].lines
+    assert line.get_xydata().tolist() == [[run.record.trained_hours, run.metrics["mean_map"]] for run in (small, large)]
+    assert re.search(r"Hours +trained on 0.01 ", run("heads", "info", small.path).out)
 
 
 def test_each_split_of_the_errors_adds_up_to_the_whole(page):
