@@ -27,6 +27,7 @@ from heads.scores.measure import Place
 from heads.scores.measures import shown_in
 
 WIDTH = 3.03  # inches, which is a column of a two-column paper
+LANE = 0.15  # inches for each person in a timeline
 MARGIN_MS = 4000  # shown on each side of a moment
 SLOT_MS = 1000 // SLOTS_PER_SECOND
 LONGEST_NAME = 80
@@ -219,10 +220,16 @@ def timeline(truth: Truth, moment: Moment, scores: Mapping[str, ThresholdedScore
     rows = truth.rows_of(moment.recording)
     whole = Span(0, truth.timelines[moment.recording].cutoffs * STEP_MS)
     shown = Span(moment.span.start - MARGIN_MS, moment.span.stop + MARGIN_MS).within(whole)
-    figure = _with_legend(2.5, scores)
+    figure = _with_legend(1.8, scores)
     lines = {}
-    above, below = figure.subplots(2, sharex=True, height_ratios=(2, 3))
+    panels = figure.add_gridspec(2)
+    above = figure.add_subplot(panels[0])
+    below = figure.add_subplot(panels[1], sharex=above)
+    above.tick_params(labelbottom=False)
     _draw_people(above, truth, moment.recording, shown)
+    lanes_height = LANE * len(above.get_yticks())
+    figure.set_figheight(figure.get_figheight() + lanes_height)
+    panels.set_height_ratios([lanes_height, 1.1])
     times = truth.cutoff * STEP_MS / 1000
     near = rows.start + np.array(Span(max(1, shown.start), shown.stop).rows)
     for number, (name, scorer) in enumerate(scores.items()):
@@ -265,12 +272,14 @@ def _draw_people(axes: Axes, truth: Truth, number: int, shown: Span) -> None:
 
 
 def attention_maps(attention: AttentionSummary) -> Figure:
-    figure = _in_two_columns(len(attention.maps), 1.2, below=0.5)
+    rows, columns = next(iter(attention.maps.values())).shape
+    map_width = WIDTH / min(len(attention.maps), 2) - 0.1
+    figure = _in_two_columns(len(attention.maps), map_width * rows / columns + 0.35, below=0.65)
     panels = figure.axes
     highest = max(values.max() for values in attention.maps.values())
     scale = Normalize(0, max(2, highest))
     for axes, (when, values) in zip(panels, attention.maps.items(), strict=True):
         image = axes.pcolormesh(values, norm=scale, cmap="viridis")
-        axes.set(title=_panel_title(when), xticks=[], yticks=[], aspect="equal", ylim=(len(values), 0))
+        axes.set(title=_panel_title(when), xticks=[], yticks=[], ylim=(len(values), 0))
     figure.colorbar(image, ax=list(panels), label="times an even share", shrink=0.8, location="bottom")
     return figure

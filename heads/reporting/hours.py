@@ -34,5 +34,6 @@ def _all_but_hours(run: Run) -> tuple[object, ...]:
 
 def _common_name(runs: Runs) -> str:
     """How their names all begin, as "Timing" for "Timing, 1 h" and "Timing, 16 h". It may be empty."""
-    start = os.path.commonprefix(list(runs)).rstrip(string.digits + ".").rstrip(" ,-_=(")
+    common = os.path.commonprefix(list(runs))  # noqa: RUF071, since these are not paths
+    start = common.rstrip(string.digits + ".").rstrip(" ,-_=(")
     return start and marked(start, next(iter(runs.values())))

@@ -9,6 +9,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from egocache.terminal.text import printable
@@ -19,20 +20,24 @@ from heads.reporting.table import Cell, Number, Table
 COLUMN = 23.6
 PAGE = 49.1
 GAP = 0.8  # between columns
+WIDEST_GAP = 1.6  # where there is room
 NARROWEST_TEXT = 9  # a name is broken into lines no narrower than this
 WIDEST_TEXT = 30
 NARROWEST_HEADING = 4.5
 PLUS_MINUS = 0.8  # its width, and a minus sign's
 BOLDER = 1.16
-LINES = 46  # in a float, with its caption
+LINES = 42  # in a float, with its caption
 CAPTION_SIZE = 1.25  # its type, against the table's
 WAITING_FLOATS = 12  # LaTeX stops with an error if many more wait for a page
+LONG_TABLE = 3  # floats. After so many, the page is cleared, so that they don't hold up those that follow.
+NO_BREAK = re.compile(r"(?<=\d) (?=[a-z]{1,2}\b)|(?<=\(not) ")  # the spaces in "0.2 s" and "(not deployable)"
 
 
 class Panel(NamedTuple):
     """Columns that stand side by side."""
 
     widths: dict[int, float]  # by column
+    gap: float
     fits: bool
 
 
@@ -54,7 +59,8 @@ def as_latex(table: Table, caveats: str) -> str:
     caption_lines = math.ceil(CAPTION_SIZE * width_of(spelled_out(caption)) / (COLUMN if is_narrow else PAGE))
     room = max(LINES - math.ceil(CAPTION_SIZE * caption_lines), LINES // 4)
     code = []
-    for number, tabulars in enumerate(_floats(layout, panels, room)):
+    floats = list(_floats(layout, panels, room))
+    for number, tabulars in enumerate(floats):
         if number and not number % WAITING_FLOATS:
             code.append(r"\clearpage")
         code.append(rf"\begin{{{environment}}}[tp]")
@@ -62,9 +68,11 @@ def as_latex(table: Table, caveats: str) -> str:
             code += [r"\addtocounter{table}{-1}", _caption(f"{table.title} (continued). {caveats}")]
         else:
             code += [_caption(caption), rf"\label{{{_label(table)}}}"]
-        code.append(rf"\smallskip\centering\footnotesize\setlength{{\tabcolsep}}{{{GAP / 2}em}}")
+        code.append(r"\smallskip\centering\footnotesize\renewcommand{\arraystretch}{1.15}")
         code.append("\n\\par\\medskip\n".join(tabulars))
         code.append(rf"\end{{{environment}}}")
+    if len(floats) >= LONG_TABLE:
+        code.append(r"\clearpage")
     return "\n".join(code) + "\n"
 
 
@@ -79,7 +87,7 @@ def _sentence(title: str) -> str:
 def _caption(text: str) -> str:
     """A very long word, such as a file's name, may be broken anywhere."""
     pieces = re.sub(r"\S{20}(?=\S)", "\\g<0>\n", spelled_out(printable(text.strip()))).split("\n")
-    return r"\sloppy\caption{" + r"\hspace{0pt}".join(map(escape, pieces)) + "}"
+    return r"\caption{" + r"\hspace{0pt}".join(map(escape, pieces)) + "}"
 
 
 def _floats(layout: "_Layout", panels: Sequence[Panel], room: int) -> Iterator[list[str]]:
@@ -138,7 +146,8 @@ class _Layout:
                     missing = self._wanted[column] - widths[column]
                     widths[column] = self._wanted[column] - missing * max(1 - spare / lacking, 0)
                 spare -= lacking
-        return Panel(widths, fits)
+        gap = min(GAP + max(spare, 0) / len(widths), WIDEST_GAP)
+        return Panel(widths, gap, fits)
 
     def across_the_page(self) -> Iterator[Panel]:
         """Each of the table's own panels, split evenly into as few as fit."""
@@ -161,7 +170,8 @@ class _Layout:
     def tabular(self, panel: Panel, header: Row, rows: Sequence[Row]) -> str:
         sides = "".join(map(self._side, panel.widths))
         body = [r"\hline", header.code, r"\hline", *(row.code for row in rows), r"\hline"]
-        return "\n".join([rf"\begin{{tabular}}{{@{{}}{sides}@{{}}}}", *body, r"\end{tabular}"])
+        spacing = rf"\setlength{{\tabcolsep}}{{{math.floor(50 * panel.gap) / 100}em}}"
+        return "\n".join([spacing, rf"\begin{{tabular}}{{@{{}}{sides}@{{}}}}", *body, r"\end{tabular}"])
 
     def _side(self, column: int) -> str:
         return "l" if self._is_text[column] else "r"
@@ -199,13 +209,14 @@ def _width(cell: Cell, text: str) -> float:
     return width
 
 
+@lru_cache(maxsize=4096)  # a long table repeats its names
 def _broken(text: str, width: float) -> list[str]:
     """The text as lines that are no wider than this."""
     if width_of(text) <= width:
         return [text]
     characters = min(len(text), int(3 * width))
     while True:
-        lines = textwrap.wrap(text, characters)
+        lines = [line.replace("\0", " ") for line in textwrap.wrap(NO_BREAK.sub("\0", text), characters)]
         if characters == 1 or all(width_of(line) <= width for line in lines):
             return lines
         characters -= 1

@@ -61,6 +61,7 @@ def _can_be_printed(char: str) -> bool:
     return char <= LAST_ACCENTED and letter.isascii() and marks[0] in ACCENTS
 
 
+@lru_cache(maxsize=4096)
 def escape(text: str) -> str:
     escaped = "".join(ESCAPES.get(char, char) for char in text)
     return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # two in a row would join into one sign

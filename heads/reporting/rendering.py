@@ -23,7 +23,7 @@ from egocache.terminal.text import printable
 from heads.scores.threads import in_threads
 
 FEWEST_IN_A_PROCESS = 5  # figures, since starting a process takes as long as rendering two or three
-WARNING_WIDTH = 48  # characters
+WARNING_WIDTH = 53  # characters
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def test_a_long_table_goes_on_in_more_floats_and_loses_no_row():
     assert code.count(r"\label{tab:long}") == 1
     assert code.count(r"\caption") == code.count("NOT ACCURACY") > 60
     assert compile_in("article", code) == []
+    shorter = [Table(f"t{number}", "T", ["Run", "AP"], rows[:400]) for number in range(6)]
+    assert compile_in("article", "".join(as_latex(table, "") for table in shorter)) == []
 
 
 def test_every_character_compiles():
