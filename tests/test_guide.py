@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,12 @@ import pyarrow.csv
 import pytest
 
 import heads
+from tests.support.commands import run
 from tests.support.pages import assert_as_shown
 from tests.support.paths import CHECKOUT
 
 PAGE = (CHECKOUT / "docs" / "your-own-idea.md").read_text()
-OWN_IDEA, END_OF_TURN = PAGE.split("## An end-of-turn classifier")
+OBJECTIVE, OWN_IDEA, END_OF_TURN = re.split("## A new feature, and a head|## An end-of-turn classifier", PAGE)
 
 
 def run_in_bash(commands, *folders, **variables):
@@ -35,6 +38,32 @@ def follow(page, shell):
             printed = shell(block)
         else:
             assert_as_shown(block, *printed)
+
+
+@pytest.mark.slow
+def test_the_experiment_works_as_typed_on_the_start_of_a_few_meetings(data):
+    with tarfile.open(data / "ami" / "diarization-setup.tar.gz") as archive:
+        archive.extractall("data", filter="data")
+    root = Path("data/AMI-diarization-setup").rename("data/ami")
+    for listed in root.glob("lists/*.meetings.txt"):
+        listed.write_text("\n".join(listed.read_text().split()[::4][:3]))
+    for extent in root.glob("uems/*/*.uem"):
+        extent.write_text(f"{extent.stem} 1 0 200")
+    for labels in root.glob("only_words/rttms/*/*.rttm"):
+        early = [line for line in labels.read_text().splitlines() if sum(map(float, line.split()[3:5])) < 200]
+        labels.write_text("\n".join(early))
+
+    def shell(commands):
+        lines = commands.replace("\\\n", "").replace("--hours 20", "--hours 0.3").splitlines()
+        results = [run(*shlex.split(line)) for line in lines]
+        assert not any(result.status for result in results), results
+        return results[-1].out, results[-1].err
+
+    follow(OBJECTIVE, shell)
+    plain, projection = heads.open_run("runs/plain"), heads.open_run("runs/vap")
+    assert projection.learning_curve[0]["loss"] > plain.learning_curve[0]["loss"] + 1
+    assert projection.metrics["mean_map"] != plain.metrics["mean_map"]
+    assert min(projection.metrics["mean_map"], plain.metrics["mean_map"]) > 50
 
 
 @pytest.mark.slow

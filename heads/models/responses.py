@@ -38,6 +38,7 @@ def train_alike(then: Behaviour, now: Behaviour) -> bool:
     same_device = then["device"] == now["device"]
     if same_device and not agree(then["training"], now["training"]):
         return False
-    if same_device and not agree(then.get("loss", [[]]), now.get("loss", [[]])):
+    no_loss: Response = [[]]
+    if same_device and not agree(then.get("loss", no_loss), now.get("loss", no_loss)):
         return False
     return agree(then["scoring"], now["scoring"], same_device)

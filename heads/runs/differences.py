@@ -49,7 +49,7 @@ def _in_the_head(old: Record, new: Record) -> list[str]:
         if not old.behaviour:
             found.append("the old run doesn't record what its head returns")
         elif not found and not train_alike(old.behaviour, new.behaviour):
-            found.append("the head's code gives other logits for the same inputs")
+            found.append("the head's code gives other logits for the same inputs, or another loss")
     return found
 
 

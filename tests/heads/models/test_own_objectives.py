@@ -155,7 +155,7 @@ def test_the_inherited_loss_is_the_run_s_and_what_is_added_to_it_is_learnt(cache
     np.testing.assert_allclose(wearer_scores(nothing_added), wearer_scores(without), atol=1e-6)
     added = fit(cache, "added", saved(MINE), **options)
     assert np.abs(wearer_scores(added) - wearer_scores(without)).max() > 1e-4
-    with pytest.raises(EgocacheError, match="code gives other"):  # the weight lies outside the class's source
+    with pytest.raises(EgocacheError, match="another loss"):  # the weight lies outside the class's source
         fit(cache, "nothing", saved(MINE), **options)
 
 
@@ -240,6 +240,15 @@ def test_changing_later_speech_changes_no_earlier_forecast(cache, tmp_path, text
         changed = write_cache(tmp_path / f"changed-{person}", {"test": recording("test", speech)})
         scores.append(wearer_scores(heads.evaluate(fitted, changed, execution=ON_CPU))[:500].reshape(-1, 10))
     assert np.flatnonzero((scores[0] != scores[1]).any(1))[0] == 40
+
+
+def test_a_head_with_a_loss_starts_from_one_without_and_takes_other_data(cache, tmp_path):
+    first = fit(cache, "first", saved(MINE.partition("    def loss")[0]), epochs=1, loss="bce")
+    more = write_cache(tmp_path / "more", {"more": ("train", talking(8, 50)[0], speech_of(8, 50))})
+    settings = heads.Settings(fusion=saved(MINE), seeds=(0,), epochs=1, loss="bce", lr=1e-6, hours=0.01)
+    second = heads.fit(cache, settings, init=first, also=more, execution=ON_CPU)
+    torch.testing.assert_close(second.head().out.weight, first.head().out.weight, atol=1e-4, rtol=0)
+    assert second.learning_curve[0]["loss"] > first.learning_curve[0]["loss"] + 0.2
 
 
 def test_a_run_gives_its_trained_module_but_imports_nothing_unasked(cache):
