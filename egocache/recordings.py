@@ -227,6 +227,7 @@ class Dataset:
     faults: dict[str, str] = field(default_factory=dict)  # cause by recording id
     sound_at: str | None = None  # where its sound is looked for, if that is a download of its own
     signal_columns: tuple[str, ...] = ()  # in their stored order, once the tables of signals have been read
+    commands: dict[Path, str] = field(default_factory=dict)  # what each cache will say made it, by its folder
 
     @property
     def channel_count(self) -> int:

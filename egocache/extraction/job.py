@@ -13,6 +13,7 @@ from egocache.extraction.caches import (
     with_channel_count,
     with_dtype,
 )
+from egocache.extraction.command import with_commands
 from egocache.extraction.labels_only import extract_labels
 from egocache.extraction.signals import add_signals
 from egocache.extraction.summary import Summary, summarise
@@ -91,6 +92,7 @@ def _extract_features(
         return summaries
 
     announce(setups)
+    dataset = with_commands(dataset, inputs, caches)
     extracted, faults = fill_caches(dataset, passes, devices, execution)
     extracted, faults = fill_signals(dataset, caches, execution, extracted, faults)
     return [replace(summary, extracted=extracted[summary.cache], faults=faults) for summary in summaries]

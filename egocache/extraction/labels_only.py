@@ -7,6 +7,7 @@ from pathlib import Path
 from egocache.datasets import Inputs, read_dataset
 from egocache.errors import EgocacheError
 from egocache.extraction.caches import Out, name_caches
+from egocache.extraction.command import with_commands
 from egocache.extraction.opening import open_writer
 from egocache.extraction.signals import add_signals
 from egocache.extraction.summary import CacheSurvey, Summary, summarise
@@ -40,6 +41,7 @@ def extract_labels(
     (summary,) = summarise(dataset, [CacheSurvey(root, outdated_recordings(root, dataset))])
     if dry_run or not dataset.recordings:
         return summary
+    dataset = with_commands(dataset, inputs, {root: settings[0]})
     return replace(summary, faults=write_labels(dataset, root, execution.progress))
 
 

@@ -126,6 +126,9 @@ def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) ->
         require_same_code(root, stored, streams)
         _require_same_widths(root, stored, streams)
         inputs = dict.fromkeys(dataset.faults) | inputs_ids
+        commands = list(old.commands) if old else []
+        if root in dataset.commands:
+            commands.append(dataset.commands[root])
         new = Index(
             dataset=dataset.name,
             synthetic=dataset.synthetic,
@@ -133,12 +136,13 @@ def update_index(root: Path, dataset: Dataset, streams: Mapping[str, Stream]) ->
             streams={**streams, **stored},
             inputs=dict(sorted(inputs.items())),
             unknown=old.unknown if old else {},
+            commands=tuple(dict.fromkeys(commands)),
         )
         if old is None:
             _check_orphans(LocalFolder(root), new)
         else:
             _note_dropped(sorted(set(old.expected) - set(inputs)))
-        if new != old:
+        if new != old:  # a command that only resumes is not entered
             LocalFolder(root).write(format.CACHE_FILE, new.encode())
 
 

@@ -41,6 +41,7 @@ def facts(cache: Cache) -> dict[str, Any]:
         "dataset": cache.dataset,
         "synthetic": cache.synthetic,
         "licence": cache.licence,
+        "commands": cache.commands,
         "streams": cache.streams,
         "random_weights": any(stream.random_weights for stream in cache.streams.values()),
         "labels_by": Counter(recording.labels_by for recording in recordings if recording.labels_by),
@@ -79,6 +80,8 @@ def _origin_lines(cache: Cache, known: dict[str, Any]) -> Iterator[str]:
     streams = cache.streams.values()
     yield from dict.fromkeys(f"licence   weights: {stream.licence}" for stream in streams if stream.licence)
     yield from dict.fromkeys(map(_made_by, streams))
+    for command in cache.commands:
+        yield f"command   {command}"
 
 
 def _made_by(stream: Stream) -> str:

@@ -110,6 +110,7 @@ class Index:
     streams: Mapping[str, Stream]
     inputs: Mapping[str, str | None]  # each recording's `inputs_id` when it was last surveyed; None if that failed
     unknown: Mapping[str, Record] = field(default_factory=dict)  # a later release's streams, as it wrote them
+    commands: tuple[str, ...] = field(default=(), compare=False)  # those that began the cache or added to it
 
     @property
     def expected(self) -> tuple[str, ...]:
@@ -128,6 +129,8 @@ class Index:
         origin = {"dataset": self.dataset, "synthetic": self.synthetic, "licence": self.licence}
         listed = [{"id": name, "folder": format.folder_name(name), "inputs_id": id} for name, id in self.inputs.items()]
         content = {"origin": origin, "streams": {**streams, **self.unknown}, "recordings": listed}
+        if self.commands:
+            content["commands"] = list(self.commands)
         # A reader that ignored `behaviour` would take two functions' streams for one, because their ids are equal.
         has_behaviour = any(stream.behaviour for stream in self.streams.values())
         # One that ignored a window or the channels would make other features, and take them for these.
@@ -186,9 +189,10 @@ def read_index(root: Folder) -> Index:
         origin = entry(content, "origin", _Origin)
         _check_names(origin["dataset"], origin["licence"] or "")
         inputs = _parse_inputs(entry(content, "recordings", list[_Listed]))
+        commands = tuple(typed(content.get("commands", []), list[str]))
     known = {name: stream for name, stream in streams.items() if name in format.KNOWN_STREAMS}
     unknown = {name: fields for name, fields in listed.items() if name not in known}
-    return Index(origin["dataset"], origin["synthetic"], origin["licence"], known, inputs, unknown)
+    return Index(origin["dataset"], origin["synthetic"], origin["licence"], known, inputs, unknown, commands)
 
 
 def _parse_streams(listed: Mapping[str, Record]) -> dict[str, Stream]:

@@ -236,6 +236,7 @@ class Cache:
     streams: Mapping[str, Stream]
     expected: tuple[str, ...]  # the ids of all its recordings
     recordings: Mapping[str, CachedRecording]  # those that have been started, by id
+    commands: tuple[str, ...] = ()  # the `egocache extract` commands that began it or added to it
 
     def unfinished(self, streams: Iterable[str] | None = None) -> tuple[str, ...]:
         """The ids of the recordings that lack their labels, or part of the streams (default: all of the cache's)."""
@@ -279,5 +280,12 @@ def open_cache(path: str | Path) -> Cache:
         for recording in recordings.values():
             recording.group = ami_series(recording.group)
     return Cache(
-        root.location, index.dataset, index.synthetic, index.licence, index.streams, index.expected, recordings
+        root.location,
+        index.dataset,
+        index.synthetic,
+        index.licence,
+        index.streams,
+        index.expected,
+        recordings,
+        index.commands,
     )

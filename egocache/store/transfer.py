@@ -103,6 +103,7 @@ def _merged_index(origins: Sequence[SourceCache]) -> Index:
         streams={name: stream for index in reversed(indices) for name, stream in index.streams.items()},
         inputs=inputs,
         unknown={name: fields for index in reversed(indices) for name, fields in index.unknown.items()},
+        commands=tuple(dict.fromkeys(command for index in indices for command in index.commands)),
     )
 
 
