@@ -7,6 +7,7 @@ from pathlib import Path
 from heads.notices import log
 from heads.runs.comparable import common_recordings, load_runs
 from heads.runs.differences import learnt_alike
+from heads.runs.input_changes import use_of_other_media
 from heads.runs.run import Run, as_run
 from heads.runs.train_overlap import is_held_out
 from heads.scores.intervals import Bootstrap, Difference, Estimates
@@ -86,6 +87,8 @@ def mismatches(a: Run, b: Run, common: int) -> tuple[str, ...]:
     same_amount = a.record.trained_hours == b.record.trained_hours and learnt_alike(a.record, b.record)
     if both_trained and not (trained_alike and same_amount):
         found.append("the runs were trained on different recordings")
+    if use_of_other_media(a, b):
+        found.append("the runs' media differ")
     if bool(a.record.frozen_thresholds) != bool(b.record.frozen_thresholds):
         found.append("one run's thresholds come from dev, and the other's from the other scored conversations")
     return tuple(found)

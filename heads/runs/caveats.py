@@ -11,7 +11,7 @@ from heads.batches.counterfactuals import COUNTERFACTUALS, Counterfactual
 from heads.labels.castings import SAME_FEATURES
 from heads.runs.consistency import damaged
 from heads.runs.folder import RUN_FILE
-from heads.runs.input_changes import other_inputs
+from heads.runs.input_changes import other_inputs, use_of_other_media
 from heads.runs.run import Run
 from heads.runs.train_overlap import has_unlisted_adapter, is_held_out, leaks_of
 
@@ -33,6 +33,7 @@ def caveats(runs: Iterable[Run]) -> list[str]:
         found += _about_causality(run, probes)
         found += _about_the_data(run)
         found += _about_the_evaluation(run)
+    found += _about_other_media(runs)
     return list(dict.fromkeys(found))
 
 
@@ -124,6 +125,25 @@ def _about_the_evaluation(run: Run) -> Iterator[str]:
         yield "UNVERIFIED CODE: the fitted run doesn't record what its head returns, so this may be other code."
     if counterfactual_of(run):
         yield "COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video."
+
+
+def _about_other_media(runs: Sequence[Run]) -> Iterator[str]:
+    """Runs that differ from the first in the media of a recording that both used."""
+    if len(runs) < 2:
+        return
+    first, *others = runs
+    baseline, *names = names_of(runs)
+    names_by_use: dict[str, list[str]] = {}
+    for name, run in zip(names, others, strict=True):
+        use = use_of_other_media(first, run)
+        if use:
+            names_by_use.setdefault(use, []).append(name)
+    for use, differing in names_by_use.items():
+        verb = "were" if len(differing) > 1 else "was"
+        yield (
+            f"OTHER MEDIA: {_quoted(differing)} {verb} {use} other media than {_quoted([baseline])}, with the same "
+            "speech labels, so a difference may come from the media."
+        )
 
 
 def _quoted(names: Sequence[str]) -> str:

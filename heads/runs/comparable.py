@@ -18,8 +18,8 @@ from heads.scores.intervals import Bootstrap, Estimates
 from heads.scores.metrics import estimate_run
 from heads.scores.threads import in_threads
 
+# The media may differ, as a noisy copy's do. The caveats then say so.
 DIFFERENT = {
-    "media": "other media",
     "labels": "other speech labels or another wearer",
     "split": "another split",
     "group": "another group",
@@ -69,7 +69,21 @@ def load_runs(runs: Sequence[Run]) -> list[LoadedRun]:
         if key not in shared:
             shared[key] = Truth(read_timelines(run), run.settings.label_rule)
         truths.append(shared[key])
+    _require_same_lengths(runs, truths)
     return in_threads(_with_forecasts, runs, truths, most=READ_AT_ONCE)
+
+
+def _require_same_lengths(runs: Sequence[Run], truths: Sequence[Truth]) -> None:
+    """Other media may have the same labels and another length. Their rows would then not line up."""
+    lengths: dict[str, tuple[Run, int]] = {}
+    for run, truth in zip(runs, truths, strict=True):
+        for timeline in truth.timelines:
+            first, cutoffs = lengths.setdefault(timeline.id, (run, timeline.cutoffs))
+            if cutoffs != timeline.cutoffs:
+                raise EgocacheError(
+                    f"{first.path} and {run.path} can't be compared: in the second, {timeline.id} has other media, "
+                    f"with {timeline.cutoffs:,} cutoffs in place of {cutoffs:,}. A copy must keep its length"
+                )
 
 
 def _with_forecasts(run: Run, truth: Truth) -> LoadedRun:

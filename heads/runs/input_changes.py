@@ -52,6 +52,22 @@ def _is_new(then: Sequence[object], now: Sequence[object]) -> bool:
     return not set(now) <= set(then)
 
 
+def use_of_other_media(a: Run, b: Run) -> str | None:
+    """What run B did with recordings that have other media in run A, if there are any."""
+    in_a = a.record.recordings
+    other = {
+        name
+        for name, identity in b.record.recordings.items()
+        if name in in_a and identity["labels"] == in_a[name]["labels"] and identity["media"] != in_a[name]["media"]
+    }
+    uses = []
+    if other.intersection([*b.record.trained_on, *b.record.calibrated_on]):
+        uses.append("fitted")
+    if other.intersection(b.record.scored_on):
+        uses.append("scored")
+    return f"{' and '.join(uses)} on" if uses else None
+
+
 def require_channels_in_place(run: Run, now: RunInputs, cache: object) -> None:
     """Refuse caches that lose or swap a run's channels, as a forgotten --audio-from does."""
     then = run.record.inputs

@@ -127,9 +127,9 @@ def test_runs_on_other_labels_or_data_are_refused(deaf_and_keen):
     for other, cause in (
         (small_run("a", relabel), "test1 has other speech labels"),
         (small_run("b", move), "test1 has another split"),
-        (small_run("c", lengthen), "test1 has other media"),
+        (small_run("c", lengthen), "test1 has other speech labels"),
         (small_run("d", label_rule="any"), "their label rules are half and any"),
-        (deaf_and_keen[0], "test1 has other media"),
+        (deaf_and_keen[0], "test1 has other speech labels"),
     ):
         result = run("heads", "compare", base.path, other.path)
         assert result.status == 1
