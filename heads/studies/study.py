@@ -11,6 +11,7 @@ from egocache.files import outputs
 from heads.runs.run import Run
 from heads.settings import Execution, with_device
 from heads.studies.checks import check_arms, check_folders, check_splits_before_encoders, check_tunings
+from heads.studies.choosing import choice_tables
 from heads.studies.job import lay_out_study
 from heads.studies.keeping import KeptRecipe
 from heads.studies.plan import StudyTask, describe_plan, plan_arms, plan_caches, survey_inputs
@@ -75,7 +76,7 @@ def run_study(
         say(job, plan + "\n")
         kept.write()
         extract_caches(job)
-        runs, _ = fit_arms(job, tasks)
+        runs, choices = fit_arms(job, tasks)
         say(job, "writing the report")
-        report = write_study_report(job, runs, overrides, reservation)
+        report = write_study_report(job, runs, overrides, reservation, choice_tables(choices))
     return replace(planned, runs=runs, report=report)

@@ -1,5 +1,6 @@
 """`choose` picks on dev, and only the winner meets test."""
 
+import csv
 import shutil
 from pathlib import Path
 
@@ -68,6 +69,10 @@ def test_the_best_on_dev_is_scored_on_test_and_the_report_lists_them_all(cache):
     stored = [heads.open_run(path.parent).record for path in Path("study").rglob("run.json")]
     uses = sorted((record.scored_on, record.trained_on) for record in stored)
     assert uses[:4] == [(["dev"], ["train"])] * 4 and [scored for scored, _ in uses[4:]] == [["test"]]
+    with Path("study/report-files/candidates-1.csv").open(encoding="utf-8-sig") as file:
+        rows = [row for row in csv.reader(file) if row and row[0].startswith("lr ")]
+    assert [float(row[1]) for row in rows] == pytest.approx(list(by_hand.values()), abs=0.01)
+    assert [row[0] for row in rows if "chosen" in row] == [f"lr {lr}, epochs {epochs}"]
 
 
 def test_the_choice_is_made_with_every_file_of_test_destroyed(cache, monkeypatch):
