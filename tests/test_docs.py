@@ -103,7 +103,7 @@ def test_every_command_is_listed_and_every_example_uses_its_real_flags():
     listed = re.findall(r"`(egocache|heads) (\w+)`", table)
     assert set(listed) == {(name, command) for name, program in PROGRAMS.items() for command in program.commands}
     texts = [(CHECKOUT / "Makefile").read_text(), *(example for page in PAGES for example in examples(page, "sh"))]
-    lines = re.findall(r"(?:^|/)(egocache|heads) (\w+) (.*)", "\n".join(texts), re.MULTILINE)
+    lines = re.findall(r"(?:^|/)(egocache|heads) (\w+) (.*)", "\n".join(texts).replace("\\\n", ""), re.MULTILINE)
     assert len(lines) > len(listed)
     for program, command, rest in lines:
         options = PROGRAMS[program].commands[command].params
