@@ -18,8 +18,8 @@ from tests.benchmarks.corpora import CORPORA, labels_cache
 HEAD = heads.Settings(fusion="timing", history=8, calibrate=True)
 PRETRAINING = replace(HEAD, wearer="each", eval="dev", epochs=2, lr=8e-3, batch_size=2048)
 FOUR_HOURS = replace(HEAD, hours=4, batch_size=512)
-RATES = (3e-4, 2e-3, 1e-2)
-EPOCHS = (1, 4, 12)
+RATES = (1e-3, 1e-2)
+EPOCHS = (2, 10)
 QUIET = heads.Execution(progress=False)
 
 
