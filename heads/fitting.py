@@ -314,7 +314,8 @@ def _require_unseen(corpus: Corpus, cache: str | Path) -> None:
     stream = corpus.streams.get("global")
     if stream is None or not stream.settings.get("adapter_saw"):
         return
-    origins = origins_in(open_cache(cache))
+    scores_test = any(casting.main.split == "test" for casting in corpus.scored)
+    origins = origins_in(open_cache(cache), unread=None if scores_test else "test")
     sets = independent_sets(origins)
     seen = {name for name, origin in origins.items() if adapter_saw(stream, origin)}
     seen_sets = {sets[name] for name in seen}

@@ -20,10 +20,10 @@ TELLING_UTTERANCES = 50
 MediaRead = tuple[str, Channel, str | None]  # the media, the channel, and an array's boxes or table
 
 
-def origin_of(recording: CachedRecording) -> Identity:
+def origin_of(recording: CachedRecording, by_speech: bool = True) -> Identity:
     """Where a recording comes from. Its speech times count as a source, since they outlast any new encoding."""
     sources = [source[:DIGITS] for source in recording.sources]
-    times = sorted((said.start_us, said.end_us) for said in recording.speech())
+    times = sorted((said.start_us, said.end_us) for said in recording.speech()) if by_speech else []
     if times and (not sources or _are_telling(times)):
         sources.append(OF_SPEECH + _short_hash(times))
     return {
@@ -40,10 +40,10 @@ def _are_telling(times: Sequence[tuple[int, int]]) -> bool:
     return len(measured) >= TELLING_TIMES or len(times) >= TELLING_UTTERANCES
 
 
-def origins_in(cache: Cache) -> Side:
-    """Where each of the cache's labelled recordings comes from."""
+def origins_in(cache: Cache, unread: str | None = None) -> Side:
+    """Where each of the cache's labelled recordings comes from. The speech of the split `unread` is not opened."""
     return {
-        recording.id: origin_of(recording)
+        recording.id: origin_of(recording, by_speech=recording.split != unread)
         for recording in cache.recordings.values()
         if recording.is_finished() and recording.labelled
     }

@@ -12,7 +12,7 @@ from heads import fitting
 from heads.studies.recipe import read_recipe
 from tests.support.commands import fit, run
 from tests.support.media_files import write_text
-from tests.support.planted import talking, write_cache
+from tests.support.planted import forged, talking, write_cache
 
 ARM = ("[defaults]", "seeds = [0]", "batch_size = 16", "[arms.A]", 'fusion = "audio"')
 CHOOSE = "choose = { lr = [1e-6, 3e-3], epochs = [1, 2] }"
@@ -78,6 +78,8 @@ def test_the_best_on_dev_is_scored_on_test_and_the_report_lists_them_all(cache):
 def test_the_choice_is_made_with_every_file_of_test_destroyed(cache, monkeypatch):
     """They are destroyed once the study's own checks are over, and the winner is the first to miss them."""
     copy = shutil.copytree(cache, Path("copy"))
+    with forged(copy / "cache.json") as index:  # an adapter's training data is looked for in every split
+        index["streams"]["global"]["settings"] |= {"adapter": "any", "adapter_saw": ["0" * 16]}
 
     def destroy(job):
         for path in (copy / "recordings/test").rglob("*"):
@@ -86,7 +88,7 @@ def test_the_choice_is_made_with_every_file_of_test_destroyed(cache, monkeypatch
 
     monkeypatch.setattr("heads.studies.study.extract_caches", destroy)
     with pytest.raises(EgocacheError, match=r"^arm A: copy/recordings/test/.* is missing"):
-        study(copy, *ARM, "calibrate = true", CHOOSE)
+        study(copy, *ARM[:-1], 'fusion = "global"', "calibrate = true", CHOOSE)
     assert len(candidates()) == 4
 
 
