@@ -187,14 +187,19 @@ def entries_by_recall(curves: Mapping[str, np.ndarray], runs: Runs, group: Seque
 def by_amount(points: Mapping[float, Run], unit: str) -> Figure:
     amounts = sorted(points)
     by_point = [statistics_of(points[amount]) for amount in amounts]
-    measures = shown_in(Place.CURVES)
-    figure = _in_two_columns(len(measures), 1.45)
+    measures = [
+        measure
+        for measure in shown_in(Place.CURVES)
+        if any(point["mean"][measure.name] is not None for point in by_point)
+    ]
+    figure = _in_two_columns(len(measures), 1.35, below=0.2)
     for axes, measure in zip(figure.axes, measures, strict=True):
         mean = np.array([point["mean"][measure.name] for point in by_point], float)
         sd = np.array([point["std"][measure.name] for point in by_point], float)
         axes.plot(amounts, mean, marker=".", color=COLOURS[0])
         _band(axes, amounts, mean, sd, COLOURS[0], measure.range)
-        axes.set(title=_panel_title(measure.heading(Place.CURVES)), xlabel=_panel_title(unit))
+        axes.set(title=_panel_title(measure.heading(Place.CURVES)))
+    figure.supxlabel(unit, fontsize="medium")
     return figure
 
 
