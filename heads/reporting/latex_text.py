@@ -57,8 +57,8 @@ def spelled_out(text: str) -> str:
 def _can_be_printed(char: str) -> bool:
     if char.isascii() or char in ESCAPES or char in ALSO_PRINTED:
         return True
-    letter, *marks = unicodedata.normalize("NFD", char)
-    return char <= LAST_ACCENTED and letter.isascii() and marks[0] in ACCENTS
+    parts = unicodedata.normalize("NFD", char)
+    return char <= LAST_ACCENTED and parts[0].isascii() and parts[1:2] in ACCENTS
 
 
 @lru_cache(maxsize=4096)
