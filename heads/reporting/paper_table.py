@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeGuard
 
 from egocache import EgocacheError, counted
 from egocache.files import outputs
@@ -12,7 +13,7 @@ from heads.notices import log
 from heads.reporting import score_tables
 from heads.reporting.formats import TABLE_FORMATS
 from heads.reporting.same_recordings import require_same_recordings
-from heads.reporting.table import Cell, Number, Table, is_a_dash
+from heads.reporting.table import Cell, Number, Table
 from heads.reporting.verdicts import pauses_lead
 from heads.runs.caveats import caveats, marked, names_of, scored_part
 from heads.runs.run import Run, as_run
@@ -60,7 +61,7 @@ def paper_table(runs: Sequence[Run], columns: Sequence[str], names: Sequence[str
         else:
             raise EgocacheError(f"--columns: {column!r} is not one of {', '.join([*measures, PARAMETERS])}")
 
-    empty = [column for column in cells if all(map(is_a_dash, cells[column]))]
+    empty = [column for column in cells if not any(map(_is_a_value, cells[column]))]
     kept = [column for column in cells if column not in empty]
     if not kept:
         raise EgocacheError(f"--columns: no run has a value for {listed(empty)}, so the table would be empty")
@@ -92,9 +93,14 @@ def _default_columns(run: Run) -> list[str]:
     return [*aps, FALSE_ENTRIES.name, f"onset_recall_{FALSE_ENTRIES.aim}"]
 
 
+def _is_a_value(cell: Cell) -> TypeGuard[Number]:
+    """A dash is not, and nor is "unreachable"."""
+    return isinstance(cell, Number) and cell.shown
+
+
 def _with_the_best(cells: list[Cell], measure: Measure) -> list[Cell]:
     """Values that are equal at the digits shown share the mark. Where none is worse, none gets it."""
-    numbers = {row: cell for row, cell in enumerate(cells) if isinstance(cell, Number) and cell.shown}
+    numbers = {row: cell for row, cell in enumerate(cells) if _is_a_value(cell)}
     losses = {row: measure.worse * round(cell.value, cell.digits) for row, cell in numbers.items()}
     if len(set(losses.values())) < 2:
         return cells

@@ -79,6 +79,9 @@ def test_an_empty_column_is_left_out(deaf_and_keen, caplog):
     runs = [with_means(fitted, yield_latency=None) for fitted in deaf_and_keen]
     assert paper_table(runs, ["yield_latency", "mean_map"], ()).header == ["Run", "Mean mAP"]
     assert "yield_latency" in caplog.text
+    unreachable = with_means(runs[0], false_entries_80=None, false_entry_count_80=None)
+    assert paper_table([unreachable], ["false_entries_80", "mean_map"], ()).header == ["Run", "Mean mAP"]
+    assert paper_table([unreachable, runs[1]], ["false_entries_80"], ()).rows[0] == ["deaf", "unreachable"]
     with pytest.raises(EgocacheError, match="would be empty"):
         paper_table(runs, ["yield_latency"], ())
 
