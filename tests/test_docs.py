@@ -81,7 +81,9 @@ def test_the_example_measure_is_scored_and_shown(sample_cache, restored_tables):
 
 
 def test_the_example_recipe_is_valid():
-    (example,) = examples(DOCS / "studies.md", "toml")
+    example, choosing = examples(DOCS / "studies.md", "toml")
+    Path("choosing.toml").write_text(choosing)
+    assert len(read_recipe("choosing.toml", {}).arms[0].candidates) == 4
     Path("example.toml").write_text(example)
     assert read_recipe("example.toml", {}).pairs == [("G, 4 s", "G+A, 4 s"), ("G, 8 s", "G+A, 8 s")]
 
