@@ -9,6 +9,7 @@ from egocache.terminal.wording import counted
 
 Channel = int | tuple[int, ...] | None  # counted from 1. A tuple has two or more, and None is the mean.
 MAX_CHANNELS = 64
+SIDES = 2  # the wearer, and everyone else
 SEPARATOR = re.compile(r"(?:[\s,;|+&]|and)+")
 
 
@@ -58,6 +59,19 @@ def channel_numbers(channel: Channel) -> tuple[int, ...]:
 def count_channels(channel: Channel) -> int:
     """How many channels come out. One of them, or the mean, gives sound with no axis for channels."""
     return len(channel) if isinstance(channel, tuple) else 1
+
+
+def count_sides(channels: int) -> int:
+    """For an encoder that takes the first channel for the wearer's. One channel alone doesn't tell the sides apart."""
+    return min(channels, SIDES)
+
+
+def no_mean_for_sides(where: object, count: int) -> EgocacheError:
+    several = as_typed(in_stored_order(count))
+    return EgocacheError(
+        f"{where}: has {count} channels, and their mean wouldn't tell who speaks. Name the wearer's first, as in "
+        f"--channel {several}. If they are all one microphone, give --channel 1"
+    )
 
 
 def in_stored_order(count: int) -> Channel:

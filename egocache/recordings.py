@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from egocache import plan
-from egocache.channels import Channel, count_channels, require_channels
+from egocache.channels import Channel, count_channels, count_sides, require_channels
 from egocache.errors import EgocacheError, log
 
 SPLITS = ("train", "dev", "test")
@@ -227,11 +227,22 @@ class Dataset:
     faults: dict[str, str] = field(default_factory=dict)  # cause by recording id
     sound_at: str | None = None  # where its sound is looked for, if that is a download of its own
     signal_columns: tuple[str, ...] = ()  # in their stored order, once the tables of signals have been read
+    uneven_channels: str | None = None  # the refusal, if its recordings choose different numbers of channels
     commands: dict[Path, str] = field(default_factory=dict)  # what each cache will say made it, by its folder
 
     @property
     def channel_count(self) -> int:
-        """How many channels the decoded sound has. It is the same in every recording that has media."""
+        """How many channels the decoded sound has, for a stream that needs as many in every recording."""
+        if self.uneven_channels:
+            raise EgocacheError(self.uneven_channels)
+        return self._first_channel_count()
+
+    @property
+    def sides(self) -> int:
+        """2 if every recording with media has several channels, and 1 if each has one."""
+        return count_sides(self._first_channel_count())
+
+    def _first_channel_count(self) -> int:
         chosen = (recording.channel for recording in self.recordings if recording.has_media)
         return count_channels(next(chosen, self.channel))
 

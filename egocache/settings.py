@@ -10,6 +10,7 @@ from egocache.backbones import BACKBONES
 from egocache.backbones.choice import ENCODER_OF, chosen_models, flag_of, model_of, name_of, release_named, release_of
 from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.backbones.rows import Architecture, Picture
+from egocache.channels import count_sides
 from egocache.errors import EgocacheError
 from egocache.files.hashes import hash_bytes
 from egocache.own_code.loading import Code
@@ -54,7 +55,7 @@ class Settings:
 
     backbone: str | None = None  # "qwen3b", "qwen7b", "minicpmo" or "tiny"
     # Either encoder may also be "hf:NAME", "FILE:NAME", "module:NAME" or a function. Nothing is imported until it runs.
-    audio_encoder: EncoderChoice = None  # "mimi", "wav2vec2", "wav2vec2-mean" or "whisper" gives `audio`
+    audio_encoder: EncoderChoice = None  # "mimi", "voices", "wav2vec2", "wav2vec2-mean" or "whisper", for `audio`
     visual_encoder: EncoderChoice = None  # "resnet50" gives `visual` and `people`
     weights: str | Path | None = None  # a local checkpoint in the hub's layout, of the backbone or the only encoder
     adapter: str | Path | None = None  # a peft LoRA adapter for the backbone's language model
@@ -158,7 +159,8 @@ class Settings:
             if self.audio_encoder and self.visual_encoder:
                 raise EgocacheError("--weights is one model's folder, so extract one encoder at a time")
             if not release_of(self).architecture.has_weights:
-                raise EgocacheError(f"--weights has nothing to act on in {model_of(self)}, which is a function")
+                kind = "is a function" if self.has_custom_encoder else "comes with its package"
+                raise EgocacheError(f"--weights has nothing to act on in {model_of(self)}, which {kind}")
         for field in GLOBAL_ONLY:
             if _is_changed(self, field):
                 raise EgocacheError(f"--{field} acts on the global stream, which needs a --backbone")
@@ -214,8 +216,16 @@ def hears_channels_apart(settings: Settings) -> bool:
     return settings.audio_encoder is not None and not release_of(settings).architecture.takes_channels
 
 
+def hears_sides(settings: Settings) -> bool:
+    """Whether the audio encoder takes the first channel for the wearer's, and any number of others alike."""
+    encoder = _architectures(settings).get("audio_encoder")
+    return encoder is not None and encoder.has_sides
+
+
 def stream_width(settings: Settings, model_width: int) -> int:
     """The width of one model's streams."""
+    if hears_sides(settings):
+        return settings.channels
     return model_width * settings.channels if hears_channels_apart(settings) else model_width
 
 
@@ -235,7 +245,8 @@ def by_model(settings: Settings) -> list[Settings]:
         else:
             options = {field: getattr(settings, field), "frame_tokens": settings.frame_tokens, **defaults}
             if field == "audio_encoder":
-                options |= {"audio_window": settings.audio_window, "channels": settings.channels}
+                channels = count_sides(settings.channels) if architecture.has_sides else settings.channels
+                options |= {"audio_window": settings.audio_window, "channels": channels}
             weights = None if settings.backbone else settings.weights
             part = Settings(**options, weights=weights, streams=streams, dtype="float32")
         parts.append(part)

@@ -31,7 +31,7 @@ def load_model(
 
     It is audited with each policy in `refreshes`, besides that of `settings`.
     """
-    is_function = not release_of(settings).architecture.has_weights
+    is_function = not release_of(settings).architecture.has_stock
     with _needing_memory(device):
         ops = ops_for(checkpoint, settings, device, plain)
         outcome: Audit = "skipped"

@@ -50,7 +50,7 @@ Size = Picture | None  # of the frames
 def audit_before_use(checkpoint: Weights, ops: Ops, settings: Settings, pictures: Collection[Size]) -> Audit:
     """Stops on any disagreement, and on any exception but one from inside transformers."""
     # A function has no stock version, and is always checked for state when it is opened.
-    if not release_of(settings).architecture.has_weights:
+    if not release_of(settings).architecture.has_stock:
         return "passed"
     untried = ops.device.type == "mps"
     checks: list[Check] = []

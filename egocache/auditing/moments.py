@@ -97,7 +97,7 @@ def choose_moments(cache: Cache, known: list[Recording], settings: Settings, cou
     for number in range(count):
         recording = known[number % len(known)]
         blocks = plan.count_blocks(recording.cutoffs)
-        if architecture.has_state and architecture.has_weights:
+        if architecture.has_state and architecture.has_stock:
             blocks = min(blocks, STOCK_STATE_BLOCKS)
         block = int(random.integers(blocks)) if number else 0
         step = (7 * number + 2) % plan.BLOCK_STEPS

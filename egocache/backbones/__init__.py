@@ -6,7 +6,7 @@
 from egocache import plan
 from egocache.backbones.minicpm import sizes as minicpm_sizes
 from egocache.backbones.qwen import sizes as qwen_sizes
-from egocache.backbones.rows import Architecture, EncoderSizes, Picture, Release
+from egocache.backbones.rows import Architecture, EncoderSizes, Packaged, Picture, Release
 from egocache.store.format import STREAMS
 
 RESNET_STRIDE = 32
@@ -40,6 +40,9 @@ MINICPM = Architecture(
     recipe=2,
 )
 MIMI = Architecture("mimi", "egocache.backbones.mimi.weights:Mimi", ("audio",), has_state=True)
+VOICES = Packaged(
+    "voices", "egocache.backbones.voices:Voices", ("audio",), has_state=True, takes_channels=True, has_sides=True
+)
 WAV2VEC2 = Architecture("wav2vec2", f"{_ENCODERS}:Wav2vec2", ("audio",))
 WAV2VEC2_MEAN = Architecture("wav2vec2-mean", f"{_ENCODERS}:Wav2vec2Mean", ("audio",))
 WHISPER = Architecture("whisper", f"{_ENCODERS}:Whisper", ("audio",), takes_window=True)
@@ -68,6 +71,7 @@ BACKBONES = {
 }
 AUDIO_ENCODERS = {
     "mimi": Release(MIMI, EncoderSizes(2560), *_MIMI),
+    "voices": Release(VOICES, EncoderSizes(2), licence="MIT"),
     "wav2vec2": Release(WAV2VEC2, EncoderSizes(5120), *_WAV2VEC2),
     "wav2vec2-mean": Release(WAV2VEC2_MEAN, EncoderSizes(512), *_WAV2VEC2),
     "whisper": Release(WHISPER, EncoderSizes(512), *_WHISPER),

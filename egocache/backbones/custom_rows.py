@@ -31,6 +31,7 @@ class CustomRow(Architecture, ABC):
 
 class FunctionRow(CustomRow):
     has_weights = False
+    has_stock = False
     form = "FILE.py:FUNCTION"
 
     def is_named_by(self, choice: Any) -> bool:

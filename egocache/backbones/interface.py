@@ -50,6 +50,10 @@ class Model:
     language: LanguageModel  # the one that it thinks with
     hears_by_the_clock = False  # whether `hear` depends on how far into the recording a sound lies
 
+    def doubt(self, listener: Any) -> str | None:
+        """Why one of its listeners can't be trusted on the sound that it has heard, if there is a reason."""
+        return None
+
     def summarise(self, heard: Sequence[Tensor]) -> Tensor:
         """Turn what `hear` gave for each cutoff's last second into the rows of `audio`."""
         return torch.stack([tokens.mean(0, dtype=torch.float32) for tokens in heard])

@@ -33,14 +33,18 @@ class Architecture:
     has_state: bool = False  # whether it remembers the whole recording, and so has `listen` in place of `hear`
     takes_window: bool = False  # whether `audio_window` may give it more than the last second
     takes_channels: bool = False  # whether it hears several channels together; else each alone, or an omni their mean
+    # Whether it takes the first channel for the wearer's, and any number of others alike. It has a value for each side.
+    has_sides: bool = False
     recipe: int = 1  # raise it whenever the values of its streams change meaning
     prompt_check: str | None = None  # a function that holds its packed prompts to those of the stock processor
     stock_class: str | None = None  # the whole model in stock transformers, which the benchmark times
 
     # Whether its width, grid and memory are unknown until it has been tried. It then gets frames at full size.
     is_measured: ClassVar[bool] = False
-    # Whether egocache loads its weights onto a device, and so can audit it against stock transformers.
+    # Whether egocache loads its weights onto a device.
     has_weights: ClassVar[bool] = True
+    # Whether there is a stock version to audit it against.
+    has_stock: ClassVar[bool] = True
 
     def grid(self, picture: Picture, frame_tokens: int) -> Grid:
         """The grid of a model that is not measured."""
@@ -61,6 +65,12 @@ class Architecture:
         return stream.backbone
 
 
+class Packaged(Architecture):
+    """A model whose file comes with an installed package, and which runs outside PyTorch."""
+
+    has_weights = False
+
+
 class EncoderSizes(NamedTuple):
     """What is known of a local encoder before it is downloaded."""
 
@@ -74,6 +84,6 @@ class Release:
 
     architecture: Architecture
     sizes: Layout | EncoderSizes
-    repository: str | None = None  # on huggingface.co; None for seeded random weights
+    repository: str | None = None  # on huggingface.co; None for seeded random weights, and for a packaged model
     revision: str | None = None
     licence: str | None = None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from egocache.channels import no_mean_for_sides
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError
 from egocache.extraction.names import cache_name
@@ -15,6 +16,7 @@ from egocache.settings import (
     Settings,
     by_model,
     cache_suffix,
+    hears_sides,
     with_code_loaded,
     with_models_pinned,
 )
@@ -77,7 +79,17 @@ def with_dtype(caches: Caches, default: str | None) -> Caches:
 
 
 def with_channel_count(caches: Caches, dataset: Dataset) -> Caches:
-    return {root: replace(settings, channels=dataset.channel_count) for root, settings in caches.items()}
+    return {root: replace(settings, channels=_channels_for(settings, dataset)) for root, settings in caches.items()}
+
+
+def _channels_for(settings: Settings, dataset: Dataset) -> int:
+    if not hears_sides(settings):
+        return dataset.channel_count
+    for recording in dataset.recordings:
+        for source in recording.audio:
+            if recording.channel is None and source.channels > 1:
+                raise no_mean_for_sides(source.path, source.channels)
+    return dataset.channel_count if settings.backbone else dataset.sides
 
 
 def _folder(inputs: Inputs, settings: Settings, out: Out) -> Path:

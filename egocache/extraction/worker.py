@@ -144,7 +144,7 @@ class Worker:
 
     def _run_stretch(self, claim: Claim, todo: Missing, stretch: Stretch) -> Iterator[tuple[int, list[Path]]]:
         """Run the models and store each shard. Yields each batch's count of cutoffs, and the caches that it is for."""
-        featurize = self._featurizers(todo)
+        featurize = self._featurizers(todo, claim.recording.id)
         # The blocks before the stretch give its first windows their context. Their rows are not stored.
         lead_in = self._batcher.run(featurize, claim.blocks, stretch.lead_in, context_only=True)
         batches = [rows for _, rows in deque(lead_in, maxlen=1)]
@@ -162,7 +162,7 @@ class Worker:
                 self._job.models[number].checkpoint.require_unchanged()
             self._write(self._store, gaps, shard, before, batches)
 
-    def _featurizers(self, todo: Missing) -> Featurizers:
+    def _featurizers(self, todo: Missing, recording_id: str) -> Featurizers:
         """A fresh featurizer for each model that has to run, for the streams that the caches lack."""
         self._load(todo.models)
         featurizers = {}
@@ -172,7 +172,7 @@ class Worker:
             streams = {name for gap in gaps for name in gap.streams}
             variants = {gap.global_name: gap.output.settings for gap in gaps if "global" in gap.streams}
             model, _ = self._loaded[number]
-            featurizers[number] = Featurizer(model, work.settings, streams, variants, work.split)
+            featurizers[number] = Featurizer(model, work.settings, streams, variants, work.split, recording_id)
         return Featurizers(featurizers, todo.sizes)
 
     def _load(self, numbers: Sequence[int]) -> None:

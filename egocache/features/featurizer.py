@@ -52,6 +52,7 @@ class Featurizer:
         streams: Collection[str],
         variants: Mapping[str, Settings] | None = None,
         split: float = 1,
+        name: str = "the sound",  # of the recording, for notices
     ) -> None:
         self._model = with_retries(model)
         self._settings = settings
@@ -62,7 +63,7 @@ class Featurizer:
             self._variants = variants or {"global": settings}
         architecture = release_of(settings).architecture
         self._unit = architecture.unit
-        self._listening = Listening(model, settings) if architecture.has_state else None
+        self._listening = Listening(model, settings, name) if architecture.has_state else None
         self._samples_kept = max(1, earshot_of(settings)) * plan.BLOCK_SAMPLES
         self.history = History(None, np.zeros(plan.BLOCK_STEPS, bool), {})
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from egocache import plan
 from egocache.backbones.choice import release_of
 from egocache.backbones.interface import Model
+from egocache.errors import log
 from egocache.settings import Settings, hears_channels_apart
 
 
@@ -22,11 +23,14 @@ def as_heard(samples: np.ndarray, settings: Settings) -> list[np.ndarray]:
 class Listening:
     """All that an encoder with state remembers of one recording, which is a listener for each sound that it hears."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, name: str) -> None:
         count = settings.channels if hears_channels_apart(settings) else 1
         self._listeners = [model.listen() for _ in range(count)]
         self._settings = settings
+        self._model = model
+        self._name = name
         self._steps_heard = 0
+        self._has_warned = False
 
     def __call__(self, samples: np.ndarray, first_step: int) -> Tensor:
         """The next whole steps of decoded sound to their rows of `audio`."""
@@ -34,4 +38,9 @@ class Listening:
             raise ValueError(f"an encoder with state has heard {self._steps_heard} steps, and was given {first_step}")
         self._steps_heard += len(samples) // plan.STEP_SAMPLES
         sounds = as_heard(samples, self._settings)
-        return torch.cat([listener(sound) for listener, sound in zip(self._listeners, sounds, strict=True)], 1)
+        rows = [listener(sound) for listener, sound in zip(self._listeners, sounds, strict=True)]
+        for doubt in map(self._model.doubt, self._listeners):
+            if doubt and not self._has_warned:
+                log.warning(f"{self._name}: {doubt}")
+                self._has_warned = True
+        return torch.cat(rows, 1)

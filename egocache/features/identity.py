@@ -56,6 +56,8 @@ def stream_settings(settings: Settings, dataset: Dataset, recipe: int | None = N
             **{key: getattr(settings, key) for key in STREAM_SETTINGS[name]},
             **{key: choices[key] for key in INPUT_SETTINGS[name]},
         }
+        if architecture.has_sides:
+            stated["sides"] = settings.channels
         by_stream[name] = dict(item for item in stated.items() if item not in UNSTATED_SETTINGS.items())
     if "people" in by_stream and dataset.tracker:
         by_stream["people"]["tracker"] = dataset.tracker

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egocache.backbones.choice import model_of, release_of
-from egocache.backbones.rows import Architecture
+from egocache.backbones.rows import Architecture, Packaged
 from egocache.backbones.weights.headers import read_headers
 from egocache.backbones.weights.layout import Layout
 from egocache.devices import Card, card_of
@@ -41,6 +41,8 @@ class Placement:
     architecture: Architecture
 
     def __str__(self) -> str:
+        if isinstance(self.architecture, Packaged):
+            return f"{self.model} runs on one core of the CPU."
         if not self.architecture.has_weights:
             return f"{self.model} is called with one NumPy array at a time, and its results are stored in float16."
         device = f"{self.device} ({self.card.name})" if self.card else self.device

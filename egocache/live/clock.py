@@ -97,7 +97,9 @@ class LiveFeatures:
         self._banner = easycom_banner(*picture) if picture and cut_banner else 0
         wanted = {name: stream for name, stream in streams.items() if only is None or name in only}
         heard = max((stream.channels for stream in wanted.values()), default=1)
-        self._microphone = Microphone(channels, channel, pcm, heard)
+        hearing = [stream for stream in wanted.values() if "channel" in stream.settings]
+        sides = bool(hearing) and all(stream.has_sides for stream in hearing)
+        self._microphone = Microphone(channels, channel, pcm, heard, sides)
         if SIGNALS in wanted:
             raise EgocacheError("signals come from a table, and can't be made live; name the other streams in `only`")
         self._tracker = FaceTracker(face_model) if faces and "people" in wanted else None
@@ -185,6 +187,8 @@ class LiveFeatures:
         start = None if time is None else _exact(time)
         begun = self._microphone.begun
         heard = self._microphone(samples)
+        if heard.shape[1:] != self._span.shape[1:]:  # the first sound has shown how many channels there are
+            self._span = self._microphone.silence(len(self._span))
         gap = 0 if start is None else math.ceil(self._samples_until(start) - begun)
         # A Fraction is a file's own exact stamp. A float comes from a clock that jitters both ways.
         tick = 1 if isinstance(time, Fraction) else MAX_LATENESS * self._rate
@@ -215,6 +219,7 @@ class LiveFeatures:
     def _write(self, samples: np.ndarray, real: bool, skip: bool) -> list[Cutoff]:
         cutoffs = []
         while len(samples):
+            self._microphone.settle()
             cutoff = self._position * plan.STEPS_PER_SECOND // self._rate + 1
             at = self._position % len(self._span)
             room = self._samples_before(cutoff) - self._position

@@ -35,15 +35,23 @@ class Microphone:
     """Takes one source's sound in pieces. A piece that is refused changes nothing.
 
     `heard` is how many channels the streams hear. If that is several and none are chosen, the sound is taken as it is.
+    If they have `sides`, any number from two up will do for several, until `settle` is called.
     """
 
-    def __init__(self, channels: int | None, channel: ChannelChoice, pcm: str, heard: int = 1) -> None:
+    def __init__(
+        self, channels: int | None, channel: ChannelChoice, pcm: str, heard: int = 1, sides: bool = False
+    ) -> None:
         if channels is not None and not (isinstance(channels, Integral) and 1 <= channels <= MAX_CHANNELS):
             raise EgocacheError(f"channels={channels!r}: give a whole number from 1 to {MAX_CHANNELS}")
         self._heard = heard
+        self._has_sides = sides
+        self._takes_any_count = sides and heard > 1
         if channel is not None and not callable(channel):
             channel = as_channel(channel, "channel")
             self._check_choice(channel, channels or MAX_CHANNELS)
+        if self._takes_any_count:  # so that silence before the first sound has as many channels as the sound will
+            choice = channel(channels) if callable(channel) and channels else channel
+            self._heard = len(choice) if isinstance(choice, tuple) else max(heard, channels or 1)
         if pcm not in PCM:
             raise EgocacheError(f"pcm={pcm!r}: choose from {', '.join(PCM)}")
         self.channels: int | None = channels
@@ -59,6 +67,10 @@ class Microphone:
         """How much of the next sample has already come."""
         return Fraction(len(self._rest), self._width * self._interleaved)
 
+    def settle(self) -> None:
+        """The streams have begun to hear, so the number of channels must now stay as it is."""
+        self._takes_any_count = False
+
     def reset(self) -> None:
         self._rest = b""
 
@@ -72,12 +84,15 @@ class Microphone:
         channel = self._channel(count) if callable(self._channel) else self._channel
         if channel is None and self._heard > 1:
             channel = in_stored_order(count)
+        if self._channel is None and self._has_sides and self._heard == 1 < count:
+            raise EgocacheError(f"the sound has {count} channels, and the streams hear one; choose it with `channel`")
         hint = "" if samples.ndim == 2 else ". If its channels are interleaved, give `channels` at the start"
         self._check_choice(channel, count, hint)
         planes = chosen_planes(planes, channel)
         if planes.dtype.kind == "f":
             self._check_scale(planes, isinstance(sound, DecodedSound))
         self._rest = rest
+        self._heard = count_channels(channel)
         if samples.ndim == 2:
             self._axis = axis
             self.channels = count
@@ -91,7 +106,7 @@ class Microphone:
         if highest > count:
             raise EgocacheError(f"the sound has {counted(count, 'channel')}, so no channel {highest}{hint}")
         given = count_channels(channel)
-        if given != self._heard:
+        if given != self._heard and not (self._takes_any_count and given > 1):
             raise EgocacheError(
                 f"the streams hear {counted(self._heard, 'channel')}, and would get {given}; "
                 f"choose that many with `channel`{hint}"

@@ -8,7 +8,7 @@ from egocache.errors import EgocacheError
 from egocache.preparing.levels import decibels, levels_over_noise
 from egocache.preparing.mixing import Lag, Microphone, files_of, read_power
 from egocache.preparing.shared_sound import OWN_DB, SAME_LAG, Match
-from egocache.preparing.silero import FRAME_SECONDS
+from egocache.voices.silero import FRAME_SECONDS
 
 COPY_STRENGTH = 40  # a voice that has crossed a room matches less well
 COPY_DB = 4  # the levels of two real microphones never keep so close a distance

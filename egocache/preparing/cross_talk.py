@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import maximum_filter1d
 
-from egocache.preparing.silero import FRAME_SECONDS
+from egocache.voices.silero import FRAME_SECONDS
 
 MARGIN_DB = 6  # by which a voice must exceed the cross-talk that is expected
 RANGE_DB = 25  # a voice this far below a person's loud speech belongs to someone further off

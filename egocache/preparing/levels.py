@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from egocache.preparing.silero import FRAME
+from egocache.voices.silero import FRAME
 
 STRETCH = 64  # frames, so 2 s; most hold both a syllable and a pause
 LIVELY_DB = 6  # a stretch whose quartiles are closer holds no voice

@@ -17,10 +17,9 @@ from egocache.preparing.cross_talk import echoed_frames, without_cross_talk
 from egocache.preparing.lags import InStep
 from egocache.preparing.levels import is_on, levels_over_noise, loud_power
 from egocache.preparing.mixing import Microphone, files_of, read_pieces, read_power
-from egocache.preparing.silero import FRAME_SECONDS, Silero
+from egocache.voices.silero import FRAME_SECONDS, LOUDEST_DB, Silero
 
 RULE = 2  # raise it when the labels or the mix of the same files change
-LOUDEST_DB = -26  # Silero misses quiet speech, so each microphone's loud frames are brought to this level
 APART_DB = 3  # microphones that differ by less hear everyone alike
 SHORTEST_SPEECH = 0.1  # seconds, so 4 frames
 LONGEST_PAUSE = 0.52  # seconds, so 16 frames
@@ -35,7 +34,7 @@ FEW_TURNS = 10  # seconds of overlap by chance; with less, people may seem to ta
 
 class Labeller:
     def __init__(self) -> None:
-        self._silero = Silero()
+        self._silero = Silero("--labels")
         self.made_by = f"{self._silero.name} and egocache's cross-talk rule {RULE}"
 
     def label(

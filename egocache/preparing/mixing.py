@@ -13,8 +13,8 @@ import numpy as np
 from egocache.media.audio import read_sound
 from egocache.plan import SAMPLE_RATE
 from egocache.preparing.levels import frame_power
-from egocache.preparing.silero import FRAME
 from egocache.recordings import AudioSource
+from egocache.voices.silero import FRAME
 
 FRAMES_AT_ONCE = 500
 

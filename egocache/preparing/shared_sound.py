@@ -19,7 +19,7 @@ from scipy import fft
 from egocache.plan import SAMPLE_RATE
 from egocache.preparing.levels import frame_power, levels_over_noise
 from egocache.preparing.mixing import Microphone, read_pieces
-from egocache.preparing.silero import FRAME, FRAME_SECONDS
+from egocache.voices.silero import FRAME, FRAME_SECONDS
 
 THINNING = 4  # only what lies under 2 kHz is compared
 RATE = SAMPLE_RATE // THINNING

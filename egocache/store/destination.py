@@ -61,7 +61,7 @@ def _wanted_of(stream: Stream, dataset: Dataset, asked: Mapping[str, object]) ->
     if asked:
         wanted = UNSTATED_SETTINGS | wanted
     if "channel" in stream.settings:
-        wanted["channels"] = dataset.channel_count
+        wanted["channels"] = dataset.sides if stream.has_sides else dataset.channel_count
     if stream.name == "global" and "weights" in wanted:
         wanted.setdefault("adapter", None)
     return wanted

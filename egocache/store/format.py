@@ -95,8 +95,13 @@ class Stream:
 
     @property
     def channels(self) -> int:
-        """How many channels its model was given."""
+        """How many channels its model was given. With `sides`, 2 stands for any number from two up."""
         return self.settings.get("channels", UNSTATED_SETTINGS["channels"])
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether a row has a value for the wearer and one for everyone else, or with one channel, one for anyone."""
+        return "sides" in self.settings
 
     @property
     def columns(self) -> tuple[str, ...]:

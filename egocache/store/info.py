@@ -121,10 +121,13 @@ def _state_lines(cache: Cache, known: dict[str, Any]) -> Iterator[str]:
 
 def _audits(counts: Counter[str], cache: Cache) -> Iterator[str]:
     if counts.keys() == {"passed"}:
-        are_functions = ["code" in stream.settings for stream in cache.streams.values() if stream.name != SIGNALS]
+        made = [stream for stream in cache.streams.values() if stream.name != SIGNALS]
+        are_functions = ["code" in stream.settings for stream in made if not stream.has_sides]
         findings = []
         if not all(are_functions):
             findings.append("the model agreed with stock transformers")
+        if any(stream.has_sides for stream in made):
+            findings.append("the detector agreed with Silero's own model")
         if any(are_functions):
             findings.append("the function repeated its results")
         yield f"passed: {' and '.join(findings)} before every extraction"

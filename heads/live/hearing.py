@@ -11,7 +11,9 @@ from egocache.channels import (
     as_typed,
     channel_numbers,
     count_channels,
+    count_sides,
     in_stored_order,
+    no_mean_for_sides,
     require_channels,
 )
 from heads.batches.inputs import UNKNOWN
@@ -27,6 +29,7 @@ class Hearing:
     """`channel` and `track` are the user's own choices, which override the run's. `where` names the media.
 
     A stream always hears as many channels as it did in the run, so `channel` is for the streams that hear that many.
+    A stream with two sides, the wearer and everyone else, takes any number from two up.
     """
 
     def __init__(self, run: Run, where: object, channel: ChannelOption, track: int | None = None) -> None:
@@ -41,6 +44,7 @@ class Hearing:
         self._inputs = run.record.inputs
         settings = run.record.stream_settings
         self._counts = {stream: settings.get(stream, {}).get("channels", 1) for stream in self._inputs["heard"]}
+        self._with_sides = {stream for stream in self._counts if "sides" in settings.get(stream, {})}
 
     def of_stream(self, stream: str) -> object:
         """What a stream listens for. Streams with equal values get the same channel of any media."""
@@ -50,7 +54,10 @@ class Hearing:
         return self._counts[stream], self._is_overridden(stream) or tuple(heard)
 
     def _is_overridden(self, stream: str) -> bool:
-        return self._is_chosen and count_channels(self._channel) == self._counts[stream]
+        count = count_channels(self._channel)
+        if stream in self._with_sides:
+            count = count_sides(count)
+        return self._is_chosen and count == self._counts[stream]
 
     def choose(self, tracks: Sequence[int]) -> tuple[int | None, int | Literal["all"] | None]:
         """The track and the channel that a `LiveSource` is to give, which is all of them if several are heard."""
@@ -106,6 +113,14 @@ class Hearing:
                 f"{wanted} at once, so give sound that has a channel for each"
             )
         heard = self._inputs["heard"][stream] or [in_stored_order(wanted)]
+        if stream in self._with_sides and count > 1:
+            if heard == [None]:
+                raise no_mean_for_sides(self._where, count)
+            if wanted > 1 and count_channels(heard[0]) != count:  # the run's own choice might leave somebody out
+                raise EgocacheError(
+                    f"{self._where}: has {count} channels; name those to hear, with the wearer's first, as in "
+                    f"--channel {as_typed(in_stored_order(count))}"
+                )
         mono_will_do = not heard_apart(self._inputs) or set(heard) <= {None, 1, UNKNOWN}
         if count == 1 and mono_will_do:
             return None

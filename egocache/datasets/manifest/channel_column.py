@@ -41,16 +41,26 @@ def _refuse_spilt_list(row: Row) -> None:
         )
 
 
-def check_channels(path: object, rows: Sequence[Row], default: Channel) -> None:
-    """A stream has one width, so every row with media must give as many channels. No media is opened to tell."""
+def check_channels(path: object, rows: Sequence[Row], default: Channel) -> str | None:
+    """A stream has one width, so every row with media must give as many channels. No media is opened to tell.
+
+    An encoder with sides takes any number from two up. So where all rows have several, the refusal is only returned.
+    """
     chosen = [(row, channel_of(row, default)) for row in rows if any(map(row.get, MEDIA))]
     if default and chosen and all(channel != default for _, channel in chosen):
         log.warning(f"{path}: --channel {as_typed(default)} is not used, because every row chooses its own `channel`")
+    uneven = None
     for row, channel in chosen[1:]:
         first_row, first_channel = chosen[0]
-        if count_channels(channel) != count_channels(first_channel):
-            raise EgocacheError(
-                f"{row.where}: chooses {name_channel(channel)}, but {first_row.where} chooses "
-                f"{name_channel(first_channel)}. Every row must choose the same number of channels, in its `channel` "
-                "cell or else by --channel"
-            )
+        counts = {count_channels(channel), count_channels(first_channel)}
+        if len(counts) == 1:
+            continue
+        refusal = (
+            f"{row.where}: chooses {name_channel(channel)}, but {first_row.where} chooses "
+            f"{name_channel(first_channel)}. Every row must choose the same number of channels, in its `channel` "
+            "cell or else by --channel"
+        )
+        if 1 in counts:
+            raise EgocacheError(refusal)
+        uneven = uneven or refusal
+    return uneven

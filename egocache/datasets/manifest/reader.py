@@ -95,11 +95,11 @@ def dataset_from_rows(
     if not rows:
         raise EgocacheError(f"{path}: lists no recording")
     _note_unused_columns(path, rows)
-    check_channels(path, rows, channel)
+    uneven = check_channels(path, rows, channel)
     if boxes == DETECT:
         _drop_boxes(path, rows)
 
-    dataset = Dataset("manifest", None, channel=channel, boxes=boxes)
+    dataset = Dataset("manifest", None, channel=channel, boxes=boxes, uneven_channels=uneven)
     read = partial(
         read_recording,
         folder=folder,

@@ -1,0 +1,155 @@
+"""How much of one channel's sound turns up in another, and how late, as learnt from the sound so far."""
+
+from collections import deque
+from statistics import median_low
+from typing import NamedTuple
+
+import numpy as np
+
+from egocache.plan import SAMPLE_RATE, STEP_SAMPLES
+from egocache.voices.channel import BANDS, HIGHEST_HZ, HOP, LOWEST_HZ, Channel, ratio
+
+LONGEST_LAG = SAMPLE_RATE // 2  # of an echo, in samples
+SIDE_BY_SIDE = SAMPLE_RATE // 1000  # the longest lag between two microphones of one device
+CLEAR = 7  # standard deviations; a correlation this strong is no accident
+FIRST_DB = 8  # having a sound first counts as much as having it this much louder, and twice that against an echo
+REMEMBERED = 25  # of the steps that were learnt from
+QUANTILE = 0.25  # of those steps' leaks is believed, since the listener spoke too in some
+CLEAR_QUANTILE = 0.5  # but seldom in those with a clear match
+UNCLEAR_DB = 18  # a leak that the correlation doesn't show is at least this faint
+MARGIN_DB = 6  # by which a sound must exceed the leak that is expected
+DISTANT_DB = 25  # in a shared room, a voice this far under the source's belongs to someone further off
+DECAY_DB = 3  # by which a room's reverberation fades in a frame
+DECAY_FRAMES = 6
+ALIKE_DB = 5  # two channels hear a sound alike if it stands about as far over the noise of each
+ALIKE_SHARE = 0.7  # of the remembered steps
+ALIKE_STEPS = 8  # that must have been heard before the user is told
+
+_SIZE = 12_288  # of the transforms, which hold a step and the longest lag
+_BINS = slice(LOWEST_HZ * _SIZE // SAMPLE_RATE, HIGHEST_HZ * _SIZE // SAMPLE_RATE)
+_FADE = np.hanning(320)[:160].astype(np.float32)
+
+
+class Match(NamedTuple):
+    """The peak of the correlation between the listener's last step and the source's recent sound."""
+
+    strength: float  # in standard deviations
+    lag: int  # in samples
+
+
+class Leak:
+    """The way from a source to a listener: through the air, a wire or a loudspeaker."""
+
+    def __init__(self, source: Channel, listener: Channel) -> None:
+        self.source = source
+        self.listener = listener
+        self.lag = 0
+        self._lags: deque[int] = deque(maxlen=REMEMBERED)
+        # The listener's power over the source's, in steps with a clear match and in those without.
+        # Once there are any of the first kind, a muted listener can't teach that nothing leaks.
+        self._clear: deque[np.ndarray] = deque(maxlen=REMEMBERED)
+        self._unclear: deque[np.ndarray] = deque(maxlen=REMEMBERED)
+        self._learnt = np.zeros(BANDS)
+
+    @property
+    def noise_ratio(self) -> float:
+        return float(self.listener.noise.sum() / self.source.noise.sum())
+
+    @property
+    def balance(self) -> float:
+        """A guess at the listener's gain over the source's. Unequal noise may be due to the gains, or to the rooms."""
+        return self.noise_ratio**0.5
+
+    def match(self) -> Match:
+        """Every frequency counts alike (GCC-PHAT; Knapp and Carter 1976), so the gains don't matter."""
+        said = _phases(self.source.samples[-STEP_SAMPLES - LONGEST_LAG :])
+        heard = _phases(self.listener.samples[-STEP_SAMPLES:])
+        spectrum = np.zeros(_SIZE // 4 + 1, np.complex64)  # half the sample rate holds all these frequencies
+        spectrum[_BINS] = said * heard.conj()
+        by_lag = np.abs(np.fft.irfft(spectrum)[LONGEST_LAG // 2 :: -1])
+        spread = float(np.sqrt(np.square(by_lag).mean()))
+        return Match(float(by_lag.max()) / spread if spread else 0, 2 * int(by_lag.argmax()))
+
+    def learn(self, lag: int | None) -> None:
+        """Take a step in which the source spoke. `lag` is that of its match, if the match was clear."""
+        if lag is not None:
+            self._lags.append(lag)
+            self.lag = median_low(self._lags)
+        steps = self._unclear if lag is None else self._clear
+        steps.append(self.listener.power().sum(0) / self._arriving().sum(0))
+        known = self._clear or self._unclear
+        quantile = CLEAR_QUANTILE if self._clear else QUANTILE
+        self._learnt = np.sort(known, axis=0)[int(quantile * len(known))]
+
+    def most(self) -> np.ndarray:
+        """The most power that it can have brought to the listener in the last step, [frames, bands]."""
+        return self._arriving() * self._gains() * ratio(MARGIN_DB)
+
+    def faintest(self) -> float:
+        """The least power of a voice that is close to the listener. Where nothing leaks, any voice is."""
+        leaked = float(np.sort(self._gains())[BANDS // 2]) * ratio(MARGIN_DB)
+        return self.source.loud * min(leaked, self.balance / ratio(DISTANT_DB))
+
+    def _gains(self) -> np.ndarray:
+        if self._clear:
+            return self._learnt
+        balance = max(self.balance, self.listener.loud / self.source.loud)
+        return np.minimum(self._learnt, balance / ratio(UNCLEAR_DB))
+
+    def _arriving(self) -> np.ndarray:
+        """The source's power, delayed and drawn out as a room would."""
+        delay, part = divmod(self.lag / HOP, 1)
+        fading = [
+            self.source.power(int(delay) + age) / ratio(DECAY_DB * max(0, age - part)) for age in range(DECAY_FRAMES)
+        ]
+        return np.max(fading, axis=0)
+
+
+class Pair:
+    """The wearer's channel and one other, with the leak each way."""
+
+    def __init__(self, wearer: Channel, other: Channel) -> None:
+        self.outward = Leak(wearer, other)
+        self.inward = Leak(other, wearer)
+        self._alike: deque[bool] = deque(maxlen=REMEMBERED)
+        self.was_long_alike = False
+
+    @property
+    def is_alike(self) -> bool:
+        """Whether the two hear every voice alike, and so can't tell whose it is."""
+        return sum(self._alike) > ALIKE_SHARE * len(self._alike)
+
+    def learn(self) -> None:
+        """Decide which of the two is the source of the last step's sound, and learn that way's leak."""
+        matches = {way: way.match() for way in (self.outward, self.inward)}
+        is_clear = any(match.strength > CLEAR for match in matches.values())
+        back, leak = sorted(matches, key=lambda way: matches[way].strength if is_clear else way.lag)
+        lag = matches[leak].lag if is_clear else leak.lag
+        delay = round(lag / HOP)
+        louder = leak.source.power(delay).sum() / leak.listener.power().sum()
+        lead = louder * leak.balance
+        is_alike = False
+        if is_clear and lag > SIDE_BY_SIDE:
+            lead *= ratio(2 * FIRST_DB if lag > HOP else FIRST_DB)
+        elif is_clear:
+            is_alike = _is_within(louder * leak.noise_ratio, ALIKE_DB) and _is_within(louder, 2 * ALIKE_DB)
+        if lead < 1:
+            leak = back
+            lag = delay = 0
+        if leak.source.has_syllable(delay):
+            leak.learn(lag if is_clear else None)
+            self._alike.append(is_alike)
+            self.was_long_alike |= self.is_alike and len(self._alike) >= ALIKE_STEPS
+
+
+def _is_within(power_ratio: float, decibels: float) -> bool:
+    return bool(ratio(-decibels) < power_ratio < ratio(decibels))
+
+
+def _phases(samples: np.ndarray) -> np.ndarray:
+    """The ends are faded, or two sounds that are cut at the same moment would seem to match."""
+    faded = samples - samples.mean()
+    faded[: len(_FADE)] *= _FADE
+    faded[-len(_FADE) :] *= _FADE[::-1]
+    spectrum = np.fft.rfft(faded, _SIZE)[_BINS]
+    return spectrum / (np.abs(spectrum) + 1e-20)
