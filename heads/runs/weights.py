@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -17,15 +18,17 @@ from heads.models.state import rebuild
 from heads.models.trial import Trial
 from heads.notices import log
 from heads.runs import folder
+from heads.runs.folder import RunFolder
 from heads.runs.record import Record
-from heads.runs.run import Run
 from heads.settings import Settings
 
 # These describe the recordings and not the encoder, so datasets may differ in them.
 RECORDING_SETTINGS = {"channel", "boxes", "tracker"}
 
+AnyRun = TypeVar("AnyRun", bound=RunFolder)
 
-def require_heads(run: Run) -> None:
+
+def require_heads(run: RunFolder) -> None:
     if run.settings.row.outside:
         raise EgocacheError(f"{run.path}: holds another program's predictions, and has no head to run")
     if run.record.evaluation:
@@ -34,7 +37,7 @@ def require_heads(run: Run) -> None:
         raise EgocacheError(f"{run.path}: has only a head for each fold; fit without --folds to score other data")
 
 
-def with_code(run: Run, fusion: object) -> Run:
+def with_code(run: AnyRun, fusion: object) -> AnyRun:
     """The run, ready to load its heads. For a user's head, `fusion` names its unchanged code."""
     require_heads(run)
     if fusion is None:
@@ -55,14 +58,14 @@ def with_code(run: Run, fusion: object) -> Run:
     return replace(run, settings=run.settings.with_row(code=code))
 
 
-def _other_code(run: Run, name: str, cause: str) -> EgocacheError:
+def _other_code(run: RunFolder, name: str, cause: str) -> EgocacheError:
     return EgocacheError(
         f"--fusion {name}: is not the code that {run.path} was trained with, or it has changed since: {cause}. Give "
         f"{run.settings.fusion} and all that it uses as they were then, or fit again"
     )
 
 
-def choose_seed(run: Run, seed: int | None) -> int:
+def choose_seed(run: RunFolder, seed: int | None) -> int:
     require_heads(run)
     seeds = run.settings.seeds
     if seed is None:
@@ -72,11 +75,11 @@ def choose_seed(run: Run, seed: int | None) -> int:
     return seed
 
 
-def head_bytes(run: Run, seed: int) -> bytes:
+def head_bytes(run: RunFolder, seed: int) -> bytes:
     return folder.read_file(run, folder.seed_folder(run.path, seed) / folder.HEAD_FILE)
 
 
-def load_head(run: Run, seed: int, shapes: Shapes, device: torch.device) -> FusionHead:
+def load_head(run: RunFolder, seed: int, shapes: Shapes, device: torch.device) -> FusionHead:
     path = folder.seed_folder(run.path, seed) / folder.HEAD_FILE
     try:
         tensors = load(head_bytes(run, seed))
@@ -93,7 +96,7 @@ def load_head(run: Run, seed: int, shapes: Shapes, device: torch.device) -> Fusi
     return head
 
 
-def trained_module(run: Run, seed: int | None, fusion: object) -> torch.nn.Module:
+def trained_module(run: RunFolder, seed: int | None, fusion: object) -> torch.nn.Module:
     run = with_code(run, fusion)
     return load_head(run, choose_seed(run, seed), run.record.shapes, torch.device("cpu")).stored
 
@@ -103,7 +106,7 @@ def trial_for(settings: Settings, record: Record, device: torch.device) -> Trial
     return Trial(settings, record.shapes, record.stream_settings, device)
 
 
-def _require_same_logits(run: Run, head: FusionHead, seed: int, name: str, device: torch.device) -> None:
+def _require_same_logits(run: RunFolder, head: FusionHead, seed: int, name: str, device: torch.device) -> None:
     trial = trial_for(run.settings, run.record, device)
     stored = run.record.behaviour
     if stored:
@@ -113,21 +116,21 @@ def _require_same_logits(run: Run, head: FusionHead, seed: int, name: str, devic
     trial.require_rows_apart(head)  # live use gives one row at a time, which could show nothing
 
 
-def require_same_streams(run: Run, streams: Mapping[str, Stream], cache: object, quietly: bool = False) -> None:
+def require_same_streams(run: RunFolder, streams: Mapping[str, Stream], cache: object, quietly: bool = False) -> None:
     """Refuse features that don't mean what those of the run's training did.
 
     With `quietly`, the features were just made from code that the user named, and any notice has
     been given.
     """
     for name, stream in streams.items():
-        if name in run.streams:
+        if name in run.record.streams:
             _require_same_stream(run, name, stream, cache, quietly)
         elif not can_pool(streams):
             # Only jitter reads more than the run did: it pools people from the visual tokens again.
             raise EgocacheError(f"{cache}: its people stream was not made from its visual stream, as jitter needs")
 
 
-def _require_same_stream(run: Run, name: str, stream: Stream, cache: object, quietly: bool) -> None:
+def _require_same_stream(run: RunFolder, name: str, stream: Stream, cache: object, quietly: bool) -> None:
     differences = run.record.stream_differences(name, stream)
     causes = "; ".join(differences.values())
     trained_on = run.record.stream(name)
