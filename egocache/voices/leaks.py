@@ -12,11 +12,12 @@ from egocache.voices.channel import BANDS, HIGHEST_HZ, HOP, LOWEST_HZ, Channel, 
 LONGEST_LAG = SAMPLE_RATE // 2  # of an echo, in samples
 SIDE_BY_SIDE = SAMPLE_RATE // 1000  # the longest lag between two microphones of one device
 CLEAR = 7  # standard deviations; a correlation this strong is no accident
+PROOF = 2  # clear matches, after which a leak may be of any strength
 FIRST_DB = 8  # having a sound first counts as much as having it this much louder, and twice that against an echo
 REMEMBERED = 25  # of the steps that were learnt from
 QUANTILE = 0.25  # of those steps' leaks is believed, since the listener spoke too in some
 CLEAR_QUANTILE = 0.5  # but seldom in those with a clear match
-UNCLEAR_DB = 18  # a leak that the correlation doesn't show is at least this faint
+UNCLEAR_DB = 15  # a leak that the correlation doesn't show is at least this faint
 MARGIN_DB = 6  # by which a sound must exceed the leak that is expected
 DISTANT_DB = 25  # in a shared room, a voice this far under the source's belongs to someone further off
 DECAY_DB = 3  # by which a room's reverberation fades in a frame
@@ -45,10 +46,10 @@ class Leak:
         self.listener = listener
         self.lag = 0
         self._lags: deque[int] = deque(maxlen=REMEMBERED)
-        # The listener's power over the source's, in steps with a clear match and in those without.
-        # Once there are any of the first kind, a muted listener can't teach that nothing leaks.
+        # The listener's power over the source's, in the steps with a clear match and in all of them.
+        # Once the leak is proved only the former count, so a muted listener can't teach that nothing leaks.
         self._clear: deque[np.ndarray] = deque(maxlen=REMEMBERED)
-        self._unclear: deque[np.ndarray] = deque(maxlen=REMEMBERED)
+        self._any: deque[np.ndarray] = deque(maxlen=REMEMBERED)
         self._learnt = np.zeros(BANDS)
 
     @property
@@ -59,6 +60,10 @@ class Leak:
     def balance(self) -> float:
         """A guess at the listener's gain over the source's. Unequal noise may be due to the gains, or to the rooms."""
         return self.noise_ratio**0.5
+
+    @property
+    def _is_proved(self) -> bool:
+        return len(self._clear) >= PROOF
 
     def match(self) -> Match:
         """Every frequency counts alike (GCC-PHAT; Knapp and Carter 1976), so the gains don't matter."""
@@ -75,10 +80,12 @@ class Leak:
         if lag is not None:
             self._lags.append(lag)
             self.lag = median_low(self._lags)
-        steps = self._unclear if lag is None else self._clear
-        steps.append(self.listener.power().sum(0) / self._arriving().sum(0))
-        known = self._clear or self._unclear
-        quantile = CLEAR_QUANTILE if self._clear else QUANTILE
+        gains = self.listener.power().sum(0) / self._arriving().sum(0)
+        self._any.append(gains)
+        if lag is not None:
+            self._clear.append(gains)
+        known = self._clear if self._is_proved else self._any
+        quantile = CLEAR_QUANTILE if self._is_proved else QUANTILE
         self._learnt = np.sort(known, axis=0)[int(quantile * len(known))]
 
     def most(self) -> np.ndarray:
@@ -91,7 +98,7 @@ class Leak:
         return self.source.loud * min(leaked, self.balance / ratio(DISTANT_DB))
 
     def _gains(self) -> np.ndarray:
-        if self._clear:
+        if self._is_proved:
             return self._learnt
         balance = max(self.balance, self.listener.loud / self.source.loud)
         return np.minimum(self._learnt, balance / ratio(UNCLEAR_DB))
@@ -135,6 +142,7 @@ class Pair:
             is_alike = _is_within(louder * leak.noise_ratio, ALIKE_DB) and _is_within(louder, 2 * ALIKE_DB)
         if lead < 1:
             leak = back
+            is_clear = is_clear and lag <= SIDE_BY_SIDE  # or the match is no sign of the way back
             lag = delay = 0
         if leak.source.has_syllable(delay):
             leak.learn(lag if is_clear else None)

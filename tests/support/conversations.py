@@ -174,4 +174,37 @@ def simulate(data, kind, seed, seconds=12):
         speaking[muted] = False
     if random.random() < 0.4:
         sound = as_telephone(sound)
-    return Conversation((np.round(sound.clip(-1, 1) * 32768) / 32768).astype(np.float32), speaking)
+    return Conversation(quantised(sound), speaking)
+
+
+def quantised(sound):
+    """As a 16-bit file would hold it."""
+    return (np.round(sound.clip(-1, 1) * 32768) / 32768).astype(np.float32)
+
+
+CHANGES = {
+    "as recorded": lambda sound: sound,
+    "at 8 kHz": as_telephone,
+    "30 dB quieter": lambda sound: sound * np.float32(gain(-30)),
+    "30 dB quieter, in 16 bits": lambda sound: quantised(sound * gain(-30)),
+    "15 dB louder": lambda sound: quantised(sound * gain(15)),
+    "the first 20 dB quieter": lambda sound: quantised(sound * [gain(-20), 1]),
+    "the second 20 dB quieter": lambda sound: quantised(sound * [1, gain(-20)]),
+}
+
+
+def headsets(data):
+    return [read_conversation(path) for path in sorted((data / "ami/headsets").glob("*.flac"))]
+
+
+def read_folder(data, name):
+    """One of the test folders that has a talk.flac and a truth.csv."""
+    sound = read_sound(data / "folders" / name / "raw/talk.flac")
+    table = np.loadtxt(data / "folders" / name / "truth.csv", delimiter=",", skiprows=1)
+    return Conversation(sound, speaking_in([table[table[:, 0] == person, 1:] for person in (1, 2)], len(sound)))
+
+
+def missed_and_leaked(rows, shares):
+    """The share of labelled speech that the rows lack, and what they give a silent side while the other speaks."""
+    listening = (shares == 0) & (shares[:, ::-1] > 0)
+    return 1 - rows[shares == 1].mean(), rows[listening].mean() if listening.any() else np.nan
