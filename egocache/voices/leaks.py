@@ -18,6 +18,7 @@ REMEMBERED = 25  # of the steps that were learnt from
 QUANTILE = 0.25  # of those steps' leaks is believed, since the listener spoke too in some
 CLEAR_QUANTILE = 0.5  # but seldom in those with a clear match
 UNCLEAR_DB = 15  # a leak that the correlation doesn't show is at least this faint
+ROUND_TRIP_DB = 24  # the least by which both ways together turn a sound down
 MARGIN_DB = 6  # by which a sound must exceed the leak that is expected
 DISTANT_DB = 25  # in a shared room, a voice this far under the source's belongs to someone further off
 DECAY_DB = 3  # by which a room's reverberation fades in a frame
@@ -51,6 +52,7 @@ class Leak:
         self._clear: deque[np.ndarray] = deque(maxlen=REMEMBERED)
         self._any: deque[np.ndarray] = deque(maxlen=REMEMBERED)
         self._learnt = np.zeros(BANDS)
+        self._ceiling = np.inf
 
     @property
     def noise_ratio(self) -> float:
@@ -88,20 +90,26 @@ class Leak:
         quantile = CLEAR_QUANTILE if self._is_proved else QUANTILE
         self._learnt = np.sort(known, axis=0)[int(quantile * len(known))]
 
+    def limit_by(self, back: "Leak") -> None:
+        """A sound that went there and back would have faded, so the better known way limits the other."""
+        is_better_known = back._is_proved and len(back._clear) > len(self._clear)
+        self._ceiling = 1 / ratio(ROUND_TRIP_DB) / _middle(back._learnt) if is_better_known else np.inf
+
     def most(self) -> np.ndarray:
         """The most power that it can have brought to the listener in the last step, [frames, bands]."""
         return self._arriving() * self._gains() * ratio(MARGIN_DB)
 
     def faintest(self) -> float:
         """The least power of a voice that is close to the listener. Where nothing leaks, any voice is."""
-        leaked = float(np.sort(self._gains())[BANDS // 2]) * ratio(MARGIN_DB)
+        leaked = _middle(self._gains()) * ratio(MARGIN_DB)
         return self.source.loud * min(leaked, self.balance / ratio(DISTANT_DB))
 
     def _gains(self) -> np.ndarray:
+        gains = np.minimum(self._learnt, self._ceiling)
         if self._is_proved:
-            return self._learnt
+            return gains
         balance = max(self.balance, self.listener.loud / self.source.loud)
-        return np.minimum(self._learnt, balance / ratio(UNCLEAR_DB))
+        return np.minimum(gains, balance / ratio(UNCLEAR_DB))
 
     def _arriving(self) -> np.ndarray:
         """The source's power, delayed and drawn out as a room would."""
@@ -135,19 +143,26 @@ class Pair:
         delay = round(lag / HOP)
         louder = leak.source.power(delay).sum() / leak.listener.power().sum()
         lead = louder * leak.balance
-        is_alike = False
+        is_alike = _is_within(louder * leak.noise_ratio, ALIKE_DB) and _is_within(louder, 2 * ALIKE_DB)
         if is_clear and lag > SIDE_BY_SIDE:
             lead *= ratio(2 * FIRST_DB if lag > HOP else FIRST_DB)
-        elif is_clear:
-            is_alike = _is_within(louder * leak.noise_ratio, ALIKE_DB) and _is_within(louder, 2 * ALIKE_DB)
+            is_alike = False
         if lead < 1:
             leak = back
             is_clear = is_clear and lag <= SIDE_BY_SIDE  # or the match is no sign of the way back
             lag = delay = 0
-        if leak.source.has_syllable(delay):
-            leak.learn(lag if is_clear else None)
+        if not leak.source.has_syllable(delay):
+            return
+        leak.learn(lag if is_clear else None)
+        self.outward.limit_by(self.inward)
+        self.inward.limit_by(self.outward)
+        if is_clear or not is_alike:  # equal levels alone could be two people at once
             self._alike.append(is_alike)
             self.was_long_alike |= self.is_alike and len(self._alike) >= ALIKE_STEPS
+
+
+def _middle(gains: np.ndarray) -> float:
+    return float(np.sort(gains)[BANDS // 2])
 
 
 def _is_within(power_ratio: float, decibels: float) -> bool:

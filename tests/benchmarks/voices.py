@@ -61,7 +61,8 @@ def timing_errors(rows, shares):
                     ends.append((found - true)[stop - NEAR_STEPS : stop + NEAR_STEPS].sum())
                 gaps += np.diff(edges_of(found[start + 1 : stop - 1] < 0.5)).ravel().tolist()
     minutes = sum(share.sum() for share in shares) * STEP / RATE / 60
-    numbers = STEP_MS * np.median(onsets), STEP_MS * np.median(ends), len(gaps) / minutes, STEP_MS * np.mean(gaps or 0)
+    lags = [STEP_MS * np.median(steps or np.nan) for steps in (onsets, ends)]
+    numbers = *lags, len(gaps) / minutes, STEP_MS * np.mean(gaps or np.nan)
     return [*(f"{number:.0f}" for number in numbers), f"{sum(short)} of {len(short)}"]
 
 
