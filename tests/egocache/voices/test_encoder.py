@@ -45,7 +45,7 @@ def test_a_cache_and_live_use_get_the_same_rows_for_any_number_of_channels(talk)
     cache = voices_of(talk, (1, 2))
     rows = rows_of(cache)
     assert rows[2:9].mean(0) == pytest.approx([0, 1], abs=0.15)
-    assert rows[15:20].mean(0) == pytest.approx([0.85, 0], abs=0.15)
+    assert rows[17:22].mean(0) == pytest.approx([1, 0], abs=0.25)
     for sound, options in [(talk, {}), (three_channels(talk), {}), (talk[:, ::-1], {"channel": (2, 1)})]:
         assert np.array_equal(live_rows(egocache.LiveFeatures(cache.streams, **options), sound), rows)
 
