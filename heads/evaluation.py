@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from egocache import EgocacheError, choose_device
+from egocache import EgocacheError, Stream, choose_device
 from egocache.constants import SPLITS
 from egocache.files.hashes import hash_bytes
 from egocache.files.outputs import Reservation
@@ -16,6 +16,7 @@ from heads.batches.corpus import Corpus, open_corpus, verify
 from heads.batches.counterfactuals import Counterfactual, arrays_for, choose_counterfactual
 from heads.batches.feed import Feed
 from heads.batches.paths import CachePaths
+from heads.batches.voices import suited_to_voices
 from heads.devices import within_memory
 from heads.notices import log
 from heads.runs.destination import commit_run, reserve_run
@@ -55,6 +56,8 @@ def evaluate(
     """
     run = with_code(as_run(run), fusion)
     paths = CachePaths.given(features, audio_from, visual_from, with_)
+    if not wearer and suited_to_voices(run.settings, paths).row.hears_voices and not run.settings.row.hears_voices:
+        wearer = "labelled"  # labels can cast anyone, but the stream is of one wearer
     if wearer:
         run = replace(run, settings=replace(run.settings, wearer=wearer))
     planned = PlannedEvaluation(run, paths, split, counterfactual, amount)
@@ -75,13 +78,14 @@ class PlannedEvaluation:
         split = split or run.settings.eval
         if split not in (*SPLITS, "all"):
             raise EgocacheError(f"--eval {split}: choose from {', '.join(reversed(SPLITS))}, all")
+        run = replace(run, settings=suited_to_voices(run.settings, paths))
         self._run = run
         self._cache = paths.main
         self.counterfactual = choose_counterfactual(kind, amount, run.settings)
         self._corpus = _open_split(run, paths, split, self.counterfactual)
         if self.counterfactual and not run.thresholds:
             log.warning(f"{run.path} is not calibrated, so each counterfactual gets thresholds of its own")
-        require_same_streams(run, self._corpus.streams, paths.main)
+        require_same_streams(run, _to_be_matched(run, self._corpus), paths.main)
         require_channels_in_place(run, self._corpus.inputs, paths.main)
         self.record = _describe_evaluation(run, self._corpus, split, self.counterfactual)
 
@@ -93,7 +97,8 @@ class PlannedEvaluation:
         heads = [load_head(self._run, seed, corpus.shapes, device) for seed in settings.seeds]
         truth = truth_of(corpus.scored, settings)
         verify(corpus)
-        feed = Feed(corpus.scored, corpus.shapes, settings, device, execution.memory, self.counterfactual)
+        as_labelled = replace(settings, detector_errors=False)
+        feed = Feed(corpus.scored, corpus.shapes, as_labelled, device, execution.memory, self.counterfactual)
         forecasts = forecast(heads, feed)
         self._require_finite(forecasts)
         record = structs.replace(self.record, provenance=provenance(feed))
@@ -112,6 +117,14 @@ def _open_split(run: Run, paths: CachePaths, split: str, change: Counterfactual 
     if "grid" in run.record.shapes:  # the heads keep the grid that they were trained on
         corpus = replace(corpus, shapes={**corpus.shapes, "grid": run.record.shapes["grid"]})
     return corpus
+
+
+def _to_be_matched(run: Run, corpus: Corpus) -> dict[str, Stream]:
+    """The streams that must be the run's own. A head that learnt its timing from labels takes any voices."""
+    streams = dict(corpus.streams)
+    if run.settings.row.hears_voices and "audio" not in run.streams:
+        del streams["audio"]
+    return streams
 
 
 def _describe_evaluation(run: Run, corpus: Corpus, split: str, change: Counterfactual | None) -> Record:

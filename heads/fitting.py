@@ -19,6 +19,7 @@ from heads.batches.identities import origins_in
 from heads.batches.joining import JoinedRecording
 from heads.batches.leaks import Side, independent_sets
 from heads.batches.paths import CachePaths, added_arrays
+from heads.batches.voices import suited_to_voices
 from heads.devices import within_memory
 from heads.fusions import has_own_units, stream_of
 from heads.labels.castings import SAME_FEATURES
@@ -123,6 +124,9 @@ class PlannedFit:
         settings = with_head_loaded(settings).with_row(added=added_arrays(paths))
         if paths.added and not settings.row.arrays:
             raise EgocacheError(f"--with: {settings.fusion} reads no features, so there is nothing to add to")
+        settings = suited_to_voices(settings, paths)
+        if settings.detector_errors and settings.row.hears_voices and not paths.also:
+            raise EgocacheError(f"--detector-errors acts on labels, and this head reads the voices of {paths.main}")
         self._cache = paths.main
         self._callback = callback
         self._corpus = open_corpus(paths, settings, settings.splits)

@@ -9,7 +9,7 @@ head gets a row from `own_row`, and that row travels with its name, as a `Custom
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -83,6 +83,7 @@ class Fusion:
     averages_frames: bool = False  # it reads only the mean of a frame's tokens, so a live session keeps only that
     has_attention: bool = False  # its runs store the attention over visual tokens
     reads_labels: bool = False  # it is given past speech labels, so it can't be deployed
+    can_hear: bool = False  # the voices stream can stand in for those labels
     reads_who_speaks: bool = False  # it is told which person in view spoke, so a box must be a speaker's
     reads_grid: bool = False  # its visual tokens keep their rows and columns
 
@@ -90,9 +91,16 @@ class Fusion:
     added: tuple[str, ...] = ()  # the arrays of `--with` caches, such as "audio_2"
     standardised: tuple[str, ...] = ()  # the arrays from a function or a table, whose entries have units of their own
     timing: tuple[str, ...] = ()  # those of `TIMING_WIDTHS` that a user's head reads
+    hears_voices: bool = False  # its timing comes from the voices stream, and not from labels
     source: str | None = None  # for a user's head, the hash of its code
     code: Code | None = None  # that code, once the user has named it
     outside: bool = False  # its predictions were made outside egocache, so they may have used the future
+
+    def hearing(self, has_voices: bool) -> "Fusion":
+        """The row for features that have the voices stream, or lack it."""
+        if not self.can_hear:
+            return self
+        return replace(self, hears_voices=has_voices, reads_labels=not has_voices)
 
     @property
     def has_own_loss(self) -> bool:
@@ -169,6 +177,7 @@ def _timing(summary: str, *, per_person: bool) -> Fusion:
         history=1,
         max_history=MAX_PEOPLE_SECONDS,
         reads_labels=True,
+        can_hear=not per_person,
     )
 
 
@@ -307,6 +316,7 @@ def own_row(reads: Any, history: Any, source: str | None = None, code: Code | No
         history=history,
         max_history=longest,
         reads_labels=bool(timing),
+        can_hear=timing == ("timing",),
         reads_grid=True,
         timing=timing,
         source=source,

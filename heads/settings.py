@@ -66,6 +66,7 @@ class Settings:
     recurrent: bool = False  # carry a state through each recording, so that the head can remember its whole past
     span: float | None = None  # the seconds of each stretch that a recurrent head trains on; default: the fusion's
     hours: float | None = None  # train on only so many recorded hours; fewer are always a part of more
+    detector_errors: bool = False  # give a timing head's labels a detector's lag and mistakes, except on test
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -111,6 +112,7 @@ class Settings:
             "audio_delay": any(split_added(array)[0] == "audio" for array in self.arrays),
             "history": self._takes_history,
             "recurrent": row.span is not None,
+            "detector_errors": row.can_hear,
         }
         for name in ("modality", "gated", "loss", "asd_weight"):
             applies[name] = name in row.options
@@ -171,6 +173,15 @@ class Settings:
         """The arrays that the head reads."""
         chosen = [array for array in self.row.arrays if self.modality in ("both", array)]
         return (*chosen, *self.row.added)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The arrays that its inputs are made from: those above, and `audio` if its timing is that of voices."""
+        voices = ["audio"] if self.row.hears_voices else []
+        return tuple(dict.fromkeys([*self.arrays, *voices]))
+
+    def hearing(self, has_voices: bool) -> "Settings":
+        return replace(self, fusion=CustomFusion.of(self.fusion, self.row.hearing(has_voices)))
 
     def with_row(self, **changes: Any) -> "Settings":
         return replace(self, fusion=CustomFusion.of(self.fusion, replace(self.row, **changes)))

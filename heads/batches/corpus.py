@@ -74,7 +74,7 @@ class _Selection(NamedTuple):
 
 def open_corpus(paths: CachePaths, settings: Settings, splits: Splits, also: Sequence[str] = ()) -> Corpus:
     """`also` names arrays to read besides those of the fusion."""
-    arrays = tuple(dict.fromkeys([*settings.arrays, *also]))
+    arrays = tuple(dict.fromkeys([*settings.sources, *also]))
     require_castable(settings)
     main, caches = open_caches(paths, arrays, settings)
     selection = _select(main, caches, settings, splits)

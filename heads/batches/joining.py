@@ -8,6 +8,7 @@ import numpy as np
 
 from egocache import Cache, CachedRecording, EgocacheError
 from egocache.errors import blaming
+from heads.batches.voices import require_sides
 from heads.fusions import split_added
 from heads.labels import targets
 from heads.labels.castings import castings
@@ -53,6 +54,8 @@ def join_recording(
     conversation = Conversation(recording)
     speech = conversation.speech
     with blaming(main.path):
+        if settings.row.hears_voices and caches["audio"].streams["audio"].channels > 1:
+            require_sides(recording.id, speech, recording.wearer, settings.wearer)
         wearers = castings(recording.id, speech, recording.cutoffs, recording.wearer, settings.wearer)
     joined = []
     for name, wearer in wearers.items():

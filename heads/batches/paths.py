@@ -71,7 +71,7 @@ def added_arrays(paths: CachePaths) -> tuple[str, ...]:
 
 def open_caches(paths: CachePaths, arrays: Sequence[str], settings: Settings) -> tuple[Cache, dict[str, Cache]]:
     """The main cache, and the cache of each array. Each is finished, and holds the stream that is asked of it."""
-    main = _open_local(paths.main)
+    main = open_local(paths.main)
     added = _open_added(paths)
     if tuple(added) != settings.row.added:
         then = ", ".join(settings.row.added) or "nothing"
@@ -86,7 +86,7 @@ def open_caches(paths: CachePaths, arrays: Sequence[str], settings: Settings) ->
         taken = offered & set(arrays)
         if not taken:
             raise EgocacheError(f"--{sense}-from: the fusion {settings.fusion} reads no {sense} stream")
-        caches |= dict.fromkeys(taken, _open_local(path))
+        caches |= dict.fromkeys(taken, open_local(path))
 
     for array, cache in caches.items():
         stream = stored_stream(array)
@@ -104,7 +104,7 @@ def _open_added(paths: CachePaths) -> dict[str, Cache]:
         raise EgocacheError(f"--with: give at most {MAX_ADDED} caches")
     caches: dict[str, Cache] = {}
     for number, path in enumerate(paths.added, FIRST_ADDED):
-        cache = _open_local(path)
+        cache = open_local(path)
         arrays = [f"{array}_{number}" for array in BRANCHES if STREAM_OF[array] in cache.streams]
         if not arrays:
             raise EgocacheError(f"--with {cache.path}: has no audio, visual, people or signals stream to add")
@@ -112,7 +112,7 @@ def _open_added(paths: CachePaths) -> dict[str, Cache]:
     return caches
 
 
-def _open_local(path: str | Path) -> Cache:
+def open_local(path: str | Path) -> Cache:
     if is_url(path):
         raise EgocacheError(f"{path}: heads read a cache many times, so `egocache copy` it to a folder first")
     return open_cache(path)

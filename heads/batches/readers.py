@@ -114,7 +114,7 @@ def read_for_own_head(view: RecordingView) -> HeadInputs:
         grid = vectors.token_grid(sources.get("visual"), view.shapes["grid"], view.shapes["visual"])
         latest["visual"] = grid.seen_from(view.vision_rows)
     for name in settings.row.timing:
-        latest[name] = timing_vectors(view.recording, name)
+        latest[name] = timing_vectors(view.recording, name, settings)
     inputs = {array: stored.seen_from(history_rows) for array, stored in latest.items()}
     future = future_vectors(view.recording) if settings.row.has_own_loss else {}
     if "person" not in settings.arrays:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from egocache import CachedRecording, EgocacheError, RecordingLabels
+from heads.batches.voices import require_sides
 from heads.fusions import BOX_ARRAYS
 from heads.labels.castings import castings
 from heads.settings import Settings, Splits
@@ -26,6 +27,8 @@ def require_splits(labelled: Mapping[str, RecordingLabels], settings: Settings, 
         require_labelled(members.values(), names, where)
         wearers: dict[str, int] = {}
         for name, labels in members.items():
+            if settings.row.hears_voices and isinstance(labels.channel, tuple):
+                require_sides(name, labels.speech, labels.wearer, settings.wearer)
             wearers |= castings(name, labels.speech, labels.cutoffs, labels.wearer, settings.wearer)
         require_wearers(wearers, names, where)
 

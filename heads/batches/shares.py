@@ -1,16 +1,20 @@
 """The share of each 200-ms bin in which each side spoke, and each person. Row r's cutoff is the end of bin r."""
 
+import zlib
 from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from egocache import Speech
+from heads.batches.detector_errors import as_detected
 from heads.batches.joining import JoinedRecording
 from heads.batches.vectors import Vectors
+from heads.batches.voices import heard_shares
 from heads.fusions import MAX_OTHERS, TIMING_WIDTHS
 from heads.labels.targets import BIN_MICROSECONDS, HORIZONS, spoken
 from heads.labels.timelines import Timeline
+from heads.settings import Settings
 
 
 def filled_bins(timeline: Timeline, per_person: bool) -> np.ndarray:
@@ -25,13 +29,29 @@ def as_shares(filled: np.ndarray) -> np.ndarray:
     return (filled / BIN_MICROSECONDS).astype("f2")
 
 
-def timing_vectors(recording: JoinedRecording, name: str) -> Vectors:
-    """One of `TIMING_WIDTHS`, in which each row sees the bin that ends at its cutoff."""
+def talk_shares(recording: JoinedRecording, settings: Settings) -> np.ndarray:
+    """What a head is told of the wearer's speech and of anyone else's, as [bins, 2]."""
+    if settings.row.hears_voices and "audio" in recording.sources:  # a cache of `--also` may have only labels
+        is_swapped = recording.wearer is not None and recording.wearer != recording.main.wearer
+        return heard_shares(recording.sources["audio"], is_swapped)
+    shares = as_shares(filled_bins(recording.timeline, per_person=False))
+    if settings.detector_errors and recording.main.split != "test":
+        return as_detected(shares.astype("f4"), seed=zlib.crc32(recording.id.encode())).astype("f2")
+    return shares
+
+
+def timing_vectors(recording: JoinedRecording, name: str, settings: Settings | None = None) -> Vectors:
+    """One of `TIMING_WIDTHS`, in which each row sees the bin that ends at its cutoff.
+
+    With `settings`, it is what that head is told. Without them, it is the truth.
+    """
     width = TIMING_WIDTHS[name]
     per_person = name.endswith("_per_person")
 
     @cache
     def shares() -> np.ndarray:
+        if settings and not per_person:
+            return talk_shares(recording, settings)
         return as_shares(filled_bins(recording.timeline, per_person))
 
     def at(rows: np.ndarray) -> np.ndarray:

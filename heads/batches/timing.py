@@ -3,7 +3,7 @@
 import numpy as np
 
 from heads.batches.readers import HeadInputs, RecordingView
-from heads.batches.shares import as_shares, filled_bins
+from heads.batches.shares import as_shares, filled_bins, talk_shares
 from heads.batches.vectors import ByRow, lookup, steps_in
 
 
@@ -13,16 +13,14 @@ def read_timing(view: RecordingView, per_person: bool) -> HeadInputs:
     `talk` is [bins, 2], for the wearer and for anyone else. `each` is [bins, people], for each other person, and
     `heard` [people] says which of them have spoken yet. The rest lie in the future, and a head must ignore them.
     """
-    timeline = view.recording.timeline
     lags = np.arange(steps_in(view.settings.history))
 
-    def recent(filled: np.ndarray) -> ByRow:
-        shares = as_shares(filled)
+    def recent(shares: np.ndarray) -> ByRow:
         return lambda rows: lookup(shares, rows[:, None] - lags, 0)
 
-    extras = {"talk": recent(filled_bins(timeline, per_person=False))}
+    extras = {"talk": recent(talk_shares(view.recording, view.settings))}
     if per_person:
-        filled = filled_bins(timeline, per_person=True)
-        extras["each"] = recent(filled)
+        filled = filled_bins(view.recording.timeline, per_person=True)
+        extras["each"] = recent(as_shares(filled))
         extras["heard"] = np.logical_or.accumulate(filled > 0).__getitem__
     return HeadInputs({}, extras)

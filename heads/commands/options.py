@@ -17,7 +17,7 @@ def choice(text: str, names: Iterable[object], *flags: str) -> Any:
     return Option(*flags, help=f"{text} Choose from {', '.join(listed)}.", autocompletion=lambda: listed)
 
 
-RunFolder = Annotated[Path, Argument(help="The folder of a run, as written by `heads fit`, `eval` or `tune`.")]
+RunFolder = Annotated[Path, Argument(help="The folder of a run that `heads` wrote, or timing, which we ship.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else on standard output.")]
 AudioFrom = Annotated[Path | None, Option(help="Take the audio stream from this other cache of the same media.")]
 VisualFrom = Annotated[

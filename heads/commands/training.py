@@ -87,6 +87,10 @@ def fit(
     hours: Annotated[
         float | None, Option(help="Train on only this many recorded hours of --features. The default is all.")
     ] = None,
+    detector_errors: Annotated[
+        bool,
+        Option("--detector-errors", help="Give a timing head's labels a detector's lag and mistakes, except on test."),
+    ] = False,
     device: shared.Device = None,
     memory: shared.Memory = Execution.memory,
     as_json: shared.Json = False,

@@ -50,6 +50,8 @@ def rebuild(
     is_own = bool(settings.row.source)
     with seeded(device, seed), nullcontext() if is_own else torch.device("meta"):
         head = settings.row.model(settings, shapes)
+    if not is_own:  # the run that we ship stores half precision, to be small
+        state = {key: tensor.float() if tensor.dtype == torch.half else tensor for key, tensor in state.items()}
     if not _fits(state, head.stored.state_dict(keep_vars=True)):
         return None
     head.stored.load_state_dict(state, assign=not is_own)

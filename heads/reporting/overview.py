@@ -14,6 +14,7 @@ from heads.comparison import why_no_intervals
 from heads.reporting import verdicts
 from heads.reporting.score_tables import Runs, counts_of, statistics_of
 from heads.runs.caveats import caveats, counterfactual_of, scored_part
+from heads.runs.folder import ABOUT_FILE, read_file
 from heads.runs.record import Record, as_json
 from heads.runs.run import Run, as_run
 from heads.runs.train_overlap import is_held_out
@@ -35,6 +36,7 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
         "fusion": str(run.settings.fusion),
         "code": run.settings.row.source,
         "description": run.settings.row.summary,
+        "about": _about(run),
         "parameters": run.parameters,
         "features": {name: _feature(record, name) for name in run.streams},
         "dataset": record.dataset,
@@ -62,6 +64,15 @@ def run_info(run: Run | str | Path) -> dict[str, Any]:
         "verdict": _verdict(run),
         **marks([run]),
     }
+
+
+def _about(run: Run) -> dict[str, str]:
+    """The paragraphs of its about.txt, each by the label before its colon."""
+    if ABOUT_FILE not in run.record.files:
+        return {}
+    text = read_file(run, run.path / ABOUT_FILE).decode(errors="replace")
+    paragraphs = (" ".join(paragraph.split()).partition(": ") for paragraph in text.split("\n\n"))
+    return {label: words for label, _, words in paragraphs}
 
 
 def _feature(record: Record, stream: str) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from heads.reporting import differences, score_tables, verdicts
 from heads.reporting.overview import by_epoch, run_info
 from heads.reporting.table import TEXT_WIDTH, Cell, Number, Table, as_text, number
 from heads.runs.caveats import caveats, counterfactual_of, marked, names_of, scored_part
+from heads.runs.folder import short_name
 from heads.runs.run import Run
 from heads.scores.measure import Kind, Measure, Place
 from heads.scores.measures import FALSE_ENTRIES, measure_named
@@ -30,7 +31,7 @@ NOT_RECORDED = "not recorded by the release that wrote this run"
 def describe_briefly(run: Run) -> str:
     """The main scores and a verdict, short enough that `heads fit` prints at most 25 lines in all."""
     info = run_info(run)
-    rest = f"For every score, run: heads eval {shlex.quote(str(run.path))}"
+    rest = f"For every score, run: heads eval {shlex.quote(short_name(run.path))}"
     verdict = textwrap.fill(f"Verdict: {info['verdict']}", TEXT_WIDTH)
     return "\n".join([as_text(_main_scores(run, info)), *_learning(run), "", verdict, *info["caveats"], rest])
 
@@ -119,6 +120,8 @@ def describe_info(run: Run) -> str:
 def _facts(run: Run) -> Iterator[tuple[str, str]]:
     info = run_info(run)
     yield "Run", info["path"]
+    for label, words in info["about"].items():
+        yield printable(label), words
     size = "" if run.settings.row.outside else f", with {counted(info['parameters'], 'trainable parameter')}"
     yield "Model", f"{info['fusion']}{size}. {info['description']}"
     if info["code"]:

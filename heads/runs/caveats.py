@@ -91,6 +91,8 @@ def _about_causality(run: Run, probes: Sequence[str]) -> Iterator[str]:
     if not run.deployable:
         what = "are probes that are" if len(probes) > 1 else "is a probe that is"
         yield f"NOT DEPLOYABLE: {listed(probes)} {what} given past labels."
+        if run.settings.row.can_hear:
+            yield "A timing head is deployable where it reads the voices encoder in place of the labels."
     if run.settings.row.outside:
         yield "NOT CHECKED FOR CAUSALITY: another program made these predictions, and may have used the future."
         return
@@ -111,6 +113,12 @@ def _about_the_data(run: Run) -> Iterator[str]:
         yield "Every speaker is the wearer in turn, so the minutes and events count a recording once for each."
         if run.settings.arrays:
             yield SAME_FEATURES
+    voices = run.record.stream("audio") if run.settings.row.hears_voices else None
+    if voices and voices.channels == 1:
+        yield "ONE CHANNEL: the detector can't say who speaks, so the timing head is told only that someone does."
+    is_fit_on_dev = run.settings.eval == "dev" and not run.record.evaluation
+    if run.settings.detector_errors and is_fit_on_dev and not voices:
+        yield "SIMULATED ERRORS: the labels that the head read on dev were given a detector's lag and mistakes."
     if run.record.dataset in OF_DATASET:
         yield OF_DATASET[run.record.dataset]
 

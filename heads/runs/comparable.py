@@ -12,7 +12,7 @@ from heads.batches.leaks import Identity
 from heads.labels.truth import Truth
 from heads.runs import folder
 from heads.runs.forecasts import read_probabilities, read_timelines
-from heads.runs.run import Run
+from heads.runs.run import Run, require_predictions
 from heads.scores.forecast import entry_scores
 from heads.scores.intervals import Bootstrap, Estimates
 from heads.scores.metrics import estimate_run
@@ -91,6 +91,7 @@ def _with_forecasts(run: Run, truth: Truth) -> LoadedRun:
 
 
 def require_timelines(run: Run) -> None:
+    require_predictions(run)
     if not run.record.holds.timelines:
         raise EgocacheError(
             f"{run.path}: is in format 1, which holds no speech times. "

@@ -45,6 +45,7 @@ def settings_in(record: Record) -> Settings:
     try:
         row = _row_of(record, name)
         row = replace(row, added=tuple(record.added), standardised=tuple(record.standardised))
+        row = row.hearing("sides" in record.stream_settings.get("audio", {}))
         stored = record.settings | {"fusion": CustomFusion.of(name, row)}
         return typed(stored, Settings, strict=False)
     except EgocacheError as error:
@@ -62,7 +63,7 @@ def _row_of(record: Record, name: str) -> Fusion:
 
 
 def check_record(record: Record, settings: Settings) -> None:
-    require_keys("shapes", record.shapes, settings.arrays)
+    require_keys("shapes", record.shapes, settings.sources)
     if settings.row.reads_grid and "visual" in settings.arrays:
         require_keys("shapes", record.shapes, ["grid"])
     require_keys("its fusion", settings.arrays, settings.row.standardised)

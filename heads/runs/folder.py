@@ -29,7 +29,9 @@ HEAD_FILE = "head.safetensors"
 PREDICTIONS_FILE = "predictions.parquet"
 ATTENTION_FILE = "attention.parquet"
 FILE_NAMES = (RUN_FILE, METRICS_FILE, TIMELINES_FILE, HEAD_FILE, PREDICTIONS_FILE, ATTENTION_FILE)
+ABOUT_FILE = "about.txt"  # only a run that comes with the package has one
 ADAPTER_FOLDER = "adapter"
+SHIPPED = {"timing": Path(__file__).parents[1] / "shipped" / "timing"}  # the runs that come with the package
 PREDICTION_COLUMNS = {
     **{f"p_{name}": pa.float32() for name in CLASSES},
     **{f"y_{name}": pa.bool_() for name in CLASSES},
@@ -49,6 +51,17 @@ class RunFolder:
 
 def seed_folder(run: Path, seed: int) -> Path:
     return run / f"seed-{seed}"
+
+
+def find_run(name: str | Path) -> Path:
+    """The folder of that name, or else the run of that name that comes with the package."""
+    path = Path(name)
+    return path if path.is_dir() else SHIPPED.get(str(path), path)
+
+
+def short_name(path: Path) -> str:
+    """What a user would type for the run in this folder."""
+    return path.name if find_run(path.name) == path else str(path)
 
 
 def open_folder(path: Path, just_hashed: bool = False) -> RunFolder:

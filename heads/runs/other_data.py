@@ -18,6 +18,7 @@ from heads.batches.corpus import Corpus, open_corpus, verify
 from heads.batches.identities import DIGITS
 from heads.batches.joining import JoinedRecording
 from heads.batches.paths import CachePaths
+from heads.batches.voices import suited_to_voices
 from heads.models.parts import FusionHead
 from heads.models.state import rebuild
 from heads.notices import log
@@ -44,6 +45,8 @@ def check_sources(paths: CachePaths, settings: Settings) -> None:
 def _open_also(path: str | Path, settings: Settings) -> Corpus:
     splits = Splits(training=settings.splits.training, calibration=(), scored=())
     with blaming("--also"):
+        if settings.row.hears_voices:
+            settings = suited_to_voices(settings, CachePaths(path))
         return open_corpus(CachePaths(path), replace(settings, hours=None), splits)  # hours limit only the main cache
 
 

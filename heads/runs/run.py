@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from egocache import EgocacheError
 from heads.labels.truth import Truth
 from heads.runs import folder
 from heads.runs.folder import RunFolder
@@ -77,13 +78,26 @@ class Run(RunFolder):
 
     def predictions(self, seed: int) -> pa.Table:
         """One seed's forecasts and targets, with a row for each scored cutoff and horizon."""
+        require_predictions(self)
         path = folder.seed_folder(self.path, seed) / folder.PREDICTIONS_FILE
         return folder.read_table(self, path, folder.PREDICTION_COLUMNS)
 
 
 def open_run(path: str | Path) -> Run:
-    """Open a run for reading. It needs no cache. Each file is checked against its recorded hash."""
-    return run_in(folder.open_folder(Path(path)))
+    """Open a run for reading. It needs no cache. Each file is checked against its recorded hash.
+
+    "timing" names the run that comes with the package, unless there is a folder of that name.
+    """
+    return run_in(folder.open_folder(folder.find_run(path)))
+
+
+def require_predictions(run: Run) -> None:
+    if run.record.holds.every_hash and not run.record.holds.timelines:
+        name = folder.short_name(run.path)
+        raise EgocacheError(
+            f"{name}: comes without its predictions, which would be too large. "
+            f"`heads eval {name} --features CACHE` writes a run that has them, so give that one"
+        )
 
 
 def run_in(opened: RunFolder) -> Run:

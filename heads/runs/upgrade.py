@@ -71,8 +71,10 @@ def _typed_record(content: dict[str, Any], version: int) -> Record:
     defaults: dict[str, Any] = {"inputs": RunInputs(heard={}, tracks=[], cropped=[], boxes={})}
     if version == 1:
         defaults |= {"recordings": {}, "calibrated_on": []}
+    files = content.get("files")
+    is_slim = isinstance(files, dict) and not any(name.endswith(".parquet") for name in files)  # as we ship a run
     holds = FolderHolds(
-        timelines=version >= 2,
+        timelines=version >= 2 and not is_slim,
         every_hash="files" in content,
         event_scores=version >= 4,
     )

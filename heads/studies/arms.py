@@ -13,6 +13,7 @@ from egocache import Code, EgocacheError, names_code
 from egocache.channels import as_channel
 from heads.batches.counterfactuals import Counterfactual, arrays_for, choose_counterfactual
 from heads.batches.requirements import require_castable
+from heads.batches.voices import VOICES
 from heads.labels.castings import refuse_tuning
 from heads.models.own_code import with_head_loaded
 from heads.settings import Settings, Tuning, require_tunable
@@ -77,7 +78,7 @@ class Arm:
     @property
     def arrays(self) -> tuple[str, ...]:
         """What its head and its counterfactual read."""
-        return (*self.settings.arrays, *arrays_for(self.counterfactual))
+        return (*self.settings.sources, *arrays_for(self.counterfactual))
 
 
 def check_keys(given: Mapping[str, Any], types: Mapping[str, Any]) -> None:
@@ -154,7 +155,7 @@ def _fitted_arm(
     features = {key: value for key, value in keys.items() if key not in head_keys}
     if "channel" in features:
         features["channel"] = as_channel(features["channel"], "channel")
-    candidates = tuple(_candidate(given, values) for values in choices)
+    candidates = tuple(_candidate(given, values, features.get("audio_encoder") == VOICES) for values in choices)
     arm = Arm(name, candidates[0].settings, features, tuple(baseline for baseline in against if baseline != name))
     arm = replace(arm, also=(also,) if isinstance(also, str) else tuple(also), init=init)
     if len(candidates) == 1:
@@ -163,13 +164,13 @@ def _fitted_arm(
     return replace(arm, candidates=candidates)
 
 
-def _candidate(given: Mapping[str, Any], values: Mapping[str, Any]) -> Candidate:
+def _candidate(given: Mapping[str, Any], values: Mapping[str, Any], has_voices: bool) -> Candidate:
     check_keys(values, KEY_TYPES)
     settings = Settings(**given, **values)
     if not settings.is_loaded:
         settings = with_head_loaded(settings)
     require_castable(settings)
-    return Candidate(values, settings)
+    return Candidate(values, settings.hearing(has_voices))
 
 
 def _derived_arm(name: str, keys: Mapping[str, Any], against: tuple[str, ...], earlier: Sequence[Arm]) -> Arm:

@@ -16,6 +16,7 @@ from heads.batches.inputs import hears
 from heads.batches.leaks import Side, in_splits, require_apart
 from heads.batches.paths import CachePaths
 from heads.batches.requirements import require_boxes, require_splits
+from heads.batches.voices import suited_to_voices
 from heads.fitting import sets_for_folds
 from heads.labels.castings import castings
 from heads.labels.timelines import Timeline
@@ -104,7 +105,7 @@ def _check_channel(arm: Arm, paths: CachePaths, summaries: Mapping[Path, Summary
     asked = arm.features.get("channel")
     if asked is None:
         return
-    for array in filter(hears, arm.settings.arrays):
+    for array in filter(hears, arm.settings.sources):
         path = Path(paths.holding(array))
         recordings = summaries[path].labels if summaries else egocache.open_cache(path).recordings
         for name, recording in recordings.items():
@@ -122,7 +123,9 @@ def _splits_read(arm: Arm) -> Splits:
 
 
 def _check_finished_caches(arm: Arm, paths: CachePaths) -> None:
-    corpus = open_corpus(paths, arm.settings, _splits_read(arm), arrays_for(arm.counterfactual))
+    # An arm that asks for voices must get them, and may not fall back on the labels.
+    settings = arm.settings if arm.settings.row.hears_voices else suited_to_voices(arm.settings, paths)
+    corpus = open_corpus(paths, settings, _splits_read(arm), arrays_for(arm.counterfactual))
     if corpus.calibration:
         require_onsets(truth_of(corpus.calibration, arm.settings), paths.main)
 

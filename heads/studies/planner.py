@@ -24,7 +24,7 @@ class CachePlanner:
         self._folder = folder
         self._inputs = inputs
         self._weights = weights
-        self._labels_only = not any(arm.settings.arrays for arm in arms)
+        self._labels_only = not any(arm.settings.sources for arm in arms)
 
     def provide(self, arm: Arm) -> CachePaths:
         """Add the arm's streams to `caches`, and give the paths that it will read."""
@@ -90,7 +90,7 @@ class GivenCache:
 
     def provide(self, arm: Arm) -> CachePaths:
         """An arm that says how its features are made must agree with the cache, or its name would mislead."""
-        read = {STREAM_OF[array] for array in arm.settings.arrays}
+        read = {STREAM_OF[array] for array in arm.settings.sources}
         for name in (read - {SIGNALS}) & self._cache.streams.keys():
             self._require_match(self._cache.streams[name], arm.features)
         return CachePaths(self._path)

@@ -1,0 +1,46 @@
+"""Measures the figures of docs/timing.md.
+
+    python -m tests.benchmarks.timing --clips FOLDER caches/voxconverse-labels caches/primock57-labels
+
+FOLDER holds two-channel FLAC files, each with an RTTM whose speakers are 1 and 2. `corpora.py` makes the caches.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import heads
+from tests.support.timing_scores import runs_on_clips
+
+
+def show(title, runs):
+    """The first of the runs is the baseline, and the second is compared with it."""
+    print(title)
+    for name, run in runs.items():
+        metrics = run.metrics
+        print(f"  {name}: mean mAP {metrics['mean_map']:.1f}, mAP at 0.2 s {metrics['map'][0]:.1f}")
+    baseline, timing, *_ = runs.values()
+    print(f"  gain: {heads.compare(baseline, timing).measures['mean_map']}")
+    print(f"  {timing.metrics['pairs'][0]:,} cutoffs in {len(timing.metrics['conversations'])} conversations")
+
+
+def runs_on_labels(run, cache, folder):
+    persistence = heads.Settings(fusion="persistence", seeds=[0], wearer="each")
+    return {
+        "persistence": heads.fit(cache, persistence, folder / "persistence"),
+        "timing": heads.evaluate(run, cache, folder / "timing"),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("caches", nargs="*", type=Path)
+    parser.add_argument("--clips", type=Path)
+    parser.add_argument("--run", default="timing")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.clips:
+            clips = sorted(arguments.clips.glob("*.flac"))
+            show(arguments.clips.name, runs_on_clips(arguments.run, clips, Path(scratch)))
+        for number, cache in enumerate(arguments.caches):
+            show(cache.name, runs_on_labels(arguments.run, cache, Path(scratch, str(number))))
