@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from egocache.channels import no_mean_for_sides
+from egocache.channels import count_channels, no_mean_for_sides
 from egocache.datasets import Inputs
 from egocache.errors import EgocacheError
 from egocache.extraction.names import cache_name
@@ -93,7 +93,10 @@ def _channels_for(settings: Settings, dataset: Dataset) -> int:
 
 
 def _folder(inputs: Inputs, settings: Settings, out: Out) -> Path:
-    return Path(out or Path("caches", cache_name(inputs.name, settings, fields=())))
+    """Several channels make an encoder's stream another one, so it gets a folder beside that of one channel."""
+    is_wider = settings.audio_encoder and count_channels(inputs.channel) > 1 and not hears_sides(settings)
+    name = cache_name(inputs.name, settings, fields=(), channel=inputs.channel if is_wider else None)
+    return Path(out or Path("caches", name))
 
 
 def _folders_that_start_with(start: Out, inputs: Inputs, settings: Sequence[Settings]) -> list[str]:
