@@ -64,6 +64,19 @@ def test_a_cell_as_people_type_it(cell):
     assert chosen_by("audio,channel", f"a.wav,{cell}") == [(3, 1)]
 
 
+@pytest.mark.parametrize(
+    ("lines", "is_noted"),
+    [
+        (["id,audio,channel,group", "a,a.wav,1,2", "b,a.wav,2,1"], True),
+        (["id,audio,channel,group", "a,a.wav,1,2", "b,a.wav,1,1"], False),
+        (["id,audio,channel,track", "a,a.wav,2,1"], False),
+    ],
+)
+def test_a_bare_list_that_fills_a_short_row_is_pointed_out(caplog, lines, is_noted):
+    chosen_by(*lines)
+    assert ("If you meant two channels, write" in caplog.text) == is_noted
+
+
 def test_a_row_s_choice_wins_over_the_option(caplog):
     lines = "id;audio;channel", "a;a.wav;2,1", "b;a.wav;"
     assert chosen_by(*lines, channel="1,2") == [(2, 1), (1, 2)]
