@@ -21,7 +21,7 @@ from heads.studies.job import StudyJob
 CANDIDATES_FOLDER = "candidates"
 NOTE = (
     "Each candidate was fitted on train and scored on dev, as a mean and standard deviation over seeds. "
-    "The best one, or the first of equals, was then fitted like any other arm, and it alone was scored on test."
+    "The best one, or the first of equals, was then fitted again on {splits}, and it alone was scored on test."
 )
 
 
@@ -116,5 +116,6 @@ def choice_tables(choices: Sequence[Choice]) -> list[Table]:
             score = number(run.metrics["mean_map"], 2, run.metrics["mean_map_std"])
             rows.append([str(candidate), score, "chosen" if place == choice.winner else ""])
         header = ["Candidate", "Mean mAP on dev", "Outcome"]
-        tables.append(Table(f"candidates-{count}", f"The candidates for {choice.arm.name}", header, rows, NOTE))
+        note = NOTE.format(splits=" and ".join(choice.arm.settings.splits.training))
+        tables.append(Table(f"candidates-{count}", f"The candidates for {choice.arm.name}", header, rows, note))
     return tables

@@ -73,6 +73,7 @@ def test_the_best_on_dev_is_scored_on_test_and_the_report_lists_them_all(cache):
         rows = [row for row in csv.reader(file) if row and row[0].startswith("lr ")]
     assert [float(row[1]) for row in rows] == pytest.approx(list(by_hand.values()), abs=0.01)
     assert [row[0] for row in rows if "chosen" in row] == [f"lr {lr}, epochs {epochs}"]
+    assert "fitted again on train and dev," in Path("study/report.html").read_text()
 
 
 def test_the_choice_is_made_with_every_file_of_test_destroyed(cache, monkeypatch):
