@@ -112,8 +112,13 @@ def recent_slots(cutoff: int) -> tuple[int, int]:
     return latest - 1, latest
 
 
-def recent_sound(cutoff: int, seconds: int = 1) -> Sound:
-    return Sound(max(0, cutoff - seconds * STEPS_PER_SECOND), cutoff)
+def count_steps(seconds: float) -> int:
+    """Of a length that is a multiple of 0.2 s, which a float holds only roughly."""
+    return round(seconds * STEPS_PER_SECOND)
+
+
+def recent_sound(cutoff: int, seconds: float = 1) -> Sound:
+    return Sound(max(0, cutoff - count_steps(seconds)), cutoff)
 
 
 def samples_of(sound: Sound, samples: Any, first: int = 0) -> Any:

@@ -1,7 +1,9 @@
 """Settings that decide the features, apart from those that only decide how the work is done."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +67,7 @@ class Settings:
     layers: int = 4  # how many of the last hidden states to keep
     frame_tokens: int = 144  # the most tokens a frame
     query: str = ""  # text after the media
-    audio_window: int = 1  # the seconds before a cutoff that a function, an `hf:` model or Whisper hears
+    audio_window: float = 1  # the seconds before a cutoff that a function, an `hf:` model or Whisper hears
     channels: int = 1  # how many channels of sound there are. `extract` sets it from the inputs.
     dtype: str | None = None  # default: the cache's; else bfloat16, or float16 on a card without it, or float32
     labels_only: bool = False  # store the labels and no features, so that no model is needed
@@ -138,7 +140,7 @@ class Settings:
                 raise EgocacheError(f"{flag_of(field)} has nothing to act on in {model}")
 
     def _check_audio_window(self) -> None:
-        _within("audio-window", self.audio_window, 1, MAX_AUDIO_WINDOW)
+        object.__setattr__(self, "audio_window", _as_window(self.audio_window))
         if not _is_changed(self, "audio_window"):
             return
         encoder = _architectures(self).get("audio_encoder")
@@ -166,6 +168,15 @@ class Settings:
                 raise EgocacheError(f"--{field} acts on the global stream, which needs a --backbone")
         if self.dtype in ("bfloat16", "float16"):
             raise EgocacheError(f"--dtype {self.dtype} is for a --backbone; the local encoders always run in float32")
+
+
+def _as_window(seconds: float) -> float:
+    """Whole seconds become an int, so that 8 and 8.0 give one stream id."""
+    is_in_range = isinstance(seconds, Real) and 1 <= seconds <= MAX_AUDIO_WINDOW
+    if not (is_in_range and math.isclose(seconds * plan.STEPS_PER_SECOND, plan.count_steps(seconds))):
+        raise EgocacheError(f"--audio-window {seconds}: give a multiple of 0.2 s, from 1 to {MAX_AUDIO_WINDOW}")
+    exact = plan.count_steps(seconds) / plan.STEPS_PER_SECOND
+    return int(exact) if exact.is_integer() else exact
 
 
 def _is_changed(settings: Settings, field: str) -> bool:
@@ -207,7 +218,7 @@ def frame_size_of(settings: Settings, picture: Picture | None) -> Picture | None
 
 def earshot_of(settings: Settings) -> int:
     """How many blocks of sound the model needs before the first block that it is given."""
-    for_window = plan.count_blocks(settings.audio_window * plan.STEPS_PER_SECOND) if settings.audio_window > 1 else 0
+    for_window = plan.count_blocks(plan.count_steps(settings.audio_window)) if settings.audio_window > 1 else 0
     return max(release_of(settings).architecture.earshot, for_window)
 
 

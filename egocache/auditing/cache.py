@@ -156,7 +156,7 @@ def _stock_audio(stock: Reference, sound: np.ndarray, cutoff: int, settings: Set
     """The row for a sound that ends at the cutoff, and holds all that the model hears."""
     if release_of(settings).architecture.has_state:
         return stock.audio_from_start(sound)[-1].cpu()
-    length = settings.audio_window * plan.SAMPLE_RATE
+    length = round(settings.audio_window * plan.SAMPLE_RATE)
     window = sound[-length:]
     return stock.audio(window, Past(cutoff - len(window) // plan.STEP_SAMPLES, sound[:-length]))
 

@@ -186,7 +186,7 @@ def _check_listener(stock: Reference, model: Model, settings: Settings) -> Check
 def _check_outputs(
     stock: Reference, model: Model, settings: Settings, size: Size, query: Sequence[int], batch: int
 ) -> list[Check]:
-    window_steps = settings.audio_window * plan.STEPS_PER_SECOND
+    window_steps = plan.count_steps(settings.audio_window)
     blocks = plan.count_blocks(max(LAYER_CUTOFF, window_steps + batch))
     samples = _test_sound(blocks, settings)
     _, frames = noise(blocks, size)

@@ -84,7 +84,7 @@ class CustomEncoder(Weights):
         if self.hears:
             self._try_window(plan.STEP_SAMPLES, "a test window of 0.2 s, which is how a recording starts")
         if self._window > 1:
-            self._try_window(self._window * plan.SAMPLE_RATE, f"a test window of {self._window} s")
+            self._try_window(round(self._window * plan.SAMPLE_RATE), f"a test window of {self._window} s")
 
     def _try_window(self, length: int, what: str) -> None:
         sound = with_channels(np.resize(noise_for(None), length), self._channels)

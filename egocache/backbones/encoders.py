@@ -176,14 +176,14 @@ class Whisper(AudioEncoder):
         from transformers import WhisperFeatureExtractor
 
         encoder = self.stock("WhisperModel", device).encoder
-        frames = STEP_FRAMES * plan.STEPS_PER_SECOND * self._window
+        frames = STEP_FRAMES * plan.count_steps(self._window)
         encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[:frames])
         encoder.config.max_source_positions = frames
         encoder.mels = WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
         return encoder
 
     def _encode(self, module: Any, clips: np.ndarray, ops: Ops) -> Tensor:
-        length = self._window * SAMPLE_RATE
+        length = round(self._window * SAMPLE_RATE)
         mels = module.mels(list(clips), sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="np")
         states = module(ops.upload(mels["input_features"])).last_hidden_state
         return states[:, : clips.shape[1] // STEP_SAMPLES * STEP_FRAMES]

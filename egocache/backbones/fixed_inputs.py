@@ -14,13 +14,13 @@ STRONG_NOISE = "strong noise"  # every function must take this one. It may raise
 CHANNEL_LAG = 701  # samples
 
 
-def fixed_inputs(picture: tuple[int, int] | None, channels: int = 1, window: int = 1) -> dict[str, np.ndarray]:
+def fixed_inputs(picture: tuple[int, int] | None, channels: int = 1, window: float = 1) -> dict[str, np.ndarray]:
     """Frames of that size, or else sounds. They grow louder, so a function that remembers its peak gives that away."""
     if picture:
         return _frames(*picture)
     sounds = _sounds()
     if window > 1:
-        sounds["a whole window"] = np.resize(np.concatenate(list(sounds.values())), window * SAMPLE_RATE)[::-1]
+        sounds["a whole window"] = np.resize(np.concatenate(list(sounds.values())), round(window * SAMPLE_RATE))[::-1]
     return {name: with_channels(sound, channels) for name, sound in sounds.items()}
 
 

@@ -146,7 +146,7 @@ def split_into_steps(samples: np.ndarray) -> list[np.ndarray]:
     return np.split(samples, len(samples) // plan.STEP_SAMPLES)
 
 
-def behaviour_of(code: Code, picture: Sequence[int] | None, channels: int = 1, window: int = 1) -> dict[str, Any]:
+def behaviour_of(code: Code, picture: Sequence[int] | None, channels: int = 1, window: float = 1) -> dict[str, Any]:
     """What a function or class returns for the fixed frames of that size, or else for the fixed sounds."""
     if isinstance(code.value, type):
         results = results_for(Instance(code).hear, fixed_inputs_in_a_row(channels))

@@ -49,7 +49,7 @@ class HubAudio(HubEncoder):
 
     def _require_whole_window(self) -> None:
         """Some processors cut a long window short, and would drop the very sound before the cutoff."""
-        window = _noise(self._window * SAMPLE_RATE, 0)
+        window = _noise(round(self._window * SAMPLE_RATE), 0)
         whole = self._prepare([window])
         for end in (slice(STEP_SAMPLES), slice(-STEP_SAMPLES, None)):
             changed = window.copy()

@@ -20,7 +20,7 @@ class StockEncoder(Reference):
 
     processor = "AutoFeatureExtractor"
 
-    def __init__(self, folder: Path, model: Any, window: int = 1) -> None:
+    def __init__(self, folder: Path, model: Any, window: float = 1) -> None:
         import transformers
 
         self._window = window  # in seconds
@@ -47,11 +47,11 @@ class StockWhisper(StockEncoder):
     @torch.inference_mode()
     def audio(self, samples: np.ndarray, past: Past = NO_PAST) -> Tensor:
         """Whisper's forward pass insists on 30 s, so its parts are run on one window."""
-        length = 16_000 * self._window
+        length = round(16_000 * self._window)
         mels = self._prepare(samples, sampling_rate=16_000, max_length=length, return_tensors="pt")["input_features"]
         encoder = self._model.encoder
         states = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(mels.to(self._model.device))))).mT
-        states = states + encoder.embed_positions.weight[: 50 * self._window]
+        states = states + encoder.embed_positions.weight[: round(50 * self._window)]
         for layer in encoder.layers:
             states = layer(states, None)
         return encoder.layer_norm(states)[0, : len(samples) // 320].mean(0).cpu()

@@ -73,7 +73,7 @@ def extract(
         str | None, option(FEATURES, f"An encoder that makes the audio stream. {OWN_ENCODER}", choices=AUDIO_ENCODERS)
     ] = None,
     audio_window: Annotated[
-        int,
+        float,
         option(FEATURES, "The seconds before each cutoff that a function, an hf: model or whisper hears, up to 30."),
     ] = Settings.audio_window,
     visual_encoder: Annotated[

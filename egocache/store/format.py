@@ -85,11 +85,11 @@ class Stream:
         with refusing(f"the {self.name} stream's list of columns is damaged"):
             typed(self.settings.get("columns") if self.name == SIGNALS else [], list[str])
         with refusing(f"the {self.name} stream's window or number of channels is damaged"):
-            typed(self.audio_window, Annotated[int, Meta(ge=1, le=MAX_AUDIO_WINDOW)])
+            typed(self.audio_window, Annotated[float, Meta(ge=1, le=MAX_AUDIO_WINDOW)])
             typed(self.channels, Annotated[int, Meta(ge=1, le=MAX_CHANNELS)])
 
     @property
-    def audio_window(self) -> int:
+    def audio_window(self) -> float:
         """The seconds of sound that a row of `audio` is made from, unless its encoder has state."""
         return self.settings.get("audio_window", UNSTATED_SETTINGS["audio_window"])
 

@@ -81,12 +81,24 @@ def test_a_function_gets_its_window_of_the_chosen_channels_even_on_resuming(enco
     windows = [samples[max(0, n - 150) * 3200 : n * 3200, [2, 0]] / 32768 for n in (1, 149, 151, 301, 310)]
     expected = [np.hstack([len(each) / 3200, each[0], each[-1], abs(each).mean(0)]) for each in windows]
     for _ in range(2):
-        cache = egocache.open_cache("caches/m-ends")
+        cache = egocache.open_cache("caches/m-ends-channel-3-1")
         np.testing.assert_allclose(cache.recordings["a"].read("audio")[[0, 148, 150, 300, 309]], expected, 2e-3)
-        Path("caches/m-ends/recordings/a/features.zarr/audio/c/1/0").unlink()
+        Path("caches/m-ends-channel-3-1/recordings/a/features.zarr/audio/c/1/0").unlink()
         assert "Extracted 10 cutoffs" in run("egocache", "extract", *flags, "--audio-window", 30).out
     assert "audio.audio_window: 30 in the cache, 1 now" in run("egocache", "extract", *flags).err
     assert Scene(cache, cache.recordings["a"], None, None).reach(200).sound == range(50, 200)
+
+
+def test_several_channels_get_a_default_folder_beside_that_of_one(encoders):
+    flags = "--manifest", inputs_of(a=sound(1, 2)).manifest, "--audio-encoder", "mine.py:ends", "--no-audit"
+    assert run("egocache", "extract", *flags).status == 0
+    assert run("egocache", "extract", *flags, "--channel", "1,2").status == 0
+    assert sorted(path.name for path in Path("caches").glob("m-*")) == ["m-ends", "m-ends-channel-1-2"]
+
+
+def test_a_window_has_one_id_however_it_is_written():
+    windows = [egocache.Settings(audio_encoder="whisper", audio_window=given).audio_window for given in (8.0, 7 * 0.2)]
+    assert json.dumps(windows) == "[8, 1.4]"
 
 
 @pytest.mark.parametrize("name", ["function", "hf", "whisper"])
@@ -95,9 +107,9 @@ def test_a_row_depends_on_its_window_and_on_nothing_else(encoders, name):
     changed = samples.copy()
     changed[3 * 3200 : 4 * 3200] //= 9
     inputs = inputs_of(a=samples, changed=changed)
-    cache = own(inputs, audio_window=3, **encoders[name])
+    cache = own(inputs, audio_window=2.8, **encoders[name])
     rows, other = (cache.recordings[each].read("audio") for each in ("a", "changed"))
-    assert (rows != other).any(1).nonzero()[0].tolist() == list(range(3, 18))
+    assert (rows != other).any(1).nonzero()[0].tolist() == list(range(3, 17))
     np.testing.assert_allclose(live_audio(cache, samples, **given_again(encoders[name])), rows, 2e-3, 1e-4)
     assert_audited(cache, inputs, encoders[name])
     assert json.loads(Path("cache/cache.json").read_text())["format_version"] == 3
@@ -126,8 +138,9 @@ def test_a_window_that_the_processor_would_cut_short_is_refused(models):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"audio_encoder": "whisper", "audio_window": 31}, "--audio-window 31: give a whole number from 1 to 30"),
-        ({"audio_encoder": "whisper", "audio_window": 0}, "--audio-window 0: give a whole number from 1 to 30"),
+        ({"audio_encoder": "whisper", "audio_window": 31}, "--audio-window 31: give a multiple of 0.2 s, from 1 to 30"),
+        ({"audio_encoder": "whisper", "audio_window": 2.5}, "--audio-window 2.5: give a multiple of 0.2 s"),
+        ({"audio_encoder": "whisper", "audio_window": 0}, "--audio-window 0: give a multiple of 0.2 s, from 1 to 30"),
         ({"audio_encoder": "wav2vec2", "audio_window": 2}, "and wav2vec2 always hears one second"),
         ({"backbone": "tiny", "audio_window": 2}, "needs an --audio-encoder; for a backbone, give --context"),
     ],
