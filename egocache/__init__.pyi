@@ -20,6 +20,8 @@ from .live.clock import LiveFeatures as LiveFeatures
 from .live.rows import Cutoff as Cutoff
 from .live.source import LiveSource as LiveSource
 from .live.source import MediaPiece as MediaPiece
+from .live.voices import is_one_microphone as is_one_microphone
+from .live.voices import voices_stream as voices_stream
 from .own_code.loading import Code as Code
 from .own_code.loading import load_code as load_code
 from .own_code.loading import names_code as names_code

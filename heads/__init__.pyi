@@ -3,7 +3,7 @@ from .comparison import compare as compare
 from .evaluation import evaluate as evaluate
 from .examples import Examples as Examples
 from .fitting import fit as fit
-from .live.session import Decision as Decision
+from .live.decision import Decision as Decision
 from .live.session import Live as Live
 from .models.parts import Head as Head
 from .outside_predictions import pairs as pairs

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # it imports `optimize` at the first use, so a forecast without faces doesn't wait for that
 
 from egocache import plan
 from egocache.recordings import TRACK_REST_US
@@ -94,7 +94,7 @@ class Tracks:
         costs = np.array([[track.cost(face, shifts) for face in faces] for track in self._tracks.values()])
         costs = costs.reshape(len(ids), len(faces), len(shifts))
         gains = (1 - costs).clip(0).transpose(2, 0, 1)  # [shifts, tracks, faces]
-        pairings = [linear_sum_assignment(gain, maximize=True) for gain in gains]
+        pairings = [scipy.optimize.linear_sum_assignment(gain, maximize=True) for gain in gains]
         totals = np.array([gain[pairs].sum() for gain, pairs in zip(gains, pairings, strict=True)])
         totals[1:] -= OTHER_SHIFT_COST
         best = int(np.argmax(totals))

@@ -6,7 +6,7 @@ from PIL import Image
 
 from egocache import plan
 from egocache.channels import name_channel
-from egocache.plan import CLASSES, HORIZONS
+from egocache.plan import HORIZONS
 from egocache.terminal.wording import counted
 from egocache.viewing import canvas as look
 from egocache.viewing.canvas import FAINT, INK, MARGIN, PANEL, PAPER, WIDTH, Canvas, Rectangle, width_of
@@ -197,10 +197,10 @@ class Painter:
         left = SIDE + 92
         pitch = 17
         tall = 36
-        for row, name in enumerate(("wearer", "others", "background")):
+        for row, name in enumerate(scores):
             floor = top + 76 + row * (tall + 7)
             colour = CURVES.get(name, FAINT)
-            by_horizon = scores[cutoff - 1, :, CLASSES.index(name)].tolist() if cutoff else [0] * HORIZONS
+            by_horizon = scores[name][cutoff - 1].tolist() if cutoff else [0] * HORIZONS
             on.text(SIDE + 10, floor - 26, name, colour)
             on.text(SIDE + 10, floor - 9, f"{by_horizon[0]:.2f} next" if cutoff else "", FAINT, 11)
             for horizon, score in enumerate(by_horizon):

@@ -52,7 +52,8 @@ def view(
 
     `inputs` are those that the cache was made from. With None, its dataset is looked for in the default folder.
     `forecasts` is [cutoffs, 10, 3] for background, wearer and others, and `actions` has a word or None for each cutoff.
-    Both cover the whole recording. `note` is written above the picture.
+    Both cover the whole recording. If the wearer's and the others' scores are all NaN, speech is drawn in their place.
+    `note` is written above the picture.
     `dry_run` only checks `out` and the times against `inputs`, so the cache need not exist yet.
     """
     out = Path(out).expanduser()
@@ -151,9 +152,10 @@ def _checked(
         shape = (cutoffs, HORIZONS, len(CLASSES))
         if forecasts.shape != shape:
             raise EgocacheError(f"`forecasts` has the shape {forecasts.shape}, and {recording} needs {shape}")
-        if not ((forecasts >= 0) & (forecasts <= 1)).all():
-            raise EgocacheError("`forecasts` must hold scores from 0 to 1, and not logits or NaN")
     if actions is not None and len(actions) != cutoffs:
         raise EgocacheError(f"`actions` has the length {len(actions)}, and {recording} has {cutoffs} cutoffs")
     has_actions = actions is not None and any(actions)
-    return Forecasts(forecasts, actions if has_actions else None)
+    checked = Forecasts.of(forecasts, actions if has_actions else None)
+    if not all(((scores >= 0) & (scores <= 1)).all() for scores in (checked.scores or {}).values()):
+        raise EgocacheError("`forecasts` must hold scores from 0 to 1, and not logits or NaN")
+    return checked

@@ -1,6 +1,6 @@
 """What there is to show of one recording: its media, the cache's labels, and what each cutoff's model gets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from egocache.backbones.qwen.sizes import MAX_FRAME_TOKENS
 from egocache.datasets import DATASETS, Inputs
 from egocache.errors import EgocacheError, log
 from egocache.features.origin import find_origin
+from egocache.plan import CLASSES
 from egocache.recordings import Recording
 from egocache.store.folders import open_folder
 from egocache.store.format import CACHE_FILE, Stream
@@ -24,8 +25,18 @@ SEEING = ("people", "visual", "global")  # where several models see, the frames 
 
 
 class Forecasts(NamedTuple):
-    scores: np.ndarray | None  # [cutoffs, HORIZONS, CLASSES]
+    scores: Mapping[str, np.ndarray] | None  # [cutoffs, HORIZONS] by class
     actions: Sequence[str | None] | None
+
+    @classmethod
+    def of(cls, scores: np.ndarray | None, actions: Sequence[str | None] | None) -> "Forecasts":
+        """`scores` is [cutoffs, HORIZONS, CLASSES]. If only background's are known, the rest of them is speech."""
+        if scores is None:
+            return cls(None, actions)
+        by_class = {name: scores[..., CLASSES.index(name)] for name in ("wearer", "others", "background")}
+        if np.isnan(by_class["wearer"]).all() and np.isnan(by_class["others"]).all():
+            by_class = {"speech": 1 - by_class["background"], "background": by_class["background"]}
+        return cls(by_class, actions)
 
 
 class Reach(NamedTuple):

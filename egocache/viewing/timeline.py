@@ -9,7 +9,7 @@ from PIL import Image
 
 from egocache import plan
 from egocache.channels import channel_numbers
-from egocache.plan import CLASSES, HORIZONS
+from egocache.plan import HORIZONS
 from egocache.viewing import canvas as look
 from egocache.viewing.canvas import FAINT, INK, MARGIN, PANEL, PAPER, WIDTH, Canvas, Colour, mix, width_of
 from egocache.viewing.people import Lane, People, Sighting
@@ -25,7 +25,7 @@ AXIS = 24  # below them
 GAP = 3  # between them
 MAX_SOUND_ROWS = 8
 ACTIONS = {"enter": (46, 196, 146), "yield": (240, 128, 96), "listen": FAINT}
-CURVES = {"others": look.OTHERS, "wearer": look.WEARER}
+CURVES = {"others": look.OTHERS, "wearer": look.WEARER, "speech": INK}
 SLOT_STEPS = plan.STEPS_PER_SECOND / plan.SLOTS_PER_SECOND
 
 
@@ -207,9 +207,11 @@ class Timeline:
         first = max(1, self._page.start)
         if scores is None or not cutoff:
             return
-        shown = np.concatenate([scores[first - 1 : cutoff - 1, 0], scores[cutoff - 1]])
         for name, colour in CURVES.items():
-            heights = (bottom - 2 - shown[:, CLASSES.index(name)] * (bottom - top - 4)).tolist()
+            if name not in scores:
+                continue
+            shown = np.concatenate([scores[name][first - 1 : cutoff - 1, 0], scores[name][cutoff - 1]])
+            heights = (bottom - 2 - shown * (bottom - top - 4)).tolist()
             points = [(self.x(step + side), round(y)) for step, y in enumerate(heights, first) for side in (0, 1)]
             on.draw.polygon([(points[0][0], bottom - 1), *points, (points[-1][0], bottom - 1)], (*colour, 40))
             on.draw.line(points, colour, 2)

@@ -70,6 +70,11 @@ class Detector:
         """Whether it has heard enough to say that the wearer's channel can't be told from some other."""
         return any(pair.was_long_alike for pair in self._pairs)
 
+    @property
+    def is_one_microphone(self) -> bool:
+        """Whether that holds for every other channel, and still does."""
+        return self.hears_alike and all(pair.is_alike for pair in self._pairs)
+
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """The next whole steps of sound to [steps, 2], or to [steps, 1] for anyone's speech in a single channel."""
         if not self._speakers:

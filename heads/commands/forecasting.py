@@ -99,6 +99,8 @@ def predict(
     actions = Counter(decision.action for decision in decisions if decision.action)
     data = {"table": out, "picture": picture, "cutoffs": len(decisions), "actions": dict(actions), **marks([fitted])}
     lines = [f"Wrote {counted(len(decisions), 'cutoff')} to {out}, and a picture of them to {picture}"]
+    if decisions[0].one_microphone:
+        data["one_microphone"] = True
     if video:
         data["video"] = video
         lines.append(f"Wrote the film to {video}")
@@ -155,9 +157,10 @@ def live(
         opened = egocache.LiveSource(
             source, format=format, options=ffmpeg_options, choose=hearing.choose, rotate=rotate_for(fitted, rotate)
         )
+    chosen = hearing.examine(opened, source)
     arrivals = Arrivals(opened, speed)
     # The source has already chosen the channel, unless the run hears several.
-    sound = {"channel": MEAN} if opened.mixed else {"channel": channel, "channels": opened.channels}
+    sound = {"channel": MEAN} if opened.mixed else {"channel": chosen, "channels": opened.channels}
     session = pass_on(locals(), heads.Live, run=fitted, rate=opened.rate, picture=opened.picture, **sound)
     log.info("ready. Each class has a score from 0 to 1 for the next 0.2 s, and lag is the delay behind the source")
 
@@ -185,6 +188,9 @@ def _line_of(decision: "heads.Decision", lag: float, run: "heads.Run") -> dict[s
     for mark, holds in zip(MARKS, (run.random_weights, run.synthetic, run.labels_by), strict=True):
         if holds:
             line[mark] = True
+    if decision.one_microphone:
+        speech = decision.speech.astype(float).round(6).tolist()
+        return line | {"one_microphone": True, "next": {"speech": speech[0]}, "speech": speech}
     forecast = decision.forecast.astype(float).round(6).tolist()
     line["next"] = dict(zip(CLASSES, forecast[0], strict=True))
     line["forecast"] = forecast

@@ -5,16 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from egocache import Code, EgocacheError, Stream, load_code, made_by, names_code
 from egocache.constants import LOCAL_WEIGHTS, SIGNALS
 from egocache.terminal.wording import flag
 from heads.fusions import split_added
+from heads.labels.targets import WEARER
 from heads.live.controller import Controller
+from heads.live.decision import BY_SIDE, Decision
 from heads.live.hearing import Hearing
+from heads.live.voices import BASELINE, on_voices, reads_only_voices, stream_for
 from heads.notices import log
-from heads.runs.caveats import caveats
+from heads.runs.caveats import about_the_data, caveats
+from heads.runs.folder import short_name
 from heads.runs.run import Run, as_run
 from heads.runs.weights import choose_seed, load_head, with_code
 
@@ -43,12 +48,13 @@ class Agent:
     def __init__(
         self, run: Run | str | Path, fusion: object, seed: int | None, recall: int, device: torch.device
     ) -> None:
-        run = with_code(as_run(run), fusion)
-        if not run.deployable or not run.streams:
+        run = on_voices(with_code(as_run(run), fusion))
+        self.reads_only_voices = reads_only_voices(run)
+        if not (self.reads_only_voices or (run.deployable and run.streams)):
             raise EgocacheError(
                 f"{run.path}: {run.settings.fusion} is a control or probe, and can't run on media alone"
             )
-        if run.record.models is None:
+        if run.streams and run.record.models is None:
             raise EgocacheError(f"{run.path}: is in an old format that doesn't name its models; fit it again")
         seed = choose_seed(run, seed)
         self.run = run
@@ -58,11 +64,25 @@ class Agent:
         self.head = load_head(run, seed, self.shapes, device)
         self.controller = Controller(run, seed, recall)
         sentences = caveats([run])
+        if self.reads_only_voices:
+            about_its_scores = set(about_the_data(run))
+            sentences = [sentence for sentence in sentences if sentence not in about_its_scores]
+            log.info(f"{short_name(run.path)} {BASELINE}")
         for sentence in sentences:
             log.warning(sentence)
         self.caveat = " ".join(sentences)  # what its forecasts must be shown with
 
-    def stream_sets(self, weights: object, adapter: object, encoders: Mapping[str, Any]) -> dict[str, StreamSet]:
+    def decide(self, cutoff: int, time: float, forecast: np.ndarray, one_microphone: bool) -> Decision:
+        """`cutoff` counts from 1. With one microphone, the head was told that the wearer is silent."""
+        if one_microphone:
+            forecast = forecast.copy()
+            forecast[:, BY_SIDE] = np.nan
+            return Decision(time, forecast, None)
+        return Decision(time, forecast, self.controller.act(cutoff, float(forecast[0, WEARER])))
+
+    def stream_sets(
+        self, weights: object, adapter: object, encoders: Mapping[str, Any], one_microphone: bool = False
+    ) -> dict[str, StreamSet]:
         """The sets by their suffix. `encoders` has the user's `audio_encoder` and `visual_encoder`, one or several."""
         by_suffix: dict[str, StreamSet] = {}
         for key in self.run.streams:
@@ -70,6 +90,8 @@ class Agent:
             stream = self.run.record.stream(key)
             assert stream is not None
             by_suffix.setdefault(suffix, StreamSet({}, {})).streams[name] = stream
+        if self.reads_only_voices:
+            by_suffix = {"": StreamSet({"audio": stream_for(self.run, one_microphone)}, {})}
         sets = list(by_suffix.values())
         main = sets[0]
 

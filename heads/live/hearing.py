@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from pathlib import Path
 from typing import Literal
 
-from egocache import EgocacheError, counted
+from egocache import EgocacheError, LiveSource, counted, is_one_microphone
 from egocache.channels import (
+    SIDES,
     Channel,
     as_channel,
     as_typed,
@@ -17,7 +19,9 @@ from egocache.channels import (
     require_channels,
 )
 from heads.batches.inputs import UNKNOWN
+from heads.live.voices import reads_only_voices
 from heads.notices import log
+from heads.runs.folder import short_name
 from heads.runs.input_changes import heard_apart, name_channels, name_tracks
 from heads.runs.run import Run
 
@@ -29,7 +33,8 @@ class Hearing:
     """`channel` and `track` are the user's own choices, which override the run's. `where` names the media.
 
     A stream always hears as many channels as it did in the run, so `channel` is for the streams that hear that many.
-    A stream with two sides, the wearer and everyone else, takes any number from two up.
+    A stream with two sides, the wearer and everyone else, takes any number from two up. A run that reads
+    only that stream also takes one microphone.
     """
 
     def __init__(self, run: Run, where: object, channel: ChannelOption, track: int | None = None) -> None:
@@ -38,13 +43,38 @@ class Hearing:
         self._channel = None if is_mean else as_channel(channel, otherwise=f", or {MEAN}")
         if track is not None and not (isinstance(track, Integral) and track >= 1):
             raise EgocacheError(f"--track {track}: give a whole number from 1")
-        self._run = run.path
+        self._run = short_name(run.path)
         self._where = where
         self._track = track
         self._inputs = run.record.inputs
         settings = run.record.stream_settings
+        self._only_voices = reads_only_voices(run)
+        if self._only_voices and not run.streams:  # it learnt from labels
+            self._inputs = {**self._inputs, "heard": {"audio": []}, "tracks": []}
+            settings = {"audio": {"channels": SIDES, "sides": SIDES}}
         self._counts = {stream: settings.get(stream, {}).get("channels", 1) for stream in self._inputs["heard"]}
         self._with_sides = {stream for stream in self._counts if "sides" in settings.get(stream, {})}
+
+    def has_one_microphone(self, count: int) -> bool:
+        """Whether sound of this many channels leaves a run that reads only voices with one of them."""
+        if not self._only_voices:
+            return False
+        if self._is_chosen:
+            return count_channels(self._channel) == 1
+        return count == 1 or self._counts["audio"] == 1
+
+    def examine(self, source: LiveSource, path: str | Path) -> ChannelOption:
+        """The user's choice, or one channel if a file has only one microphone on those that would tell the sides."""
+        heard = self.channels_among(source.channels).get("audio")
+        if self._only_voices and isinstance(heard, tuple):
+            if source.is_file and is_one_microphone(path, heard, source.track):
+                log.warning(f"{path}: channels {as_typed(heard)} hear every voice alike, so only {heard[0]} is used")
+                self._is_chosen = True
+                self._channel = heard[0]
+            elif not self._is_chosen:
+                swapped = as_typed(heard[::-1])
+                log.warning(f"channel {heard[0]} is taken for the wearer's. If it is not, give --channel {swapped}")
+        return (self._channel or MEAN) if self._is_chosen else None
 
     def of_stream(self, stream: str) -> object:
         """What a stream listens for. Streams with equal values get the same channel of any media."""
@@ -92,7 +122,14 @@ class Hearing:
 
     def channels_among(self, count: int) -> dict[str, Channel]:
         """The channel for each stream that hears, in sound that has this many. None is the mean of them all."""
+        if self._only_voices and count == 1 and isinstance(self._channel, tuple):
+            raise EgocacheError(
+                f"{self._where}: has only 1 channel, which can't say who the wearer is. Leave out --channel to "
+                "forecast speech against silence"
+            )
         require_channels(self._channel, count, self._where)
+        if self.has_one_microphone(count) and (self._is_chosen or count == 1):
+            return {"audio": self._channel}
         if count and self._is_chosen and self._counts and not any(map(self._is_overridden, self._counts)):
             wanted = max(self._counts.values())
             raise EgocacheError(
@@ -136,6 +173,8 @@ class Hearing:
 
     def _allow_silence(self) -> None:
         """Missing sound is masked, as in a cache. That can't stand in for a channel or a track that a run chose."""
+        if self._only_voices:
+            raise EgocacheError(f"{self._where}: has no sound, and {self._run} knows only when people spoke")
         if not any(self._inputs["heard"].values()):
             return
         advice = (

@@ -92,7 +92,7 @@ def latest_batch(
 ) -> Batch:
     """A batch of one row, for the latest cutoff. `recent` is by the suffix of the arrays' names."""
     sources: dict[str, Any] = {}
-    for array in settings.arrays:
+    for array in settings.sources:
         name, suffix = split_added(array)
         if recent[suffix].has(name):
             sources[array] = recent[suffix]

@@ -8,7 +8,8 @@ from contextlib import suppress
 from queue import Empty, Queue
 
 from egocache import LiveSource, MediaPiece
-from heads.live.session import Decision, Live
+from heads.live.decision import Decision
+from heads.live.session import Live
 from heads.notices import log
 
 SKIP_LAG = 0.3  # with more seconds of lag than this, decisions are skipped

@@ -9,6 +9,7 @@ from egocache.terminal.wording import listed
 from heads.batches.inputs import UNKNOWN
 from heads.fusions import split_added
 from heads.notices import log
+from heads.runs.folder import short_name
 from heads.runs.input_changes import name_boxes
 from heads.runs.run import Run
 
@@ -74,7 +75,7 @@ class Seeing:
         if picture is None and self._reads & {"visual", "people"}:
             log.warning("there is no video, so the head's vision is masked")
         if faces and "people" not in self._reads:
-            log.warning(f"{run.path} reads no boxes, so --faces changes no score")
+            log.warning(f"{short_name(run.path)} reads no boxes, so --faces changes no score")
 
     def boxes_of(self, suffix: str) -> Boxes:
         """Where the boxes come from for the run's main streams, or for those of one `--with` cache."""

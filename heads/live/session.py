@@ -1,7 +1,7 @@
 """Takes media as it arrives, and gives a decision every 200 ms."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache, partial
 from pathlib import Path
@@ -11,28 +11,21 @@ import torch
 
 import egocache
 from egocache import Cutoff, choose_device
-from egocache.channels import Channel
+from egocache.channels import SIDES, Channel
 from egocache.constants import SAMPLE_RATE
 from heads.labels.events import DEFAULT_RECALL
-from heads.labels.targets import WEARER
 from heads.live.agent import Agent, refuse_signals
+from heads.live.decision import Decision
 from heads.live.hearing import ChannelOption, Hearing
 from heads.live.history import RecentCutoffs, latest_batch
 from heads.live.replay import ReplayedHead, can_replay
 from heads.live.seeing import Seeing
+from heads.live.voices import ONE_MICROPHONE
 from heads.models.recurrent import Carried
+from heads.notices import log
 from heads.runs.run import Run
 
 Time = float | Fraction
-
-
-@dataclass(frozen=True)
-class Decision:
-    """The forecast and the action at one cutoff."""
-
-    time: float  # of the cutoff, on the caller's clock
-    forecast: np.ndarray  # [10 horizons, 3]: background, wearer and others
-    action: str | None  # "listen", "enter" or "yield"; None unless the run is calibrated
 
 
 class Live:
@@ -75,33 +68,49 @@ class Live:
         hearing = Hearing(agent.run, "the sound", channel)
         if channels:
             hearing.channels_among(channels)  # so that a mistake doesn't wait for the models
-        sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
-        execution = egocache.Execution(devices=[str(self._device)])
+        encoders = {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder}
+        self._seeing = seeing
+        self._hearing = hearing
+        self._stream_sets = partial(agent.stream_sets, weights, adapter, encoders)
+        self._open_features = partial(
+            egocache.LiveFeatures,
+            rate=rate,
+            channels=channels,
+            pcm=pcm,
+            picture=picture,
+            cut_banner=seeing.cut_banner,
+            face_model=face_model,
+            execution=egocache.Execution(devices=[str(self._device)]),
+        )
         self._carried = Carried()
         self._replayed = ReplayedHead(agent.head) if can_replay(agent.head, self._device) else None
+        self._zero: Time = 0
+        self._is_undecided = agent.reads_only_voices and channels is None  # until sound shows how many channels it has
+        self._open(hearing.has_one_microphone(channels or SIDES))
+
+    def _open(self, one_microphone: bool) -> None:
+        """Load the models that make the run's streams."""
+        agent = self._agent
+        sets = self._stream_sets(one_microphone)
+        self._one_microphone = one_microphone
+        if one_microphone:
+            log.warning(ONE_MICROPHONE)
         self._recent = {
-            suffix: RecentCutoffs(agent.settings, agent.shapes, bool(suffix), boxes_by=seeing.tracker_of(suffix))
+            suffix: RecentCutoffs(agent.settings, agent.shapes, bool(suffix), boxes_by=self._seeing.tracker_of(suffix))
             for suffix in sets
         }
         self._features: list[egocache.LiveFeatures] = []
         self._suffixes: list[str] = []  # of the set that each of those makes streams of
         self._boxed: list[egocache.LiveFeatures] = []  # those that take the caller's boxes
         for suffix, stream_set in sets.items():
-            box_source = seeing.boxes_of(suffix)
-            for names in stream_set.by_channel(suffix, hearing):
-                features = egocache.LiveFeatures(
+            box_source = self._seeing.boxes_of(suffix)
+            for names in stream_set.by_channel(suffix, self._hearing):
+                features = self._open_features(
                     stream_set.streams,
                     only=names,
-                    rate=rate,
-                    channels=channels,
-                    channel=partial(_channel_of, hearing, names[0] + suffix),
-                    pcm=pcm,
-                    picture=picture,
-                    cut_banner=seeing.cut_banner,
+                    channel=partial(_channel_of, self._hearing, names[0] + suffix),
                     boxes=box_source == "given",
                     faces=box_source == "detected",
-                    face_model=face_model,
-                    execution=execution,
                     **stream_set.options,
                 )
                 self._features.append(features)
@@ -134,16 +143,32 @@ class Live:
 
         The sound starts at `time`, or else follows the last. With `skip`, decide only at block boundaries.
         """
-        return self._decide([features.add_sound(samples, time, skip=skip) for features in self._features])
+        if self._is_undecided:
+            self._open_for(samples)
+        cutoffs = [features.add_sound(samples, time, skip=skip) for features in self._features]
+        self._is_undecided = False
+        return self._decide(cutoffs)
+
+    def _open_for(self, samples: np.ndarray | bytes | bytearray | memoryview) -> None:
+        """The first sound says whether there is one microphone. Bytes are one channel unless `channels` was given."""
+        is_mono = not isinstance(samples, np.ndarray) or samples.shape[1:] in ((), (1,))
+        one_microphone = self._hearing.has_one_microphone(1 if is_mono else SIDES)
+        if one_microphone != self._one_microphone:
+            self._open(one_microphone)
+            self.reset(self._zero)
 
     def wait_until(self, time: Time, *, skip: bool = False) -> list[Decision]:
         """Move the clock on where there is no sound."""
-        return self._decide([features.wait_until(time, skip=skip) for features in self._features])
+        decisions = self._decide([features.wait_until(time, skip=skip) for features in self._features])
+        if decisions:
+            self._is_undecided = False
+        return decisions
 
     def reset(self, time: Time = 0) -> None:
         """Start a new recording, whose zero is at this time. A gap of over a second does so by itself."""
         for features in self._features:
             features.reset(time)
+        self._zero = time
 
     @torch.inference_mode()
     def _decide(self, by_set: Iterable[Iterable[Cutoff]]) -> list[Decision]:
@@ -163,8 +188,7 @@ class Live:
             logits = self._replayed(batch) if self._replayed else head.outputs(batch, self._carried).logits
             if not cutoff.skipped:
                 forecast = head.probabilities(logits)[0].cpu().numpy()
-                action = self._agent.controller.act(cutoff.number, float(forecast[0, WEARER]))
-                decisions.append(Decision(cutoff.time, forecast, action))
+                decisions.append(self._agent.decide(cutoff.number, cutoff.time, forecast, self._one_microphone))
         return decisions
 
     def _remember(self, together: Sequence[Cutoff]) -> None:

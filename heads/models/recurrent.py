@@ -79,7 +79,8 @@ class Memory(nn.Module):
             self.front = nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, width))
         self.lstm = nn.LSTM(min(inputs, width), width, layers, batch_first=True)
         # The units start with memories from one step up to a whole span. By default all would forget in a few steps.
-        lasting = torch.linspace(0, 1, width) * math.log(steps_in(settings.span))
+        # A stored head is rebuilt on the meta device, where this arithmetic would import PyTorch's whole compiler.
+        lasting = torch.linspace(0, 1, width, device="cpu") * math.log(steps_in(settings.span))
         input_and_forget_gates = torch.cat([-lasting / 2, lasting])
         with torch.no_grad():
             for layer in range(layers):

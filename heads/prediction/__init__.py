@@ -16,15 +16,17 @@ from heads.batches.feed import Feed
 from heads.batches.joining import JoinedRecording
 from heads.devices import within_memory
 from heads.labels.events import DEFAULT_RECALL
-from heads.labels.targets import WEARER
 from heads.live.agent import Agent, reads_signals
+from heads.live.controller import Controller
+from heads.live.decision import Decision
 from heads.live.hearing import ChannelOption, Hearing
 from heads.live.seeing import Seeing, rotate_for
-from heads.live.session import Decision
+from heads.live.voices import ONE_MICROPHONE
 from heads.notices import log
 from heads.prediction import files
 from heads.prediction.passes import Media, cache_of_pass, extract_passes, open_media, plan_passes
 from heads.prediction.picture import write_picture
+from heads.runs.folder import short_name
 from heads.runs.run import Run
 from heads.settings import Execution, with_device
 from heads.training.inference import forecast
@@ -68,7 +70,6 @@ def predict(
     """
     execution = with_device(execution)
     agent = Agent(run, fusion, seed, recall, egocache.choose_device(execution.device))
-    sets = agent.stream_sets(weights, adapter, {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder})
     given = Media(Path(media), Path(audio) if audio else None, Path(boxes) if boxes else None)
     given = given._replace(signals=Path(signals) if signals else None)
     _check_signals(agent.run, given)
@@ -77,6 +78,14 @@ def predict(
     hearing = Hearing(agent.run, audio or media, channel, track)
     seen, sound = open_media(given, hearing, rotate_for(agent.run, rotate))
     given = given._replace(rotate=seen.rotate)
+    hearing.examine(sound, audio or media)
+    one_microphone = hearing.has_one_microphone(sound.channels)
+    encoders = {"audio_encoder": audio_encoder, "visual_encoder": visual_encoder}
+    sets = agent.stream_sets(weights, adapter, encoders, one_microphone)
+    caveat = agent.caveat
+    if one_microphone:
+        log.warning(ONE_MICROPHONE)
+        caveat = f"{caveat} {ONE_MICROPHONE}".strip()
     seeing = Seeing(agent.run, seen.picture, cut_banner, boxes is not None, faces, face_model)
     passes = plan_passes(sets, given, sound, hearing, seeing)
     with (
@@ -89,11 +98,11 @@ def predict(
             draw_film = partial(egocache.view, cache, given.id, passes[0].inputs, film.draft, start=start, stop=stop)
             draw_film(dry_run=True)  # so that a mistake doesn't wait for the extraction
         recording = extract_passes(agent, passes, given.id, Path(scratch), execution)
-        decisions = _decide(agent, recording, execution)
+        decisions = _decide(agent, recording, one_microphone, execution)
         if table:
-            _write_table_and_picture(table, given, decisions, agent)
+            _write_table_and_picture(table, given, decisions, agent.controller, caveat)
         if film:
-            _write_film(film, draw_film, decisions, agent, execution.progress)
+            _write_film(film, draw_film, decisions, caveat, execution.progress)
     return decisions
 
 
@@ -101,7 +110,7 @@ def _check_signals(run: Run, media: Media) -> None:
     if reads_signals(run) and not media.signals:
         raise EgocacheError(f"{run.path}: reads signals, so give this recording's table with --signals FILE")
     if media.signals and not reads_signals(run):
-        raise EgocacheError(f"--signals {media.signals}: {run.path} reads no signals, so leave the option out")
+        raise EgocacheError(f"--signals {media.signals}: {short_name(run.path)} reads no signals, so leave it out")
 
 
 def _check_files(
@@ -116,29 +125,30 @@ def _check_files(
         raise EgocacheError("--start and --stop choose the part that the film shows, so give --video FILE.mp4")
 
 
-def _decide(agent: Agent, recording: JoinedRecording, execution: Execution) -> list[Decision]:
+def _decide(agent: Agent, recording: JoinedRecording, one_microphone: bool, execution: Execution) -> list[Decision]:
     with within_memory():
         feed = Feed([recording], agent.shapes, agent.settings, agent.device, execution.memory)
         (forecasts,) = forecast([agent.head], feed).values()
-    decisions = []
-    for cutoff, scores in enumerate(forecasts.probabilities[0], 1):
-        action = agent.controller.act(cutoff, float(scores[0, WEARER]))
-        decisions.append(Decision(cutoff / STEPS_PER_SECOND, scores, action))
-    return decisions
+    return [
+        agent.decide(cutoff, cutoff / STEPS_PER_SECOND, scores, one_microphone)
+        for cutoff, scores in enumerate(forecasts.probabilities[0], 1)
+    ]
 
 
-def _write_table_and_picture(table: Reservation, media: Media, decisions: Sequence[Decision], agent: Agent) -> None:
-    files.write_table(table.draft, decisions, agent.caveat)
-    write_picture(files.picture_beside(table.draft), media.main.name, decisions, agent.controller, agent.caveat)
+def _write_table_and_picture(
+    table: Reservation, media: Media, decisions: Sequence[Decision], controller: Controller, caveat: str
+) -> None:
+    files.write_table(table.draft, decisions, caveat)
+    write_picture(files.picture_beside(table.draft), media.main.name, decisions, controller, caveat)
     files.commit(table)
 
 
 def _write_film(
-    film: Reservation, draw: Callable[..., Any], decisions: Sequence[Decision], agent: Agent, progress: bool
+    film: Reservation, draw: Callable[..., Any], decisions: Sequence[Decision], caveat: str, progress: bool
 ) -> None:
     forecasts = np.stack([decision.forecast for decision in decisions])
     actions = [decision.action for decision in decisions]
-    shown = draw(forecasts=forecasts, actions=actions, note=agent.caveat, progress=progress)
+    shown = draw(forecasts=forecasts, actions=actions, note=caveat, progress=progress)
     files.commit(film)
     if shown.stop - shown.start < shown.length:
         log.info(f"the film shows {shown.start:g} to {shown.stop:g} s of {shown.length:g} s")

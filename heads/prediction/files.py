@@ -10,9 +10,10 @@ from egocache.constants import STEPS_PER_SECOND
 from egocache.files import outputs
 from egocache.files.outputs import Hashes, Reservation
 from heads.labels.targets import CLASSES, HORIZONS
-from heads.live.session import Decision
+from heads.live.decision import Decision
 
 SCORE_COLUMNS = [f"{name}_{step / STEPS_PER_SECOND}" for step in range(1, HORIZONS + 1) for name in CLASSES]
+SPEECH_COLUMNS = [f"speech_{step / STEPS_PER_SECOND}" for step in range(1, HORIZONS + 1)]
 
 
 def check_name(output: str | Path | None, option: str, suffix: str, inputs: Sequence[Path]) -> None:
@@ -44,7 +45,8 @@ def commit(reservation: Reservation) -> None:
 
 def write_table(path: Path, decisions: Sequence[Decision], caveat: str) -> None:
     """A caveat goes in every row, so that no part of the table is passed on without it."""
-    header = ["time", "action", *SCORE_COLUMNS]
+    one_microphone = decisions[0].one_microphone
+    header = ["time", "action", *(SPEECH_COLUMNS if one_microphone else SCORE_COLUMNS)]
     last_cells = []
     if caveat:
         header.append("caveat")
@@ -53,7 +55,8 @@ def write_table(path: Path, decisions: Sequence[Decision], caveat: str) -> None:
         writer = csv.writer(file)
         writer.writerow(header)
         for decision in decisions:
-            writer.writerow([decision.time, decision.action, *decision.forecast.ravel(), *last_cells])
+            scores = decision.speech if one_microphone else decision.forecast.ravel()
+            writer.writerow([decision.time, decision.action, *scores, *last_cells])
 
 
 def picture_beside(table: Path) -> Path:

@@ -127,10 +127,11 @@ def extract_passes(
         cache = egocache.open_cache(folder)
         streams = {key + suffix: stream for key, stream in cache.streams.items()}
         weights = next((part.weights for part in parts if part.weights), "the model")
-        require_same_streams(agent.run, streams, weights, quietly=True)
+        if not agent.reads_only_voices:  # whose stream was checked when it was chosen
+            require_same_streams(agent.run, streams, weights, quietly=True)
         recording = cache.recordings[name]
         for array in recording.arrays:
-            if array + suffix in agent.settings.arrays:
+            if array + suffix in agent.settings.sources:
                 sources[array + suffix] = recording
     no_targets = np.zeros((recording.cutoffs, HORIZONS, len(CLASSES)), bool)
     return JoinedRecording(name, recording, no_targets, sources)

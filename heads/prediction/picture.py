@@ -1,4 +1,4 @@
-"""Draws a forecast: the scores for the next 0.2 s above, and the wearer's score at every horizon below."""
+"""Draws a forecast: the scores for the next 0.2 s above, and the wearer's, or anyone's, at every horizon below."""
 
 import textwrap
 from collections.abc import Sequence
@@ -12,23 +12,31 @@ from egocache.constants import STEPS_PER_SECOND
 from egocache.terminal.text import printable
 from heads.labels.targets import CLASSES, HORIZONS, WEARER
 from heads.live.controller import Controller
-from heads.live.session import Decision
+from heads.live.decision import Decision
 from heads.reporting.figures import COLOURS, STYLE
 from heads.reporting.rendering import styled
+
+OTHERS = CLASSES.index("others")
 
 
 def write_picture(path: Path, title: str, decisions: Sequence[Decision], controller: Controller, caveat: str) -> None:
     times = np.array([decision.time for decision in decisions])
     forecasts = np.stack([decision.forecast for decision in decisions])
+    one_microphone = decisions[0].one_microphone
+    if one_microphone:
+        curves = {"speech": (np.stack([decision.speech for decision in decisions]), COLOURS[0])}
+    else:
+        curves = {"others": (forecasts[..., OTHERS], "0.6"), "wearer": (forecasts[..., WEARER], COLOURS[0])}
     with styled(STYLE | {"font.size": 9, "legend.fontsize": 9}):
         figure = Figure((10.5, 4), layout="constrained")
         above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
-        for kind, colour in (("others", "0.6"), ("wearer", COLOURS[0])):
-            scores = forecasts[:, 0, CLASSES.index(kind)]
-            above.plot(times, scores, color=colour, drawstyle="steps-post", label=kind)
-        _draw_actions(above, times, decisions, controller)
+        for kind, (scores, colour) in curves.items():
+            above.plot(times, scores[:, 0], color=colour, drawstyle="steps-post", label=kind)
+        if not one_microphone:
+            _draw_actions(above, times, decisions, controller)
         above.set(title=printable(title), ylabel="score for the next 0.2 s", ylim=(0, 1))
-        _draw_horizons(figure, below, times, forecasts[..., WEARER])
+        label = "score for speech" if one_microphone else "wearer's score"
+        _draw_horizons(figure, below, times, scores, label)
         figure.legend(loc="outside lower center", ncols=5)
         figure.suptitle(textwrap.fill(caveat, 150), fontsize=8, color="#a40000")
         figure.savefig(path, dpi=150)
@@ -43,10 +51,10 @@ def _draw_actions(axes: Axes, times: np.ndarray, decisions: Sequence[Decision], 
     axes.fill_between(times, holding, step="post", color=COLOURS[2], alpha=0.15, lw=0, label="has the floor")
 
 
-def _draw_horizons(figure: Figure, axes: Axes, times: np.ndarray, scores: np.ndarray) -> None:
+def _draw_horizons(figure: Figure, axes: Axes, times: np.ndarray, scores: np.ndarray, label: str) -> None:
     """`scores` is [cutoffs, horizons]."""
     step = 1 / STEPS_PER_SECOND
     extent = (step, times[-1] + step, 0, HORIZONS * step)
     image = axes.imshow(scores.T, aspect="auto", origin="lower", extent=extent, vmin=0, vmax=1)
     axes.set(xlabel="time (s)", ylabel="horizon (s)")
-    figure.colorbar(image, ax=axes, label="wearer's score", pad=0.01)
+    figure.colorbar(image, ax=axes, label=label, pad=0.01)

@@ -31,7 +31,7 @@ def caveats(runs: Iterable[Run]) -> list[str]:
         found += about_labels([run])
         found += _about_boxes(run)
         found += _about_causality(run, probes)
-        found += _about_the_data(run)
+        found += about_the_data(run)
         found += _about_the_evaluation(run)
     found += _about_other_media(runs)
     return list(dict.fromkeys(found))
@@ -108,7 +108,7 @@ def _about_causality(run: Run, probes: Sequence[str]) -> Iterator[str]:
         )
 
 
-def _about_the_data(run: Run) -> Iterator[str]:
+def about_the_data(run: Run) -> Iterator[str]:
     if run.settings.wearer == "each":
         yield "Every speaker is the wearer in turn, so the minutes and events count a recording once for each."
         if run.settings.arrays:

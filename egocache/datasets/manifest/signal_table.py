@@ -22,7 +22,7 @@ TIME_UNITS = {"": ""} | dict.fromkeys(SECONDS, "seconds") | dict.fromkeys(MILLIS
 TIMES = {stem + suffix: unit for stem in ("time", "timestamp", "t") for suffix, unit in TIME_UNITS.items()}
 TIME = Spellings(TIMES)
 NUMBER = r"^[+-]?((\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|inf|infinity)$"
-NO_VALUE = pa.array(["", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-"])
+NO_VALUE = ["", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-"]
 ROW_NUMBERS = ("unnamed: 0", "__index_level_0__")  # what pandas calls its index when it saves one
 CELLS_AT_ONCE = 500_000
 MAX_VALUES = 5 * 10**8
@@ -114,7 +114,7 @@ def _parse_cells(rows: Sequence[Row], names: Sequence[str]) -> tuple[np.ndarray,
     for word, number in (("true", "1"), ("false", "0")):
         cells = pc.if_else(pc.equal(cells, word), number, cells)
     is_number = pc.match_substring_regex(cells, NUMBER)
-    is_text = pc.invert(pc.or_(is_number, pc.is_in(cells, NO_VALUE)))
+    is_text = pc.invert(pc.or_(is_number, pc.is_in(cells, pa.array(NO_VALUE))))
     cells = pc.if_else(is_number, cells, "nan")
 
     # One example of each kind is enough to tell whether a mark may group thousands.
