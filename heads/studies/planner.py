@@ -24,17 +24,18 @@ class CachePlanner:
         self._folder = folder
         self._inputs = inputs
         self._weights = weights
-        self._labels_only = not any(arm.settings.sources for arm in arms)
+        self._first_reader = next((arm for arm in arms if arm.settings.sources), None)
 
     def provide(self, arm: Arm) -> CachePaths:
         """Add the arm's streams to `caches`, and give the paths that it will read."""
-        if self._labels_only:
+        if self._first_reader is None:
             settings = egocache.Settings(labels_only=True)
             path = self._folder / egocache.cache_name(self.name, settings)
             self.caches.setdefault(path, StudyCache(path, settings))
             return CachePaths(path)
-        # Beside arms that read features, a rule must score the same recordings, so it takes the cheapest stream.
-        arrays = arm.arrays or ("audio",)
+        arrays = arm.arrays
+        if not arrays:  # it must score the same recordings as the arms that read features, and needs no model
+            return CachePaths(self.provide(self._first_reader).main)
         streams = [STREAM_OF[array] for array in arrays if array != SIGNALS]
         if not streams:
             settings = egocache.Settings(streams=[SIGNALS])

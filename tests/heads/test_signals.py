@@ -147,7 +147,9 @@ def test_a_study_extracts_the_signals_that_an_arm_reads(folder, reads, standard_
     arm = ['fusion = "mine.py:Glance"', "seeds = [0]", "epochs = 1"]
     if "audio" in reads:
         arm.append('audio_encoder = "mine.py:loud"')
-    write_text("recipe.toml", 'title = "Gaze"', "[arms.gaze]", *arm)
+    write_text("recipe.toml", 'title = "Gaze"', "[arms.rule]", 'fusion = "prior"', "[arms.gaze]", *arm)
+    plan = heads.run_study("recipe.toml", egocache.Inputs(manifest=folder / "m.csv"), allow_code=True, dry_run=True)
+    assert [task.name for task in plan.tasks[1:]] == ["rule", "gaze"]  # one cache, so no backbone for the rule
     for _ in range(2):  # the second time finds the cache
         result = run("heads", "study", "recipe.toml", "--manifest", folder / "m.csv", "--out", "study", "--allow-code")
         assert result.status == 0, result.err
