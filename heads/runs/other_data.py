@@ -201,13 +201,22 @@ def _with_other_data(record: Record, option: str, path: Path, other: Record, con
         seen = seen_in(sources, record.identities(names), record.dataset)
         shared_groups |= seen.shared_groups
         if seen.recordings:
+            name = seen.recordings[0]
             raise EgocacheError(
-                f"--{option} {path}: its training data has the media, the group or the speech times of "
-                f"{seen.recordings[0]}, which this run {use}, so a score would reward remembering it. Keep it out "
-                "of that training data. Recordings without media count as one if they have the same id and length"
+                f"--{option} {path}: its training data has the media, the group or the speech times of {name}, "
+                f"which this run {use}, so a score would reward remembering it. {_advice(source, name)}"
             )
     record = structs.replace(record, learnt_from=[*record.learnt_from, *sources], shared_groups=sorted(shared_groups))
     return with_warnings_of(record, other)
+
+
+def _advice(source: OtherData, name: str) -> str:
+    """The likeliest cause is a fit with the default settings, which learns from dev too."""
+    if source.option == "init" and name in source.recordings and source.recordings[name]["split"] == "dev":
+        return "That run was trained on dev too; fit it with --calibrate or --eval dev to keep dev out"
+    return (
+        "Keep it out of that training data. Recordings without media count as one if they have the same id and length"
+    )
 
 
 def with_warnings_of(record: Record, other: Record) -> Record:

@@ -92,6 +92,14 @@ def check_arms(job: StudyJob, summaries: Mapping[Path, Summary]) -> None:
             _check_leaks(arm, identities[ids], job.inputs)
 
 
+def check_other_data(job: StudyJob, unfinished: set[Path]) -> None:
+    """A leak through `also` or `init` shows only in a finished cache, but then before any arm is fitted."""
+    for where, arm in _every_fit(job):
+        if (arm.also or arm.init) and not unfinished.intersection(job.paths[arm.name]):
+            with blaming(where):
+                job.prepare(arm, {})
+
+
 def _every_fit(job: StudyJob) -> Iterator[tuple[str, Arm]]:
     """Each arm, and then each of its candidates as an arm, with what to call it in a message."""
     for arm in job.recipe.arms:

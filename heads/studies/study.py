@@ -10,7 +10,13 @@ from egocache import Inputs
 from egocache.files import outputs
 from heads.runs.run import Run
 from heads.settings import Execution, with_device
-from heads.studies.checks import check_arms, check_folders, check_splits_before_encoders, check_tunings
+from heads.studies.checks import (
+    check_arms,
+    check_folders,
+    check_other_data,
+    check_splits_before_encoders,
+    check_tunings,
+)
 from heads.studies.choosing import choice_tables
 from heads.studies.job import lay_out_study
 from heads.studies.keeping import KeptRecipe
@@ -65,6 +71,7 @@ def run_study(
     summaries = survey_inputs(job)
     cache_tasks, unfinished = plan_caches(job, summaries)
     check_arms(job, summaries)
+    check_other_data(job, unfinished)
     tasks = (*cache_tasks, *plan_arms(job, summaries, unfinished))
     plan = describe_plan(job, tasks, summaries, unfinished)
     planned = Study(plan, sum(task.size for task in tasks), runs={}, report=None, tasks=tasks)
@@ -76,6 +83,8 @@ def run_study(
         say(job, plan + "\n")
         kept.write()
         extract_caches(job)
+        if unfinished:
+            check_other_data(job, unfinished=set())
         runs, choices = fit_arms(job, tasks)
         say(job, "writing the report")
         report = write_study_report(job, runs, overrides, reservation, choice_tables(choices))

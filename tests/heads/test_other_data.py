@@ -1,5 +1,7 @@
 """`--also`, `--init` and `--hours`: what a head learns from, and what then counts as seen."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -287,3 +289,15 @@ def test_a_recipe_draws_a_curve_and_finds_its_sources_beside_it(small, large, pr
     assert [found.record.learnt_from[0].name for found in runs.values()] == ["pretrained", "pretrained", "large"]
     again = heads.run_study(path, features=small, dry_run=True, execution=ON_CPU)
     assert [task.task for task in again.tasks[1:]] == ["is fitted"] * 3
+
+
+@pytest.mark.parametrize("is_extracted", [True, False])
+def test_a_study_refuses_to_choose_on_a_dev_that_init_saw_before_it_fits_any_arm(small, is_extracted):
+    fit(small, "start")
+    arms = "[arms.First]", "[arms.Second]", 'init = "start"', "choose = { lr = [1e-3, 3e-3] }"
+    recipe = write_text("r.toml", "[defaults]", 'fusion = "timing"', "seeds = [0]", *arms)
+    recordings = [talk(number, split) for number, split in enumerate(SPLITS)]
+    data = {"features": small} if is_extracted else {"inputs": egocache.Inputs(recordings=recordings)}
+    with pytest.raises(EgocacheError, match=r"Second: choose tries lr 0.001 on dev: .* talk3, .* fit it with --calib"):
+        heads.run_study(recipe, out="study", execution=ON_CPU, **data)
+    assert not list(Path("study").rglob("run.json"))
