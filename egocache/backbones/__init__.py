@@ -71,10 +71,10 @@ BACKBONES = {
 }
 AUDIO_ENCODERS = {
     "mimi": Release(MIMI, EncoderSizes(2560), *_MIMI),
-    "voices": Release(VOICES, EncoderSizes(2), licence="MIT"),
     "wav2vec2": Release(WAV2VEC2, EncoderSizes(5120), *_WAV2VEC2),
     "wav2vec2-mean": Release(WAV2VEC2_MEAN, EncoderSizes(512), *_WAV2VEC2),
     "whisper": Release(WHISPER, EncoderSizes(512), *_WHISPER),
+    "voices": Release(VOICES, EncoderSizes(2), licence="MIT"),
 }
 VISUAL_ENCODERS = {"resnet50": Release(RESNET, EncoderSizes(2048), *_RESNET)}
 RELEASES = BACKBONES | AUDIO_ENCODERS | VISUAL_ENCODERS
