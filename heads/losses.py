@@ -39,6 +39,11 @@ def balanced(logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
     return masked_mean(by_bin, targets.any(-1))
 
 
+def unweighted(logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+    by_bin = binary_cross_entropy(logits, targets).mean(-1)
+    return masked_mean(by_bin, targets.any(-1))
+
+
 def binary_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """One value for each logit."""
     from torch.nn import functional
@@ -60,6 +65,11 @@ LOSSES = {
     "bce": Loss(
         summary="Class-balanced binary cross-entropy.",
         compute=balanced,
+        scores=lambda logits: logits.sigmoid(),
+    ),
+    "plain-bce": Loss(
+        summary="Binary cross-entropy without weights, so that each score is a probability.",
+        compute=unweighted,
         scores=lambda logits: logits.sigmoid(),
     ),
 }
