@@ -208,6 +208,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
 
     assert python("-c", "import egocache; print(egocache.__file__)").startswith(str(tmp_path))
+    assert "Carletta" in python("-m", "heads", "info", "timing")
     python("-m", "egocache", "sample", "data/easycom", "--minutes", "0.1", "--height", "144")
     assert "Extracted 30 cutoffs" in python("-m", "egocache", "extract", "--dataset", "easycom", *SMALL_FLAGS)
     assert "Mean mAP" in python("-m", "heads", "fit", "--features", "caches/easycom-tiny", "--fusion", "sva")

@@ -126,7 +126,11 @@ def about_the_data(run: Run) -> Iterator[str]:
 def _about_the_evaluation(run: Run) -> Iterator[str]:
     record = run.record
     if record.trained_inputs:
-        differences = list(other_inputs(record.trained_inputs, record.inputs))
+        inputs = record.inputs
+        audio = record.stream("audio")
+        if audio and audio.has_sides:  # its rows mean the same, whichever channels they came from
+            inputs = inputs | {"heard": inputs["heard"] | {"audio": []}}
+        differences = list(other_inputs(record.trained_inputs, inputs))
         if differences:
             yield f"OTHER INPUTS: {', and '.join(differences)}."
     if record.evaluation and record.evaluation.unverified_code:

@@ -19,6 +19,7 @@ from heads.studies.recipe import read_recipe
 from heads.studies.recipes import shipped
 from tests.support.minicpm import SMALL as SMALL_MINICPM
 
+WITHOUT_QWEN = ("egospeak", "timing", "shipped-timing")
 GROUPS = {"matched": [6, 6, 6, 6], "main": [5, 5], "egospeak": [3, 3, 3], "track-quality": [6, 4, 4, 4]}
 
 
@@ -63,9 +64,7 @@ def test_every_shipped_recipe_runs_to_its_report(folder, weights, small_encoders
         Inputs(dataset="easycom", root=folder / "sample", face_model=face_model),
         caches=folder / "caches",
         overrides=overrides | ({} if "minicpmo" in named else {"frame_tokens": 8}),  # which MiniCPM-o doesn't take
-        weights={
-            model: small[model] for model in named | ({"qwen3b"} if name not in ("egospeak", "timing") else set())
-        },
+        weights={model: small[model] for model in named | (set() if name in WITHOUT_QWEN else {"qwen3b"})},
         execution=heads.Execution(device="cpu", progress=False),
     )
     page, files = done.report.read_text(), done.report.with_name("report-files")
