@@ -91,8 +91,6 @@ def _about_causality(run: Run, probes: Sequence[str]) -> Iterator[str]:
     if not run.deployable:
         what = "are probes that are" if len(probes) > 1 else "is a probe that is"
         yield f"NOT DEPLOYABLE: {listed(probes)} {what} given past labels."
-        if run.settings.row.can_hear:
-            yield "A timing head is deployable where it reads the voices encoder in place of the labels."
     if run.settings.row.outside:
         yield "NOT CHECKED FOR CAUSALITY: another program made these predictions, and may have used the future."
         return

@@ -13,6 +13,7 @@ import torch
 import egocache
 import heads
 from egocache import EgocacheError
+from heads.labels.castings import recording_of
 from heads.runs.caveats import caveats
 from heads.runs.folder import SHIPPED
 from heads.studies.recipe import read_recipe
@@ -90,11 +91,12 @@ def test_it_has_the_settings_of_its_recipe_and_learnt_from_train_alone():
 
 
 def test_a_meeting_that_it_learnt_from_counts_as_seen_under_any_name(data):
+    meeting = recording_of(heads.open_run("timing").record.trained_on[0])
     with tarfile.open(data / "ami/diarization-setup.tar.gz") as archive:
-        name = next(name for name in archive.getnames() if name.endswith("only_words/rttms/train/IS1003a.rttm"))
-        Path("lunch.rttm").write_bytes(archive.extractfile(name).read().replace(b"IS1003a", b"lunch"))
+        name = next(name for name in archive.getnames() if name.endswith(f"only_words/rttms/train/{meeting}.rttm"))
+        Path("lunch.rttm").write_bytes(archive.extractfile(name).read().replace(meeting.encode(), b"lunch"))
     recordings = [
-        {"id": "lunch", "length": 920, "labels": "lunch.rttm", "split": "test"},
+        {"id": "lunch", "length": 5500, "labels": "lunch.rttm", "split": "test"},
         {"id": "tea", "length": 9, "labels": [("me", 1, 2)]},
     ]
     settings = heads.Settings(fusion="timing", recurrent=True, wearer="each")
