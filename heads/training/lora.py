@@ -83,6 +83,8 @@ class LoraTrainer:
 
     def _learn(self, passes: Sequence[TuningPass], total: int, bar: tqdm) -> float:
         """Train on one group and give its mean loss. A step adds up random blocks."""
+        kept = {recording.id: recording.cutoffs for recording in self._feed.recordings}
+        passes = [shown for shown in passes if shown.rows.stop <= kept[shown.recording]]  # `--hours` may cut a minute
         loaded = self._feed.load([(shown.recording, shown.rows) for shown in passes])
         blocks = self._blocks_of(passes, loaded)
         blocks_a_step = max(1, round(self._settings.batch_size / BLOCK_STEPS))

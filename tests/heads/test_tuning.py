@@ -403,3 +403,12 @@ def test_what_cannot_be_tuned_is_refused(frozen, root):
     first, second = sorted(copy.glob("Main/Video*/Session_5/*"))[:2]
     first.write_bytes(second.read_bytes())
     assert "was made from other media" in refusal("frozen")
+
+
+def test_a_tuning_keeps_to_the_hours_of_its_run(short):
+    root, cache = short
+    fitted = fit(cache, fusion="global", hours=20 / 18_000, epochs=1)  # 20 cutoffs end inside a recording
+    inputs = Inputs(dataset="easycom", root=root)
+    trainer = PlannedTuning(fitted, CachePaths(cache), inputs, Tuning(), None).prepare(QUIET)
+    trainer.run(TuningCheckpoint(Path("checkpoint"), {}), progress=False)
+    assert 10 < trainer.seen <= 20
