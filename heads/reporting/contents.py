@@ -1,7 +1,7 @@
 """The sections of a report, and the tables, figures and paragraphs in each."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -72,6 +72,7 @@ class Outline:
     results: Sequence[Results] = ()  # by default, one table has every run
     caveats: Sequence[str] = ()
     choices: Sequence[Table] = ()  # the candidates of each arm that chose its settings
+    chosen: Mapping[str, Sequence[str]] = field(default_factory=dict)  # which settings those were, by the arm's name
 
 
 class Pair(NamedTuple):
@@ -219,10 +220,12 @@ class Contents:
         return self._for_each_group(draw, "ap-by-horizon", "AP against horizon", note, self._groups)
 
     def _by_hours(self) -> list[Part]:
-        curves = curves_by_hours(self._runs)
+        chosen = {self._shown[name]: keys for name, keys in self._outline.chosen.items()}
+        curves = curves_by_hours(self._runs, chosen)
         if not curves:
             return []
-        note = "The runs on a line differ only in --hours. A band is one standard deviation over seeds."
+        varying = "--hours, and in any settings chosen on dev" if chosen else "--hours"
+        note = f"The runs on a line differ only in {varying}. A band is one standard deviation over seeds."
         draw = partial(figures.by_hours, curves)
         return self._for_each_group(draw, "by-hours", "Mean mAP against training data", note, even_parts(list(curves)))
 

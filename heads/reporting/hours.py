@@ -2,20 +2,24 @@
 
 import os
 import string
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 
 from heads.reporting.score_tables import Runs
 from heads.runs.caveats import counterfactual_of, marked
 from heads.runs.run import Run
 
 
-def curves_by_hours(runs: Runs) -> dict[str, dict[float, Run]]:
-    """For each curve's name, its runs by the hours that they were trained on."""
+def curves_by_hours(runs: Runs, chosen: Mapping[str, Collection[str]] | None = None) -> dict[str, dict[float, Run]]:
+    """For each curve's name, its runs by the hours that they were trained on.
+
+    `chosen` names the settings that dev chose for a run. They may differ along a curve.
+    """
     limited = {name: run for name, run in runs.items() if run.record.trained_hours}
+    traits = {name: _all_but(run, {"hours", *(chosen or {}).get(name, ())}) for name, run in limited.items()}
     curves: dict[str, dict[float, Run]] = {}
     while limited:
-        shared = _all_but_hours(next(iter(limited.values())))
-        alike = {name: run for name, run in limited.items() if _all_but_hours(run) == shared}
+        shared = traits[next(iter(limited))]
+        alike = {name: run for name, run in limited.items() if traits[name] == shared}
         limited = {name: run for name, run in limited.items() if name not in alike}
         points = {run.record.trained_hours or 0: run for run in alike.values()}
         if len(points) > 1:
@@ -24,11 +28,11 @@ def curves_by_hours(runs: Runs) -> dict[str, dict[float, Run]]:
     return curves
 
 
-def _all_but_hours(run: Run) -> tuple[object, ...]:
+def _all_but(run: Run, free: Collection[str]) -> tuple[object, ...]:
     record = run.record
     learnt_from = [(other.option, other.digest) for other in record.learnt_from]
     media = [record.recordings[name]["media"] for name in record.scored_on]
-    settings = replace(run.settings, hours=None)
+    settings = {key: value for key, value in vars(run.settings).items() if key not in free}
     return settings, run.streams, learnt_from, media, record.tuning_options, counterfactual_of(run)
 
 

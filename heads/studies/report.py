@@ -33,7 +33,9 @@ def write_study_report(
     if overrides:
         changes = "; ".join(f"{key} is {value}" for key, value in overrides.items())
         caveats.append(f"Not the recipe as written: in every arm, {changes}.")
-    outline = Outline(job.recipe.title, _results_of_recipes(job, runs, changed=bool(overrides)), caveats, choices)
+    results = _results_of_recipes(job, runs, changed=bool(overrides))
+    chosen = {arm.name: list(arm.candidates[0].values) for arm in job.recipe.arms if arm.candidates}
+    outline = Outline(job.recipe.title, results, caveats, choices, chosen)
     return write_named(runs, reservation, outline, RESAMPLES, 0)
 
 

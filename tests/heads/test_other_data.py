@@ -15,6 +15,7 @@ from heads.batches.hours import CUTOFFS_PER_HOUR, first_hours
 from heads.batches.paths import CachePaths
 from heads.runs.caveats import caveats
 from heads.runs.other_data import starting_seeds
+from heads.studies.choosing import Choice
 from tests.support.commands import run
 from tests.support.media_files import noise_wav, write_text
 from tests.support.planted import forged, talking, write_cache
@@ -301,3 +302,12 @@ def test_a_study_refuses_to_choose_on_a_dev_that_init_saw_before_it_fits_any_arm
     with pytest.raises(EgocacheError, match=r"Second: choose tries lr 0.001 on dev: .* talk3, .* fit it with --calib"):
         heads.run_study(recipe, out="study", execution=ON_CPU, **data)
     assert not list(Path("study").rglob("run.json"))
+
+
+def test_a_curve_keeps_the_points_for_which_dev_chose_other_settings(small, monkeypatch, standard_fonts):
+    monkeypatch.setattr(Choice, "winner", property(lambda choice: int(choice.arm.settings.hours > 0.01)))
+    arm = "hours = [0.01, 0.02]", "choose = { lr = [1e-3, 3e-3] }", "seeds = [0]", "epochs = 1"
+    recipe = write_text("r.toml", '[arms."{hours} h"]', 'fusion = "timing"', *arm)
+    study = heads.run_study(recipe, features=small, out="study", execution=ON_CPU)
+    assert [found.settings.lr for found in study.runs.values()] == [1e-3, 3e-3]
+    assert Path("study/report-files/by-hours.pdf").exists()
