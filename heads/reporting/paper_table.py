@@ -71,7 +71,7 @@ def paper_table(runs: Sequence[Run], columns: Sequence[str], names: Sequence[str
     header = ["Parameters" if column == PARAMETERS else _heading(measures[column], shown) for column in kept]
     rows = [list(row) for row in zip(named, *(cells[column] for column in kept), strict=True)]
     title = f"Results on {runs[0].record.dataset} data, scored on {scored_part(runs[0])}"
-    return Table("table", title, ["Run", *header], rows, _note(named, shown, rows), caveats=caveats(runs))
+    return Table("table", title, ["Run", *header], rows, _note(named, shown, rows), caveats=caveats(runs, names))
 
 
 def _named(runs: Sequence[Run], names: Sequence[str]) -> dict[str, Run]:

@@ -20,8 +20,8 @@ QUOTE_LENGTH = 160
 OF_DATASET = {"ami": "AMI is not first-person."}
 
 
-def caveats(runs: Iterable[Run]) -> list[str]:
-    """The warnings of all the runs, each given once."""
+def caveats(runs: Iterable[Run], names: Collection[str] = ()) -> list[str]:
+    """The warnings of all the runs, each given once. `names` are those of their rows, by default their folders'."""
     runs = list(runs)
     # The fusions that read labels share one sentence.
     probes = list(dict.fromkeys(str(run.settings.fusion) for run in runs if not run.deployable))
@@ -33,7 +33,7 @@ def caveats(runs: Iterable[Run]) -> list[str]:
         found += _about_causality(run, probes)
         found += about_the_data(run)
         found += _about_the_evaluation(run)
-    found += _about_other_media(runs)
+    found += _about_other_media(runs, names)
     return list(dict.fromkeys(found))
 
 
@@ -137,12 +137,12 @@ def _about_the_evaluation(run: Run) -> Iterator[str]:
         yield "COUNTERFACTUAL: local vision was changed after training. The global state keeps its true video."
 
 
-def _about_other_media(runs: Sequence[Run]) -> Iterator[str]:
+def _about_other_media(runs: Sequence[Run], shown: Collection[str]) -> Iterator[str]:
     """Runs that differ from the first in the media of a recording that both used."""
     if len(runs) < 2:
         return
     first, *others = runs
-    baseline, *names = names_of(runs)
+    baseline, *names = shown or names_of(runs)
     names_by_use: dict[str, list[str]] = {}
     for name, run in zip(names, others, strict=True):
         use = use_of_other_media(first, run)

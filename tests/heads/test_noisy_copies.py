@@ -39,6 +39,8 @@ def test_compare_and_report_take_a_noisy_copy_and_say_so(clean):
         'OTHER MEDIA: "noisy" was scored on other media than "clean"' in run("heads", "compare", "clean", "noisy").out
     )
     assert "was scored on other media than" in heads.write_report([clean, noisy], resamples=100).read_text()
+    table = heads.write_table([clean, noisy], "table.md", names=["Ours", "In a cafe"]).read_text()
+    assert "noisy" not in table and table.count("In a cafe") == 2  # the caption calls a run as its row does
 
     refitted = fit("noisy-cache", "refitted", "audio", epochs=1)
     assert "was fitted and scored on other media" in caveats([clean, refitted])[-1]
