@@ -316,7 +316,7 @@ def own_row(reads: Any, history: Any, source: str | None = None, code: Code | No
         history=history,
         max_history=longest,
         reads_labels=bool(timing),
-        can_hear=timing == ("timing",),
+        can_hear=bool(timing) and "timing_per_person" not in timing,
         reads_grid=True,
         timing=timing,
         source=source,
