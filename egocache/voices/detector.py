@@ -72,8 +72,8 @@ class Detector:
 
     @property
     def is_one_microphone(self) -> bool:
-        """Whether that holds for every other channel, and still does."""
-        return self.hears_alike and all(pair.is_alike for pair in self._pairs)
+        """Whether every other channel has lately heard the same as the wearer's."""
+        return all(pair.is_alike for pair in self._pairs)
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """The next whole steps of sound to [steps, 2], or to [steps, 1] for anyone's speech in a single channel."""

@@ -153,7 +153,8 @@ class Hearing:
         if stream in self._with_sides and count > 1:
             if heard == [None]:
                 raise no_mean_for_sides(self._where, count)
-            if wanted > 1 and count_channels(heard[0]) != count:  # the run's own choice might leave somebody out
+            hears_all = isinstance(heard[0], tuple) and len(heard[0]) == count
+            if wanted > 1 and not hears_all:  # the run's own choice might leave somebody out
                 raise EgocacheError(
                     f"{self._where}: has {count} channels; name those to hear, with the wearer's first, as in "
                     f"--channel {as_typed(in_stored_order(count))}"
