@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
 from egocache.constants import STEPS_PER_SECOND
 from egocache.terminal.text import printable
@@ -17,6 +18,7 @@ from heads.reporting.figures import COLOURS, STYLE
 from heads.reporting.rendering import styled
 
 OTHERS = CLASSES.index("others")
+CLOSE_UP_SECONDS = 120  # more would run the turns together
 
 
 def write_picture(path: Path, title: str, decisions: Sequence[Decision], controller: Controller, caveat: str) -> None:
@@ -28,15 +30,23 @@ def write_picture(path: Path, title: str, decisions: Sequence[Decision], control
     else:
         curves = {"others": (forecasts[..., OTHERS], "0.6"), "wearer": (forecasts[..., WEARER], COLOURS[0])}
     with styled(STYLE | {"font.size": 9, "legend.fontsize": 9}):
-        figure = Figure((10.5, 4), layout="constrained")
-        above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+        is_long = times[-1] > CLOSE_UP_SECONDS
+        figure = Figure((10.5, 5.2 if is_long else 4), layout="constrained")
+        heights = (3, 2, 1) if is_long else (3, 2)
+        above, below, *overview = figure.subplots(len(heights), height_ratios=heights)
+        above.sharex(below)
+        above.tick_params(labelbottom=False)
         for kind, (scores, colour) in curves.items():
             above.plot(times, scores[:, 0], color=colour, drawstyle="steps-post", label=kind)
         if not one_microphone:
             _draw_actions(above, times, decisions, controller)
         above.set(title=printable(title), ylabel="score for the next 0.2 s", ylim=(0, 1))
         label = "score for speech" if one_microphone else "wearer's score"
-        _draw_horizons(figure, below, times, scores, label)
+        figure.colorbar(_draw_horizons(below, times, scores), ax=below, label=label, pad=0.01)
+        if is_long:
+            below.set_xlim(0, CLOSE_UP_SECONDS)
+            _draw_horizons(overview[0], times, scores)
+            overview[0].set_title(f"The whole recording, of which the first {CLOSE_UP_SECONDS} s are above")
         figure.legend(loc="outside lower center", ncols=5)
         figure.suptitle(textwrap.fill(caveat, 150), fontsize=8, color="#a40000")
         figure.savefig(path, dpi=150)
@@ -51,10 +61,10 @@ def _draw_actions(axes: Axes, times: np.ndarray, decisions: Sequence[Decision], 
     axes.fill_between(times, holding, step="post", color=COLOURS[2], alpha=0.15, lw=0, label="has the floor")
 
 
-def _draw_horizons(figure: Figure, axes: Axes, times: np.ndarray, scores: np.ndarray, label: str) -> None:
+def _draw_horizons(axes: Axes, times: np.ndarray, scores: np.ndarray) -> AxesImage:
     """`scores` is [cutoffs, horizons]."""
     step = 1 / STEPS_PER_SECOND
     extent = (step, times[-1] + step, 0, HORIZONS * step)
     image = axes.imshow(scores.T, aspect="auto", origin="lower", extent=extent, vmin=0, vmax=1)
     axes.set(xlabel="time (s)", ylabel="horizon (s)")
-    figure.colorbar(image, ax=axes, label=label, pad=0.01)
+    return image

@@ -9,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import heads
 from egocache import EgocacheError, Inputs
 from egocache.viewing.canvas import Canvas
+from heads.live.controller import Controller
+from heads.prediction.picture import write_picture
 from tests.support.commands import Screen, extract, fit, run
 from tests.support.conversations import RATE, STEP, read_sound
+from tests.support.imports import fresh_commands
 from tests.support.media_files import noise_frames, write_media, write_wav
 from tests.support.paths import CHECKOUT
 from tests.support.playing import QUIET, assert_same, forecasts, played, scores_of
@@ -141,6 +145,22 @@ def test_only_a_timing_head_takes_one_microphone_in_place_of_two(data, talk):
     assert heads.Live(timing).add_sound(talk[:STEP, 0])[0].one_microphone
     with pytest.raises(EgocacheError, match=r"has 1 channel.*hears 2 at once"):
         heads.Live(fit(cache, "other", "audio", epochs=1)).add_sound(talk[:STEP, 0])
+
+
+def test_the_picture_of_a_long_file_has_a_close_up_and_an_overview(monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    decisions = [heads.Decision(cutoff / 5, np.full((10, 3), 1 / 3), "listen") for cutoff in range(1, 1000)]
+    write_picture(Path("long.png"), "long", decisions, Controller(heads.open_run("timing"), 0, 80), "")
+    assert [axes.get_xlim()[1] for axes in figures[0].axes[:3]] == [120, 120, 200]
+
+
+@pytest.mark.slow
+def test_a_first_forecast_waits_for_no_needless_import(talk):
+    write_wav("call.wav", talk[:RATE], RATE)
+    for answer in fresh_commands(["heads predict timing call.wav", "heads live timing call.wav --speed 0"]):
+        assert not answer.error, answer.command
+        assert not {"transformers", "torch._dynamo", "sympy", "scipy.optimize"} & answer.imported, answer.command
 
 
 def test_the_manuals_assistant_hands_in_its_own_output(talk, capsys):
