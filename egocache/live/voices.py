@@ -1,6 +1,7 @@
 """What a forecaster needs to run the `voices` encoder on new media, when no cache has made it before."""
 
 import itertools
+import math
 from contextlib import closing
 from pathlib import Path
 
@@ -32,11 +33,11 @@ def is_one_microphone(path: str | Path, channel: tuple[int, ...], track: int | N
     if audio is None:
         return False
     duration, sources, _ = align(audio, None)
-    seconds = min(duration, PATIENCE_SECONDS)
+    seconds = min(float(duration), PATIENCE_SECONDS)
     detector = Detector(Silero(NEEDED_BY))
     apart = 0
     with closing(read_sound(sources, channel)) as blocks:
-        for samples, _ in itertools.islice(blocks, -(-seconds // plan.BLOCK_SECONDS)):
+        for samples, _ in itertools.islice(blocks, math.ceil(seconds / plan.BLOCK_SECONDS)):
             wearer, others = detector(samples).T
             apart = 0 if detector.is_one_microphone else apart + (abs(wearer - others) > 0.5).sum()
             if apart >= APART_STEPS:

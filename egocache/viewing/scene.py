@@ -85,10 +85,10 @@ class Scene:
         """The steps of the longest window that any stream has."""
         stream = self.cache.streams.get("global")
         context = self._setting(stream, "context", 60) if stream else 1
-        return max(context, self.local_seconds or 1) * plan.STEPS_PER_SECOND
+        return plan.count_steps(max(context, self.local_seconds or 1))
 
     @property
-    def local_seconds(self) -> int | None:
+    def local_seconds(self) -> float | None:
         """How far back the streams other than `global` reach. None where an encoder remembers the whole recording."""
         stream = self.cache.streams.get("audio")
         if stream is None:
