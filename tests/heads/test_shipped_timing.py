@@ -83,7 +83,7 @@ def test_what_needs_its_predictions_says_how_to_get_them(use):
 def test_it_has_the_settings_of_its_recipe_and_learnt_from_train_alone():
     """`test_recipes.py` runs the recipe."""
     shipped = heads.open_run("timing")
-    (arm,) = read_recipe("shipped-timing", {}).arms
+    _, arm = read_recipe("shipped-timing", {}).arms
     assert asdict(shipped.settings) == asdict(arm.settings)
     for names, split in ((shipped.record.trained_on, "train"), (shipped.record.calibrated_on, "dev")):
         assert {shipped.record.recordings[name]["split"] for name in names} == {split}
