@@ -15,8 +15,11 @@ def read_timing(view: RecordingView, per_person: bool) -> HeadInputs:
     """
     lags = np.arange(steps_in(view.settings.history))
 
+    # Sound often starts within a turn. Silence before it would look like a new onset, so its first bin is repeated.
+    earliest = 0 if view.settings.row.hears_voices else -1
+
     def recent(shares: np.ndarray) -> ByRow:
-        return lambda rows: lookup(shares, rows[:, None] - lags, 0)
+        return lambda rows: lookup(shares, (rows[:, None] - lags).clip(earliest), 0)
 
     extras = {"talk": recent(talk_shares(view.recording, view.settings))}
     if per_person:

@@ -25,10 +25,10 @@ def show(title, runs):
 
 
 def runs_on_labels(run, cache, folder):
-    persistence = heads.Settings(fusion="persistence", seeds=[0], wearer="each")
+    persistence = heads.Settings(fusion="persistence", seeds=[0])
     return {
         "persistence": heads.fit(cache, persistence, folder / "persistence"),
-        "timing": heads.evaluate(run, cache, folder / "timing"),
+        "timing": heads.evaluate(run, cache, folder / "timing", wearer="labelled"),
     }
 
 
