@@ -24,7 +24,7 @@ from tests.support.timing_scores import both_ways, runs_on_clips
 ON_CPU = heads.Execution(device="cpu", progress=False)
 VOICES = egocache.Settings(audio_encoder="voices")
 LABELS = egocache.Settings(labels_only=True)
-FIGURES = {"held": 0, "detector": 0, "labels": 0}
+FIGURES = {"held": 57.2, "detector": 61.7, "labels": 66.8}
 
 
 def extract(recordings, settings, path):
@@ -170,6 +170,12 @@ def test_each_wearer_of_a_pair_gets_their_own_side(rows, voices):
 def test_a_wearer_who_has_no_side_is_refused(rows, change, cause):
     with pytest.raises(EgocacheError, match=cause):
         heads.evaluate("timing", extract([rows[2] | change], VOICES, "cache"), wearer="each", execution=ON_CPU)
+
+
+def test_other_channels_are_no_other_inputs(rows):
+    cache = extract([rows[0], rows[2]], VOICES, "first")
+    fitted = heads.fit(cache, heads.Settings(fusion="timing", seeds=[0], epochs=1), execution=ON_CPU)
+    assert not caveats([heads.evaluate(fitted, extract(rows[3:], VOICES, "second"), execution=ON_CPU)])
 
 
 def test_one_channel_is_scored_with_a_warning(rows):
