@@ -14,14 +14,11 @@ from tests.support.timing_scores import runs_on_clips
 
 
 def show(title, runs):
-    """The first of the runs is the baseline, and the second is compared with it."""
     print(title)
     for name, run in runs.items():
         metrics = run.metrics
         print(f"  {name}: mean mAP {metrics['mean_map']:.1f}, mAP at 0.2 s {metrics['map'][0]:.1f}")
-    baseline, timing, *_ = runs.values()
-    print(f"  gain: {heads.compare(baseline, timing).measures['mean_map']}")
-    print(f"  {timing.metrics['pairs'][0]:,} cutoffs in {len(timing.metrics['conversations'])} conversations")
+    print(f"  {metrics['pairs'][0]:,} cutoffs in {len(metrics['conversations'])} conversations")
 
 
 def runs_on_labels(run, cache, folder):
@@ -41,6 +38,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.clips:
             clips = sorted(arguments.clips.glob("*.flac"))
-            show(arguments.clips.name, runs_on_clips(arguments.run, clips, Path(scratch)))
+            runs = runs_on_clips(arguments.run, clips, Path(scratch))
+            show(arguments.clips.name, runs)
+            print(f"  gain: {heads.compare(runs['held'], runs['detector']).measures['mean_map']}")
         for number, cache in enumerate(arguments.caches):
             show(cache.name, runs_on_labels(arguments.run, cache, Path(scratch, str(number))))
