@@ -47,7 +47,8 @@ def no_report(monkeypatch):
 
 
 def study(cache, *lines, **options):
-    return heads.run_study(write_text("r.toml", *lines), features=cache, out="study", **options)
+    execution = heads.Execution(device="cpu")  # as the lone fits that it is compared with
+    return heads.run_study(write_text("r.toml", *lines), features=cache, out="study", execution=execution, **options)
 
 
 def candidates():
