@@ -1,8 +1,7 @@
 """cache.json and recording.json, read as a stranger's: every name, type and size is checked before it is used."""
 
-import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from msgspec import Meta
 
 from egocache.channels import MAX_CHANNELS
 from egocache.errors import EgocacheError
-from egocache.files.hashes import digest, hash_bytes
+from egocache.files.hashes import digest
 from egocache.files.validation import Malformed, entry, parse_json, typed
 from egocache.recordings import MAX_CUTOFFS, SPLITS
 from egocache.store import format
@@ -349,53 +348,3 @@ def stale_streams(old: Record, new: Record) -> tuple[set[str], str]:
     unknown = old["streams"].keys() - set(format.KNOWN_STREAMS)
     stale = {stream for name in changed for stream in (*readers[name], *unknown)}
     return stale, f"its {differences(old, new, changed)} changed"
-
-
-def listed_size(folder: Folder, record: Record, name: str) -> int:
-    if name not in record["files"]:
-        raise EgocacheError(f"{folder / name}: was never finished; run the same `egocache extract` again")
-    return record["files"][name]["size"]
-
-
-def check_size(where: Folder, found: int, listed: int) -> None:
-    if found != listed:
-        raise DamageError(where, f"is truncated: {found} of {listed} bytes" if found < listed else "has grown")
-
-
-def file_entry(data: bytes | memoryview) -> Record:
-    return {"size": len(data), "sha256": hash_bytes(data)}
-
-
-def read_listed(folder: Folder, record: Record, name: str) -> bytes:
-    """A file's content, once it has matched its recorded size and hash."""
-    pieces: list[bytes] = []
-    check_listed(folder, record, name, pieces.append)
-    return b"".join(pieces)
-
-
-def damage_to(folder: Folder, record: Record, name: str) -> str | None:
-    """How a listed file fails its recorded size or hash. None if it doesn't."""
-    try:
-        check_listed(folder, record, name)
-    except DamageError as error:
-        return error.problem
-    return None
-
-
-def check_listed(folder: Folder, record: Record, name: str, keep: Callable[[bytes], None] | None = None) -> None:
-    """Hold a file to its recorded size and hash, a piece at a time."""
-    size = listed_size(folder, record, name)
-    found = 0
-    hasher = hashlib.sha256()
-    try:
-        with folder.open(name) as file:
-            while found <= size and (piece := file.read(2**20)):
-                hasher.update(piece)
-                found += len(piece)
-                if keep:
-                    keep(piece)
-    except FileNotFoundError:
-        raise DamageError(folder / name, "is missing") from None
-    check_size(folder / name, found, size)
-    if hasher.hexdigest() != record["files"][name]["sha256"]:
-        raise DamageError(folder / name, "doesn't match its recorded hash")

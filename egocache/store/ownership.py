@@ -8,7 +8,7 @@ from egocache.errors import EgocacheError
 from egocache.files.locks import NOT_CONTENT
 from egocache.files.validation import Malformed, parse_json
 from egocache.recordings import MediaError
-from egocache.store import format, metadata
+from egocache.store import format, integrity, metadata
 from egocache.store.folders import DamageError, Folder
 from egocache.store.metadata import Index, Record
 
@@ -77,7 +77,7 @@ def check_replaceable(folder: Folder, old: Record | None, new: Record) -> None:
         if folder.read(name, 0) is None:
             continue
         # An interrupted `copy` leaves files that are as the new record lists them.
-        if name not in new["files"] or metadata.damage_to(folder, new, name):
+        if name not in new["files"] or integrity.damage_to(folder, new, name):
             raise MediaError(f"{folder / name}: is in the way, and nothing shows that egocache wrote it; move it away")
 
 

@@ -19,7 +19,7 @@ from egocache.errors import EgocacheError, log
 from egocache.files.parquet import open_parquet
 from egocache.files.validation import Malformed
 from egocache.recordings import MAX_TRACKS, Speech, ami_series
-from egocache.store import format, metadata
+from egocache.store import format, integrity, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.format import Stream
 from egocache.store.metadata import Record, well_formed, within
@@ -104,7 +104,7 @@ class CachedRecording:
         """Hash the arrays' files. Unlike a chunk's checksum, this also catches a whole file in the wrong place."""
         for opened in map(self._open, arrays):
             for shard in opened.shards(0, opened.shape[0]):
-                metadata.check_listed(self._folder, self._record, opened.file(shard))
+                integrity.check_listed(self._folder, self._record, opened.file(shard))
 
     def stored_as(self, array: str) -> tuple[str, ...]:
         """Where the array is, and the recorded hashes of its files. It is the same each time the cache is opened."""
@@ -149,7 +149,7 @@ class CachedRecording:
         return np.array([plan.count_slots(cutoff) - 1 for cutoff in range(1, self.cutoffs + 1)], np.int32)
 
     def _table(self, name: str, schema: pa.Schema, limit: int) -> pa.Table:
-        data = metadata.read_listed(self._folder, self._record, name)
+        data = integrity.read_listed(self._folder, self._record, name)
         with well_formed(self._folder / name):
             try:
                 file = open_parquet(data)
@@ -170,7 +170,7 @@ class CachedRecording:
             if array not in self.arrays:
                 raise EgocacheError(f"{self._folder}: has no array {array!r}; it has {', '.join(self.arrays)}")
             name = format.metadata_file(array)
-            data = metadata.read_listed(self._folder, self._record, name)
+            data = integrity.read_listed(self._folder, self._record, name)
             with well_formed(self._folder / name):
                 self._opened[array] = self._checked(ShardedArray.parse(array, data))
         return self._opened[array]
@@ -197,10 +197,10 @@ class CachedRecording:
 
     @contextmanager
     def _open_shard(self, name: str) -> Iterator[BinaryIO]:
-        size = metadata.listed_size(self._folder, self._record, name)
+        size = integrity.listed_size(self._folder, self._record, name)
         try:
             with self._open_seekable(name) as file:
-                metadata.check_size(self._folder / name, file.seek(0, io.SEEK_END), size)
+                integrity.check_size(self._folder / name, file.seek(0, io.SEEK_END), size)
                 yield file
         except FileNotFoundError:
             raise DamageError(self._folder / name, "is missing") from None
@@ -210,7 +210,7 @@ class CachedRecording:
     def _open_seekable(self, name: str) -> BinaryIO:
         if isinstance(self._folder, LocalFolder):
             return self._folder.open(name)
-        return io.BytesIO(metadata.read_listed(self._folder, self._record, name))
+        return io.BytesIO(integrity.read_listed(self._folder, self._record, name))
 
 
 def _audio_track(record: Record) -> int:
@@ -252,7 +252,7 @@ def array_metadata(folder: Folder, record: Record, streams: Iterable[str]) -> di
     for array in arrays:
         name = format.metadata_file(array)
         if name in record["files"]:
-            data = metadata.read_listed(folder, record, name)
+            data = integrity.read_listed(folder, record, name)
             with well_formed(folder / name):
                 ShardedArray.parse(array, data)
             found[array] = json.loads(data)

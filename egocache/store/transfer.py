@@ -8,7 +8,7 @@ from pathlib import Path
 from egocache.errors import EgocacheError, log
 from egocache.files.locks import INDEX_LOCK
 from egocache.recordings import SPLITS
-from egocache.store import format, metadata, ownership
+from egocache.store import format, integrity, metadata, ownership
 from egocache.store.folders import Folder, open_destination, open_folder
 from egocache.store.metadata import Index, Record
 from egocache.store.reader import Cache, CachedRecording, array_metadata, open_cache, read_records
@@ -218,13 +218,13 @@ def _assemble_recording(origins: Sequence[SourceCache], index: Index, name: str,
     ownership.check_replaceable(folder, there, record)
 
     for file in sorted(source_of, key=lambda file: file not in ownership.FIRST_FILES):
-        if metadata.damage_to(folder, record, file):
+        if integrity.damage_to(folder, record, file):
             source = metadata.recording_folder(source_of[file].root, name)
-            folder.write(file, metadata.read_listed(source, record, file))
+            folder.write(file, integrity.read_listed(source, record, file))
     copied = CachedRecording(folder, record, index.streams)
     for array in copied.arrays:
         copied.shape(array)  # which checks its metadata
     group = json.dumps(metadata.group_metadata(array_metadata(folder, record, givers))).encode()
     folder.write(format.GROUP_FILE, group)
-    record["files"][format.GROUP_FILE] = metadata.file_entry(group)
+    record["files"][format.GROUP_FILE] = integrity.file_entry(group)
     folder.write(format.RECORDING_FILE, format.encode_json(record))

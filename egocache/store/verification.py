@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from egocache.files.validation import Malformed, parse_json
-from egocache.store import format, metadata
+from egocache.store import format, integrity, metadata
 from egocache.store.folders import DamageError, Folder, LocalFolder, open_folder
 from egocache.store.metadata import Index
 from egocache.store.reader import READING_THREADS, CachedRecording, array_metadata
@@ -37,7 +37,7 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
     record = metadata.read_record(root, name, index.streams)
     if record is None:
         return [f"{folder / format.RECORDING_FILE}: is missing, or {name} was never started"]
-    damage = (metadata.damage_to(folder, record, file) for file in record["files"])
+    damage = (integrity.damage_to(folder, record, file) for file in record["files"])
     problems = [problem for problem in damage if problem]
     if problems and isinstance(folder, LocalFolder):
         with suppress(OSError):
@@ -57,7 +57,7 @@ def _problems(root: Folder, index: Index, name: str) -> list[str]:
         recording.shape(array)
     expected = array_metadata(folder, record, record["streams"])
     with metadata.well_formed(folder / format.GROUP_FILE):
-        group = parse_json(metadata.read_listed(folder, record, format.GROUP_FILE))
+        group = parse_json(integrity.read_listed(folder, record, format.GROUP_FILE))
         if group != metadata.group_metadata(expected):
             raise Malformed("it disagrees with the arrays' own metadata")
     recording.speech()

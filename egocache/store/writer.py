@@ -19,7 +19,7 @@ from egocache import plan
 from egocache.errors import EgocacheError, log
 from egocache.files.writing import write_atomically
 from egocache.recordings import MediaError, Recording
-from egocache.store import format, metadata, ownership
+from egocache.store import format, integrity, metadata, ownership
 from egocache.store.folders import DamageError, LocalFolder
 from egocache.store.format import ArrayLayout, Stream
 from egocache.store.reader import CachedRecording, array_metadata
@@ -258,12 +258,12 @@ class RecordingWriter:
 
     def _write(self, name: str, data: bytes | memoryview) -> None:
         write_atomically(self._folder / name, data, self._folder)
-        self._record["files"][name] = metadata.file_entry(data)
+        self._record["files"][name] = integrity.file_entry(data)
 
     def _is_whole(self, record: metadata.Record, name: str) -> bool:
         """Judge a file by its size, which is quick, or by its hash where `verify` has found damage."""
         path = self._folder / name
-        if self._suspect and metadata.damage_to(LocalFolder(self._folder), record, name):
+        if self._suspect and integrity.damage_to(LocalFolder(self._folder), record, name):
             return False
         return path.is_file() and path.stat().st_size == record["files"][name]["size"]
 

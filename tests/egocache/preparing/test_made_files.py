@@ -1,6 +1,5 @@
 """Labels from close microphones, and boxes from the face tracker."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import av
@@ -14,18 +13,10 @@ import egocache
 from egocache import Inputs
 from egocache.datasets import read_dataset
 from egocache.preparing import microphones, mixing
-from tests.support.headsets import CHANGES, RATE, read_clip, read_labels, score, speaking
+from tests.support.headsets import CHANGES, RATE, read_labels, score, speaking
 from tests.support.media_files import noise_frames, noise_wav, write_media, write_text, write_wav
 
 pytest.importorskip("onnxruntime")
-
-
-@pytest.fixture(scope="module")
-def clips(data):
-    """Every test that makes labels takes these. Importing silero_vad would set PyTorch to one thread."""
-    if not find_spec("silero_vad"):
-        pytest.skip("needs silero-vad, from the `labels` extra")
-    return [read_clip(path) for path in sorted((data / "ami" / "headsets").glob("*.flac"))]
 
 
 @pytest.fixture

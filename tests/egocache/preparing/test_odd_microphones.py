@@ -1,7 +1,6 @@
 """Microphones that are muted, out of step, echoing, doubled or of different conversations."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 
 import av
@@ -11,7 +10,7 @@ from scipy.io import wavfile
 
 import egocache
 from egocache.preparing.mixing import Lag
-from tests.support.headsets import RATE, read_clip, read_labels, speaking, with_a_listener
+from tests.support.headsets import RATE, read_labels, speaking, with_a_listener
 from tests.support.media_files import grey, write_media, write_text, write_wav
 
 pytest.importorskip("onnxruntime")
@@ -20,13 +19,6 @@ LABELS = Path("study/labels/a.csv")
 MIX = Path("study/sound/a.wav")
 SECONDS = 18
 PICTURES = [(0, grey(0)), (SECONDS * 1000 - 50, grey(0))]
-
-
-@pytest.fixture(scope="module")
-def clips(data):
-    if not find_spec("silero_vad"):
-        pytest.skip("needs silero-vad, from the `labels` extra")
-    return [read_clip(path) for path in sorted((data / "ami" / "headsets").glob("*.flac"))]
 
 
 @pytest.fixture

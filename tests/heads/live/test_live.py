@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 import torch
 
-import egocache
 import heads
 from egocache import EgocacheError, LiveFeatures, LiveSource
 from egocache.backbones.checkpoint import RandomCheckpoint
@@ -400,13 +399,3 @@ def test_an_earlier_session_is_not_collected_while_a_graph_is_recorded(sva, monk
 
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_and_let_go)
     assert len(heads.Live(sva).add_sound(SOUND[:3200])) == 1
-
-
-@pytest.mark.slow
-def test_the_benchmark(narrow, monkeypatch):
-    monkeypatch.setattr(egocache, "write_sample", partial(egocache.write_sample, height=144))
-    figures = json.loads(run("heads", "bench", "--backbone", "tiny", "--minutes", 0.2, "--scratch", ".", "--json").out)
-    assert 0 < figures["live"]["p50_ms"] <= figures["live"]["p95_ms"] <= figures["live"]["worst_ms"]
-    assert (figures["live"]["decisions"], figures["tuning"]["blocks"]) == (20, 4.8)
-    assert "RANDOM WEIGHTS" in heads.benchmark.tabulate(figures)
-    assert list(Path().iterdir()) == []

@@ -1,5 +1,6 @@
 """A user's own loss, timing inputs and state, and that none of them lets the future into a forecast."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -89,8 +90,9 @@ def test_a_timing_head_is_fitted_on_labels_alone_and_marked_as_the_control_is(tm
     stored = heads.open_run("mine")
     assert (stored.deployable, stored.streams, stored.record.code.reads) == (False, {}, ["timing"])
     assert "SAME FEATURES" not in result.out + result.err
-    with pytest.raises(EgocacheError, match="is a control or probe"):
-        heads.Live("mine", fusion="mine.py:Mine")
+    if find_spec("silero_vad"):  # on sound, the detector stands in for the labels
+        (decision,) = heads.Live("mine", fusion="mine.py:Mine", channel=(1, 2)).add_sound(np.zeros((3200, 2)))
+        assert np.isfinite(decision.forecast).all()
     again = heads.evaluate("mine", labels, fusion="mine.py:Mine")
     assert again.metrics["mean_map"] == pytest.approx(stored.metrics["mean_map"], abs=0.01)
 
