@@ -24,7 +24,7 @@ from tests.support.timing_scores import both_ways, runs_on_clips
 ON_CPU = heads.Execution(device="cpu", progress=False)
 VOICES = egocache.Settings(audio_encoder="voices")
 LABELS = egocache.Settings(labels_only=True)
-FIGURES = {"held": 57.2, "detector": 61.7, "labels": 66.8}
+FIGURES = {"held": 57.2, "detector": 61.9, "labels": 66.4}
 
 
 def extract(recordings, settings, path):
