@@ -26,7 +26,7 @@ from egocache.backbones.minicpm.stock import SIDES_THAT_IDEFICS_ROUNDS_OTHERWISE
 from egocache.backbones.minicpm.vision import table_places
 from egocache.backbones.transformer.ops import Ops
 from egocache.backbones.transformer.tree import pack
-from egocache.media.audio import mono
+from egocache.media.audio import frame_samples
 from egocache.plan import Sound
 from tests.support.checkpoints import keys_read
 from tests.support.commands import assert_same_arrays, extract, fit, run
@@ -150,7 +150,8 @@ def test_a_bang_sets_the_floor_for_as_long_as_it_is_buffered(small, parts):
 def test_the_mels_of_a_real_meeting_equal_whisper_s_own_over_the_buffer(data):
     """OpenBMB's streaming processor runs Whisper's extractor over its buffer, which drops 10 s on reaching 30."""
     clips = [data / f"ami/clips/{name}.flac" for name in ("trn00", "tst00")]
-    samples = np.concatenate([mono(f, "", 16_000, None) for clip in clips for f in av.open(clip).decode(audio=0)])
+    frames = (frame for clip in clips for frame in av.open(clip).decode(audio=0))
+    samples = np.concatenate([frame_samples(frame, "", 16_000, None) for frame in frames])
     samples[20 * 16_000 : 23 * 16_000] = 0
     whisper, ours = WhisperFeatureExtractor(), StreamingMels(Ops(CPU, torch.float32), 80)
     for oldest, second in ((0, 5), (0, 12), (0, 21), (0, 22), (0, 24), (0, 29), (10, 30), (10, 39), (20, 40), (30, 55)):

@@ -59,7 +59,8 @@ def test_every_result_says_that_labels_are_machine_made_and_what_is_left_out(cac
     assert "Visible people,2" in errors
     assert "of view" not in errors
     attention = Path("report-files/attention.md").read_text()
-    assert attention.count("| - | - | - | - |") == attention.count("| a |") > 0
+    assert "| a |" in attention and "not tied to speakers" in attention
+    assert "| On people speaking" not in attention  # a column without a value is left out
     assert "leave out recordings with detected tracks" in attention
 
 
