@@ -18,6 +18,7 @@ from heads.scores.measures import measure_named
 
 CONFIDENCE = 0.95
 MIN_DEFINED = 0.9  # the share of resamples that must have a value
+MIN_UNANIMOUS = 6  # fewer conversations can all favour one run by chance, more than once in twenty times
 MIN_RESAMPLES = 100
 MAX_RESAMPLES = 100_000
 
@@ -109,20 +110,27 @@ class Bootstrap:
         mean_a = in_a.by_seed.mean()
         mean_b = in_b.by_seed.mean()
         change = mean_b - mean_a
+        # Where a few conversations agree exactly, as with a recall of two events, their spread says nothing.
+        if np.isclose(reach, 0) and not np.isclose(change, 0) and len(self._sizes(name)) < MIN_UNANIMOUS:
+            reach = np.nan
         width = measure_named(name).width
         low, high = _ends(change, reach, -width, width) or (None, None)
         return Difference(nan_to_none(mean_a), nan_to_none(mean_b), nan_to_none(change), low, high)
 
     def _reach(self, name: str, drawn: np.ndarray, by_seed: Sequence[np.ndarray]) -> float:
         """Half the interval's width, or NaN if there is too little data for one."""
-        rows = measure_named(name).rests_on(self.truth)
-        sizes = np.bincount(self.truth.conversation[rows])
-        sizes = sizes[sizes > 0]
+        sizes = self._sizes(name)
         share_defined = np.isfinite(drawn).mean(1)
         if len(sizes) < 2 or (share_defined < MIN_DEFINED).any():
             return np.nan
         of_seeds = [_of_seeds(values) for values in by_seed if len(values) > 1]
         return welch_reach([_of_conversations(drawn, sizes), *of_seeds])
+
+    def _sizes(self, name: str) -> np.ndarray:
+        """How much of the measure's data lies in each conversation that has any."""
+        rows = measure_named(name).rests_on(self.truth)
+        sizes = np.bincount(self.truth.conversation[rows])
+        return sizes[sizes > 0]
 
 
 def _of_seeds(values: np.ndarray) -> Variance:
@@ -130,7 +138,6 @@ def _of_seeds(values: np.ndarray) -> Variance:
 
 
 def _of_conversations(drawn: np.ndarray, sizes: np.ndarray) -> Variance:
-    """`sizes` says how much of the measure's data lies in each conversation that has any."""
     count = len(sizes)
     # A few long conversations among many short ones count as few (Kish's effective number).
     effective = sizes.sum() ** 2 / (sizes**2).sum()

@@ -44,8 +44,8 @@ def test_where_only_conversations_differ_it_is_student_s_paired_interval():
 
 
 def test_the_luck_of_the_same_heads_cancels():
-    a = np.array([[55.0], [60], [65]]).repeat(3, 1)
-    bootstrap = Bootstrap(silent(9, 9, 9), 100, 0)
+    a = np.array([[55.0], [60], [65]]).repeat(6, 1)
+    bootstrap = Bootstrap(silent(*[9] * 6), 100, 0)
     assert ends(bootstrap, a, a + 0.3, paired=True) == pytest.approx((0.3, 0.3))
     assert ends(bootstrap, a, a + 0.3)[0] < -5
 
@@ -57,6 +57,15 @@ def test_one_seed_or_one_conversation_gives_a_difference_and_no_interval():
     assert three.differences(rule, lone)["mean_map"].difference == 0
     assert three.interval(lone, "mean_map") is None
     assert three.interval(rule, "mean_map")[0] > 0
+
+
+def test_a_few_conversations_that_agree_exactly_are_no_proof():
+    def between(a, b, count):
+        return ends(Bootstrap(silent(*[9] * count), 100, 0), [[a] * count] * 3, [[b] * count] * 3)
+
+    assert between(0.0, 100.0, 2) == between(20.0, 30.0, 5) == (None, None)
+    assert between(20.0, 30.0, 6) == pytest.approx((10, 10))
+    assert between(20.0, 20.0, 2) == pytest.approx((0, 0))
 
 
 def test_an_interval_ends_where_its_measure_does():

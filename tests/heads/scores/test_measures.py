@@ -87,7 +87,7 @@ def test_one_new_row_appears_in_eval_compare_and_the_report(talks, deaf_and_keen
 
 def test_a_new_cost_is_named_in_the_verdict_of_a_stored_run(deaf_and_keen, add_row):
     def loses_to_every_control(forecast):
-        return np.full(len(forecast.resamples), float(forecast.scores.ndim > 1))
+        return 0.9 * (forecast.scores.ndim > 1) + 0.01 * brier_score(forecast)
 
     add_row(replace(BRIER, compute=loses_to_every_control))
     assert BRIER.cost.words in heads.run_info(deaf_and_keen[1].path)["verdict"]
