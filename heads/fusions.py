@@ -103,6 +103,11 @@ class Fusion:
         return replace(self, hears_voices=has_voices, reads_labels=not has_voices)
 
     @property
+    def is_probe(self) -> bool:
+        """Whether it is a built-in head that is given labels. A user's head gets only their timing."""
+        return self.reads_labels and not self.timing
+
+    @property
     def has_own_loss(self) -> bool:
         """Whether a user's class, or one of its bases, replaces the `loss` that `Head` defines."""
         classes = self.code.value.__mro__ if self.code else ()

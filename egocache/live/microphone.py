@@ -17,7 +17,7 @@ from egocache.channels import (
     sound_shape,
 )
 from egocache.errors import EgocacheError, log
-from egocache.media.audio import MAX_AMPLITUDE, as_heard, chosen_planes
+from egocache.media.audio import MAX_AMPLITUDE, as_samples, chosen_planes
 from egocache.terminal.wording import counted
 
 # The bytes in a sample, and the type that holds it. As in FFmpeg, 24 bits fill the top of 32.
@@ -96,7 +96,7 @@ class Microphone:
         if samples.ndim == 2:
             self._axis = axis
             self.channels = count
-        return as_heard(planes, channel, "the sound")
+        return as_samples(planes, channel, "the sound")
 
     def silence(self, samples: int) -> np.ndarray:
         return np.zeros(sound_shape(samples, self._heard), np.float32)

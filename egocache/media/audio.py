@@ -176,7 +176,7 @@ def _place(source: AudioSource, channel: Channel) -> Iterator[_Piece]:
     held_back = []
     for run in _runs(source, position, losses):
         planes = _channels(run.frame, source.path, source.rate, channel)
-        mixed = as_heard(planes, channel, source.path)
+        mixed = as_samples(planes, channel, source.path)
         losses.hear(as_float(planes, planes.dtype), mixed)
         position = run.start + len(mixed) - run.dropped
         room = max(0, end - run.start)
@@ -271,7 +271,7 @@ def _drain(queue: av.AudioFifo, start: int, dropped: int) -> Iterator[_Run]:
 
 
 def frame_samples(frame: av.AudioFrame, where: object, rate: int, channel: Channel) -> np.ndarray:
-    return as_heard(_channels(frame, where, rate, channel), channel, where)
+    return as_samples(_channels(frame, where, rate, channel), channel, where)
 
 
 def _channels(frame: av.AudioFrame, where: object, rate: int, channel: Channel) -> np.ndarray:
@@ -289,7 +289,7 @@ def chosen_planes(planes: np.ndarray, channel: Channel) -> np.ndarray:
     return planes if channel is None else planes[[number - 1 for number in channel_numbers(channel)]]
 
 
-def as_heard(planes: np.ndarray, channel: Channel, where: object) -> np.ndarray:
+def as_samples(planes: np.ndarray, channel: Channel, where: object) -> np.ndarray:
     """The chosen planes as floats: [samples, channels] where several were chosen, and else their mean."""
     if isinstance(channel, tuple):
         return np.column_stack([mix(plane[None], where) for plane in planes])

@@ -171,14 +171,16 @@ class RowMaker:
         if by:
             self.cells[f"{column}_by"] = by
 
+    def _media_cells(self) -> dict[str, str]:
+        return {column: self.cells[column] for column in (*MEDIA, "track", "rotate") if column in self.cells}
+
     def _media(self) -> Recording:
-        cells = {column: self.cells[column] for column in (*MEDIA, "track", "rotate") if column in self.cells}
-        return read_row(Row(self._where, cells), self._study.root)
+        return read_row(Row(self._where, self._media_cells()), self._study.root)
 
     @cached_property
     def _originals(self) -> Recording | None:
         """The row's media as it would be without our mix, or None if that leaves nothing."""
-        cells = {column: self.cells[column] for column in (*MEDIA, "track", "rotate") if column in self.cells}
+        cells = self._media_cells()
         if self._is_made("audio"):
             mixed = "|".join(self._study.note.made[cells.pop("audio")].media)
             if not self._paired.microphones and mixed != cells.get("video"):

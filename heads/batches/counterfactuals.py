@@ -194,8 +194,7 @@ def choose_counterfactual(kind: str | None, amount: float | None, settings: Sett
 
 def _require_something_to_change(kind: str, settings: Settings) -> None:
     seen = VISION_ARRAYS & {split_added(array)[0] for array in settings.arrays}
-    is_probe = settings.row.reads_labels and not settings.row.timing
-    if not seen or is_probe:
+    if not seen or settings.row.is_probe:
         raise EgocacheError(f"--counterfactual changes local vision, which {settings.fusion} doesn't read")
     if not COUNTERFACTUALS[kind].needs_boxes:
         return

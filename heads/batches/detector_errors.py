@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from egocache.constants import STEPS_PER_SECOND
+from heads.labels.targets import ROWS_PER_MINUTE
 
-BINS_PER_MINUTE = 60 * STEPS_PER_SECOND
 # The sizes below are near those that `tests/benchmarks/voices.py` measures for the voices encoder.
 LATE_START = 0.4
 LATE_STOP = 0.8
@@ -57,7 +56,7 @@ def _delayed(shares: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def _covered(kind: Bursts, bins: int, random: np.random.Generator) -> np.ndarray:
     """The share of each bin that lies within a burst, for each side."""
-    chance = random.uniform(0, 2) * kind.per_minute / BINS_PER_MINUTE
+    chance = random.uniform(0, 2) * kind.per_minute / ROWS_PER_MINUTE
     # The draws go bin by bin, so a longer recording begins with the same ones.
     luck, offset, quantile = random.random((bins, 2, 3)).T
     length = np.where(luck < chance, -kind.mean_length * np.log1p(-quantile), 0)

@@ -54,8 +54,7 @@ def require_wearers(cast: Collection[object], splits: Iterable[str], where: obje
 
 def require_castable(settings: Settings) -> None:
     """Refuse `--wearer each` for a head that ties the people in view to their speech."""
-    is_probe = settings.row.reads_labels and not settings.row.timing
-    ties_boxes_to_speech = settings.asd_weight or is_probe
+    ties_boxes_to_speech = settings.asd_weight or settings.row.is_probe
     if settings.wearer == "each" and BOX_ARRAYS & set(settings.arrays) and ties_boxes_to_speech:
         raise EgocacheError(
             f"--wearer each can't go with {_what_ties_boxes(settings)}, which takes the people in view "

@@ -8,7 +8,9 @@ import numpy as np
 from egocache import Speech
 from egocache.constants import CLASSES, HORIZONS, MICROSECONDS, STEPS_PER_SECOND
 
+BACKGROUND = CLASSES.index("background")
 WEARER = CLASSES.index("wearer")
+OTHERS = CLASSES.index("others")
 ROWS_PER_MINUTE = 60 * STEPS_PER_SECOND
 BIN_MICROSECONDS = MICROSECONDS // STEPS_PER_SECOND
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from heads.labels.targets import CLASSES, WEARER
+from heads.labels.targets import BACKGROUND, OTHERS, WEARER
 
-BACKGROUND = CLASSES.index("background")
-BY_SIDE = [WEARER, CLASSES.index("others")]
+BY_SIDE = [WEARER, OTHERS]
 
 
 @dataclass(frozen=True)

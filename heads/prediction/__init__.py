@@ -70,8 +70,12 @@ def predict(
     """
     execution = with_device(execution)
     agent = Agent(run, fusion, seed, recall, egocache.choose_device(execution.device))
-    given = Media(Path(media), Path(audio) if audio else None, Path(boxes) if boxes else None)
-    given = given._replace(signals=Path(signals) if signals else None)
+    given = Media(
+        Path(media),
+        Path(audio) if audio else None,
+        Path(boxes) if boxes else None,
+        signals=Path(signals) if signals else None,
+    )
     _check_signals(agent.run, given)
     _check_files(given, out, video, start, stop)
 

@@ -11,13 +11,12 @@ from matplotlib.image import AxesImage
 
 from egocache.constants import STEPS_PER_SECOND
 from egocache.terminal.text import printable
-from heads.labels.targets import CLASSES, HORIZONS, WEARER
+from heads.labels.targets import HORIZONS, OTHERS, WEARER
 from heads.live.controller import Controller
 from heads.live.decision import Decision
 from heads.reporting.figures import COLOURS, STYLE
 from heads.reporting.rendering import styled
 
-OTHERS = CLASSES.index("others")
 CLOSE_UP_SECONDS = 120  # more would run the turns together
 
 

@@ -12,10 +12,10 @@ from heads.comparison import mismatches
 from heads.notices import log
 from heads.reporting import score_tables
 from heads.reporting.formats import TABLE_FORMATS
-from heads.reporting.same_recordings import require_same_recordings
 from heads.reporting.table import Cell, Number, Table
 from heads.reporting.verdicts import pauses_lead
 from heads.runs.caveats import caveats, marked, names_of, scored_part
+from heads.runs.comparable import require_same_recordings
 from heads.runs.run import Run, as_run
 from heads.scores.measure import PERCENT, Measure, Place
 from heads.scores.measures import FALSE_ENTRIES, MEASURES, PAUSE_AUC

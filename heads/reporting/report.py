@@ -9,9 +9,8 @@ from egocache.files.outputs import Reservation
 from heads.reporting.contents import Contents, Outline
 from heads.reporting.destination import LISTING, check_page, files_as_written, files_folder, files_of_report
 from heads.reporting.event_files import write_events
-from heads.reporting.same_recordings import require_same_recordings
 from heads.runs.caveats import about_labels, names_of
-from heads.runs.comparable import load_runs
+from heads.runs.comparable import load_runs, require_same_recordings
 from heads.runs.run import Run, as_run
 from heads.scores.intervals import Bootstrap
 from heads.settings import RESAMPLES

@@ -120,3 +120,16 @@ def common_recordings(a: Run, b: Run) -> list[str]:
     if not common:
         raise EgocacheError(f"{refusal}: no recording was scored by both")
     return common
+
+
+def require_same_recordings(runs: list[Run]) -> list[str]:
+    """Refuse runs that scored different recordings. Returns the recordings' ids, in the first run's order."""
+    for later, run in enumerate(runs):
+        for earlier in runs[: later + 1]:
+            common = common_recordings(earlier, run)
+            if max(len(earlier.record.scored_on), len(run.record.scored_on)) > len(common):
+                raise EgocacheError(
+                    f"{earlier.path} and {run.path} scored different recordings, so one table would mislead. "
+                    "Use `heads compare`, which keeps only the recordings that both scored"
+                )
+    return list(runs[0].record.scored_on)
